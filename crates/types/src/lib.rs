@@ -1,0 +1,38 @@
+//! Ids, names, digests, paths and the error that users see.
+//!
+//! Values are parsed into these types at the edge, so the inside cannot hold a bad one. This crate
+//! must not know any other part of Sandkeep.
+
+mod digest;
+mod error;
+mod id;
+mod name;
+mod path;
+mod text;
+mod time;
+
+pub use digest::Digest;
+pub use error::{Error, ErrorKind, IoContext, Result};
+pub use id::{RestoreId, RunId, SandboxId, SnapshotId, Version};
+pub use name::{Label, NodeName, SandboxName};
+pub use path::{HostPath, RelPath};
+pub use text::{count, printable};
+pub use time::Timestamp;
+
+/// Serialises a type as the text of its `Display`, and reads it back through its `FromStr`.
+macro_rules! serde_as_text {
+    ($type:ty) => {
+        impl serde::Serialize for $type {
+            fn serialize<S: serde::Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+                to.collect_str(self)
+            }
+        }
+
+        impl<'de> serde::Deserialize<'de> for $type {
+            fn deserialize<D: serde::Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+                String::deserialize(from)?.parse().map_err(serde::de::Error::custom)
+            }
+        }
+    };
+}
+pub(crate) use serde_as_text;
