@@ -1,0 +1,85 @@
+//! The bus that services share: requests with replies, and one durable log of events.
+//!
+//! This crate defines what every transport must do, and its `conformance` feature holds them to
+//! it. It must not know Sandkeep's subjects or payloads, or any transport: everything is bytes.
+
+#[cfg(feature = "conformance")]
+pub mod conformance;
+mod event;
+mod request;
+mod subject;
+
+pub use async_trait::async_trait;
+pub use bytes::Bytes;
+pub use event::{Expect, Record, Seq, log_replaced};
+pub use futures_util::stream::BoxStream;
+pub use request::{Answer, Answers, Progress, Request, no_responder};
+use sandkeep_types::{Error, Result};
+pub use subject::{Filter, Subject, check_group};
+
+/// The most bytes in a request, a reply or an event. NATS allows 1 MiB, headers included.
+pub const MAX_PAYLOAD: usize = 1024 * 1024 - 4096;
+
+#[async_trait]
+pub trait Bus: Send + Sync + 'static {
+    /// Asks whoever serves `subject`, and waits for as long as they work on it.
+    ///
+    /// It fails promptly as `Unavailable` if nobody serves the subject, or if the responder dies or
+    /// drops the request. A request that may have been delivered is never sent again.
+    async fn request(
+        &self,
+        subject: &Subject,
+        payload: Bytes,
+        progress: Option<Progress>,
+    ) -> Result<Bytes>;
+
+    /// Takes requests from when this returns until the stream is dropped, across reconnects.
+    ///
+    /// A request goes to one member of each `group` that matches it, and the first answer counts.
+    async fn serve(&self, filter: &Filter, group: &str) -> Result<BoxStream<'static, Request>>;
+
+    /// Adds an event, which is durable when this returns. A wrong `expect` is a `Conflict`.
+    ///
+    /// After any other error the event may or may not be in the log: [`Bus::last`] tells.
+    async fn append(&self, subject: &Subject, payload: Bytes, expect: Expect) -> Result<Seq>;
+
+    /// The newest event that matches. It is never stale.
+    async fn last(&self, filter: &Filter) -> Result<Option<Record>>;
+
+    /// The matching events from `from` on, inclusive, and then new ones as they come: in order,
+    /// with no gap or repeat, and in bounded memory however slow the reader is.
+    ///
+    /// It waits out an outage. It ends only after an error that waiting cannot cure, such as the
+    /// log having been replaced by another.
+    async fn follow(
+        &self,
+        filter: &Filter,
+        from: Seq,
+    ) -> Result<BoxStream<'static, Result<Record>>>;
+
+    /// Like [`Bus::follow`], but it ends where the log ended when this was called, and a lasting
+    /// outage ends it with an error.
+    async fn replay(
+        &self,
+        filter: &Filter,
+        from: Seq,
+    ) -> Result<BoxStream<'static, Result<Record>>>;
+
+    /// Removes events. One that is not in the log is no error.
+    async fn delete(&self, seqs: &[Seq]) -> Result<()>;
+
+    /// Differs for another log, or one that was made again, so that a stale index is noticed.
+    async fn log_id(&self) -> Result<String>;
+}
+
+/// Refuses a payload above [`MAX_PAYLOAD`]. `what` is "request", "reply" or "event".
+pub fn check_size(what: &str, subject: &Subject, payload: &[u8]) -> Result<()> {
+    if payload.len() <= MAX_PAYLOAD {
+        return Ok(());
+    }
+    Err(Error::refused(format!(
+        "the {what} on {subject} has {} bytes, and the bus carries at most {MAX_PAYLOAD}",
+        payload.len()
+    ))
+    .hint("send less at a time"))
+}
