@@ -1,0 +1,120 @@
+use std::collections::HashSet;
+
+use sandkeep_types::{Error, Result, printable};
+
+use crate::{parse, risk};
+
+/// One git config file. Includes are entries like any other, and are not followed.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Config {
+    entries: Vec<Entry>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Entry {
+    /// In lower case. Empty for a key above the first header.
+    pub section: String,
+    pub subsection: Option<Vec<u8>>,
+    /// In lower case.
+    pub key: String,
+    /// `None` for a key with no `=`, which git reads as true.
+    pub value: Option<Vec<u8>>,
+}
+
+impl Entry {
+    /// The name that `git config --list` prints.
+    pub fn name(&self) -> Vec<u8> {
+        match (&*self.section, &self.subsection) {
+            ("", None) => self.key.clone().into_bytes(),
+            (section, None) => format!("{section}.{}", self.key).into_bytes(),
+            (section, Some(sub)) => [section.as_bytes(), sub, self.key.as_bytes()].join(&b'.'),
+        }
+    }
+}
+
+impl Config {
+    /// Reads `text` as git does. It is stricter in two ways: a section's name may hold no NUL
+    /// byte, and the names of all entries may not add up to more than 16 MiB.
+    pub fn parse(text: &[u8]) -> Result<Self> {
+        parse::entries(text).map(|entries| Self { entries })
+    }
+
+    /// Fails for entries that no config file can hold, or that would be read back as others.
+    pub fn from_entries(entries: impl IntoIterator<Item = Entry>) -> Result<Self> {
+        let config = Self { entries: entries.into_iter().collect() };
+        if Self::parse(&config.to_bytes()).is_ok_and(|read_back| read_back == config) {
+            return Ok(config);
+        }
+        Err(Error::usage(
+            "these entries cannot be written as a git config: sections and keys take lower-case \
+             letters, digits and `-`, a subsection no newline, and nothing a NUL byte",
+        ))
+    }
+
+    pub fn entries(&self) -> &[Entry] {
+        &self.entries
+    }
+
+    /// The last value of a key that has no subsection. A key with no `=` gives `true`.
+    pub fn get(&self, section: &str, key: &str) -> Option<&[u8]> {
+        let entry = self.entries.iter().rfind(|entry| {
+            entry.subsection.is_none()
+                && entry.section.eq_ignore_ascii_case(section)
+                && entry.key.eq_ignore_ascii_case(key)
+        })?;
+        Some(entry.value.as_deref().unwrap_or(b"true"))
+    }
+
+    /// The keys that could make git run a program, or read or write outside the repository: all
+    /// that are not known to be harmless. Each is named once, in a form that is safe to print.
+    ///
+    /// The caller judges the path in `core.worktree`, and the `config.worktree` files that
+    /// `extensions.worktreeConfig` makes git read.
+    pub fn risky_keys(&self) -> Vec<String> {
+        let mut seen = HashSet::new();
+        let risky = self.entries.iter().filter(|entry| !risk::is_harmless(entry));
+        risky
+            .map(|entry| printable(entry.name()))
+            .filter(|name| seen.insert(name.clone()))
+            .collect()
+    }
+
+    /// A config file that holds the same entries in the same order.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        let mut text = Vec::new();
+        let mut current = ("", None);
+        for entry in &self.entries {
+            let header = (entry.section.as_str(), entry.subsection.as_deref());
+            if header != current {
+                current = header;
+                text.push(b'[');
+                text.extend(entry.section.as_bytes());
+                if let Some(subsection) = &entry.subsection {
+                    text.push(b' ');
+                    quote(&mut text, subsection);
+                }
+                text.extend(b"]\n");
+            }
+            text.push(b'\t');
+            text.extend(entry.key.as_bytes());
+            if let Some(value) = &entry.value {
+                text.extend(b" = ");
+                quote(&mut text, value);
+            }
+            text.push(b'\n');
+        }
+        text
+    }
+}
+
+fn quote(text: &mut Vec<u8>, raw: &[u8]) {
+    text.push(b'"');
+    for &byte in raw {
+        match byte {
+            b'"' | b'\\' => text.extend([b'\\', byte]),
+            b'\n' => text.extend(b"\\n"),
+            _ => text.push(byte),
+        }
+    }
+    text.push(b'"');
+}
