@@ -1,0 +1,37 @@
+//! Fixtures that the tests of several crates share: a real NATS server, skipping and waiting.
+//!
+//! Only tests depend on this crate. It must not know any other part of Sandkeep.
+
+#![allow(clippy::expect_used, clippy::panic, reason = "a fixture fails its test by panicking")]
+
+mod nats;
+
+use std::io::Write;
+use std::time::{Duration, Instant};
+
+pub use nats::NatsServer;
+
+/// Long enough that only a hang reaches it, even on a loaded machine.
+pub const DEADLINE: Duration = Duration::from_secs(60);
+
+/// Says that the calling test is skipped for want of `what`. Under CI a skip is a failure.
+#[track_caller]
+pub fn missing(what: &str) {
+    let thread = std::thread::current();
+    let test = thread.name().unwrap_or("a test");
+    if std::env::var_os("CI").is_some_and(|value| !value.is_empty()) {
+        panic!("{test} needs {what}, and CI may skip nothing");
+    }
+    // The harness captures `eprintln!` and hides it when the test passes.
+    let _ = writeln!(std::io::stderr(), "SKIPPED: {test} needs {what}");
+}
+
+/// Blocks until `condition` holds. `what` completes the sentence "waiting until …".
+#[track_caller]
+pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !condition() {
+        assert!(start.elapsed() < DEADLINE, "gave up waiting until {what}");
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}

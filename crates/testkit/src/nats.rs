@@ -1,0 +1,102 @@
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::{env, fs};
+
+use tempfile::TempDir;
+
+use crate::{missing, wait_until};
+
+const SHIPPED_CONFIG: &str = include_str!("../../../deploy/nats-server.conf");
+const PASSWORD: &str = "only-for-tests";
+
+/// A real `nats-server` on a free loopback port, with a temporary store. It ends when dropped.
+pub struct NatsServer {
+    program: PathBuf,
+    directory: TempDir,
+    child: Option<Child>,
+    port: Option<u16>,
+}
+
+impl NatsServer {
+    /// Starts one with `deploy/nats-server.conf`. `None`, after [`missing`], if none is installed.
+    pub fn start() -> Option<Self> {
+        Self::start_with(SHIPPED_CONFIG)
+    }
+
+    /// The same with another configuration. The address and the store are still the fixture's.
+    pub fn start_with(config: &str) -> Option<Self> {
+        let path = env::var_os("PATH").unwrap_or_default();
+        let mut candidates = env::split_paths(&path).map(|directory| directory.join("nats-server"));
+        let Some(program) = candidates.find(|program| program.is_file()) else {
+            missing("nats-server on PATH (.ci/install-nats installs it)");
+            return None;
+        };
+        let directory = tempfile::tempdir().expect("a directory for nats-server");
+        fs::write(directory.path().join("config"), config).expect("writing the configuration");
+        let mut server = Self { program, directory, child: None, port: None };
+        server.restart();
+        Some(server)
+    }
+
+    /// With the credentials that the shipped configuration asks for.
+    pub fn url(&self) -> String {
+        format!("nats://sandkeep:{PASSWORD}@{}", self.address())
+    }
+
+    pub fn address(&self) -> String {
+        format!("127.0.0.1:{}", self.port.expect("the server has started"))
+    }
+
+    /// Ends the server as a crash would.
+    pub fn kill(&mut self) {
+        if let Some(mut child) = self.child.take() {
+            let _ = child.kill();
+            let _ = child.wait();
+        }
+    }
+
+    /// Kills the server if it runs, and starts it again on the same port and store.
+    pub fn restart(&mut self) {
+        self.kill();
+        let directory = self.directory.path();
+        // With -1 the server picks the port itself, so no other test can take it first.
+        let port = self.port.map_or("-1".to_owned(), |port| port.to_string());
+        let child = Command::new(&self.program)
+            .args(["--config", "config", "--addr", "127.0.0.1", "--port", &port])
+            .args(["--store_dir", "store", "--ports_file_dir", "."])
+            .current_dir(directory)
+            .env_clear()
+            .env("SANDKEEP_NATS_PASSWORD", PASSWORD)
+            .stdin(Stdio::null())
+            .stdout(Stdio::null())
+            .stderr(fs::File::create(directory.join("log")).expect("a log for nats-server"))
+            .spawn()
+            .expect("starting nats-server");
+        let child = self.child.insert(child);
+        let ports_file = directory.join(format!("nats-server_{}.ports", child.id()));
+        wait_until("nats-server is ready", || {
+            let log = fs::read_to_string(directory.join("log")).unwrap_or_default();
+            assert!(matches!(child.try_wait(), Ok(None)), "nats-server has exited:\n{log}");
+            self.port = listed_port(&ports_file);
+            self.port.is_some() && log.contains("Server is ready")
+        });
+    }
+
+    /// Restarts the server with an empty store.
+    pub fn wipe(&mut self) {
+        self.kill();
+        fs::remove_dir_all(self.directory.path().join("store")).expect("removing the store");
+        self.restart();
+    }
+}
+
+impl Drop for NatsServer {
+    fn drop(&mut self) {
+        self.kill();
+    }
+}
+
+fn listed_port(ports_file: &Path) -> Option<u16> {
+    let ports: serde_json::Value = serde_json::from_slice(&fs::read(ports_file).ok()?).ok()?;
+    ports["nats"][0].as_str()?.rsplit_once(':')?.1.parse().ok()
+}
