@@ -1,0 +1,131 @@
+//! Names a process in a way that outlives the reuse of its pid.
+
+use std::{fs, io};
+
+use rustix::process::Pid;
+use sandkeep_types::{IoContext, Result};
+use serde::{Deserialize, Serialize};
+
+/// One process, for all time: a pid alone is reused, and a start time repeats after a reboot.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct ProcessId {
+    pid: u32,
+    started: u64,
+    boot: String,
+}
+
+impl ProcessId {
+    pub fn current() -> Result<Self> {
+        Self::of(std::process::id())
+    }
+
+    /// The process that has this pid now.
+    pub fn of(pid: u32) -> Result<Self> {
+        let stat = Stat::of(pid).cannot(|| format!("read /proc/{pid}/stat"))?;
+        let boot = boot_id().cannot(|| "read the boot id from /proc")?;
+        Ok(Self { pid, started: stat.started, boot })
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.pid
+    }
+
+    /// A zombie is dead.
+    pub fn is_alive(&self) -> bool {
+        self.stat().is_some()
+    }
+
+    /// `None` once it is dead.
+    pub(crate) fn stat(&self) -> Option<Stat> {
+        let stat = Stat::of(self.pid).ok()?;
+        (stat.started == self.started && !stat.is_dead() && boot_id().ok()? == self.boot)
+            .then_some(stat)
+    }
+}
+
+fn boot_id() -> io::Result<String> {
+    Ok(fs::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().to_owned())
+}
+
+pub(crate) fn to_pid(pid: u32) -> Option<Pid> {
+    Pid::from_raw(i32::try_from(pid).ok()?)
+}
+
+/// The fields of `/proc/PID/stat` that we use.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct Stat {
+    pub name: Vec<u8>,
+    pub state: char,
+    pub parent: u32,
+    pub threads: u64,
+    pub started: u64,
+}
+
+impl Stat {
+    pub fn of(pid: u32) -> io::Result<Self> {
+        Self::read(&format!("/proc/{pid}/stat"))
+    }
+
+    pub fn read(path: &str) -> io::Result<Self> {
+        Self::parse(&fs::read(path)?).ok_or_else(|| io::ErrorKind::InvalidData.into())
+    }
+
+    fn parse(line: &[u8]) -> Option<Self> {
+        // A process chooses its own name, brackets and spaces included.
+        let open = line.iter().position(|byte| *byte == b'(')?;
+        let close = line.iter().rposition(|byte| *byte == b')')?;
+        let fields: Vec<_> = str::from_utf8(&line[close + 1..]).ok()?.split_whitespace().collect();
+        Some(Self {
+            name: line.get(open + 1..close)?.to_vec(),
+            state: fields.first()?.chars().next()?,
+            parent: fields.get(1)?.parse().ok()?,
+            threads: fields.get(17)?.parse().ok()?,
+            started: fields.get(19)?.parse().ok()?,
+        })
+    }
+
+    /// A process whose first thread has ended shows as a zombie while its others run on.
+    pub fn is_dead(&self) -> bool {
+        matches!(self.state, 'Z' | 'X') && self.threads <= 1
+    }
+}
+
+/// The number after `key` in a file of `key value` lines, such as `/proc/PID/status`.
+pub(crate) fn field<'a>(text: &'a str, key: &str) -> Option<&'a str> {
+    text.lines().find_map(|line| {
+        let mut words = line.split_whitespace();
+        (words.next()?.trim_end_matches(':') == key).then(|| words.next())?
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_cannot_forge_the_fields_after_it() {
+        let line = b"7 (a) Z 9 (b) S 3 7 7 0 -1 0 0 0 0 0 0 0 0 0 20 0 2 0 555 0";
+        let expected =
+            Stat { name: b"a) Z 9 (b".to_vec(), state: 'S', parent: 3, threads: 2, started: 555 };
+        assert_eq!(Stat::parse(line), Some(expected));
+    }
+
+    #[test]
+    fn a_reused_pid_is_another_process() {
+        let me = ProcessId::current().unwrap();
+        assert!(me.is_alive());
+        assert!(!ProcessId { started: me.started + 1, ..me.clone() }.is_alive());
+        assert!(!ProcessId { boot: "another".into(), ..me }.is_alive());
+    }
+
+    #[test]
+    fn a_zombie_is_dead() {
+        use rustix::process::{WaitId, WaitIdOptions, waitid};
+        let mut child = std::process::Command::new("true").spawn().unwrap();
+        let id = ProcessId::of(child.id()).unwrap();
+        let pid = WaitId::Pid(to_pid(child.id()).unwrap());
+        waitid(pid, WaitIdOptions::EXITED | WaitIdOptions::NOWAIT).unwrap();
+        assert!(!id.is_alive());
+        child.wait().unwrap();
+    }
+}

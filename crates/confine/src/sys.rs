@@ -1,0 +1,80 @@
+//! System calls that neither `std` nor `rustix` wraps.
+
+use std::io;
+use std::os::fd::RawFd;
+
+use rustix::io::Errno;
+use rustix::process::{Pid, WaitOptions, WaitStatus, waitpid};
+use sandkeep_types::{Error, IoContext, Result};
+
+use crate::process::Stat;
+
+pub(crate) fn check(result: impl Into<i64>) -> io::Result<i64> {
+    match result.into() {
+        -1 => Err(io::Error::last_os_error()),
+        value => Ok(value),
+    }
+}
+
+/// Closes every descriptor above 2. Call it first thing in `main`, before anything owns one.
+pub fn close_inherited_fds() {
+    close_range(3, RawFd::MAX);
+}
+
+/// Nothing that will run again may own a descriptor in the range.
+pub(crate) fn close_range(first: RawFd, last: RawFd) {
+    // SAFETY: takes no pointer, and the callers see to it that nothing uses these descriptors.
+    if first > last || unsafe { libc::syscall(libc::SYS_close_range, first, last, 0) } == 0 {
+        return;
+    }
+    // Older container runtimes refuse the call.
+    let open = numbered_entries("/proc/self/fd").into_iter().map(u32::cast_signed);
+    for fd in open.filter(|fd| (first..=last).contains(fd)) {
+        // SAFETY: as above.
+        unsafe { libc::close(fd) };
+    }
+}
+
+/// The pids, threads or descriptors that a directory of `/proc` lists.
+pub(crate) fn numbered_entries(directory: &str) -> Vec<u32> {
+    let entries = std::fs::read_dir(directory).into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
+}
+
+/// `action` completes the sentence "cannot …".
+pub(crate) fn require_one_thread(action: &str) -> Result<()> {
+    match Stat::read("/proc/self/stat").cannot(|| "read /proc/self/stat")?.threads {
+        1 => Ok(()),
+        threads => Err(Error::failed(format!("cannot {action} with {threads} threads running"))),
+    }
+}
+
+/// Runs `child` in a copy of this process that has the new `namespaces`, and exits with its result.
+///
+/// # Safety
+///
+/// If this process has other threads, `child` must neither allocate nor take a lock.
+pub(crate) unsafe fn fork(namespaces: libc::c_int, child: impl FnOnce() -> i32) -> io::Result<Pid> {
+    let flags = libc::c_long::from(namespaces | libc::SIGCHLD);
+    // SAFETY: with no stack and no shared memory this is `fork`; the caller answers for the locks.
+    // The other arguments are all null, so their order, which differs by architecture, is moot.
+    let pid =
+        check(unsafe { libc::syscall(libc::SYS_clone, flags, 0usize, 0usize, 0usize, 0usize) })?;
+    if let Some(pid) = Pid::from_raw(pid as i32) {
+        return Ok(pid);
+    }
+    // Unwinding would run the parent's destructors a second time.
+    let status = std::panic::catch_unwind(std::panic::AssertUnwindSafe(child)).unwrap_or(125);
+    // SAFETY: ends the process, and skips the exit handlers, which are the parent's.
+    unsafe { libc::_exit(status) }
+}
+
+pub(crate) fn wait_for(pid: Pid) -> io::Result<WaitStatus> {
+    let waited = rustix::io::retry_on_intr(|| waitpid(Some(pid), WaitOptions::empty()))?;
+    Ok(waited.ok_or(Errno::CHILD)?.1)
+}
+
+pub(crate) fn unshare(namespaces: libc::c_int) -> io::Result<()> {
+    // SAFETY: takes no pointer, and no caller unshares the descriptor table.
+    check(unsafe { libc::unshare(namespaces) }).map(drop)
+}
