@@ -1,0 +1,89 @@
+//! Where each object lies.
+
+use std::collections::HashMap;
+
+use sandkeep_tree::Class;
+use sandkeep_types::Digest;
+
+/// Packs are numbered in the order of their making.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct PackId(pub u32);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Frame {
+    pub pack: PackId,
+    pub class: Class,
+    pub payload_at: u64,
+    pub payload_len: u32,
+    pub plain_len: u32,
+}
+
+#[derive(Clone, Copy)]
+struct Slot {
+    frame: u32,
+    offset: u32,
+    len: u32,
+}
+
+/// An object's place in the decompressed payload of a frame.
+#[derive(Clone, Copy)]
+pub struct Place {
+    pub frame: Frame,
+    pub offset: u32,
+    pub len: u32,
+}
+
+#[derive(Default)]
+pub struct Index {
+    frames: Vec<Frame>,
+    slots: HashMap<Digest, Slot>,
+}
+
+impl Index {
+    /// A later copy of an object takes the place of an earlier one, which is how damage heals.
+    pub fn add(&mut self, mut frame: Frame, objects: &[(Digest, u32)]) {
+        frame.plain_len = 0;
+        for (digest, len) in objects {
+            let slot = Slot { frame: self.frames.len() as u32, offset: frame.plain_len, len: *len };
+            self.slots.insert(*digest, slot);
+            frame.plain_len = frame.plain_len.saturating_add(*len);
+        }
+        self.frames.push(frame);
+    }
+
+    pub fn contains(&self, digest: &Digest) -> bool {
+        self.slots.contains_key(digest)
+    }
+
+    pub fn place(&self, digest: &Digest) -> Option<Place> {
+        self.slots.get(digest).map(|slot| self.resolve(slot))
+    }
+
+    pub fn places(&self) -> impl Iterator<Item = (Digest, Place)> {
+        self.slots.iter().map(|(digest, slot)| (*digest, self.resolve(slot)))
+    }
+
+    pub fn frames(&self) -> &[Frame] {
+        &self.frames
+    }
+
+    pub fn forget(&mut self, digest: &Digest) {
+        self.slots.remove(digest);
+    }
+
+    pub fn forget_frames(&mut self, lost: impl Fn(&Frame) -> bool) {
+        let frames = &self.frames;
+        self.slots.retain(|_, slot| !lost(&frames[slot.frame as usize]));
+    }
+
+    fn resolve(&self, slot: &Slot) -> Place {
+        Place { frame: self.frames[slot.frame as usize], offset: slot.offset, len: slot.len }
+    }
+}
+
+impl Place {
+    /// Sorts places into the order in which they lie on the disk.
+    pub fn order(&self) -> (PackId, u64, u32) {
+        (self.frame.pack, self.frame.payload_at, self.offset)
+    }
+}

@@ -1,0 +1,207 @@
+//! Opening the store, and appending frames to its newest pack.
+
+use std::fs::{self, DirBuilder, File, OpenOptions};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use parking_lot::{Mutex, RwLock};
+use rustix::fs::{FlockOperation, flock};
+use sandkeep_tree::Class;
+use sandkeep_types::{Digest, Error, IoContext, Result};
+
+use crate::index::{Frame, Index, PackId};
+use crate::pack::{self, PACK_MAGIC};
+use crate::read::FrameCache;
+
+const FULL_PACK: u64 = 32 << 20;
+
+pub struct Store {
+    dir: PathBuf,
+    /// Holds the lock that keeps a second process out, and syncs new names.
+    dir_file: File,
+    pub(crate) index: RwLock<Index>,
+    pub(crate) cache: FrameCache,
+    tail: Mutex<Tail>,
+    losses: AtomicU64,
+}
+
+/// The pack that is being written. A process never appends to one that it did not make.
+struct Tail {
+    next: PackId,
+    open: Option<OpenPack>,
+}
+
+struct OpenPack {
+    id: PackId,
+    file: File,
+    len: u64,
+    synced: u64,
+}
+
+impl Store {
+    pub fn open(dir: &Path) -> Result<Self> {
+        let open = || format!("open the object store {}", dir.display());
+        DirBuilder::new().recursive(true).mode(0o700).create(dir).cannot(open)?;
+        let dir_file = File::open(dir).cannot(open)?;
+        flock(&dir_file, FlockOperation::NonBlockingLockExclusive).map_err(|_| {
+            Error::refused(format!("another process is using the object store {}", dir.display()))
+                .hint("stop it (`sandkeep daemon stop`), or give this one its own SANDKEEP_HOME")
+        })?;
+        let store = Self {
+            dir: dir.to_owned(),
+            dir_file,
+            index: RwLock::default(),
+            cache: FrameCache::default(),
+            tail: Mutex::new(Tail { next: PackId(1), open: None }),
+            losses: AtomicU64::new(0),
+        };
+        let packs = store.packs()?;
+        if packs.is_empty() {
+            // The first manifest depends on the names that lead here.
+            for parent in dir.ancestors().skip(1).take(2) {
+                File::open(parent).and_then(|parent| parent.sync_all()).cannot(open)?;
+            }
+        }
+        for (id, _) in packs {
+            store.load(id)?;
+            store.tail.lock().next = PackId(id.0.saturating_add(1));
+        }
+        Ok(store)
+    }
+
+    pub fn contains(&self, digest: &Digest) -> bool {
+        self.index.read().contains(digest)
+    }
+
+    /// Grows whenever objects that the store had are found damaged or lost. Whoever remembers
+    /// that content is stored must forget that when this changes.
+    pub fn losses(&self) -> u64 {
+        self.losses.load(Ordering::SeqCst)
+    }
+
+    pub(crate) fn note_loss(&self) {
+        self.losses.fetch_add(1, Ordering::SeqCst);
+    }
+
+    pub(crate) fn path(&self, pack: PackId) -> PathBuf {
+        self.dir.join(format!("{:08}.pack", pack.0))
+    }
+
+    /// Each pack with its size, oldest first.
+    pub(crate) fn packs(&self) -> Result<Vec<(PackId, u64)>> {
+        let list = || -> io::Result<_> {
+            let mut packs = Vec::new();
+            for entry in fs::read_dir(&self.dir)? {
+                let entry = entry?;
+                let name = entry.file_name();
+                if let Some(Ok(id)) = name.to_string_lossy().strip_suffix(".pack").map(str::parse) {
+                    packs.push((PackId(id), entry.metadata()?.len()));
+                }
+            }
+            packs.sort();
+            Ok(packs)
+        };
+        list().cannot(|| format!("list the object store {}", self.dir.display()))
+    }
+
+    fn load(&self, pack: PackId) -> Result<()> {
+        let path = self.path(pack);
+        let read = || format!("read {}", path.display());
+        let file = File::open(&path).cannot(read)?;
+        let magic = pack::read_at(&file, 0, PACK_MAGIC.len()).unwrap_or_default();
+        let headers = pack::read_headers(&file).cannot(read)?;
+        // With frames that check out, an odd version is a damaged byte, not a newer format.
+        if headers.is_empty() && magic.starts_with(&PACK_MAGIC[..7]) && magic[7] > PACK_MAGIC[7] {
+            return Err(Error::refused(format!("a newer Sandkeep wrote {}", path.display()))
+                .hint("upgrade Sandkeep"));
+        }
+        let mut index = self.index.write();
+        for pack::Header { class, objects, payload_at, payload_len, .. } in headers {
+            index.add(Frame { pack, class, payload_at, payload_len, plain_len: 0 }, &objects);
+        }
+        Ok(())
+    }
+
+    pub(crate) fn append(
+        &self,
+        class: Class,
+        objects: &[(Digest, u32)],
+        payload: &[u8],
+    ) -> Result<()> {
+        let header = pack::encode_header(class, objects, payload);
+        let mut tail = self.tail.lock();
+        if tail.open.as_ref().is_some_and(|open| open.len >= FULL_PACK) {
+            self.sync_tail(&mut tail)?;
+            tail.open = None;
+        }
+        let open = match tail.open.take() {
+            Some(open) => open,
+            None => self.create_pack(&mut tail)?,
+        };
+        let open = tail.open.insert(open);
+        let payload_at = open.len + header.len() as u64;
+        let written = (open.file.write_all_at(&header, open.len))
+            .and_then(|()| open.file.write_all_at(payload, payload_at));
+        if let Err(cause) = written {
+            // Give the space back. If this fails too, the next frame overwrites the torn one.
+            let _ = open.file.set_len(open.len);
+            return Err(Error::io(format!("write {}", self.path(open.id).display()), cause));
+        }
+        open.len = payload_at + payload.len() as u64;
+        let payload_len = payload.len() as u32;
+        let frame = Frame { pack: open.id, class, payload_at, payload_len, plain_len: 0 };
+        self.index.write().add(frame, objects);
+        Ok(())
+    }
+
+    pub(crate) fn sync(&self) -> Result<()> {
+        self.sync_tail(&mut self.tail.lock())
+    }
+
+    /// Syncs the open pack and leaves it, so that the next frame starts a new one.
+    pub(crate) fn close_pack(&self) -> Result<()> {
+        let mut tail = self.tail.lock();
+        self.sync_tail(&mut tail)?;
+        tail.open = None;
+        Ok(())
+    }
+
+    fn sync_tail(&self, tail: &mut Tail) -> Result<()> {
+        let Some(open) = tail.open.as_mut().filter(|open| open.len > open.synced) else {
+            return Ok(());
+        };
+        if let Err(cause) = open.file.sync_data() {
+            // The kernel may have dropped those pages, and a second sync would claim success.
+            let (id, synced) = (open.id, open.synced);
+            let _ = open.file.set_len(synced);
+            tail.open = None;
+            self.index.write().forget_frames(|f| f.pack == id && f.payload_at >= synced);
+            self.note_loss();
+            return Err(Error::io(format!("sync {}", self.path(id).display()), cause));
+        }
+        // Without its seal a frame is only slower to load.
+        let seal = pack::seal();
+        if open.file.write_all_at(&seal, open.len).is_ok() {
+            open.len += seal.len() as u64;
+        }
+        open.synced = open.len;
+        Ok(())
+    }
+
+    fn create_pack(&self, tail: &mut Tail) -> Result<OpenPack> {
+        let (id, path) = (tail.next, self.path(tail.next));
+        tail.next = PackId(id.0.saturating_add(1));
+        let create = || format!("create {}", path.display());
+        let mut options = OpenOptions::new();
+        let file = options.write(true).create_new(true).mode(0o600).open(&path).cannot(create)?;
+        if let Err(cause) =
+            file.write_all_at(&PACK_MAGIC, 0).and_then(|()| self.dir_file.sync_all())
+        {
+            let _ = fs::remove_file(&path);
+            return Err(Error::io(create(), cause));
+        }
+        Ok(OpenPack { id, file, len: PACK_MAGIC.len() as u64, synced: 0 })
+    }
+}

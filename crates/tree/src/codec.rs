@@ -1,0 +1,229 @@
+//! The stored form of a directory. `docs/formats.md` describes it.
+
+use std::num::NonZeroU64;
+
+use sandkeep_types::{Digest, Error, RelPath, Result};
+
+use crate::{Class, Dir, Entry, File, Holds, Mtime, Node, Sink, Skip, Source};
+
+/// The first byte of a listing says what it is and doubles as its format version.
+const ENTRIES_V1: u8 = 1;
+const PAGES_V1: u8 = 2;
+
+const UNPAGED_ENTRIES: usize = 1024;
+const MEAN_PAGE_ENTRIES: u32 = 512;
+const MAX_PAGE_ENTRIES: usize = 4096;
+
+const SKIPS: [Skip; 4] = [Skip::Cache, Skip::Configured, Skip::Special, Skip::TooDeep];
+
+/// Stores `entries`, which must be sorted by name. A large directory is cut into pages at points
+/// that its names choose, so that one changed entry stores one page.
+pub fn write_dir<'a>(
+    sink: &dyn Sink,
+    mode: u16,
+    entries: impl IntoIterator<Item = &'a Entry, IntoIter: ExactSizeIterator>,
+) -> Result<Dir> {
+    let entries = entries.into_iter();
+    let total = entries.len();
+    let paged = total > UNPAGED_ENTRIES;
+    let (mut holds, mut in_page) = (Holds::NOTHING, 0);
+    let (mut page, mut pages) = (vec![ENTRIES_V1], vec![PAGES_V1]);
+    for (index, entry) in entries.enumerate() {
+        holds = holds | Holds::of(entry);
+        encode(&mut page, entry);
+        in_page += 1;
+        if paged && (index + 1 == total || in_page == MAX_PAGE_ENTRIES || ends_page(&entry.name)) {
+            pages.extend(sink.put(Class::Listing, &page)?.0);
+            page.truncate(1);
+            in_page = 0;
+        }
+    }
+    let listing = sink.put(Class::Listing, if paged { &pages } else { &page })?;
+    Ok(Dir { mode, listing, holds })
+}
+
+/// A directory's entries, sorted by name.
+pub fn read_dir(source: &dyn Source, dir: &Dir) -> Result<Vec<Entry>> {
+    read_listing(source, dir).map(|(entries, _)| entries)
+}
+
+/// The entries, and the pages that they came from.
+pub(crate) fn read_listing(source: &dyn Source, dir: &Dir) -> Result<(Vec<Entry>, Vec<Digest>)> {
+    let malformed = || {
+        Error::damaged(format!("the directory listing {} cannot be read", dir.listing))
+            .hint("if a newer Sandkeep wrote it, upgrade; otherwise run `sandkeep snapshot verify`")
+    };
+    let bytes = source.get(&dir.listing)?;
+    let mut entries = Vec::new();
+    let Some(list) = bytes.strip_prefix(&[PAGES_V1]) else {
+        decode_page(&bytes, &mut entries).ok_or_else(malformed)?;
+        return Ok((entries, Vec::new()));
+    };
+    let pages = digest_list(list).ok_or_else(malformed)?;
+    for page in &pages {
+        decode_page(&source.get(page)?, &mut entries).ok_or_else(malformed)?;
+    }
+    Ok((entries, pages))
+}
+
+pub(crate) fn digest_list(bytes: &[u8]) -> Option<Vec<Digest>> {
+    let (digests, rest) = bytes.as_chunks();
+    rest.is_empty().then(|| digests.iter().copied().map(Digest).collect())
+}
+
+/// FNV-1a: the cut points are part of the format, so the hash must never change.
+fn ends_page(name: &[u8]) -> bool {
+    let hash = name
+        .iter()
+        .fold(0x811c_9dc5_u32, |hash, byte| (hash ^ u32::from(*byte)).wrapping_mul(0x0100_0193));
+    (hash >> 8).is_multiple_of(MEAN_PAGE_ENTRIES)
+}
+
+fn encode(out: &mut Vec<u8>, entry: &Entry) {
+    out.extend_from_slice(&entry.name);
+    out.push(0);
+    match &entry.node {
+        Node::File(file) => {
+            out.push(b'f');
+            out.extend(file.mode.to_le_bytes());
+            out.extend(file.size.to_le_bytes());
+            out.extend(file.mtime.secs.to_le_bytes());
+            out.extend(file.mtime.nanos.to_le_bytes());
+            out.extend(file.link.map_or(0, NonZeroU64::get).to_le_bytes());
+            out.extend(file.content.0);
+        }
+        Node::Dir(dir) => {
+            out.push(b'd');
+            out.extend(dir.mode.to_le_bytes());
+            out.push(dir.holds.0);
+            out.extend(dir.listing.0);
+        }
+        Node::Symlink(target) => {
+            out.push(b'l');
+            out.extend_from_slice(target);
+            out.push(0);
+        }
+        Node::Fifo { mode } => {
+            out.push(b'p');
+            out.extend(mode.to_le_bytes());
+        }
+        Node::Skipped(why) => {
+            out.push(b's');
+            out.extend((0..).zip(SKIPS).find(|(_, skip)| skip == why).map(|(code, _)| code as u8));
+        }
+    }
+}
+
+/// Write-back trusts the names, so an unsafe or unsorted one makes the page malformed.
+fn decode_page(page: &[u8], entries: &mut Vec<Entry>) -> Option<()> {
+    let mut input = Input(page.strip_prefix(&[ENTRIES_V1])?);
+    while !input.0.is_empty() {
+        let name = input.text()?;
+        if !RelPath::is_name(&name) || entries.last().is_some_and(|last| last.name >= name) {
+            return None;
+        }
+        entries.push(Entry { name, node: input.node()? });
+    }
+    Some(())
+}
+
+struct Input<'a>(&'a [u8]);
+
+impl Input<'_> {
+    fn take<const N: usize>(&mut self) -> Option<[u8; N]> {
+        let (taken, rest) = self.0.split_first_chunk()?;
+        self.0 = rest;
+        Some(*taken)
+    }
+
+    fn text(&mut self) -> Option<Box<[u8]>> {
+        let (text, rest) = self.0.split_at(self.0.iter().position(|byte| *byte == 0)?);
+        self.0 = &rest[1..];
+        Some(text.into())
+    }
+
+    fn node(&mut self) -> Option<Node> {
+        Some(match self.take()? {
+            [b'f'] => Node::File(File {
+                mode: u16::from_le_bytes(self.take()?),
+                size: u64::from_le_bytes(self.take()?),
+                mtime: Mtime {
+                    secs: i64::from_le_bytes(self.take()?),
+                    nanos: u32::from_le_bytes(self.take()?),
+                },
+                link: NonZeroU64::new(u64::from_le_bytes(self.take()?)),
+                content: Digest(self.take()?),
+            }),
+            [b'd'] => Node::Dir(Dir {
+                mode: u16::from_le_bytes(self.take()?),
+                holds: Holds(u8::from_le_bytes(self.take()?)),
+                listing: Digest(self.take()?),
+            }),
+            [b'l'] => Node::Symlink(self.text()?),
+            [b'p'] => Node::Fifo { mode: u16::from_le_bytes(self.take()?) },
+            [b's'] => Node::Skipped(*SKIPS.get(usize::from(u8::from_le_bytes(self.take()?)))?),
+            _ => return None,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Draft;
+
+    fn entry(name: impl AsRef<[u8]>, node: Node) -> Entry {
+        Entry { name: name.as_ref().into(), node }
+    }
+
+    fn one_of_each() -> Vec<Entry> {
+        let content = Digest::of(b"x");
+        let mtime = Mtime { secs: -5, nanos: 7 };
+        let file = File { mode: 0o4755, size: 1, mtime, content, link: NonZeroU64::new(9) };
+        vec![
+            entry("a", Node::File(file)),
+            entry("b", Node::Dir(Dir { mode: 0o700, listing: content, holds: Holds::GIT })),
+            entry("c", Node::Symlink(b"../t"[..].into())),
+            entry("d", Node::Fifo { mode: 0o600 }),
+            entry(b"\xff", Node::Skipped(Skip::TooDeep)),
+        ]
+    }
+
+    #[test]
+    fn every_kind_of_entry_reads_back_and_keeps_its_stored_form() {
+        let objects = Draft::default();
+        let dir = write_dir(&objects, 0o755, &one_of_each()).unwrap();
+        assert_eq!(read_dir(&objects, &dir).unwrap(), one_of_each());
+        assert_eq!(dir.holds, Holds::GIT | Holds::SKIPPED | Holds::HARD_LINKS);
+        assert_eq!(format!("{:.16}", dir.listing), "c03018ea8b64b181");
+    }
+
+    #[test]
+    fn one_change_in_a_large_directory_stores_one_page() {
+        let objects = Draft::default();
+        let mut entries: Vec<_> =
+            (0..20_000).map(|n| entry(format!("f{n:05}"), Node::Fifo { mode: 0 })).collect();
+        let pages = |entries: &[Entry]| {
+            let dir = write_dir(&objects, 0, entries).unwrap();
+            let (back, pages) = read_listing(&objects, &dir).unwrap();
+            assert_eq!(back, entries);
+            pages
+        };
+        let before = pages(&entries);
+        entries.remove(10);
+        let new = pages(&entries).into_iter().filter(|page| !before.contains(page)).count();
+        assert!(before.len() > 10);
+        assert_eq!(new, 1);
+    }
+
+    #[test]
+    fn a_listing_with_an_unsafe_name_or_a_cut_end_is_refused() {
+        let objects = Draft::default();
+        for name in ["..", "a/b", ""] {
+            let dir = write_dir(&objects, 0, &[entry(name, Node::Fifo { mode: 0 })]).unwrap();
+            assert!(read_dir(&objects, &dir).is_err(), "{name:?}");
+        }
+        let whole = objects.get(&write_dir(&objects, 0, &one_of_each()).unwrap().listing).unwrap();
+        assert!(decode_page(&whole[..whole.len() - 1], &mut Vec::new()).is_none());
+    }
+}

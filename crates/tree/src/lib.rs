@@ -1,0 +1,18 @@
+//! A workspace as a Merkle tree: its nodes, their encoding, and how two trees differ.
+//!
+//! Objects come from a [`Source`] and go to a [`Sink`]. This crate must not know where they are
+//! kept, nor touch a file.
+
+mod codec;
+mod content;
+mod diff;
+mod node;
+mod objects;
+mod walk;
+
+pub use codec::{read_dir, write_dir};
+pub use content::{chunks, read_file, write_file};
+pub use diff::{Change, PathSet, align, changes, diff};
+pub use node::{Dir, Entry, File, Holds, MAX_DEPTH, Mtime, Node, Skip, find};
+pub use objects::{Class, Discard, Draft, Sink, Source};
+pub use walk::{Reach, lookup, reach, set, walk};
