@@ -1,0 +1,60 @@
+//! The few ways in which this crate opens things.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::Path;
+
+use rustix::fs::{Mode, OFlags, RawDir, Stat, open, openat};
+use rustix::io::Result;
+use sandkeep_tree::Mtime;
+use sandkeep_types::RelPath;
+
+const DIRECTORY: OFlags = OFlags::RDONLY.union(OFlags::DIRECTORY).union(OFlags::CLOEXEC);
+
+pub fn open_workspace(path: &Path) -> Result<OwnedFd> {
+    open(path, DIRECTORY, Mode::empty())
+}
+
+pub fn open_dir(parent: impl AsFd, name: &[u8]) -> Result<OwnedFd> {
+    openat(parent, name, DIRECTORY | OFlags::NOFOLLOW, Mode::empty())
+}
+
+/// One name at a time, so that no link is followed and no path is too long.
+pub fn open_beneath(root: BorrowedFd, path: &RelPath) -> Result<OwnedFd> {
+    path.names().try_fold(open_dir(root, b".")?, open_dir)
+}
+
+/// Does not block or take a terminal, should the name have become something else.
+pub fn open_file(parent: impl AsFd, name: &[u8]) -> Result<OwnedFd> {
+    let flags = OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+    openat(parent, name, OFlags::RDONLY | flags, Mode::empty())
+}
+
+/// The sorted names in a freshly opened directory.
+pub fn list(dir: BorrowedFd) -> Result<Vec<Box<[u8]>>> {
+    let mut buffer = Vec::with_capacity(32 << 10);
+    let mut reader = RawDir::new(dir, buffer.spare_capacity_mut());
+    let mut names = Vec::new();
+    while let Some(entry) = reader.next() {
+        let entry = entry?;
+        let name = entry.file_name().to_bytes();
+        if RelPath::is_name(name) {
+            names.push(name.into());
+        }
+    }
+    names.sort_unstable();
+    // A name that is renamed meanwhile can be listed twice.
+    names.dedup();
+    Ok(names)
+}
+
+pub fn permissions(stat: &Stat) -> u16 {
+    (stat.st_mode & 0o7777) as u16
+}
+
+pub fn mtime(stat: &Stat) -> Mtime {
+    Mtime { secs: stat.st_mtime, nanos: stat.st_mtime_nsec as u32 }
+}
+
+pub fn ctime(stat: &Stat) -> Mtime {
+    Mtime { secs: stat.st_ctime, nanos: stat.st_ctime_nsec as u32 }
+}

@@ -1,0 +1,19 @@
+//! A real directory and its tree: capturing one as the other, and writing a tree back.
+//!
+//! Everything is opened beneath a directory descriptor and no link is followed, because whatever
+//! runs in the sandbox may swap any path at any moment. This crate must not know of snapshots,
+//! runs or the bus.
+
+mod cache;
+mod fsutil;
+mod scan;
+mod tracker;
+mod watcher;
+mod write;
+
+pub use scan::{Rules, Totals};
+pub use tracker::{Captured, Depth, Tracker};
+pub use write::{Times, WriteFailure, is_staging_name, write_back};
+
+/// Hears how many files and bytes have been handled so far. It is called often, from any thread.
+pub type Progress<'a> = &'a (dyn Fn(Totals) + Sync);

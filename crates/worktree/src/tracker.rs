@@ -1,0 +1,164 @@
+//! Keeping one workspace's tree up to date.
+
+use std::os::fd::AsFd;
+use std::path::PathBuf;
+use std::sync::LazyLock;
+use std::sync::atomic::Ordering::Relaxed;
+
+use rustix::fs::{fstat, fstatfs};
+use sandkeep_store::Store;
+use sandkeep_tree::Dir;
+use sandkeep_types::{Error, HostPath, IoContext, RelPath, Result};
+
+use crate::cache::KnownDir;
+use crate::scan::{Findings, Scan, too_many_entries};
+use crate::watcher::Watcher;
+use crate::{Progress, Rules, Totals, fsutil};
+
+/// A scan that read this many files is worth saving at once, in case of a crash.
+const WORTH_SAVING: u64 = 2000;
+const MAX_THREADS: usize = 8;
+/// Write times are not kept for mapped files there, so stamps hold only while we watch.
+const TMPFS: u32 = 0x0102_1994;
+
+/// Scans recurse, and a waiting thread takes on other work, so their stacks are large.
+static POOL: LazyLock<Result<rayon::ThreadPool>> = LazyLock::new(|| {
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    rayon::ThreadPoolBuilder::new()
+        .num_threads(cores.min(MAX_THREADS))
+        .stack_size(64 << 20)
+        .thread_name(|_| "scan".into())
+        .build()
+        .map_err(|cause| Error::failed(format!("cannot start threads: {cause}")))
+});
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Depth {
+    /// What the watcher saw, and what it is known to miss.
+    Watched,
+    /// Every entry.
+    Full,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Captured {
+    pub root: Dir,
+    pub totals: Totals,
+    pub files_read: u64,
+    /// False when each capture has to look at every entry.
+    pub watched: bool,
+}
+
+pub struct Tracker {
+    workspace: HostPath,
+    cache_file: PathBuf,
+    watcher: Option<Watcher>,
+    known: Option<KnownDir>,
+    /// The device and inode whose every directory has a watch that misses nothing.
+    watching: Option<(u64, u64)>,
+    losses: u64,
+    unsaved_reads: u64,
+    can_save: bool,
+}
+
+impl Tracker {
+    /// Resumes from `cache_file` if it describes a tree that `is_kept` finds whole in the store.
+    pub fn open(
+        workspace: HostPath,
+        cache_file: PathBuf,
+        store: &Store,
+        is_kept: &dyn Fn(&Dir) -> bool,
+    ) -> Self {
+        let losses = store.losses();
+        let known = (losses == 0).then(|| KnownDir::load(&cache_file, store, is_kept)).flatten();
+        let watcher = Watcher::start()
+            .inspect_err(|cause| tracing::warn!(%workspace, "cannot watch: {cause}"))
+            .ok();
+        let (watching, unsaved_reads, can_save) = Default::default();
+        Self { workspace, cache_file, watcher, known, watching, losses, unsaved_reads, can_save }
+    }
+
+    /// The tree of the last capture, whose objects must stay in the store.
+    pub fn root(&self) -> Option<Dir> {
+        self.known.as_ref().map(|known| known.dir)
+    }
+
+    /// Stores the workspace as it is now. It only reads it. The tree is durable on return.
+    pub fn capture(
+        &mut self,
+        store: &Store,
+        rules: Rules,
+        depth: Depth,
+        progress: Progress,
+    ) -> Result<Captured> {
+        let pool = POOL.as_ref().map_err(Clone::clone)?;
+        let (mut captured, new_links) =
+            pool.install(|| self.scan(store, rules, depth, progress))?;
+        if new_links {
+            let first_reads = captured.files_read;
+            (captured, _) = pool.install(|| self.scan(store, rules, Depth::Full, progress))?;
+            captured.files_read += first_reads;
+        }
+        self.unsaved_reads += captured.files_read;
+        if self.unsaved_reads >= WORTH_SAVING {
+            self.save();
+        }
+        Ok(captured)
+    }
+
+    /// Keeps what is known for the next start. Failing to costs only time.
+    pub fn save(&mut self) {
+        if let Some(known) = self.known.as_ref().filter(|_| self.can_save)
+            && let Err(cause) = known.save(&self.cache_file)
+        {
+            tracing::warn!("cannot save {}: {cause}", self.cache_file.display());
+        }
+        self.unsaved_reads = 0;
+    }
+
+    /// Also says whether a partial scan met a hard link whose other names it did not look at.
+    fn scan(
+        &mut self,
+        store: &Store,
+        rules: Rules,
+        depth: Depth,
+        progress: Progress,
+    ) -> Result<(Captured, bool)> {
+        let open = || format!("open the workspace {}", self.workspace);
+        let root = fsutil::open_workspace(&self.workspace).cannot(open)?;
+        let stat = fstat(&root).cannot(open)?;
+        let place = (stat.st_dev, stat.st_ino);
+        self.can_save = fstatfs(&root).cannot(open)?.f_type as u32 != TMPFS;
+
+        // Taken, not borrowed: after an error nothing of a half-stored scan may be believed.
+        let losses = std::mem::replace(&mut self.losses, store.losses());
+        let old = self.known.take().filter(|_| losses == self.losses);
+        let watcher = self.watcher.as_ref();
+        let (touched, overflowed) = watcher.map(Watcher::take).unwrap_or_default();
+        let root_watch = watcher.zip(old.as_ref().and_then(|old| old.watch));
+        let all = self.watching.take() != Some(place)
+            || depth == Depth::Full
+            || overflowed
+            || !root_watch.is_some_and(|(watcher, watch)| watcher.is_watching(watch));
+
+        let (batch, findings) = (store.batch(), Findings::default());
+        let scan = Scan { store, batch: &batch, watcher, rules, progress, findings: &findings };
+        let known = scan.dir(root.as_fd(), &RelPath::root(), None, old, Some(&touched), all);
+        watcher.inspect(|watcher| watcher.end_scan());
+        let known = known?;
+        batch.commit()?;
+        if known.totals.entries > rules.max_entries {
+            return Err(too_many_entries(rules.max_entries));
+        }
+
+        if let Some(watcher) = watcher.filter(|_| all || findings.dropped_dirs.load(Relaxed)) {
+            watcher.keep_only(&known.watches());
+        }
+        let watched = !findings.blind.load(Relaxed);
+        self.watching = watched.then_some(place);
+        let files_read = findings.files_read.load(Relaxed);
+        let captured = Captured { root: known.dir, totals: known.totals, files_read, watched };
+        self.known = Some(known);
+        Ok((captured, !all && findings.new_links.load(Relaxed)))
+    }
+}

@@ -1,0 +1,130 @@
+//! Making a workspace that holds one tree hold another.
+//!
+//! First everything new is staged under temporary names beside its place, which is where a full
+//! disk shows. Then each is swapped in by a rename, and what it displaced is checked against the
+//! tree. Until the last swap nothing has been deleted, so any failure is undone by renames alone.
+
+mod plan;
+mod stage;
+mod swap;
+
+use std::collections::BTreeSet;
+use std::os::fd::{AsFd, BorrowedFd};
+
+use rustix::fs::{Mode, fchmod, fsync, syncfs};
+use sandkeep_tree::{Dir, Source};
+use sandkeep_types::{Error, HostPath, IoContext, RelPath, RestoreId, Result};
+
+use self::plan::Plan;
+use self::stage::Stage;
+use crate::Progress;
+use crate::fsutil::{open_beneath, open_workspace};
+
+const STAGING_PREFIX: &str = ".sandkeep-restore-";
+/// Up to this many files or directories are synced one by one; more, with their file system.
+const FEW: usize = 16;
+
+/// The modification time that written files get.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Times {
+    /// So that build tools notice.
+    Now,
+    Recorded,
+}
+
+#[derive(Debug)]
+pub struct WriteFailure {
+    pub error: Error,
+    /// Whether the workspace is as it was before.
+    pub rolled_back: bool,
+}
+
+impl From<Error> for WriteFailure {
+    fn from(error: Error) -> Self {
+        Self { error, rolled_back: true }
+    }
+}
+
+/// Whether write-back made `name`, for `restore` or for any. A crash leaves such names behind.
+pub fn is_staging_name(name: &[u8], restore: Option<RestoreId>) -> bool {
+    name.strip_prefix(STAGING_PREFIX.as_bytes())
+        .is_some_and(|rest| restore.is_none_or(|id| rest.starts_with(id.to_string().as_bytes())))
+}
+
+/// Changes what differs between `from`, which the workspace holds, and `to`. It is durable on
+/// return.
+pub fn write_back(
+    source: &dyn Source,
+    workspace: &HostPath,
+    [from, to]: [&Dir; 2],
+    times: Times,
+    restore: RestoreId,
+    progress: Progress,
+) -> Result<(), WriteFailure> {
+    let root = open_workspace(workspace).cannot(|| format!("open the workspace {workspace}"))?;
+    let root = root.as_fd();
+    // The same restore may be tried again after a crash, beside what the crash left.
+    let prefix = format!("{STAGING_PREFIX}{restore}-{:.6}-", RestoreId::random()?);
+    let mut plan = Plan::new(source, from, to, &prefix)?;
+
+    let mut stage = Stage::new(source, root, times, std::mem::take(&mut plan.links), progress);
+    let (mut swapped, mut chmodded) = (0, 0);
+    let mut apply = || -> Result<()> {
+        plan.swaps.iter().try_for_each(|swap| stage.swap(swap))?;
+        stage.sync()?;
+        for swap in &plan.swaps {
+            swap.check_in_place(root)?;
+            swap.forward(root)?;
+            swapped += 1;
+            swap.check_displaced(source, root)?;
+        }
+        for (path, [_, mode]) in &plan.modes {
+            chmod(root, path, *mode)?;
+            chmodded += 1;
+        }
+        Ok(())
+    };
+    if let Err(error) = apply() {
+        let undone = roll_back(source, root, &plan, swapped, chmodded);
+        return Err(match undone {
+            Ok(()) => WriteFailure { error, rolled_back: true },
+            Err(second) => WriteFailure { error: second.context(error), rolled_back: false },
+        });
+    }
+    plan.swaps
+        .iter()
+        .try_for_each(|swap| swap.remove_temporary(source, root, swap.old.as_ref()))
+        .and_then(|()| sync_dirs(root, &plan))
+        .map_err(|error| WriteFailure { error, rolled_back: false })
+}
+
+fn roll_back(
+    source: &dyn Source,
+    root: BorrowedFd,
+    plan: &Plan,
+    swapped: usize,
+    chmodded: usize,
+) -> Result<()> {
+    plan.modes[..chmodded].iter().rev().try_for_each(|(path, [old, _])| chmod(root, path, *old))?;
+    plan.swaps[..swapped].iter().rev().try_for_each(|swap| swap.backward(root))?;
+    plan.swaps
+        .iter()
+        .try_for_each(|swap| swap.remove_temporary(source, root, swap.new.as_ref()))?;
+    if swapped + chmodded > 0 { sync_dirs(root, plan) } else { Ok(()) }
+}
+
+fn chmod(root: BorrowedFd, path: &RelPath, mode: u16) -> Result<()> {
+    open_beneath(root, path)
+        .and_then(|dir| fchmod(dir, Mode::from_raw_mode(mode.into())))
+        .cannot(|| format!("change the mode of {path}"))
+}
+
+fn sync_dirs(root: BorrowedFd, plan: &Plan) -> Result<()> {
+    let parents = plan.swaps.iter().map(|swap| &swap.dir);
+    let dirs: BTreeSet<_> = parents.chain(plan.modes.iter().map(|(path, _)| path)).collect();
+    let one_by_one = || dirs.iter().try_for_each(|dir| fsync(open_beneath(root, dir)?));
+    if dirs.len() <= FEW && one_by_one().is_ok() {
+        return Ok(());
+    }
+    syncfs(root).cannot(|| "sync the workspace")
+}

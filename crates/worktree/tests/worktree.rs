@@ -1,0 +1,270 @@
+#![allow(clippy::unwrap_used)]
+
+use std::fs::{self, Permissions};
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+
+use sandkeep_store::Store;
+use sandkeep_tree::{Dir, Node, PathSet, Skip, changes, lookup, read_file};
+use sandkeep_types::{ErrorKind, HostPath, RelPath, RestoreId};
+use sandkeep_worktree::{Captured, Depth, Rules, Times, Tracker, WriteFailure, write_back};
+
+const TAG: &str = "Signature: 8a477f597d28d172789f06886806bc55\n";
+
+struct Fixture {
+    temp: tempfile::TempDir,
+    workspace: HostPath,
+    store: Store,
+    tracker: Tracker,
+}
+
+impl Fixture {
+    fn new() -> Self {
+        let temp = tempfile::tempdir().unwrap();
+        let workspace = HostPath::new(temp.path().join("w")).unwrap();
+        fs::create_dir(&workspace).unwrap();
+        let store = Store::open(&temp.path().join("store")).unwrap();
+        let tracker = Tracker::open(workspace.clone(), temp.path().join("c"), &store, &|_| true);
+        Self { temp, workspace, store, tracker }
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.workspace.join(name)
+    }
+
+    fn write(&self, name: &str, content: &str) {
+        fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
+        fs::write(self.path(name), content).unwrap();
+    }
+
+    fn restart(&mut self) {
+        let cache = self.temp.path().join("c");
+        self.tracker = Tracker::open(self.workspace.clone(), cache, &self.store, &|_| true);
+    }
+
+    fn capture(&mut self) -> Captured {
+        self.tracker.capture(&self.store, rules(), Depth::Watched, &|_| ()).unwrap()
+    }
+
+    /// Captures until no file is within a clock tick of its last change.
+    fn settle(&mut self) -> Dir {
+        loop {
+            let captured =
+                self.tracker.capture(&self.store, rules(), Depth::Full, &|_| ()).unwrap();
+            if captured.files_read == 0 {
+                return captured.root;
+            }
+        }
+    }
+
+    fn capture_from_nothing(&self) -> Dir {
+        let none = self.temp.path().join("none");
+        let mut fresh = Tracker::open(self.workspace.clone(), none, &self.store, &|_| false);
+        fresh.capture(&self.store, rules(), Depth::Full, &|_| ()).unwrap().root
+    }
+
+    fn node(&mut self, name: &str) -> Option<Node> {
+        let root = self.capture().root;
+        lookup(&self.store, &root, &RelPath::new(name).unwrap()).unwrap()
+    }
+
+    fn content(&mut self, name: &str) -> String {
+        let node = self.node(name).unwrap();
+        String::from_utf8(read_file(&self.store, node.as_file().unwrap()).unwrap()).unwrap()
+    }
+
+    fn write_back(&self, from: &Dir, to: &Dir) -> Result<(), WriteFailure> {
+        let id = RestoreId::random().unwrap();
+        write_back(&self.store, &self.workspace, [from, to], Times::Now, id, &|_| ())
+    }
+
+    /// One random change. Many fail, as they would for a user, and that is fine.
+    fn scramble(&self, rng: &mut fastrand::Rng) {
+        let mut pick = || {
+            let names: Vec<_> =
+                (0..rng.usize(1..4)).map(|_| rng.char('a'..='c').to_string()).collect();
+            self.path(&names.join("/"))
+        };
+        let (path, other) = (pick(), pick());
+        let _ = match rng.u8(..9) {
+            0 | 1 => fs::write(&path, [rng.u8(..)]),
+            2 | 3 => fs::create_dir_all(&path),
+            4 => fs::remove_file(&path).or_else(|_| fs::remove_dir_all(&path)),
+            5 => fs::rename(&path, &other),
+            6 => symlink("missing/target", &path),
+            7 => fs::hard_link(&path, &other),
+            _ => fs::set_permissions(&path, Permissions::from_mode(0o700 | rng.u32(..0o100))),
+        };
+    }
+}
+
+fn rules() -> Rules<'static> {
+    Rules { excluded: None, previous: None, always_covered: &[], max_entries: 100_000 }
+}
+
+#[test]
+fn the_watched_tree_equals_a_full_scan_and_any_tree_can_be_written_back() {
+    for seed in 0..6 {
+        let (mut f, mut rng) = (Fixture::new(), fastrand::Rng::with_seed(seed));
+        let mut trees = vec![f.capture().root];
+        for round in 0..40 {
+            (0..rng.usize(1..6)).for_each(|_| f.scramble(&mut rng));
+            let present = f.capture().root;
+            assert_eq!(present, f.capture_from_nothing(), "seed {seed}, round {round}");
+            trees.push(present);
+            if round % 4 == 3 {
+                let target = trees[rng.usize(..trees.len())];
+                f.write_back(&present, &target).unwrap();
+                let after = f.capture().root;
+                assert_eq!(changes(&f.store, [&target, &after], &PathSet::ALL).unwrap(), []);
+            }
+        }
+    }
+}
+
+#[test]
+fn a_hundred_rewrites_of_one_size_are_each_seen_even_across_restarts() {
+    let mut f = Fixture::new();
+    for n in 100..200 {
+        f.write("f", &n.to_string());
+        if n % 2 == 0 {
+            f.tracker.save();
+            f.restart();
+        }
+        assert_eq!(f.content("f"), n.to_string());
+    }
+}
+
+#[test]
+fn one_edit_reads_one_file_and_a_restart_reads_none() {
+    let mut f = Fixture::new();
+    (0..300).for_each(|n| f.write(&format!("d{}/f{n}", n % 10), "x"));
+    f.settle();
+    f.write("d3/f3", "y");
+    assert_eq!(f.capture().files_read, 1);
+    let root = f.settle();
+    f.tracker.save();
+    f.restart();
+    let captured = f.capture();
+    assert_eq!((captured.files_read, captured.root), (0, root));
+}
+
+#[test]
+fn writes_through_a_mapping_are_seen_while_it_lasts() {
+    let mut f = Fixture::new();
+    f.write("db", "0");
+    f.settle();
+    let script = "import mmap, sys\nf = open(sys.argv[1], 'r+b')\nm = mmap.mmap(f.fileno(), 0)\n\
+                  f.close()\nprint(flush=True)\n\
+                  for line in sys.stdin:\n    m[:1] = line[:1].encode()\n    print(flush=True)";
+    let Ok(mut child) = Command::new("python3")
+        .args(["-c", script])
+        .arg(f.path("db"))
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .spawn()
+    else {
+        return sandkeep_testkit::missing("python3");
+    };
+    let mut done = BufReader::new(child.stdout.take().unwrap()).lines();
+    done.next();
+    assert_eq!(f.content("db"), "0");
+    for digit in ["1", "2", "3"] {
+        writeln!(child.stdin.as_ref().unwrap(), "{digit}").unwrap();
+        done.next();
+        assert_eq!(f.content("db"), digit);
+    }
+    drop(child.stdin.take());
+    child.wait().unwrap();
+}
+
+#[test]
+fn a_write_through_a_link_outside_is_seen() {
+    let mut f = Fixture::new();
+    f.write("d/f", "old");
+    let outside = f.temp.path().join("outside");
+    fs::hard_link(f.path("d/f"), &outside).unwrap();
+    f.settle();
+    fs::write(&outside, "new").unwrap();
+    assert_eq!(f.content("d/f"), "new");
+}
+
+#[test]
+fn a_tag_excludes_a_new_directory_but_not_a_covered_one() {
+    let mut f = Fixture::new();
+    f.write("src/a", "a");
+    f.capture();
+    f.write("src/CACHEDIR.TAG", TAG);
+    f.write("target/CACHEDIR.TAG", TAG);
+    assert_eq!(f.node("target"), Some(Node::Skipped(Skip::Cache)));
+    assert_eq!(f.content("src/a"), "a");
+
+    let previous = Some(f.capture().root);
+    f.restart();
+    f.tracker.capture(&f.store, Rules { previous, ..rules() }, Depth::Full, &|_| ()).unwrap();
+    assert_eq!(f.content("src/a"), "a");
+
+    fs::remove_file(f.path("target/CACHEDIR.TAG")).unwrap();
+    assert!(matches!(f.node("target"), Some(Node::Dir(_))));
+}
+
+#[test]
+fn a_file_that_changed_since_the_capture_stops_the_write_back_and_all_is_put_back() {
+    let mut f = Fixture::new();
+    f.write("a", "old a");
+    let target = f.capture().root;
+    f.write("a", "new a");
+    f.write("z/deep/f", "captured");
+    let present = f.capture().root;
+    f.write("z/deep/f", "unsaved!");
+    let before = f.capture_from_nothing();
+
+    let failure = f.write_back(&present, &target).unwrap_err();
+    assert!(failure.rolled_back && failure.error.kind == ErrorKind::Conflict);
+    assert!(failure.error.message.contains("z/deep/f"));
+    assert_eq!(f.capture_from_nothing(), before);
+}
+
+#[test]
+fn a_directory_swapped_for_a_link_does_not_lead_the_write_back_outside() {
+    let mut f = Fixture::new();
+    f.write("d/f", "old");
+    let target = f.capture().root;
+    f.write("d/f", "new");
+    let present = f.capture().root;
+    let outside = f.temp.path().join("outside");
+    fs::rename(f.path("d"), &outside).unwrap();
+    symlink(&outside, f.path("d")).unwrap();
+
+    assert!(f.write_back(&present, &target).unwrap_err().rolled_back);
+    assert_eq!(fs::read_to_string(outside.join("f")).unwrap(), "new");
+    assert_eq!(fs::read_dir(&outside).unwrap().count(), 1);
+}
+
+#[test]
+fn hard_links_are_joined_and_split_as_the_tree_has_them() {
+    let mut f = Fixture::new();
+    ["a", "c", "d"].into_iter().for_each(|name| f.write(name, "same"));
+    fs::hard_link(f.path("a"), f.path("b")).unwrap();
+    let target = f.capture().root;
+    for name in ["b", "d"] {
+        fs::remove_file(f.path(name)).unwrap();
+    }
+    fs::hard_link(f.path("c"), f.path("d")).unwrap();
+    let present = f.capture().root;
+
+    f.write_back(&present, &target).unwrap();
+    let [a, b, c, d] = ["a", "b", "c", "d"].map(|name| fs::metadata(f.path(name)).unwrap().ino());
+    assert!(a == b && c != d);
+}
+
+#[test]
+fn too_many_entries_are_refused() {
+    let mut f = Fixture::new();
+    (0..5).for_each(|n| f.write(&format!("f{n}"), ""));
+    let rules = Rules { max_entries: 4, ..rules() };
+    let error = f.tracker.capture(&f.store, rules, Depth::Full, &|_| ()).unwrap_err();
+    assert!(error.message.contains("limit of 4 entries"));
+}
