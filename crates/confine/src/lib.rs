@@ -2,17 +2,43 @@
 //!
 //! This is the only crate with `unsafe`, so the few other raw system calls that Sandkeep needs live
 //! here too. It must not know policy, the bus or an async runtime.
+//!
+//! A run has three processes. The *supervisor* is the caller: it stays outside, and relays the
+//! terminal and signals. *Pid 1* is its fork in the new namespaces: it builds the root from a
+//! [`Plan`] and keeps the guards in place. The *command* is a fork of that, with every privilege
+//! given up. The death of one ends all after it.
+//!
+//! ```no_run
+//! # fn example(plan: sandkeep_confine::Plan) -> sandkeep_types::Result<u8> {
+//! let launcher = sandkeep_confine::Launcher::fork()?;
+//! let outcome = launcher.prepare(plan)?.run()?;
+//! # Ok(outcome.end.exit_code()) }
+//! ```
 
 #![allow(unsafe_code)]
 
+mod cgroup;
+mod channel;
+mod inside;
+mod launcher;
 mod lease;
+mod outcome;
 mod pause;
+mod plan;
+mod probe;
 mod process;
+mod signals;
+mod supervise;
 mod sys;
+mod terminal;
 mod userns;
 
+pub use launcher::{Launcher, Prepared};
 pub use lease::is_open_for_writing;
+pub use outcome::{End, Outcome};
 pub use pause::{pause, resume};
+pub use plan::{Access, Fallback, Guard, GuardKind, Limits, Mount, MountKind, Plan};
+pub use probe::{Enforcement, Support, probe};
 pub use process::ProcessId;
 pub use sys::close_inherited_fds;
 pub use userns::gain_owner_access;

@@ -1,8 +1,10 @@
 //! System calls that neither `std` nor `rustix` wraps.
 
 use std::io;
-use std::os::fd::RawFd;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::time::Instant;
 
+use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 use rustix::process::{Pid, WaitOptions, WaitStatus, waitpid};
 use sandkeep_types::{Error, IoContext, Result};
@@ -22,7 +24,7 @@ pub fn close_inherited_fds() {
 }
 
 /// Nothing that will run again may own a descriptor in the range.
-pub(crate) fn close_range(first: RawFd, last: RawFd) {
+fn close_range(first: RawFd, last: RawFd) {
     // SAFETY: takes no pointer, and the callers see to it that nothing uses these descriptors.
     if first > last || unsafe { libc::syscall(libc::SYS_close_range, first, last, 0) } == 0 {
         return;
@@ -77,4 +79,33 @@ pub(crate) fn wait_for(pid: Pid) -> io::Result<WaitStatus> {
 pub(crate) fn unshare(namespaces: libc::c_int) -> io::Result<()> {
     // SAFETY: takes no pointer, and no caller unshares the descriptor table.
     check(unsafe { libc::unshare(namespaces) }).map(drop)
+}
+
+/// Closes every descriptor from `first` up but one. Nothing that will run again may own them.
+pub(crate) fn close_all_but(first: RawFd, kept: BorrowedFd<'_>) {
+    close_range(first, kept.as_raw_fd() - 1);
+    close_range(kept.as_raw_fd() + 1, RawFd::MAX);
+}
+
+/// A path that leads to exactly what `fd` has open, for calls that take no descriptor.
+pub(crate) fn path_of(fd: impl AsFd) -> String {
+    format!("/proc/self/fd/{}", fd.as_fd().as_raw_fd())
+}
+
+pub(crate) type Interest<'a> = Option<(BorrowedFd<'a>, PollFlags)>;
+
+/// Says what is ready for each interest: nothing, after the deadline or a signal.
+pub(crate) fn poll<const N: usize>(
+    interests: [Interest<'_>; N],
+    deadline: Option<Instant>,
+) -> Result<[PollFlags; N]> {
+    let mut fds: Vec<_> = interests.iter().flatten().map(|(fd, on)| PollFd::new(fd, *on)).collect();
+    let timeout = deadline.map(|time| time.saturating_duration_since(Instant::now()));
+    let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
+    match rustix::event::poll(&mut fds, timeout.as_ref()) {
+        Ok(_) | Err(Errno::INTR) => {}
+        Err(error) => return Err(Error::io("wait for the command", error)),
+    }
+    let mut ready = fds.iter().map(PollFd::revents);
+    Ok(interests.map(|interest| interest.and_then(|_| ready.next()).unwrap_or(PollFlags::empty())))
 }

@@ -1,0 +1,108 @@
+//! The last steps, in the process that becomes the command: give up everything, then `exec`.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::AsFd;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+
+use rustix::io::Errno;
+use rustix::process::{Resource, Rlimit, Signal, chdir, getpid, setpgid, setrlimit};
+use rustix::termios::tcsetpgrp;
+use rustix::thread::{CapabilitySet, remove_capability_from_bounding_set, set_no_new_privs};
+use sandkeep_types::{Error, IoContext, Result, printable};
+
+use super::landlock::Rules;
+use super::limits::Watchdog;
+use super::seccomp;
+use super::streams::Streams;
+use crate::signals::{self, Blocked};
+use crate::{End, Plan, sys, userns};
+
+pub struct Command<'a> {
+    pub plan: &'a Plan,
+    pub rules: Rules,
+    pub watchdog: &'a Watchdog,
+    pub blocked: &'a Blocked,
+    /// The caller's limit, which pid 1 raised for itself.
+    pub open_files: Rlimit,
+    pub foreground: bool,
+}
+
+impl Command<'_> {
+    /// Returns only if the command did not start, having told `reporter` why.
+    pub fn exec(self, streams: &Streams, mut reporter: File) -> i32 {
+        let plan = self.plan;
+        let failure: Result<End> = self.confine(streams, &reporter).map(|()| exec(plan));
+        let _ = reporter.write_all(&rmp_serde::to_vec(&failure).unwrap_or_default());
+        125
+    }
+
+    fn confine(self, streams: &Streams, reporter: &File) -> Result<()> {
+        // A group of its own under a parent in the same session, or Ctrl-Z would be discarded.
+        setpgid(None, None).cannot(|| "start a process group")?;
+        if let Some(terminal) = streams.terminal() {
+            // These are how the command asks for the keyboard, and `$(…)` has them ignored.
+            signals::set_default(Signal::TTIN);
+            signals::set_default(Signal::TTOU);
+            if self.foreground {
+                // If it has just hung up, the supervisor is about to say so.
+                let _ = tcsetpgrp(terminal, getpid());
+            }
+        }
+        streams.install().cannot(|| "connect the standard streams")?;
+        self.watchdog.join()?;
+        drop_capabilities()?;
+        set_no_new_privs(true).cannot(|| "give up new privileges")?;
+        self.rules.enforce()?;
+        seccomp::enforce().cannot(|| "install the seccomp filter")?;
+        // Close-on-exec is too late: a path through /proc/self/fd is followed before it acts.
+        sys::close_all_but(3, reporter.as_fd());
+        setrlimit(Resource::Nofile, self.open_files).cannot(|| "restore the open-file limit")?;
+        chdir(&*self.plan.cwd).cannot(|| format!("enter {} in the sandbox", self.plan.cwd))?;
+        self.blocked.restore();
+        Ok(())
+    }
+}
+
+fn drop_capabilities() -> Result<()> {
+    // Root regains whatever is in the bounding set at every `exec`.
+    for bit in 0..u64::BITS {
+        match remove_capability_from_bounding_set(CapabilitySet::from_bits_retain(1 << bit)) {
+            Err(Errno::INVAL) if bit > 0 => break,
+            dropped => dropped.cannot(|| "empty the capability bounding set")?,
+        }
+    }
+    userns::keep_capabilities(CapabilitySet::empty())
+}
+
+/// `std` searches the new `PATH`, and gives SIGPIPE, which Rust ignores, its default back.
+fn exec(plan: &Plan) -> End {
+    let program = plan.argv.first().map_or(OsStr::new(""), |program| program);
+    let cause = std::process::Command::new(program)
+        .args(plan.argv.iter().skip(1))
+        .env_clear()
+        .envs(plan.env.iter().map(|(name, value)| (name, value)))
+        .exec();
+    let name = printable(&program.as_bytes()[..program.len().min(256)]);
+    let is_path = program.as_bytes().contains(&b'/');
+    match cause.kind() {
+        io::ErrorKind::NotFound if is_path && Path::new(program).exists() => End::NotFound(
+            Error::not_found(format!("{name}: its interpreter was not found in the sandbox"))
+                .hint("check its `#!` line, or grant the interpreter with `--read PATH`"),
+        ),
+        io::ErrorKind::NotFound | io::ErrorKind::NotADirectory => {
+            End::NotFound(Error::not_found(format!("{name}: command not found")).hint(
+                "check the name; a program outside the workspace and the directories on PATH \
+                 needs `--read PATH`",
+            ))
+        }
+        io::ErrorKind::PermissionDenied => End::NotExecutable(
+            Error::io(format!("execute {name}"), cause)
+                .hint("it must be a file with the execute bit: `chmod +x` it"),
+        ),
+        _ => End::NotExecutable(Error::io(format!("execute {name}"), cause)),
+    }
+}

@@ -1,0 +1,95 @@
+//! The Landlock rules: a second wall behind the mounts, and the only one that stands between the
+//! command and a host file or socket that it has found some other way to name.
+
+use std::os::fd::{AsFd, BorrowedFd};
+
+use landlock::{
+    ABI, Access as _, AccessFs, BitFlags, CompatLevel, Compatible, PathBeneath, Ruleset,
+    RulesetAttr, RulesetCreated, RulesetCreatedAttr, RulesetStatus, Scope,
+};
+use rustix::fs::{FileType, OFlags, fcntl_getfl};
+use sandkeep_types::{Error, Result};
+
+use super::mount;
+use super::root::{Role, Root};
+use super::streams::Streams;
+use crate::Access;
+
+/// The newest ABI whose rights were weighed here. Later ones add nothing until they are.
+const KNOWN_ABI: u32 = 9;
+
+pub struct Rules {
+    ruleset: RulesetCreated,
+    abi: ABI,
+}
+
+impl Rules {
+    pub fn new(abi: u32, root: &Root, streams: &Streams) -> Result<Self> {
+        let abi = ABI::from(abi.min(KNOWN_ABI).cast_signed());
+        // The crate's default is to drop silently what the kernel lacks.
+        let mut ruleset = Ruleset::default()
+            .set_compatibility(CompatLevel::HardRequirement)
+            .handle_access(AccessFs::from_all(abi))
+            .map_err(failure)?;
+        // Ports need no rules: the network namespace holds nothing but the sandbox.
+        if !Scope::from_all(abi).is_empty() {
+            ruleset = ruleset.scope(Scope::from_all(abi)).map_err(failure)?;
+        }
+        let mut rules = Self { ruleset: ruleset.create().map_err(failure)?, abi };
+
+        let read = AccessFs::from_read(abi);
+        let overwrite = AccessFs::WriteFile | AccessFs::Truncate;
+        // Sockets that the sandbox itself listens on need no right; the host's need a grant.
+        let write = AccessFs::from_all(abi)
+            & !(AccessFs::MakeBlock | AccessFs::IoctlDev | AccessFs::ResolveUnix);
+        for placed in root.placed() {
+            let rights = match placed.role {
+                // A rule covers the mounts beneath it, so this one serves all that is read-only.
+                Role::Frame if placed.target.parent().is_none() => read,
+                Role::Frame | Role::Host(Access::Read) => continue,
+                // Debuggers write to /proc/PID/mem, and browsers to /proc/self/uid_map.
+                Role::Proc => overwrite,
+                Role::Devices | Role::Host(Access::Device) => overwrite | AccessFs::IoctlDev,
+                Role::Temporary | Role::Private | Role::Host(Access::Write) => write,
+                Role::Host(Access::Socket) => AccessFs::ResolveUnix.into(),
+            };
+            rules.allow(placed.mount.as_fd(), rights)?;
+        }
+        for (_, scratch) in root.scratches() {
+            rules.allow(scratch.as_fd(), write)?;
+        }
+        // `/dev/stdout` opens the file anew, which may give what the stream has and no more.
+        for stream in streams.plain() {
+            let rights = match fcntl_getfl(stream).map_err(failure)? & OFlags::RWMODE {
+                OFlags::RDONLY => AccessFs::ReadFile.into(),
+                OFlags::WRONLY => overwrite,
+                _ => overwrite | AccessFs::ReadFile,
+            };
+            // Pipes and sockets take no rule, and need none.
+            let _ = rules.allow(stream, rights);
+        }
+        Ok(rules)
+    }
+
+    fn allow(&mut self, fd: BorrowedFd<'_>, rights: BitFlags<AccessFs>) -> Result<()> {
+        let rights = match mount::type_of(fd).map_err(failure)? {
+            FileType::Directory => rights & AccessFs::from_all(self.abi),
+            _ => rights & AccessFs::from_file(self.abi),
+        };
+        if !rights.is_empty() {
+            (&mut self.ruleset).add_rule(PathBeneath::new(fd, rights)).map_err(failure)?;
+        }
+        Ok(())
+    }
+
+    pub fn enforce(self) -> Result<()> {
+        match self.ruleset.restrict_self().map_err(failure)?.ruleset {
+            RulesetStatus::FullyEnforced => Ok(()),
+            _ => Err(failure("the kernel enforces only some of them")),
+        }
+    }
+}
+
+fn failure(cause: impl std::fmt::Display) -> Error {
+    Error::failed(format!("cannot apply the Landlock rules: {cause}"))
+}

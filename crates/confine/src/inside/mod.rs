@@ -1,0 +1,270 @@
+//! The sandbox's pid 1: builds the sandbox, starts the command, and looks after it.
+//!
+//! It keeps its capabilities in the user namespace and stays outside Landlock, because it has to
+//! mount again when the host replaces a guarded file. That also puts it out of the command's reach.
+
+mod command;
+mod freezer;
+mod guards;
+mod job;
+mod landlock;
+mod limits;
+mod links;
+mod mount;
+mod place;
+mod pseudo;
+mod root;
+mod seccomp;
+mod streams;
+
+use std::collections::VecDeque;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::time::Instant;
+use std::{fs, io};
+
+use rustix::event::PollFlags;
+use rustix::io::Errno;
+use rustix::net::{AddressFamily, SocketType};
+use rustix::process::{
+    DumpableBehavior, Resource, Rlimit, Signal, WaitOptions, getrlimit, set_dumpable_behavior,
+    set_parent_process_death_signal, setrlimit, setsid, wait,
+};
+use sandkeep_types::{Error, IoContext, Result};
+
+use self::command::Command;
+use self::freezer::Freezer;
+use self::guards::Guards;
+use self::job::Job;
+use self::landlock::Rules;
+use self::limits::Watchdog;
+use self::links::Links;
+use self::root::Root;
+use self::streams::Streams;
+use crate::channel::{Channel, Order, Report};
+use crate::pause::{PAUSE, RESUME, RUNNING_NAME};
+use crate::signals::{Blocked, Inbox};
+use crate::userns::{self, IdMaps};
+use crate::{End, Outcome, signals, sys};
+
+pub(crate) fn main(channel: Channel, maps: &IdMaps, abi: u32, blocked: &Blocked) -> i32 {
+    // The supervisor's descriptors, its terminal among them, stay outside.
+    sys::close_all_but(0, channel.as_fd());
+    // The guards outlive the report, because closing their watches takes milliseconds.
+    let mut live = None;
+    let ended = enter(maps).and_then(|()| {
+        let mut init = Init::new(&channel)?;
+        let end = init.run(abi, blocked, &mut live)?;
+        Ok((end, init.links.may_have_been_made()))
+    });
+    signal_all(Signal::KILL);
+    while !matches!(wait(WaitOptions::empty()), Err(Errno::CHILD)) {}
+    let refused_rewrites = live.as_mut().map(Guards::refused_rewrites).unwrap_or_default();
+    let report = match ended {
+        Ok((end, made_links)) => Report::Finished(Outcome { end, refused_rewrites, made_links }),
+        Err(error) => Report::Failed(error),
+    };
+    i32::from(channel.send(&report, &[]).is_err())
+}
+
+/// All that needs no plan, done while the supervisor is busy with other things.
+fn enter(maps: &IdMaps) -> Result<()> {
+    // If the supervisor is dead already, the closed channel says so.
+    set_parent_process_death_signal(Some(Signal::KILL)).cannot(|| "tie the run to its starter")?;
+    // Leave the user's terminal and its signals behind.
+    setsid().cannot(|| "start a session")?;
+    // With the low numbers taken, no descriptor of ours is overwritten by the command's streams.
+    for _ in 0..3 {
+        std::mem::forget(fs::File::open("/dev/null").cannot(|| "open /dev/null")?);
+    }
+    signals::set_default(Signal::CHILD);
+    maps.write().map_err(userns::refusal)?;
+    // Our memory is a copy of the supervisor's, with the host's environment. This comes after the
+    // maps, since it also takes our own /proc files away from an ordinary user.
+    set_dumpable_behavior(DumpableBehavior::NotDumpable).cannot(|| "hide pid 1's memory")?;
+    rustix::thread::set_name(RUNNING_NAME).cannot(|| "name pid 1")?;
+    sys::unshare(libc::CLONE_NEWNS | libc::CLONE_NEWIPC | libc::CLONE_NEWUTS | libc::CLONE_NEWNET)
+        .map_err(userns::refusal)?;
+    raise_loopback().map_err(userns::refusal)?;
+    // This namespace's own setting. Nobody inside has the capability that low ports would take.
+    let _ = fs::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0");
+    Ok(())
+}
+
+fn raise_loopback() -> io::Result<()> {
+    let socket = rustix::net::socket(AddressFamily::INET, SocketType::DGRAM, None)?;
+    // SAFETY: all zeros is a valid request.
+    let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
+    request.ifr_name[..2].copy_from_slice(&b"lo".map(|byte| byte as libc::c_char));
+    request.ifr_ifru.ifru_flags = libc::IFF_UP as libc::c_short;
+    // SAFETY: this command reads one `ifreq`, which outlives the call.
+    sys::check(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS as _, &request) })?;
+    Ok(())
+}
+
+/// Signals every other process in the sandbox at one stroke, so that none escapes by forking.
+fn signal_all(signal: Signal) {
+    // Anywhere but in pid 1 of our own namespace, this would reach the user's other processes.
+    if rustix::process::getpid().is_init() {
+        // SAFETY: takes no pointer.
+        unsafe { libc::kill(-1, signal.as_raw()) };
+    }
+}
+
+struct Init<'a> {
+    channel: &'a Channel,
+    inbox: Inbox,
+    freezer: Freezer,
+    links: Links,
+    /// Orders that would set the command going, kept until a pause is over.
+    held: VecDeque<Order>,
+}
+
+/// What woke pid 1.
+#[derive(Default)]
+struct Wake {
+    order: Option<(Order, Vec<OwnedFd>)>,
+    children_changed: bool,
+    resized: bool,
+    guards_changed: bool,
+}
+
+impl<'a> Init<'a> {
+    fn new(channel: &'a Channel) -> Result<Self> {
+        let inbox = Inbox::open().cannot(|| "create a descriptor for signals")?;
+        Ok(Self {
+            channel,
+            inbox,
+            freezer: Freezer::default(),
+            links: Links::watch(),
+            held: VecDeque::new(),
+        })
+    }
+
+    fn run(&mut self, abi: u32, blocked: &Blocked, live: &mut Option<Guards>) -> Result<End> {
+        // Each mount and pinned directory holds a descriptor.
+        let open_files = getrlimit(Resource::Nofile);
+        let _ = setrlimit(Resource::Nofile, Rlimit { current: open_files.maximum, ..open_files });
+        let mut root = Root::new()?;
+
+        let (Order::Prepare { plan, is_terminal }, fds) = self.next_order()? else {
+            return Err(out_of_turn());
+        };
+        let mut fds = fds.into_iter();
+        let mut streams = Streams::new(is_terminal, &mut fds, &root)?;
+        let cgroup = fds.next();
+        root.build(&plan)?;
+        let guards = live.insert(Guards::new(&plan.guards, &mut root)?);
+        root.enter()?;
+        let rules = Rules::new(abi, &root, &streams)?;
+        let watchdog = Watchdog::new(plan.limits, cgroup, &root)?;
+        self.freezer.use_cgroup(watchdog.cgroup())?;
+        for (target, directory) in root.scratches() {
+            let directory = fs::File::open(sys::path_of(directory))
+                .cannot(|| format!("open the scratch directory at {target}"))?;
+            self.report(&Report::Scratch(target.clone()), &[directory.as_fd()])?;
+        }
+        let master = streams.take_master();
+        let notes = std::mem::take(&mut root.notes);
+        self.report(&Report::Ready { notes }, master.as_ref().map(AsFd::as_fd).as_slice())?;
+        drop(master);
+
+        let (Order::Start { foreground }, _) = self.next_order()? else {
+            return Err(out_of_turn());
+        };
+        // The host may have replaced something since.
+        guards.refresh(&mut root.attic)?;
+
+        let command =
+            Command { plan: &plan, rules, watchdog: &watchdog, blocked, open_files, foreground };
+        let mut job = Job::start(command, streams)?;
+        self.tend(&mut job, guards, &mut root, watchdog)
+    }
+
+    fn tend(
+        &mut self,
+        job: &mut Job,
+        guards: &mut Guards,
+        root: &mut Root,
+        mut watchdog: Watchdog,
+    ) -> Result<End> {
+        loop {
+            let deadline = job.deadline().into_iter().chain(watchdog.deadline()).min();
+            let wake = self.wait(guards.events(), deadline)?;
+            if wake.guards_changed {
+                guards.refresh(&mut root.attic)?;
+            }
+            // Before the dead are reaped, so that a command which gave up at the limit is counted.
+            if let Some(end) = watchdog.check(wake.children_changed) {
+                return Ok(end);
+            }
+            if let Some((order, _)) = wake.order {
+                job.obey(&order);
+            }
+            if wake.resized {
+                job.resized();
+            }
+            job.keep_time();
+            match job.reap(self.freezer.is_paused()) {
+                Some(job::Change::Ended(end)) => return end,
+                Some(job::Change::Stopped(signal)) => self.report(&Report::Stopped(signal), &[])?,
+                None => {}
+            }
+        }
+    }
+
+    fn report(&self, report: &Report, fds: &[BorrowedFd<'_>]) -> Result<()> {
+        self.channel.send(report, fds).cannot(|| "reach the supervisor")
+    }
+
+    fn next_order(&mut self) -> Result<(Order, Vec<OwnedFd>)> {
+        loop {
+            if let Some(order) = self.wait(None, None)?.order {
+                return Ok(order);
+            }
+        }
+    }
+
+    /// Serves requests to pause and resume, in whatever phase they come.
+    fn wait(&mut self, guards: Option<BorrowedFd<'_>>, deadline: Option<Instant>) -> Result<Wake> {
+        let mut wake = Wake::default();
+        if !self.freezer.is_paused()
+            && let Some(order) = self.held.pop_front()
+        {
+            return Ok(Wake { order: Some((order, Vec::new())), ..wake });
+        }
+        let sources =
+            [Some(self.inbox.as_fd()), Some(self.channel.as_fd()), guards, self.links.calls()];
+        let [_, orders, guards, links] =
+            sys::poll(sources.map(|fd| fd.map(|fd| (fd, PollFlags::IN))), deadline)?;
+        wake.guards_changed = !guards.is_empty();
+        if links.contains(PollFlags::IN) {
+            self.links.admit();
+        }
+        // Bounded, so that a flood of signals cannot keep us from the guards and the limits.
+        for received in std::iter::from_fn(|| self.inbox.next()).take(32) {
+            match received.signal {
+                Some(PAUSE) if received.from_outside => self.freezer.pause()?,
+                Some(RESUME) if received.from_outside => self.freezer.resume()?,
+                Some(Signal::CHILD) => wake.children_changed = true,
+                Some(Signal::WINCH) => wake.resized = true,
+                _ => {}
+            }
+        }
+        if !orders.is_empty() {
+            let (order, fds) = self.channel.receive().cannot(|| "hear from the supervisor")?;
+            let starts = matches!(order, Order::Start { .. } | Order::Continue { .. });
+            if starts && self.freezer.is_paused()
+                || matches!(self.held.front(), Some(Order::Start { .. }))
+            {
+                self.held.push_back(order);
+            } else {
+                wake.order = Some((order, fds));
+            }
+        }
+        Ok(wake)
+    }
+}
+
+fn out_of_turn() -> Error {
+    Error::failed("the supervisor gave an order out of turn")
+}

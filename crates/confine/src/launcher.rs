@@ -1,0 +1,148 @@
+//! The supervisor's handle on a sandbox, from the fork to the start of the command.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::Path;
+
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
+use rustix::stdio::{stderr, stdin, stdout};
+use rustix::termios::isatty;
+use sandkeep_types::{Error, HostPath, IoContext, Result};
+
+use crate::cgroup::Cgroup;
+use crate::channel::{Channel, Order, Report};
+use crate::signals::Blocked;
+use crate::terminal::Terminal;
+use crate::userns::IdMaps;
+use crate::{Outcome, Plan, ProcessId, inside, probe, supervise, sys, userns};
+
+/// An empty sandbox that waits for its plan. Dropping it kills the sandbox, as does the death of
+/// the thread that made it.
+pub struct Launcher {
+    pid: Pid,
+    channel: Channel,
+    /// Pid 1 has reported that it is the last process, and is on its way out.
+    finished: bool,
+}
+
+impl Launcher {
+    /// Call this while the process has one thread. It returns at once: the slow namespaces are made
+    /// in the background.
+    pub fn fork() -> Result<Self> {
+        sys::require_one_thread("start a sandbox")?;
+        let abi = probe::landlock_abi()?;
+        let (channel, theirs) = Channel::pair().cannot(|| "create a socket")?;
+        let maps = IdMaps::of_this_user();
+        // Blocked before the fork, so that pid 1 cannot miss a request to pause.
+        let blocked = Blocked::all();
+        let init = || inside::main(theirs, &maps, abi, &blocked);
+        // SAFETY: there is one thread, as checked above.
+        let pid = unsafe { sys::fork(libc::CLONE_NEWUSER | libc::CLONE_NEWPID, init) };
+        blocked.restore();
+        Ok(Self { pid: pid.map_err(userns::refusal)?, channel, finished: false })
+    }
+
+    /// The sandbox's pid 1, for [`crate::pause`].
+    pub fn init(&self) -> Result<ProcessId> {
+        ProcessId::of(self.pid.as_raw_pid().cast_unsigned())
+    }
+
+    /// Builds the sandbox around this process's standard streams. The command does not start yet.
+    pub fn prepare(self, plan: Plan) -> Result<Prepared> {
+        if plan.argv.is_empty() {
+            return Err(Error::usage("there is no command to run"));
+        }
+        let cgroup = Cgroup::for_limits(&plan.limits)?;
+        let streams = [stdin(), stdout(), stderr()];
+        let is_terminal = streams.map(isatty);
+        let plain = streams.into_iter().zip(is_terminal).filter(|(_, is_terminal)| !is_terminal);
+        let fds: Vec<_> = plain.map(|(fd, _)| fd).chain(cgroup.iter().map(AsFd::as_fd)).collect();
+        self.send(&Order::Prepare { plan: Box::new(plan), is_terminal }, &fds)?;
+
+        let mut scratches = Vec::new();
+        loop {
+            let (report, mut fds) = self.receive()?;
+            match (report, fds.pop()) {
+                (Report::Scratch(target), Some(directory)) => scratches.push((target, directory)),
+                (Report::Ready { notes }, master) => {
+                    let terminal = master.map(|fd| Terminal::new(fd, is_terminal)).transpose()?;
+                    return Ok(Prepared { launcher: self, cgroup, terminal, scratches, notes });
+                }
+                (report, _) => return Err(unexpected(&report)),
+            }
+        }
+    }
+
+    pub(crate) fn send(&self, order: &Order, fds: &[BorrowedFd<'_>]) -> Result<()> {
+        use std::io::ErrorKind::{BrokenPipe, ConnectionReset};
+        match self.channel.send(order, fds) {
+            // Pid 1 has left, and its last report says why.
+            Err(error) if matches!(error.kind(), BrokenPipe | ConnectionReset) => Ok(()),
+            sent => sent.cannot(|| "reach the sandbox's first process"),
+        }
+    }
+
+    pub(crate) fn receive(&self) -> Result<(Report, Vec<OwnedFd>)> {
+        match self.channel.receive() {
+            Ok((Report::Failed(error), _)) => Err(error),
+            Ok(received) => Ok(received),
+            Err(_) => Err(Error::failed("the sandbox's first process died, and the run with it")
+                .hint("something killed it; the kernel's log says if memory ran out")),
+        }
+    }
+
+    pub(crate) fn reports(&self) -> BorrowedFd<'_> {
+        self.channel.as_fd()
+    }
+}
+
+pub(crate) fn unexpected(report: &Report) -> Error {
+    Error::failed(format!("the sandbox's first process answered out of turn: {report:?}"))
+}
+
+impl Drop for Launcher {
+    fn drop(&mut self) {
+        if self.finished {
+            // Its exit takes the kernel milliseconds, for watches and namespaces. Nobody need wait.
+            let _ = waitpid(Some(self.pid), WaitOptions::NOHANG);
+        } else {
+            // Pid 1 can be reaped only after every process in its namespace.
+            let _ = kill_process(self.pid, Signal::KILL);
+            let _ = sys::wait_for(self.pid);
+        }
+    }
+}
+
+/// A finished sandbox whose command has not started.
+pub struct Prepared {
+    // Dropped first: a cgroup can be removed only when it is empty.
+    launcher: Launcher,
+    #[expect(dead_code, reason = "held for its removal")]
+    cgroup: Option<Cgroup>,
+    terminal: Option<Terminal>,
+    scratches: Vec<(HostPath, OwnedFd)>,
+    notes: Vec<String>,
+}
+
+impl Prepared {
+    /// The directory of the scratch mount or guard at `target`. It stays valid after the run, when
+    /// its content is the adversary's: follow no link in it. `None` if the guard was skipped.
+    pub fn scratch(&self, target: &Path) -> Option<OwnedFd> {
+        self.scratches.iter().find(|(path, _)| **path == *target)?.1.try_clone().ok()
+    }
+
+    /// Where the sandbox differs from the plan in a way that is safe but worth saying.
+    pub fn notes(&self) -> &[String] {
+        &self.notes
+    }
+
+    /// Starts the command, and returns when it has ended and every process in the sandbox is dead.
+    ///
+    /// Meanwhile it relays the terminal and passes signals on. Afterwards the first SIGINT, SIGTERM,
+    /// SIGHUP or SIGQUIT of each kind is still swallowed, so that a Ctrl-C which was meant for the
+    /// command does not cut the caller's clean-up short.
+    pub fn run(mut self) -> Result<Outcome> {
+        let outcome = supervise::run(&self.launcher, self.terminal.take())?;
+        self.launcher.finished = true;
+        Ok(outcome)
+    }
+}

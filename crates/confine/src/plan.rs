@@ -1,0 +1,177 @@
+//! What a confined command sees, as plain data.
+
+use std::ffi::OsString;
+use std::fmt;
+use std::os::unix::ffi::OsStrExt;
+use std::time::Duration;
+
+use sandkeep_types::{HostPath, printable};
+use serde::{Deserialize, Serialize};
+
+/// A command and its whole world.
+///
+/// The root starts as a read-only directory that holds a fresh `/proc`, a minimal `/dev` with its
+/// own terminals and `/dev/shm`, and a read-only `/sys`. No path in a plan may pass through a
+/// symlink: one that does is an error, since the link may have been planted.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Plan {
+    /// Made in this order, so a parent goes before what lies beneath it.
+    pub mounts: Vec<Mount>,
+    /// Put in place after the mounts. The order does not matter.
+    #[serde(default)]
+    pub guards: Vec<Guard>,
+    pub env: Vec<(OsString, OsString)>,
+    pub cwd: HostPath,
+    pub argv: Vec<OsString>,
+    #[serde(default)]
+    pub limits: Limits,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Mount {
+    pub target: HostPath,
+    pub kind: MountKind,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum MountKind {
+    /// A file or directory of the host. Nothing is ever created in it, so the targets of mounts
+    /// beneath it must exist.
+    Bind {
+        source: HostPath,
+        access: Access,
+    },
+    /// A writable host directory that belongs to the sandbox. Mount points are made in it, and
+    /// whatever stands in their way is renamed.
+    Private {
+        source: HostPath,
+    },
+    /// Empty, writable, and gone with the run.
+    Tmpfs,
+    /// A tmpfs that the supervisor can reach through [`crate::Prepared::scratch`].
+    Scratch,
+    /// Shows `lower`; changes go to `upper`. `work` is the kernel's, on the same filesystem. No two
+    /// live runs may share either.
+    Overlay {
+        lower: HostPath,
+        upper: HostPath,
+        work: HostPath,
+        fallback: Fallback,
+    },
+    /// Hides what is there, if anything is. Later mounts may lie beneath a masked directory.
+    Mask,
+    Symlink {
+        to: OsString,
+    },
+    /// A small read-only file.
+    File {
+        content: Vec<u8>,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Access {
+    Read,
+    Write,
+    /// A Unix socket that may be connected to.
+    Socket,
+    /// A device, or a directory of them.
+    Device,
+}
+
+/// What stands in for an overlay that the kernel refuses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Fallback {
+    /// A private directory, without the host's content.
+    Empty,
+    /// The host's content, read-only.
+    ReadOnly,
+}
+
+/// A rule for an existing path beneath a bind. It is put back if the host replaces the path, and
+/// the path's parents cannot be renamed or removed. A guard whose path is absent is skipped; where
+/// a parent is a symlink, that link is made read-only instead.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Guard {
+    pub path: HostPath,
+    pub kind: GuardKind,
+}
+
+/// Of two guards on one path, the later in this list holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum GuardKind {
+    /// Opens a path beneath a read-only guard again.
+    Writable,
+    /// Covers a directory with a [`MountKind::Scratch`]. Anything else is made read-only.
+    Scratch,
+    ReadOnly,
+    /// A directory looks empty, and a file cannot be opened.
+    Hidden,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Limits {
+    /// Bytes, over all processes and temporary files.
+    pub memory: Option<u64>,
+    /// Processes and threads at one time.
+    pub pids: Option<u64>,
+    pub timeout: Option<Duration>,
+}
+
+impl fmt::Display for Mount {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (kind, source) = match &self.kind {
+            MountKind::Bind { source, access } => {
+                let kind = match access {
+                    Access::Read => "read",
+                    Access::Write => "write",
+                    Access::Socket => "socket",
+                    Access::Device => "device",
+                };
+                (kind, Some(source))
+            }
+            MountKind::Private { source } => ("private", Some(source)),
+            MountKind::Tmpfs => ("tmpfs", None),
+            MountKind::Scratch => ("scratch", None),
+            MountKind::Overlay { lower, .. } => ("overlay", Some(lower)),
+            MountKind::Mask => ("mask", None),
+            MountKind::File { .. } => ("file", None),
+            MountKind::Symlink { to } => {
+                return write!(f, "symlink  {} -> {}", self.target, printable(to.as_bytes()));
+            }
+        };
+        write!(f, "{kind:8} {}", self.target)?;
+        match source {
+            Some(source) if *source != self.target => write!(f, " from {source}"),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// One line for each mount and guard. Of the environment it shows only the names.
+impl fmt::Display for Plan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for mount in &self.mounts {
+            writeln!(f, "{mount}")?;
+        }
+        for Guard { path, kind } in &self.guards {
+            let kind = match kind {
+                GuardKind::Writable => "writable",
+                GuardKind::Scratch => "scratch",
+                GuardKind::ReadOnly => "read-only",
+                GuardKind::Hidden => "hidden",
+            };
+            writeln!(f, "guard    {path} {kind}")?;
+        }
+        let names: Vec<_> = self.env.iter().map(|(name, _)| printable(name.as_bytes())).collect();
+        let words: Vec<_> = self.argv.iter().map(|word| printable(word.as_bytes())).collect();
+        writeln!(f, "env      {}", names.join(" "))?;
+        writeln!(f, "cwd      {}", self.cwd)?;
+        writeln!(f, "run      {}", words.join(" "))
+    }
+}

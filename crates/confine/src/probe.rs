@@ -1,0 +1,116 @@
+//! What this kernel offers, and where that is less than it seems.
+
+use std::{env, fmt, io};
+
+use rustix::process::geteuid;
+use sandkeep_types::{Error, Result};
+use serde::{Deserialize, Serialize};
+
+use crate::{cgroup, sys, userns};
+
+/// Caps the Landlock ABI, for tests. 0 acts as a kernel without Landlock.
+const ABI_VARIABLE: &str = "SANDKEEP_LANDLOCK_ABI";
+const LANDLOCK_CREATE_RULESET_VERSION: libc::c_uint = 1;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Support {
+    /// Why no command can be confined here, with the cure.
+    pub refusal: Option<Error>,
+    /// 0 without Landlock.
+    pub landlock_abi: u32,
+    pub memory_limit: Enforcement,
+    pub process_limit: Enforcement,
+    /// One sentence for each thing that is weaker than it looks.
+    #[serde(default)]
+    pub weaknesses: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Enforcement {
+    Cgroup,
+    /// An rlimit, with pid 1 watching the total.
+    Rlimit,
+    /// A run that asks for the limit is refused.
+    Unavailable,
+}
+
+impl fmt::Display for Enforcement {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Cgroup => "cgroup",
+            Self::Rlimit => "rlimit",
+            Self::Unavailable => "unavailable",
+        })
+    }
+}
+
+/// Changes nothing, and may be called from any thread.
+pub fn probe() -> Support {
+    let abi = landlock_abi();
+    let landlock_abi = *abi.as_ref().unwrap_or(&0);
+    let enforcement = |controller, otherwise| {
+        cgroup::delegated(&[controller]).map_or(otherwise, |_| Enforcement::Cgroup)
+    };
+    let memory_limit = enforcement("memory", Enforcement::Rlimit);
+    let rlimit = why_no_process_rlimit().map_or(Enforcement::Rlimit, |_| Enforcement::Unavailable);
+    let lacks = |needed| (1..needed).contains(&landlock_abi);
+    let weaknesses = [
+        (lacks(2), "before Linux 5.19, moving a file between directories fails with EXDEV"),
+        (lacks(6), "before Linux 6.12, a command can disturb a pause by signalling pid 1"),
+        (lacks(9), "before Linux 7.1, a host socket in a visible directory can be connected to"),
+        (
+            memory_limit == Enforcement::Rlimit,
+            "without a cgroup, `--memory` is sampled: a command can overshoot for a few \
+             milliseconds, and memory that no process maps is not counted",
+        ),
+        (geteuid().is_root(), "run as root, a command's files are root's and may be set-uid"),
+    ];
+    Support {
+        refusal: userns::try_in_child().and(abi).err(),
+        landlock_abi,
+        memory_limit,
+        process_limit: enforcement("pids", rlimit),
+        weaknesses: (weaknesses.into_iter())
+            .filter(|(applies, _)| *applies)
+            .map(|(_, text)| text.to_owned())
+            .collect(),
+    }
+}
+
+pub(crate) fn landlock_abi() -> Result<u32> {
+    let query = LANDLOCK_CREATE_RULESET_VERSION;
+    // SAFETY: with this flag the call takes a null pointer and only returns a number.
+    let kernel = unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, 0usize, 0usize, query) };
+    let kernel = sys::check(kernel).map_err(without_landlock)? as u32;
+    let Some(cap) = env::var_os(ABI_VARIABLE) else { return Ok(kernel) };
+    match cap.to_str().and_then(|cap| cap.parse::<u32>().ok()) {
+        Some(0) => Err(without_landlock(io::Error::from_raw_os_error(libc::ENOSYS))),
+        Some(cap) => Ok(kernel.min(cap)),
+        None => Err(Error::usage(format!("{ABI_VARIABLE} must be a number"))),
+    }
+}
+
+fn without_landlock(cause: io::Error) -> Error {
+    let cure = match cause.raw_os_error() {
+        Some(libc::EOPNOTSUPP) => "it is turned off: add `landlock` to the `lsm=` boot parameter",
+        _ => {
+            "it takes Linux 5.13 or newer, built with CONFIG_SECURITY_LANDLOCK, and in a container \
+             a seccomp profile that allows it"
+        }
+    };
+    Error::refused(format!("cannot confine a command without Landlock: {cause}")).hint(cure)
+}
+
+pub(crate) fn why_no_process_rlimit() -> Option<&'static str> {
+    let system = rustix::system::uname();
+    let release = system.release().to_string_lossy();
+    let version = release.split(['.', '-']).take(2).map(|part| part.parse().unwrap_or(0u32));
+    if geteuid().is_root() {
+        Some("the kernel exempts root from the process rlimit")
+    } else if version.lt([5, 14]) {
+        Some("this kernel counts all of a user's processes against one rlimit")
+    } else {
+        None
+    }
+}

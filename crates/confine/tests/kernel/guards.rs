@@ -1,0 +1,89 @@
+//! Rules for paths inside a writable directory.
+
+use sandkeep_confine::GuardKind;
+
+use crate::world::World;
+
+crate::tests![
+    a_read_only_file_cannot_be_changed_moved_or_linked,
+    the_parents_of_a_guard_stay_put_but_files_move_in_and_out,
+    a_writable_guard_opens_a_path_beneath_a_read_only_one,
+    a_hidden_file_cannot_be_read_and_a_hidden_directory_is_empty,
+    writes_to_a_scratch_directory_never_reach_the_host,
+    a_guard_comes_back_when_the_host_replaces_the_file,
+    a_guarded_link_is_kept_and_not_followed,
+    a_lock_file_that_was_given_up_names_the_file_it_was_for,
+];
+
+fn a_read_only_file_cannot_be_changed_moved_or_linked(world: &mut World) {
+    world.host("cd work; touch guarded free");
+    world.guard("work/guarded", GuardKind::ReadOnly);
+    for change in ["echo x > @", "chmod +x @", "ln @ second", "touch new; mv new @", "rm -f @"] {
+        world.denies(&change.replace('@', "guarded"));
+        world.allows(&change.replace('@', "free"));
+    }
+}
+
+fn the_parents_of_a_guard_stay_put_but_files_move_in_and_out(world: &mut World) {
+    world.host("cd work; mkdir -p a/b free; touch a/b/guarded file");
+    world.guard("work/a/b/guarded", GuardKind::ReadOnly);
+    // `mv` would hide an EXDEV by copying.
+    let rename = |from, to| format!("perl -e 'rename q({from}), q({to}) or exit 1'");
+    world.denies(&rename("a", "z"));
+    world.denies(&rename("a/b", "a/z"));
+    world.allows(&rename("free", "a/b/free"));
+    world.allows(&rename("file", "a/b/file"));
+}
+
+fn a_writable_guard_opens_a_path_beneath_a_read_only_one(world: &mut World) {
+    world.host("mkdir -p work/closed/open");
+    world.guard("work/closed/open", GuardKind::Writable);
+    world.guard("work/closed", GuardKind::ReadOnly);
+    world.denies("touch closed/file");
+    world.allows("touch closed/open/file");
+}
+
+fn a_hidden_file_cannot_be_read_and_a_hidden_directory_is_empty(world: &mut World) {
+    world.host("cd work; mkdir keys; echo secret | tee keys/one file");
+    assert_eq!(world.allows("ls keys; cat file"), "one\nsecret\n");
+    world.guard("work/keys", GuardKind::Hidden);
+    world.guard("work/file", GuardKind::Hidden);
+    world.denies("cat file");
+    assert_eq!(world.allows("ls -A keys"), "");
+}
+
+fn writes_to_a_scratch_directory_never_reach_the_host(world: &mut World) {
+    world.host("mkdir work/hooks");
+    world.guard("work/hooks", GuardKind::Scratch);
+    assert_eq!(world.allows("echo ours > hooks/new; cat hooks/new"), "ours\n");
+    assert_eq!(world.host("ls -A work/hooks"), "");
+}
+
+fn a_guard_comes_back_when_the_host_replaces_the_file(world: &mut World) {
+    world.host("touch work/config");
+    world.guard("work/config", GuardKind::ReadOnly);
+    let run = world.start(
+        "echo ready; read go
+        timeout 20 sh -c 'while test -w config; do :; done'; echo ours >> config; cat config",
+    );
+    world.host("echo new > next");
+    world.host("mv next work/config");
+    run.send_line();
+    assert_eq!(run.finish(), "new\n");
+}
+
+fn a_guarded_link_is_kept_and_not_followed(world: &mut World) {
+    world.host("echo secret > outside; ln -s ../outside work/link");
+    world.guard("work/link", GuardKind::ReadOnly);
+    world.allows("test -L link");
+    world.denies("cat link");
+    world.denies("rm -f link");
+}
+
+fn a_lock_file_that_was_given_up_names_the_file_it_was_for(world: &mut World) {
+    world.host("touch work/config");
+    world.guard("work/config", GuardKind::ReadOnly);
+    assert_eq!(world.run("cat config").refused_rewrites, []);
+    let outcome = world.run("touch config.lock; mv config.lock config || rm config.lock");
+    assert_eq!(outcome.refused_rewrites, [world.path("work/config")]);
+}
