@@ -1,0 +1,135 @@
+//! Reaching a server that is fit for the bus, without ever showing its credentials.
+
+use std::fmt::Display;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_nats::connection::State;
+use async_nats::{Client, ConnectErrorKind, ConnectOptions, ServerAddr};
+use percent_encoding::percent_decode_str;
+use sandkeep_types::{Error, Result};
+use tokio::time::{Instant, sleep};
+
+const OLDEST_SERVER: (u32, u32) = (2, 10);
+const NEEDED_PAYLOAD: usize = 1 << 20;
+/// How long a call waits for a lost connection to come back.
+const RECONNECT_WAIT: Duration = Duration::from_secs(5);
+
+#[derive(Clone)]
+pub(crate) struct Connection {
+    pub client: Client,
+    /// The URL without its credentials.
+    pub server: Arc<str>,
+}
+
+impl Connection {
+    pub async fn open(url: &str) -> Result<Self> {
+        let (server, credentials) = split_credentials(url);
+        let address: ServerAddr = server.parse().map_err(|_| invalid_url())?;
+        // Without its `@`, a password would pass for a path or a query.
+        let parsed = address.clone().into_inner();
+        let has_more = parsed.path().len() > 1 || parsed.query().or(parsed.fragment()).is_some();
+        if has_more || address.is_websocket() || address.host().is_empty() {
+            return Err(invalid_url());
+        }
+        let options = ConnectOptions::new()
+            .name("sandkeep")
+            .ping_interval(Duration::from_secs(10))
+            .reconnect_delay_callback(|attempt| {
+                Duration::from_millis(50 * attempt.saturating_sub(1).min(20) as u64)
+            });
+        let decode = |text| percent_decode_str(text).decode_utf8_lossy().into_owned();
+        let options = match credentials.map(|text| (text, text.split_once(':'))) {
+            Some((_, Some((user, secret)))) => {
+                options.user_and_password(decode(user), decode(secret))
+            }
+            Some((token, None)) => options.token(decode(token)),
+            None => options,
+        };
+        let client = options.connect(address).await.map_err(|cause| match cause.kind() {
+            ConnectErrorKind::Authentication | ConnectErrorKind::AuthorizationViolation => {
+                Error::refused(format!(
+                    "the NATS server at {server} did not accept the credentials"
+                ))
+                .hint("put them in its URL, as in nats://USER:PASSWORD@HOST:4222")
+            }
+            _ => Error::unavailable(format!("cannot connect to NATS at {server}: {cause}"))
+                .hint("check that nats-server runs there"),
+        })?;
+        let info = client.server_info();
+        check_server(&server, &info.version, info.max_payload)?;
+        Ok(Self { client, server: server.into() })
+    }
+
+    /// Waits a little for a lost connection. The client would otherwise queue a message and send it
+    /// whenever it is back, long after the caller was told that it failed.
+    pub async fn ready(&self) -> Result<&Client> {
+        let deadline = Instant::now() + RECONNECT_WAIT;
+        while self.client.connection_state() != State::Connected {
+            if Instant::now() > deadline {
+                return Err(self.unreachable("the connection is lost"));
+            }
+            sleep(Duration::from_millis(20)).await;
+        }
+        Ok(&self.client)
+    }
+
+    pub fn unreachable(&self, cause: impl Display) -> Error {
+        Error::unavailable(format!("cannot reach NATS at {}: {cause}", self.server))
+            .hint("check that nats-server runs there, and that this user may use the subject")
+    }
+}
+
+/// Splits at the last `@`, so that no part of a badly escaped password stays in the URL.
+fn split_credentials(url: &str) -> (String, Option<&str>) {
+    let (scheme, rest) = match url.split_once("://") {
+        Some((scheme, rest)) if scheme.bytes().all(|b| b.is_ascii_alphabetic()) => (scheme, rest),
+        _ => ("nats", url),
+    };
+    match rest.rsplit_once('@') {
+        Some((credentials, host)) => (format!("{scheme}://{host}"), Some(credentials)),
+        None => (format!("{scheme}://{rest}"), None),
+    }
+}
+
+fn invalid_url() -> Error {
+    Error::usage("the NATS URL is not valid")
+        .hint("write one URL, as in nats://HOST:4222 or tls://USER:PASSWORD@HOST:4222")
+}
+
+fn check_server(server: &str, version: &str, max_payload: usize) -> Result<()> {
+    let mut numbers = version.split(['.', '-']).map(|number| number.parse().unwrap_or(0));
+    let (major, minor) = OLDEST_SERVER;
+    if (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0)) < OLDEST_SERVER {
+        return Err(Error::refused(format!("the NATS server at {server} is version {version}"))
+            .hint(format!("upgrade it: Sandkeep needs {major}.{minor} or newer")));
+    }
+    if max_payload < NEEDED_PAYLOAD {
+        return Err(Error::refused(format!(
+            "the NATS server at {server} takes messages of only {max_payload} bytes"
+        ))
+        .hint("set its max_payload to 1MB or more"));
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_server_older_than_2_10_is_refused_with_the_cure() {
+        let error = check_server("nats://a", "2.9.10", NEEDED_PAYLOAD).unwrap_err();
+        assert!(error.message.contains("2.9.10") && error.hint.unwrap().contains("2.10 or newer"));
+        for version in ["2.10.0", "2.12.1-RC.1", "3.0.0"] {
+            check_server("nats://a", version, NEEDED_PAYLOAD).unwrap();
+        }
+    }
+
+    #[test]
+    fn no_part_of_a_password_stays_in_the_url() {
+        for url in ["nats://me:a@b/c#d@host:1", "me:a://b@host:1", "nats://token@host:1"] {
+            assert_eq!(split_credentials(url).0, "nats://host:1");
+        }
+    }
+}

@@ -1,0 +1,95 @@
+//! The bus on NATS: requests on core subjects, and the log in one JetStream stream.
+//!
+//! It must not know Sandkeep's subjects or payloads. It speaks JetStream's JSON API itself, since
+//! the bus's promises rest on exactly which call is repeated and which error code means what.
+
+mod api;
+mod connection;
+mod log;
+mod reader;
+mod rpc;
+
+use std::sync::Arc;
+
+use sandkeep_bus::{
+    BoxStream, Bus, Bytes, Expect, Filter, Progress, Record, Request, Seq, Subject, async_trait,
+};
+use sandkeep_types::Result;
+
+use crate::connection::Connection;
+use crate::log::Log;
+use crate::reader::Mode;
+
+/// The JetStream stream that holds the log.
+#[derive(Clone, Debug)]
+pub struct Stream {
+    pub name: String,
+    /// Every event's subject matches this, and no request's may.
+    pub subjects: Filter,
+}
+
+/// It reconnects by itself. Its heartbeats need the runtime: a responder that blocks all of its
+/// runtime's threads for five seconds is taken for dead.
+#[derive(Clone)]
+pub struct NatsBus {
+    connection: Connection,
+    log: Arc<Log>,
+}
+
+impl NatsBus {
+    /// Connects to `nats://[user:password@ | token@]host[:port]`, or to `tls://…`, and creates
+    /// `stream` if it is missing. The other servers of a cluster are found through that one.
+    pub async fn connect(url: &str, stream: Stream) -> Result<Self> {
+        let connection = Connection::open(url).await?;
+        let log = Arc::new(Log::open(connection.clone(), stream).await?);
+        Ok(Self { connection, log })
+    }
+}
+
+#[async_trait]
+impl Bus for NatsBus {
+    async fn request(
+        &self,
+        subject: &Subject,
+        payload: Bytes,
+        progress: Option<Progress>,
+    ) -> Result<Bytes> {
+        rpc::request(&self.connection, subject, payload, progress).await
+    }
+
+    async fn serve(&self, filter: &Filter, group: &str) -> Result<BoxStream<'static, Request>> {
+        rpc::serve(&self.connection, filter, group).await
+    }
+
+    async fn append(&self, subject: &Subject, payload: Bytes, expect: Expect) -> Result<Seq> {
+        self.log.append(subject, payload, expect).await
+    }
+
+    async fn last(&self, filter: &Filter) -> Result<Option<Record>> {
+        self.log.last(filter).await
+    }
+
+    async fn follow(
+        &self,
+        filter: &Filter,
+        from: Seq,
+    ) -> Result<BoxStream<'static, Result<Record>>> {
+        reader::stream(&self.log, filter, from, Mode::Follow).await
+    }
+
+    async fn replay(
+        &self,
+        filter: &Filter,
+        from: Seq,
+    ) -> Result<BoxStream<'static, Result<Record>>> {
+        reader::stream(&self.log, filter, from, Mode::Replay).await
+    }
+
+    async fn delete(&self, seqs: &[Seq]) -> Result<()> {
+        self.log.delete(seqs).await
+    }
+
+    async fn log_id(&self) -> Result<String> {
+        Ok(self.log.info().await?.log_id())
+    }
+}

@@ -1,0 +1,164 @@
+//! The stream: making it, and everything on it but reading in order.
+
+use async_nats::HeaderMap;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use sandkeep_bus::{Bytes, Expect, Filter, Record, Seq, Subject, check_size};
+use sandkeep_types::{Error, Result};
+use serde::de::{DeserializeOwned, IgnoredAny};
+use serde_json::{Value, json};
+
+use crate::Stream;
+use crate::api::{self, Ack, Found, Stored, StreamConfig, StreamInfo, Verdict, code};
+use crate::connection::Connection;
+
+const DELETES_AT_ONCE: usize = 16;
+
+pub(crate) struct Log {
+    pub connection: Connection,
+    pub stream: Stream,
+}
+
+impl Log {
+    pub async fn open(connection: Connection, stream: Stream) -> Result<Self> {
+        if stream.name.contains('.') || Subject::new(&stream.name).is_err() {
+            return Err(Error::usage(format!(
+                "{:?} cannot name a stream: use letters, digits, `_` and `-`",
+                stream.name
+            )));
+        }
+        let log = Self { connection, stream };
+        let info = match log.call("STREAM.INFO", &json!({})).await? {
+            Ok(info) => info,
+            Err(refusal) if refusal.err_code == code::NO_STREAM => log.create().await?,
+            Err(refusal) => return Err(log.refused("open", refusal)),
+        };
+        log.check(&info.config)?;
+        Ok(log)
+    }
+
+    async fn create(&self) -> Result<StreamInfo> {
+        let config = json!({
+            "name": self.stream.name,
+            "subjects": [self.stream.subjects],
+            "storage": "file",
+            "retention": "limits",
+            // When full, refuse new events rather than forget old ones.
+            "discard": "new",
+            "metadata": { api::LOG_ID: random_id()? },
+        });
+        match self.call("STREAM.CREATE", &config).await? {
+            Ok(info) => Ok(info),
+            // Another process was quicker.
+            Err(refusal) if refusal.err_code == code::STREAM_NAME_IN_USE => self.info().await,
+            Err(refusal) => Err(self.refused("create", refusal)),
+        }
+    }
+
+    /// Refuses a stream of an operator's that would lose events.
+    fn check(&self, config: &StreamConfig) -> Result<()> {
+        let Stream { name, subjects } = &self.stream;
+        let is_capped = config.max_msgs > 0 || config.max_bytes > 0;
+        let fault = if !config.subjects.iter().any(|listed| listed == subjects.as_str()) {
+            format!("does not list the subjects {subjects}")
+        } else if config.storage != "file" {
+            "is not stored in files".to_owned()
+        } else if config.retention != "limits"
+            || config.max_age > 0
+            || config.max_msgs_per_subject > 0
+            || (is_capped && config.discard != "new")
+        {
+            "drops old events by itself".to_owned()
+        } else {
+            return Ok(());
+        };
+        Err(Error::refused(format!("the stream {name} at {} {fault}", self.connection.server))
+            .hint("change that stream, or use another account, where Sandkeep makes its own"))
+    }
+
+    pub async fn info(&self) -> Result<StreamInfo> {
+        self.call("STREAM.INFO", &json!({})).await?.map_err(|it| self.refused("read", it))
+    }
+
+    pub async fn append(&self, subject: &Subject, payload: Bytes, expect: Expect) -> Result<Seq> {
+        check_size("event", subject, &payload)?;
+        if !self.stream.subjects.matches(subject) {
+            let subjects = &self.stream.subjects;
+            return Err(Error::usage(format!("the log takes only {subjects}, not {subject}")));
+        }
+        let id = random_id()?;
+        let mut headers = HeaderMap::new();
+        headers.insert(api::MESSAGE_ID, id.as_str());
+        if let Some(seq) = expect.seq() {
+            headers.insert("Nats-Expected-Last-Subject-Sequence", seq.to_string());
+        }
+        match api::exchange(&self.connection, subject.as_str(), Some(headers), payload).await? {
+            // Before 2.11, a cluster can report a duplicate that has no sequence yet.
+            (Ok(Ack { seq: Seq(0) }), _) => Err(self.connection.unreachable("no leader confirmed")),
+            (Ok(Ack { seq }), _) => Ok(seq),
+            (Err(refusal), repeated) if refusal.err_code == code::WRONG_LAST_SEQUENCE => {
+                // From 2.12 on the sequence is checked before the id, so what is in the way may be
+                // our own first attempt.
+                let after = expect.seq().unwrap_or_default().next();
+                let next =
+                    if repeated { self.next(&subject.clone().into(), after).await? } else { None };
+                let ours = next.filter(|stored| stored.has_id(&id));
+                ours.map(|stored| stored.seq).ok_or_else(|| expect.conflict(subject))
+            }
+            (Err(refusal), _) => Err(self.refused("append to", refusal)),
+        }
+    }
+
+    pub async fn last(&self, filter: &Filter) -> Result<Option<Record>> {
+        self.get(&json!({ "last_by_subj": filter })).await?.map(Stored::into_record).transpose()
+    }
+
+    /// The first matching event from `from` on.
+    pub async fn next(&self, filter: &Filter, from: Seq) -> Result<Option<Stored>> {
+        self.get(&json!({ "next_by_subj": filter, "seq": from })).await
+    }
+
+    /// The leader answers this, unlike a direct get, so it is never stale.
+    async fn get(&self, query: &Value) -> Result<Option<Stored>> {
+        match self.call("STREAM.MSG.GET", query).await? {
+            Ok(Found { message }) => Ok(Some(message)),
+            Err(refusal) if refusal.err_code == code::NO_MESSAGE => Ok(None),
+            Err(refusal) => Err(self.refused("read", refusal)),
+        }
+    }
+
+    pub async fn delete(&self, seqs: &[Seq]) -> Result<()> {
+        stream::iter(seqs.iter().copied())
+            .map(Ok)
+            .try_for_each_concurrent(DELETES_AT_ONCE, |seq| self.delete_one(seq))
+            .await
+    }
+
+    async fn delete_one(&self, seq: Seq) -> Result<()> {
+        if seq < Seq::FIRST {
+            return Ok(());
+        }
+        let body = json!({ "seq": seq, "no_erase": true });
+        match self.call::<IgnoredAny>("STREAM.MSG.DELETE", &body).await? {
+            // A missing event has the same code as a real failure, so look.
+            Err(refusal) if self.get(&json!({ "seq": seq })).await?.is_some() => {
+                Err(self.refused("delete from", refusal))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub async fn call<T: DeserializeOwned>(&self, verb: &str, body: &Value) -> Result<Verdict<T>> {
+        api::call(&self.connection, &format!("{verb}.{}", self.stream.name), body).await
+    }
+
+    pub fn refused(&self, verb: &str, refusal: api::Refusal) -> Error {
+        refusal.into_error(&self.connection, &format!("{verb} the stream {}", self.stream.name))
+    }
+}
+
+fn random_id() -> Result<String> {
+    let mut id = [0; 16];
+    getrandom::fill(&mut id)
+        .map_err(|cause| Error::failed(format!("cannot get random bytes: {cause}")))?;
+    Ok(hex::encode(id))
+}

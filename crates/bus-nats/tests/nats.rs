@@ -1,0 +1,105 @@
+//! The suite of every transport on a real server, and the servers that the bus refuses.
+
+#![cfg(test)]
+
+use sandkeep_bus::conformance::{EVENTS, Fixture, Remote, filter, subject};
+use sandkeep_bus::{Bus, Bytes, Expect};
+use sandkeep_bus_nats::{NatsBus, Stream};
+use sandkeep_testkit::NatsServer;
+use sandkeep_types::{Error, ErrorKind, Result};
+use serde_json::json;
+
+struct Nats(NatsServer);
+
+impl Fixture for Nats {
+    type Bus = NatsBus;
+
+    fn start() -> Option<Self> {
+        NatsServer::start().map(Self)
+    }
+
+    fn connect(&self) -> impl Future<Output = NatsBus> + Send + 'static {
+        let url = self.0.url();
+        async move { connect(&url).await.unwrap() }
+    }
+}
+
+impl Remote for Nats {
+    async fn stop(&mut self) {
+        self.0.kill();
+    }
+
+    fn resume(&mut self) {
+        self.0.restart();
+    }
+
+    fn resume_empty(&mut self) {
+        self.0.wipe();
+    }
+}
+
+sandkeep_bus::conformance_tests!(Nats);
+sandkeep_bus::outage_tests!(Nats);
+
+async fn connect(url: &str) -> Result<NatsBus> {
+    NatsBus::connect(url, Stream { name: "LOG".to_owned(), subjects: filter(EVENTS) }).await
+}
+
+async fn refusal(url: &str) -> Error {
+    let error = connect(url).await.err().unwrap();
+    assert_eq!(error.kind, ErrorKind::Refused, "{error}");
+    error
+}
+
+#[tokio::test]
+async fn wrong_credentials_are_refused_and_not_shown() {
+    let Some(server) = NatsServer::start() else { return };
+    let error = refusal(&format!("nats://sandkeep:hunter2@{}", server.address())).await;
+    assert!(!format!("{error:?}").contains("hunter2"));
+    refusal(&server.address()).await;
+    assert!(connect(&server.url()).await.is_ok());
+}
+
+#[tokio::test]
+async fn a_server_that_is_down_is_unavailable() {
+    let Some(mut server) = NatsServer::start() else { return };
+    server.kill();
+    assert_eq!(connect(&server.url()).await.err().unwrap().kind, ErrorKind::Unavailable);
+}
+
+#[tokio::test]
+async fn a_server_that_cannot_carry_the_log_is_refused_with_the_cause() {
+    for (config, cause) in [("port: -1", "JetStream"), ("jetstream {}\nmax_payload: 4096", "4096")]
+    {
+        let Some(server) = NatsServer::start_with(config) else { return };
+        let error = refusal(&server.address()).await;
+        assert!(error.message.contains(cause), "{error}");
+    }
+}
+
+#[tokio::test]
+async fn an_operators_stream_is_used_only_if_it_keeps_every_event() {
+    for (setting, value, is_fit) in [
+        ("description", json!("made by hand"), true),
+        ("storage", json!("memory"), false),
+        ("max_msgs", json!(10), false),
+        ("max_age", json!(3_600_000_000_000_u64), false),
+        ("subjects", json!(["other.>"]), false),
+    ] {
+        let Some(server) = NatsServer::start_with("jetstream {}") else { return };
+        let mut config = json!({ "name": "LOG", "subjects": [EVENTS] });
+        config[setting] = value;
+        let operator = async_nats::connect(server.address()).await.unwrap();
+        operator.request("$JS.API.STREAM.CREATE.LOG", config.to_string().into()).await.unwrap();
+        let error = connect(&server.address()).await.err();
+        assert_eq!(error.map(|it| it.kind), (!is_fit).then_some(ErrorKind::Refused), "{setting}");
+    }
+}
+
+#[tokio::test]
+async fn an_event_outside_the_streams_subjects_is_a_usage_error() {
+    let Some(server) = NatsServer::start() else { return };
+    let bus = connect(&server.url()).await.unwrap();
+    let error = bus.append(&subject("rpc.a"), Bytes::new(), Expect::Any).await.unwrap_err();
+    assert_eq!(error.kind, ErrorKind::Usage);
+}
