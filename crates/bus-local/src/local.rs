@@ -1,0 +1,135 @@
+use std::path::Path;
+use std::sync::Arc;
+
+use sandkeep_bus::{
+    Answer, BoxStream, Bus, Bytes, Expect, Filter, Progress, Record, Request, Seq, Subject,
+    async_trait, check_size, log_replaced,
+};
+use sandkeep_types::{Error, Result};
+use tokio::sync::RwLock;
+
+use crate::broker::Broker;
+use crate::log::Log;
+use crate::pages::{self, Mode, Page, Pages, Query};
+
+/// The bus within one process. The log is closed when the last clone and stream are dropped.
+#[derive(Clone)]
+pub struct LocalBus {
+    pub(crate) broker: Arc<Broker>,
+    log: Arc<Log>,
+    /// Held shared by work on the log, which goes on even if its caller is cancelled.
+    working: Arc<RwLock<()>>,
+}
+
+impl LocalBus {
+    /// Makes the log if there is none. Only one process can have it open: another gets `Conflict`.
+    pub fn open(log_file: &Path) -> Result<Self> {
+        let log = Arc::new(Log::open(log_file)?);
+        Ok(Self { broker: Arc::default(), log, working: Arc::default() })
+    }
+
+    /// Waits until the work that has begun on the log has ended and let go of it.
+    pub(crate) async fn settle(&self) {
+        drop(self.working.write().await);
+    }
+
+    async fn blocking<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Log) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let working = Arc::clone(&self.working).read_owned().await;
+        let log = Arc::clone(&self.log);
+        let task = tokio::task::spawn_blocking(move || {
+            let outcome = work(&log);
+            drop(log);
+            drop(working);
+            outcome
+        });
+        task.await.map_err(|cause| Error::unavailable(format!("the event log stopped: {cause}")))?
+    }
+}
+
+impl Pages for LocalBus {
+    async fn page(&self, query: Query) -> Result<Page> {
+        if query.log_id.is_some_and(|id| id != self.log.id()) {
+            return Err(log_replaced());
+        }
+        let mut from = query.from;
+        loop {
+            if query.wait {
+                // The sender lives as long as `self`.
+                let _ = self.log.head().wait_for(|head| *head >= from).await;
+            }
+            let filter = query.filter.clone();
+            let read =
+                move |log: &Log| log.read(|view| Ok((view.page(&filter, from)?, view.head()?)));
+            let ((records, next), head) = self.blocking(read).await?;
+            if !query.wait || !records.is_empty() {
+                return Ok(Page { records, next, head, log_id: self.log.id().to_owned() });
+            }
+            from = next;
+        }
+    }
+}
+
+#[async_trait]
+impl Bus for LocalBus {
+    async fn request(
+        &self,
+        subject: &Subject,
+        payload: Bytes,
+        progress: Option<Progress>,
+    ) -> Result<Bytes> {
+        let mut answers = self.broker.dispatch(subject, &payload)?;
+        loop {
+            match (answers.next().await, &progress) {
+                (Answer::Done(outcome), _) => return outcome,
+                (Answer::Progress(report), Some(progress)) => progress(report),
+                (Answer::Progress(_), None) => {}
+            }
+        }
+    }
+
+    async fn serve(&self, filter: &Filter, group: &str) -> Result<BoxStream<'static, Request>> {
+        self.broker.serve(filter, group)
+    }
+
+    async fn append(&self, subject: &Subject, payload: Bytes, expect: Expect) -> Result<Seq> {
+        check_size("event", subject, &payload)?;
+        let subject = subject.clone();
+        self.blocking(move |log| log.append(&subject, &payload, expect)).await
+    }
+
+    async fn last(&self, filter: &Filter) -> Result<Option<Record>> {
+        let filter = filter.clone();
+        self.blocking(move |log| log.read(|view| view.last(&filter))).await
+    }
+
+    async fn follow(
+        &self,
+        filter: &Filter,
+        from: Seq,
+    ) -> Result<BoxStream<'static, Result<Record>>> {
+        pages::stream(self, filter, from, Mode::Follow).await
+    }
+
+    async fn replay(
+        &self,
+        filter: &Filter,
+        from: Seq,
+    ) -> Result<BoxStream<'static, Result<Record>>> {
+        pages::stream(self, filter, from, Mode::Replay).await
+    }
+
+    async fn delete(&self, seqs: &[Seq]) -> Result<()> {
+        if seqs.is_empty() {
+            return Ok(());
+        }
+        let seqs = seqs.to_vec();
+        self.blocking(move |log| log.delete(&seqs)).await
+    }
+
+    async fn log_id(&self) -> Result<String> {
+        Ok(self.log.id().to_owned())
+    }
+}

@@ -1,0 +1,184 @@
+//! The log's file: making it, opening it, and opening it again after a failure. All of it blocks.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use parking_lot::RwLock;
+use redb::{Database, WriteTransaction};
+use sandkeep_bus::{Expect, Seq, Subject, log_replaced};
+use sandkeep_types::{Error, IoContext, Result};
+use tokio::sync::watch;
+
+use crate::tables::{self, FORMAT, View};
+
+const CACHE_BYTES: usize = 4 << 20;
+/// After a crash redb checks the whole file, unless every commit pays for a second sync and a copy
+/// of the allocator's state. Up to this size the check is quick, so the commits are spared.
+const QUICK_REPAIR_ABOVE: u64 = 32 << 20;
+
+pub(crate) struct Log {
+    path: PathBuf,
+    id: String,
+    /// `None` after an error: redb refuses all work from then on, until it is opened again.
+    database: RwLock<Option<Database>>,
+    head: watch::Sender<Seq>,
+}
+
+impl Log {
+    pub fn open(path: &Path) -> Result<Self> {
+        let path = std::path::absolute(path).cannot(|| format!("find {}", path.display()))?;
+        if !path.try_exists().cannot(|| format!("look for the event log {}", path.display()))? {
+            create(&path)?;
+        }
+        let (database, id, head) = open_existing(&path)?;
+        fs::set_permissions(&path, fs::Permissions::from_mode(0o600))
+            .cannot(|| format!("make the event log {} private", path.display()))?;
+        Ok(Self { path, id, database: RwLock::new(Some(database)), head: watch::Sender::new(head) })
+    }
+
+    pub fn id(&self) -> &str {
+        &self.id
+    }
+
+    /// The last sequence given out.
+    pub fn head(&self) -> watch::Receiver<Seq> {
+        self.head.subscribe()
+    }
+
+    pub fn append(&self, subject: &Subject, payload: &[u8], expect: Expect) -> Result<Seq> {
+        let seq = self.with_database("write", |database| {
+            let transaction = self.begin_write(database)?;
+            let seq = tables::append(&transaction, subject, payload, expect)?;
+            match seq {
+                Some(_) => transaction.commit()?,
+                None => transaction.abort()?,
+            }
+            Ok(seq)
+        })?;
+        let seq = seq.ok_or_else(|| expect.conflict(subject))?;
+        self.advance(seq);
+        Ok(seq)
+    }
+
+    pub fn delete(&self, seqs: &[Seq]) -> Result<()> {
+        self.with_database("write", |database| {
+            let transaction = self.begin_write(database)?;
+            tables::delete(&transaction, seqs)?;
+            Ok(transaction.commit()?)
+        })
+    }
+
+    pub fn read<T>(&self, read: impl FnOnce(&View) -> Result<T, redb::Error>) -> Result<T> {
+        self.with_database("read", |database| read(&View::of(database)?))
+    }
+
+    fn begin_write(&self, database: &Database) -> Result<WriteTransaction, redb::Error> {
+        let mut transaction = database.begin_write()?;
+        let is_large = fs::metadata(&self.path).is_ok_and(|file| file.len() > QUICK_REPAIR_ABOVE);
+        transaction.set_quick_repair(is_large);
+        Ok(transaction)
+    }
+
+    fn advance(&self, seq: Seq) {
+        self.head.send_modify(|head| *head = seq.max(*head));
+    }
+
+    fn with_database<T>(
+        &self,
+        verb: &str,
+        work: impl FnOnce(&Database) -> Result<T, redb::Error>,
+    ) -> Result<T> {
+        let outcome = loop {
+            if let Some(database) = &*self.database.read() {
+                break work(database);
+            }
+            self.reopen()?;
+        };
+        outcome.map_err(|cause| {
+            *self.database.write() = None;
+            explain(verb, &self.path, cause)
+        })
+    }
+
+    fn reopen(&self) -> Result<()> {
+        let mut slot = self.database.write();
+        if slot.is_none() {
+            let (database, id, head) = open_existing(&self.path)?;
+            if id != self.id {
+                return Err(log_replaced());
+            }
+            // A commit that reported an error may have reached the disk all the same.
+            self.advance(head);
+            *slot = Some(database);
+        }
+        Ok(())
+    }
+}
+
+/// Builds the file under another name, so that a crash or a full disk leaves no half-made log.
+fn create(path: &Path) -> Result<()> {
+    let action = || format!("create the event log {}", path.display());
+    let directory = path.parent().unwrap_or(path);
+    fs::DirBuilder::new().recursive(true).mode(0o700).create(directory).cannot(action)?;
+    let mut id = [0; 16];
+    getrandom::fill(&mut id).map_err(|cause| io::Error::other(cause.to_string())).cannot(action)?;
+    let draft = tempfile::NamedTempFile::new_in(directory).cannot(action)?;
+    let build = || -> Result<(), redb::Error> {
+        let database = Database::create(draft.path())?;
+        tables::initialise(&database, &hex::encode(id))?;
+        Ok(database.close()?)
+    };
+    build().map_err(|cause| explain("create", path, cause))?;
+    match draft.persist_noclobber(path) {
+        Err(cause) if cause.error.kind() != io::ErrorKind::AlreadyExists => {
+            Err(Error::io(action(), cause))
+        }
+        _ => File::open(directory).and_then(|directory| directory.sync_all()).cannot(action),
+    }
+}
+
+fn open_existing(path: &Path) -> Result<(Database, String, Seq)> {
+    let failed = |cause| explain("open", path, cause);
+    let database = Database::builder().set_cache_size(CACHE_BYTES).open(path);
+    let database = database.map_err(|cause| failed(cause.into()))?;
+    let view = View::of(&database).map_err(failed)?;
+    let format = view.format().map_err(failed)?;
+    if format > FORMAT {
+        return Err(Error::refused(format!(
+            "the event log {} has format {format}, and this Sandkeep reads only up to {FORMAT}",
+            path.display()
+        ))
+        .hint("use the newer Sandkeep that wrote it"));
+    }
+    let (id, head) = (view.id().map_err(failed)?, view.head().map_err(failed)?);
+    drop(view);
+    Ok((database, id, head))
+}
+
+fn explain(verb: &str, path: &Path, cause: redb::Error) -> Error {
+    use redb::Error::{
+        Corrupted, DatabaseAlreadyOpen, Io, PreviousIo, TableDoesNotExist, TableTypeMismatch,
+    };
+
+    let action = format!("{verb} the event log {}", path.display());
+    let message = format!("cannot {action}: {cause}");
+    let is_garbage = |cause: &io::Error| {
+        matches!(cause.kind(), io::ErrorKind::InvalidData | io::ErrorKind::UnexpectedEof)
+    };
+    match cause {
+        Io(cause) if !is_garbage(&cause) => Error::io(action, cause),
+        Io(_) | Corrupted(_) | TableDoesNotExist(_) | TableTypeMismatch(_) => {
+            Error::damaged(message)
+                .hint("put back a copy of that file, or move it away to start with no history")
+        }
+        DatabaseAlreadyOpen => Error::conflict(format!("cannot {action}: it is in use"))
+            .hint("stop the other Sandkeep daemon that has it open"),
+        PreviousIo => {
+            Error::failed(format!("cannot {action}: another write to it has just failed"))
+                .hint("check that its disk has space, and try again")
+        }
+        _ => Error::failed(message),
+    }
+}
