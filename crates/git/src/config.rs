@@ -1,6 +1,4 @@
-use std::collections::HashSet;
-
-use sandkeep_types::{Error, Result, printable};
+use sandkeep_types::{Error, Result};
 
 use crate::{parse, risk};
 
@@ -29,6 +27,14 @@ impl Entry {
             (section, None) => format!("{section}.{}", self.key).into_bytes(),
             (section, Some(sub)) => [section.as_bytes(), sub, self.key.as_bytes()].join(&b'.'),
         }
+    }
+
+    /// Whether this is known not to make git run a program, or read or write outside the repository.
+    ///
+    /// The caller judges the path in `core.worktree`, and the `config.worktree` files that
+    /// `extensions.worktreeConfig` makes git read.
+    pub fn is_harmless(&self) -> bool {
+        risk::is_harmless(self)
     }
 }
 
@@ -63,20 +69,6 @@ impl Config {
                 && entry.key.eq_ignore_ascii_case(key)
         })?;
         Some(entry.value.as_deref().unwrap_or(b"true"))
-    }
-
-    /// The keys that could make git run a program, or read or write outside the repository: all
-    /// that are not known to be harmless. Each is named once, in a form that is safe to print.
-    ///
-    /// The caller judges the path in `core.worktree`, and the `config.worktree` files that
-    /// `extensions.worktreeConfig` makes git read.
-    pub fn risky_keys(&self) -> Vec<String> {
-        let mut seen = HashSet::new();
-        let risky = self.entries.iter().filter(|entry| !risk::is_harmless(entry));
-        risky
-            .map(|entry| printable(entry.name()))
-            .filter(|name| seen.insert(name.clone()))
-            .collect()
     }
 
     /// A config file that holds the same entries in the same order.

@@ -1,0 +1,348 @@
+//! The three-way merge of trees, by which every restore, undo and apply finds its target.
+
+use sandkeep_tree::{
+    Dir, Draft, Entry, File, Holds, Node, PathSet, Skip, align, read_dir, read_file, write_dir,
+    write_file,
+};
+use sandkeep_types::{RelPath, Result};
+use serde::{Deserialize, Serialize};
+
+use crate::repository::{Part, has_moved, is_git_dir, stage_the_same};
+
+/// Larger files are not merged by line, like binary ones.
+const MAX_TEXT: u64 = 8 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Style {
+    /// Text merges by line, and a repository moves as one.
+    Revert,
+    /// Each entry is one side's, whatever it is.
+    Plain,
+}
+
+#[derive(Clone, Copy)]
+pub struct MergeRules<'a> {
+    pub style: Style,
+    pub paths: &'a PathSet,
+    /// These stay as they are in ours, with all beneath them.
+    pub except: Option<&'a dyn Fn(&RelPath) -> bool>,
+    /// On a conflict, theirs wins.
+    pub force: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct MergeNotes {
+    pub conflicts: Vec<RelPath>,
+    /// Git directories whose refs and index stay, because they have moved since the base.
+    pub kept_repositories: Vec<RelPath>,
+    /// Paths that should change, but one side's content was never captured.
+    pub not_covered: Vec<RelPath>,
+}
+
+/// `ours` with the changes that lead from `base` to `theirs`. What `ours` did not capture stays.
+pub fn merge(
+    objects: &Draft,
+    [base, ours, theirs]: [&Dir; 3],
+    rules: MergeRules,
+    notes: &mut MergeNotes,
+) -> Result<Dir> {
+    let zone = if rules.style == Style::Revert { Zone::Work } else { Zone::Plain };
+    let mut merger = Merger { objects, rules, notes };
+    let merged = merger.dirs(&RelPath::root(), [Some(base), Some(ours), Some(theirs)], zone)?;
+    Ok(merged.unwrap_or(*ours))
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Zone {
+    /// The user's files, among which repositories are looked for.
+    Work,
+    Plain,
+    /// A repository's objects: none is deleted. With `refill`, all of theirs come back.
+    Objects {
+        refill: bool,
+    },
+    /// The state of a repository that nobody has moved: what else differs in ours is incidental.
+    State,
+}
+
+/// What becomes of a repository's refs and index.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Fate {
+    Stay,
+    Move,
+    /// They move, to where they no longer make a repository.
+    Go,
+}
+
+struct Merger<'a> {
+    objects: &'a Draft<'a>,
+    rules: MergeRules<'a>,
+    notes: &'a mut MergeNotes,
+}
+
+type Sides<'a, T> = [Option<&'a T>; 3];
+
+fn holds(node: Option<&Node>, wanted: Holds) -> bool {
+    node.and_then(Node::as_dir).is_some_and(|dir| dir.holds.has(wanted))
+}
+
+/// The side that differs from the base. `None` if both do, in different ways.
+fn pick<T: PartialEq + Copy>([base, ours, theirs]: [T; 3]) -> Option<T> {
+    if base == ours { Some(theirs) } else { (base == theirs || ours == theirs).then_some(ours) }
+}
+
+impl Merger<'_> {
+    fn node(&mut self, path: &RelPath, sides: Sides<Node>, zone: Zone) -> Result<Option<Node>> {
+        let kept = sides[1].cloned();
+        // A socket cannot be made again, and gives way only to something else.
+        let sides = sides.map(|side| side.filter(|node| **node != Node::Skipped(Skip::Special)));
+        let [base, ours, theirs] = sides;
+        let refill = zone == Zone::Objects { refill: true };
+        if ours == theirs
+            || (base == theirs && !refill)
+            || !self.rules.paths.touches(path)
+            || self.rules.except.is_some_and(|except| except(path))
+        {
+            return Ok(kept);
+        }
+        if sides.iter().flatten().any(|node| node.is_uncaptured()) {
+            if theirs.is_some_and(|node| !node.is_uncaptured() || ours.is_none()) {
+                self.notes.not_covered.push(path.clone());
+            }
+            return Ok(kept);
+        }
+        let covered = self.rules.paths.covers(path);
+        let has_git = zone == Zone::Work && (holds(ours, Holds::GIT) || path.name() == b".git");
+        let needs_look = has_git
+            || matches!(zone, Zone::Objects { .. })
+            || self.rules.except.is_some()
+            || holds(ours, Holds::SKIPPED);
+        if base == ours && covered && !needs_look {
+            return Ok(theirs.cloned().or(kept.filter(|_| ours.is_none())));
+        }
+
+        let dirs = sides.map(|side| side.and_then(Node::as_dir));
+        let is_leaf = |node: Option<&Node>| node.is_some_and(|node| node.as_dir().is_none());
+        match (is_leaf(ours), is_leaf(theirs)) {
+            (false, false) if dirs != [None; 3] => {
+                Ok(self.dirs(path, dirs, zone)?.map(Node::Dir).or(kept.filter(|_| ours.is_none())))
+            }
+            (true, false) if dirs[2].is_some() && Node::alike(base, ours) => {
+                Ok(self.dirs(path, [None, None, dirs[2]], zone)?.map(Node::Dir).or(kept))
+            }
+            _ if !covered => Ok(kept),
+            (false, true) if dirs[0].is_some() && dirs[1].is_some() => {
+                match self.dirs(path, dirs, zone)? {
+                    None => Ok(theirs.cloned()),
+                    Some(_) if base == ours && holds(ours, Holds::SKIPPED) => Ok(theirs.cloned()),
+                    Some(_) => Ok(self.conflict(path, sides)),
+                }
+            }
+            _ => self.leaf(path, sides, zone),
+        }
+    }
+
+    fn leaf(&mut self, path: &RelPath, sides: Sides<Node>, zone: Zone) -> Result<Option<Node>> {
+        let [base, ours, theirs] = sides;
+        if matches!(zone, Zone::Objects { .. }) && (ours.is_none() || theirs.is_none()) {
+            return Ok(ours.or(theirs).cloned());
+        }
+        if base == ours {
+            return Ok(theirs.cloned());
+        }
+        if Node::alike(base, theirs) || Node::alike(ours, theirs) {
+            return Ok(ours.cloned());
+        }
+        if Node::alike(base, ours) {
+            return Ok(theirs.cloned());
+        }
+        if zone == Zone::State {
+            let refreshed = path.name() == b"index" && stage_the_same(self.objects, base, ours)?;
+            return Ok(if refreshed { theirs } else { ours }.cloned());
+        }
+        if let [Some(Node::File(base)), Some(Node::File(ours)), Some(Node::File(theirs))] = sides
+            && let Some(file) = self.files([base, ours, theirs], zone)?
+        {
+            return Ok(Some(Node::File(file)));
+        }
+        Ok(self.conflict(path, sides))
+    }
+
+    fn files(&self, sides: [&File; 3], zone: Zone) -> Result<Option<File>> {
+        let Some(mode) = pick(sides.map(|file| file.mode)) else { return Ok(None) };
+        let (content, size) = match pick(sides.map(|file| (file.content, file.size))) {
+            Some(one_side) => one_side,
+            None if zone != Zone::Work || sides.iter().any(|file| file.size > MAX_TEXT) => {
+                return Ok(None);
+            }
+            None => {
+                let [base, ours, theirs] = sides.map(|file| read_file(self.objects, file));
+                let Some(text) = sandkeep_patch::merge(&base?, &ours?, &theirs?) else {
+                    return Ok(None);
+                };
+                write_file(self.objects, &*text, text.len() as u64)?
+            }
+        };
+        Ok(Some(File { mode, size, content, ..*sides[1] }))
+    }
+
+    fn conflict(&mut self, path: &RelPath, [_, ours, theirs]: Sides<Node>) -> Option<Node> {
+        self.notes.conflicts.push(path.clone());
+        if self.rules.force { theirs } else { ours }.cloned()
+    }
+
+    fn dirs(&mut self, path: &RelPath, sides: Sides<Dir>, zone: Zone) -> Result<Option<Dir>> {
+        let [base, ours, theirs] = sides.map(|side| match side {
+            Some(dir) => read_dir(self.objects, dir),
+            None => Ok(Vec::new()),
+        });
+        let listings = [&*base?, &*ours?, &*theirs?];
+        let is_repository = zone == Zone::Work
+            && (path.name() == b".git" || listings.iter().any(|entries| is_git_dir(entries)))
+            // A repository that is planted at the top must not change how the project merges.
+            && (!path.is_root() || listings.iter().all(|entries| is_git_dir(entries)));
+        let fate = is_repository.then(|| self.fate(path, sides, listings[2])).transpose()?;
+
+        let mut entries = Vec::new();
+        for (name, nodes) in align(listings) {
+            let zone = match (fate, Part::of(name)) {
+                (None, _) if name == b"info" && matches!(zone, Zone::Objects { .. }) => {
+                    Some(Zone::State)
+                }
+                (None, _) => Some(zone),
+                // The user removed it, or has made it their own.
+                (Some(Fate::Stay), _) if sides[1].is_none() || sides[2].is_none() => None,
+                (Some(Fate::Go), Part::Objects) => Some(Zone::State),
+                (Some(fate), Part::Objects) => Some(Zone::Objects { refill: fate == Fate::Move }),
+                (Some(_), Part::Submodules) => Some(Zone::Work),
+                (Some(_), Part::Settings) => Some(Zone::Plain),
+                (Some(Fate::Stay), Part::State) => None,
+                (Some(_), Part::State) => Some(Zone::State),
+            };
+            let node = match zone {
+                Some(zone) if nodes[1] != nodes[2] => self.node(&path.join(name), nodes, zone)?,
+                _ => nodes[1].cloned(),
+            };
+            entries.extend(node.map(|node| Entry { name: name.into(), node }));
+        }
+
+        let [_, ours, theirs] = sides;
+        let covered = self.rules.paths.covers(path);
+        let exists = pick(sides.map(|side| side.is_some())).filter(|_| covered);
+        if entries.is_empty() && !exists.unwrap_or(ours.is_some()) {
+            return Ok(None);
+        }
+        let modes = sides.map(|side| side.map(|dir| dir.mode));
+        let forced = modes[2].filter(|_| self.rules.force && covered);
+        let mode = pick(modes).flatten().filter(|_| covered).or(forced);
+        let mode = mode.or(ours.or(theirs).map(|dir| dir.mode)).unwrap_or(0o755);
+        write_dir(self.objects, mode, &entries).map(Some)
+    }
+
+    fn fate(&mut self, path: &RelPath, sides: Sides<Dir>, theirs: &[Entry]) -> Result<Fate> {
+        if !self.rules.paths.covers(path) {
+            return Ok(Fate::Stay);
+        }
+        let empty = write_dir(self.objects, 0o755, &[])?;
+        let [base, ours, wanted] = sides.map(|side| side.unwrap_or(&empty));
+        if !has_moved(self.objects, [base, ours])? {
+            return Ok(if is_git_dir(theirs) { Fate::Move } else { Fate::Go });
+        }
+        if has_moved(self.objects, [base, wanted])? && has_moved(self.objects, [ours, wanted])? {
+            self.notes.kept_repositories.push(path.clone());
+        }
+        Ok(Fate::Stay)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::{show, tree};
+
+    const REPO: &str = ".git/HEAD=main .git/objects/1=one";
+
+    fn check_with(rules: MergeRules, sides: [&str; 3], expected: &str) -> MergeNotes {
+        let (objects, mut notes) = (Draft::default(), MergeNotes::default());
+        let trees = sides.map(|text| tree(&objects, text));
+        let merged = merge(&objects, trees.each_ref(), rules, &mut notes).unwrap();
+        assert_eq!(show(&objects, &merged), show(&objects, &tree(&objects, expected)));
+        notes
+    }
+
+    fn revert(paths: &PathSet) -> MergeRules<'_> {
+        MergeRules { style: Style::Revert, paths, except: None, force: false }
+    }
+
+    /// The sides are: after the run, now, before the run.
+    fn check(sides: [&str; 3], expected: &str) -> MergeNotes {
+        check_with(revert(&PathSet::ALL), sides, expected)
+    }
+
+    fn names(paths: &[RelPath]) -> Vec<String> {
+        paths.iter().map(ToString::to_string).collect()
+    }
+
+    #[test]
+    fn later_edits_to_other_files_and_other_lines_stay() {
+        let notes = check(
+            ["f=X|b|c|d| new/a=1", "f=X|b|c|Y| new/a=1 new/mine=2", "f=a|b|c|d| gone=3"],
+            "f=a|b|c|Y| new/mine=2 gone=3",
+        );
+        assert_eq!(notes, MergeNotes::default());
+    }
+
+    #[test]
+    fn a_later_edit_to_the_same_line_is_a_conflict_that_force_settles() {
+        let sides = ["f=run| d/x=1", "f=mine| d/x=1 d/y=2", "f=old| d=file"];
+        assert_eq!(names(&check(sides, sides[1]).conflicts), ["d", "f"]);
+        check_with(MergeRules { force: true, ..revert(&PathSet::ALL) }, sides, sides[2]);
+    }
+
+    #[test]
+    fn a_changed_type_is_changed_back() {
+        let (after, before) = ("a/x=1 b->/etc c/", "a=1 b/y=2 c=3");
+        check([after, after, before], before);
+        check([before, before, after], after);
+    }
+
+    #[test]
+    fn what_was_not_captured_stays_with_the_directories_around_it() {
+        let after = "new/target! new/f=1";
+        let notes = check([after, after, "old!"], "new/target!");
+        assert_eq!(names(&notes.not_covered), ["old"]);
+    }
+
+    #[test]
+    fn only_the_named_paths_change() {
+        let paths = PathSet(vec![RelPath::new("d/a").unwrap()]);
+        let sides = ["e=2", "e=2", "d/a=1 d/b=1 e=1"];
+        check_with(revert(&paths), sides, "d/a=1 e=2");
+    }
+
+    #[test]
+    fn refs_move_back_and_objects_stay() {
+        let before = format!("{REPO} .git/refs/heads/main=1");
+        let after = format!("{REPO} .git/refs/heads/main=2 .git/objects/2=two");
+        let now = format!("{after} .git/refs/remotes/origin/main=9 .git/FETCH_HEAD=9");
+        check([&after, &now, &before], &now.replace("heads/main=2", "heads/main=1"));
+    }
+
+    #[test]
+    fn refs_that_the_user_moved_stay_together_and_lost_objects_come_back() {
+        let before = format!("{REPO} .git/objects/0=zero .git/refs/heads/main=1 .git/index=a");
+        let after = format!("{REPO} .git/refs/heads/main=1 .git/index=b");
+        let now = format!("{REPO} .git/refs/heads/main=3 .git/index=b");
+        let notes = check([&after, &now, &before], &format!("{now} .git/objects/0=zero"));
+        assert_eq!(names(&notes.kept_repositories), [".git"]);
+    }
+
+    #[test]
+    fn a_repository_that_the_run_made_goes_unless_the_user_committed_in_it() {
+        let after = format!("{REPO} .git/refs/heads/main=1 .git/config=c");
+        check([&after, &after, ""], "");
+        let now = after.replace("main=1", "main=2");
+        check([&after, &now, ""], &now);
+    }
+}

@@ -1,0 +1,149 @@
+//! Finding the git directories of a tree, and where its links and pointers lead.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use sandkeep_git::{Config, gitfile_target};
+use sandkeep_tree::{Dir, Entry, Holds, Node, find, lookup, read_dir, read_file, walk};
+use sandkeep_types::{RelPath, Result};
+
+use super::Protection;
+use crate::repository::is_git_dir;
+
+/// A larger config or pointer is not read, and counts as unsafe.
+const MAX_SMALL_FILE: u64 = 1 << 20;
+/// The kernel gives up at the same number.
+const MAX_LINKS: usize = 40;
+/// Git follows includes this deep.
+const MAX_INCLUDES: usize = 10;
+
+pub(super) const CONFIGS: [&[u8]; 2] = [b"config", b"config.worktree"];
+
+pub(super) struct Layout {
+    pub root: Dir,
+    pub git_dirs: BTreeMap<RelPath, Vec<Entry>>,
+    /// Each `.git` that is a file or a link.
+    pub pointers: BTreeMap<RelPath, Node>,
+}
+
+/// Where a path leads within the tree.
+#[derive(Default)]
+pub(super) struct Route {
+    pub links: Vec<RelPath>,
+    /// `None` if it leaves the workspace or never ends. It need not exist.
+    pub end: Option<RelPath>,
+}
+
+impl Protection<'_> {
+    pub(super) fn layout(&self, root: &Dir) -> Result<Layout> {
+        let (mut git_dirs, mut pointers) = (BTreeMap::new(), BTreeMap::new());
+        walk(self.objects, &RelPath::root(), root, Holds::GIT, &mut |path, entries| {
+            match find(entries, b".git") {
+                Some(Node::Dir(dir)) => {
+                    git_dirs.insert(path.join(".git"), read_dir(self.objects, dir)?);
+                }
+                Some(node) => drop(pointers.insert(path.join(".git"), node.clone())),
+                None => {}
+            }
+            if is_git_dir(entries) {
+                git_dirs.insert(path.clone(), entries.to_vec());
+            }
+            Ok(())
+        })?;
+        Ok(Layout { root: *root, git_dirs, pointers })
+    }
+
+    pub(super) fn small_file(&self, node: Option<&Node>) -> Result<Option<Vec<u8>>> {
+        match node {
+            Some(Node::File(file)) if file.size <= MAX_SMALL_FILE => {
+                read_file(self.objects, file).map(Some)
+            }
+            _ => Ok(None),
+        }
+    }
+
+    /// Resolves `text` from the directory `from`, as the host's kernel would.
+    pub(super) fn route(&self, root: &Dir, from: &RelPath, text: &[u8]) -> Result<Route> {
+        let (mut route, mut at) = (Route::default(), from.clone());
+        let (mut names, mut next) = (VecDeque::<Vec<u8>>::new(), Some(text.to_vec()));
+        loop {
+            if let Some(text) = next.take() {
+                let mut text = Path::new(OsStr::from_bytes(&text));
+                if text.is_absolute() {
+                    let Ok(within) = text.strip_prefix(self.workspace) else { return Ok(route) };
+                    (at, text) = (RelPath::root(), within);
+                }
+                text.iter().rev().for_each(|name| names.push_front(name.as_bytes().to_vec()));
+            }
+            match names.pop_front().as_deref() {
+                None => return Ok(Route { end: Some(at), ..route }),
+                Some(b".") => {}
+                Some(b"..") if !at.is_root() => at = at.parent().unwrap_or_default(),
+                Some(name) if RelPath::is_name(name) && route.links.len() < MAX_LINKS => {
+                    let path = at.join(name);
+                    if let Some(Node::Symlink(target)) = lookup(self.objects, root, &path)? {
+                        route.links.push(path);
+                        next = Some(target.into());
+                    } else {
+                        at = path;
+                    }
+                }
+                Some(_) => return Ok(route),
+            }
+        }
+    }
+
+    /// Where the `.git`, `commondir` or `gitdir` at `path` sends git.
+    pub(super) fn pointer(&self, root: &Dir, path: &RelPath, node: &Node) -> Result<Route> {
+        let from = path.parent().unwrap_or_default();
+        let content = self.small_file(Some(node))?.unwrap_or_default();
+        let text = match node {
+            Node::Symlink(target) if path.name() == b".git" => Some(&**target),
+            _ if path.name() == b".git" => gitfile_target(&content),
+            _ => content.strip_suffix(b"\n").filter(|text| !text.ends_with(b"\r")),
+        };
+        text.map_or(Ok(Route::default()), |text| self.route(root, &from, text))
+    }
+
+    /// The files and directories that the config of `git_dir` makes git read or run, as routes.
+    pub(super) fn config_routes(&self, layout: &Layout, git_dir: &RelPath) -> Result<Vec<Route>> {
+        let (mut routes, mut seen) = (Vec::new(), BTreeSet::new());
+        let mut configs: Vec<_> = CONFIGS.map(|name| (git_dir.join(name), 0)).into();
+        while let Some((path, depth)) = configs.pop() {
+            let from = path.parent().unwrap_or_default();
+            let Some(real) = self.route(&layout.root, &from, path.name())?.end else { continue };
+            let text = self.small_file(lookup(self.objects, &layout.root, &real)?.as_ref())?;
+            let Some(Ok(config)) = text.as_deref().map(Config::parse) else { continue };
+            for entry in config.entries() {
+                let Some(value) = entry.value.as_deref().filter(|v| !v.starts_with(b"~")) else {
+                    continue;
+                };
+                match (&*entry.section, &*entry.key) {
+                    ("include" | "includeif", "path") => {
+                        let route = self.route(&layout.root, &from, value)?;
+                        let more = route.end.clone().filter(|_| depth < MAX_INCLUDES);
+                        let more = more.filter(|path| seen.insert(path.clone()));
+                        configs.extend(more.map(|path| (path, depth + 1)));
+                        routes.push(route);
+                    }
+                    ("core", "hookspath") => {
+                        let top = self.work_tree(layout, git_dir, &config)?;
+                        routes.push(self.route(&layout.root, &top, value)?);
+                    }
+                    _ => {}
+                }
+            }
+        }
+        Ok(routes)
+    }
+
+    /// The directory that hooks run in.
+    fn work_tree(&self, layout: &Layout, git_dir: &RelPath, config: &Config) -> Result<RelPath> {
+        let set = config.get("core", "worktree");
+        let set = set.map(|text| self.route(&layout.root, git_dir, text)).transpose()?;
+        let parent = git_dir.parent().filter(|_| git_dir.name() == b".git");
+        Ok(set.and_then(|route| route.end).or(parent).unwrap_or_else(|| git_dir.clone()))
+    }
+}

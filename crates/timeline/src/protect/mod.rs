@@ -1,0 +1,141 @@
+//! The workspace paths that make the host run code.
+//!
+//! Those that exist when a run starts get a [`Guard`], which the kernel enforces. No mount can cover
+//! one that does not exist yet, so when the run ends the tree is swept for them.
+
+mod guards;
+mod layout;
+mod sweep;
+
+use std::path::Path;
+
+use sandkeep_tree::{Draft, Node};
+use sandkeep_types::RelPath;
+use serde::{Deserialize, Serialize};
+
+pub struct Protection<'a> {
+    pub objects: &'a Draft<'a>,
+    /// Only to make sense of absolute paths in links and git's files.
+    pub workspace: &'a Path,
+    /// What the policy protects. Git's hooks and config are always protected.
+    pub paths: &'a [RelPath],
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Guard {
+    pub path: RelPath,
+    pub kind: GuardKind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum GuardKind {
+    /// A directory that the run sees a copy of. So a checkout that changes it can complete, and a
+    /// new hook can be offered to the user.
+    Copy,
+    /// An exception beneath a read-only path.
+    Writable,
+    #[serde(other)]
+    ReadOnly,
+}
+
+/// What must stand at a path in place of what the run left there.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Replacement {
+    pub path: RelPath,
+    pub node: Option<Node>,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::tree;
+
+    fn repo(dir: &str) -> String {
+        format!("{dir}/HEAD=ref {dir}/objects/ {dir}/refs/")
+    }
+
+    fn with<T>(work: impl FnOnce(&Protection) -> T) -> T {
+        let paths = [".envrc", ".vscode"].map(|path| RelPath::new(path).unwrap());
+        work(&Protection { objects: &Draft::default(), workspace: Path::new("/w"), paths: &paths })
+    }
+
+    fn guards(text: &str) -> Vec<String> {
+        let guards = with(|protection| protection.guards(&tree(protection.objects, text)).unwrap());
+        guards.iter().map(|guard| format!("{} {:?}", guard.path, guard.kind)).collect()
+    }
+
+    fn swept(opening: &str, added: &str) -> Vec<String> {
+        let found = with(|protection| {
+            let present = tree(protection.objects, &format!("{opening} {added}"));
+            protection.sweep(&tree(protection.objects, opening), &present).unwrap()
+        });
+        found.iter().map(|replacement| replacement.path.to_string()).collect()
+    }
+
+    #[test]
+    fn a_protected_link_is_guarded_with_what_it_leads_to() {
+        let found = guards(".envrc->etc/env etc->conf conf/env=x .vscode/a=1");
+        assert_eq!(found, [".envrc ReadOnly", ".vscode Copy", "conf/env ReadOnly", "etc ReadOnly"]);
+        assert_eq!(swept(".envrc->local/env", "local/env=x"), ["local/env"]);
+        assert_eq!(swept(".envrc->local/env", "local->other other/env=x"), ["local"]);
+    }
+
+    #[test]
+    fn what_a_trusted_config_points_to_is_protected_too() {
+        let config = "[core]|hooksPath=ci/hooks|[include]|path=../team.cfg|";
+        let opening = format!("{} .git/config={config} .git/hooks/ team.cfg=", repo(".git"));
+        assert_eq!(
+            guards(&opening),
+            [".git/config ReadOnly", ".git/hooks Copy", "team.cfg ReadOnly"]
+        );
+        assert_eq!(swept(&opening, "ci/hooks/pre-commit=x ci/other=1"), ["ci/hooks"]);
+    }
+
+    #[test]
+    fn a_fresh_clone_passes_and_its_hooks_and_risky_keys_do_not() {
+        let clone = format!("{} a/.git/hooks/x.sample=1", repo("a/.git"));
+        assert!(swept("", &format!("{clone} a/.git/config=[core]|bare=false|")).is_empty());
+        let planted = format!("{clone} a/.git/config=[core]|fsmonitor=x| a/.git/hooks/x=1");
+        assert_eq!(swept("", &planted), ["a/.git/config", "a/.git/hooks/x"]);
+    }
+
+    #[test]
+    fn a_repository_cannot_be_planted_in_two_runs() {
+        let half = "x/objects/ x/refs/ x/config=[core]|pager=x| x/hooks/post-update=x";
+        assert!(swept("", half).is_empty());
+        assert_eq!(swept(half, "x/HEAD=ref"), ["x/config", "x/hooks/post-update"]);
+    }
+
+    #[test]
+    fn a_pointer_to_a_git_directory_must_lead_to_one_that_is_examined() {
+        let main = repo(".git");
+        let linked = ".git/worktrees/b/HEAD=r .git/worktrees/b/commondir=../..|";
+        assert!(swept(&main, &format!("{linked} b/.git=gitdir:~/w/.git/worktrees/b|")).is_empty());
+        assert_eq!(swept(&main, "target! b/.git=gitdir:~../target/g|"), ["b/.git"]);
+        assert_eq!(swept(&main, "b/.git->/tmp/g"), ["b/.git"]);
+        assert_eq!(swept(&main, ".git/commondir=../evil| evil/config=x"), [".git/commondir"]);
+    }
+
+    #[test]
+    fn a_change_beneath_a_guard_was_the_hosts_and_stays() {
+        let opening = format!("{} .git/config= .git/hooks/ .envrc=1 .vscode/", repo(".git"));
+        let edits = ".envrc=2 .git/config=[core]|pager=less| .git/hooks/x=1 .vscode/a=1";
+        assert!(swept(&opening, edits).is_empty());
+        assert_eq!(swept("", ".envrc=1 .vscode/a=1"), [".envrc", ".vscode"]);
+    }
+
+    #[test]
+    fn worktrees_elsewhere_cost_one_guard() {
+        let linked = |name: &str, at: &str| {
+            let dir = format!(".git/worktrees/{name}");
+            format!("{dir}/HEAD=r {dir}/commondir=../..| {dir}/gitdir={at}/.git| ")
+        };
+        let far: String = (0..300).map(|n| linked(&n.to_string(), "/far")).collect();
+        let found = guards(&format!("{} {far} {}", repo(".git"), linked("near", "/w/near")));
+        let near = ".git/worktrees/near";
+        let expected = [".git/worktrees ReadOnly", &format!("{near} Writable")];
+        assert_eq!(found[..2], expected);
+        assert_eq!(found[2..], [format!("{near}/commondir ReadOnly")]);
+    }
+}

@@ -1,0 +1,94 @@
+//! What the files of a git directory are to a merge.
+
+use std::ops::ControlFlow;
+
+use sandkeep_git::staged_digest;
+use sandkeep_tree::{Change, Dir, Entry, Node, PathSet, Source, diff, find, read_file};
+use sandkeep_types::{RelPath, Result};
+
+/// A larger index is not read, and any change to it counts as staging.
+const MAX_INDEX: u64 = 32 << 20;
+
+/// The role of an entry at the top of a git directory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Part {
+    Objects,
+    /// Repositories of their own.
+    Submodules,
+    /// Files that the user keeps, which no git command moves along with a branch.
+    Settings,
+    /// Refs, the index, logs and operations in progress. They make sense only together.
+    State,
+}
+
+impl Part {
+    pub fn of(name: &[u8]) -> Self {
+        match name {
+            b"objects" | b"lfs" => Self::Objects,
+            b"modules" => Self::Submodules,
+            b"config" | b"config.worktree" | b"description" | b"hooks" | b"info" => Self::Settings,
+            _ => Self::State,
+        }
+    }
+}
+
+/// The `.git` directory that `path` lies in, or is.
+pub fn git_dir_of(path: &RelPath) -> Option<RelPath> {
+    let depth = path.names().position(|name| name == b".git")?;
+    Some(path.names().take(depth + 1).fold(RelPath::root(), |dir, name| dir.join(name)))
+}
+
+/// Whether git would take a directory with these entries for a repository.
+pub(crate) fn is_git_dir(entries: &[Entry]) -> bool {
+    let has = |name: &[u8]| find(entries, name).is_some();
+    has(b"HEAD") && (has(b"commondir") || has(b"objects") && has(b"refs"))
+}
+
+/// Whether `change` is git noting new file times in an index, as `git status` does.
+pub fn is_index_refresh(source: &dyn Source, change: &Change) -> Result<bool> {
+    if change.path.name() != b"index" {
+        return Ok(false);
+    }
+    stage_the_same(source, change.old.as_ref(), change.new.as_ref())
+}
+
+pub(crate) fn stage_the_same(
+    source: &dyn Source,
+    old: Option<&Node>,
+    new: Option<&Node>,
+) -> Result<bool> {
+    let staged = |node: Option<&Node>| match node {
+        Some(Node::File(file)) if file.size <= MAX_INDEX => {
+            read_file(source, file).map(|bytes| staged_digest(&bytes))
+        }
+        _ => Ok(None),
+    };
+    let old = staged(old)?;
+    Ok(old.is_some() && old == staged(new)?)
+}
+
+/// Whether anyone committed, staged, switched or the like between two states of a git directory.
+/// What an editor does in the background, fetching and refreshing, does not count.
+pub(crate) fn has_moved(source: &dyn Source, trees: [&Dir; 2]) -> Result<bool> {
+    let mut moved = false;
+    diff(source, trees, &PathSet::ALL, None, &mut |change| {
+        moved = is_position(&change.path) && !is_index_refresh(source, &change)?;
+        Ok(if moved { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
+    })?;
+    Ok(moved)
+}
+
+fn is_position(path: &RelPath) -> bool {
+    let names: Vec<_> = path.names().collect();
+    let names = if let [b"worktrees", _, rest @ ..] = &*names { rest } else { &names };
+    match names {
+        [b"refs", b"remotes" | b"prefetch", ..] | [b"FETCH_HEAD"] => false,
+        [b"refs" | b"reftable" | b"rebase-merge" | b"rebase-apply" | b"sequencer", ..] => true,
+        // An older stash is named only by this log.
+        [b"logs", b"refs", b"stash"] => true,
+        [name] => {
+            matches!(*name, b"index" | b"packed-refs" | b"shallow") || name.ends_with(b"HEAD")
+        }
+        _ => false,
+    }
+}
