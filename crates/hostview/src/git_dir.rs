@@ -1,0 +1,155 @@
+//! The git directory of a linked worktree or a submodule, which lies outside the workspace.
+//!
+//! The workspace's `.git` file is the sandbox's to forge. So the directory that it names is shown
+//! only if that points back here.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use sandkeep_confine::{Access, GuardKind};
+use sandkeep_git::{Config, gitfile_target};
+
+use crate::Why;
+use crate::host::{Host, Route, entries, read_small};
+use crate::layout::{Item, Layout};
+
+/// What makes git run a program, or look for its config elsewhere.
+const PROTECTED: [&str; 4] = ["commondir", "config", "config.worktree", "hooks"];
+/// The state of the checkout that owns a shared git directory.
+const MAIN_CHECKOUT: [&str; 5] = ["HEAD", "index", "rebase-apply", "rebase-merge", "sequencer"];
+/// Any other directory in a bare repository is taken for a worktree.
+const GITS_OWN: &str =
+    "branches hooks info lfs logs modules objects refs reftable rr-cache worktrees";
+/// Each costs mounts. Further submodules stay read-only.
+const MAX_SUBMODULES: usize = 32;
+
+pub struct GitDirs {
+    pub own: PathBuf,
+    pub common: PathBuf,
+}
+
+pub fn add(host: &Host, layout: &mut Layout) -> GitDirs {
+    let pointer = host.workspace.join(".git");
+    let Some((own, common)) = find(host, &pointer) else {
+        return GitDirs { own: pointer.clone(), common: pointer };
+    };
+    layout.link(&own);
+    layout.place(&common, Item::Bind(Access::Write));
+    layout.uncovered.push((common.end.clone(), Why::GitDirectory));
+    let dirs = GitDirs { own: own.end, common: common.end };
+
+    let mut protector = Protector { host, layout, room: MAX_SUBMODULES };
+    if dirs.own != dirs.common {
+        for name in PROTECTED.iter().chain(&["modules", "worktrees"]) {
+            protector.protect(dirs.common.join(name));
+        }
+        for state in MAIN_CHECKOUT.map(|name| dirs.common.join(name)) {
+            if host.exists(&state) {
+                protector.protect(state);
+            }
+        }
+        protector.layout.guard(&dirs.own, GuardKind::Writable);
+        protector.protect(dirs.own.join("gitdir"));
+        protector.hide_sibling_checkouts(&dirs.common);
+    } else {
+        protector.protect(dirs.own.join("worktrees"));
+    }
+    protector.git_dir(&dirs.own);
+    protector.what_the_config_names(&dirs);
+    dirs
+}
+
+fn find(host: &Host, pointer: &Path) -> Option<(Route, Route)> {
+    let follow = |from: &Path, text: &[u8]| host.trusted(&from.join(OsStr::from_bytes(text)));
+    let own = follow(&host.workspace, gitfile_target(&read_small(pointer)?)?)?;
+    let named_in = |name| follow(&own.end, read_small(&own.end.join(name))?.trim_ascii_end());
+    let common = match named_in("commondir") {
+        Some(common) => {
+            let is_listed = own.end.parent() == Some(&common.end.join("worktrees"));
+            (is_listed && named_in("gitdir")?.end == pointer).then_some(common)?
+        }
+        None => {
+            let config = Config::parse(&read_small(&own.end.join("config"))?).ok()?;
+            let checkout = follow(&own.end, config.get("core", "worktree")?)?;
+            (checkout.end == host.workspace).then(|| own.clone())?
+        }
+    };
+    let holds_home = host.real_home.starts_with(&common.end);
+    let is_repository = ["HEAD", "objects"].iter().all(|name| host.exists(&common.end.join(name)));
+    (is_repository && !holds_home && !host.is_tainted(&common.end)).then_some((own, common))
+}
+
+struct Protector<'a> {
+    host: &'a Host<'a>,
+    layout: &'a mut Layout,
+    room: usize,
+}
+
+impl Protector<'_> {
+    /// Covers `path` and, if it is a link, whatever of its way the sandbox could change.
+    fn protect(&mut self, path: PathBuf) {
+        let Ok(route) = self.host.route(&path) else { return };
+        for (link, _) in route.links {
+            if self.layout.is_writable(&link) {
+                self.layout.guard(link, GuardKind::ReadOnly);
+            }
+        }
+        match route.found {
+            _ if !self.layout.is_writable(&route.end) || route.end == self.host.workspace => {}
+            Some(_) => self.layout.guard(route.end, GuardKind::ReadOnly),
+            None => self.layout.keep_absent.push(route.end),
+        }
+    }
+
+    fn git_dir(&mut self, directory: &Path) {
+        PROTECTED.iter().for_each(|name| self.protect(directory.join(name)));
+        self.protect(directory.join("modules"));
+        self.submodules(&directory.join("modules"));
+    }
+
+    /// A submodule's name may have slashes, so its git directory can lie at any depth.
+    fn submodules(&mut self, directory: &Path) {
+        for (inner, _) in entries(directory).filter(|(_, kind)| kind.is_dir()) {
+            if !self.host.exists(&inner.join("HEAD")) {
+                self.submodules(&inner);
+            } else if self.room > 0 {
+                self.room -= 1;
+                self.layout.guard(&inner, GuardKind::Writable);
+                self.protect(inner.join("worktrees"));
+                self.git_dir(&inner);
+            }
+        }
+    }
+
+    /// Some keep their worktrees inside a bare repository.
+    fn hide_sibling_checkouts(&mut self, common: &Path) {
+        if common.ends_with(".git") && !self.host.workspace.starts_with(common) {
+            return;
+        }
+        for (path, _) in entries(common).filter(|(_, kind)| kind.is_dir()) {
+            if !GITS_OWN.split(' ').any(|name| path.ends_with(name)) {
+                self.layout.put(path, Item::Mask);
+            }
+        }
+    }
+
+    /// A shared config and shared hooks can make the host run files of this workspace.
+    fn what_the_config_names(&mut self, dirs: &GitDirs) {
+        for (hook, _) in entries(&dirs.common.join("hooks")).filter(|(_, kind)| kind.is_symlink()) {
+            self.protect(hook);
+        }
+        for (directory, name) in [(&dirs.common, "config"), (&dirs.own, "config.worktree")] {
+            let text = read_small(&directory.join(name)).unwrap_or_default();
+            for entry in Config::parse(&text).unwrap_or_default().entries() {
+                let from = match (&*entry.section, &*entry.key) {
+                    ("core", "hookspath") => &self.host.workspace,
+                    ("include" | "includeif", "path") => directory,
+                    _ => continue,
+                };
+                let value = entry.value.as_deref().unwrap_or_default();
+                self.protect(self.host.git_path(value, from));
+            }
+        }
+    }
+}

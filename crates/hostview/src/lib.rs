@@ -1,0 +1,72 @@
+//! Decides what of the host a confined command sees, and turns that into a [`Plan`].
+//!
+//! It reads the host's file system and writes only in the sandbox's private directory. It must not
+//! know the bus or snapshots, nor what is protected inside the workspace: the caller adds those
+//! guards to the plan.
+
+mod caches;
+mod denies;
+mod environment;
+mod git_dir;
+mod git_identity;
+mod grants;
+mod host;
+mod layout;
+mod patterns;
+mod private;
+mod registries;
+mod survey;
+mod system;
+mod toolchains;
+mod view;
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use sandkeep_confine::Limits;
+use sandkeep_policy::Policy;
+use sandkeep_types::{HostPath, Result, printable};
+
+pub use view::{Uncovered, View, Why};
+
+/// What a run wishes for.
+pub struct Spec<'a> {
+    pub workspace: HostPath,
+    pub cwd: HostPath,
+    pub argv: Vec<OsString>,
+    /// The caller's whole environment.
+    pub env: BTreeMap<OsString, OsString>,
+    pub home: Option<HostPath>,
+    /// This sandbox's lasting directory, for its private home and its changes to caches.
+    pub private_dir: HostPath,
+    /// Sandkeep's state and config: never visible, even under a grant. The workspace may lie inside.
+    pub hidden: Vec<HostPath>,
+    pub policy: &'a Policy,
+    pub grants: Grants,
+    pub limits: Limits,
+}
+
+/// As typed on the command line. Paths are relative to the working directory.
+#[derive(Clone, Debug, Default)]
+pub struct Grants {
+    pub read: Vec<PathBuf>,
+    pub write: Vec<PathBuf>,
+    pub sockets: Vec<PathBuf>,
+    /// Without a value, the caller's is passed on.
+    pub env: Vec<(OsString, Option<OsString>)>,
+}
+
+/// Makes the private directories that the plan names. Keep the view until the run has ended.
+pub fn build(spec: &Spec) -> Result<View> {
+    survey::survey(spec)?.realise(spec)
+}
+
+/// The view that [`build`] would give, with nothing created or locked.
+pub fn describe(spec: &Spec) -> Result<View> {
+    survey::survey(spec)?.describe(spec)
+}
+
+fn shown(path: &Path) -> String {
+    printable(path.as_os_str().as_encoded_bytes())
+}

@@ -1,0 +1,91 @@
+//! Gathers the view, changing nothing. Each step may rely on those before it.
+
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
+use std::path::{Path, PathBuf};
+
+use sandkeep_confine::Access;
+use sandkeep_policy::Roots;
+use sandkeep_types::{Error, IoContext, Result};
+
+use crate::denies::Denies;
+use crate::host::Host;
+use crate::layout::{Item, Layout};
+use crate::{
+    Spec, caches, environment, git_dir, git_identity, grants, patterns, registries, shown, system,
+    toolchains,
+};
+
+/// Where the private home is for a user who has none, or whose home is `/`.
+const STAND_IN_HOME: &str = "/home/sandkeep";
+
+pub struct Survey {
+    pub layout: Layout,
+    pub env: BTreeMap<OsString, OsString>,
+    pub cwd: PathBuf,
+    /// The real path of the sandbox's directory.
+    pub private: PathBuf,
+    /// Directories of Sandkeep's own that the run could otherwise create.
+    pub missing: Vec<PathBuf>,
+}
+
+pub fn survey(spec: &Spec) -> Result<Survey> {
+    let home = spec.home.as_deref().filter(|home| home.parent().is_some());
+    let home = home.filter(|home| !home.starts_with("/dev")).unwrap_or(Path::new(STAND_IN_HOME));
+    let (mut host, mut layout) = (Host::new(&spec.env, home), Layout::default());
+    let rules = spec.policy.filesystem();
+
+    add_workspace(spec, &mut host, &mut layout)?;
+    let workspace = host.workspace.clone();
+    let roots = Roots { home, workspace: &workspace };
+    let written = patterns::expand(&rules.write, roots, &host);
+    let typed = grants::add(spec, &written, &mut host, &mut layout)?;
+    let git = git_dir::add(&host, &mut layout);
+    host.tainted.push(git.common.clone());
+
+    let denies = Denies::new(spec, roots, &host)?;
+    denies.check_workspace()?;
+    for grant in typed {
+        denies.check(&grant.words, &grant.path, grant.access != Access::Read)?;
+    }
+    system::add(&patterns::expand(&rules.read, roots, &host), &host, &mut layout);
+    toolchains::add(&host, &mut layout);
+
+    let cwd = host.route(&spec.cwd).cannot(|| format!("look up {}", spec.cwd))?;
+    layout.link(&cwd);
+    let env = environment::build(spec, home, &cwd.end)?;
+    let is_passed = |name: &str| env.get(OsStr::new(name)).map(|value| &**value) == host.var(name);
+    let read = |path: &Path| denies.read(path);
+    caches::add(&host, is_passed, &mut layout);
+    registries::add(&host, &read, is_passed("CARGO_HOME"), &mut layout);
+    git_identity::add(&host, &read, &git, &mut layout);
+
+    layout.reduce();
+    system::hide_roots_secrets(&mut layout);
+    let missing = denies.apply(&mut layout);
+    if layout.source_of(&cwd.end).is_none() {
+        let message = format!("the sandbox cannot see the current directory, {}", spec.cwd);
+        let hint = format!("run it from {}, or add `--read .`", shown(&workspace));
+        return Err(Error::refused(message).hint(hint));
+    }
+    let private =
+        host.route(&spec.private_dir).cannot(|| format!("look up {}", spec.private_dir))?;
+    Ok(Survey { layout, env, cwd: cwd.end, private: private.end, missing })
+}
+
+fn add_workspace(spec: &Spec, host: &mut Host, layout: &mut Layout) -> Result<()> {
+    let path = &spec.workspace;
+    let route = host.route(path).cannot(|| format!("look up the workspace {path}"))?;
+    if !route.is_dir() {
+        return Err(Error::not_found(format!("the workspace {path} is not a directory"))
+            .hint("if the project has moved, run Sandkeep in its new place"));
+    }
+    if host.real_home.starts_with(&route.end) {
+        return Err(Error::refused(format!("the workspace {path} holds the home directory"))
+            .hint("run Sandkeep in a project's directory"));
+    }
+    layout.place(&route, Item::Bind(Access::Write));
+    host.tainted.push(route.end.clone());
+    host.workspace = route.end;
+    Ok(())
+}

@@ -1,0 +1,114 @@
+//! The system's directories, and the private ones that stand in for the host's.
+
+use std::ffi::OsStr;
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{AtFlags, CWD, Dir, FileType, Mode, OFlags, openat, statat};
+use rustix::process::{getegid, geteuid};
+use sandkeep_confine::{Access, GuardKind};
+
+use crate::host::{Host, read_small};
+use crate::layout::{Item, Layout};
+use crate::{Why, grants};
+
+/// The name of the private home in the sandbox's directory.
+const HOME: &str = "home";
+/// System directories that hold projects side by side.
+const SHELVES: [&str; 4] = ["/opt", "/srv", "/usr/local/src", "/usr/src"];
+
+pub fn add(readable: &[PathBuf], host: &Host, layout: &mut Layout) {
+    let home = &host.home;
+    if let Some(shelf) = SHELVES.iter().find(|shelf| host.workspace.starts_with(shelf))
+        && !layout.is_granted(Path::new(shelf))
+    {
+        layout.put(shelf, Item::Mask);
+    }
+    for route in readable.iter().filter_map(|path| grants::of_policy(host, path)) {
+        layout.place(&route, Item::Bind(Access::Read));
+    }
+    for route in ["/tmp", "/var/tmp"].iter().filter_map(|path| host.route(Path::new(path)).ok()) {
+        if can_be_covered(&route.end, host, layout) {
+            layout.place(&route, Item::Tmpfs);
+        }
+    }
+    if let Ok(route) = host.route(home) {
+        layout.link(&route);
+        if can_be_covered(&route.end, host, layout) && !layout.items.contains_key(&route.end) {
+            layout.put(&route.end, Item::Private(HOME.into()));
+            layout.uncovered.push((route.end, Why::PrivateHome));
+        }
+    }
+    name_the_user(home, host, layout);
+}
+
+/// No mount point can be made in a directory of the host.
+fn can_be_covered(path: &Path, host: &Host, layout: &Layout) -> bool {
+    !layout.is_granted(path) && (layout.source_of(path).is_none() || host.exists(path))
+}
+
+/// A user from LDAP or systemd-homed is known through a socket that the sandbox lacks, and `ssh`
+/// and `whoami` fail for a user without a name.
+fn name_the_user(home: &Path, host: &Host, layout: &mut Layout) {
+    let (path, uid) = (Path::new("/etc/passwd"), geteuid());
+    let is_field = |text: &&str| !text.contains([':', '\n']);
+    let name = host.var("USER").and_then(OsStr::to_str).filter(is_field);
+    let (Some(name), Some(home)) = (name, home.to_str().filter(is_field)) else { return };
+    if uid.is_root() || layout.source_of(path).is_none() || layout.is_granted(path) {
+        return;
+    }
+    let Some(mut users) = read_small(path) else { return };
+    let uid = uid.as_raw().to_string();
+    let is_ours = |line: &[u8]| line.split(|byte| *byte == b':').nth(2) == Some(uid.as_bytes());
+    if !users.split(|byte| *byte == b'\n').any(is_ours) {
+        users.extend(users.last().is_some_and(|last| *last != b'\n').then_some(b'\n'));
+        users.extend(format!("{name}:x:{uid}:{}::{home}:/bin/sh\n", getegid().as_raw()).bytes());
+        layout.put(path, Item::File(users));
+    }
+}
+
+/// Root owns the secrets in /etc, and needs no capability to read what it owns.
+pub fn hide_roots_secrets(layout: &mut Layout) {
+    let etc = Path::new("/etc");
+    if !geteuid().is_root() || layout.source_of(etc).is_none() {
+        return;
+    }
+    let mut secrets = Vec::new();
+    if let Ok(directory) = openat(CWD, etc, LISTING, Mode::empty()) {
+        find_secrets(directory, etc, &mut secrets);
+    }
+    for secret in secrets {
+        if layout.is_granted(&secret) {
+            continue;
+        }
+        if layout.items.keys().any(|path| path.starts_with(&secret)) {
+            layout.put(secret, Item::Mask);
+        } else {
+            layout.guard(secret, GuardKind::Hidden);
+        }
+    }
+}
+
+const LISTING: OFlags =
+    OFlags::RDONLY.union(OFlags::DIRECTORY).union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
+
+fn find_secrets(directory: OwnedFd, path: &Path, secrets: &mut Vec<PathBuf>) {
+    let Ok(mut listing) = Dir::new(directory) else { return };
+    while let Some(Ok(entry)) = listing.read() {
+        let name = entry.file_name();
+        if entry.file_type() == FileType::Symlink || matches!(name.to_bytes(), b"." | b"..") {
+            continue;
+        }
+        let Ok(directory) = listing.fd() else { return };
+        let Ok(stat) = statat(directory, name, AtFlags::SYMLINK_NOFOLLOW) else { continue };
+        let is_directory = FileType::from_raw_mode(stat.st_mode) == FileType::Directory;
+        let public = if is_directory { Mode::ROTH | Mode::XOTH } else { Mode::ROTH };
+        let child = || path.join(OsStr::from_bytes(name.to_bytes()));
+        if !Mode::from_raw_mode(stat.st_mode).contains(public) {
+            secrets.push(child());
+        } else if is_directory && let Ok(inner) = openat(directory, name, LISTING, Mode::empty()) {
+            find_secrets(inner, &child(), secrets);
+        }
+    }
+}

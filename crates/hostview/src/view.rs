@@ -1,0 +1,141 @@
+//! The finished view, and the step from a survey to it.
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+
+use sandkeep_confine::{Fallback, Guard, Mount, MountKind, Plan};
+use sandkeep_types::{HostPath, Result};
+use serde::{Deserialize, Serialize};
+
+use crate::layout::Item;
+use crate::private::{self, Settings};
+use crate::survey::Survey;
+use crate::{Spec, caches};
+
+#[derive(Debug)]
+pub struct View {
+    pub plan: Plan,
+    /// What the run may write and no snapshot holds.
+    pub uncovered: Vec<Uncovered>,
+    /// Paths of the host that the run can create and must not. No mount can cover what is absent,
+    /// so the caller sets aside any that exists afterwards.
+    pub keep_absent: Vec<HostPath>,
+    pub toolchains: Vec<HostPath>,
+    /// Keeps other runs out of this one's overlays.
+    _slot: Option<File>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Uncovered {
+    pub path: HostPath,
+    pub why: Why,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Why {
+    PrivateHome,
+    Cache,
+    Grant,
+    GitDirectory,
+}
+
+impl Survey {
+    pub fn describe(self, spec: &Spec) -> Result<View> {
+        self.view(spec, &private::slot(&self.private, 0), None)
+    }
+
+    pub fn realise(self, spec: &Spec) -> Result<View> {
+        let has_caches = self.layout.items.values().any(|item| matches!(item, Item::Cache(_)));
+        let (slot, lock) =
+            has_caches.then(|| private::take_slot(&self.private)).transpose()?.unzip();
+        let view = self.view(spec, &slot.unwrap_or_default(), lock)?;
+        for Mount { kind, .. } in &view.plan.mounts {
+            let directories = match kind {
+                MountKind::Private { source } => &[source][..],
+                MountKind::Overlay { upper, work, .. } => &[upper, work],
+                _ => &[],
+            };
+            directories.iter().try_for_each(|path| private::make_directory(path))?;
+        }
+        self.missing.iter().try_for_each(|path| private::make_directory(path))?;
+        let settings = self.layout.items.iter().filter_map(|(path, item)| match item {
+            Item::Settings(content) => {
+                Some(Settings { path: self.private_place(path)?, content: content.clone() })
+            }
+            _ => None,
+        });
+        private::update_settings(&self.private, &settings.collect::<Vec<_>>())?;
+        Ok(view)
+    }
+
+    /// Where `path` is kept within the sandbox's directory, if it is.
+    fn private_place(&self, path: &Path) -> Option<PathBuf> {
+        match self.layout.holder(path.parent()?)? {
+            (top, Item::Private(name)) => Some(name.join(path.strip_prefix(top).ok()?)),
+            _ => None,
+        }
+    }
+
+    fn view(&self, spec: &Spec, slot: &Path, lock: Option<File>) -> Result<View> {
+        let layout = &self.layout;
+        let mut mounts = Vec::new();
+        for (path, item) in &layout.items {
+            if !matches!(item, Item::Settings(_)) || self.private_place(path).is_none() {
+                mounts.push(Mount {
+                    target: HostPath::new(path)?,
+                    kind: self.kind(path, item, slot)?,
+                });
+            }
+        }
+        let guards = layout.guards.iter().filter(|(path, _)| layout.source_of(path).is_some());
+        let guards =
+            guards.map(|(path, kind)| Ok(Guard { path: HostPath::new(path)?, kind: *kind }));
+        let uncovered = layout.uncovered.iter().filter(|(path, why)| match why {
+            Why::PrivateHome | Why::Cache => layout.items.contains_key(path),
+            Why::Grant | Why::GitDirectory => layout.is_writable(path),
+        });
+        let uncovered =
+            uncovered.map(|(path, why)| Ok(Uncovered { path: HostPath::new(path)?, why: *why }));
+        let keep_absent = layout.keep_absent.iter().filter(|path| layout.is_writable(path));
+        let toolchains = layout.toolchains.iter().filter(|path| layout.items.contains_key(*path));
+        Ok(View {
+            plan: Plan {
+                mounts,
+                guards: guards.collect::<Result<_>>()?,
+                env: self.env.clone().into_iter().collect(),
+                cwd: HostPath::new(&self.cwd)?,
+                argv: spec.argv.clone(),
+                limits: spec.limits,
+            },
+            uncovered: uncovered.collect::<Result<_>>()?,
+            keep_absent: keep_absent.map(HostPath::new).collect::<Result<_>>()?,
+            toolchains: toolchains.map(HostPath::new).collect::<Result<_>>()?,
+            _slot: lock,
+        })
+    }
+
+    fn kind(&self, path: &Path, item: &Item, slot: &Path) -> Result<MountKind> {
+        Ok(match item {
+            Item::Bind(access) => MountKind::Bind { source: HostPath::new(path)?, access: *access },
+            Item::Private(name) => {
+                MountKind::Private { source: HostPath::new(self.private.join(name))? }
+            }
+            Item::Tmpfs => MountKind::Tmpfs,
+            Item::Cache(lower) => {
+                let layers = slot.join(caches::name_for(lower));
+                MountKind::Overlay {
+                    lower: HostPath::new(lower)?,
+                    upper: HostPath::new(layers.join("upper"))?,
+                    work: HostPath::new(layers.join("work"))?,
+                    fallback: Fallback::Empty,
+                }
+            }
+            Item::Mask => MountKind::Mask,
+            Item::Link(to) => MountKind::Symlink { to: to.into() },
+            Item::Settings(content) | Item::File(content) => {
+                MountKind::File { content: content.clone() }
+            }
+        })
+    }
+}
