@@ -13,13 +13,14 @@ use crate::channel::{Channel, Order, Report};
 use crate::signals::Blocked;
 use crate::terminal::Terminal;
 use crate::userns::IdMaps;
-use crate::{Outcome, Plan, ProcessId, inside, probe, supervise, sys, userns};
+use crate::{Network, Outcome, Plan, ProcessId, inside, probe, supervise, sys, userns};
 
 /// An empty sandbox that waits for its plan. Dropping it kills the sandbox, as does the death of
 /// the thread that made it.
 pub struct Launcher {
     pid: Pid,
     channel: Channel,
+    network: Network,
     /// Pid 1 has reported that it is the last process, and is on its way out.
     finished: bool,
 }
@@ -31,19 +32,30 @@ impl Launcher {
         sys::require_one_thread("start a sandbox")?;
         let abi = probe::landlock_abi()?;
         let (channel, theirs) = Channel::pair().cannot(|| "create a socket")?;
+        let (network, desk) = Channel::pair().cannot(|| "create a socket")?;
         let maps = IdMaps::of_this_user();
         // Blocked before the fork, so that pid 1 cannot miss a request to pause.
         let blocked = Blocked::all();
-        let init = || inside::main(theirs, &maps, abi, &blocked);
+        let init = || inside::main([theirs, desk], &maps, abi, &blocked);
         // SAFETY: there is one thread, as checked above.
         let pid = unsafe { sys::fork(libc::CLONE_NEWUSER | libc::CLONE_NEWPID, init) };
         blocked.restore();
-        Ok(Self { pid: pid.map_err(userns::refusal)?, channel, finished: false })
+        Ok(Self {
+            pid: pid.map_err(userns::refusal)?,
+            channel,
+            network: Network::new(network),
+            finished: false,
+        })
     }
 
     /// The sandbox's pid 1, for [`crate::pause`].
     pub fn init(&self) -> Result<ProcessId> {
         ProcessId::of(self.pid.as_raw_pid().cast_unsigned())
+    }
+
+    /// Makes sockets in the sandbox's network, from now until the run ends.
+    pub fn network(&self) -> Network {
+        self.network.clone()
     }
 
     /// Builds the sandbox around this process's standard streams. The command does not start yet.
@@ -124,10 +136,16 @@ pub struct Prepared {
 }
 
 impl Prepared {
-    /// The directory of the scratch mount or guard at `target`. It stays valid after the run, when
-    /// its content is the adversary's: follow no link in it. `None` if the guard was skipped.
+    /// The directory of the feed, scratch mount or scratch guard at `target`; `None` if the guard was
+    /// skipped. It stays valid after the run. A scratch's content is the adversary's: follow no link
+    /// in it.
     pub fn scratch(&self, target: &Path) -> Option<OwnedFd> {
         self.scratches.iter().find(|(path, _)| **path == *target)?.1.try_clone().ok()
+    }
+
+    /// See [`Launcher::network`].
+    pub fn network(&self) -> Network {
+        self.launcher.network()
     }
 
     /// Where the sandbox differs from the plan in a way that is safe but worth saying.

@@ -51,6 +51,8 @@ pub enum MountKind {
     Tmpfs,
     /// A tmpfs that the supervisor can reach through [`crate::Prepared::scratch`].
     Scratch,
+    /// The same, but read-only inside: for files that the supervisor writes while the run lasts.
+    Feed,
     /// Shows `lower`; changes go to `upper`. `work` is the kernel's, on the same filesystem. No two
     /// live runs may share either.
     Overlay {
@@ -123,6 +125,16 @@ pub struct Limits {
     pub timeout: Option<Duration>,
 }
 
+/// What a part of the supervisor, such as the proxy, needs to have placed in a plan.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Fittings {
+    pub env: Vec<(OsString, OsString)>,
+    /// Each stands in for the host's file at that path, which may be a link.
+    pub files: Vec<(HostPath, Vec<u8>)>,
+    /// The targets of [`MountKind::Feed`]s.
+    pub feeds: Vec<HostPath>,
+}
+
 impl fmt::Display for Mount {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (kind, source) = match &self.kind {
@@ -138,6 +150,7 @@ impl fmt::Display for Mount {
             MountKind::Private { source } => ("private", Some(source)),
             MountKind::Tmpfs => ("tmpfs", None),
             MountKind::Scratch => ("scratch", None),
+            MountKind::Feed => ("feed", None),
             MountKind::Overlay { lower, .. } => ("overlay", Some(lower)),
             MountKind::Mask => ("mask", None),
             MountKind::File { .. } => ("file", None),

@@ -81,10 +81,15 @@ pub(crate) fn unshare(namespaces: libc::c_int) -> io::Result<()> {
     check(unsafe { libc::unshare(namespaces) }).map(drop)
 }
 
-/// Closes every descriptor from `first` up but one. Nothing that will run again may own them.
-pub(crate) fn close_all_but(first: RawFd, kept: BorrowedFd<'_>) {
-    close_range(first, kept.as_raw_fd() - 1);
-    close_range(kept.as_raw_fd() + 1, RawFd::MAX);
+/// Closes every descriptor from `first` up but those kept. Nothing that will run again may own them.
+pub(crate) fn close_all_but<const N: usize>(mut first: RawFd, kept: [BorrowedFd<'_>; N]) {
+    let mut kept = kept.map(|fd| fd.as_raw_fd());
+    kept.sort_unstable();
+    for fd in kept {
+        close_range(first, fd - 1);
+        first = fd + 1;
+    }
+    close_range(first, RawFd::MAX);
 }
 
 /// A path that leads to exactly what `fd` has open, for calls that take no descriptor.

@@ -59,7 +59,7 @@ impl Command<'_> {
         self.rules.enforce()?;
         seccomp::enforce().cannot(|| "install the seccomp filter")?;
         // Close-on-exec is too late: a path through /proc/self/fd is followed before it acts.
-        sys::close_all_but(3, reporter.as_fd());
+        sys::close_all_but(3, [reporter.as_fd()]);
         setrlimit(Resource::Nofile, self.open_files).cannot(|| "restore the open-file limit")?;
         chdir(&*self.plan.cwd).cannot(|| format!("enter {} in the sandbox", self.plan.cwd))?;
         self.blocked.restore();

@@ -11,6 +11,7 @@ mod landlock;
 mod limits;
 mod links;
 mod mount;
+mod network;
 mod place;
 mod pseudo;
 mod root;
@@ -18,13 +19,13 @@ mod seccomp;
 mod streams;
 
 use std::collections::VecDeque;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::fs;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Instant;
-use std::{fs, io};
 
 use rustix::event::PollFlags;
+use rustix::fs::OFlags;
 use rustix::io::Errno;
-use rustix::net::{AddressFamily, SocketType};
 use rustix::process::{
     DumpableBehavior, Resource, Rlimit, Signal, WaitOptions, getrlimit, set_dumpable_behavior,
     set_parent_process_death_signal, setrlimit, setsid, wait,
@@ -38,6 +39,7 @@ use self::job::Job;
 use self::landlock::Rules;
 use self::limits::Watchdog;
 use self::links::Links;
+use self::network::Desk;
 use self::root::Root;
 use self::streams::Streams;
 use crate::channel::{Channel, Order, Report};
@@ -46,13 +48,18 @@ use crate::signals::{Blocked, Inbox};
 use crate::userns::{self, IdMaps};
 use crate::{End, Outcome, signals, sys};
 
-pub(crate) fn main(channel: Channel, maps: &IdMaps, abi: u32, blocked: &Blocked) -> i32 {
+pub(crate) fn main(
+    [channel, network]: [Channel; 2],
+    maps: &IdMaps,
+    abi: u32,
+    blocked: &Blocked,
+) -> i32 {
     // The supervisor's descriptors, its terminal among them, stay outside.
-    sys::close_all_but(0, channel.as_fd());
+    sys::close_all_but(0, [channel.as_fd(), network.as_fd()]);
     // The guards outlive the report, because closing their watches takes milliseconds.
     let mut live = None;
     let ended = enter(maps).and_then(|()| {
-        let mut init = Init::new(&channel)?;
+        let mut init = Init::new(&channel, Desk::new(network))?;
         let end = init.run(abi, blocked, &mut live)?;
         Ok((end, init.links.may_have_been_made()))
     });
@@ -84,21 +91,7 @@ fn enter(maps: &IdMaps) -> Result<()> {
     rustix::thread::set_name(RUNNING_NAME).cannot(|| "name pid 1")?;
     sys::unshare(libc::CLONE_NEWNS | libc::CLONE_NEWIPC | libc::CLONE_NEWUTS | libc::CLONE_NEWNET)
         .map_err(userns::refusal)?;
-    raise_loopback().map_err(userns::refusal)?;
-    // This namespace's own setting. Nobody inside has the capability that low ports would take.
-    let _ = fs::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0");
-    Ok(())
-}
-
-fn raise_loopback() -> io::Result<()> {
-    let socket = rustix::net::socket(AddressFamily::INET, SocketType::DGRAM, None)?;
-    // SAFETY: all zeros is a valid request.
-    let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
-    request.ifr_name[..2].copy_from_slice(&b"lo".map(|byte| byte as libc::c_char));
-    request.ifr_ifru.ifru_flags = libc::IFF_UP as libc::c_short;
-    // SAFETY: this command reads one `ifreq`, which outlives the call.
-    sys::check(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS as _, &request) })?;
-    Ok(())
+    network::raise_loopback().map_err(userns::refusal)
 }
 
 /// Signals every other process in the sandbox at one stroke, so that none escapes by forking.
@@ -115,6 +108,7 @@ struct Init<'a> {
     inbox: Inbox,
     freezer: Freezer,
     links: Links,
+    desk: Desk,
     /// Orders that would set the command going, kept until a pause is over.
     held: VecDeque<Order>,
 }
@@ -129,13 +123,14 @@ struct Wake {
 }
 
 impl<'a> Init<'a> {
-    fn new(channel: &'a Channel) -> Result<Self> {
+    fn new(channel: &'a Channel, desk: Desk) -> Result<Self> {
         let inbox = Inbox::open().cannot(|| "create a descriptor for signals")?;
         Ok(Self {
             channel,
             inbox,
             freezer: Freezer::default(),
             links: Links::watch(),
+            desk,
             held: VecDeque::new(),
         })
     }
@@ -145,6 +140,7 @@ impl<'a> Init<'a> {
         let open_files = getrlimit(Resource::Nofile);
         let _ = setrlimit(Resource::Nofile, Rlimit { current: open_files.maximum, ..open_files });
         let mut root = Root::new()?;
+        self.desk.open(root.open("proc", OFlags::RDONLY).cannot(|| "open the sandbox's /proc")?);
 
         let (Order::Prepare { plan, is_terminal }, fds) = self.next_order()? else {
             return Err(out_of_turn());
@@ -158,7 +154,7 @@ impl<'a> Init<'a> {
         let rules = Rules::new(abi, &root, &streams)?;
         let watchdog = Watchdog::new(plan.limits, cgroup, &root)?;
         self.freezer.use_cgroup(watchdog.cgroup())?;
-        for (target, directory) in root.scratches() {
+        for (target, directory) in root.scratches().iter().chain(root.feeds()) {
             let directory = fs::File::open(sys::path_of(directory))
                 .cannot(|| format!("open the scratch directory at {target}"))?;
             self.report(&Report::Scratch(target.clone()), &[directory.as_fd()])?;
@@ -232,13 +228,21 @@ impl<'a> Init<'a> {
         {
             return Ok(Wake { order: Some((order, Vec::new())), ..wake });
         }
-        let sources =
-            [Some(self.inbox.as_fd()), Some(self.channel.as_fd()), guards, self.links.calls()];
-        let [_, orders, guards, links] =
+        let sources = [
+            Some(self.inbox.as_fd()),
+            Some(self.channel.as_fd()),
+            guards,
+            self.links.calls(),
+            self.desk.requests(),
+        ];
+        let [_, orders, guards, links, requests] =
             sys::poll(sources.map(|fd| fd.map(|fd| (fd, PollFlags::IN))), deadline)?;
         wake.guards_changed = !guards.is_empty();
         if links.contains(PollFlags::IN) {
             self.links.admit();
+        }
+        if !requests.is_empty() {
+            self.desk.answer();
         }
         // Bounded, so that a flood of signals cannot keep us from the guards and the limits.
         for received in std::iter::from_fn(|| self.inbox.next()).take(32) {

@@ -42,6 +42,7 @@ pub struct Root {
     top: OwnedFd,
     placed: Vec<Placed>,
     scratches: Vec<(HostPath, OwnedFd)>,
+    feeds: Vec<(HostPath, OwnedFd)>,
     memory: Option<u64>,
 }
 
@@ -65,8 +66,8 @@ impl Root {
             ("/dev", dev, Role::Devices),
         ];
         let placed = placed.map(|(path, mount, role)| Placed { target: path.into(), mount, role });
-        let (notes, scratches) = (Vec::new(), Vec::new());
-        Ok(Self { attic, notes, top, placed: placed.into(), scratches, memory: None })
+        let (notes, scratches, feeds) = Default::default();
+        Ok(Self { attic, notes, top, placed: placed.into(), scratches, feeds, memory: None })
     }
 
     pub fn build(&mut self, plan: &Plan) -> Result<()> {
@@ -97,6 +98,13 @@ impl Root {
             MountKind::Tmpfs => (self.temporary("1777")?, Role::Temporary),
             MountKind::Scratch => {
                 (mount::bind(self.new_scratch(target)?, WRITABLE)?, Role::Host(Access::Write))
+            }
+            MountKind::Feed => {
+                let feed = mount::tmpfs("755")?;
+                self.attic.keep(&feed)?;
+                let view = mount::bind(&feed, READ_ONLY)?;
+                self.feeds.push((target.clone(), feed));
+                (view, Role::Host(Access::Read))
             }
             MountKind::Overlay { lower, upper, work, fallback } => {
                 self.overlay(lower, upper, work, *fallback)?
@@ -229,6 +237,10 @@ impl Root {
 
     pub fn scratches(&self) -> &[(HostPath, OwnedFd)] {
         &self.scratches
+    }
+
+    pub fn feeds(&self) -> &[(HostPath, OwnedFd)] {
+        &self.feeds
     }
 
     /// For our own fixed paths only: this follows links.

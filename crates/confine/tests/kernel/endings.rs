@@ -1,11 +1,12 @@
 //! How runs end, and why some do not start.
 
+use std::process::Command;
 use std::time::Duration;
 
 use rustix::process::Signal;
 use sandkeep_confine::{End, Enforcement, pause, probe, resume};
 
-use crate::world::{User, World, wait_until};
+use crate::world::{SUPERVISE, User, World, wait_until};
 
 crate::tests![
     the_end_tells_an_exit_from_a_signal_and_from_a_program_that_cannot_start,
@@ -17,6 +18,7 @@ crate::tests![
     a_child_that_passes_the_memory_limit_stops_the_run,
     the_process_limit_stops_the_run_or_is_refused,
     a_kernel_without_landlock_is_refused_with_the_cure,
+    a_host_without_user_namespaces_is_refused_with_the_cure,
 ];
 
 fn the_end_tells_an_exit_from_a_signal_and_from_a_program_that_cannot_start(world: &mut World) {
@@ -90,4 +92,22 @@ fn a_kernel_without_landlock_is_refused_with_the_cure(world: &mut World) {
     let error = world.exec(&["touch", "ran"]).unwrap_err();
     assert!(error.hint.unwrap().contains("Linux 5.13"));
     assert!(!world.path("work/ran").exists());
+}
+
+fn a_host_without_user_namespaces_is_refused_with_the_cure(world: &mut World) {
+    if world.switches_user() {
+        return;
+    }
+    // The limit is that of a namespace made for this test.
+    for (limit, runs) in [(0, false), (8, true)] {
+        let supervisor = world.supervisor(&["touch", "ran"]);
+        let script = format!("echo {limit} > /proc/sys/user/max_user_namespaces && exec \"$0\"");
+        let mut command = Command::new("unshare");
+        command.args(["--map-root-user", "sh", "-c", &script]).arg(supervisor.get_program());
+        command.env(SUPERVISE, &*world.path("control")).status().unwrap();
+        assert_eq!(world.path("work/ran").exists(), runs);
+        if !runs {
+            assert!(world.outcome().unwrap_err().hint.unwrap().contains("max_user_namespaces="));
+        }
+    }
 }

@@ -4,6 +4,7 @@
 
 mod endings;
 mod guards;
+mod terminal;
 mod walls;
 mod world;
 
@@ -22,15 +23,16 @@ pub(crate) use tests;
 
 fn main() {
     world::supervise_if_asked();
-    let trials = [endings::TESTS, guards::TESTS, walls::TESTS].concat().into_iter().flat_map(
-        |(name, test)| {
+    let trials = [endings::TESTS, guards::TESTS, terminal::TESTS, walls::TESTS]
+        .concat()
+        .into_iter()
+        .flat_map(|(name, test)| {
             User::available().into_iter().map(move |user| {
                 Trial::test(format!("{user:?}::{name}").to_lowercase(), move || {
                     test(&mut World::new(user));
                     Ok(())
                 })
             })
-        },
-    );
+        });
     libtest_mimic::run(&Arguments::from_args(), trials.collect()).exit();
 }

@@ -15,7 +15,7 @@ use sandkeep_types::{HostPath, Result};
 use tempfile::TempDir;
 
 /// Names the directory that holds the plan, and makes this program a supervisor.
-const SUPERVISE: &str = "SANDKEEP_TEST_SUPERVISE";
+pub const SUPERVISE: &str = "SANDKEEP_TEST_SUPERVISE";
 const ORDINARY_ID: u32 = 54321;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -116,7 +116,7 @@ impl World {
         self.plan.guards.push(Guard { path: self.path(name), kind });
     }
 
-    fn switches_user(&self) -> bool {
+    pub fn switches_user(&self) -> bool {
         self.user == User::Ordinary && geteuid().is_root()
     }
 

@@ -1,0 +1,117 @@
+//! Sets up the network namespace, and makes sockets in it for the supervisor.
+
+use std::net::Ipv4Addr;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::{fs, io};
+
+use rustix::net::{AddressFamily, SocketFlags, SocketType, netlink, socket_with};
+
+use crate::channel::Channel;
+use crate::network::{Answer, Request, SocketKind};
+use crate::sys;
+
+/// The C library answers no query with `AI_ADDRCONFIG` while 127.0.0.1 is the only address.
+const SECOND_ADDRESS: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 2);
+
+pub fn raise_loopback() -> io::Result<()> {
+    let socket = socket(SocketKind::Udp)?;
+    let mut request = request_for("lo");
+    request.ifr_ifru.ifru_flags = libc::IFF_UP as libc::c_short;
+    configure(&socket, libc::SIOCSIFFLAGS, &request)?;
+    // This namespace's own setting. Nobody inside has the capability that low ports would take.
+    let _ = fs::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0");
+    set_address(&socket, libc::SIOCSIFADDR, "lo:0", SECOND_ADDRESS)
+}
+
+fn request_for(interface: &str) -> libc::ifreq {
+    // SAFETY: all zeros is a valid request.
+    let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
+    for (to, byte) in request.ifr_name[..libc::IFNAMSIZ - 1].iter_mut().zip(interface.bytes()) {
+        *to = byte as libc::c_char;
+    }
+    request
+}
+
+fn configure(socket: &OwnedFd, command: libc::c_ulong, request: &libc::ifreq) -> io::Result<()> {
+    // SAFETY: each command that we use reads one `ifreq`, which outlives the call.
+    sys::check(unsafe { libc::ioctl(socket.as_raw_fd(), command as _, request) }).map(drop)
+}
+
+fn set_address(
+    socket: &OwnedFd,
+    command: libc::c_ulong,
+    label: &str,
+    address: Ipv4Addr,
+) -> io::Result<()> {
+    // A `sockaddr_in` has two bytes of port, then the address.
+    let mut sa_data = [0; 14];
+    sa_data[2..6].copy_from_slice(&address.octets().map(|byte| byte as libc::c_char));
+    let mut request = request_for(label);
+    request.ifr_ifru.ifru_addr = libc::sockaddr { sa_family: libc::AF_INET as _, sa_data };
+    configure(socket, command, &request)
+}
+
+fn add_address(address: Ipv4Addr) -> io::Result<()> {
+    let (socket, label) = (socket(SocketKind::Udp)?, format!("lo:{:x}", address.to_bits()));
+    set_address(&socket, libc::SIOCSIFADDR, &label, address)?;
+    // On loopback, the whole subnet of an address would be local.
+    set_address(&socket, libc::SIOCSIFNETMASK, &label, Ipv4Addr::BROADCAST)
+}
+
+fn socket(kind: SocketKind) -> io::Result<OwnedFd> {
+    let (family, kind, protocol) = match kind {
+        SocketKind::Tcp => (AddressFamily::INET, SocketType::STREAM, None),
+        SocketKind::Tcp6 => (AddressFamily::INET6, SocketType::STREAM, None),
+        SocketKind::Udp => (AddressFamily::INET, SocketType::DGRAM, None),
+        SocketKind::Diagnostics => {
+            (AddressFamily::NETLINK, SocketType::DGRAM, Some(netlink::SOCK_DIAG))
+        }
+    };
+    Ok(socket_with(family, kind, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, protocol)?)
+}
+
+/// Pid 1's end of [`crate::Network`].
+pub struct Desk {
+    /// `None` once the supervisor has dropped its end.
+    channel: Option<Channel>,
+    /// Requests wait until this is known.
+    processes: Option<OwnedFd>,
+}
+
+impl Desk {
+    pub fn new(channel: Channel) -> Self {
+        Self { channel: Some(channel), processes: None }
+    }
+
+    pub fn open(&mut self, processes: OwnedFd) {
+        self.processes = Some(processes);
+    }
+
+    /// Readable when [`Self::answer`] has work.
+    pub fn requests(&self) -> Option<BorrowedFd<'_>> {
+        self.processes.as_ref().and(self.channel.as_ref()).map(AsFd::as_fd)
+    }
+
+    pub fn answer(&mut self) {
+        if self.try_answer().is_err() {
+            self.channel = None;
+        }
+    }
+
+    fn try_answer(&self) -> io::Result<()> {
+        let (Some(channel), Some(processes)) = (&self.channel, &self.processes) else {
+            return Ok(());
+        };
+        let made = match channel.receive()?.0 {
+            Request::Socket(kind) => socket(kind).map(Some),
+            Request::Processes => processes.try_clone().map(Some),
+            Request::Address(address) => add_address(address).map(|()| None),
+        };
+        match made {
+            Ok(fd) => channel.send(&Answer::Ok(()), fd.as_ref().map(AsFd::as_fd).as_slice()),
+            Err(error) => {
+                channel.send(&Answer::Err(error.raw_os_error().unwrap_or(libc::EIO)), &[])
+            }
+        }
+    }
+}
