@@ -1,5 +1,6 @@
 //! Typed reads of a parsed document, whose faults name the line and the nearest right word.
 
+use std::collections::HashSet;
 use std::fmt::Display;
 use std::str::FromStr;
 
@@ -31,6 +32,24 @@ impl Fault {
         let mut error = self.error.context(format_args!("{file}:{}", self.line));
         error.message = printable(&error.message);
         error
+    }
+}
+
+/// What a file has that is skipped or works differently here.
+#[derive(Default)]
+pub(crate) struct Warnings(Vec<(usize, String)>);
+
+impl Warnings {
+    pub(crate) fn add(&mut self, node: &Node, text: impl Into<String>) {
+        self.0.push((node.line, text.into()));
+    }
+
+    /// Each warning once, at the first line that earned it.
+    pub(crate) fn in_file(mut self, file: &str) -> Vec<String> {
+        self.0.sort();
+        let mut seen = HashSet::new();
+        let firsts = self.0.iter().filter(|(_, text)| seen.insert(text));
+        firsts.map(|(line, text)| printable(format!("{file}:{line}: {text}"))).collect()
     }
 }
 
@@ -74,6 +93,16 @@ impl Node {
 
     pub(crate) fn is_null(&self) -> bool {
         matches!(self.value, Value::Null)
+    }
+
+    /// Whether it is `word`, in any letter case.
+    pub(crate) fn is(&self, word: &str) -> bool {
+        matches!(&self.value, Value::Text(text) if text.eq_ignore_ascii_case(word))
+    }
+
+    /// The value of `key`, before the other keys are checked.
+    pub(crate) fn find(&self, key: &str) -> Option<&Node> {
+        Fields { node: self, entries: self.entries().ok()? }.get(key)
     }
 
     pub(crate) fn text(&self) -> Parsed<&str> {
@@ -129,7 +158,7 @@ impl Node {
 /// A mapping whose keys have been checked.
 #[derive(Clone, Copy)]
 pub(crate) struct Fields<'a> {
-    node: &'a Node,
+    pub node: &'a Node,
     entries: &'a [(Node, Node)],
 }
 
@@ -140,6 +169,38 @@ impl<'a> Fields<'a> {
 
     pub(crate) fn get(self, key: &str) -> Option<&'a Node> {
         self.entry(key).map(|(_, value)| value)
+    }
+
+    /// The key itself, whose line a nested value does not share.
+    pub(crate) fn key(self, key: &str) -> Option<&'a Node> {
+        self.entry(key).map(|(name, _)| name)
+    }
+
+    pub(crate) fn section(self, key: &str, keys: &'static [&'static str]) -> Parsed<Option<Self>> {
+        self.get(key).map(|node| node.fields(keys)).transpose()
+    }
+
+    /// What the word under `key` stands for.
+    pub(crate) fn choice<T: Copy>(self, key: &str, choices: &[(&str, T)]) -> Parsed<Option<T>> {
+        let Some(node) = self.get(key) else { return Ok(None) };
+        if let Some((_, meaning)) = choices.iter().find(|(word, _)| node.is(word)) {
+            return Ok(Some(*meaning));
+        }
+        let words: Vec<_> = choices.iter().map(|(word, _)| *word).collect();
+        Err(node.unknown(&format!("`{key}`"), node.text()?, &words))
+    }
+
+    pub(crate) fn flag(self, key: &str) -> Parsed<Option<bool>> {
+        self.choice(key, &[("true", true), ("false", false)])
+    }
+
+    /// For a list whose absence means something else than its emptiness.
+    pub(crate) fn optional_list<T>(
+        self,
+        key: &str,
+        read: impl FnMut(&'a Node) -> Parsed<T>,
+    ) -> Parsed<Option<Vec<T>>> {
+        self.get(key).map(|_| self.list(key, read)).transpose()
     }
 
     /// Each item of the list under `key`, read by `read`.

@@ -69,6 +69,11 @@ fn is_name_char(c: char) -> bool {
 }
 
 impl LayerName {
+    /// That of the layer which every sandbox has.
+    pub fn base() -> Self {
+        Self("base".to_owned())
+    }
+
     /// The valid name nearest to `text`.
     pub fn derive(text: &str) -> Self {
         let name: String = text

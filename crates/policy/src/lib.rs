@@ -3,15 +3,42 @@
 //! This crate does no I/O. It must not know how a layer is written, where it is stored, or what
 //! enforces a verdict.
 
+mod address;
+mod env;
+mod files;
 mod glob;
+mod host;
 mod layer;
+pub mod network;
 mod path;
 mod policy;
+mod request;
+mod rules;
+mod summary;
+mod tools;
+mod verdict;
 
+pub use address::{Address, IpRange};
+pub use env::{Credential, EnvName, EnvRules};
+pub use files::Filesystem;
 pub use glob::{WordPattern, escape};
+pub use host::{Destination, Host, HostPattern, parse_port};
 pub use layer::{Format, Layer, LayerName, Origin, digest};
+pub use network::{
+    Blocked, Client, Connection, Endpoint, Enforcement, HttpRules, Mode, NetworkRules, Ports,
+    Protocol, RequestRule, Route, Traffic, UrlPattern,
+};
 pub use path::{Anchor, PathPattern, Roots};
-pub use policy::{EnvRules, Filesystem, Policy, Rules};
+pub use policy::{Member, Policy, Role};
+pub use request::{Method, Query, Request, RequestPath, Url};
+pub use rules::{Rules, Stated};
+pub use summary::{Effect, Section, Statement, Summary};
+pub use tools::{Action, ToolRule, ToolRules, ToolVerdict};
+pub use verdict::{Denial, RuleRef, Verdict};
+
+fn joined(items: impl IntoIterator<Item: ToString>, separator: &str) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(separator)
+}
 
 /// Serialises a type as the text of its `Display`, and reads it back through its `FromStr`.
 macro_rules! serde_as_text {

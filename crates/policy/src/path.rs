@@ -67,6 +67,16 @@ impl PathPattern {
         self
     }
 
+    /// The pattern in its plainest spelling, without its holes.
+    pub fn as_str(&self) -> &str {
+        &self.text
+    }
+
+    /// For a message.
+    pub fn describe(&self) -> String {
+        sandkeep_types::printable(self.to_string().replace('\t', " "))
+    }
+
     pub fn anchor(&self) -> Anchor {
         self.anchor
     }
@@ -116,8 +126,8 @@ impl PathPattern {
         let names = parts.map(|part| part.as_os_str().as_bytes());
         let mut reach = self.glob.as_ref().map_or(Reach::Covered, |glob| glob.reach(names));
         // A hole reopens a part of this pattern. One that is wider than the pattern, as `.` is
-        // beside `.env`, reopens nothing.
-        for hole in self.except.iter().filter(|hole| self.surrounds(hole, roots)) {
+        // beside `.env`, reopens nothing, except that the workspace may lie within a hole.
+        for hole in self.except.iter().filter(|x| self.text == "." || self.surrounds(x, roots)) {
             match hole.reach(path, roots) {
                 Reach::Covered => return Reach::Apart,
                 Reach::Above if reach == Reach::Covered => reach = Reach::Above,

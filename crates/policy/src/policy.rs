@@ -1,44 +1,119 @@
-//! The effective policy.
+//! The effective policy: how layers add up.
 
-use std::ffi::OsStr;
+use std::fmt;
+use std::path::Path;
 
-use sandkeep_types::RelPath;
 use serde::{Deserialize, Serialize};
 
-use crate::{PathPattern, WordPattern};
+use crate::files::Access;
+use crate::network::Network;
+use crate::summary::{Effect, Section, Statement};
+use crate::{Credential, Filesystem, LayerName, Roots, RuleRef, Rules, env, files};
 
-/// What may be read and written. A deny beats every grant.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Filesystem {
-    pub read: Vec<PathPattern>,
-    pub write: Vec<PathPattern>,
-    pub deny_read: Vec<PathPattern>,
-    pub deny_write: Vec<PathPattern>,
-    pub protect: Vec<RelPath>,
+/// What a layer counts for. In every role its denies hold, and beat every grant.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Role {
+    /// The administrator's. It grants nothing, and all such layers together bound the others.
+    ///
+    /// A list of grants that none of them has is not bounded; an empty one leaves no room.
+    ///
+    /// - `network_policies`: a connection, its address and each request must be allowed both by
+    ///   the ceiling and by another layer. `--add-host` moves a name only within `allowed_ips`.
+    /// - `filesystem.read`, `filesystem.write`: a grant that does not lie wholly within them is
+    ///   withheld. The base and the workspace are exempt; a deny reaches those.
+    /// - `env.allow`: beyond the base's, only variables that match it can be let in.
+    /// - `credentials`: only these variables can be bound, and only to these endpoints.
+    /// - `tools`: `ask` holds like `deny`, and only its own `allow` excuses from its `default`.
+    Ceiling,
+    /// What every sandbox needs in order to work.
+    Base,
+    /// Added by the user, for good or for one run. Grants add up.
+    Applied,
+    /// A workspace's `sandkeep.yaml` before `sandkeep trust`. Only what narrows holds.
+    Untrusted,
 }
 
-#[derive(Clone, Debug, Default)]
-pub struct EnvRules {
-    pub allow: Vec<WordPattern>,
-    pub deny: Vec<WordPattern>,
+impl Role {
+    pub(crate) fn grants(self) -> bool {
+        matches!(self, Self::Base | Self::Applied)
+    }
 }
 
-#[derive(Clone, Debug, Default)]
-pub struct Rules {
-    pub filesystem: Filesystem,
-    pub env: EnvRules,
-}
-
+/// One layer of a policy.
 #[derive(Clone, Debug)]
-pub struct Policy(pub Rules);
+pub struct Member {
+    pub name: LayerName,
+    pub role: Role,
+    pub rules: Rules,
+}
+
+impl Member {
+    pub(crate) fn rule(&self, rule: impl fmt::Display) -> RuleRef {
+        RuleRef { layer: self.name.clone(), rule: rule.to_string() }
+    }
+}
+
+/// The effective policy. No verdict depends on the order of the layers.
+#[derive(Clone, Debug)]
+pub struct Policy {
+    pub(crate) members: Vec<Member>,
+    pub(crate) filesystem: Filesystem,
+    pub(crate) network: Network,
+    pub(crate) credentials: Vec<Credential>,
+    pub(crate) withheld: Vec<Statement>,
+}
 
 impl Policy {
-    pub fn filesystem(&self) -> &Filesystem {
-        &self.0.filesystem
+    /// `roots` lets a ceiling's `~/data` hold a grant of `/home/me/data`. Without it, a path is
+    /// within another only if both have the same anchor, or the other is `/`.
+    pub fn new(mut members: Vec<Member>, roots: Option<Roots<'_>>) -> Self {
+        // The denial that is hardest to lift is the one to name, so the ceiling goes first.
+        members.sort_by(|a, b| (a.role, &a.name).cmp(&(b.role, &b.name)));
+        let apart = Roots { home: Path::new("/\0home"), workspace: Path::new("/\0workspace") };
+        let withheld = withhold(&mut members, roots.unwrap_or(apart));
+        Self {
+            filesystem: Filesystem::of(&members),
+            network: Network::new(&members),
+            credentials: Credential::of(&members),
+            members,
+            withheld,
+        }
     }
 
-    pub fn allows_env(&self, name: &OsStr) -> bool {
-        let any = |list: &[WordPattern]| list.iter().any(|x| x.matches(name.as_encoded_bytes()));
-        any(&self.0.env.allow) && !any(&self.0.env.deny)
+    /// The grants of paths and credentials that the ceiling took out, to be told to the user.
+    /// Variables and traffic meet the ceiling one by one, in their verdicts.
+    pub fn withheld(&self) -> &[Statement] {
+        &self.withheld
     }
+}
+
+/// Takes out of the applied layers what lies past the ceiling. `members` are sorted by role.
+fn withhold(members: &mut [Member], roots: Roots<'_>) -> Vec<Statement> {
+    let mut withheld = Vec::new();
+    let (ceiling, rest) =
+        members.split_at_mut(members.partition_point(|x| x.role == Role::Ceiling));
+    if ceiling.is_empty() {
+        return withheld;
+    }
+    for Member { name, role, rules } in rest.iter_mut().filter(|x| x.role == Role::Applied) {
+        let mut note = |section, what| {
+            let (layer, effect) = (name.clone(), Effect::Allow);
+            withheld.push(Statement { layer, role: *role, section, effect, what });
+        };
+        let Filesystem { read, write, .. } = &mut rules.filesystem;
+        for (list, access, section) in
+            [(read, Access::Read, Section::Read), (write, Access::Write, Section::Write)]
+        {
+            list.extract_if(.., |grant| !files::is_within_ceiling(ceiling, grant, access, roots))
+                .for_each(|grant| note(section, grant.describe()));
+        }
+        // The variable stays listed with no endpoint, so that its value still stays outside.
+        for Credential { variable, endpoints } in &mut rules.credentials {
+            endpoints
+                .extract_if(.., |to| !env::is_within_ceiling(ceiling, variable, to))
+                .for_each(|to| note(Section::Credentials, format!("{variable} to {to}")));
+        }
+    }
+    withheld
 }

@@ -1,0 +1,7 @@
+preset:
+  name: gitlab-write
+  description: All of GitLab.com, with pushes and the whole API
+network_policies:
+  gitlab-write:
+    endpoints:
+      - {host: gitlab.com, port: 443}
