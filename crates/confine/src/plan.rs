@@ -5,7 +5,7 @@ use std::fmt;
 use std::os::unix::ffi::OsStrExt;
 use std::time::Duration;
 
-use sandkeep_types::{HostPath, printable};
+use sandkeep_types::{HostPath, RelPath, printable};
 use serde::{Deserialize, Serialize};
 
 /// A command and its whole world.
@@ -53,12 +53,14 @@ pub enum MountKind {
     Scratch,
     /// The same, but read-only inside: for files that the supervisor writes while the run lasts.
     Feed,
-    /// Shows `lower`; changes go to `upper`. `work` is the kernel's, on the same filesystem. No two
-    /// live runs may share either.
+    /// Shows `part` of `lower`; changes go to that part of `upper`, which must exist. `work` is the
+    /// kernel's, on the same filesystem. No two live runs may share either, but mounts of one plan
+    /// may share all three, which is much quicker than an overlay each.
     Overlay {
         lower: HostPath,
         upper: HostPath,
         work: HostPath,
+        part: RelPath,
         fallback: Fallback,
     },
     /// Hides what is there, if anything is. Later mounts may lie beneath a masked directory.
@@ -145,13 +147,15 @@ impl fmt::Display for Mount {
                     Access::Socket => "socket",
                     Access::Device => "device",
                 };
-                (kind, Some(source))
+                (kind, Some(source.clone()))
             }
-            MountKind::Private { source } => ("private", Some(source)),
+            MountKind::Private { source } => ("private", Some(source.clone())),
             MountKind::Tmpfs => ("tmpfs", None),
             MountKind::Scratch => ("scratch", None),
             MountKind::Feed => ("feed", None),
-            MountKind::Overlay { lower, .. } => ("overlay", Some(lower)),
+            MountKind::Overlay { lower, part, .. } => {
+                ("overlay", HostPath::new(part.under(lower)).ok())
+            }
             MountKind::Mask => ("mask", None),
             MountKind::File { .. } => ("file", None),
             MountKind::Symlink { to } => {
@@ -160,7 +164,7 @@ impl fmt::Display for Mount {
         };
         write!(f, "{kind:8} {}", self.target)?;
         match source {
-            Some(source) if *source != self.target => write!(f, " from {source}"),
+            Some(source) if source != self.target => write!(f, " from {source}"),
             _ => Ok(()),
         }
     }

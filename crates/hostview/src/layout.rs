@@ -35,7 +35,7 @@ impl Item {
     }
 }
 
-#[derive(Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Layout {
     /// Paths sort by their parts, so each comes just before what lies beneath it.
     pub items: BTreeMap<PathBuf, Item>,

@@ -7,6 +7,7 @@
 mod caches;
 mod denies;
 mod environment;
+mod etc;
 mod git_dir;
 mod git_identity;
 mod grants;

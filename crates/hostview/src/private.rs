@@ -4,7 +4,8 @@
 //! home/                         the private home
 //! tools/NAME/                   stands in for a tool's directory outside the home
 //! caches/SLOT/lock              held by the run that uses this slot
-//! caches/SLOT/NAME/{upper,work} one overlay
+//! caches/SLOT/NAME/{upper,work} an overlay: one for all caches in the home, one for each other
+//! etc-listing                   the names in /etc, for root
 //! settings/NAME                 a settings file as it was last copied in
 //! ```
 
@@ -24,6 +25,9 @@ use crate::shown;
 const MAX_SLOTS: usize = 1024;
 
 pub fn make_directory(path: &Path) -> Result<()> {
+    if path.is_dir() {
+        return Ok(());
+    }
     let made = DirBuilder::new().recursive(true).mode(0o700).create(path);
     made.cannot(|| format!("create {}", shown(path)))
 }
@@ -86,8 +90,7 @@ pub fn update_settings(private: &Path, wanted: &[Settings]) -> Result<()> {
             continue;
         }
         make_directory(&records)?;
-        let staged = private.join(format!("staged-{}", std::process::id()));
-        fs::write(&staged, content).cannot(|| format!("write {}", shown(&staged)))?;
+        let staged = stage(private, content)?;
         let moved = open_parent(private, path)
             .and_then(|(directory, name)| Ok(renameat(CWD, &staged, directory, name)?));
         match moved {
@@ -97,6 +100,20 @@ pub fn update_settings(private: &Path, wanted: &[Settings]) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// A file that is whole by the time that it is renamed to its place.
+fn stage(private: &Path, content: &[u8]) -> Result<PathBuf> {
+    let staged = private.join(format!("staged-{}", std::process::id()));
+    fs::write(&staged, content).cannot(|| format!("write {}", shown(&staged)))?;
+    Ok(staged)
+}
+
+/// Keeps something that only saves time.
+pub fn remember(private: &Path, name: &str, content: &[u8]) {
+    if let Ok(staged) = stage(private, content) {
+        let _ = fs::rename(staged, private.join(name));
+    }
 }
 
 /// The sandbox writes these directories, perhaps at this moment, so no link is followed.

@@ -12,8 +12,8 @@ use crate::denies::Denies;
 use crate::host::Host;
 use crate::layout::{Item, Layout};
 use crate::{
-    Spec, caches, environment, git_dir, git_identity, grants, patterns, registries, shown, system,
-    toolchains,
+    Spec, caches, environment, etc, git_dir, git_identity, grants, patterns, registries, shown,
+    system, toolchains,
 };
 
 /// Where the private home is for a user who has none, or whose home is `/`.
@@ -23,10 +23,12 @@ pub struct Survey {
     pub layout: Layout,
     pub env: BTreeMap<OsString, OsString>,
     pub cwd: PathBuf,
+    pub real_home: PathBuf,
     /// The real path of the sandbox's directory.
     pub private: PathBuf,
     /// Directories of Sandkeep's own that the run could otherwise create.
     pub missing: Vec<PathBuf>,
+    pub etc_listing: Option<Vec<u8>>,
 }
 
 pub fn survey(spec: &Spec) -> Result<Survey> {
@@ -61,16 +63,17 @@ pub fn survey(spec: &Spec) -> Result<Survey> {
     git_identity::add(&host, &read, &git, &mut layout);
 
     layout.reduce();
-    system::hide_roots_secrets(&mut layout);
+    let private =
+        host.route(&spec.private_dir).cannot(|| format!("look up {}", spec.private_dir))?;
+    let etc_listing = etc::hide_secrets(&private.end, &mut layout);
     let missing = denies.apply(&mut layout);
     if layout.source_of(&cwd.end).is_none() {
         let message = format!("the sandbox cannot see the current directory, {}", spec.cwd);
         let hint = format!("run it from {}, or add `--read .`", shown(&workspace));
         return Err(Error::refused(message).hint(hint));
     }
-    let private =
-        host.route(&spec.private_dir).cannot(|| format!("look up {}", spec.private_dir))?;
-    Ok(Survey { layout, env, cwd: cwd.end, private: private.end, missing })
+    let real_home = host.real_home.clone();
+    Ok(Survey { layout, env, real_home, cwd: cwd.end, private: private.end, missing, etc_listing })
 }
 
 fn add_workspace(spec: &Spec, host: &mut Host, layout: &mut Layout) -> Result<()> {

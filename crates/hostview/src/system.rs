@@ -1,13 +1,10 @@
 //! The system's directories, and the private ones that stand in for the host's.
 
 use std::ffi::OsStr;
-use std::os::fd::OwnedFd;
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{AtFlags, CWD, Dir, FileType, Mode, OFlags, openat, statat};
 use rustix::process::{getegid, geteuid};
-use sandkeep_confine::{Access, GuardKind};
+use sandkeep_confine::Access;
 
 use crate::host::{Host, read_small};
 use crate::layout::{Item, Layout};
@@ -65,50 +62,5 @@ fn name_the_user(home: &Path, host: &Host, layout: &mut Layout) {
         users.extend(users.last().is_some_and(|last| *last != b'\n').then_some(b'\n'));
         users.extend(format!("{name}:x:{uid}:{}::{home}:/bin/sh\n", getegid().as_raw()).bytes());
         layout.put(path, Item::File(users));
-    }
-}
-
-/// Root owns the secrets in /etc, and needs no capability to read what it owns.
-pub fn hide_roots_secrets(layout: &mut Layout) {
-    let etc = Path::new("/etc");
-    if !geteuid().is_root() || layout.source_of(etc).is_none() {
-        return;
-    }
-    let mut secrets = Vec::new();
-    if let Ok(directory) = openat(CWD, etc, LISTING, Mode::empty()) {
-        find_secrets(directory, etc, &mut secrets);
-    }
-    for secret in secrets {
-        if layout.is_granted(&secret) {
-            continue;
-        }
-        if layout.items.keys().any(|path| path.starts_with(&secret)) {
-            layout.put(secret, Item::Mask);
-        } else {
-            layout.guard(secret, GuardKind::Hidden);
-        }
-    }
-}
-
-const LISTING: OFlags =
-    OFlags::RDONLY.union(OFlags::DIRECTORY).union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
-
-fn find_secrets(directory: OwnedFd, path: &Path, secrets: &mut Vec<PathBuf>) {
-    let Ok(mut listing) = Dir::new(directory) else { return };
-    while let Some(Ok(entry)) = listing.read() {
-        let name = entry.file_name();
-        if entry.file_type() == FileType::Symlink || matches!(name.to_bytes(), b"." | b"..") {
-            continue;
-        }
-        let Ok(directory) = listing.fd() else { return };
-        let Ok(stat) = statat(directory, name, AtFlags::SYMLINK_NOFOLLOW) else { continue };
-        let is_directory = FileType::from_raw_mode(stat.st_mode) == FileType::Directory;
-        let public = if is_directory { Mode::ROTH | Mode::XOTH } else { Mode::ROTH };
-        let child = || path.join(OsStr::from_bytes(name.to_bytes()));
-        if !Mode::from_raw_mode(stat.st_mode).contains(public) {
-            secrets.push(child());
-        } else if is_directory && let Ok(inner) = openat(directory, name, LISTING, Mode::empty()) {
-            find_secrets(inner, &child(), secrets);
-        }
     }
 }

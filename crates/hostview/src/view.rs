@@ -1,16 +1,18 @@
 //! The finished view, and the step from a survey to it.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
-use sandkeep_confine::{Fallback, Guard, Mount, MountKind, Plan};
-use sandkeep_types::{HostPath, Result};
+use sandkeep_confine::{Fallback, Fittings, Guard, Mount, MountKind, Plan};
+use sandkeep_types::{HostPath, IoContext, RelPath, Result};
 use serde::{Deserialize, Serialize};
 
-use crate::layout::Item;
+use crate::host::Host;
+use crate::layout::{Item, Layout};
 use crate::private::{self, Settings};
 use crate::survey::Survey;
-use crate::{Spec, caches};
+use crate::{Spec, caches, etc};
 
 #[derive(Debug)]
 pub struct View {
@@ -23,6 +25,36 @@ pub struct View {
     pub toolchains: Vec<HostPath>,
     /// Keeps other runs out of this one's overlays.
     _slot: Option<File>,
+    layout: Layout,
+}
+
+impl View {
+    /// Adds what a part of the supervisor needs inside. Its variables replace all others.
+    pub fn fit(&mut self, fittings: Fittings) -> Result<()> {
+        let Fittings { env, files, feeds } = fittings;
+        self.plan.env.retain(|(name, _)| env.iter().all(|(fitted, _)| fitted != name));
+        self.plan.env.extend(env);
+        let no_env = BTreeMap::new();
+        let host = Host::new(&no_env, Path::new("/"));
+        for (path, content) in files {
+            let route = host.route(&path).cannot(|| format!("look up {path}"))?;
+            // No mount point can be made in a directory of the host.
+            if self.layout.source_of(&route.end).is_some() && !route.is_file() {
+                continue;
+            }
+            for (link, to) in route.links {
+                if self.layout.source_of(&link).is_none() {
+                    let kind = MountKind::Symlink { to: to.into() };
+                    self.plan.mounts.push(Mount { target: HostPath::new(link)?, kind });
+                }
+            }
+            let kind = MountKind::File { content };
+            self.plan.mounts.push(Mount { target: HostPath::new(route.end)?, kind });
+        }
+        let feeds = feeds.into_iter().map(|target| Mount { target, kind: MountKind::Feed });
+        self.plan.mounts.extend(feeds);
+        Ok(())
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -51,12 +83,17 @@ impl Survey {
             has_caches.then(|| private::take_slot(&self.private)).transpose()?.unzip();
         let view = self.view(spec, &slot.unwrap_or_default(), lock)?;
         for Mount { kind, .. } in &view.plan.mounts {
-            let directories = match kind {
-                MountKind::Private { source } => &[source][..],
-                MountKind::Overlay { upper, work, .. } => &[upper, work],
-                _ => &[],
-            };
-            directories.iter().try_for_each(|path| private::make_directory(path))?;
+            match kind {
+                MountKind::Private { source } => private::make_directory(source)?,
+                MountKind::Overlay { upper, work, part, .. } => {
+                    private::make_directory(&part.under(upper))?;
+                    private::make_directory(work)?;
+                }
+                _ => {}
+            }
+        }
+        if let Some(listing) = &self.etc_listing {
+            private::remember(&self.private, etc::LISTING, listing);
         }
         self.missing.iter().try_for_each(|path| private::make_directory(path))?;
         let settings = self.layout.items.iter().filter_map(|(path, item)| match item {
@@ -112,6 +149,7 @@ impl Survey {
             keep_absent: keep_absent.map(HostPath::new).collect::<Result<_>>()?,
             toolchains: toolchains.map(HostPath::new).collect::<Result<_>>()?,
             _slot: lock,
+            layout: layout.clone(),
         })
     }
 
@@ -122,12 +160,18 @@ impl Survey {
                 MountKind::Private { source: HostPath::new(self.private.join(name))? }
             }
             Item::Tmpfs => MountKind::Tmpfs,
-            Item::Cache(lower) => {
+            Item::Cache(cache) => {
+                // An overlay takes as long to make as twenty binds, so those in the home share one.
+                let (lower, part) = match RelPath::within(cache, &self.real_home) {
+                    Some(part) => (&self.real_home, part),
+                    None => (cache, RelPath::root()),
+                };
                 let layers = slot.join(caches::name_for(lower));
                 MountKind::Overlay {
                     lower: HostPath::new(lower)?,
                     upper: HostPath::new(layers.join("upper"))?,
                     work: HostPath::new(layers.join("work"))?,
+                    part,
                     fallback: Fallback::Empty,
                 }
             }

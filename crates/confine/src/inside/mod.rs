@@ -12,6 +12,7 @@ mod limits;
 mod links;
 mod mount;
 mod network;
+mod overlay;
 mod place;
 mod pseudo;
 mod root;

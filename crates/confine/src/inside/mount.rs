@@ -26,8 +26,12 @@ pub const READ_ONLY: Attributes = WRITABLE.union(Attributes::MOUNT_ATTR_RDONLY);
 
 /// Opens a path of the host, failing if any part of it is a symlink.
 pub fn open_source(path: &Path) -> io::Result<OwnedFd> {
+    open_from(CWD, path)
+}
+
+pub fn open_from(directory: impl AsFd, path: &Path) -> io::Result<OwnedFd> {
     let flags = OFlags::PATH | OFlags::CLOEXEC;
-    Ok(openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?)
+    Ok(openat2(directory, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?)
 }
 
 /// Opens one entry of a directory. A symlink is opened itself.

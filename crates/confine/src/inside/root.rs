@@ -1,19 +1,20 @@
 //! Builds the sandbox's root from the plan's mounts, and moves into it.
 
 use std::ffi::OsStr;
+use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Component, Path, PathBuf};
-use std::{fs, io};
 
 use rustix::fs::{FileType, Mode, OFlags, openat};
 use rustix::mount::{MountPropagationFlags, UnmountFlags, mount_change, unmount};
 use rustix::process::{chroot, fchdir, pivot_root};
-use sandkeep_types::{Error, HostPath, IoContext, Result};
+use sandkeep_types::{Error, HostPath, IoContext, RelPath, Result};
 
 use super::mount::{self, Attic, DEVICE, READ_ONLY, WRITABLE};
+use super::overlay::{self, Layers, Overlays};
 use super::place::{self, Shape};
 use super::pseudo;
-use crate::{Access, Fallback, Mount, MountKind, Plan, sys, userns};
+use crate::{Access, Fallback, Mount, MountKind, Plan, userns};
 
 /// What a mount is, as far as later steps care.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -43,6 +44,7 @@ pub struct Root {
     placed: Vec<Placed>,
     scratches: Vec<(HostPath, OwnedFd)>,
     feeds: Vec<(HostPath, OwnedFd)>,
+    overlays: Overlays,
     memory: Option<u64>,
 }
 
@@ -66,8 +68,17 @@ impl Root {
             ("/dev", dev, Role::Devices),
         ];
         let placed = placed.map(|(path, mount, role)| Placed { target: path.into(), mount, role });
-        let (notes, scratches, feeds) = Default::default();
-        Ok(Self { attic, notes, top, placed: placed.into(), scratches, feeds, memory: None })
+        let (notes, scratches, feeds, overlays) = Default::default();
+        Ok(Self {
+            attic,
+            notes,
+            top,
+            placed: placed.into(),
+            scratches,
+            feeds,
+            overlays,
+            memory: None,
+        })
     }
 
     pub fn build(&mut self, plan: &Plan) -> Result<()> {
@@ -106,8 +117,8 @@ impl Root {
                 self.feeds.push((target.clone(), feed));
                 (view, Role::Host(Access::Read))
             }
-            MountKind::Overlay { lower, upper, work, fallback } => {
-                self.overlay(lower, upper, work, *fallback)?
+            MountKind::Overlay { lower, upper, work, part, fallback } => {
+                self.overlay(Layers { lower, upper, work }, part, *fallback)?
             }
             MountKind::File { content } => {
                 (self.attic.file(content, 0o644)?, Role::Host(Access::Read))
@@ -185,20 +196,19 @@ impl Root {
 
     fn overlay(
         &mut self,
-        lower: &HostPath,
-        upper: &Path,
-        work: &Path,
+        layers: Layers<'_>,
+        part: &RelPath,
         fallback: Fallback,
     ) -> io::Result<(OwnedFd, Role)> {
-        let cause = match overlay(lower, upper, work) {
+        let cause = match self.overlays.part(layers, part, &mut self.attic) {
             Ok(mount) => return Ok((mount, Role::Private)),
             Err(cause) => cause,
         };
+        let lower = &HostPath::new(part.under(layers.lower)).map_err(io::Error::other)?;
         let (mount, role, state) = match fallback {
             Fallback::Empty => {
                 // Not `upper`, whose deletion marks mean nothing outside an overlay.
-                let plain = work.join("plain");
-                fs::create_dir_all(&plain)?;
+                let plain = overlay::own_directory(layers, part, "plain")?;
                 (private(&plain)?, Role::Private, "starts empty")
             }
             Fallback::ReadOnly => {
@@ -261,24 +271,4 @@ fn private(source: &Path) -> io::Result<OwnedFd> {
     let source = mount::open_source(source)?;
     place::make_usable(&source)?;
     mount::bind(source, WRITABLE)
-}
-
-fn overlay(lower: &Path, upper: &Path, work: &Path) -> io::Result<OwnedFd> {
-    // Without `volatile`, each unmount syncs the whole disk. With it, the kernel leaves this mark
-    // against reuse; but a cache that was not synced is what package managers leave anyway.
-    let mark = work.join("work/incompat/volatile");
-    let _ = fs::remove_file(mark.join("dirty")).and_then(|()| fs::remove_dir(&mark));
-    // By descriptor, which also spares us the escaping of `:` and `,`.
-    let [lower, upper, work] = [lower, upper, work].map(mount::open_source);
-    let layers = [lower?, upper?, work?];
-    place::make_usable(&layers[1])?;
-    let [lower, upper, work] = layers.each_ref().map(sys::path_of);
-    let options = [
-        ("lowerdir", lower.as_str()),
-        ("upperdir", &upper),
-        ("workdir", &work),
-        ("userxattr", ""),
-        ("volatile", ""),
-    ];
-    mount::create("overlay", &options, WRITABLE)
 }

@@ -4,6 +4,7 @@ use std::net::TcpListener;
 use std::os::unix::net::UnixListener;
 
 use sandkeep_confine::{Access, Fallback, MountKind, probe};
+use sandkeep_types::{HostPath, RelPath};
 
 use crate::world::World;
 
@@ -14,6 +15,7 @@ crate::tests![
     a_link_planted_in_a_private_directory_is_not_followed,
     a_source_that_became_a_link_is_refused,
     an_overlay_keeps_its_changes_and_leaves_the_host_alone,
+    parts_of_one_overlay_show_nothing_else_of_it,
     pid_1_shows_nothing_of_the_supervisor,
 ];
 
@@ -71,10 +73,33 @@ fn a_source_that_became_a_link_is_refused(world: &mut World) {
 fn an_overlay_keeps_its_changes_and_leaves_the_host_alone(world: &mut World) {
     world.host("mkdir -p cache/sub upper kernels; echo host > cache/sub/file");
     let [lower, upper, work] = ["cache", "upper", "kernels"].map(|name| world.path(name));
-    world.mount("cache", MountKind::Overlay { lower, upper, work, fallback: Fallback::Empty });
+    let part = RelPath::root();
+    world
+        .mount("cache", MountKind::Overlay { lower, upper, work, part, fallback: Fallback::Empty });
     world.allows("echo ours >> ../cache/sub/file");
     assert_eq!(world.allows("cat ../cache/sub/file"), "host\nours\n");
     assert_eq!(world.host("cat cache/sub/file"), "host\n");
+}
+
+fn parts_of_one_overlay_show_nothing_else_of_it(world: &mut World) {
+    // The kernel takes no overlay on `/`, which has mounts beneath it, so each part gets its own.
+    for lower in [world.path(""), HostPath::new("/").unwrap()] {
+        world.host(
+            "rm -rf upper; mkdir -p a b kernels; echo 1 > a/file; echo 2 > b/file; touch secret",
+        );
+        let mounts = world.plan.mounts.len();
+        for name in ["a", "b"] {
+            let part = RelPath::within(&world.path(name), &lower).unwrap();
+            let (lower, upper, work) = (lower.clone(), world.path("upper"), world.path("kernels"));
+            world.host(&format!("mkdir -p upper/{part}"));
+            let fallback = Fallback::Empty;
+            world.mount(name, MountKind::Overlay { lower, upper, work, part, fallback });
+        }
+        world.allows("echo 3 >> ../a/file");
+        assert_eq!(world.allows("cat ../a/file ../b/file; ls ../a/.."), "1\n3\n2\na\nb\nwork\n");
+        assert_eq!(world.host("cat a/file"), "1\n");
+        world.plan.mounts.truncate(mounts);
+    }
 }
 
 fn pid_1_shows_nothing_of_the_supervisor(world: &mut World) {
