@@ -8,14 +8,24 @@ network_policies:
       - host: huggingface.co
         port: 443
         protocol: rest
+        access: read-only
+        allow_encoded_slash: true
+      # A fetch. A push would be git-receive-pack.
+      - host: huggingface.co
+        port: 443
+        protocol: rest
+        rules:
+          - allow: {method: POST, path: "/**/git-upload-pack"}
+          - allow: {method: POST, path: "/**/info/lfs/objects/batch"}
+      # The API has its own endpoint, so that no write to it can be named like a fetch.
+      - host: huggingface.co
+        port: 443
+        protocol: rest
+        path: "/api/**"
         allow_encoded_slash: true
         rules:
           - allow: {method: GET, path: "/**"}
           - allow: {method: POST, path: "/api/*/*/*/paths-info/*"}
-          - allow: {method: POST, path: "/api/*/*/paths-info/*"}
-          - allow: {method: POST, path: "/**/git-upload-pack"}
-          - allow: {method: POST, path: "/**/info/lfs/objects/batch"}
       - {host: hf.co, port: 443, protocol: rest, access: read-only, allow_encoded_slash: true}
-      # Files come from the LFS and Xet storage hosts.
+      # Files come from the CDN and the Xet storage hosts.
       - {host: "**.hf.co", port: 443, protocol: rest, access: read-only, allow_encoded_slash: true}
-      - {host: "cdn-lfs*.huggingface.co", port: 443, protocol: rest, access: read-only}

@@ -19,6 +19,7 @@ network_policies:
         rules:
           - allow: {method: GET, path: "/distributions/**"}
           - allow: {method: GET, path: "/versions/**"}
+      - {host: downloads.gradle.org, port: 443, protocol: rest, access: read-only}
       - {host: maven.google.com, port: 443, protocol: rest, access: read-only}
       - host: dl.google.com
         port: 443

@@ -12,6 +12,8 @@ use sandkeep_types::printable;
 use crate::node::{Fault, Fields, Node, Parsed, Value, Warnings};
 use crate::preset;
 
+/// Every endpoint and verdict of a rule carries its key.
+const MAX_KEY: usize = 256;
 const KEYS: &[&str] = &[
     "host",
     "port",
@@ -83,6 +85,10 @@ pub(crate) const METHODS: &[&str] = &[
 pub(crate) fn policies(node: &Node, warnings: &mut Warnings) -> Parsed<Vec<Endpoint>> {
     let mut endpoints = Vec::new();
     for (key, policy) in node.entries()? {
+        if key.text()?.len() > MAX_KEY {
+            let reason = format!("a rule's key is past the limit of {MAX_KEY} bytes");
+            return Err(Fault::refused(key.line, reason));
+        }
         let rule: Arc<str> = printable(key.text()?).into();
         let fields = policy.fields(&["name", "endpoints", "binaries"])?;
         fields.get("name").map(Node::text).transpose()?;

@@ -108,7 +108,9 @@ impl Node {
     pub(crate) fn text(&self) -> Parsed<&str> {
         match &self.value {
             Value::Text(text) => Ok(text),
-            Value::Null => Err(self.expected("a value").hint("quote a `~` that stands alone")),
+            Value::Null => Err(self
+                .expected("a value")
+                .hint("give one, or take the line out; `~` alone needs quotes")),
             _ => Err(self.expected("a single value").hint("quote one that starts with `{` or `[`")),
         }
     }

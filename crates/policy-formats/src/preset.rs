@@ -86,7 +86,15 @@ fn one_line(text: &str) -> String {
 }
 
 pub(crate) fn path(node: &Node) -> Parsed<PathPattern> {
-    node.locate(PathPattern::parse(node.text()?))
+    let text = node.text()?;
+    // Pasted text has these, and a deny with one would quietly match nothing.
+    let is_stray = |c| matches!(c, '\u{a0}' | '\u{200b}' | '‘' | '’' | '“' | '”');
+    if text.starts_with(is_stray) || text.ends_with(is_stray) {
+        return Err(node
+            .fault(format!("the path {text:?} starts or ends with a curly quote or a hidden space"))
+            .hint("retype it, or write `?` for that character if the name has it"));
+    }
+    node.locate(PathPattern::parse(text))
 }
 
 fn protected(node: &Node) -> Parsed<RelPath> {

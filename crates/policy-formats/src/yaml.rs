@@ -2,15 +2,17 @@
 
 use std::collections::{HashMap, HashSet};
 
-use granit_parser::{Event, Parser, ScalarStyle};
+use granit_parser::{ErrorKind, Event, Parser, ScalarStyle, ScanError};
 
 use crate::node::{Fault, Node, Parsed, Value};
 
 const MAX_DEPTH: usize = 64;
-/// What aliases may copy in all, in bytes. A file of the largest size holds as much again.
+/// What aliases may copy in all, in bytes.
 const MAX_COPIED: usize = 1024 * 1024;
 /// What a node weighs beside its text.
 const NODE_WEIGHT: usize = 16;
+
+const JSON_HINT: &str = "JSON has no comments, and needs a comma between items";
 
 /// A node with what a copy of it costs.
 #[derive(Clone)]
@@ -36,10 +38,7 @@ pub(crate) fn parse(text: &str) -> Parsed<Node> {
     let mut copied = 0;
     let mut root: Option<Node> = None;
     for event in Parser::new_from_str(text) {
-        let (event, span) = event.map_err(|cause| {
-            Fault::new(cause.marker().line(), cause.info())
-                .hint("indent with spaces, and quote a value that starts with `*`, `{` or `[`")
-        })?;
+        let (event, span) = event.map_err(|cause| malformed(text, &cause))?;
         let line = span.start.line();
         if event.tag().is_some_and(|tag| !tag.is_yaml_core_schema()) {
             return Err(Fault::new(line, "a value starts with `!`, which YAML takes for a tag")
@@ -49,8 +48,13 @@ pub(crate) fn parse(text: &str) -> Parsed<Node> {
         let is_map = matches!(event, Event::MappingStart { .. });
         let (built, anchor) = match event {
             Event::Scalar { value, style, .. } => {
-                let is_null = matches!(style, ScalarStyle::Plain { .. })
-                    && matches!(&*value, "" | "~" | "null" | "Null" | "NULL");
+                let is_plain = matches!(style, ScalarStyle::Plain { .. });
+                // YAML would join such a comment and the item after it into one harmless path.
+                if is_plain && (value.starts_with("//") || value.starts_with("/*")) && is_json(text)
+                {
+                    return Err(Fault::new(line, "a comment starts here").hint(JSON_HINT));
+                }
+                let is_null = is_plain && matches!(&*value, "" | "~" | "null" | "Null" | "NULL");
                 let weight = NODE_WEIGHT + value.len();
                 let value = if is_null { Value::Null } else { Value::Text(value.into_owned()) };
                 (Built { node: Node { line, value }, weight, height: 0 }, anchor)
@@ -98,11 +102,29 @@ pub(crate) fn parse(text: &str) -> Parsed<Node> {
     Ok(root.unwrap_or(Node { line: 1, value: Value::Null }))
 }
 
-fn check_depth(depth: usize, line: usize) -> Parsed<()> {
-    if depth > MAX_DEPTH {
-        return Err(Fault::refused(line, format!("nesting is past the limit of {MAX_DEPTH}")));
+fn is_json(text: &str) -> bool {
+    text.trim_start().starts_with('{')
+}
+
+fn malformed(text: &str, cause: &ScanError) -> Fault {
+    let line = cause.marker().line();
+    match cause.kind() {
+        // The parser looks ahead, so it can meet its own, higher limit before we meet ours.
+        ErrorKind::RecursionLimitExceeded => too_deep(line),
+        _ if is_json(text) => Fault::new(line, cause.info()).hint(JSON_HINT),
+        _ if text.contains('\u{a0}') => Fault::new(line, cause.info())
+            .hint("the file has no-break spaces, as pasted text may; replace them with plain ones"),
+        _ => Fault::new(line, cause.info())
+            .hint("indent with spaces, and quote a value that starts with `*`, `{` or `[`"),
     }
-    Ok(())
+}
+
+fn too_deep(line: usize) -> Fault {
+    Fault::refused(line, format!("nesting is past the limit of {MAX_DEPTH}"))
+}
+
+fn check_depth(depth: usize, line: usize) -> Parsed<()> {
+    if depth > MAX_DEPTH { Err(too_deep(line)) } else { Ok(()) }
 }
 
 fn charge(copied: &mut usize, built: &Built) -> Parsed<()> {

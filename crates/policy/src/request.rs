@@ -67,17 +67,18 @@ impl RequestPath {
 
     /// What rules are matched against: all is decoded that cannot change the segments.
     pub(crate) fn decoded(&self) -> Vec<u8> {
-        decode(&self.0, b"/%")
+        String::from_utf8_lossy(&decode(&self.0, b"/%")).into_owned().into_bytes()
     }
 
-    /// What a lenient server may take it for. A deny holds for this reading too.
-    pub(crate) fn lenient(&self) -> Vec<u8> {
+    /// What a lenient server may take it for, with and without a final slash. A deny holds for
+    /// these readings too.
+    pub(crate) fn lenient(&self) -> [Vec<u8>; 2] {
         let mut path = Vec::new();
         for segment in lenient_segments(&decode(&self.0, b"%")).filter(|x| !x.is_empty()) {
             path.push(b'/');
             path.extend(segment);
         }
-        path
+        [[&path, &b"/"[..]].concat(), path]
     }
 }
 

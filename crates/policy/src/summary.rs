@@ -4,7 +4,11 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Action, Endpoint, Enforcement, LayerName, Member, Policy, Role, Traffic, joined};
+use crate::{Action, Endpoint, Enforcement, LayerName, Member, Policy, Role, Traffic};
+use crate::{PathPattern, joined};
+
+/// How many bytes of a `binaries` list are spelt out.
+const MAX_PROGRAMS: usize = 1024;
 
 /// One rule of one layer.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -168,11 +172,25 @@ fn describe(endpoint: &Endpoint, allows: bool) -> String {
     notes.extend(ranges.map(|ranges| format!("at {}", joined(ranges, ", "))));
     notes.extend(endpoint.binaries.as_deref().map(|binaries| match binaries {
         [] => "from no program".to_owned(),
-        list => format!("from {}", joined(list, ", ")),
+        list => format!("from {}", programs(list)),
     }));
     if notes.is_empty() {
         endpoint.to_string()
     } else {
         format!("{endpoint} ({})", notes.join("; "))
     }
+}
+
+/// All endpoints of a rule repeat its list, so a long one is cut short.
+pub(crate) fn programs(binaries: &[PathPattern]) -> String {
+    let mut length = 0;
+    let fits = |binary: &&PathPattern| {
+        length += binary.as_str().len();
+        length <= MAX_PROGRAMS
+    };
+    let mut shown: Vec<_> = binaries.iter().take_while(fits).map(PathPattern::describe).collect();
+    if shown.len() < binaries.len() {
+        shown.push(format!("{} more", binaries.len() - shown.len()));
+    }
+    shown.join(", ")
 }

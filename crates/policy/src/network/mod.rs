@@ -24,9 +24,10 @@ pub use rules::{
 };
 
 use crate::policy::Member;
+use crate::summary::programs;
 use crate::verdict::quoted;
 use crate::{Address, Denial, Host, Method, PathPattern, Policy, Role, Roots, RuleRef, Url};
-use crate::{Destination, HostPattern, Verdict, joined};
+use crate::{Destination, HostPattern, Verdict};
 
 /// The program behind a connection.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -171,7 +172,7 @@ fn admitted(
     let Some(near) = at(list, host, port).next() else { return Err(no_rule(&authority)) };
     let listed = match near.endpoint.binaries.as_deref() {
         Some([]) | None => "no program".to_owned(),
-        Some(binaries) => format!("only {}", joined(binaries, ", ")),
+        Some(binaries) => format!("only {}", programs(binaries)),
     };
     let program = match client {
         Client::Known(paths) if let Some(path) = paths.first() => {

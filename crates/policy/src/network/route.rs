@@ -76,7 +76,8 @@ impl Route {
         if self.0.deniers.is_empty() {
             return Vec::new();
         }
-        let paths = [decoded.to_vec(), request.path.lenient()];
+        let [directory, file] = request.path.lenient();
+        let paths = [decoded.to_vec(), directory, file];
         let objection = |placed: &Arc<Placed>| {
             let http = placed.endpoint.http()?;
             paths.iter().find(|path| http.path.as_ref().is_none_or(|own| own.matches(path)))?;
