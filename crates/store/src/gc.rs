@@ -58,9 +58,9 @@ impl Store {
             self.rewrite(group)?;
         }
         self.cache.clear();
-        let total = |packs: &[(PackId, u64)]| packs.iter().map(|(_, size)| size).sum::<u64>();
-        let stored_bytes = total(&self.packs()?);
-        Ok(Collected { freed_bytes: total(&packs).saturating_sub(stored_bytes), stored_bytes })
+        let (before, stored_bytes) =
+            (packs.iter().map(|(_, size)| size).sum::<u64>(), self.size()?);
+        Ok(Collected { freed_bytes: before.saturating_sub(stored_bytes), stored_bytes })
     }
 
     fn rewrite(&self, packs: &mut [(PackId, Vec<(Digest, Place)>)]) -> Result<()> {

@@ -75,6 +75,11 @@ impl Store {
         self.index.read().contains(digest)
     }
 
+    /// The bytes of all packs.
+    pub fn size(&self) -> Result<u64> {
+        Ok(self.packs()?.iter().map(|(_, size)| size).sum())
+    }
+
     /// Grows whenever objects that the store had are found damaged or lost. Whoever remembers
     /// that content is stored must forget that when this changes.
     pub fn losses(&self) -> u64 {

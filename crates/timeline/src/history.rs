@@ -151,9 +151,14 @@ impl History {
                 Action::Restore { version } => horizon = *version,
                 Action::Fork { .. } => horizon = Version(0),
                 Action::Redo { undo } => drop(redone.insert(*undo)),
-                Action::Undo { spans, paths } if paths.is_all() => undone.extend(spans),
                 Action::Undo { spans, paths } => {
-                    partly_undone.extend(spans.iter().map(|span| (*span, paths.0.clone())));
+                    // A step that was still open was undone only so far.
+                    let so_far = |span: &Span| Span { to: span.to.min(restore.span.from), ..*span };
+                    let spans = spans.iter().map(so_far);
+                    match paths.is_all() {
+                        true => undone.extend(spans),
+                        false => partly_undone.extend(spans.map(|span| (span, paths.0.clone()))),
+                    }
                 }
                 _ => {}
             }

@@ -16,7 +16,7 @@ pub use error::{Error, ErrorKind, IoContext, Result};
 pub use id::{RestoreId, RunId, SandboxId, SnapshotId, Version};
 pub use name::{Label, NodeName, SandboxName};
 pub use path::{HostPath, RelPath};
-pub use text::{count, printable};
+pub use text::{count, printable, some_of};
 pub use time::Timestamp;
 
 /// Serialises a type as the text of its `Display`, and reads it back through its `FromStr`.

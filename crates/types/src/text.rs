@@ -1,4 +1,4 @@
-use std::fmt::Write;
+use std::fmt::{Display, Write};
 
 /// `bytes` as text that is safe on a terminal: control characters, marks that reorder text, and
 /// bytes that are not UTF-8 become escapes.
@@ -23,6 +23,16 @@ pub fn printable(bytes: impl AsRef<[u8]>) -> String {
 pub fn count(number: impl TryInto<u64>, noun: &str) -> String {
     let number = number.try_into().unwrap_or(u64::MAX);
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+/// `a, b, c`, or the first few `and 7 more`.
+pub fn some_of(items: &[impl Display]) -> String {
+    const SHOWN: usize = 10;
+    let shown: Vec<_> = items.iter().take(SHOWN).map(ToString::to_string).collect();
+    match items.len().saturating_sub(SHOWN) {
+        0 => shown.join(", "),
+        rest => format!("{} and {rest} more", shown.join(", ")),
+    }
 }
 
 #[cfg(test)]

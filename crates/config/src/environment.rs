@@ -1,0 +1,103 @@
+//! Where state lives, and which bus and node to use.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use sandkeep_types::{Error, HostPath, NodeName, Result, SandboxName};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Environment {
+    pub state_dir: HostPath,
+    pub config_dir: HostPath,
+    /// Absent: the embedded bus.
+    pub nats_url: Option<String>,
+    pub node: NodeName,
+}
+
+impl Environment {
+    /// A variable that is empty counts as unset. A relative `SANDKEEP_HOME` starts at `cwd`.
+    pub fn parse(
+        variable: &dyn Fn(&str) -> Option<OsString>,
+        cwd: &Path,
+        host_name: &str,
+    ) -> Result<Self> {
+        let variable = |name: &str| variable(name).filter(|value| !value.is_empty());
+        let text = |name: &str| variable(name).map(|value| value.to_string_lossy().into_owned());
+        let absolute = |name: &str| variable(name).map(PathBuf::from).filter(|p| p.is_absolute());
+        let directory = |xdg: &str, usual: &str| match variable("SANDKEEP_HOME") {
+            Some(home) => HostPath::new(cwd.join(home)),
+            None => {
+                let base = absolute(xdg).or_else(|| Some(absolute("HOME")?.join(usual)));
+                let base = base.ok_or_else(|| {
+                    Error::usage("cannot tell where to keep state: HOME is not set")
+                        .hint("set HOME, or SANDKEEP_HOME")
+                })?;
+                HostPath::new(base.join("sandkeep"))
+            }
+        };
+        let node = match text("SANDKEEP_NODE") {
+            Some(name) => name.parse().map_err(|error: Error| error.context("SANDKEEP_NODE"))?,
+            None => (host_name.parse())
+                .or_else(|_| SandboxName::derive(host_name, 1).as_str().parse())?,
+        };
+        Ok(Self {
+            state_dir: directory("XDG_DATA_HOME", ".local/share")?,
+            config_dir: directory("XDG_CONFIG_HOME", ".config")?,
+            nats_url: text("SANDKEEP_NATS_URL"),
+            node,
+        })
+    }
+
+    pub fn config_file(&self) -> PathBuf {
+        self.config_dir.join("config.yaml")
+    }
+
+    pub fn daemon_dir(&self) -> PathBuf {
+        self.state_dir.join("daemon")
+    }
+
+    pub fn socket(&self) -> PathBuf {
+        self.daemon_dir().join("socket")
+    }
+
+    pub fn daemon_log(&self) -> PathBuf {
+        self.daemon_dir().join("log")
+    }
+
+    /// The variables that give another process these directories and this node.
+    pub fn variables(&self) -> Vec<(&'static str, OsString)> {
+        let parent = |dir: &Path| dir.parent().unwrap_or(dir).into();
+        let mut variables = vec![("SANDKEEP_NODE", self.node.as_str().into())];
+        if self.state_dir == self.config_dir {
+            variables.push(("SANDKEEP_HOME", self.state_dir.as_os_str().into()));
+        } else {
+            variables.push(("XDG_DATA_HOME", parent(&self.state_dir)));
+            variables.push(("XDG_CONFIG_HOME", parent(&self.config_dir)));
+        }
+        variables
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(variables: &[(&str, &str)]) -> Result<Environment> {
+        let get = |name: &str| Some(variables.iter().find(|(key, _)| *key == name)?.1.into());
+        Environment::parse(&get, Path::new("/cwd"), "my laptop")
+    }
+
+    #[test]
+    fn state_follows_sandkeep_home_then_xdg_then_the_home() {
+        let state = |variables: &[_]| parse(variables).unwrap().state_dir.to_string();
+        assert_eq!(state(&[("SANDKEEP_HOME", "s"), ("XDG_DATA_HOME", "/x")]), "/cwd/s");
+        assert_eq!(state(&[("HOME", "/h"), ("XDG_DATA_HOME", "/x")]), "/x/sandkeep");
+        assert_eq!(state(&[("HOME", "/h"), ("SANDKEEP_HOME", "")]), "/h/.local/share/sandkeep");
+        assert!(parse(&[]).unwrap_err().hint.unwrap().contains("SANDKEEP_HOME"));
+    }
+
+    #[test]
+    fn any_host_name_names_a_node() {
+        assert_eq!(parse(&[("HOME", "/h")]).unwrap().node.as_str(), "my-laptop");
+    }
+}

@@ -1,0 +1,94 @@
+//! `config.yaml`.
+
+use std::time::Duration;
+
+use sandkeep_policy::PathPattern;
+use sandkeep_types::{Error, Result};
+use serde::Deserialize;
+
+pub const MAX_FILE: usize = 256 << 10;
+const DAY: Duration = Duration::from_secs(24 * 60 * 60);
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    pub snapshot: Snapshot,
+    pub retention: Retention,
+    pub daemon: Daemon,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Snapshot {
+    pub exclude: Vec<PathPattern>,
+    pub max_entries: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Retention {
+    #[serde(with = "humantime_serde")]
+    pub checkpoints: Duration,
+    pub runs: usize,
+    #[serde(with = "humantime_serde")]
+    pub safety: Duration,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Daemon {
+    #[serde(with = "humantime_serde")]
+    pub idle: Duration,
+}
+
+impl Default for Snapshot {
+    fn default() -> Self {
+        Self { exclude: Vec::new(), max_entries: 2_000_000 }
+    }
+}
+
+impl Default for Retention {
+    fn default() -> Self {
+        Self { checkpoints: 7 * DAY, runs: 20, safety: 30 * DAY }
+    }
+}
+
+impl Default for Daemon {
+    fn default() -> Self {
+        Self { idle: Duration::from_secs(600) }
+    }
+}
+
+impl Config {
+    pub fn parse(bytes: &[u8]) -> Result<Self> {
+        if bytes.len() > MAX_FILE {
+            return Err(Error::refused(format!("it is larger than {} KiB", MAX_FILE >> 10)));
+        }
+        let config: Option<Self> =
+            serde_saphyr::from_slice(bytes).map_err(|cause| Error::failed(cause.to_string()))?;
+        Ok(config.unwrap_or_default())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_as_people_save_it_reads_like_a_clean_one() {
+        let clean = Config::parse(b"retention:\n  runs: 3\n  safety: 2d\n").unwrap();
+        assert_eq!((clean.retention.runs, clean.retention.safety), (3, 2 * DAY));
+        let saved =
+            "\u{feff}# mine\r\n\r\nretention:\r\n  runs: 3 # few\r\n  safety: 2d\r\nsnapshot:\r\n";
+        assert_eq!(Config::parse(saved.as_bytes()).unwrap(), clean);
+        for empty in ["", "\n", "# nothing\n"] {
+            assert_eq!(Config::parse(empty.as_bytes()).unwrap(), Config::default());
+        }
+    }
+
+    #[test]
+    fn a_misspelt_key_is_an_error_with_its_line_and_the_right_ones() {
+        let message = Config::parse(b"snapshot:\n  exlude: [a]\n").unwrap_err().message;
+        assert!(message.contains("line 2") && message.contains("exclude"), "{message}");
+    }
+}

@@ -1,0 +1,246 @@
+//! The events of the log.
+
+use std::time::Duration;
+
+use sandkeep_confine::{End, ProcessId};
+use sandkeep_timeline::Action;
+use sandkeep_tree::Dir;
+use sandkeep_types::{
+    Digest, Error, HostPath, NodeName, RelPath, RestoreId, Result, RunId, SandboxId, SandboxName,
+    Timestamp, Version,
+};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::policy::Revision;
+use crate::runtime::{Backend, Identity};
+use crate::snapshot::Manifest;
+use crate::{decode, encode, messages};
+
+/// The version of the envelope and of all data in it.
+pub const FORMAT: u32 = 1;
+
+messages! {
+    /// Which sandbox an event is about.
+    About { id: SandboxId, name: SandboxName }
+
+    /// Who wrote an event, and when.
+    Header {
+        format: u32,
+        time: Timestamp,
+        sandbox_id: SandboxId,
+        sandbox: SandboxName,
+        node: NodeName,
+        #[serde(rename = "type")]
+        kind: String,
+    }
+
+    NameClaimed {}
+
+    SandboxCreated { workspace: HostPath, identity: Identity, backend: Backend }
+
+    SandboxDestroyed { purged: bool }
+
+    /// A restore took a new directory at the workspace's path for the workspace.
+    WorkspaceAdopted { identity: Identity }
+
+    SnapshotPruned { versions: Vec<Version> }
+
+    RunStarted {
+        run: RunId,
+        /// Cut short, and with control characters escaped.
+        command: Vec<String>,
+        cwd: HostPath,
+        service: bool,
+        /// The opening checkpoint, and its tree.
+        version: Version,
+        tree: Dir,
+        /// The opening tree of the oldest run that this one overlaps.
+        baseline: Option<Dir>,
+        policy_digest: Digest,
+        protected: Vec<RelPath>,
+        /// Paths outside the workspace that the run must not leave behind.
+        keep_absent: Vec<HostPath>,
+        grants: Grants,
+        supervisor: ProcessId,
+        init: ProcessId,
+    }
+
+    /// What one run was given beyond its policy.
+    #[derive(Default)]
+    Grants {
+        read: Vec<HostPath>,
+        write: Vec<HostPath>,
+        sockets: Vec<HostPath>,
+        /// Only the names.
+        env: Vec<String>,
+    }
+
+    RunFinished {
+        run: RunId,
+        /// Absent if the supervisor died, or the sandbox could not be built.
+        end: Option<End>,
+        exit_code: Option<u8>,
+        duration: Duration,
+        /// The closing checkpoint.
+        version: Version,
+        /// Changed paths outside git directories, and within them.
+        files: u64,
+        git_files: u64,
+        set_aside: Vec<RelPath>,
+        /// Another sandbox ran in the same workspace meanwhile.
+        shared: bool,
+    }
+
+    /// The intent. It holds all that is needed to finish after a crash.
+    RestoreStarted {
+        restore: RestoreId,
+        action: Action,
+        safety: Version,
+        /// What the workspace holds, and what it is to hold.
+        from: Dir,
+        to: Dir,
+        /// The layers to end with, if they are to change.
+        policy: Option<Revision>,
+        /// The run that this is the end of.
+        run: Option<RunId>,
+    }
+
+    /// The restore was rolled back, or given up for another.
+    RestoreFailed { restore: RestoreId, error: Error }
+
+    SnapshotRestored {
+        restore: RestoreId,
+        action: Action,
+        safety: Version,
+        /// The snapshot of the result.
+        version: Version,
+    }
+}
+
+/// The `data` of one type of event.
+pub trait EventData: Serialize + DeserializeOwned + Send + Sync {
+    const TYPE: &'static str;
+}
+
+macro_rules! event_types {
+    ($($variant:ident($data:ty) = $name:literal,)*) => {
+        $(impl EventData for $data {
+            const TYPE: &'static str = $name;
+        })*
+
+        #[derive(Clone, Debug, Serialize)]
+        #[serde(untagged)]
+        #[non_exhaustive]
+        pub enum Data {
+            $($variant($data),)*
+            /// A type that a later release added.
+            Unknown(serde_json::Value),
+        }
+
+        impl Data {
+            fn decode(kind: &str, payload: &[u8]) -> Result<Self> {
+                match kind {
+                    $($name => data(payload).map(Self::$variant),)*
+                    _ => Ok(Self::Unknown(data(payload).unwrap_or_default())),
+                }
+            }
+        }
+    };
+}
+
+event_types! {
+    NameClaimed(NameClaimed) = "name.claimed",
+    SandboxCreated(SandboxCreated) = "sandbox.created",
+    SandboxDestroyed(SandboxDestroyed) = "sandbox.destroyed",
+    WorkspaceAdopted(WorkspaceAdopted) = "workspace.adopted",
+    PolicyChanged(Revision) = "policy.changed",
+    SnapshotCreated(Manifest) = "snapshot.created",
+    SnapshotPruned(SnapshotPruned) = "snapshot.pruned",
+    RunStarted(RunStarted) = "run.started",
+    RunFinished(RunFinished) = "run.finished",
+    RestoreStarted(RestoreStarted) = "restore.started",
+    RestoreFailed(RestoreFailed) = "restore.failed",
+    SnapshotRestored(SnapshotRestored) = "snapshot.restored",
+}
+
+/// An event as read from the log.
+#[derive(Clone, Debug, Serialize)]
+pub struct Event {
+    pub seq: u64,
+    #[serde(flatten)]
+    pub header: Header,
+    pub data: Data,
+}
+
+impl Event {
+    pub fn decode(seq: u64, payload: &[u8]) -> Result<Self> {
+        let damaged = |cause| Error::damaged(format!("event {seq} cannot be read: {cause}"));
+        let header: Header = decode(payload).map_err(damaged)?;
+        if header.format > FORMAT {
+            return Err(Error::refused(format!("a newer Sandkeep wrote event {seq}"))
+                .hint("upgrade Sandkeep"));
+        }
+        Ok(Self { seq, data: Data::decode(&header.kind, payload).map_err(damaged)?, header })
+    }
+}
+
+/// The payload of a new event.
+pub fn envelope<D: EventData>(about: &About, node: &NodeName, data: &D) -> Result<Vec<u8>> {
+    #[derive(Serialize)]
+    struct Envelope<'a, D> {
+        #[serde(flatten)]
+        header: Header,
+        data: &'a D,
+    }
+    let header = Header {
+        format: FORMAT,
+        time: Timestamp::now(),
+        sandbox_id: about.id,
+        sandbox: about.name.clone(),
+        node: node.clone(),
+        kind: D::TYPE.to_owned(),
+    };
+    encode(&Envelope { header, data })
+}
+
+/// The `data` of an event whose type is known.
+pub fn data<D: DeserializeOwned>(payload: &[u8]) -> Result<D> {
+    #[derive(Deserialize)]
+    struct Body<D> {
+        data: D,
+    }
+    decode::<Body<D>>(payload).map(|body| body.data)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn written<D: EventData>(data: &D) -> Event {
+        let about = About { id: SandboxId([7; 12]), name: "app".parse().unwrap() };
+        Event::decode(5, &envelope(&about, &"n1".parse().unwrap(), data).unwrap()).unwrap()
+    }
+
+    #[test]
+    fn an_event_has_the_fields_that_scripts_read() {
+        let json = serde_json::to_value(written(&SandboxDestroyed { purged: true })).unwrap();
+        assert_eq!(json["seq"], 5);
+        assert_eq!(json["sandbox"], "app");
+        assert_eq!(json["type"], "sandbox.destroyed");
+        assert_eq!(json["data"]["purged"], true);
+        assert!(json["time"].as_str().unwrap().ends_with('Z'));
+    }
+
+    #[test]
+    fn a_type_from_a_later_release_is_passed_on() {
+        #[derive(Serialize, Deserialize)]
+        struct Later {
+            answer: u8,
+        }
+        impl EventData for Later {
+            const TYPE: &'static str = "later.type";
+        }
+        assert!(matches!(written(&Later { answer: 1 }).data, Data::Unknown(v) if v["answer"] == 1));
+    }
+}

@@ -1,0 +1,38 @@
+//! What crosses the bus: subjects, requests with their replies, and events.
+//!
+//! Other programs are written against all of it, and events are stored for good. So fields and
+//! types are only ever added, and a reader passes over those that it does not know. This crate must
+//! not know any transport or service.
+
+pub mod event;
+pub mod policy;
+pub mod runtime;
+pub mod snapshot;
+pub mod subject;
+mod wire;
+
+pub use sandkeep_timeline::{Action, Guard, GuardKind, SnapshotKind, Undone, git_dir_of};
+pub use sandkeep_tree::{Dir, PathSet, Skip};
+pub use wire::{Call, Doing, Greeting, Progress, Service, capped, decode, encode};
+
+/// Declares requests of one service: each with its subject's last token and its reply.
+macro_rules! calls {
+    ($service:ident: $($request:ty = $name:literal -> $reply:ty;)*) => {$(
+        impl crate::Call for $request {
+            const SERVICE: crate::Service = crate::Service::$service;
+            const NAME: &'static str = $name;
+            type Reply = $reply;
+        }
+    )*};
+}
+pub(crate) use calls;
+
+/// Declares plain data with named fields, all public.
+macro_rules! messages {
+    ($($(#[$meta:meta])* $name:ident { $($(#[$about:meta])* $field:ident: $type:ty),* $(,)? })*) => {$(
+        $(#[$meta])*
+        #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
+        pub struct $name { $($(#[$about])* pub $field: $type),* }
+    )*};
+}
+pub(crate) use messages;

@@ -1,0 +1,254 @@
+//! Requests to a node's runtime service.
+
+use std::time::SystemTime;
+
+use sandkeep_confine::{End, ProcessId};
+use sandkeep_timeline::{Guard, Undone};
+use sandkeep_tree::{Dir, PathSet};
+use sandkeep_types::{
+    Digest, HostPath, Label, NodeName, RelPath, RunId, SandboxId, SandboxName, Timestamp, Version,
+};
+use serde::{Deserialize, Serialize};
+
+use crate::event::{About, Grants, RunFinished};
+use crate::policy::Revision;
+use crate::snapshot::{Counted, Inspected, Notes, Planned, Scanned, Snapshot, Staged};
+use crate::{calls, messages};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Backend {
+    Native,
+}
+
+/// How changes are taken back.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Strategy {
+    Snapshot,
+}
+
+/// Which steps an undo reverts.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Steps {
+    /// The newest run that has changes left.
+    Newest,
+    /// The one that ended at this snapshot.
+    EndingAt(String),
+    Since(String),
+    /// By a prefix of the run's id.
+    OfRun(String),
+}
+
+/// Two states of a workspace. Snapshots are named as for [`crate::snapshot::Find`].
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Between {
+    LastRun,
+    StepEndingAt(String),
+    SnapshotAndNow(String),
+    Snapshots(String, String),
+}
+
+messages! {
+    /// Tells a directory from another that later takes its path.
+    #[derive(Copy, PartialEq, Eq)]
+    Identity { inode: u64, born: Option<SystemTime> }
+
+    Sandbox {
+        id: SandboxId,
+        name: SandboxName,
+        workspace: HostPath,
+        backend: Backend,
+        strategy: Strategy,
+        node: NodeName,
+        created_at: Timestamp,
+        /// Only its snapshots are left.
+        destroyed: bool,
+    }
+
+    /// The newest sandbox of this name that has not been purged.
+    Named { name: SandboxName }
+
+    /// The sandbox of the first of `directories` that has one. Paths have no links in them.
+    Locate {
+        directories: Vec<HostPath>,
+        /// Where to make one if there is none.
+        or_create: Option<NewWorkspace>,
+    }
+    NewWorkspace {
+        path: HostPath,
+        /// The caller's home directory, which cannot be a workspace.
+        home: Option<HostPath>,
+    }
+
+    Create { name: SandboxName, workspace: NewWorkspace }
+
+    /// One page of the sandboxes on every node, by id. An empty one is the end.
+    List { after: Option<SandboxId> }
+
+    Destroy { sandbox: SandboxId, purge: bool }
+
+    /// Where this node keeps a sandbox's private home and caches.
+    PrivateDir { sandbox: SandboxId }
+    Private { path: HostPath, state_dir: HostPath }
+
+    /// Takes the opening checkpoint. The caller is a supervisor on this node.
+    StartRun {
+        sandbox: SandboxId,
+        command: Vec<String>,
+        cwd: HostPath,
+        service: bool,
+        /// Of the policy that the caller built the sandbox from. Another is a conflict.
+        policy_digest: Digest,
+        keep_absent: Vec<HostPath>,
+        grants: Grants,
+        supervisor: ProcessId,
+        init: ProcessId,
+    }
+    Started { run: RunId, version: Version, guards: Vec<Guard> }
+
+    /// Takes the closing checkpoint. It may be sent again.
+    FinishRun {
+        sandbox: SandboxId,
+        run: RunId,
+        end: Option<End>,
+        /// The watcher may have missed a change.
+        full_scan: bool,
+        staged: Vec<Staged>,
+    }
+    Finished {
+        #[serde(flatten)]
+        event: RunFinished,
+        /// Where paths that were to stay absent have been moved.
+        moved_aside: Vec<HostPath>,
+    }
+
+    TakeSnapshot { sandbox: SandboxId, label: Option<Label> }
+
+    DeleteSnapshot { sandbox: SandboxId, name: String }
+
+    /// Applies retention to every sandbox on the node, and frees the space.
+    Prune {}
+    Pruned { snapshots: u64, freed_bytes: u64, stored_bytes: u64 }
+
+    /// One page of steps, oldest first. An empty one is the end.
+    Log { sandbox: SandboxId, run: Option<String>, skip: u64 }
+    Step {
+        run: RunId,
+        command: Vec<String>,
+        started_at: Timestamp,
+        exit_code: Option<u8>,
+        /// The checkpoints around it. A step that is still open has no second one.
+        from: Version,
+        version: Option<Version>,
+        /// False for changes made while only a service ran.
+        claimed: bool,
+        undone: Undone,
+        set_aside: Vec<RelPath>,
+        /// Absent once a checkpoint has been pruned.
+        trees: Option<[Dir; 2]>,
+    }
+
+    Compare { sandbox: SandboxId, between: Between }
+
+    Status { sandbox: SandboxId }
+    Condition {
+        scanned: Scanned,
+        inspected: Inspected,
+        guards: Vec<Guard>,
+        policy: Revision,
+        live_runs: Vec<RunId>,
+        /// What [`Accept`] can bring in.
+        set_aside: Vec<RelPath>,
+    }
+
+    Undo { sandbox: SandboxId, steps: Steps, paths: PathSet, all: bool, force: bool, dry_run: bool }
+
+    Redo { sandbox: SandboxId, force: bool, dry_run: bool }
+
+    Restore { sandbox: SandboxId, snapshot: Option<String>, dry_run: bool }
+
+    /// Restores a snapshot of `sandbox` into another.
+    Fork {
+        sandbox: SandboxId,
+        snapshot: Option<String>,
+        /// Take a checkpoint now, in place of `snapshot`.
+        of_present: bool,
+        name: SandboxName,
+        /// Absent: a directory of the node's choosing.
+        workspace: Option<NewWorkspace>,
+        /// The sandbox may exist, or the directory have files.
+        force: bool,
+        dry_run: bool,
+    }
+
+    /// Merges a fork into its source.
+    Apply { fork: SandboxId, force: bool, dry_run: bool }
+
+    /// Brings in what a run wrote to protected paths.
+    Accept { sandbox: SandboxId, paths: Vec<RelPath>, force: bool, dry_run: bool }
+
+    Rebuild { sandbox: SandboxId }
+
+    /// What a pass through the restore path did, or with `dry_run` would do.
+    Restored {
+        sandbox: Sandbox,
+        /// The snapshot that was restored.
+        snapshot: Option<Version>,
+        /// The runs that were reverted.
+        runs: Vec<RunId>,
+        /// The workspace before and after.
+        trees: [Dir; 2],
+        changed: Counted,
+        notes: Notes,
+        /// Changes that no step claims, and that stay.
+        unclaimed: Vec<RelPath>,
+        /// Snapshots of before and after. Absent if nothing was done.
+        safety: Option<Version>,
+        version: Option<Version>,
+    }
+}
+
+calls! { Runtime:
+    Named = "named" -> Sandbox;
+    Locate = "locate" -> Option<Sandbox>;
+    Create = "create" -> Sandbox;
+    List = "list" -> Vec<Sandbox>;
+    Destroy = "destroy" -> ();
+    PrivateDir = "private_dir" -> Private;
+    StartRun = "start_run" -> Started;
+    FinishRun = "finish_run" -> Finished;
+    TakeSnapshot = "take_snapshot" -> Snapshot;
+    DeleteSnapshot = "delete_snapshot" -> Snapshot;
+    Prune = "prune" -> Pruned;
+    Log = "log" -> Vec<Step>;
+    Compare = "compare" -> Option<[Dir; 2]>;
+    Status = "status" -> Condition;
+    Undo = "undo" -> Restored;
+    Redo = "redo" -> Restored;
+    Restore = "restore" -> Restored;
+    Fork = "fork" -> Restored;
+    Apply = "apply" -> Restored;
+    Accept = "accept" -> Restored;
+    Rebuild = "rebuild" -> Restored;
+}
+
+impl Sandbox {
+    pub fn about(&self) -> About {
+        About { id: self.id, name: self.name.clone() }
+    }
+}
+
+impl Restored {
+    /// Before anything has been done.
+    pub fn planned(sandbox: Sandbox, present: Dir, planned: Planned) -> Self {
+        let Planned { tree, changed, notes } = planned;
+        let (snapshot, runs, unclaimed, safety, version) = Default::default();
+        let trees = [present, tree];
+        Self { sandbox, snapshot, runs, trees, changed, notes, unclaimed, safety, version }
+    }
+}

@@ -1,0 +1,226 @@
+//! Requests to a node's snapshot service.
+//!
+//! A tree that is in no manifest lasts only until the next prune, which runtime keeps out while it
+//! works with one. The empty tree is always there.
+
+use sandkeep_policy::PathPattern;
+use sandkeep_timeline::{Guard, SnapshotKind, Style};
+use sandkeep_tree::{Dir, PathSet, Skip};
+use sandkeep_types::{
+    Digest, HostPath, Label, RelPath, RestoreId, RunId, SandboxId, SnapshotId, Timestamp, Version,
+};
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+
+use crate::event::About;
+use crate::policy::Revision;
+use crate::{calls, messages};
+
+messages! {
+    Snapshot {
+        id: SnapshotId,
+        version: Version,
+        label: Option<Label>,
+        kind: SnapshotKind,
+        created_at: Timestamp,
+        run: Option<RunId>,
+        policy_digest: Digest,
+        tree: Dir,
+    }
+
+    /// The data of `snapshot.created`: all that a restore needs beside the objects.
+    Manifest {
+        #[serde(flatten)]
+        snapshot: Snapshot,
+        /// The patterns that were left out. What they matched is marked in the tree too.
+        exclusions: Vec<PathPattern>,
+        policy: Revision,
+    }
+
+    /// Stores the workspace's objects. It writes no event.
+    Scan {
+        sandbox: SandboxId,
+        workspace: HostPath,
+        /// Look at every entry, not only at what the watcher saw.
+        full: bool,
+        /// Nothing can exclude these.
+        protected: Vec<RelPath>,
+        /// No cache tag can exclude what this covers. Absent: the sandbox's newest snapshot.
+        previous: Option<Dir>,
+    }
+    Scanned { tree: Dir, exclusions: Vec<PathPattern>, entries: u64, bytes: u64, watched: bool }
+
+    /// Makes a snapshot of a stored tree.
+    Record {
+        sandbox: About,
+        kind: SnapshotKind,
+        label: Option<Label>,
+        run: Option<RunId>,
+        tree: Dir,
+        exclusions: Vec<PathPattern>,
+        policy: Revision,
+    }
+
+    /// One page, oldest first. An empty one is the end.
+    List { sandbox: SandboxId, after: Version }
+
+    /// By number, label or id prefix. Absent: the newest taken by hand, or else the newest.
+    Find { sandbox: SandboxId, name: Option<String> }
+
+    /// The tree of each, unless it was pruned.
+    Trees { sandbox: SandboxId, versions: Vec<Version> }
+
+    /// One page of changes. An index in which git only noted new file times is no change.
+    Diff {
+        trees: [Dir; 2],
+        paths: PathSet,
+        after: Option<RelPath>,
+        /// Send small files' content along, outside git directories.
+        contents: bool,
+    }
+    DiffPage { changes: Vec<Change>, more: bool }
+    Change { path: RelPath, old: Option<Side>, new: Option<Side> }
+    Side {
+        kind: EntryKind,
+        mode: u16,
+        size: u64,
+        digest: Option<Digest>,
+        /// Always there for a link: its target.
+        content: Option<ByteBuf>,
+    }
+
+    /// Counts what [`Diff`] would list.
+    Count { trees: [Dir; 2] }
+    #[derive(Copy, Default, PartialEq, Eq)]
+    Counted { files: u64, git_files: u64 }
+
+    /// One part of a file's content. An empty one is the end.
+    Read { digest: Digest, size: u64, part: u64 }
+
+    /// Applies each merge in turn to `present`. It writes no file.
+    Plan {
+        present: Dir,
+        merges: Vec<Merge>,
+        style: Style,
+        force: bool,
+        /// Also removes the temporary names that this restore left when it was cut short.
+        leftovers_of: Option<RestoreId>,
+    }
+    Merge {
+        base: Dir,
+        theirs: Dir,
+        paths: PathSet,
+        /// These stay as they are.
+        except: Vec<RelPath>,
+        exclusions: Vec<PathPattern>,
+    }
+    Planned { tree: Dir, changed: Counted, notes: Notes }
+    /// Long lists are cut short.
+    #[derive(Default)]
+    Notes {
+        conflicts: Vec<RelPath>,
+        /// Git directories whose refs and index stay, because they have moved since.
+        kept_repositories: Vec<RelPath>,
+        /// Paths that stay because their content was never captured.
+        not_covered: Vec<RelPath>,
+    }
+
+    /// Reads every object that writing `to` over `from` needs, and fails if one is damaged.
+    Check { from: Dir, to: Dir }
+
+    /// After an error of the kind `unavailable` the workspace may be half written.
+    Write { workspace: HostPath, trees: [Dir; 2], keep_times: bool, restore: RestoreId }
+
+    /// The mounts that keep a run from changing what the host would run.
+    Guards { workspace: HostPath, tree: Dir, protected: Vec<RelPath> }
+
+    /// Finds what a run left that the host would run.
+    Sweep {
+        workspace: HostPath,
+        protected: Vec<RelPath>,
+        /// The trees to judge against.
+        baselines: Vec<Dir>,
+        present: Dir,
+        /// Changes that the user asked for meanwhile.
+        exempt: Vec<[Dir; 2]>,
+        staged: Vec<Staged>,
+    }
+    /// A file that a run wrote into its copy of a protected directory.
+    Staged { path: RelPath, mode: u16, is_link: bool, content: ByteBuf }
+    /// `aside` has all that the run wrote, and `clean` none of `paths`.
+    Swept { aside: Dir, clean: Dir, paths: Vec<RelPath> }
+
+    Inspect { tree: Dir }
+    Inspected { left_out: Vec<LeftOut>, stored_bytes: u64 }
+    LeftOut { path: RelPath, why: Skip }
+
+    /// Drops snapshots. Their objects stay until [`Collect`].
+    Forget {
+        sandbox: About,
+        which: Which,
+        /// This one and all later ones stay.
+        keep_from: Version,
+    }
+
+    /// Frees the objects that no manifest needs, nor any of `keep`.
+    Collect { keep: Vec<Dir> }
+    Collected { freed_bytes: u64, stored_bytes: u64 }
+
+    /// Reads every object of a sandbox's snapshots, or of all on the node.
+    Verify { sandbox: Option<SandboxId> }
+    Verified { snapshots: u64, objects: u64, damaged_objects: u64, damaged: Vec<Damage> }
+    /// Long lists are cut short.
+    Damage { sandbox: SandboxId, version: Version, paths: Vec<RelPath> }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum EntryKind {
+    File,
+    Directory,
+    Symlink,
+    #[serde(other)]
+    Special,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Which {
+    /// Those that retention does not keep.
+    Expired,
+    One(Version),
+    All,
+}
+
+calls! { Snapshot:
+    Scan = "scan" -> Scanned;
+    Record = "record" -> Snapshot;
+    List = "list" -> Vec<Snapshot>;
+    Find = "find" -> Manifest;
+    Trees = "trees" -> Vec<Option<Dir>>;
+    Diff = "diff" -> DiffPage;
+    Count = "count" -> Counted;
+    Read = "read" -> ByteBuf;
+    Plan = "plan" -> Planned;
+    Check = "check" -> ();
+    Write = "write" -> ();
+    Guards = "guards" -> Vec<Guard>;
+    Sweep = "sweep" -> Option<Swept>;
+    Inspect = "inspect" -> Inspected;
+    Forget = "forget" -> u64;
+    Collect = "collect" -> Collected;
+    Verify = "verify" -> Verified;
+}
+
+impl Merge {
+    /// Of the whole workspace.
+    pub fn new(base: Dir, theirs: Dir) -> Self {
+        Self { base, theirs, paths: PathSet::ALL, except: Vec::new(), exclusions: Vec::new() }
+    }
+}
+
+impl Counted {
+    pub fn is_zero(self) -> bool {
+        self == Self::default()
+    }
+}

@@ -1,0 +1,83 @@
+//! The encoding, and what all requests have in common.
+
+use std::fmt;
+use std::time::SystemTime;
+
+use sandkeep_confine::ProcessId;
+use sandkeep_types::{Error, NodeName, RelPath, Result};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::messages;
+
+/// The most bytes of paths in one list, so that a message with several lists still fits the bus.
+const MAX_PATH_LIST: usize = 64 << 10;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Service {
+    Policy,
+    Snapshot,
+    Runtime,
+}
+
+/// A request. Its answer is a `Result<Self::Reply, Error>`, written `{"Ok": …}` or `{"Err": …}`.
+pub trait Call: Serialize + DeserializeOwned + Send + Sync + 'static {
+    const SERVICE: Service;
+    const NAME: &'static str;
+    type Reply: Serialize + DeserializeOwned + Send + 'static;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Doing {
+    Capturing,
+    Checking,
+    Writing,
+    #[serde(other)]
+    Working,
+}
+
+messages! {
+    /// How far a long request has come.
+    Progress { doing: Doing, items: u64, bytes: u64 }
+
+    /// What the embedded daemon says to each client.
+    Greeting {
+        version: String,
+        /// When its binary was written, which orders builds of one version.
+        built: SystemTime,
+        process: ProcessId,
+        node: NodeName,
+    }
+}
+
+impl fmt::Display for Service {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Policy => "policy",
+            Self::Snapshot => "snapshot",
+            Self::Runtime => "runtime",
+        })
+    }
+}
+
+/// MessagePack with named fields.
+pub fn encode(value: &impl Serialize) -> Result<Vec<u8>> {
+    rmp_serde::to_vec_named(value)
+        .map_err(|cause| Error::failed(format!("cannot encode a message: {cause}")))
+}
+
+pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+    rmp_serde::from_slice(bytes)
+        .map_err(|cause| Error::usage(format!("cannot decode a message: {cause}")))
+}
+
+/// The first of `paths`, as many as one list in a message may hold.
+pub fn capped(paths: impl IntoIterator<Item = RelPath>) -> Vec<RelPath> {
+    let mut size = 0;
+    let fits = |path: &RelPath| {
+        size += path.as_bytes().len() + 4;
+        size <= MAX_PATH_LIST
+    };
+    paths.into_iter().take_while(fits).collect()
+}

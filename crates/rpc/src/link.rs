@@ -1,0 +1,96 @@
+use std::sync::Arc;
+
+use futures_util::StreamExt;
+use sandkeep_bus::{BoxStream, Bus, Expect, Filter, Record, Seq, Subject};
+use sandkeep_protocol::event::{About, Event, EventData, NameClaimed, envelope};
+use sandkeep_protocol::{Call, Progress, decode, encode, subject};
+use sandkeep_types::{NodeName, Result};
+
+/// Hears how far a request has come. It must not block.
+pub type Reporter = Arc<dyn Fn(Progress) + Send + Sync>;
+
+/// A bus, and the node that requests go to.
+#[derive(Clone)]
+pub struct Link {
+    bus: Arc<dyn Bus>,
+    node: NodeName,
+    reporter: Option<Reporter>,
+}
+
+impl Link {
+    pub fn new(bus: Arc<dyn Bus>, node: NodeName) -> Self {
+        Self { bus, node, reporter: None }
+    }
+
+    pub fn bus(&self) -> &dyn Bus {
+        &*self.bus
+    }
+
+    pub fn node(&self) -> &NodeName {
+        &self.node
+    }
+
+    #[must_use]
+    pub fn on(&self, node: &NodeName) -> Self {
+        Self { node: node.clone(), ..self.clone() }
+    }
+
+    /// The progress of every call goes to `reporter`.
+    #[must_use]
+    pub fn reporting(&self, reporter: Reporter) -> Self {
+        Self { reporter: Some(reporter), ..self.clone() }
+    }
+
+    pub fn report(&self, progress: Progress) {
+        self.reporter.iter().for_each(|reporter| reporter(progress.clone()));
+    }
+
+    pub async fn call<C: Call>(&self, request: C) -> Result<C::Reply> {
+        let subject = Subject::new(subject::rpc(C::SERVICE, &self.node, C::NAME))?;
+        let progress = self.reporter.clone().map(|reporter| -> sandkeep_bus::Progress {
+            Arc::new(move |bytes| decode(&bytes).into_iter().for_each(&*reporter))
+        });
+        decode(&self.bus.request(&subject, encode(&request)?.into(), progress).await?)?
+    }
+
+    pub async fn append<D: EventData>(
+        &self,
+        about: &About,
+        data: &D,
+        expect: Expect,
+    ) -> Result<Event> {
+        let subject = Subject::new(match D::TYPE {
+            NameClaimed::TYPE => subject::name(&about.name),
+            kind => subject::event(about.id, kind),
+        })?;
+        let payload = envelope(about, &self.node, data)?;
+        let seq = self.bus.append(&subject, payload.clone().into(), expect).await?;
+        Event::decode(seq.0, &payload)
+    }
+
+    /// The newest event that matches, and what an append must expect to follow it.
+    pub async fn last(&self, filter: String) -> Result<(Option<Event>, Expect)> {
+        let record = self.bus.last(&Filter::new(filter)?).await?;
+        let expect = record.as_ref().map_or(Expect::Empty, |record| Expect::Last(record.seq));
+        Ok((record.map(event).transpose()?, expect))
+    }
+
+    /// The events from `from` on. With `follow`, new ones come too.
+    pub async fn events(
+        &self,
+        filter: &str,
+        from: u64,
+        follow: bool,
+    ) -> Result<BoxStream<'static, Result<Event>>> {
+        let (filter, from) = (Filter::new(filter)?, Seq(from).max(Seq::FIRST));
+        let records = match follow {
+            true => self.bus.follow(&filter, from).await?,
+            false => self.bus.replay(&filter, from).await?,
+        };
+        Ok(records.map(|record| record.and_then(event)).boxed())
+    }
+}
+
+fn event(record: Record) -> Result<Event> {
+    Event::decode(record.seq.0, &record.payload)
+}

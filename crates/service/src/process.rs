@@ -1,0 +1,103 @@
+//! The life of a process that hosts services.
+
+use std::fs::DirBuilder;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::Path;
+use std::process::ExitCode;
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use sandkeep_config::Environment;
+use sandkeep_protocol::Service;
+use sandkeep_rpc::{Link, connect_nats, environment};
+use sandkeep_types::{Error, IoContext, Result};
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+use crate::Serving;
+
+/// Recursion over trees is bounded by their depth, which this leaves room for.
+const STACK: usize = 16 << 20;
+
+/// SIGTERM and SIGINT, which no longer end the process once this exists.
+pub struct Termination([Signal; 2]);
+
+impl Termination {
+    pub fn listen() -> Result<Self> {
+        let listen = |kind| signal(kind).cannot(|| "listen for signals");
+        Ok(Self([listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?]))
+    }
+
+    pub async fn requested(&mut self) {
+        let [terminate, interrupt] = &mut self.0;
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    }
+}
+
+/// Logs to stderr what `SANDKEEP_LOG` asks for, such as `debug` or `sandkeep_service=debug`.
+pub fn start_logging(default: &str) -> Result<()> {
+    let wanted = std::env::var("SANDKEEP_LOG").ok().filter(|text| !text.is_empty());
+    let filter: Targets = (wanted.as_deref().unwrap_or(default).parse())
+        .map_err(|cause| Error::usage(format!("SANDKEEP_LOG is no tracing filter: {cause}")))?;
+    let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr);
+    let _ = tracing_subscriber::registry().with(lines).with(filter).try_init();
+    Ok(())
+}
+
+pub fn make_private_dir(dir: &Path) -> Result<()> {
+    (DirBuilder::new().recursive(true).mode(0o700).create(dir))
+        .cannot(|| format!("create {}", dir.display()))
+}
+
+/// Readies this process for work on the user's files, and runs `main`. Call it with one thread.
+pub fn run_async(main: impl Future<Output = Result<()>>) -> Result<()> {
+    if let Err(error) = sandkeep_confine::gain_owner_access() {
+        tracing::warn!("a file without read permission will stop a checkpoint: {error}");
+    }
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+    let mut runtime = tokio::runtime::Builder::new_multi_thread();
+    let runtime = runtime.worker_threads(2).thread_stack_size(STACK).enable_all().build();
+    runtime.cannot(|| "start threads")?.block_on(main)
+}
+
+/// The `main` of one service on NATS.
+pub fn standalone(
+    service: Service,
+    start: impl AsyncFnOnce(Link, Environment) -> Result<Serving>,
+) -> ExitCode {
+    if let Some(argument) = std::env::args_os().nth(1) {
+        println!(
+            "sandkeep-{service} {}: Sandkeep's {service} service, for a cluster.\n\n\
+             It takes no arguments, and runs until SIGTERM. Example:\n  \
+             SANDKEEP_NATS_URL=nats://127.0.0.1:4222 SANDKEEP_HOME=/var/lib/sandkeep \
+             sandkeep-{service}",
+            env!("CARGO_PKG_VERSION")
+        );
+        let asked = ["-h", "--help", "-V", "--version"].iter().any(|flag| argument == *flag);
+        return ExitCode::from(if asked { 0 } else { 2 });
+    }
+    let serve = async {
+        let mut termination = Termination::listen()?;
+        let environment = environment()?;
+        let url = environment.nats_url.as_deref().ok_or_else(|| {
+            Error::usage("SANDKEEP_NATS_URL is not set")
+                .hint("set it; on one machine `sandkeep` starts the services by itself")
+        })?;
+        let link = connect_nats(url, environment.node.clone()).await?;
+        let serving = start(link.clone(), environment).await?;
+        tracing::info!(node = %link.node(), "the {service} service is ready");
+        termination.requested().await;
+        serving.drain().await;
+        Ok(())
+    };
+    let Err(error) = start_logging("info").and_then(|()| run_async(serve)) else {
+        return ExitCode::SUCCESS;
+    };
+    eprintln!("sandkeep-{service}: {error}");
+    error.hint.iter().for_each(|hint| eprintln!("hint: {hint}"));
+    ExitCode::FAILURE
+}

@@ -1,0 +1,142 @@
+//! Taking requests off the bus.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures_util::future::BoxFuture;
+use futures_util::{FutureExt, StreamExt};
+use parking_lot::Mutex;
+use sandkeep_bus::{Bytes, Filter, Request};
+use sandkeep_protocol::{Call, Service, decode, encode, subject};
+use sandkeep_rpc::{Link, Reporter};
+use sandkeep_types::{Error, Result};
+use tokio::sync::oneshot;
+use tokio::task::{JoinHandle, JoinSet};
+
+const PROGRESS_EVERY: Duration = Duration::from_millis(100);
+
+type Handler<S> = Box<dyn Fn(Arc<S>, Link, Bytes) -> BoxFuture<'static, Result<Vec<u8>>> + Send>;
+
+/// A handler gets a link that reports to the requester. It runs to its end even if they leave.
+pub struct Router<S> {
+    service: Service,
+    state: Arc<S>,
+    handlers: HashMap<&'static str, Handler<S>>,
+}
+
+/// A service at work.
+pub struct Serving {
+    stop: oneshot::Sender<()>,
+    task: JoinHandle<()>,
+}
+
+impl<S: Send + Sync + 'static> Router<S> {
+    pub fn new(service: Service, state: Arc<S>) -> Self {
+        Self { service, state, handlers: HashMap::new() }
+    }
+
+    #[must_use]
+    pub fn route<C: Call, F>(
+        mut self,
+        handle: impl Fn(Arc<S>, Link, C) -> F + Copy + Send + 'static,
+    ) -> Self
+    where
+        F: Future<Output = Result<C::Reply>> + Send + 'static,
+    {
+        let handler: Handler<S> = Box::new(move |state, link, payload| {
+            async move { encode(&Ok::<_, Error>(handle(state, link, decode(&payload)?).await?)) }
+                .boxed()
+        });
+        self.handlers.insert(C::NAME, handler);
+        self
+    }
+
+    /// For a handler that computes or waits for the disk.
+    #[must_use]
+    pub fn route_blocking<C: Call>(self, handle: fn(&S, &Link, C) -> Result<C::Reply>) -> Self {
+        self.route(move |state, link, call| blocking(move || handle(&state, &link, call)))
+    }
+
+    /// `background` runs beside the requests, and must end when the receiver that it is given does.
+    pub async fn serve<F>(
+        self,
+        link: Link,
+        background: impl FnOnce(oneshot::Receiver<()>) -> F,
+    ) -> Result<Serving>
+    where
+        F: Future<Output = ()> + Send + 'static,
+    {
+        let filter = Filter::new(subject::rpc(self.service, link.node(), "*"))?;
+        let mut requests = link.bus().serve(&filter, &self.service.to_string()).await?;
+        let (stop, mut stopped) = oneshot::channel();
+        let (end_background, ended) = oneshot::channel();
+        let background = tokio::spawn(background(ended));
+        let task = tokio::spawn(async move {
+            let mut working = JoinSet::new();
+            loop {
+                tokio::select! {
+                    biased;
+                    Some(_) = working.join_next() => {}
+                    Some(request) = requests.next() => drop(working.spawn(self.answer(&link, request))),
+                    _ = &mut stopped => break,
+                }
+            }
+            drop(requests);
+            while working.join_next().await.is_some() {}
+            drop(end_background);
+            let _ = background.await;
+        });
+        Ok(Serving { stop, task })
+    }
+
+    fn answer(&self, link: &Link, request: Request) -> impl Future<Output = ()> + use<S> {
+        let operation = request.subject.as_str().rsplit('.').next().unwrap_or_default();
+        let link = link.reporting(throttled(request.progress()));
+        let work = (self.handlers.get(operation))
+            .map(|handle| handle(Arc::clone(&self.state), link, request.payload.clone()));
+        async move {
+            let started = Instant::now();
+            let answer = match work {
+                Some(work) => work.await,
+                None => Err(Error::refused(format!("{} is not served here", request.subject))
+                    .hint("upgrade the service to the version of this program")),
+            };
+            let (subject, error) = (request.subject.clone(), answer.as_ref().err());
+            tracing::debug!(%subject, took = ?started.elapsed(), ?error);
+            let sent = match answer.or_else(|error| encode(&Err::<(), _>(error))) {
+                Ok(answer) => request.reply(answer.into()).await,
+                Err(error) => Err(error),
+            };
+            if let Err(error) = sent {
+                tracing::warn!(%subject, "cannot reply: {error}");
+            }
+        }
+    }
+}
+
+impl Serving {
+    /// Takes no more requests, and waits for those that are being worked on.
+    pub async fn drain(self) {
+        drop(self.stop);
+        let _ = self.task.await;
+    }
+}
+
+pub async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let ended = tokio::task::spawn_blocking(work).await;
+    ended.map_err(|cause| Error::failed(format!("a worker thread stopped: {cause}")))?
+}
+
+/// Quick work reports nothing.
+fn throttled(send: sandkeep_bus::Progress) -> Reporter {
+    let last = Mutex::new(Instant::now());
+    Arc::new(move |progress| {
+        if let Some(mut last) = last.try_lock().filter(|last| last.elapsed() >= PROGRESS_EVERY) {
+            *last = Instant::now();
+            encode(&progress).into_iter().for_each(|bytes| send(bytes.into()));
+        }
+    })
+}

@@ -1,0 +1,160 @@
+//! Restoring into another sandbox, and merging one back.
+
+use std::fs;
+use std::io::ErrorKind::NotFound;
+use std::path::Path;
+use std::sync::Arc;
+
+use sandkeep_protocol::runtime::{Apply, Fork, NewWorkspace, Restored, Sandbox};
+use sandkeep_protocol::snapshot::{Check, Find, Manifest, Merge, Plan, Scan};
+use sandkeep_rpc::Link;
+use sandkeep_service::make_private_dir;
+use sandkeep_timeline::{Action, SnapshotKind, Style};
+use sandkeep_tree::{Dir, Discard, write_dir};
+use sandkeep_types::{Error, HostPath, IoContext, Result, SandboxName};
+
+use crate::Runtime;
+use crate::restore::refuse_conflicts;
+use crate::timeline::Timeline;
+
+/// Whether nothing, or an empty directory, is at `path`.
+pub fn is_vacant(path: &Path) -> bool {
+    match path.symlink_metadata() {
+        Ok(metadata) => metadata.is_dir() && path.read_dir().is_ok_and(|mut d| d.next().is_none()),
+        Err(cause) => cause.kind() == NotFound,
+    }
+}
+
+impl Runtime {
+    pub async fn fork(self: Arc<Self>, link: Link, call: Fork) -> Result<Restored> {
+        let source = self.entry(&link, call.sandbox).await?.sandbox;
+        let taken = self.by_name(&link, &call.name).await?.map(|entry| entry.sandbox);
+        let taken = taken.filter(|sandbox| !sandbox.destroyed);
+        taken.iter().try_for_each(|taken| check_overwrite(taken, &source, &call))?;
+        let manifest = self.fork_point(&link, &call).await?;
+        let target = match taken {
+            Some(target) => target,
+            None => {
+                let creating = self.creating.lock().await;
+                let new = self.place_for(&call)?;
+                // Nothing is made for a snapshot that cannot be restored.
+                let to = manifest.snapshot.tree;
+                let empty = write_dir(&Discard, to.mode, &[])?;
+                if call.dry_run {
+                    let sandbox = Sandbox { name: call.name, workspace: new.path, ..source };
+                    return self.preview_fork(&link, sandbox, manifest, empty).await;
+                }
+                link.call(Check { from: empty, to }).await?;
+                fs::create_dir_all(&new.path).cannot(|| format!("create {}", new.path))?;
+                self.create_named(&link, &creating, call.name, &new).await?
+            }
+        };
+        let (version, tree) = (manifest.snapshot.version, manifest.snapshot.tree);
+        let action = Action::Fork { source: call.sandbox, version, tree };
+        self.hold(&link, target.id).await?.make_equal(action, manifest, call.dry_run).await
+    }
+
+    async fn fork_point(&self, link: &Link, call: &Fork) -> Result<Manifest> {
+        if !call.of_present {
+            return link.call(Find { sandbox: call.sandbox, name: call.snapshot.clone() }).await;
+        }
+        let desk = self.enter(link, call.sandbox).await?;
+        let present = desk.scan(false).await?;
+        let snapshot = desk.record(&present, SnapshotKind::Checkpoint, None).await?;
+        Ok(Manifest { snapshot, exclusions: present.scanned.exclusions, policy: present.policy })
+    }
+
+    fn place_for(&self, call: &Fork) -> Result<NewWorkspace> {
+        let Some(new) = call.workspace.clone() else {
+            make_private_dir(&self.forks_dir())?;
+            let names = (1..u32::MAX).map(|n| SandboxName::derive(call.name.as_str(), n));
+            let mut paths = names.map(|name| self.forks_dir().join(name.as_str()));
+            let path = paths.find(|path| path.symlink_metadata().is_err()).unwrap_or_default();
+            return Ok(NewWorkspace { path: HostPath::new(path)?, home: None });
+        };
+        let path = new.path.canonicalize().map_or(Ok(new.path), HostPath::new)?;
+        self.check_workspace(&path, new.home.as_deref())?;
+        if !call.force && !is_vacant(&path) {
+            return Err(Error::refused(format!("{path} is not empty")).hint(
+                "pick another directory; or `--force` replaces what is there, after a safety \
+                 snapshot",
+            ));
+        }
+        Ok(NewWorkspace { path, home: new.home })
+    }
+
+    async fn preview_fork(
+        &self,
+        link: &Link,
+        sandbox: Sandbox,
+        manifest: Manifest,
+        empty: Dir,
+    ) -> Result<Restored> {
+        let workspace = sandbox.workspace.clone();
+        let _lock = self.locks.workspace(&workspace).await;
+        let mut present = empty;
+        if !is_vacant(&workspace) {
+            let (sandbox, protected) = (sandbox.id, Vec::new());
+            let scan = Scan { sandbox, workspace, full: true, protected, previous: Some(empty) };
+            present = link.call(scan).await?.tree;
+        }
+        let Manifest { snapshot, exclusions, .. } = manifest;
+        let merges = vec![Merge { exclusions, ..Merge::new(present, snapshot.tree) }];
+        let plan = Plan { present, merges, style: Style::Plain, force: false, leftovers_of: None };
+        let planned = link.call(plan).await?;
+        Ok(Restored {
+            snapshot: Some(snapshot.version),
+            ..Restored::planned(sandbox, present, planned)
+        })
+    }
+
+    pub async fn apply(self: Arc<Self>, link: Link, call: Apply) -> Result<Restored> {
+        let fork = self.enter(&link, call.fork).await?;
+        let name = fork.sandbox().name.clone();
+        let (source, common) = fork.timeline(Timeline::origin).await?.ok_or_else(|| {
+            Error::refused(format!("{name} is not a fork"))
+                .hint("`sandkeep run --fork NAME -- CMD` makes one")
+        })?;
+        fork.require_no_live_run("apply").await?;
+        let theirs = fork.scan(false).await?;
+        let tree = theirs.scanned.tree;
+        if !call.dry_run {
+            fork.record(&theirs, SnapshotKind::Checkpoint, None).await?;
+        }
+        drop(fork);
+
+        let desk = self.enter(&link, source).await?;
+        let applied = desk.timeline(|timeline| timeline.history().last_applied(call.fork)).await?;
+        let merge = Merge::new(applied.unwrap_or(common), tree);
+        let paused = desk.pause().await?;
+        let present = desk.scan(paused.any()).await?;
+        let planned = desk.plan(&present, vec![merge], Style::Revert, call.force).await?;
+        let cure = "settle it in either directory; or `--force` takes the fork's content";
+        refuse_conflicts(&planned, call.force, cure)?;
+        if planned.changed.is_zero() {
+            return Ok(desk.preview(&present, planned));
+        }
+        let action = Action::Apply { fork: call.fork, name, tree };
+        desk.carry_out(action, present, planned, None, call.dry_run).await
+    }
+}
+
+fn check_overwrite(target: &Sandbox, source: &Sandbox, call: &Fork) -> Result<()> {
+    let Sandbox { name, workspace, .. } = target;
+    let elsewhere = |new: &NewWorkspace| new.path.canonicalize().ok().as_deref() != Some(workspace);
+    if !call.force {
+        let cure = match call.of_present {
+            true => format!("pick another name, or run there with `sandkeep -n {name} run`"),
+            false => "pick another name; or `--force` replaces its files and policy".to_owned(),
+        };
+        Err(Error::conflict(format!("there is already a sandbox named {name}")).hint(cure))
+    } else if target.id == source.id {
+        Err(Error::usage(format!("{name} is the sandbox of this snapshot"))
+            .hint("leave out `--to`"))
+    } else if call.workspace.as_ref().is_some_and(elsewhere) {
+        Err(Error::refused(format!("the workspace of {name} is {workspace}, and cannot move"))
+            .hint("leave out `--workspace`, or pick another name"))
+    } else {
+        Ok(())
+    }
+}

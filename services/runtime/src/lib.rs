@@ -1,0 +1,92 @@
+//! The runtime service: one node's sandboxes and their runs.
+//!
+//! It decides when to capture and what to restore, one operation at a time for each workspace, and
+//! has the policy and snapshot services do it. It must not know how either keeps its data.
+
+mod desk;
+mod forks;
+mod lifecycle;
+mod locks;
+mod registry;
+mod reports;
+mod restore;
+mod runs;
+mod snapshots;
+mod timeline;
+mod undo;
+mod upkeep;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use sandkeep_config::Environment;
+use sandkeep_confine::ProcessId;
+use sandkeep_protocol::Service;
+use sandkeep_rpc::Link;
+use sandkeep_service::{Index, Router, Serving, blocking, make_private_dir, open_database};
+use sandkeep_types::{HostPath, IoContext, Result, RunId, SandboxId};
+
+use crate::locks::Locks;
+use crate::registry::Registry;
+use crate::timeline::Timeline;
+
+struct Runtime {
+    /// With no link in it.
+    state_dir: HostPath,
+    /// On the embedded bus every sandbox is this node's, even after the host has been renamed.
+    is_only_node: bool,
+    registry: Index<Registry>,
+    timelines: Index<Timeline>,
+    locks: Locks,
+    creating: tokio::sync::Mutex<()>,
+    /// The supervisor and pid 1 of each run that is to be closed if both die.
+    watched: Mutex<HashMap<(SandboxId, RunId), [ProcessId; 2]>>,
+}
+
+pub async fn start(link: Link, environment: Environment) -> Result<Serving> {
+    let state = &environment.state_dir;
+    make_private_dir(state)?;
+    let state_dir = HostPath::new(state.canonicalize().cannot(|| format!("resolve {state}"))?)?;
+    let index_dir = state_dir.join("index/runtime");
+    let database = blocking(move || open_database(&index_dir)).await?;
+    let runtime = Arc::new(Runtime {
+        state_dir,
+        is_only_node: environment.nats_url.is_none(),
+        registry: Index::open(&database, &link).await?,
+        timelines: Index::open(&database, &link).await?,
+        locks: Locks::default(),
+        creating: tokio::sync::Mutex::default(),
+        watched: Mutex::default(),
+    });
+    let router = Router::new(Service::Runtime, Arc::clone(&runtime))
+        .route(Runtime::named)
+        .route(Runtime::locate)
+        .route(Runtime::list)
+        .route(Runtime::create)
+        .route(Runtime::destroy)
+        .route(Runtime::private_dir)
+        .route(Runtime::rebuild)
+        .route(Runtime::start_run)
+        .route(Runtime::finish_run)
+        .route(Runtime::take_snapshot)
+        .route(Runtime::delete_snapshot)
+        .route(Runtime::restore)
+        .route(Runtime::prune)
+        .route(Runtime::log)
+        .route(Runtime::compare)
+        .route(Runtime::status)
+        .route(Runtime::undo)
+        .route(Runtime::redo)
+        .route(Runtime::accept)
+        .route(Runtime::fork)
+        .route(Runtime::apply);
+    router
+        .serve(link.clone(), |stopping| async move {
+            runtime.keep_up(&link, stopping).await;
+            let _ = runtime.registry.catch_up(&link).await;
+            let _ = runtime.timelines.catch_up(&link).await;
+            let _ = database.flush();
+        })
+        .await
+}

@@ -1,0 +1,169 @@
+//! Making, rebuilding and destroying sandboxes.
+
+use std::io::ErrorKind::NotFound;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use sandkeep_bus::Expect;
+use sandkeep_protocol::event::{About, Data, NameClaimed, SandboxCreated, SandboxDestroyed};
+use sandkeep_protocol::runtime::{
+    Backend, Create, Destroy, NewWorkspace, Private, PrivateDir, Rebuild, Restored, Sandbox,
+};
+use sandkeep_protocol::snapshot::{Forget, Which};
+use sandkeep_protocol::subject;
+use sandkeep_rpc::Link;
+use sandkeep_service::blocking;
+use sandkeep_timeline::Action;
+use sandkeep_types::{
+    Error, ErrorKind, HostPath, IoContext, Result, SandboxId, SandboxName, Timestamp, Version,
+};
+use tokio::sync::MutexGuard;
+
+use crate::Runtime;
+use crate::locks::overlap;
+use crate::registry::identity_of;
+
+/// After this long, a node that claimed a name and made no sandbox is taken to have crashed.
+const CLAIM_LIFETIME: Duration = Duration::from_secs(60);
+
+/// Proof that nobody else on this node is making a sandbox.
+pub type Creating<'a> = MutexGuard<'a, ()>;
+
+impl Runtime {
+    pub async fn create(self: Arc<Self>, link: Link, call: Create) -> Result<Sandbox> {
+        let creating = self.creating.lock().await;
+        self.create_named(&link, &creating, call.name, &call.workspace).await
+    }
+
+    pub async fn create_unnamed(
+        &self,
+        link: &Link,
+        creating: &Creating<'_>,
+        workspace: &NewWorkspace,
+    ) -> Result<Sandbox> {
+        let stem = workspace.path.file_name().unwrap_or_default().to_string_lossy();
+        let mut attempt = 1;
+        loop {
+            let name = SandboxName::derive(&stem, attempt);
+            match self.create_named(link, creating, name, workspace).await {
+                Err(error) if error.kind == ErrorKind::Conflict => attempt += 1,
+                created => return created,
+            }
+        }
+    }
+
+    pub async fn create_named(
+        &self,
+        link: &Link,
+        _: &Creating<'_>,
+        name: SandboxName,
+        new: &NewWorkspace,
+    ) -> Result<Sandbox> {
+        let resolved = new.path.canonicalize().cannot(|| format!("use {}", new.path))?;
+        let workspace = HostPath::new(resolved)?;
+        self.check_workspace(&workspace, new.home.as_deref())?;
+        let identity = identity_of(&workspace)
+            .ok_or_else(|| Error::refused(format!("{workspace} is not a directory")))?;
+        let about = About { id: SandboxId::random()?, name };
+        claim(link, &about).await?;
+        let created = SandboxCreated { workspace, identity, backend: Backend::Native };
+        self.registry.append(link, &about, &created, Expect::Empty).await?;
+        Ok(self.entry(link, about.id).await?.sandbox)
+    }
+
+    pub fn check_workspace(&self, path: &HostPath, home: Option<&Path>) -> Result<()> {
+        let home = home.and_then(|home| home.canonicalize().ok());
+        let refuse = |why: &str, cure: &str| {
+            Err(Error::refused(format!("{path} cannot be a workspace: {why}")).hint(cure))
+        };
+        let go_down = "change to a project's directory, or make one for this work";
+        if path.parent().is_none() {
+            refuse("it is the root directory", go_down)
+        } else if home.as_deref() == Some(path) {
+            refuse("it is your home directory, with your keys and settings", go_down)
+        } else if home.is_some_and(|home| home.starts_with(path)) {
+            refuse("it holds your home directory", go_down)
+        } else if overlap(path, &self.state_dir) && path.parent() != Some(&self.forks_dir()) {
+            let why = format!("it overlaps Sandkeep's own state in {}", self.state_dir);
+            refuse(&why, "set SANDKEEP_HOME to a directory outside the project")
+        } else {
+            Ok(())
+        }
+    }
+
+    pub fn forks_dir(&self) -> PathBuf {
+        self.state_dir.join("forks")
+    }
+
+    fn private_dir_of(&self, sandbox: SandboxId) -> PathBuf {
+        self.state_dir.join(format!("sandboxes/{sandbox}"))
+    }
+
+    pub async fn private_dir(self: Arc<Self>, _: Link, call: PrivateDir) -> Result<Private> {
+        let path = HostPath::new(self.private_dir_of(call.sandbox))?;
+        Ok(Private { path, state_dir: self.state_dir.clone() })
+    }
+
+    pub async fn destroy(self: Arc<Self>, link: Link, call: Destroy) -> Result<()> {
+        let desk = self.hold(&link, call.sandbox).await?;
+        desk.require_no_live_run("destroy").await?;
+        if !desk.sandbox().destroyed && desk.entry.is_in_place() {
+            desk.settle().await?;
+        }
+        let about = desk.about();
+        if call.purge {
+            let (which, keep_from) = (Which::All, Version::NOW);
+            link.call(Forget { sandbox: about.clone(), which, keep_from }).await?;
+        }
+        if call.purge || !desk.sandbox().destroyed {
+            let destroyed = SandboxDestroyed { purged: call.purge };
+            self.registry.append(&link, &about, &destroyed, Expect::Any).await?;
+        }
+        remove_tree(self.private_dir_of(call.sandbox)).await?;
+        drop(desk);
+        if call.purge {
+            self.try_to_free_space(&link).await;
+        }
+        Ok(())
+    }
+
+    /// A native backend is made afresh for every run. What lasts of it is its package caches, which
+    /// start again from the host's, and its private home, which stays as a volume would.
+    pub async fn rebuild(self: Arc<Self>, link: Link, call: Rebuild) -> Result<Restored> {
+        let desk = self.enter(&link, call.sandbox).await?;
+        desk.require_no_live_run("rebuild").await?;
+        let present = desk.scan(true).await?;
+        let unchanged = desk.plan_nothing(&present);
+        let done = desk.carry_out(Action::Rebuild, present, unchanged, None, false).await?;
+        remove_tree(self.private_dir_of(call.sandbox).join("caches")).await?;
+        Ok(done)
+    }
+}
+
+async fn claim(link: &Link, about: &About) -> Result<()> {
+    let (claim, expect) = link.last(subject::name(&about.name)).await?;
+    if let Some(claim) = claim.map(|event| event.header) {
+        let (fate, _) = link.last(subject::event(claim.sandbox_id, "sandbox.*")).await?;
+        let is_free = match fate {
+            Some(event) => matches!(event.data, Data::SandboxDestroyed(_)),
+            None => {
+                claim.node == *link.node() || Timestamp::now().since(claim.time) > CLAIM_LIFETIME
+            }
+        };
+        if !is_free {
+            let name = &about.name;
+            return Err(Error::conflict(format!("there is already a sandbox named {name}"))
+                .hint(format!("pick another name, or `sandkeep destroy {name}`")));
+        }
+    }
+    link.append(about, &NameClaimed {}, expect).await.map(drop)
+}
+
+async fn remove_tree(dir: PathBuf) -> Result<()> {
+    blocking(move || match std::fs::remove_dir_all(&dir) {
+        Err(cause) if cause.kind() == NotFound => Ok(()),
+        removed => removed.cannot(|| format!("remove {}", dir.display())),
+    })
+    .await
+}

@@ -1,0 +1,64 @@
+//! Who may work on which workspace.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use parking_lot::Mutex;
+use sandkeep_types::HostPath;
+use tokio::sync::{Notify, OwnedRwLockReadGuard, RwLock, RwLockWriteGuard};
+
+#[derive(Default)]
+pub struct Locks {
+    node: Arc<RwLock<()>>,
+    held: Arc<(Mutex<Vec<HostPath>>, Notify)>,
+    taken: AtomicU64,
+}
+
+/// Keeps out work on this workspace, on any within or around it, and a prune.
+pub struct WorkspaceLock {
+    path: HostPath,
+    held: Arc<(Mutex<Vec<HostPath>>, Notify)>,
+    _no_prune: OwnedRwLockReadGuard<()>,
+}
+
+pub fn overlap(a: &Path, b: &Path) -> bool {
+    a.starts_with(b) || b.starts_with(a)
+}
+
+impl Locks {
+    /// A task may hold only one at a time.
+    pub async fn workspace(&self, path: &HostPath) -> WorkspaceLock {
+        self.taken.fetch_add(1, Ordering::Relaxed);
+        let no_prune = Arc::clone(&self.node).read_owned().await;
+        let (held, released) = &*self.held;
+        loop {
+            let released = released.notified();
+            {
+                let mut held = held.lock();
+                if !held.iter().any(|other| overlap(other, path)) {
+                    held.push(path.clone());
+                    let held = Arc::clone(&self.held);
+                    return WorkspaceLock { path: path.clone(), held, _no_prune: no_prune };
+                }
+            }
+            released.await;
+        }
+    }
+
+    pub async fn whole_node(&self) -> RwLockWriteGuard<'_, ()> {
+        self.node.write().await
+    }
+
+    /// Stays the same while the node is quiet.
+    pub fn activity(&self) -> u64 {
+        self.taken.load(Ordering::Relaxed)
+    }
+}
+
+impl Drop for WorkspaceLock {
+    fn drop(&mut self) {
+        self.held.0.lock().retain(|path| *path != self.path);
+        self.held.1.notify_waiters();
+    }
+}

@@ -1,0 +1,185 @@
+//! Which sandboxes there are, and finding one.
+
+use std::collections::BTreeMap;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::sync::Arc;
+
+use sandkeep_protocol::event::{Data, Event};
+use sandkeep_protocol::runtime::{Identity, List, Locate, Named, Sandbox, Strategy};
+use sandkeep_rpc::Link;
+use sandkeep_service::Projection;
+use sandkeep_types::{Error, HostPath, Result, SandboxId, SandboxName};
+use serde::{Deserialize, Serialize};
+
+use crate::Runtime;
+
+/// The registry is one state, kept under this key.
+const EVERY_SANDBOX: SandboxId = SandboxId([0; 12]);
+const PAGE: usize = 200;
+
+#[derive(Clone)]
+pub struct Entry {
+    pub sandbox: Sandbox,
+    pub identity: Identity,
+    /// The sequence of its creation.
+    seq: u64,
+}
+
+/// Every sandbox that has not been purged.
+#[derive(Default)]
+pub struct Registry(BTreeMap<SandboxId, Entry>);
+
+#[derive(Serialize, Deserialize)]
+pub enum Fact {
+    Created(Sandbox, Identity),
+    Adopted(SandboxId, Identity),
+    Destroyed { id: SandboxId, purged: bool },
+}
+
+impl Projection for Registry {
+    const NAME: &'static str = "registry-1";
+    type Fact = Fact;
+
+    fn fact(Event { header, data, .. }: Event) -> Option<(SandboxId, Fact)> {
+        let id = header.sandbox_id;
+        let fact = match data {
+            Data::SandboxCreated(created) => {
+                let sandbox = Sandbox {
+                    id,
+                    name: header.sandbox,
+                    workspace: created.workspace,
+                    backend: created.backend,
+                    strategy: Strategy::Snapshot,
+                    node: header.node,
+                    created_at: header.time,
+                    destroyed: false,
+                };
+                Fact::Created(sandbox, created.identity)
+            }
+            Data::WorkspaceAdopted(adopted) => Fact::Adopted(id, adopted.identity),
+            Data::SandboxDestroyed(end) => Fact::Destroyed { id, purged: end.purged },
+            _ => return None,
+        };
+        Some((EVERY_SANDBOX, fact))
+    }
+
+    fn apply(&mut self, seq: u64, fact: Fact) {
+        match fact {
+            Fact::Created(sandbox, identity) => {
+                self.0.insert(sandbox.id, Entry { sandbox, identity, seq });
+            }
+            Fact::Adopted(id, identity) => {
+                self.0.entry(id).and_modify(|entry| entry.identity = identity);
+            }
+            Fact::Destroyed { id, purged: true } => drop(self.0.remove(&id)),
+            Fact::Destroyed { id, purged: false } => {
+                self.0.entry(id).and_modify(|entry| entry.sandbox.destroyed = true);
+            }
+        }
+    }
+}
+
+/// `None` unless `path` is a directory. Device numbers change between boots, so they are left out.
+pub fn identity_of(path: &Path) -> Option<Identity> {
+    let metadata = path.symlink_metadata().ok().filter(|metadata| metadata.is_dir())?;
+    Some(Identity { inode: metadata.ino(), born: metadata.created().ok() })
+}
+
+impl Entry {
+    /// Whether the directory at the workspace's path is the one that the sandbox was made for.
+    pub fn is_in_place(&self) -> bool {
+        identity_of(&self.sandbox.workspace) == Some(self.identity)
+    }
+}
+
+impl Runtime {
+    /// Oldest first.
+    pub async fn entries(
+        &self,
+        link: &Link,
+        wanted: impl Fn(&Sandbox) -> bool,
+    ) -> Result<Vec<Entry>> {
+        let pick = |all: &Registry| -> Vec<_> {
+            all.0.values().filter(|entry| wanted(&entry.sandbox)).cloned().collect()
+        };
+        let mut entries = self.registry.read(link, EVERY_SANDBOX, pick).await?;
+        entries.sort_by_key(|entry| entry.seq);
+        if self.is_only_node {
+            entries.iter_mut().for_each(|entry| entry.sandbox.node = link.node().clone());
+        }
+        Ok(entries)
+    }
+
+    /// Those on this node.
+    pub async fn local_entries(
+        &self,
+        link: &Link,
+        wanted: impl Fn(&Sandbox) -> bool,
+    ) -> Result<Vec<Entry>> {
+        let is_here = |sandbox: &Sandbox| self.is_only_node || sandbox.node == *link.node();
+        self.entries(link, |sandbox| is_here(sandbox) && wanted(sandbox)).await
+    }
+
+    pub async fn entry(&self, link: &Link, id: SandboxId) -> Result<Entry> {
+        let entry = self.local_entries(link, |sandbox| sandbox.id == id).await?.pop();
+        entry.ok_or_else(|| Error::not_found(format!("node {} has no sandbox {id}", link.node())))
+    }
+
+    /// Takes in what other nodes have done.
+    async fn refresh(&self, link: &Link) -> Result<()> {
+        if self.is_only_node { Ok(()) } else { self.registry.catch_up(link).await }
+    }
+
+    pub async fn by_name(&self, link: &Link, name: &SandboxName) -> Result<Option<Entry>> {
+        self.refresh(link).await?;
+        Ok(self.entries(link, |sandbox| sandbox.name == *name).await?.pop())
+    }
+
+    pub async fn named(self: Arc<Self>, link: Link, call: Named) -> Result<Sandbox> {
+        let entry = self.by_name(&link, &call.name).await?;
+        entry.map(|entry| entry.sandbox).ok_or_else(|| {
+            Error::not_found(format!("there is no sandbox named {}", call.name)).hint(format!(
+                "`sandkeep list` shows the sandboxes, and `sandkeep create {}` makes this one",
+                call.name
+            ))
+        })
+    }
+
+    pub async fn locate(self: Arc<Self>, link: Link, call: Locate) -> Result<Option<Sandbox>> {
+        let Some(new) = call.or_create else {
+            return self.nearest(&link, &call.directories, true).await;
+        };
+        let creating = self.creating.lock().await;
+        match self.nearest(&link, &call.directories, false).await? {
+            None => self.create_unnamed(&link, &creating, &new).await.map(Some),
+            found => Ok(found),
+        }
+    }
+
+    /// `or_displaced` also takes a sandbox whose directory was replaced, so that it can say so.
+    async fn nearest(
+        &self,
+        link: &Link,
+        directories: &[HostPath],
+        or_displaced: bool,
+    ) -> Result<Option<Sandbox>> {
+        let wanted = |one: &Sandbox| !one.destroyed && directories.contains(&one.workspace);
+        let entries = self.local_entries(link, wanted).await?;
+        let found = directories.iter().find_map(|directory| {
+            let mut here = entries.iter().filter(|entry| entry.sandbox.workspace == *directory);
+            let displaced = here.clone().next_back().filter(|_| or_displaced);
+            here.find(|entry| entry.is_in_place()).or(displaced)
+        });
+        Ok(found.map(|entry| entry.sandbox.clone()))
+    }
+
+    pub async fn list(self: Arc<Self>, link: Link, call: List) -> Result<Vec<Sandbox>> {
+        self.refresh(&link).await?;
+        let entries = self.entries(&link, |sandbox| Some(sandbox.id) > call.after).await?;
+        let mut sandboxes: Vec<_> = entries.into_iter().map(|entry| entry.sandbox).collect();
+        sandboxes.sort_by_key(|sandbox| sandbox.id);
+        sandboxes.truncate(PAGE);
+        Ok(sandboxes)
+    }
+}

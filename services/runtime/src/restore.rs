@@ -1,0 +1,202 @@
+//! The one path by which a workspace and its policy are ever changed.
+//!
+//! The objects are checked, a safety snapshot is taken and the intent is recorded before a file is
+//! touched. From then on the restore ends, in this process or the next, as done or as rolled back.
+
+use sandkeep_protocol::event::{RestoreFailed, RestoreStarted, SnapshotRestored};
+use sandkeep_protocol::policy::{Replace, Revision};
+use sandkeep_protocol::runtime::Restored;
+use sandkeep_protocol::snapshot::{Check, Merge, Plan, Planned, Record, Snapshot, Write};
+use sandkeep_timeline::{Action, SnapshotKind, Style};
+use sandkeep_tree::Dir;
+use sandkeep_types::{Error, ErrorKind, RestoreId, Result, Version, some_of};
+
+use crate::desk::{Desk, Present};
+
+pub struct Rewrite {
+    pub action: Action,
+    pub safety: Record,
+    pub from: Dir,
+    pub to: Dir,
+    pub policy: Option<Revision>,
+}
+
+/// Fails if the plan has a conflict that `force` does not settle.
+pub fn refuse_conflicts(planned: &Planned, force: bool, cure: &str) -> Result<()> {
+    match &*planned.notes.conflicts {
+        paths @ [_, ..] if !force => Err(Error::conflict(format!(
+            "nothing was changed: a later change conflicts in {}",
+            some_of(paths)
+        ))
+        .hint(cure)),
+        _ => Ok(()),
+    }
+}
+
+impl Desk<'_> {
+    pub async fn plan(
+        &self,
+        present: &Present,
+        merges: Vec<Merge>,
+        style: Style,
+        force: bool,
+    ) -> Result<Planned> {
+        let present = present.scanned.tree;
+        self.link.call(Plan { present, merges, style, force, leftovers_of: None }).await
+    }
+
+    pub fn plan_nothing(&self, present: &Present) -> Planned {
+        let (changed, notes) = Default::default();
+        Planned { tree: present.scanned.tree, changed, notes }
+    }
+
+    /// The answer to a request that has changed nothing.
+    pub fn preview(&self, present: &Present, planned: Planned) -> Restored {
+        Restored::planned(self.sandbox().clone(), present.scanned.tree, planned)
+    }
+
+    /// The caller has paused the runs.
+    pub async fn carry_out(
+        &self,
+        action: Action,
+        present: Present,
+        planned: Planned,
+        policy: Option<Revision>,
+        dry_run: bool,
+    ) -> Result<Restored> {
+        let (from, to) = (present.scanned.tree, planned.tree);
+        let report = self.preview(&present, planned);
+        if dry_run {
+            self.link.call(Check { from, to }).await?;
+            return Ok(report);
+        }
+        let safety = self.snapshot_of(&present, SnapshotKind::Safety, None);
+        let (safety, result) = self.rewrite(Rewrite { action, safety, from, to, policy }).await?;
+        Ok(Restored { safety: Some(safety), version: Some(result.version), ..report })
+    }
+
+    /// Returns the number of the safety snapshot, and the snapshot of the result.
+    pub async fn rewrite(&self, rewrite: Rewrite) -> Result<(Version, Snapshot)> {
+        let Rewrite { action, safety, from, to, policy } = rewrite;
+        self.link.call(Check { from, to }).await?;
+        let (run, old_policy) = (safety.run, safety.policy.clone());
+        let safety = self.link.call(safety).await?.version;
+        let restore = RestoreId::random()?;
+        let intent = RestoreStarted { restore, action, safety, from, to, policy, run };
+        self.append(&intent).await?;
+
+        let error = match self.write(&intent, [from, to]).await {
+            Ok(()) => match self.complete(&intent).await {
+                Ok(result) => return Ok((safety, result)),
+                Err(error) => error,
+            },
+            Err(error) if error.kind == ErrorKind::Unavailable => error,
+            Err(error) => {
+                return Err(self.give_up(restore, error.context("nothing was changed")).await);
+            }
+        };
+        // The end may be on record although its acknowledgement was lost.
+        if self.timeline(|timeline| timeline.pending.is_none()).await? {
+            return Err(error.context("the restore is done, but its last step reported"));
+        }
+        match self.roll_back(&intent, old_policy).await {
+            Ok(()) => Err(self.give_up(restore, error.context("rolled back")).await),
+            Err(second) => Err(Error::new(error.kind, format!("{error}; nor roll back: {second}"))
+                .hint(format!(
+                    "remove the cause: the next command finishes this restore, and {safety} has \
+                     the workspace as it was"
+                ))),
+        }
+    }
+
+    /// Finishes a restore that a crash cut short.
+    pub async fn recover(&self) -> Result<()> {
+        let Some(intent) = self.timeline(|timeline| timeline.pending.clone()).await? else {
+            return Ok(());
+        };
+        let _paused = self.pause().await?;
+        let finish = async {
+            self.converge(&intent, [intent.from, intent.to]).await?;
+            self.complete(&intent).await
+        };
+        finish.await.map(drop).map_err(|error| {
+            let back = format!("`sandkeep snapshot restore {}` goes back instead", intent.safety);
+            let hint = error.hint.iter().fold(back, |back, hint| format!("{hint}; {back}"));
+            error.context("cannot finish a restore that was cut short").hint(hint)
+        })
+    }
+
+    /// Records that the restore is over, and returns `error`.
+    pub async fn give_up(&self, restore: RestoreId, error: Error) -> Error {
+        match self.append(&RestoreFailed { restore, error: error.clone() }).await {
+            Ok(()) => error,
+            Err(_) => error.hint("remove the cause: the next command tries this restore again"),
+        }
+    }
+
+    async fn write(&self, intent: &RestoreStarted, trees: [Dir; 2]) -> Result<()> {
+        let keep_times = matches!(intent.action, Action::Fork { .. });
+        let workspace = self.sandbox().workspace.clone();
+        self.link.call(Write { workspace, trees, keep_times, restore: intent.restore }).await
+    }
+
+    /// With the files written: replaces the policy, compares, and records the end.
+    async fn complete(&self, intent: &RestoreStarted) -> Result<Snapshot> {
+        if let Some(policy) = &intent.policy {
+            self.link
+                .call(Replace { sandbox: self.about(), layers: policy.layers.clone() })
+                .await?;
+        }
+        let (present, left) = self.remaining(intent, [intent.from, intent.to], false).await?;
+        if !left.changed.is_zero() {
+            return Err(Error::conflict("something else changed a file as it was being restored")
+                .hint("stop what is writing to the workspace, and try again"));
+        }
+        if intent.policy.as_ref().is_some_and(|policy| policy.digest != present.policy.digest) {
+            return Err(Error::conflict("the policy changed as it was being restored"));
+        }
+        let kind = intent.run.map_or(SnapshotKind::Restored, |_| SnapshotKind::Checkpoint);
+        let result = self.record(&present, kind, intent.run).await?;
+        let RestoreStarted { restore, safety, .. } = *intent;
+        let (action, version) = (intent.action.clone(), result.version);
+        self.append(&SnapshotRestored { restore, action, safety, version }).await?;
+        Ok(result)
+    }
+
+    async fn roll_back(&self, intent: &RestoreStarted, policy: Revision) -> Result<()> {
+        self.converge(intent, [intent.to, intent.from]).await?;
+        if intent.policy.is_some() {
+            self.link.call(Replace { sandbox: self.about(), layers: policy.layers }).await?;
+        }
+        Ok(())
+    }
+
+    /// Makes the changes from one tree to the other, however many of them have been made already.
+    async fn converge(&self, intent: &RestoreStarted, trees: [Dir; 2]) -> Result<()> {
+        let (present, left) = self.remaining(intent, trees, true).await?;
+        let (from, to) = (present.scanned.tree, left.tree);
+        if from == to {
+            return Ok(());
+        }
+        self.link.call(Check { from, to }).await?;
+        self.record(&present, SnapshotKind::Safety, None).await?;
+        self.write(intent, [from, to]).await
+    }
+
+    async fn remaining(
+        &self,
+        intent: &RestoreStarted,
+        [from, to]: [Dir; 2],
+        full: bool,
+    ) -> Result<(Present, Planned)> {
+        let present = self.scan_after(Some(to), full).await?;
+        let plan = Plan {
+            present: present.scanned.tree,
+            merges: vec![Merge::new(from, to)],
+            style: Style::Plain,
+            force: true,
+            leftovers_of: full.then_some(intent.restore),
+        };
+        Ok((present, self.link.call(plan).await?))
+    }
+}

@@ -1,0 +1,188 @@
+//! The two ends of a run.
+
+use std::sync::Arc;
+
+use sandkeep_protocol::event::{RunFinished, RunStarted};
+use sandkeep_protocol::runtime::{FinishRun, Finished, StartRun, Started};
+use sandkeep_protocol::snapshot::{Count, Counted, Guards, Snapshot, Staged, Sweep};
+use sandkeep_rpc::Link;
+use sandkeep_timeline::{Action, SnapshotKind};
+use sandkeep_types::{Error, HostPath, IoContext, RelPath, Result, RunId, Timestamp, printable};
+
+use crate::Runtime;
+use crate::desk::{Desk, Present};
+use crate::restore::Rewrite;
+use crate::timeline::{OpenRun, Timeline};
+
+/// The most characters of a command that go on record.
+const MAX_COMMAND: usize = 1000;
+
+impl Runtime {
+    pub async fn start_run(self: Arc<Self>, link: Link, call: StartRun) -> Result<Started> {
+        if !call.supervisor.is_alive() || !call.init.is_alive() {
+            return Err(Error::refused(format!("node {} cannot see this process", link.node()))
+                .hint("run the command on that node, in the same pid namespace as its services"));
+        }
+        let desk = self.enter(&link, call.sandbox).await?;
+        let present = desk.scan(false).await;
+        let present =
+            present.map_err(|error| error.context("cannot take the opening checkpoint"))?;
+        if present.policy.digest != call.policy_digest {
+            return Err(Error::conflict("the policy changed while the run was starting")
+                .hint("run the command again"));
+        }
+        let (run, tree, workspace) =
+            (RunId::random()?, present.scanned.tree, desk.sandbox().workspace.clone());
+        let mut overlapped = Vec::new();
+        for other in desk.neighbours().await? {
+            if other.sandbox().workspace == workspace && other.entry.is_in_place() {
+                overlapped.extend(other.open_runs().await?);
+            }
+        }
+        let oldest = overlapped.into_iter().min_by_key(|open| open.seq).map(|open| open.started);
+        let (guards, opening) = tokio::try_join!(
+            link.call(Guards { workspace, tree, protected: present.protected.clone() }),
+            desk.record(&present, SnapshotKind::Checkpoint, Some(run)),
+        )?;
+        let processes = [call.supervisor.clone(), call.init.clone()];
+        let started = RunStarted {
+            run,
+            command: cut_short(&call.command),
+            cwd: call.cwd,
+            service: call.service,
+            version: opening.version,
+            tree,
+            baseline: oldest.map(|oldest| oldest.baseline.unwrap_or(oldest.tree)),
+            policy_digest: call.policy_digest,
+            protected: present.protected,
+            keep_absent: call.keep_absent,
+            grants: call.grants,
+            supervisor: call.supervisor,
+            init: call.init,
+        };
+        self.watched.lock().insert((call.sandbox, run), processes);
+        desk.append(&started).await?;
+        Ok(Started { run, version: opening.version, guards })
+    }
+
+    pub async fn finish_run(self: Arc<Self>, link: Link, call: FinishRun) -> Result<Finished> {
+        let desk = self.enter(&link, call.sandbox).await?;
+        let run = call.run;
+        if let Some(open) = desk.open_runs().await?.into_iter().find(|o| o.started.run == run) {
+            return desk.close(open, call).await;
+        }
+        let ended = |all: &Timeline| all.runs.iter().rfind(|one| one.id == run)?.finished.clone();
+        let event = desk.timeline(ended).await?;
+        let event = event.ok_or_else(|| Error::not_found(format!("there is no run {run}")))?;
+        Ok(Finished { event, moved_aside: Vec::new() })
+    }
+}
+
+impl Desk<'_> {
+    pub async fn close_dead_runs(&self) -> Result<()> {
+        for open in self.open_runs().await?.into_iter().filter(|open| !open.is_alive()) {
+            let (sandbox, run) = (self.sandbox().id, open.started.run);
+            let call = FinishRun { sandbox, run, end: None, full_scan: true, staged: Vec::new() };
+            let closed = self.close(open, call).await;
+            closed.map_err(|error| error.context(format!("cannot close the run {run}")))?;
+        }
+        Ok(())
+    }
+
+    async fn close(&self, open: OpenRun, call: FinishRun) -> Result<Finished> {
+        let (started, duration) = (&open.started, Timestamp::now().since(open.time));
+        let moved_aside = move_aside(&started.keep_absent, started.run)?;
+        let present = self.scan(call.full_scan).await?;
+        let (closing, set_aside) = self.closing_checkpoint(started, present, call.staged).await?;
+        let changed = match closing.tree == started.tree {
+            true => Counted::default(),
+            false => self.link.call(Count { trees: [started.tree, closing.tree] }).await?,
+        };
+        let mut shared = false;
+        for other in self.neighbours().await?.iter().filter(|o| o.sandbox().id != call.sandbox) {
+            let ran = |all: &Timeline| {
+                all.last_step_end > open.seq || all.open.iter().any(|run| !run.started.service)
+            };
+            shared |= other.timeline(ran).await?;
+        }
+        let event = RunFinished {
+            run: started.run,
+            exit_code: call.end.as_ref().map(|end| end.exit_code()),
+            end: call.end,
+            duration,
+            version: closing.version,
+            files: changed.files,
+            git_files: changed.git_files,
+            set_aside,
+            shared,
+        };
+        self.append(&event).await?;
+        self.runtime.watched.lock().remove(&(call.sandbox, started.run));
+        Ok(Finished { event, moved_aside })
+    }
+
+    /// First sets aside what the run left that the host would run.
+    async fn closing_checkpoint(
+        &self,
+        started: &RunStarted,
+        mut present: Present,
+        staged: Vec<Staged>,
+    ) -> Result<(Snapshot, Vec<RelPath>)> {
+        let run = Some(started.run);
+        let baselines: Vec<_> = std::iter::once(started.tree).chain(started.baseline).collect();
+        let asked_for = |all: &Timeline| -> Vec<_> {
+            let since = all.restores_since(started.version).filter(|one| one.run.is_none());
+            since.map(|one| one.restore.span).collect()
+        };
+        let exempt = self.trees(&self.timeline(asked_for).await?, None).await?;
+        let mut sweep = Sweep {
+            workspace: self.sandbox().workspace.clone(),
+            protected: started.protected.clone(),
+            baselines,
+            present: present.scanned.tree,
+            exempt: exempt.into_iter().flatten().collect(),
+            staged,
+        };
+        let mut swept = self.link.call(sweep.clone()).await?;
+        let paused = if swept.is_some() { Some(self.pause().await?) } else { None };
+        if paused.as_ref().is_some_and(|paused| paused.any()) {
+            present = self.scan(false).await?;
+            sweep.present = present.scanned.tree;
+            swept = self.link.call(sweep).await?;
+        }
+        let Some(swept) = swept else {
+            return Ok((self.record(&present, SnapshotKind::Checkpoint, run).await?, Vec::new()));
+        };
+        let mut safety = self.snapshot_of(&present, SnapshotKind::SetAside, run);
+        safety.tree = swept.aside;
+        let action = Action::SetAside { paths: swept.paths.clone() };
+        let (from, to) = (present.scanned.tree, swept.clean);
+        let (_, result) = self.rewrite(Rewrite { action, safety, from, to, policy: None }).await?;
+        Ok((result, swept.paths))
+    }
+}
+
+/// These lie outside every snapshot, so they are renamed and never deleted.
+fn move_aside(paths: &[HostPath], run: RunId) -> Result<Vec<HostPath>> {
+    let present = paths.iter().filter(|path| path.symlink_metadata().is_ok());
+    let moved = present.map(|path| {
+        let new = path.with_added_extension(format!("set-aside-{run}-{:.4}", RunId::random()?));
+        std::fs::rename(path, &new).cannot(|| format!("move {path} aside"))?;
+        HostPath::new(new)
+    });
+    moved.collect()
+}
+
+fn cut_short(command: &[String]) -> Vec<String> {
+    let (mut words, mut room) = (Vec::new(), MAX_COMMAND);
+    for word in command.iter().map(printable) {
+        let length = word.chars().count() + 1;
+        if length > room {
+            words.push(word.chars().take(room).chain(['…']).collect());
+            break;
+        }
+        room -= length;
+        words.push(word);
+    }
+    words
+}

@@ -1,0 +1,174 @@
+//! One sandbox's runs and restores, as its events tell them.
+
+use std::collections::BTreeMap;
+
+use sandkeep_protocol::event::{
+    Data, Event, RestoreStarted, RunFinished, RunStarted, SnapshotRestored,
+};
+use sandkeep_service::Projection;
+use sandkeep_timeline::{Action, History, Restore, Run, Span};
+use sandkeep_tree::Dir;
+use sandkeep_types::{Error, RelPath, Result, RunId, SandboxId, Timestamp, Version, printable};
+use serde::{Deserialize, Serialize};
+
+#[derive(Default)]
+pub struct Timeline {
+    /// By their start.
+    pub runs: Vec<RunRecord>,
+    pub open: Vec<OpenRun>,
+    pub restores: Vec<RestoreRecord>,
+    /// A restore that has begun and not ended.
+    pub pending: Option<RestoreStarted>,
+    /// The sequence of the newest end of a run that opened a step.
+    pub last_step_end: u64,
+}
+
+pub struct RunRecord {
+    pub id: RunId,
+    pub command: Vec<String>,
+    pub time: Timestamp,
+    pub service: bool,
+    pub opening: Version,
+    pub finished: Option<RunFinished>,
+}
+
+#[derive(Clone)]
+pub struct OpenRun {
+    pub seq: u64,
+    pub time: Timestamp,
+    pub started: RunStarted,
+}
+
+pub struct RestoreRecord {
+    pub restore: Restore,
+    pub time: Timestamp,
+    pub run: Option<RunId>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Fact {
+    RunStarted(Timestamp, Box<RunStarted>),
+    RunFinished(RunFinished),
+    RestoreStarted(RestoreStarted),
+    RestoreFailed,
+    Restored(Timestamp, SnapshotRestored),
+}
+
+impl Projection for Timeline {
+    const NAME: &'static str = "timelines-1";
+    type Fact = Fact;
+
+    fn fact(Event { header, data, .. }: Event) -> Option<(SandboxId, Fact)> {
+        let fact = match data {
+            Data::RunStarted(started) => Fact::RunStarted(header.time, Box::new(started)),
+            Data::RunFinished(finished) => Fact::RunFinished(finished),
+            Data::RestoreStarted(intent) => Fact::RestoreStarted(intent),
+            Data::RestoreFailed(_) => Fact::RestoreFailed,
+            Data::SnapshotRestored(restored) => Fact::Restored(header.time, restored),
+            _ => return None,
+        };
+        Some((header.sandbox_id, fact))
+    }
+
+    fn apply(&mut self, seq: u64, fact: Fact) {
+        match fact {
+            Fact::RunStarted(time, started) => {
+                let RunStarted { run: id, service, version: opening, .. } = *started;
+                let command = started.command.clone();
+                self.runs.push(RunRecord { id, command, time, service, opening, finished: None });
+                self.open.push(OpenRun { seq, time, started: *started });
+            }
+            Fact::RunFinished(finished) => {
+                self.open.retain(|open| open.started.run != finished.run);
+                if let Some(run) = self.runs.iter_mut().rfind(|run| run.id == finished.run) {
+                    run.finished = Some(finished);
+                    self.last_step_end = if run.service { self.last_step_end } else { seq };
+                }
+            }
+            Fact::RestoreStarted(intent) => self.pending = Some(intent),
+            Fact::RestoreFailed => self.pending = None,
+            Fact::Restored(time, SnapshotRestored { restore: id, action, safety, version }) => {
+                let restore = Restore { id, action, span: Span { from: safety, to: version } };
+                let run = self.pending.take().and_then(|intent| intent.run);
+                self.restores.push(RestoreRecord { restore, time, run });
+            }
+        }
+    }
+}
+
+impl RunRecord {
+    pub fn span(&self) -> Span {
+        Span { from: self.opening, to: self.finished.as_ref().map_or(Version::NOW, |f| f.version) }
+    }
+}
+
+impl RestoreRecord {
+    pub fn set_aside(&self) -> &[RelPath] {
+        if let Action::SetAside { paths } = &self.restore.action { paths } else { &[] }
+    }
+}
+
+impl OpenRun {
+    pub fn is_alive(&self) -> bool {
+        self.started.supervisor.is_alive() || self.started.init.is_alive()
+    }
+}
+
+impl Timeline {
+    pub fn history(&self) -> History {
+        let runs = self.runs.iter().map(|run| Run {
+            id: run.id,
+            span: run.span(),
+            service: run.service,
+            idle: run.finished.as_ref().is_some_and(|end| end.files + end.git_files == 0),
+            shared: run.finished.as_ref().is_some_and(|end| end.shared),
+        });
+        let restores: Vec<_> = self.restores.iter().map(|one| one.restore.clone()).collect();
+        History::new(runs.collect(), &restores)
+    }
+
+    pub fn run_by_prefix(&self, prefix: &str) -> Result<RunId> {
+        let applied = self.restores.iter().filter_map(|one| one.restore.as_run());
+        let ids = self.runs.iter().map(|run| run.id).chain(applied);
+        let mut found = ids.filter(|id| id.starts_with(prefix));
+        let prefix = printable(prefix);
+        match (found.next(), found.next()) {
+            (Some(id), None) => Ok(id),
+            (None, _) => Err(Error::not_found(format!("there is no run {prefix}"))
+                .hint("`sandkeep log` lists the runs")),
+            _ => Err(Error::refused(format!("several runs have ids that start with {prefix}"))
+                .hint("give more of the id")),
+        }
+    }
+
+    /// The restores that have ended since `version`, newest first.
+    pub fn restores_since(&self, version: Version) -> impl Iterator<Item = &RestoreRecord> {
+        self.restores.iter().rev().take_while(move |one| one.restore.span.to > version)
+    }
+
+    /// What was set aside and not accepted since, with the restore that took it away.
+    pub fn set_aside(&self) -> BTreeMap<RelPath, Span> {
+        let mut waiting = BTreeMap::new();
+        for one in &self.restores {
+            waiting.extend(one.set_aside().iter().map(|path| (path.clone(), one.restore.span)));
+            if let Action::Accept { paths } = &one.restore.action {
+                paths.iter().for_each(|path| _ = waiting.remove(path));
+            }
+        }
+        waiting
+    }
+
+    /// The sandbox that this one was forked from, and the tree that they had in common.
+    pub fn origin(&self) -> Option<(SandboxId, Dir)> {
+        self.restores.iter().rev().find_map(|one| match one.restore.action {
+            Action::Fork { source, tree, .. } => Some((source, tree)),
+            _ => None,
+        })
+    }
+
+    /// The oldest snapshot that an open run or restore still needs.
+    pub fn needed_from(&self) -> Version {
+        let runs = self.open.iter().map(|open| open.started.version);
+        runs.chain(self.pending.iter().map(|intent| intent.safety)).min().unwrap_or(Version::NOW)
+    }
+}

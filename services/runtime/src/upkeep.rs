@@ -1,0 +1,125 @@
+//! What the node does unasked: recovering after a crash, closing dead runs, and retention.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use sandkeep_confine::{ProcessId, resume};
+use sandkeep_protocol::runtime::{Prune, Pruned};
+use sandkeep_protocol::snapshot::{Collect, Collected, Forget, Which};
+use sandkeep_rpc::Link;
+use sandkeep_timeline::Action;
+use sandkeep_types::{ErrorKind, Result, SandboxId};
+use tokio::sync::oneshot;
+
+use crate::Runtime;
+use crate::timeline::Timeline;
+
+/// Until a killed run is closed, what it planted stays in the workspace.
+const LOOK_FOR_DEAD_RUNS: Duration = Duration::from_millis(250);
+const QUIET: Duration = Duration::from_secs(60);
+const RETENTION_EVERY: Duration = Duration::from_secs(3600);
+
+impl Runtime {
+    pub async fn keep_up(&self, link: &Link, mut stopping: oneshot::Receiver<()>) {
+        let everyone = self.local_entries(link, |sandbox| !sandbox.destroyed).await;
+        let mut unsettled: Vec<_> = everyone.iter().flatten().map(|one| one.sandbox.id).collect();
+        let (mut quiet_since, mut activity) = (Instant::now(), 0);
+        let mut retention_due = Instant::now();
+        loop {
+            unsettled.extend(self.take_dead());
+            let mut again = Vec::new();
+            for sandbox in unsettled {
+                match self.tidy(link, sandbox).await {
+                    // The other services may be starting too.
+                    Err(error) if error.kind == ErrorKind::Unavailable => again.push(sandbox),
+                    Err(error) => tracing::warn!(%sandbox, "{error}"),
+                    Ok(()) => {}
+                }
+            }
+            unsettled = again;
+
+            if std::mem::replace(&mut activity, self.locks.activity()) != activity {
+                quiet_since = Instant::now();
+            }
+            if quiet_since.elapsed() >= QUIET && Instant::now() >= retention_due {
+                retention_due = Instant::now() + RETENTION_EVERY;
+                match self.expire(link).await {
+                    Ok(0) => {}
+                    Ok(_) => self.try_to_free_space(link).await,
+                    Err(error) => tracing::warn!("cannot apply retention: {error}"),
+                }
+            }
+            if tokio::time::timeout(LOOK_FOR_DEAD_RUNS, &mut stopping).await.is_ok() {
+                return;
+            }
+        }
+    }
+
+    fn take_dead(&self) -> Vec<SandboxId> {
+        let mut watched = self.watched.lock();
+        let dead = watched.extract_if(|_, processes| !processes.iter().any(ProcessId::is_alive));
+        dead.map(|((sandbox, _), _)| sandbox).collect()
+    }
+
+    /// Ends what was left half done, and looks after the runs that go on.
+    async fn tidy(&self, link: &Link, sandbox: SandboxId) -> Result<()> {
+        let is_settled = |all: &Timeline| all.open.is_empty() && all.pending.is_none();
+        if self.timelines.read(link, sandbox, is_settled).await? {
+            return Ok(());
+        }
+        let desk = self.hold(link, sandbox).await?;
+        let settled = desk.settle().await;
+        for open in desk.open_runs().await?.into_iter().filter(|open| open.is_alive()) {
+            let started = open.started;
+            // A crash may have left it paused.
+            resume(&started.init)?;
+            self.watched.lock().insert((sandbox, started.run), [started.supervisor, started.init]);
+        }
+        settled
+    }
+
+    pub async fn prune(self: Arc<Self>, link: Link, _: Prune) -> Result<Pruned> {
+        let snapshots = self.expire(&link).await?;
+        let Collected { freed_bytes, stored_bytes } = self.free_space(&link).await?;
+        Ok(Pruned { snapshots, freed_bytes, stored_bytes })
+    }
+
+    async fn expire(&self, link: &Link) -> Result<u64> {
+        let _alone = self.locks.whole_node().await;
+        let mut dropped = 0;
+        for entry in self.local_entries(link, |_| true).await? {
+            let sandbox = entry.sandbox.about();
+            let keep_from = self.timelines.read(link, sandbox.id, Timeline::needed_from).await?;
+            dropped += link.call(Forget { sandbox, which: Which::Expired, keep_from }).await?;
+        }
+        Ok(dropped)
+    }
+
+    async fn free_space(&self, link: &Link) -> Result<Collected> {
+        let _alone = self.locks.whole_node().await;
+        let live = self.local_entries(link, |sandbox| !sandbox.destroyed).await?;
+        let live: Vec<_> = live.iter().map(|entry| entry.sandbox.id).collect();
+        let mut keep = Vec::new();
+        for sandbox in &live {
+            let needed = |all: &Timeline| {
+                keep.extend(all.open.iter().flat_map(|open| open.started.baseline));
+                keep.extend(all.pending.iter().flat_map(|intent| [intent.from, intent.to]));
+                // The bases of merges to come.
+                keep.extend(all.origin().map(|(_, tree)| tree));
+                keep.extend(all.restores.iter().filter_map(|one| match one.restore.action {
+                    Action::Apply { fork, tree, .. } if live.contains(&fork) => Some(tree),
+                    _ => None,
+                }));
+            };
+            self.timelines.read(link, *sandbox, needed).await?;
+        }
+        link.call(Collect { keep }).await
+    }
+
+    /// For when the snapshots are gone either way. `prune` reports what stands in the way.
+    pub async fn try_to_free_space(&self, link: &Link) {
+        if let Err(error) = self.free_space(link).await {
+            tracing::warn!("{error}");
+        }
+    }
+}

@@ -1,0 +1,118 @@
+//! Reading trees out: what differs, what a file holds, and what was left out.
+
+use std::ops::ControlFlow;
+
+use sandkeep_protocol::capped;
+use sandkeep_protocol::snapshot::{
+    Change, Count, Counted, Diff, DiffPage, EntryKind, Inspect, Inspected, LeftOut, Read, Side,
+};
+use sandkeep_rpc::Link;
+use sandkeep_timeline::{git_dir_of, is_index_refresh};
+use sandkeep_tree::{
+    Dir, File, Holds, Mtime, Node, PathSet, Source, chunks, diff, read_file, walk,
+};
+use sandkeep_types::{RelPath, Result};
+use serde_bytes::ByteBuf;
+
+use crate::{Snapshots, draft};
+
+/// A page ends once it has this many bytes. With one more change it still fits a message.
+const PAGE_BYTES: usize = 512 << 10;
+const BYTES_PER_CHANGE: usize = 300;
+const MAX_INLINE: u64 = 128 << 10;
+/// The largest object, which is larger than a message, is read in this many parts.
+const PARTS_PER_OBJECT: u64 = 2;
+
+impl Snapshots {
+    pub fn diff(&self, _: &Link, call: Diff) -> Result<DiffPage> {
+        let store = &*self.store.read();
+        let (mut page, mut size) = (DiffPage { changes: Vec::new(), more: false }, 0);
+        diff(
+            &draft(store)?,
+            call.trees.each_ref(),
+            &call.paths,
+            call.after.as_ref(),
+            &mut |change| {
+                page.more = size >= PAGE_BYTES;
+                if page.more {
+                    return Ok(ControlFlow::Break(()));
+                }
+                if !is_index_refresh(store, &change)? {
+                    let inline = call.contents && git_dir_of(&change.path).is_none();
+                    let [old, new] = [change.old, change.new]
+                        .map(|node| node.map(|node| side(store, node, inline)).transpose());
+                    let (old, new) = (old?, new?);
+                    let contents =
+                        [&old, &new].into_iter().flatten().flat_map(|side| &side.content);
+                    size += contents.map(|bytes| bytes.len()).sum::<usize>();
+                    size += BYTES_PER_CHANGE + change.path.as_bytes().len();
+                    page.changes.push(Change { path: change.path, old, new });
+                }
+                Ok(ControlFlow::Continue(()))
+            },
+        )?;
+        Ok(page)
+    }
+
+    pub fn count(&self, _: &Link, call: Count) -> Result<Counted> {
+        count(&draft(&self.store.read())?, call.trees.each_ref())
+    }
+
+    pub fn read(&self, _: &Link, call: Read) -> Result<ByteBuf> {
+        let store = &*self.store.read();
+        let (content, size) = (call.digest, call.size);
+        let file = File { mode: 0, size, mtime: Mtime::default(), content, link: None };
+        let chunks = chunks(store, &file)?;
+        let Some(digest) = chunks.get((call.part / PARTS_PER_OBJECT) as usize) else {
+            return Ok(ByteBuf::new());
+        };
+        let object = store.get(digest)?;
+        let mut parts = object.chunks(object.len().div_ceil(PARTS_PER_OBJECT as usize).max(1));
+        Ok(ByteBuf::from(parts.nth((call.part % PARTS_PER_OBJECT) as usize).unwrap_or_default()))
+    }
+
+    pub fn inspect(&self, _: &Link, call: Inspect) -> Result<Inspected> {
+        let store = &*self.store.read();
+        let mut left_out = Vec::new();
+        walk(store, &RelPath::root(), &call.tree, Holds::SKIPPED, &mut |dir, entries| {
+            left_out.extend(entries.iter().filter_map(|entry| match entry.node {
+                Node::Skipped(why) => Some(LeftOut { path: dir.join(&entry.name), why }),
+                _ => None,
+            }));
+            Ok(())
+        })?;
+        left_out.truncate(capped(left_out.iter().map(|one| one.path.clone())).len());
+        Ok(Inspected { left_out, stored_bytes: store.size()? })
+    }
+}
+
+pub fn count(source: &dyn Source, trees: [&Dir; 2]) -> Result<Counted> {
+    let mut counted = Counted::default();
+    diff(source, trees, &PathSet::ALL, None, &mut |change| {
+        match git_dir_of(&change.path) {
+            None => counted.files += 1,
+            Some(_) => counted.git_files += u64::from(!is_index_refresh(source, &change)?),
+        }
+        Ok(ControlFlow::Continue(()))
+    })?;
+    Ok(counted)
+}
+
+fn side(source: &dyn Source, node: Node, inline: bool) -> Result<Side> {
+    let bare = |kind, mode| Side { kind, mode, size: 0, digest: None, content: None };
+    Ok(match node {
+        Node::File(file) => {
+            let content = (inline && file.size <= MAX_INLINE).then(|| read_file(source, &file));
+            let (size, digest) = (file.size, Some(file.content));
+            let content = content.transpose()?.map(ByteBuf::from);
+            Side { size, digest, content, ..bare(EntryKind::File, file.mode) }
+        }
+        Node::Symlink(target) => {
+            let (size, content) = (target.len() as u64, Some(ByteBuf::from(target)));
+            Side { size, content, ..bare(EntryKind::Symlink, 0o777) }
+        }
+        Node::Dir(dir) => bare(EntryKind::Directory, dir.mode),
+        Node::Fifo { mode } => bare(EntryKind::Special, mode),
+        Node::Skipped(_) => bare(EntryKind::Special, 0),
+    })
+}

@@ -1,0 +1,87 @@
+//! The snapshot service: one node's object store, watchers, manifests and write-back.
+//!
+//! It must not know runs or what a layer says, and it calls no other service. Runtime decides when
+//! to capture and what to restore.
+
+mod capture;
+mod compare;
+mod manifests;
+mod rewrite;
+mod upkeep;
+
+use std::sync::Arc;
+
+use parking_lot::RwLock;
+use sandkeep_config::Environment;
+use sandkeep_protocol::{Doing, Progress, Service};
+use sandkeep_rpc::Link;
+use sandkeep_service::{Index, Router, Serving, blocking, make_private_dir, open_database};
+use sandkeep_store::Store;
+use sandkeep_tree::{Draft, write_dir};
+use sandkeep_types::Result;
+use sandkeep_worktree::Totals;
+
+use crate::capture::Trackers;
+use crate::manifests::Catalog;
+
+struct Snapshots {
+    environment: Environment,
+    /// Written only by garbage collection.
+    store: RwLock<Store>,
+    trackers: Trackers,
+    catalogs: Index<Catalog>,
+}
+
+pub async fn start(link: Link, environment: Environment) -> Result<Serving> {
+    let state = environment.state_dir.clone();
+    make_private_dir(&state.join("scans"))?;
+    let (store_dir, index_dir) = (state.join("store"), state.join("index/snapshot"));
+    let (store, database) = tokio::try_join!(
+        blocking(move || Store::open(&store_dir)),
+        blocking(move || open_database(&index_dir)),
+    )?;
+    upkeep::note_log(&environment, &link).await?;
+    let snapshots = Arc::new(Snapshots {
+        store: RwLock::new(store),
+        trackers: Trackers::new(state.join("scans")),
+        catalogs: Index::open(&database, &link).await?,
+        environment,
+    });
+    let router = Router::new(Service::Snapshot, Arc::clone(&snapshots))
+        .route(Snapshots::scan)
+        .route(Snapshots::record)
+        .route(Snapshots::list)
+        .route(Snapshots::find)
+        .route(Snapshots::trees)
+        .route(Snapshots::forget)
+        .route(Snapshots::collect)
+        .route(Snapshots::verify)
+        .route_blocking(Snapshots::diff)
+        .route_blocking(Snapshots::count)
+        .route_blocking(Snapshots::read)
+        .route_blocking(Snapshots::inspect)
+        .route_blocking(Snapshots::plan)
+        .route_blocking(Snapshots::check)
+        .route_blocking(Snapshots::write)
+        .route_blocking(Snapshots::guards)
+        .route_blocking(Snapshots::sweep);
+    router
+        .serve(link.clone(), |stopping| async move {
+            let _ = stopping.await;
+            snapshots.trackers.save();
+            let _ = snapshots.catalogs.catch_up(&link).await;
+            let _ = database.flush();
+        })
+        .await
+}
+
+fn report(link: &Link, doing: Doing) -> impl Fn(Totals) + Sync {
+    move |done| link.report(Progress { doing, items: done.entries, bytes: done.bytes })
+}
+
+/// The store with the empty tree, and room for more.
+fn draft(store: &Store) -> Result<Draft<'_>> {
+    let draft = Draft::over(store);
+    write_dir(&draft, 0, &[])?;
+    Ok(draft)
+}

@@ -1,0 +1,205 @@
+//! Snapshots as events: numbering, naming and forgetting them.
+
+use std::collections::BTreeMap;
+use std::ops::Bound::{Excluded, Unbounded};
+use std::sync::Arc;
+
+use futures_util::TryStreamExt;
+use sandkeep_bus::{Expect, Seq};
+use sandkeep_protocol::event::{Data, Event, EventData, SnapshotPruned};
+use sandkeep_protocol::snapshot::{Find, Forget, List, Manifest, Record, Snapshot, Trees, Which};
+use sandkeep_protocol::subject;
+use sandkeep_rpc::{Link, read_config};
+use sandkeep_service::{CONFLICT_RETRIES, Projection};
+use sandkeep_timeline::{Retention, SnapshotKind, Stored};
+use sandkeep_tree::Dir;
+use sandkeep_types::{
+    Error, ErrorKind, NodeName, Result, SandboxId, SnapshotId, Timestamp, Version, printable,
+};
+use serde::{Deserialize, Serialize};
+
+use crate::Snapshots;
+
+const PAGE: usize = 1000;
+const VERSIONS_PER_TOMBSTONE: usize = 50_000;
+
+/// One sandbox's snapshots, each with the sequence of its manifest.
+#[derive(Default)]
+pub struct Catalog {
+    pub snapshots: BTreeMap<Version, (u64, Snapshot)>,
+    pub node: Option<NodeName>,
+    /// The manifest that the next number follows. It stays in the log even when it is pruned.
+    newest: Option<(Version, u64)>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Fact {
+    Created(Snapshot, NodeName),
+    Pruned(Vec<Version>),
+}
+
+impl Projection for Catalog {
+    const NAME: &'static str = "catalogs-1";
+    type Fact = Fact;
+
+    fn fact(Event { header, data, .. }: Event) -> Option<(SandboxId, Fact)> {
+        let fact = match data {
+            Data::SnapshotCreated(manifest) => Fact::Created(manifest.snapshot, header.node),
+            Data::SnapshotPruned(pruned) => Fact::Pruned(pruned.versions),
+            _ => return None,
+        };
+        Some((header.sandbox_id, fact))
+    }
+
+    fn apply(&mut self, seq: u64, fact: Fact) {
+        match fact {
+            Fact::Created(snapshot, node) => {
+                (self.newest, self.node) = (Some((snapshot.version, seq)), Some(node));
+                self.snapshots.insert(snapshot.version, (seq, snapshot));
+            }
+            Fact::Pruned(versions) => versions.iter().for_each(|v| drop(self.snapshots.remove(v))),
+        }
+    }
+}
+
+impl Catalog {
+    pub fn newest_tree(&self) -> Option<Dir> {
+        self.snapshots.values().next_back().map(|(_, snapshot)| snapshot.tree)
+    }
+
+    fn labelled(&self, name: &str) -> Option<&(u64, Snapshot)> {
+        (self.snapshots.values())
+            .rfind(|(_, snapshot)| snapshot.label.as_ref().is_some_and(|l| l.as_str() == name))
+    }
+
+    /// The sequence of the manifest that `name` names.
+    fn resolve(&self, name: Option<&str>) -> Result<u64> {
+        let listed = "`sandkeep snapshot list` shows them";
+        let all = || self.snapshots.values();
+        let Some(name) = name else {
+            let by_hand = all().rfind(|(_, snapshot)| snapshot.kind == SnapshotKind::Manual);
+            return by_hand.or(all().next_back()).map(|(seq, _)| *seq).ok_or_else(|| {
+                Error::not_found("there is no snapshot yet")
+                    .hint("`sandkeep snapshot create` takes one")
+            });
+        };
+        if let Ok(version) = name.parse::<Version>() {
+            return self.snapshots.get(&version).map(|(seq, _)| *seq).ok_or_else(|| {
+                let was = version.0 > 0 && self.newest.is_some_and(|(last, _)| version <= last);
+                let why = if was { ": it was deleted, or has expired" } else { "" };
+                Error::not_found(format!("there is no snapshot {version}{why}")).hint(listed)
+            });
+        }
+        let mut by_id = all().filter(|(_, snapshot)| snapshot.id.starts_with(name));
+        match (self.labelled(name), by_id.next(), by_id.next()) {
+            (Some((seq, _)), ..) | (None, Some((seq, _)), None) => Ok(*seq),
+            (None, None, _) => {
+                let message = format!("no snapshot has the label or id `{}`", printable(name));
+                Err(Error::not_found(message).hint(listed))
+            }
+            _ => Err(Error::refused(format!("several snapshots have ids that start with {name}"))
+                .hint("give more of the id, or a number such as v3")),
+        }
+    }
+
+    fn select(&self, which: Which, retention: Retention) -> Vec<Version> {
+        match which {
+            Which::All => self.snapshots.keys().copied().collect(),
+            Which::One(version) => vec![version],
+            Which::Expired => {
+                let stored = self.snapshots.values().map(|(_, snapshot)| {
+                    let &Snapshot { version, kind, created_at, run, .. } = snapshot;
+                    Stored { version, kind, created_at, run }
+                });
+                retention.expired(&stored.collect::<Vec<_>>(), Timestamp::now())
+            }
+        }
+    }
+}
+
+impl Snapshots {
+    pub async fn record(self: Arc<Self>, link: Link, call: Record) -> Result<Snapshot> {
+        let id = call.sandbox.id;
+        if let Some(label) = &call.label {
+            let taken = |all: &Catalog| all.labelled(label.as_str()).map(|(_, one)| one.version);
+            if let Some(version) = self.catalogs.read(&link, id, taken).await? {
+                return Err(Error::conflict(format!("{version} already has the label `{label}`"))
+                    .hint(format!("pick another, or `sandkeep snapshot delete {version}`")));
+            }
+        }
+        let snapshot = Snapshot {
+            id: SnapshotId::random()?,
+            version: Version(1),
+            label: call.label,
+            kind: call.kind,
+            created_at: Timestamp::now(),
+            run: call.run,
+            policy_digest: call.policy.digest,
+            tree: call.tree,
+        };
+        let mut manifest = Manifest { snapshot, exclusions: call.exclusions, policy: call.policy };
+        let mut retries = 0..CONFLICT_RETRIES;
+        loop {
+            let (last, expect) = link.last(subject::event(id, Manifest::TYPE)).await?;
+            if let Some(Data::SnapshotCreated(last)) = last.map(|event| event.data) {
+                manifest.snapshot.version = Version(last.snapshot.version.0 + 1);
+            }
+            match self.catalogs.append(&link, &call.sandbox, &manifest, expect).await {
+                Err(error) if error.kind == ErrorKind::Conflict && retries.next().is_some() => {}
+                appended => return appended.map(|()| manifest.snapshot),
+            }
+        }
+    }
+
+    pub async fn list(self: Arc<Self>, link: Link, call: List) -> Result<Vec<Snapshot>> {
+        let page = |all: &Catalog| {
+            let later = all.snapshots.range((Excluded(call.after), Unbounded));
+            later.take(PAGE).map(|(_, (_, snapshot))| snapshot.clone()).collect()
+        };
+        self.catalogs.read(&link, call.sandbox, page).await
+    }
+
+    pub async fn find(self: Arc<Self>, link: Link, call: Find) -> Result<Manifest> {
+        let resolve = |all: &Catalog| all.resolve(call.name.as_deref());
+        let seq = self.catalogs.read(&link, call.sandbox, resolve).await??;
+        let subject = subject::event(call.sandbox, Manifest::TYPE);
+        match link.events(&subject, seq, false).await?.try_next().await? {
+            Some(Event { seq: found, data: Data::SnapshotCreated(manifest), .. })
+                if found == seq =>
+            {
+                Ok(manifest)
+            }
+            _ => Err(Error::damaged(format!("the snapshot's manifest, event {seq}, is gone"))),
+        }
+    }
+
+    pub async fn trees(self: Arc<Self>, link: Link, call: Trees) -> Result<Vec<Option<Dir>>> {
+        let trees = |all: &Catalog| {
+            let tree = |version| all.snapshots.get(version).map(|(_, snapshot)| snapshot.tree);
+            call.versions.iter().map(tree).collect()
+        };
+        self.catalogs.read(&link, call.sandbox, trees).await
+    }
+
+    /// The tombstone comes first, so that a crash leaves no index with a snapshot that is gone.
+    pub async fn forget(self: Arc<Self>, link: Link, call: Forget) -> Result<u64> {
+        let config = read_config(&self.environment)?.retention;
+        let retention =
+            Retention { checkpoints: config.checkpoints, runs: config.runs, safety: config.safety };
+        let select = |all: &Catalog| {
+            let versions = all.select(call.which, retention).into_iter();
+            let versions = versions.filter(|version| *version < call.keep_from);
+            let doomed = versions.filter_map(|v| Some((v, all.snapshots.get(&v)?.0)));
+            (doomed.collect::<Vec<_>>(), all.newest.map(|(_, seq)| seq))
+        };
+        let (doomed, newest) = self.catalogs.read(&link, call.sandbox.id, select).await?;
+        for some in doomed.chunks(VERSIONS_PER_TOMBSTONE) {
+            let versions = some.iter().map(|(version, _)| *version).collect();
+            let tombstone = SnapshotPruned { versions };
+            self.catalogs.append(&link, &call.sandbox, &tombstone, Expect::Any).await?;
+            let seqs = some.iter().map(|(_, seq)| *seq).filter(|seq| Some(*seq) != newest);
+            link.bus().delete(&seqs.map(Seq).collect::<Vec<_>>()).await?;
+        }
+        Ok(doomed.len() as u64)
+    }
+}

@@ -1,0 +1,156 @@
+//! Work on the whole store: freeing space, and looking for damage.
+
+use std::collections::{HashMap, HashSet};
+use std::fs;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use sandkeep_config::Environment;
+use sandkeep_protocol::snapshot::{Collect, Collected, Damage, Verified, Verify};
+use sandkeep_protocol::{Doing, Progress, subject};
+use sandkeep_rpc::Link;
+use sandkeep_service::{blocking, fold_log, make_private_dir};
+use sandkeep_store::Store;
+use sandkeep_tree::{Dir, Node, Reach, chunks, reach, read_dir};
+use sandkeep_types::{Digest, Error, IoContext, RelPath, Result, SandboxId, Version, some_of};
+
+use crate::Snapshots;
+use crate::manifests::Catalog;
+
+const MAX_DAMAGED_SNAPSHOTS: usize = 200;
+const MAX_DAMAGED_PATHS: usize = 10;
+
+/// The store has one such file for each log that has had manifests for it.
+async fn log_marker(environment: &Environment, link: &Link) -> Result<PathBuf> {
+    let id = Digest::of(link.bus().log_id().await?.as_bytes());
+    Ok(environment.state_dir.join(format!("store/logs/{id:.16}")))
+}
+
+pub async fn note_log(environment: &Environment, link: &Link) -> Result<()> {
+    let marker = log_marker(environment, link).await?;
+    if let Some(dir) = marker.parent().filter(|_| !marker.exists()) {
+        make_private_dir(dir)?;
+        (fs::write(&marker, "").and_then(|()| fs::File::open(dir)?.sync_all()))
+            .cannot(|| format!("create {}", marker.display()))?;
+    }
+    Ok(())
+}
+
+/// Objects that this log does not need may be all that is left of another's snapshots.
+async fn require_one_log(environment: &Environment, link: &Link) -> Result<()> {
+    note_log(environment, link).await?;
+    let ours = log_marker(environment, link).await?;
+    let markers = fs::read_dir(ours.with_file_name("")).cannot(|| "list the store's logs")?;
+    match markers.flatten().map(|entry| entry.path()).find(|path| *path != ours) {
+        None => Ok(()),
+        Some(other) => Err(Error::refused(
+            "no space was freed: the object store also holds the snapshots of another event log",
+        )
+        .hint(format!("to give those up, delete {}", other.display()))),
+    }
+}
+
+impl Snapshots {
+    /// The snapshots whose objects are here, from the log itself.
+    async fn held(&self, link: &Link) -> Result<Vec<(SandboxId, Version, Dir)>> {
+        let catalogs = fold_log::<Catalog>(link, subject::ALL_SNAPSHOT_EVENTS).await?;
+        let (store, mut held) = (self.store.read(), Vec::new());
+        for (sandbox, catalog) in catalogs {
+            let is_ours = catalog.node.as_ref() == Some(link.node());
+            let snapshots = catalog.snapshots.into_values().map(|(_, snapshot)| snapshot);
+            let here = snapshots.filter(|one| is_ours || store.contains(&one.tree.listing));
+            held.extend(here.map(|one| (sandbox, one.version, one.tree)));
+        }
+        held.sort_by_key(|(sandbox, version, _)| (*sandbox, *version));
+        Ok(held)
+    }
+
+    pub async fn collect(self: Arc<Self>, link: Link, call: Collect) -> Result<Collected> {
+        require_one_log(&self.environment, &link).await?;
+        let held = self.held(&link).await?;
+        blocking(move || {
+            let store = self.store.write();
+            let live = needed(&store, held.iter().map(|(.., tree)| tree).chain(&call.keep))?;
+            if !live.unreadable.is_empty() {
+                return Err(Error::damaged(format!(
+                    "no space was freed: a snapshot's listing of {} is damaged",
+                    some_of(&live.unreadable)
+                ))
+                .hint("`sandkeep snapshot verify` names the snapshots; delete them, then prune"));
+            }
+            self.trackers.retain(|root| live.objects.contains(&root.listing));
+            let done = store.collect(&live.objects)?;
+            Ok(Collected { freed_bytes: done.freed_bytes, stored_bytes: done.stored_bytes })
+        })
+        .await
+    }
+
+    pub async fn verify(self: Arc<Self>, link: Link, call: Verify) -> Result<Verified> {
+        let mut held = self.held(&link).await?;
+        held.retain(|(sandbox, ..)| call.sandbox.is_none_or(|wanted| wanted == *sandbox));
+        blocking(move || {
+            let store = &*self.store.read();
+            let needed = needed(store, held.iter().map(|(.., tree)| tree))?.objects;
+            let objects = needed.len() as u64;
+            let progress =
+                |items| link.report(Progress { doing: Doing::Checking, items, bytes: 0 });
+            let bad: HashSet<_> = store.verify(needed, &progress)?.into_iter().collect();
+            let mut search = DamageSearch { store, bad: &bad, known: HashMap::new() };
+            let suspects = held.iter().filter(|_| !bad.is_empty());
+            let damaged = suspects
+                .map(|&(sandbox, version, tree)| Damage {
+                    sandbox,
+                    version,
+                    paths: search.dir(&tree),
+                })
+                .filter(|damage| !damage.paths.is_empty());
+            Ok(Verified {
+                snapshots: held.len() as u64,
+                objects,
+                damaged_objects: bad.len() as u64,
+                damaged: damaged.take(MAX_DAMAGED_SNAPSHOTS).collect(),
+            })
+        })
+        .await
+    }
+}
+
+fn needed<'a>(store: &Store, mut trees: impl Iterator<Item = &'a Dir>) -> Result<Reach> {
+    let mut found = Reach::default();
+    trees.try_for_each(|tree| reach(store, &RelPath::root(), tree, &mut found))?;
+    Ok(found)
+}
+
+struct DamageSearch<'a> {
+    store: &'a Store,
+    bad: &'a HashSet<Digest>,
+    known: HashMap<Digest, Vec<RelPath>>,
+}
+
+impl DamageSearch<'_> {
+    /// The first damaged paths, from `dir` down.
+    fn dir(&mut self, dir: &Dir) -> Vec<RelPath> {
+        if let Some(paths) = self.known.get(&dir.listing) {
+            return paths.clone();
+        }
+        let Ok(entries) = read_dir(self.store, dir) else { return vec![RelPath::root()] };
+        let mut paths = Vec::new();
+        for entry in entries {
+            let here = RelPath::root().join(&entry.name);
+            match &entry.node {
+                Node::Dir(child) => {
+                    let below = self.dir(child).into_iter();
+                    paths.extend(below.map(|p| p.names().fold(here.clone(), |at, n| at.join(n))));
+                }
+                Node::File(file) => {
+                    let is_whole = |all: Vec<Digest>| !all.iter().any(|one| self.bad.contains(one));
+                    paths.extend((!chunks(self.store, file).is_ok_and(is_whole)).then_some(here));
+                }
+                _ => {}
+            }
+            paths.truncate(MAX_DAMAGED_PATHS);
+        }
+        self.known.insert(dir.listing, paths.clone());
+        paths
+    }
+}
