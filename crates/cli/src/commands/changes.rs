@@ -1,0 +1,72 @@
+//! Lists of changed paths, as `log` and every restore show them.
+
+use sandkeep_client::Client;
+use sandkeep_client::protocol::snapshot::Change;
+use sandkeep_client::protocol::{Dir, PathSet, git_dir_of};
+use sandkeep_types::{RelPath, Result, count};
+use serde::Serialize;
+
+use crate::output::{DIM, GREEN, Out, RED, YELLOW};
+
+/// On a terminal a longer list is cut short.
+const SHOWN: usize = 20;
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Fate {
+    Added,
+    Modified,
+    Deleted,
+}
+
+#[derive(Serialize)]
+pub struct Changed {
+    pub path: RelPath,
+    pub status: Fate,
+}
+
+impl From<&Change> for Changed {
+    fn from(change: &Change) -> Self {
+        let status = match (&change.old, &change.new) {
+            (None, _) => Fate::Added,
+            (_, None) => Fate::Deleted,
+            _ => Fate::Modified,
+        };
+        Self { path: change.path.clone(), status }
+    }
+}
+
+pub async fn list(client: &Client, trees: [Dir; 2], paths: PathSet) -> Result<Vec<Changed>> {
+    let (mut changes, mut all) = (client.changes(trees, paths, false), Vec::new());
+    while let Some(change) = changes.next().await? {
+        all.push(Changed::from(&change));
+    }
+    Ok(all)
+}
+
+/// One line for each path, and one for each repository.
+pub fn print(out: &mut Out, changes: &[Changed]) -> Result<()> {
+    let one_repository =
+        |a: &Changed, b: &Changed| git_dir_of(&a.path).is_some_and(|git| b.path.starts_with(&git));
+    let mut groups = changes.chunk_by(one_repository);
+    for group in groups.by_ref().take(if out.is_terminal { SHOWN } else { usize::MAX }) {
+        let [first, rest @ ..] = group else { continue };
+        let mark = match first.status {
+            Fate::Added if rest.iter().all(|one| one.status == Fate::Added) => {
+                out.paint(GREEN, 'A')
+            }
+            Fate::Deleted if rest.iter().all(|one| one.status == Fate::Deleted) => {
+                out.paint(RED, 'D')
+            }
+            _ => out.paint(YELLOW, 'M'),
+        };
+        match git_dir_of(&first.path).filter(|_| !rest.is_empty()) {
+            Some(git) => out.line(format!("  {mark} {git}/ ({})", count(group.len(), "file")))?,
+            None => out.line(format!("  {mark} {}", first.path))?,
+        }
+    }
+    match groups.count() {
+        0 => Ok(()),
+        more => out.line(out.paint(DIM, format!("  and {more} more; pipe this to see them all"))),
+    }
+}

@@ -1,0 +1,95 @@
+use std::path::PathBuf;
+
+use clap::Args;
+use sandkeep_client::protocol::Undone;
+use sandkeep_client::protocol::runtime::Step;
+use sandkeep_types::Result;
+use serde_json::{Value, json};
+
+use super::changes::{self, Changed};
+use crate::context::{Context, resolve};
+use crate::output::{BOLD, DIM, Out, YELLOW, age, quoted, say};
+
+/// List the steps, oldest first, with the files that each changed
+#[derive(Args)]
+#[command(after_help = "Examples:\n  sandkeep log\n  sandkeep log -- src/main.rs")]
+pub struct Log {
+    /// Only this run, by the start of its id
+    #[arg(long, value_name = "ID")]
+    run: Option<String>,
+    /// Only the steps that changed these
+    #[arg(value_name = "PATH")]
+    paths: Vec<PathBuf>,
+}
+
+impl Log {
+    pub async fn execute(self, context: &mut Context) -> Result<u8> {
+        let (mut out, mut items, mut shown) = (Out::new(), Vec::new(), 0);
+        if let Some(sandbox) = context.find().await? {
+            let paths = resolve(&sandbox, &self.paths)?;
+            for step in context.client.steps(sandbox.id, self.run.clone()).await? {
+                let changed = match step.trees {
+                    Some(trees) => changes::list(&context.client, trees, paths.clone()).await?,
+                    None => Vec::new(),
+                };
+                if changed.is_empty() && !(step.claimed && self.paths.is_empty()) {
+                    continue;
+                }
+                shown += 1;
+                match context.json {
+                    true => items.push(item(&step, &changed)),
+                    false => print(&mut out, &step, &changed)?,
+                }
+            }
+        }
+        if context.json {
+            out.json(&items)?;
+        } else if shown == 0 {
+            say(format!("there is no step to show; {} makes one", context.suggest("run -- CMD")));
+        }
+        out.finish()
+    }
+}
+
+fn item(step: &Step, changed: &[Changed]) -> Value {
+    json!({
+        "run": step.run,
+        "version": step.version,
+        "from": step.from,
+        "command": step.command,
+        "started_at": step.started_at,
+        "exit_code": step.exit_code,
+        "files": changed.iter().map(|one| &one.path).collect::<Vec<_>>(),
+        "set_aside": step.set_aside,
+        "claimed": step.claimed,
+        "undone": step.undone,
+        "expired": step.trees.is_none(),
+    })
+}
+
+fn print(out: &mut Out, step: &Step, changed: &[Changed]) -> Result<()> {
+    let mut facts = vec![format!("run {}", step.run), age(step.started_at)];
+    facts.extend(match (step.version, step.exit_code) {
+        (None, _) => Some("running".to_owned()),
+        (_, None) if step.claimed => Some("cut short".to_owned()),
+        (_, Some(code @ 1..)) => Some(format!("exit {code}")),
+        _ => None,
+    });
+    let remarks = [
+        (step.undone == Undone::Yes, "undone"),
+        (step.undone == Undone::Partly, "partly undone"),
+        (!step.claimed, "a service: no step claims these, and only `undo --all` reverts them"),
+        (step.trees.is_none(), "its checkpoints are gone"),
+    ];
+    facts.extend(remarks.iter().filter(|(applies, _)| *applies).map(|(_, text)| (*text).into()));
+    let version = step.version.map_or("now".to_owned(), |version| version.to_string());
+    let command: Vec<_> = step.command.iter().map(quoted).collect();
+    out.line(format!(
+        "{} {}  {}",
+        out.paint(YELLOW, version),
+        out.paint(BOLD, command.join(" ")),
+        out.paint(DIM, format!("({})", facts.join(", ")))
+    ))?;
+    changes::print(out, changed)?;
+    step.set_aside.iter().try_for_each(|path| out.line(format!("  ! {path} (set aside)")))
+}

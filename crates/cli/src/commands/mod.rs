@@ -1,0 +1,94 @@
+//! The subcommands. Each returns its exit status.
+
+mod changes;
+mod daemon;
+mod diff;
+mod events;
+mod log;
+mod restored;
+mod run;
+mod sandbox;
+mod snapshot;
+mod status;
+mod undo;
+
+use clap::Subcommand;
+use sandkeep_types::{IoContext, Result};
+
+use crate::Global;
+use crate::context::Context;
+
+#[derive(Subcommand)]
+pub enum Command {
+    Run(run::Run),
+    #[command(flatten)]
+    Request(Request),
+    #[command(subcommand)]
+    Daemon(daemon::Daemon),
+}
+
+/// The commands that only talk to the services.
+#[derive(Subcommand)]
+pub enum Request {
+    Log(log::Log),
+    Diff(diff::Diff),
+    Undo(undo::Undo),
+    Redo(undo::Redo),
+    Accept(undo::Accept),
+    Status(status::Status),
+    Create(sandbox::Create),
+    List(sandbox::List),
+    Destroy(sandbox::Destroy),
+    Rebuild(sandbox::Rebuild),
+    Apply(sandbox::Apply),
+    #[command(subcommand)]
+    Snapshot(snapshot::Snapshot),
+    Events(events::Events),
+}
+
+impl Command {
+    /// `run` keeps 1 for its command.
+    pub fn failure_status(&self) -> u8 {
+        if matches!(self, Self::Run(_)) { run::OWN_FAILURE } else { 1 }
+    }
+
+    pub fn execute(self, global: Global) -> Result<u8> {
+        match self {
+            Self::Run(run) => run.execute(global),
+            Self::Daemon(daemon) => daemon.execute(&global),
+            Self::Request(request) => {
+                block_on(async { request.execute(&mut Context::connect(global).await?).await })
+            }
+        }
+    }
+}
+
+impl Request {
+    async fn execute(self, context: &mut Context) -> Result<u8> {
+        match self {
+            Self::Log(command) => command.execute(context).await,
+            Self::Diff(command) => command.execute(context).await,
+            Self::Undo(command) => command.execute(context).await,
+            Self::Redo(command) => command.execute(context).await,
+            Self::Accept(command) => command.execute(context).await,
+            Self::Status(command) => command.execute(context).await,
+            Self::Create(command) => command.execute(context).await,
+            Self::List(command) => command.execute(context).await,
+            Self::Destroy(command) => command.execute(context).await,
+            Self::Rebuild(command) => command.execute(context).await,
+            Self::Apply(command) => command.execute(context).await,
+            Self::Snapshot(command) => command.execute(context).await,
+            Self::Events(command) => command.execute(context).await,
+        }
+    }
+}
+
+/// The connection has a thread of its own, since `work` may block this one for as long as it likes.
+fn block_on(work: impl Future<Output = Result<u8>>) -> Result<u8> {
+    let runtime =
+        tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build();
+    let runtime = runtime.cannot(|| "start a thread")?;
+    let status = runtime.block_on(work);
+    runtime.shutdown_background();
+    status
+}

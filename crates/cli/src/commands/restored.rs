@@ -1,0 +1,84 @@
+//! Telling what a pass through the restore path did.
+
+use sandkeep_client::protocol::PathSet;
+use sandkeep_client::protocol::runtime::Restored;
+use sandkeep_types::{Result, some_of};
+use serde_json::json;
+
+use super::changes;
+use crate::context::Context;
+use crate::output::{Out, say};
+
+pub struct Wording {
+    /// Such as `Reverted` and `revert`.
+    verb: [&'static str; 2],
+    object: String,
+    reverse: Reverse,
+}
+
+/// How to take it back.
+pub enum Reverse {
+    Command(&'static str),
+    /// By restoring the safety snapshot.
+    Safety,
+    Needless,
+}
+
+impl Wording {
+    pub fn new(verb: [&'static str; 2], object: impl ToString, reverse: Reverse) -> Self {
+        Self { verb, object: object.to_string(), reverse }
+    }
+}
+
+pub async fn print(context: &Context, restored: &Restored, wording: Wording) -> Result<u8> {
+    let Restored { notes, safety, .. } = restored;
+    let changed = changes::list(&context.client, restored.trees, PathSet::ALL).await?;
+    let mut out = Out::new();
+    if context.json {
+        out.json(&json!({
+            "sandbox": restored.sandbox.name,
+            "workspace": restored.sandbox.workspace,
+            "snapshot": restored.snapshot,
+            "runs": restored.runs,
+            "safety": safety,
+            "version": restored.version,
+            "files": changed.iter().map(|one| &one.path).collect::<Vec<_>>(),
+            "changes": changed,
+            "conflicts": notes.conflicts,
+            "kept_repositories": notes.kept_repositories,
+            "not_covered": notes.not_covered,
+            "unclaimed": restored.unclaimed,
+        }))?;
+    } else {
+        let Wording { verb: [did, to_do], object, .. } = &wording;
+        out.line(match (safety.is_some(), changed.is_empty()) {
+            (true, true) => format!("{did} {object}; no file changed"),
+            (true, false) => format!("{did} {object}:"),
+            (false, true) => format!("To {to_do} {object} changes no file"),
+            (false, false) => format!("Would {to_do} {object}:"),
+        })?;
+        changes::print(&mut out, &changed)?;
+    }
+    out.flush()?;
+
+    let all = context.suggest("undo --all");
+    for (paths, remark) in [
+        (&notes.conflicts, "--force overrides later changes in".to_owned()),
+        (&notes.kept_repositories, "refs and index stay, as they have moved since, in".to_owned()),
+        (&notes.not_covered, "left as it is, since no snapshot has its content:".to_owned()),
+        (&restored.unclaimed, format!("no step claims these changes, so only {all} reverts them:")),
+    ] {
+        if !paths.is_empty() {
+            say(format!("{remark} {}", some_of(paths)));
+        }
+    }
+    if let Some(safety) = safety.filter(|_| !changed.is_empty()) {
+        let reverse = context.suggest(match wording.reverse {
+            Reverse::Command(command) => command.to_owned(),
+            Reverse::Safety => format!("snapshot restore {safety}"),
+            Reverse::Needless => return out.finish(),
+        });
+        say(format!("{safety} has the state from before; {reverse} goes back"));
+    }
+    out.finish()
+}

@@ -1,0 +1,214 @@
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::os::fd::AsFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use clap::Args;
+use sandkeep_client::protocol::runtime::{Finished, Fork, Sandbox};
+use sandkeep_confine::Limits;
+use sandkeep_supervisor::{Grants, Job, Report, Supervisor};
+use sandkeep_types::{Error, HostPath, IoContext, Result, SandboxName, count, some_of};
+use serde_json::json;
+
+use super::block_on;
+use crate::context::{Context, position};
+use crate::output::{Out, explain, quoted, say};
+use crate::{Global, progress};
+
+pub const OWN_FAILURE: u8 = 125;
+
+/// Run a command confined to this project, with a checkpoint before and after
+///
+/// It can write the project, a private home and a private /tmp, and read the system and your
+/// toolchains. What is granted here lasts for this run only. With --json the command's own output
+/// goes to stderr.
+#[derive(Args)]
+#[command(after_help = "\
+Examples:
+  sandkeep run -- cargo test
+  sandkeep run --read ../library --env RUST_LOG=debug --timeout 10m -- make
+  sandkeep run --fork try -- ./refactor.sh && sandkeep apply try")]
+pub struct Run {
+    /// Let it read this file or directory
+    #[arg(long, value_name = "PATH")]
+    read: Vec<PathBuf>,
+    /// Let it write this file or directory, which undo does not cover
+    #[arg(long, value_name = "PATH")]
+    write: Vec<PathBuf>,
+    /// Pass on this variable, or set it
+    #[arg(long, value_name = "NAME[=VALUE]")]
+    env: Vec<OsString>,
+    /// Let it connect to this Unix socket
+    #[arg(long, value_name = "PATH")]
+    socket: Vec<PathBuf>,
+    /// Stop it after this long, such as 90s or 10m, and exit with 124
+    #[arg(long, value_name = "DURATION", value_parser = duration)]
+    timeout: Option<Duration>,
+    /// Stop it if it needs more memory than this, such as 512M or 2G
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    memory: Option<u64>,
+    /// Stop it if it has more processes and threads than this
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    pids: Option<u64>,
+    /// Run in a new copy of the project, which `apply` merges back
+    #[arg(long, value_name = "NAME")]
+    fork: Option<SandboxName>,
+    /// It is a dev server or the like: what changes meanwhile is not put down to it
+    #[arg(long)]
+    service: bool,
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
+    command: Vec<OsString>,
+}
+
+/// A bare number is seconds, as for `timeout`.
+fn duration(text: &str) -> Result<Duration, String> {
+    let text = if text.parse::<f64>().is_ok() { format!("{text}s") } else { text.to_owned() };
+    let duration = humantime::parse_duration(&text).map_err(|cause| cause.to_string())?;
+    if duration.is_zero() { Err("it must be more than zero".into()) } else { Ok(duration) }
+}
+
+fn size(text: &str) -> Result<u64, String> {
+    match text.parse::<ByteSize>() {
+        Ok(size) if size >= ByteSize::mb(1) => Ok(size.0),
+        _ => Err("give a size of at least 1M, such as 512M or 2GiB".into()),
+    }
+}
+
+fn variable(text: &OsStr) -> (OsString, Option<OsString>) {
+    let mut parts = text.as_bytes().splitn(2, |byte| *byte == b'=').map(OsStr::from_bytes);
+    (parts.next().unwrap_or_default().into(), parts.next().map(Into::into))
+}
+
+impl Run {
+    pub fn execute(self, global: Global) -> Result<u8> {
+        let supervisor = Supervisor::fork()?;
+        block_on(async {
+            let mut context = Context::connect(global).await?;
+            let job = self.job(&mut context).await?;
+            let sandbox = job.sandbox.clone();
+            let report = {
+                let _diverted = context.json.then(DivertedStdout::new).transpose()?;
+                supervisor.run(&context.client, job, progress::clear).await?
+            };
+            self.tell(&context, &sandbox, &report)
+        })
+    }
+
+    async fn job(&self, context: &mut Context) -> Result<Job> {
+        let mut sandbox = context.find_or_create().await?;
+        let position = position(&sandbox);
+        if let Some(name) = self.fork.clone() {
+            let (snapshot, workspace, force, dry_run) = Default::default();
+            let of_present = true;
+            let fork =
+                Fork { sandbox: sandbox.id, snapshot, of_present, name, workspace, force, dry_run };
+            sandbox = context.client.call(fork).await?.sandbox;
+            context.name = Some(sandbox.name.clone());
+        }
+        // They are relative to where the user stands, which need not be where the command starts.
+        let absolute = |paths: &[PathBuf]| {
+            let all = paths.iter().map(std::path::absolute).collect::<Result<_, _>>();
+            all.map_err(|cause| Error::usage(format!("cannot use a granted path: {cause}")))
+        };
+        Ok(Job {
+            cwd: HostPath::new(position.under(&sandbox.workspace))?,
+            sandbox,
+            argv: self.command.clone(),
+            grants: Grants {
+                read: absolute(&self.read)?,
+                write: absolute(&self.write)?,
+                sockets: absolute(&self.socket)?,
+                env: self.env.iter().map(|text| variable(text)).collect(),
+            },
+            limits: Limits { memory: self.memory, pids: self.pids, timeout: self.timeout },
+            service: self.service,
+        })
+    }
+
+    fn tell(&self, context: &Context, sandbox: &Sandbox, report: &Report) -> Result<u8> {
+        report.end.explanation().iter().for_each(explain);
+        report.notes.iter().for_each(say);
+        let Finished { event, moved_aside } = report.finished.as_ref().map_err(|error| {
+            say(format!(
+                "the command ended with status {}. {} has the workspace from before it; what it \
+                 wrote to protected paths is still in place",
+                report.end.exit_code(),
+                report.started.version
+            ));
+            Error { kind: sandkeep_types::ErrorKind::Failed, ..error.clone() }
+                .context("cannot take the closing checkpoint")
+        })?;
+        if let [first, rest @ ..] = &*event.set_aside {
+            let path = if rest.is_empty() { quoted(first) } else { "PATH".into() };
+            say(format!(
+                "set aside {}, which your own tools would run; {} brings it in",
+                some_of(&event.set_aside),
+                context.suggest(format!("accept {path}"))
+            ));
+        }
+        moved_aside.iter().for_each(|path| say(format!("renamed what git would obey to {path}")));
+        let changed = match (event.files, event.git_files) {
+            (0, 0) => None,
+            (0, _) => Some("the git repository".to_owned()),
+            (files, 0) => Some(count(files, "file")),
+            (files, _) => Some(format!("{} and the git repository", count(files, "file"))),
+        };
+        let see = context.suggest(if event.files == 0 { "log" } else { "diff" });
+        match (changed, &self.fork) {
+            (None, None) => {}
+            (None, Some(fork)) => say(format!("the fork {fork} is in {}", sandbox.workspace)),
+            (Some(changed), Some(fork)) => say(format!(
+                "changed {changed} in the fork {fork}; {see} to see, `sandkeep apply {fork}` to merge"
+            )),
+            (Some(changed), None) if self.service => {
+                say(format!("{changed} changed meanwhile; {} to see", context.suggest("log")));
+            }
+            (Some(changed), None) => {
+                say(format!(
+                    "changed {changed}; {see} to see, {} to revert",
+                    context.suggest("undo")
+                ));
+            }
+        }
+        if context.json {
+            let mut out = Out::new();
+            out.json(&json!({
+                "sandbox": sandbox.name,
+                "workspace": sandbox.workspace,
+                "run": event.run,
+                "exit_code": report.end.exit_code(),
+                "from": report.started.version,
+                "version": event.version,
+                "files_changed": event.files,
+                "git_files_changed": event.git_files,
+                "set_aside": event.set_aside,
+            }))?;
+            out.finish()?;
+        }
+        Ok(report.end.exit_code())
+    }
+}
+
+/// While this lives, stdout is stderr.
+struct DivertedStdout(File);
+
+impl DivertedStdout {
+    fn new() -> Result<Self> {
+        let divert = || {
+            let original = std::io::stdout().as_fd().try_clone_to_owned()?;
+            rustix::stdio::dup2_stdout(std::io::stderr())?;
+            std::io::Result::Ok(Self(original.into()))
+        };
+        divert().cannot(|| "send the command's output to stderr")
+    }
+}
+
+impl Drop for DivertedStdout {
+    fn drop(&mut self) {
+        let _ = rustix::stdio::dup2_stdout(&self.0);
+    }
+}

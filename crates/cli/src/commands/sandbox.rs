@@ -1,0 +1,138 @@
+use std::path::PathBuf;
+
+use clap::Args;
+use sandkeep_client::protocol::runtime;
+use sandkeep_client::{Client, new_workspace};
+use sandkeep_types::{NodeName, Result, SandboxName};
+use serde_json::json;
+
+use super::restored::{self, Reverse, Wording};
+use crate::context::{Context, cwd};
+use crate::output::{Out, answer, say, word};
+
+/// Make a sandbox with a name of your choice; `run` makes one by itself
+#[derive(Args)]
+#[command(after_help = "Example:\n  sandkeep create api --workspace ~/src/api")]
+pub struct Create {
+    #[arg(value_name = "NAME")]
+    sandbox: SandboxName,
+    /// The directory that it may write [default: this git checkout, or else this directory]
+    #[arg(long, value_name = "DIR")]
+    workspace: Option<PathBuf>,
+    /// The node of a cluster that has the workspace
+    #[arg(long)]
+    node: Option<NodeName>,
+}
+
+/// List the sandboxes
+#[derive(Args)]
+#[command(after_help = "Example:\n  sandkeep list --json")]
+pub struct List {
+    /// Also the destroyed ones whose snapshots are kept
+    #[arg(long)]
+    all: bool,
+}
+
+/// End a sandbox and delete its private home. The workspace stays
+#[derive(Args)]
+#[command(after_help = "Example:\n  sandkeep destroy api --purge")]
+pub struct Destroy {
+    #[arg(value_name = "NAME")]
+    sandbox: SandboxName,
+    /// Delete its snapshots too
+    #[arg(long)]
+    purge: bool,
+}
+
+/// Take a snapshot, then reset the sandbox's package caches
+///
+/// The workspace, the private home and the policy stay.
+#[derive(Args)]
+#[command(after_help = "Example:\n  sandkeep rebuild")]
+pub struct Rebuild {}
+
+/// Merge a fork back into the sandbox that it came from
+#[derive(Args)]
+#[command(
+    after_help = "Example:\n  sandkeep run --fork try -- ./refactor.sh\n  sandkeep apply try"
+)]
+pub struct Apply {
+    fork: SandboxName,
+    /// Only show what would change
+    #[arg(long)]
+    dry_run: bool,
+    /// On a conflict, take the fork's content
+    #[arg(long)]
+    force: bool,
+}
+
+impl Create {
+    pub async fn execute(self, context: &mut Context) -> Result<u8> {
+        let workspace = match &self.workspace {
+            Some(path) => new_workspace(path)?,
+            None => Client::default_workspace(&cwd()?)?,
+        };
+        let client = context.client.on_node(self.node.as_ref().unwrap_or(context.client.node()));
+        let made = client.call(runtime::Create { name: self.sandbox, workspace }).await?;
+        answer(context.json, &made, format!("Created {} for {}", made.name, made.workspace))
+    }
+}
+
+impl List {
+    pub async fn execute(self, context: &mut Context) -> Result<u8> {
+        let mut sandboxes = context.client.sandboxes().await?;
+        sandboxes.retain(|sandbox| self.all || !sandbox.destroyed);
+        sandboxes.sort_by_key(|sandbox| (sandbox.name.clone(), sandbox.created_at));
+        let mut out = Out::new();
+        if context.json {
+            out.json(&sandboxes)?;
+        } else if sandboxes.is_empty() {
+            say("there is no sandbox yet; `sandkeep run -- CMD` in a project makes one");
+        } else {
+            let mut rows = vec![["NAME", "WORKSPACE", "BACKEND", "NODE"].map(String::from)];
+            rows.extend(sandboxes.iter().map(|one| {
+                let backend = if one.destroyed { "destroyed".into() } else { word(&one.backend) };
+                [one.name.to_string(), one.workspace.to_string(), backend, one.node.to_string()]
+            }));
+            out.table(&rows)?;
+        }
+        out.finish()
+    }
+}
+
+impl Destroy {
+    pub async fn execute(self, context: &mut Context) -> Result<u8> {
+        let sandbox = context.named(self.sandbox).await?;
+        context.client.call(runtime::Destroy { sandbox: sandbox.id, purge: self.purge }).await?;
+        let (name, workspace) = (&sandbox.name, &sandbox.workspace);
+        let text = match self.purge {
+            true => format!("Destroyed {name} and its snapshots; {workspace} stays"),
+            false => {
+                format!("Destroyed {name}; {workspace} stays, and its snapshots until --purge")
+            }
+        };
+        let value = json!({ "name": name, "workspace": workspace, "purged": self.purge });
+        answer(context.json, &value, text)
+    }
+}
+
+impl Rebuild {
+    pub async fn execute(self, context: &mut Context) -> Result<u8> {
+        let sandbox = context.existing().await?;
+        let rebuilt = context.client.call(runtime::Rebuild { sandbox: sandbox.id }).await?;
+        let wording = Wording::new(["Rebuilt", "rebuild"], sandbox.name, Reverse::Needless);
+        restored::print(context, &rebuilt, wording).await
+    }
+}
+
+impl Apply {
+    pub async fn execute(self, context: &mut Context) -> Result<u8> {
+        let Self { fork, dry_run, force } = self;
+        let fork = context.named(fork).await?;
+        let applied = context.client.call(runtime::Apply { fork: fork.id, force, dry_run }).await?;
+        let what = format!("{} into {}", fork.name, applied.sandbox.workspace);
+        context.name = Some(applied.sandbox.name.clone());
+        let wording = Wording::new(["Merged", "merge"], what, Reverse::Command("undo"));
+        restored::print(context, &applied, wording).await
+    }
+}

@@ -1,0 +1,212 @@
+use std::collections::HashMap;
+use std::path::PathBuf;
+
+use clap::{Args, Subcommand};
+use sandkeep_client::new_workspace;
+use sandkeep_client::protocol::runtime::{self, DeleteSnapshot, Fork, Prune, TakeSnapshot};
+use sandkeep_client::protocol::snapshot::{self, Find, Manifest, Verify};
+use sandkeep_types::{Label, Result, SandboxName, count, some_of};
+use serde_json::{Value, json};
+
+use super::restored::{self, Reverse, Wording};
+use crate::context::Context;
+use crate::output::{Out, age, answer, say, size, word};
+
+/// Take, list, restore and check snapshots
+///
+/// A snapshot is named by its number (v3), its label, or the start of its id.
+#[derive(Subcommand)]
+#[command(after_help = "\
+Example:
+  sandkeep snapshot create --label before-upgrade
+  sandkeep snapshot restore before-upgrade")]
+pub enum Snapshot {
+    /// Snapshot the workspace and the policy. It is kept until you delete it
+    #[command(after_help = "Example:\n  sandkeep snapshot create --label before-upgrade")]
+    Create {
+        #[arg(long)]
+        label: Option<Label>,
+    },
+    /// List the snapshots, oldest first
+    #[command(after_help = "Example:\n  sandkeep snapshot list")]
+    List,
+    /// Show what a snapshot holds beside its files
+    #[command(after_help = "Example:\n  sandkeep snapshot show v3")]
+    Show {
+        snapshot: Option<String>,
+    },
+    Restore(Restore),
+    /// Delete a snapshot, and free what only it needed
+    #[command(after_help = "Example:\n  sandkeep snapshot delete v3")]
+    Delete {
+        snapshot: String,
+    },
+    /// Drop every sandbox's expired snapshots now, and free the space
+    #[command(after_help = "Example:\n  sandkeep snapshot prune")]
+    Prune,
+    /// Read back every stored object, and name what is damaged. With -n, of that sandbox only
+    #[command(after_help = "Example:\n  sandkeep snapshot verify")]
+    Verify,
+}
+
+/// Make the workspace and the policy equal to a snapshot, after a safety snapshot
+#[derive(Args)]
+#[command(after_help = "\
+Examples:
+  sandkeep snapshot restore v3 --dry-run
+  sandkeep snapshot restore v3 --to old --workspace ../old")]
+pub struct Restore {
+    /// [default: the newest taken by hand, or else the newest]
+    snapshot: Option<String>,
+    /// Only show what would change
+    #[arg(long)]
+    dry_run: bool,
+    /// Restore into a new sandbox, and leave this one as it is
+    #[arg(long, value_name = "NAME")]
+    to: Option<SandboxName>,
+    /// Its directory [default: one among Sandkeep's state]
+    #[arg(long, value_name = "DIR", requires = "to")]
+    workspace: Option<PathBuf>,
+    /// That sandbox may exist, or that directory have files
+    #[arg(long, requires = "to")]
+    force: bool,
+}
+
+impl Snapshot {
+    pub async fn execute(self, context: &mut Context) -> Result<u8> {
+        match self {
+            Self::Create { label } => {
+                let sandbox = context.find_or_create().await?.id;
+                let made = context.client.call(TakeSnapshot { sandbox, label }).await?;
+                answer(context.json, &item(&made), format!("Created {}", title(&made)))
+            }
+            Self::List => list(context).await,
+            Self::Show { snapshot: name } => {
+                let sandbox = context.existing().await?.id;
+                show(context.json, &context.client.call(Find { sandbox, name }).await?)
+            }
+            Self::Restore(restore) => restore.execute(context).await,
+            Self::Delete { snapshot: name } => {
+                let sandbox = context.existing().await?.id;
+                let gone = context.client.call(DeleteSnapshot { sandbox, name }).await?;
+                answer(context.json, &item(&gone), format!("Deleted {}", title(&gone)))
+            }
+            Self::Prune => {
+                context.find().await?;
+                let pruned = context.client.call(Prune {}).await?;
+                let (freed, stored) = (size(pruned.freed_bytes), size(pruned.stored_bytes));
+                let dropped = count(pruned.snapshots, "snapshot");
+                let text = format!("Dropped {dropped} and freed {freed}; the store holds {stored}");
+                answer(context.json, &pruned, text)
+            }
+            Self::Verify => verify(context).await,
+        }
+    }
+}
+
+impl Restore {
+    async fn execute(self, context: &mut Context) -> Result<u8> {
+        let Self { snapshot, dry_run, to, workspace, force } = self;
+        let sandbox = context.existing().await?.id;
+        let (is_copy, client) = (to.is_some(), &context.client);
+        let restored = match to {
+            None => client.call(runtime::Restore { sandbox, snapshot, dry_run }).await?,
+            Some(name) => {
+                let (workspace, of_present) = (workspace.as_deref().map(new_workspace), false);
+                let workspace = workspace.transpose()?;
+                let fork = Fork { sandbox, snapshot, of_present, name, workspace, force, dry_run };
+                client.call(fork).await?
+            }
+        };
+        let mut what = restored.snapshot.map(|version| version.to_string()).unwrap_or_default();
+        if is_copy {
+            what += &format!(" to {} in {}", restored.sandbox.name, restored.sandbox.workspace);
+            context.name = Some(restored.sandbox.name.clone());
+        }
+        let reverse = if is_copy && !force { Reverse::Needless } else { Reverse::Safety };
+        restored::print(context, &restored, Wording::new(["Restored", "restore"], what, reverse))
+            .await
+    }
+}
+
+fn title(snapshot: &snapshot::Snapshot) -> String {
+    let label = snapshot.label.as_ref().map(|label| format!(" \"{label}\"")).unwrap_or_default();
+    format!("{}{label} ({})", snapshot.version, snapshot.id)
+}
+
+fn item(snapshot: &snapshot::Snapshot) -> Value {
+    json!({
+        "id": snapshot.id,
+        "version": snapshot.version,
+        "label": snapshot.label,
+        "kind": snapshot.kind,
+        "created_at": snapshot.created_at,
+        "run": snapshot.run,
+        "policy_digest": snapshot.policy_digest,
+    })
+}
+
+async fn list(context: &mut Context) -> Result<u8> {
+    let snapshots = match context.find().await? {
+        Some(sandbox) => context.client.snapshots(sandbox.id).await?,
+        None => Vec::new(),
+    };
+    let mut out = Out::new();
+    if context.json {
+        out.json(&snapshots.iter().map(item).collect::<Vec<_>>())?;
+    } else if snapshots.is_empty() {
+        say(format!("there is no snapshot yet; {} takes one", context.suggest("snapshot create")));
+    } else {
+        let mut rows = vec![["", "ID", "TAKEN", "KIND", "RUN", "LABEL"].map(String::from)];
+        rows.extend(snapshots.iter().map(|one| {
+            let run = one.run.map(|run| run.to_string()).unwrap_or_default();
+            let label = one.label.as_ref().map(ToString::to_string).unwrap_or_default();
+            let id = format!("{:.12}", one.id);
+            [one.version.to_string(), id, age(one.created_at), word(&one.kind), run, label]
+        }));
+        out.table(&rows)?;
+    }
+    out.finish()
+}
+
+fn show(json: bool, Manifest { snapshot, exclusions, policy }: &Manifest) -> Result<u8> {
+    let mut value = item(snapshot);
+    value["exclusions"] = json!(exclusions);
+    value["policy"] = json!(policy);
+    let layers: Vec<_> = policy.layers.iter().map(|layer| layer.name.as_str()).collect();
+    let mut lines = vec![
+        title(snapshot),
+        format!("  taken     {}, {}", snapshot.created_at, age(snapshot.created_at)),
+        format!("  kind      {}", word(&snapshot.kind)),
+        format!("  policy    {:.12}: {}", policy.digest, layers.join(", ")),
+    ];
+    lines.extend(snapshot.run.map(|run| format!("  run       {run}")));
+    lines.extend(exclusions.iter().map(|pattern| format!("  excludes  {pattern}")));
+    answer(json, &value, lines.join("\n"))
+}
+
+async fn verify(context: &mut Context) -> Result<u8> {
+    let sandbox = match context.name.clone() {
+        Some(name) => Some(context.named(name).await?.id),
+        None => None,
+    };
+    let verified = context.client.call(Verify { sandbox }).await?;
+    let (snapshots, objects) = (count(verified.snapshots, "snapshot"), verified.objects);
+    if verified.damaged_objects == 0 {
+        let text = format!("Checked {snapshots} with {}; all are whole", count(objects, "object"));
+        return answer(context.json, &verified, text);
+    }
+    let sandboxes = context.client.sandboxes().await?.into_iter();
+    let names: HashMap<_, _> = sandboxes.map(|one| (one.id, one.name.to_string())).collect();
+    let bad = verified.damaged_objects;
+    let mut lines =
+        vec![format!("Checked {snapshots}; damaged or missing: {bad} of {objects} objects")];
+    lines.extend(verified.damaged.iter().map(|damage| {
+        let name = names.get(&damage.sandbox).cloned().unwrap_or(damage.sandbox.to_string());
+        format!("  {name} {}: {}", damage.version, some_of(&damage.paths))
+    }));
+    answer(context.json, &verified, lines.join("\n"))?;
+    say("those paths cannot be restored; `sandkeep snapshot create` stores again what the \
+         workspace still has");
+    Ok(1)
+}

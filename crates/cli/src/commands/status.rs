@@ -1,0 +1,139 @@
+use clap::Args;
+use sandkeep_client::protocol::runtime::{self, Condition};
+use sandkeep_client::protocol::{GuardKind, Skip};
+use sandkeep_confine::Support;
+use sandkeep_supervisor::{View, Why};
+use sandkeep_types::{Result, some_of};
+use serde_json::json;
+
+use crate::context::Context;
+use crate::output::{BOLD, Out, size, word};
+
+/// Show what is enforced, what snapshots cover, and what they do not
+#[derive(Args)]
+#[command(after_help = "Example:\n  sandkeep status --mounts")]
+pub struct Status {
+    /// Also list everything that a run would see
+    #[arg(long)]
+    mounts: bool,
+}
+
+impl Status {
+    pub async fn execute(self, context: &mut Context) -> Result<u8> {
+        let sandbox = context.find_or_create().await?;
+        let condition = context.client.call(runtime::Status { sandbox: sandbox.id }).await?;
+        let view = sandkeep_supervisor::describe(&context.client, &sandbox).await?;
+        let support = sandkeep_confine::probe();
+        let mut out = Out::new();
+        if context.json {
+            let Condition { scanned, inspected, policy, .. } = &condition;
+            let mut value = json!(sandbox);
+            value["confinement"] = json!(support);
+            value["policy_digest"] = json!(policy.digest);
+            value["toolchains"] = json!(view.toolchains);
+            value["protected"] = json!(protected(&condition));
+            value["covered"] = json!({ "entries": scanned.entries, "bytes": scanned.bytes });
+            value["watched"] = json!(scanned.watched);
+            value["excluded"] = json!(inspected.left_out);
+            value["not_covered"] = json!(view.uncovered);
+            value["stored_bytes"] = json!(inspected.stored_bytes);
+            value["live_runs"] = json!(condition.live_runs);
+            value["set_aside"] = json!(condition.set_aside);
+            value["mounts"] =
+                json!(view.plan.mounts.iter().map(ToString::to_string).collect::<Vec<_>>());
+            out.json(&value)?;
+            return out.finish();
+        }
+        let backend = word(&sandbox.backend);
+        out.line(format!("{} ({backend}): {}", out.paint(BOLD, &sandbox.name), sandbox.workspace))?;
+        let accept = context.suggest("accept PATH");
+        let waiting = condition.set_aside.iter().map(|path| format!("{path}; see {accept}"));
+        let mounts = view.plan.mounts.iter().filter(|_| self.mounts);
+        for (heading, lines) in [
+            ("Enforced", enforced(&support, &view, &condition)),
+            ("Weaker than it looks", weaknesses(&support, &condition)),
+            ("Covered by snapshots", covered(&condition)),
+            ("Writable but not covered", not_covered(&view, &condition)),
+            ("Running", condition.live_runs.iter().map(|run| format!("run {run}")).collect()),
+            ("Set aside", waiting.collect()),
+            ("Mounts", mounts.map(ToString::to_string).collect()),
+        ] {
+            if !lines.is_empty() {
+                out.line(format!("\n{}", out.paint(BOLD, heading)))?;
+                lines.iter().try_for_each(|line| out.line(format!("  {line}")))?;
+            }
+        }
+        out.finish()
+    }
+}
+
+fn protected(condition: &Condition) -> Vec<&sandkeep_types::RelPath> {
+    let guards = condition.guards.iter().filter(|guard| guard.kind != GuardKind::Writable);
+    guards.map(|guard| &guard.path).collect()
+}
+
+fn enforced(support: &Support, view: &View, condition: &Condition) -> Vec<String> {
+    if let Some(refusal) = &support.refusal {
+        let nothing = format!("nothing can run here: {refusal}");
+        return [nothing].into_iter().chain(refusal.hint.clone()).collect();
+    }
+    let layers: Vec<_> = condition.policy.layers.iter().map(|layer| &layer.name).collect();
+    let mut lines = vec![
+        format!("kernel      namespaces, Landlock (ABI {}) and seccomp", support.landlock_abi),
+        format!("policy      {}", some_of(&layers)),
+        "network     none".to_owned(),
+        format!(
+            "limits      --memory: {}; --pids: {}",
+            support.memory_limit, support.process_limit
+        ),
+    ];
+    if !view.toolchains.is_empty() {
+        lines.push(format!("toolchains  {}", some_of(&view.toolchains)));
+    }
+    if let paths @ [_, ..] = &*protected(condition) {
+        lines.push(format!("protected   {}", some_of(paths)));
+    }
+    lines
+}
+
+fn weaknesses(support: &Support, condition: &Condition) -> Vec<String> {
+    let mut lines = support.weaknesses.clone();
+    lines.push(
+        "a protected path that does not exist yet is set aside only when the run ends".into(),
+    );
+    if !condition.scanned.watched {
+        lines.push(
+            "this workspace cannot be watched, so each checkpoint looks at every file".into(),
+        );
+    }
+    lines
+}
+
+fn covered(Condition { scanned, inspected, .. }: &Condition) -> Vec<String> {
+    vec![
+        format!("the workspace: {} entries, {}", scanned.entries, size(scanned.bytes)),
+        format!("the snapshots of all sandboxes take {}", size(inspected.stored_bytes)),
+    ]
+}
+
+fn not_covered(view: &View, condition: &Condition) -> Vec<String> {
+    let left_out = condition.inspected.left_out.iter().map(|one| {
+        let why = match one.why {
+            Skip::Cache => "tagged with CACHEDIR.TAG",
+            Skip::Configured => "excluded in config.yaml",
+            Skip::Special => "a socket or a device",
+            Skip::TooDeep => "nested too deep",
+        };
+        format!("{} ({why})", one.path)
+    });
+    let outside = view.uncovered.iter().map(|one| {
+        let why = match one.why {
+            Why::PrivateHome => "the private home",
+            Why::Cache => "a private copy of this cache",
+            Why::Grant => "granted by the policy",
+            Why::GitDirectory => "this checkout's git directory",
+        };
+        format!("{} ({why})", one.path)
+    });
+    left_out.chain(outside).chain(["any path given with --write".to_owned()]).collect()
+}

@@ -1,0 +1,125 @@
+use std::path::PathBuf;
+
+use clap::Args;
+use sandkeep_client::protocol::runtime::{self, Steps};
+use sandkeep_types::{Error, Result, some_of};
+
+use super::restored::{self, Reverse, Wording};
+use crate::context::{Context, resolve};
+
+/// Revert what the last run changed, and keep your own later edits and commits
+///
+/// Where a later change touched the same lines, it changes nothing and names the file.
+#[derive(Args)]
+#[command(after_help = "\
+Examples:
+  sandkeep undo               # again for the run before that
+  sandkeep undo v4 --dry-run
+  sandkeep undo -- src/db.rs")]
+pub struct Undo {
+    /// Revert the one step that ended at this checkpoint
+    #[arg(value_name = "vN", group = "steps")]
+    step: Option<String>,
+    /// Revert every step after this snapshot
+    #[arg(long, value_name = "vN", group = "steps")]
+    since: Option<String>,
+    /// Revert this run, by the start of its id
+    #[arg(long, value_name = "ID", group = "steps")]
+    run: Option<String>,
+    /// Only show what would change
+    #[arg(long)]
+    dry_run: bool,
+    /// Also revert what changed between those steps, or while only a service ran
+    #[arg(long)]
+    all: bool,
+    /// On a conflict, or where runs overlapped, take the old content
+    #[arg(long)]
+    force: bool,
+    /// Only these paths
+    #[arg(last = true, value_name = "PATH")]
+    paths: Vec<PathBuf>,
+}
+
+/// Bring back what the last undo reverted
+#[derive(Args)]
+#[command(after_help = "Example:\n  sandkeep undo && sandkeep redo")]
+pub struct Redo {
+    /// Only show what would change
+    #[arg(long)]
+    dry_run: bool,
+    /// On a conflict, take the content from before the undo
+    #[arg(long)]
+    force: bool,
+}
+
+/// Bring in a protected file that a run wrote, such as a git hook or an .envrc
+///
+/// Your own tools will run it outside the sandbox, so read it first: --dry-run shows it.
+#[derive(Args)]
+#[command(after_help = "Example:\n  sandkeep accept --dry-run .envrc\n  sandkeep accept .envrc")]
+pub struct Accept {
+    /// What `run` or `status` named, or a directory for all within it
+    #[arg(required = true, value_name = "PATH")]
+    paths: Vec<PathBuf>,
+    /// Only show it, as a patch
+    #[arg(long)]
+    dry_run: bool,
+    /// Replace a file that you have changed since
+    #[arg(long)]
+    force: bool,
+}
+
+impl Undo {
+    pub async fn execute(self, context: &mut Context) -> Result<u8> {
+        let Self { dry_run, all, force, .. } = self;
+        let sandbox = context.existing().await?;
+        let paths = resolve(&sandbox, &self.paths)?;
+        let steps = (self.step.map(Steps::EndingAt))
+            .or(self.since.map(Steps::Since))
+            .or(self.run.map(Steps::OfRun))
+            .unwrap_or(Steps::Newest);
+        let undo = runtime::Undo { sandbox: sandbox.id, steps, paths, all, force, dry_run };
+        let undone = context.client.call(undo).await?;
+        if undone.runs.is_empty() {
+            return Err(Error::not_found("there is nothing to undo").hint(
+                match &*undone.unclaimed {
+                    [] => format!("{} lists the steps", context.suggest("log")),
+                    paths => {
+                        format!("no step claims the changes to {}; add `--all`", some_of(paths))
+                    }
+                },
+            ));
+        }
+        let runs = format!(
+            "run{} {}",
+            if undone.runs.len() > 1 { "s" } else { "" },
+            some_of(&undone.runs)
+        );
+        let wording = Wording::new(["Reverted", "revert"], runs, Reverse::Command("redo"));
+        restored::print(context, &undone, wording).await
+    }
+}
+
+impl Redo {
+    pub async fn execute(self, context: &mut Context) -> Result<u8> {
+        let (Self { dry_run, force }, sandbox) = (self, context.existing().await?.id);
+        let redone = context.client.call(runtime::Redo { sandbox, force, dry_run }).await?;
+        let wording = Wording::new(["Reversed", "reverse"], "the undo", Reverse::Command("undo"));
+        restored::print(context, &redone, wording).await
+    }
+}
+
+impl Accept {
+    pub async fn execute(self, context: &mut Context) -> Result<u8> {
+        let Self { dry_run, force, .. } = self;
+        let sandbox = context.existing().await?;
+        let paths = resolve(&sandbox, &self.paths)?.0;
+        let accept = runtime::Accept { sandbox: sandbox.id, paths, force, dry_run };
+        let accepted = context.client.call(accept).await?;
+        if dry_run && !context.json {
+            return super::diff::print_all(&context.client, accepted.trees).await;
+        }
+        let wording = Wording::new(["Accepted", "accept"], "what was set aside", Reverse::Safety);
+        restored::print(context, &accepted, wording).await
+    }
+}

@@ -1,0 +1,86 @@
+//! What every command starts from: a connection, and the sandbox that is meant.
+
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+
+use sandkeep_client::protocol::PathSet;
+use sandkeep_client::protocol::runtime::{Named, Sandbox};
+use sandkeep_client::{Client, Launch};
+use sandkeep_types::{Error, IoContext, RelPath, Result, SandboxName, printable};
+
+use crate::{Global, progress};
+
+pub struct Context {
+    /// It calls the node of the sandbox that was looked up last.
+    pub client: Client,
+    pub json: bool,
+    pub name: Option<SandboxName>,
+}
+
+pub fn cwd() -> Result<PathBuf> {
+    std::env::current_dir().cannot(|| "find the current directory")
+}
+
+impl Context {
+    pub async fn connect(Global { name, json }: Global) -> Result<Self> {
+        let client = Client::connect(Launch::ThisProgram).await?;
+        Ok(Self { client: progress::shown(client), json, name })
+    }
+
+    pub async fn named(&mut self, name: SandboxName) -> Result<Sandbox> {
+        let sandbox = self.client.call(Named { name }).await?;
+        self.client = self.client.on_node(&sandbox.node);
+        Ok(sandbox)
+    }
+
+    pub async fn find(&mut self) -> Result<Option<Sandbox>> {
+        match self.name.clone() {
+            Some(name) => self.named(name).await.map(Some),
+            None => self.client.find_sandbox(&cwd()?).await,
+        }
+    }
+
+    pub async fn existing(&mut self) -> Result<Sandbox> {
+        self.find().await?.ok_or_else(|| {
+            Error::not_found("this directory has no sandbox yet")
+                .hint("`sandkeep run -- CMD` makes one; `-n NAME` picks one of `sandkeep list`")
+        })
+    }
+
+    pub async fn find_or_create(&mut self) -> Result<Sandbox> {
+        match self.name.clone() {
+            Some(name) => self.named(name).await,
+            None => self.client.sandbox_for(&cwd()?).await,
+        }
+    }
+
+    /// A command for the user to type, on the same sandbox.
+    pub fn suggest(&self, arguments: impl std::fmt::Display) -> String {
+        match &self.name {
+            Some(name) => format!("`sandkeep -n {name} {arguments}`"),
+            None => format!("`sandkeep {arguments}`"),
+        }
+    }
+}
+
+/// Where in the workspace the user stands: at its top, if they are outside.
+pub fn position(sandbox: &Sandbox) -> RelPath {
+    cwd().ok().and_then(|cwd| RelPath::within(&cwd, &sandbox.workspace)).unwrap_or_default()
+}
+
+/// Paths as the user typed them. They need not exist.
+pub fn resolve(sandbox: &Sandbox, typed: &[PathBuf]) -> Result<PathSet> {
+    let (from, workspace) = (position(sandbox), &sandbox.workspace);
+    let one = |path: &PathBuf| {
+        let through_link = || {
+            let real = path.ancestors().filter_map(|dir| Some((dir, dir.canonicalize().ok()?)));
+            let (top, _) = real.filter(|(_, real)| **real == **workspace).last()?;
+            RelPath::root().resolve(path.strip_prefix(top).ok()?.as_os_str().as_bytes(), workspace)
+        };
+        let text = path.as_os_str().as_bytes();
+        from.resolve(text, workspace).or_else(through_link).ok_or_else(|| {
+            Error::usage(format!("{} is outside the workspace {workspace}", printable(text)))
+        })
+    };
+    typed.iter().map(one).collect::<Result<_>>().map(PathSet)
+}

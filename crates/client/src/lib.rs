@@ -1,0 +1,93 @@
+//! Sandkeep for programs: every request, on the embedded bus or on a cluster.
+//!
+//! It must not know how a service does its work, nor print anything.
+//!
+//! ```no_run
+//! # async fn example() -> sandkeep_client::types::Result<()> {
+//! use sandkeep_client::protocol::runtime::TakeSnapshot;
+//! use sandkeep_client::{Client, Launch};
+//!
+//! let client = Client::connect(Launch::Program("sandkeep".into())).await?;
+//! let sandbox = client.sandbox_for("/srv/app".as_ref()).await?;
+//! let taken = client.call(TakeSnapshot { sandbox: sandbox.id, label: None }).await?;
+//! println!("{}", taken.version);
+//! # Ok(()) }
+//! ```
+
+mod daemon;
+mod pages;
+mod place;
+
+use std::sync::Arc;
+
+use sandkeep_bus::BoxStream;
+use sandkeep_config::Environment;
+pub use sandkeep_protocol as protocol;
+use sandkeep_protocol::event::Event;
+use sandkeep_protocol::runtime::Sandbox;
+use sandkeep_protocol::{Call, Progress, subject};
+pub use sandkeep_rpc::environment;
+use sandkeep_rpc::{Link, connect_nats};
+pub use sandkeep_types as types;
+use sandkeep_types::{NodeName, Result, SandboxId};
+
+pub use crate::daemon::{Launch, daemon_greeting, own_greeting, stop_daemon};
+pub use crate::pages::Changes;
+pub use crate::place::{home, new_workspace};
+
+#[derive(Clone)]
+pub struct Client {
+    link: Link,
+    environment: Arc<Environment>,
+}
+
+impl Client {
+    /// Connects to what the `SANDKEEP_*` variables name.
+    pub async fn connect(launch: Launch) -> Result<Self> {
+        Self::connect_to(environment()?, launch).await
+    }
+
+    pub async fn connect_to(environment: Environment, launch: Launch) -> Result<Self> {
+        let link = match &environment.nats_url {
+            Some(url) => connect_nats(url, environment.node.clone()).await?,
+            None => daemon::connect(&environment, launch).await?,
+        };
+        Ok(Self { link, environment: Arc::new(environment) })
+    }
+
+    pub fn environment(&self) -> &Environment {
+        &self.environment
+    }
+
+    /// The node that requests go to.
+    pub fn node(&self) -> &NodeName {
+        self.link.node()
+    }
+
+    #[must_use]
+    pub fn on_node(&self, node: &NodeName) -> Self {
+        Self { link: self.link.on(node), ..self.clone() }
+    }
+
+    /// `reporter` hears how far long requests have come. It must not block.
+    #[must_use]
+    pub fn reporting(&self, reporter: impl Fn(Progress) + Send + Sync + 'static) -> Self {
+        Self { link: self.link.reporting(Arc::new(reporter)), ..self.clone() }
+    }
+
+    pub async fn call<C: Call>(&self, request: C) -> Result<C::Reply> {
+        self.link.call(request).await
+    }
+
+    /// The events of one sandbox, or of all, that come after the sequence `since`.
+    pub async fn events(
+        &self,
+        sandbox: Option<&Sandbox>,
+        since: u64,
+        follow: bool,
+    ) -> Result<BoxStream<'static, Result<Event>>> {
+        let of_one = |id: SandboxId| subject::event(id, ">");
+        let filter = sandbox.map_or(subject::ALL_EVENTS.into(), |sandbox| of_one(sandbox.id));
+        self.link.events(&filter, since.saturating_add(1), follow).await
+    }
+}

@@ -1,0 +1,79 @@
+//! Answers that take several messages.
+
+use sandkeep_protocol::runtime::{self, Log, Sandbox, Step};
+use sandkeep_protocol::snapshot::{self, Change, Diff, Read, Side, Snapshot};
+use sandkeep_protocol::{Call, Dir, PathSet};
+use sandkeep_types::{Error, Result, SandboxId, Version};
+
+use crate::Client;
+
+/// What differs between two trees, fetched a page at a time.
+pub struct Changes<'a> {
+    client: &'a Client,
+    request: Option<Diff>,
+    page: std::vec::IntoIter<Change>,
+}
+
+impl Changes<'_> {
+    pub async fn next(&mut self) -> Result<Option<Change>> {
+        if let Some(request) = self.request.take_if(|_| self.page.len() == 0) {
+            let page = self.client.call(request.clone()).await?;
+            let after = page.changes.last().map(|change| change.path.clone());
+            self.request = page.more.then_some(Diff { after, ..request });
+            self.page = page.changes.into_iter();
+        }
+        Ok(self.page.next())
+    }
+}
+
+impl Client {
+    /// With `contents`, [`Client::content`] needs no further request for a small file.
+    pub fn changes(&self, trees: [Dir; 2], paths: PathSet, contents: bool) -> Changes<'_> {
+        let request =
+            (trees[0] != trees[1]).then_some(Diff { trees, paths, after: None, contents });
+        Changes { client: self, request, page: Default::default() }
+    }
+
+    /// A file's bytes or a link's target, whole and in memory.
+    pub async fn content(&self, side: &Side) -> Result<Vec<u8>> {
+        let (None, Some(digest)) = (&side.content, side.digest) else {
+            return Ok(side.content.clone().unwrap_or_default().into_vec());
+        };
+        let (mut content, mut part, size) = (Vec::new(), 0, side.size);
+        while (content.len() as u64) < size {
+            content.extend(self.call(Read { digest, size, part }).await?);
+            part += 1;
+            if part > size {
+                return Err(Error::damaged(format!("the content {digest} ends too soon")));
+            }
+        }
+        Ok(content)
+    }
+
+    /// On every node, destroyed ones too.
+    pub async fn sandboxes(&self) -> Result<Vec<Sandbox>> {
+        self.all(|so_far: &[Sandbox]| runtime::List { after: so_far.last().map(|one| one.id) })
+            .await
+    }
+
+    /// Oldest first.
+    pub async fn snapshots(&self, sandbox: SandboxId) -> Result<Vec<Snapshot>> {
+        let after = |so_far: &[Snapshot]| so_far.last().map_or(Version(0), |one| one.version);
+        self.all(|so_far| snapshot::List { sandbox, after: after(so_far) }).await
+    }
+
+    /// Oldest first. `run` is a prefix of a run's id.
+    pub async fn steps(&self, sandbox: SandboxId, run: Option<String>) -> Result<Vec<Step>> {
+        self.all(|so_far| Log { sandbox, run: run.clone(), skip: so_far.len() as u64 }).await
+    }
+
+    async fn all<T, C: Call<Reply = Vec<T>>>(&self, next: impl Fn(&[T]) -> C) -> Result<Vec<T>> {
+        let mut all = Vec::new();
+        loop {
+            match self.call(next(&all)).await? {
+                page if page.is_empty() => return Ok(all),
+                page => all.extend(page),
+            }
+        }
+    }
+}
