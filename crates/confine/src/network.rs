@@ -27,8 +27,6 @@ pub enum SocketKind {
     Tcp,
     Tcp6,
     Udp,
-    /// Netlink, for asking who is at the other end of a connection.
-    Diagnostics,
 }
 
 /// Any thread may use it, also while the sandbox is paused. Each call waits for pid 1, which takes

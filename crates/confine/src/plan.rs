@@ -70,6 +70,7 @@ pub enum MountKind {
     },
     /// A small read-only file.
     File {
+        #[serde(with = "serde_bytes")]
         content: Vec<u8>,
     },
 }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::Access as Permission;
 use sandkeep_confine::{Access, GuardKind};
-use sandkeep_policy::Roots;
+use sandkeep_policy::{Denial, Policy, Roots, Verdict};
 use sandkeep_types::{Error, Result};
 
 use crate::host::{Host, Route, read_small};
@@ -17,6 +17,8 @@ use crate::{Spec, shown};
 
 pub struct Denies<'a> {
     host: &'a Host<'a>,
+    policy: &'a Policy,
+    roots: Roots<'a>,
     unreadable: Vec<Located<'a>>,
     unwritable: Vec<Located<'a>>,
     hidden: Vec<Route>,
@@ -30,6 +32,8 @@ impl<'a> Denies<'a> {
         });
         Ok(Self {
             host,
+            policy: spec.policy,
+            roots,
             unreadable: locate(&rules.deny_read, roots, host),
             unwritable: locate(&rules.deny_write, roots, host),
             hidden: hidden.collect::<Result<_>>()?,
@@ -62,7 +66,9 @@ impl<'a> Denies<'a> {
         let unwritable = self.unwritable.iter().filter(|_| writes).map(|deny| ("deny_write", deny));
         let mut denies = self.unreadable.iter().map(|deny| ("deny_read", deny)).chain(unwritable);
         match denies.find(|(_, deny)| deny.covers(path)) {
-            None => Ok(()),
+            None => {
+                self.bar(path, writes).map_or(Ok(()), |bar| Err(Error::from(bar).context(what)))
+            }
             Some((key, deny)) => Err(Error::refused(format!(
                 "{what}: the policy has `{key}: {}`, and a deny beats every grant",
                 deny.pattern
@@ -71,8 +77,23 @@ impl<'a> Denies<'a> {
         }
     }
 
+    /// A denial that no grant can lift, such as the ceiling's.
+    fn bar(&self, path: &Path, writes: bool) -> Option<Denial> {
+        let check = if writes { Policy::check_write } else { Policy::check_read };
+        match check(self.policy, path, self.roots) {
+            Verdict::Deny(denial) if !denial.grantable => Some(denial),
+            _ => None,
+        }
+    }
+
     /// Returns the directories that must be made before the run, so that it cannot make them.
     pub fn apply(&self, layout: &mut Layout) -> Vec<PathBuf> {
+        // Or any directory could be put on PATH, or named as a cache, to get past the ceiling.
+        layout.items.retain(|at, item| match item {
+            Item::Cache(lower) => self.bar(lower, false).is_none(),
+            Item::Bind(_) if layout.toolchains.contains(at) => self.bar(at, false).is_none(),
+            _ => true,
+        });
         for path in self.matches(&self.unwritable, layout) {
             self.make_read_only(&path, layout);
         }

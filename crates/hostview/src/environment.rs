@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::Path;
 
+use sandkeep_policy::Verdict;
 use sandkeep_types::{Error, Result, printable};
 
 use crate::Spec;
@@ -22,6 +23,11 @@ pub fn build(spec: &Spec, home: &Path, cwd: &Path) -> Result<BTreeMap<OsString, 
         let shown = printable(name.as_encoded_bytes());
         if name.is_empty() || name.as_encoded_bytes().iter().any(|byte| b"=\0".contains(byte)) {
             return Err(Error::usage(format!("--env: {shown:?} is not the name of a variable")));
+        }
+        if let Verdict::Deny(denial) = spec.policy.check_env(name)
+            && !denial.grantable
+        {
+            return Err(Error::from(denial).context(format!("--env {shown}")));
         }
         let value = value.as_ref().or_else(|| spec.env.get(name)).ok_or_else(|| {
             Error::not_found(format!("--env {shown}: that variable is not set"))

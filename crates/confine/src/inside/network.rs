@@ -4,7 +4,7 @@ use std::net::Ipv4Addr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::{fs, io};
 
-use rustix::net::{AddressFamily, SocketFlags, SocketType, netlink, socket_with};
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 
 use crate::channel::Channel;
 use crate::network::{Answer, Request, SocketKind};
@@ -59,15 +59,12 @@ fn add_address(address: Ipv4Addr) -> io::Result<()> {
 }
 
 fn socket(kind: SocketKind) -> io::Result<OwnedFd> {
-    let (family, kind, protocol) = match kind {
-        SocketKind::Tcp => (AddressFamily::INET, SocketType::STREAM, None),
-        SocketKind::Tcp6 => (AddressFamily::INET6, SocketType::STREAM, None),
-        SocketKind::Udp => (AddressFamily::INET, SocketType::DGRAM, None),
-        SocketKind::Diagnostics => {
-            (AddressFamily::NETLINK, SocketType::DGRAM, Some(netlink::SOCK_DIAG))
-        }
+    let (family, kind) = match kind {
+        SocketKind::Tcp => (AddressFamily::INET, SocketType::STREAM),
+        SocketKind::Tcp6 => (AddressFamily::INET6, SocketType::STREAM),
+        SocketKind::Udp => (AddressFamily::INET, SocketType::DGRAM),
     };
-    Ok(socket_with(family, kind, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, protocol)?)
+    Ok(socket_with(family, kind, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)?)
 }
 
 /// Pid 1's end of [`crate::Network`].

@@ -19,6 +19,7 @@ crate::tests![
     sandkeeps_own_files_stay_hidden_under_any_grant,
     a_fork_sees_its_workspace_and_no_other_state,
     a_deny_beats_a_grant,
+    neither_a_flag_nor_a_variable_lifts_the_ceiling,
     a_write_deny_holds_inside_a_write_grant,
     root_is_shown_only_the_public_part_of_etc,
     describing_creates_nothing,
@@ -142,6 +143,24 @@ fn a_deny_beats_a_grant(world: &mut World) {
     world.allows("cat ~/data/a/open");
     world.wishes.read = vec!["../vault/x".into()];
     assert!(world.describe().unwrap_err().message.contains("deny_read: ~/safe"));
+}
+
+fn neither_a_flag_nor_a_variable_lifts_the_ceiling(world: &mut World) {
+    world.host("program tools/tool true; put cache/file x; put data/file x");
+    world.set("PATH", "$TOP/tools:/usr/bin:/bin");
+    world.set("PIP_CACHE_DIR", "$TOP/cache");
+    world.wishes.read = vec![world.path("data")];
+    world.allows("tool; cat ~/.cache/pip/file");
+
+    world.wishes.ceiling = format!("filesystem: {{read: [{:?}]}}", world.path("data"));
+    world.allows("cat $TOP/data/file");
+    world.denies("tool || cat ~/.cache/pip/file");
+    world.wishes.read = vec![world.path("cache")];
+    assert!(world.describe().unwrap_err().message.contains("ceiling"));
+
+    world.wishes.read.clear();
+    world.wishes.ceiling = "env: {deny: [TOP]}".into();
+    assert!(world.describe().unwrap_err().message.starts_with("--env TOP"));
 }
 
 fn a_write_deny_holds_inside_a_write_grant(world: &mut World) {

@@ -10,6 +10,7 @@ use rustix::process::{DumpableBehavior, Gid, Uid, geteuid};
 use sandkeep_confine::{Launcher, Limits};
 use sandkeep_hostview::{Grants, Spec, View};
 use sandkeep_policy::{Layer, LayerName};
+use sandkeep_policy_formats::{Stack, compile_stack, load_unnamed};
 use sandkeep_types::{HostPath, Result};
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
@@ -44,6 +45,7 @@ pub struct Wishes {
     pub passed: Vec<(String, Option<String>)>,
     /// The sections of a layer beside the base.
     pub policy: String,
+    pub ceiling: String,
 }
 
 impl Wishes {
@@ -51,6 +53,7 @@ impl Wishes {
         let base = sandkeep_policy_formats::base();
         let content = format!("preset: {{name: test}}\n{}", self.policy);
         let layer = Layer { name: LayerName::derive("test"), content, ..base.clone() };
+        let ceiling = vec![load_unnamed("ceiling.yaml", self.ceiling.as_bytes())?.layer];
         let path = |name: &Path| HostPath::new(self.top.join(name)).unwrap();
         let passed =
             self.passed.iter().map(|(name, value)| (name.into(), value.clone().map(Into::into)));
@@ -62,7 +65,11 @@ impl Wishes {
             home: self.home.as_deref().map(path),
             private_dir: path("state/private".as_ref()),
             hidden: ["state", "home/.config/sandkeep"].map(|name| path(name.as_ref())).into(),
-            policy: &sandkeep_policy_formats::compile(&[base, layer])?,
+            policy: &compile_stack(&Stack {
+                layers: vec![base, layer],
+                ceiling,
+                ..Stack::default()
+            })?,
             grants: Grants {
                 read: self.read.clone(),
                 write: self.write.clone(),
