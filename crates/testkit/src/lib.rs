@@ -1,15 +1,19 @@
-//! Fixtures that the tests of several crates share: a real NATS server, skipping and waiting.
+//! Fixtures that the tests of several crates share: real servers on loopback, skipping and waiting.
 //!
 //! Only tests depend on this crate. It must not know any other part of Sandkeep.
 
 #![allow(clippy::expect_used, clippy::panic, reason = "a fixture fails its test by panicking")]
 
 mod nats;
+#[cfg(feature = "servers")]
+mod web;
 
 use std::io::Write;
 use std::time::{Duration, Instant};
 
 pub use nats::NatsServer;
+#[cfg(feature = "servers")]
+pub use web::{EchoServer, Seen, WebServer};
 
 /// Long enough that only a hang reaches it, even on a loaded machine.
 pub const DEADLINE: Duration = Duration::from_secs(60);
