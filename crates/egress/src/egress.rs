@@ -1,0 +1,126 @@
+//! The proxy before it starts: what it takes from the caller, and what it needs inside.
+
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
+use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
+
+use sandkeep_confine::{Fittings, Prepared};
+use sandkeep_policy::{EnvName, Policy};
+use sandkeep_types::{HostPath, Result};
+use tokio::runtime::Handle;
+use tokio::sync::mpsc::Sender;
+
+use crate::dial::Dialer;
+use crate::proxy::{self, Proxy};
+use crate::secrets::Secrets;
+use crate::trust::{self, Trust};
+use crate::{Decision, Pin, roots};
+
+const PROXY_VARIABLES: [&str; 4] = ["HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy"];
+/// The sandbox's own servers. A port of the host that is let in listens among them.
+const NOT_PROXIED: &str = "localhost,.localhost,127.0.0.1,::1,0.0.0.0";
+const BUNDLE_VARIABLES: [&str; 7] = [
+    "AWS_CA_BUNDLE",
+    "CARGO_HTTP_CAINFO",
+    "CURL_CA_BUNDLE",
+    "GIT_SSL_CAINFO",
+    "PIP_CERT",
+    "REQUESTS_CA_BUNDLE",
+    "SSL_CERT_FILE",
+];
+const EXTRA_VARIABLES: [&str; 2] = ["DENO_CERT", "NODE_EXTRA_CA_CERTS"];
+
+pub struct Egress {
+    pub(crate) policy: Arc<Policy>,
+    pub(crate) dialer: Dialer,
+    pub(crate) secrets: Secrets,
+    pub(crate) trust: LazyTrust,
+}
+
+/// Made only once a policy has a network rule.
+pub(crate) struct LazyTrust {
+    extra_roots: Option<PathBuf>,
+    made: OnceLock<Result<Trust>>,
+}
+
+impl LazyTrust {
+    pub fn get(&self) -> Result<&Trust> {
+        let made = self.made.get_or_init(|| Trust::new(self.extra_roots.as_deref()));
+        made.as_ref().map_err(Clone::clone)
+    }
+}
+
+impl Egress {
+    /// `env` is the caller's whole environment, for the secrets, the upstream proxy and its CA.
+    pub fn new(
+        policy: Arc<Policy>,
+        env: &BTreeMap<OsString, OsString>,
+        pins: &[Pin],
+    ) -> Result<Self> {
+        let var = |name: &str| env.get(OsStr::new(name)).filter(|value| !value.is_empty());
+        let extra_roots = var("SSL_CERT_FILE").map(PathBuf::from);
+        Ok(Self {
+            dialer: Dialer::new(pins, |name| var(name)?.to_str().map(str::to_owned)),
+            secrets: Secrets::new(&policy, env)?,
+            trust: LazyTrust { extra_roots, made: OnceLock::new() },
+            policy,
+        })
+    }
+
+    /// The policy's credentials that the caller has no value for. They are unset inside too.
+    pub fn unset_secrets(&self) -> Vec<&EnvName> {
+        let variables = self.policy.credentials().iter().map(|credential| &credential.variable);
+        variables
+            .filter(|name| self.secrets.all().iter().all(|set| set.variable != **name))
+            .collect()
+    }
+
+    /// What the plan must have. It is needed without a network rule too: one may be added while the
+    /// run lasts, and what is denied is recorded.
+    pub fn fittings(&self) -> Result<Fittings> {
+        let mut fittings =
+            Fittings { feeds: vec![HostPath::new(trust::DIRECTORY)?], ..Fittings::default() };
+        let mut set = |names: &[&str], value: &str| {
+            fittings.env.extend(names.iter().map(|name| (name.into(), value.into())));
+        };
+        let file = |name| format!("{}/{name}", trust::DIRECTORY);
+        set(&PROXY_VARIABLES, &format!("http://{}", proxy::ADDRESS));
+        set(&["NO_PROXY", "no_proxy"], NOT_PROXIED);
+        set(&BUNDLE_VARIABLES, &file(trust::BUNDLE));
+        set(&EXTRA_VARIABLES, &file(trust::EXTRA));
+        for secret in self.secrets.all() {
+            set(&[secret.variable.as_str()], &secret.placeholder);
+        }
+        if self.policy.has_network() {
+            // Not always, since Java announces it at every start.
+            let option = format!("-Djavax.net.ssl.trustStore={}", file(trust::KEY_STORE));
+            set(&["JAVA_TOOL_OPTIONS"], &option);
+            // For programs that read no variable, such as those on GnuTLS.
+            let bundle = self.trust.get()?.bundle.clone();
+            if let Some(path) = roots::system_bundle() {
+                fittings.files.push((HostPath::new(path)?, bundle));
+            }
+        }
+        // A name in the host's own file would lead a program past the stub, to nowhere.
+        let machine = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        let hosts = format!("127.0.0.1 localhost\n::1 localhost\n127.0.1.1 {machine}\n");
+        let resolver = format!("nameserver {}\nsearch .\n", proxy::NAME_SERVER.ip());
+        for (path, content) in [("/etc/hosts", hosts), ("/etc/resolv.conf", resolver)] {
+            fittings.files.push((HostPath::new(path)?, content.into_bytes()));
+        }
+        Ok(fittings)
+    }
+
+    /// Opens the proxy in a sandbox whose plan had the [`fittings`](Self::fittings).
+    ///
+    /// Each verdict goes to `sink`. While that is full or closed, nothing new is let out.
+    pub fn start(
+        self,
+        sandbox: &Prepared,
+        sink: Sender<Decision>,
+        runtime: &Handle,
+    ) -> Result<Proxy> {
+        Proxy::start(self, sandbox, sink, runtime)
+    }
+}

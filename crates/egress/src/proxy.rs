@@ -1,0 +1,231 @@
+//! The running proxy, and the supervisor's handle on it.
+
+use std::io;
+use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use sandkeep_confine::{Network, Prepared, SocketKind};
+use sandkeep_policy::{Client, Host, Policy};
+use sandkeep_types::{Error, IoContext, Result};
+use tokio::net::{TcpListener, TcpSocket, TcpStream, UdpSocket};
+use tokio::runtime::Handle;
+use tokio::sync::mpsc::Sender;
+
+use crate::decision::Sink;
+use crate::dial::{Dialer, LOOPBACK, Wire};
+use crate::egress::LazyTrust;
+use crate::gate::{Gate, Target};
+use crate::refusal::Refusal;
+use crate::secrets::Secrets;
+use crate::session::{Session, Sessions, Tasks};
+use crate::stand_ins::StandIns;
+use crate::trust::{self, Trust};
+use crate::{Decision, Egress, Publish, dns, entrance, tunnel};
+
+/// Above the ports that the kernel hands out, and none that a server is likely to want.
+pub const ADDRESS: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::LOCALHOST, 61080);
+/// Where resolvers look when they find no `resolv.conf`.
+pub const NAME_SERVER: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::LOCALHOST, 53);
+const BACKLOG: u32 = 1024;
+/// For what the command sent with its last breath.
+const LAST_BYTES: Duration = Duration::from_millis(100);
+
+pub struct Shared {
+    pub gate: Gate,
+    pub secrets: Secrets,
+    pub network: Network,
+    pub sessions: Sessions,
+    pub listeners: Tasks,
+    pub stand_ins: Mutex<StandIns>,
+    dialer: Dialer,
+    trust: LazyTrust,
+    /// The directory that the sandbox sees the certificates in.
+    feed: OwnedFd,
+    is_fed: AtomicBool,
+    /// Changes of policy take effect in the order in which they were asked for.
+    changing: tokio::sync::Mutex<()>,
+}
+
+impl Shared {
+    pub fn trust(&self) -> Result<&Trust> {
+        self.trust.get()
+    }
+
+    pub async fn locate(
+        &self,
+        session: &Arc<Session>,
+        host: Host,
+        port: u16,
+        is_plain_http: bool,
+    ) -> Result<Arc<Target>, Refusal> {
+        let via = self.dialer.via(&host, is_plain_http);
+        // A denial comes before any trouble with the way there.
+        let is_denied = || self.gate.policy().connect(&host, port, &Client::Any).is_err();
+        let via = if via.is_err() && is_denied() { None } else { via? };
+        self.gate.locate(&self.dialer, session, (host, port), via).await
+    }
+
+    fn socket_inside(&self, kind: SocketKind) -> io::Result<TcpSocket> {
+        Ok(TcpSocket::from_std_stream(self.network.socket(kind)?.into()))
+    }
+
+    pub fn listen_inside(&self, address: SocketAddrV4) -> io::Result<TcpListener> {
+        listen(self.socket_inside(SocketKind::Tcp)?, address)
+    }
+
+    fn feed(&self, policy: &Policy) -> Result<()> {
+        if policy.has_network() && !self.is_fed.load(Ordering::Relaxed) {
+            self.trust()?.write(&self.feed)?;
+            self.is_fed.store(true, Ordering::Relaxed);
+        }
+        Ok(())
+    }
+
+    /// A server that listens on `localhost` may have taken either family.
+    async fn connect_inside(&self, port: u16) -> io::Result<TcpStream> {
+        let connect =
+            async |kind, ip| self.socket_inside(kind)?.connect(SocketAddr::new(ip, port)).await;
+        let stream = match connect(SocketKind::Tcp, LOOPBACK[0]).await {
+            Ok(stream) => stream,
+            Err(_) => connect(SocketKind::Tcp6, LOOPBACK[1]).await?,
+        };
+        stream.set_nodelay(true).map(|()| stream)
+    }
+
+    fn cancel(&self) {
+        self.listeners.cancel();
+        self.sessions.tasks.cancel();
+        self.gate.sink.close();
+    }
+}
+
+fn listen(socket: TcpSocket, address: SocketAddrV4) -> io::Result<TcpListener> {
+    socket.set_reuseaddr(true)?;
+    socket.bind(address.into())?;
+    socket.listen(BACKLOG)
+}
+
+/// The proxy runs until [`stop`](Self::stop), or until the last clone is dropped.
+#[derive(Clone)]
+pub struct Proxy(Arc<Running>);
+
+struct Running(Arc<Shared>);
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        self.0.cancel();
+    }
+}
+
+impl Proxy {
+    pub(crate) fn start(
+        egress: Egress,
+        sandbox: &Prepared,
+        sink: Sender<Decision>,
+        runtime: &Handle,
+    ) -> Result<Self> {
+        let _context = runtime.enter();
+        let Egress { policy, dialer, secrets, trust } = egress;
+        let feed = sandbox.scratch(trust::DIRECTORY.as_ref());
+        let feed =
+            feed.ok_or_else(|| Error::failed("the sandbox was made without the proxy's fittings"))?;
+        // Every connection takes two. The command has its own copy of the old limit.
+        let open_files = getrlimit(Resource::Nofile);
+        let _ = setrlimit(Resource::Nofile, Rlimit { current: open_files.maximum, ..open_files });
+
+        let shared = Arc::new(Shared {
+            gate: Gate::new(Arc::clone(&policy), Sink::new(sink), sandbox.network()),
+            secrets,
+            network: sandbox.network(),
+            sessions: Sessions::new(runtime.clone()),
+            listeners: Tasks::new(runtime.clone()),
+            stand_ins: Mutex::default(),
+            dialer,
+            trust,
+            feed,
+            is_fed: AtomicBool::new(false),
+            changing: tokio::sync::Mutex::new(()),
+        });
+        let proxy = Self(Arc::new(Running(Arc::clone(&shared))));
+        trust::write_stubs(&shared.feed)?;
+        shared.feed(&policy)?;
+
+        let listener = shared.listen_inside(ADDRESS).cannot(|| "open the sandbox's proxy")?;
+        let names = shared.network.socket(SocketKind::Udp).and_then(|socket| {
+            rustix::net::bind(&socket, &NAME_SERVER)?;
+            UdpSocket::from_std(socket.into())
+        });
+        let names = names.cannot(|| "open the sandbox's name server")?;
+        shared.stand_ins.lock().follow(&shared, &policy);
+        shared.listeners.spawn(dns::serve(Arc::clone(&shared), names));
+        let (listeners, sessions) = (shared.listeners.clone(), shared.sessions.clone());
+        listeners.spawn(sessions.accept(listener, move |session, client| {
+            entrance::proxy(Arc::clone(&shared), session, client)
+        }));
+        Ok(proxy)
+    }
+
+    fn shared(&self) -> &Arc<Shared> {
+        &self.0.0
+    }
+
+    /// Returns once `policy` decides everything new, and what it does not allow has been closed.
+    ///
+    /// It holds even after an error, which says that inspected endpoints will not work. A secret
+    /// that the first policy did not have comes with the next run.
+    pub async fn set_policy(&self, policy: Arc<Policy>) -> Result<()> {
+        let shared = self.shared();
+        let _turn = shared.changing.lock().await;
+        let fed = shared.feed(&policy);
+        shared.gate.swap(Arc::clone(&policy)).await;
+        let unwanted = shared.stand_ins.lock().follow(shared, &policy);
+        for listener in unwanted {
+            listener.ended().await;
+        }
+        fed
+    }
+
+    /// Offers a port of the sandbox on the host's loopback, and returns the address there.
+    pub fn publish(&self, Publish { host_port, port }: Publish) -> Result<SocketAddr> {
+        let shared = Arc::clone(self.shared());
+        let (listeners, sessions) = (shared.listeners.clone(), shared.sessions.clone());
+        let _context = listeners.runtime.enter();
+        let wanted = SocketAddrV4::new(Ipv4Addr::LOCALHOST, host_port.unwrap_or(0));
+        let listener = TcpSocket::new_v4().and_then(|socket| listen(socket, wanted));
+        let listener = listener.map_err(|cause| {
+            Error::io(format!("publish port {port} at {wanted}"), cause)
+                .hint(format!("choose another port of the host with `--publish HOSTPORT:{port}`"))
+        })?;
+        let address = listener.local_addr().cannot(|| format!("publish port {port}"))?;
+        listeners.spawn(sessions.accept(listener, move |_, visitor| {
+            let shared = Arc::clone(&shared);
+            async move {
+                match shared.connect_inside(port).await {
+                    Ok(server) => tunnel::relay(Wire::new(visitor), Wire::new(server)).await,
+                    Err(_) => drop(visitor.set_zero_linger()),
+                }
+            }
+        }));
+        Ok(address)
+    }
+
+    /// How many attempts were refused, or went unrecorded, while the sink was full.
+    pub fn unrecorded(&self) -> u64 {
+        self.shared().gate.sink.lost()
+    }
+
+    /// Call it when the run has ended. It closes every socket, and then the sink.
+    pub async fn stop(&self) {
+        let shared = self.shared();
+        shared.listeners.cancel();
+        let _ = tokio::time::timeout(LAST_BYTES, shared.sessions.tasks.ended()).await;
+        shared.cancel();
+        shared.listeners.ended().await;
+        shared.sessions.tasks.ended().await;
+    }
+}

@@ -1,0 +1,99 @@
+//! The files through which programs inside come to trust the sandbox's authority.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::OwnedFd;
+use std::path::Path;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use rustix::fs::{Mode, OFlags, openat, renameat, symlinkat};
+use rustls::pki_types::CertificateDer;
+use sandkeep_types::{IoContext, Result};
+
+use crate::authority::Authority;
+use crate::roots::{self, Roots};
+
+pub const DIRECTORY: &str = "/.sandkeep/tls";
+/// Every root, and the sandbox's authority.
+pub const BUNDLE: &str = "bundle.pem";
+/// Those that the system lacks, for programs that add a file to their own roots.
+pub const EXTRA: &str = "extra.pem";
+/// The bundle as a Java key store.
+pub const KEY_STORE: &str = "bundle.jks";
+
+pub struct Trust {
+    pub authority: Authority,
+    pub roots: Roots,
+    pub bundle: Vec<u8>,
+}
+
+impl Trust {
+    pub fn new(extra_roots: Option<&Path>) -> Result<Self> {
+        let (authority, roots) = (Authority::new()?, Roots::load(extra_roots)?);
+        let mut trust = Self { authority, roots, bundle: Vec::new() };
+        trust.bundle = pem(trust.all());
+        Ok(trust)
+    }
+
+    fn extra(&self) -> impl Iterator<Item = &CertificateDer<'static>> {
+        [&self.authority.certificate].into_iter().chain(&self.roots.extra)
+    }
+
+    fn all(&self) -> impl Iterator<Item = &CertificateDer<'static>> {
+        self.extra().chain(&self.roots.system)
+    }
+
+    pub fn write(&self, directory: &OwnedFd) -> Result<()> {
+        put(directory, BUNDLE, &self.bundle)
+            .and_then(|()| put(directory, EXTRA, &pem(self.extra())))
+            .and_then(|()| put(directory, KEY_STORE, &key_store(&self.all().collect::<Vec<_>>())))
+            .cannot(|| "write the sandbox's certificates")
+    }
+}
+
+/// Keeps the variables valid while there is no network, at no cost.
+pub fn write_stubs(directory: &OwnedFd) -> Result<()> {
+    let bundle = roots::system_bundle().unwrap_or(Path::new("/dev/null"));
+    symlinkat(bundle, directory, BUNDLE)
+        .and_then(|()| symlinkat("/dev/null", directory, EXTRA))
+        .cannot(|| "write the sandbox's certificates")
+}
+
+/// By renaming, since programs may be reading the old one.
+fn put(directory: &OwnedFd, name: &str, content: &[u8]) -> io::Result<()> {
+    let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC | OFlags::CLOEXEC;
+    File::from(openat(directory, ".new", flags, Mode::from_raw_mode(0o644))?).write_all(content)?;
+    Ok(renameat(directory, ".new", directory, name)?)
+}
+
+fn pem<'a>(certificates: impl Iterator<Item = &'a CertificateDer<'static>>) -> Vec<u8> {
+    let mut text = Vec::new();
+    for certificate in certificates {
+        text.extend(b"-----BEGIN CERTIFICATE-----\n");
+        for line in STANDARD.encode(certificate).as_bytes().chunks(64) {
+            text.extend(line);
+            text.push(b'\n');
+        }
+        text.extend(b"-----END CERTIFICATE-----\n");
+    }
+    text
+}
+
+/// JKS, version 2. It lacks the closing checksum, which Java reads only when given a password.
+fn key_store(certificates: &[&CertificateDer<'static>]) -> Vec<u8> {
+    const MAGIC: u32 = 0xfeed_feed;
+    const TRUSTED_CERTIFICATE: u32 = 2;
+    let text = |text: &str| [&(text.len() as u16).to_be_bytes(), text.as_bytes()].concat();
+    let mut store = [MAGIC, 2, certificates.len() as u32].map(u32::to_be_bytes).concat();
+    for (alias, certificate) in certificates.iter().enumerate() {
+        store.extend(TRUSTED_CERTIFICATE.to_be_bytes());
+        store.extend(text(&alias.to_string()));
+        let added_at = 0u64;
+        store.extend(added_at.to_be_bytes());
+        store.extend(text("X.509"));
+        store.extend((certificate.len() as u32).to_be_bytes());
+        store.extend_from_slice(certificate);
+    }
+    store
+}
