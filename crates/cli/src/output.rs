@@ -116,6 +116,11 @@ pub fn explain(error: &Error) {
     error.hint.iter().for_each(|hint| labelled(CYAN, "    hint:", hint));
 }
 
+pub fn explain_denial(what: impl Display, cure: impl Display) {
+    labelled(RED.bold(), "sandkeep: denied", what);
+    labelled(CYAN, "    hint:", cure);
+}
+
 pub fn fail(error: &Error, json: bool) {
     explain(error);
     if json {

@@ -17,6 +17,7 @@
 mod daemon;
 mod pages;
 mod place;
+mod policy;
 
 use std::sync::Arc;
 
@@ -34,6 +35,7 @@ use sandkeep_types::{NodeName, Result, SandboxId};
 pub use crate::daemon::{Launch, daemon_greeting, own_greeting, stop_daemon};
 pub use crate::pages::Changes;
 pub use crate::place::{home, new_workspace};
+pub use crate::policy::{Project, Sources, read_ceiling, read_preset, read_presets};
 
 #[derive(Clone)]
 pub struct Client {
@@ -57,6 +59,11 @@ impl Client {
 
     pub fn environment(&self) -> &Environment {
         &self.environment
+    }
+
+    /// For what has no method here, such as following one type of event.
+    pub fn link(&self) -> &Link {
+        &self.link
     }
 
     /// The node that requests go to.

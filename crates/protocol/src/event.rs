@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use sandkeep_confine::{End, ProcessId};
+use sandkeep_policy::{Denial, LayerName, PathPattern, RuleRef};
 use sandkeep_timeline::Action;
 use sandkeep_tree::Dir;
 use sandkeep_types::{
@@ -44,6 +45,26 @@ messages! {
     /// A restore took a new directory at the workspace's path for the workspace.
     WorkspaceAdopted { identity: Identity }
 
+    PolicyTrusted { digest: Option<Digest> }
+
+    /// One verdict of a run's proxy. It has no header, query or body.
+    Egress {
+        run: RunId,
+        host: String,
+        /// Absent for a lookup.
+        port: Option<u16>,
+        /// Both are there where the request was inspected.
+        method: Option<String>,
+        path: Option<String>,
+        /// Known only where a rule has `binaries`.
+        program: Option<HostPath>,
+        rule: Option<RuleRef>,
+        /// Why the policy is against it.
+        denial: Option<Denial>,
+        /// It passed in spite of `denial`, since that rule only audits.
+        audited: bool,
+    }
+
     SnapshotPruned { versions: Vec<Version> }
 
     RunStarted {
@@ -58,12 +79,21 @@ messages! {
         /// The opening tree of the oldest run that this one overlaps.
         baseline: Option<Dir>,
         policy_digest: Digest,
-        protected: Vec<RelPath>,
+        rules: WorkspaceRules,
         /// Paths outside the workspace that the run must not leave behind.
         keep_absent: Vec<HostPath>,
         grants: Grants,
         supervisor: ProcessId,
         init: ProcessId,
+    }
+
+    /// What a run may not write in its workspace.
+    #[derive(Default)]
+    WorkspaceRules {
+        protected: Vec<RelPath>,
+        denied: Vec<PathPattern>,
+        /// What `~` means in those patterns.
+        home: Option<HostPath>,
     }
 
     /// What one run was given beyond its policy.
@@ -74,6 +104,8 @@ messages! {
         sockets: Vec<HostPath>,
         /// Only the names.
         env: Vec<String>,
+        /// From `--preset`, `--allow`, `--secret` and a trusted `sandkeep.yaml`.
+        layers: Vec<LayerName>,
     }
 
     RunFinished {
@@ -118,6 +150,20 @@ messages! {
     }
 }
 
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct EgressAllowed(pub Egress);
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct EgressDenied(pub Egress);
+
+impl Egress {
+    pub fn is_denied(&self) -> bool {
+        self.denial.is_some() && !self.audited
+    }
+}
+
 /// The `data` of one type of event.
 pub trait EventData: Serialize + DeserializeOwned + Send + Sync {
     const TYPE: &'static str;
@@ -155,6 +201,9 @@ event_types! {
     SandboxDestroyed(SandboxDestroyed) = "sandbox.destroyed",
     WorkspaceAdopted(WorkspaceAdopted) = "workspace.adopted",
     PolicyChanged(Revision) = "policy.changed",
+    PolicyTrusted(PolicyTrusted) = "policy.trusted",
+    EgressAllowed(EgressAllowed) = "egress.allowed",
+    EgressDenied(EgressDenied) = "egress.denied",
     SnapshotCreated(Manifest) = "snapshot.created",
     SnapshotPruned(SnapshotPruned) = "snapshot.pruned",
     RunStarted(RunStarted) = "run.started",

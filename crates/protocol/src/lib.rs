@@ -9,6 +9,7 @@ pub mod policy;
 pub mod runtime;
 pub mod snapshot;
 pub mod subject;
+pub mod supervisor;
 mod wire;
 
 pub use sandkeep_timeline::{Action, Guard, GuardKind, SnapshotKind, Undone, git_dir_of};

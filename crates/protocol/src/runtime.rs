@@ -3,17 +3,20 @@
 use std::time::SystemTime;
 
 use sandkeep_confine::{End, ProcessId};
+use sandkeep_policy::Layer;
+use sandkeep_policy_formats::{Difference, difference};
 use sandkeep_timeline::{Guard, Undone};
 use sandkeep_tree::{Dir, PathSet};
 use sandkeep_types::{
-    Digest, HostPath, Label, NodeName, RelPath, RunId, SandboxId, SandboxName, Timestamp, Version,
+    Digest, Error, HostPath, Label, NodeName, RelPath, RunId, SandboxId, SandboxName, Timestamp,
+    Version,
 };
 use serde::{Deserialize, Serialize};
 
-use crate::event::{About, Grants, RunFinished};
+use crate::event::{About, Egress, Grants, RunFinished, WorkspaceRules};
 use crate::policy::Revision;
 use crate::snapshot::{Counted, Inspected, Notes, Planned, Scanned, Snapshot, Staged};
-use crate::{calls, messages};
+use crate::{calls, encode, messages};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -99,6 +102,8 @@ messages! {
     /// Takes the opening checkpoint. The caller is a supervisor on this node.
     StartRun {
         sandbox: SandboxId,
+        run: RunId,
+        rules: WorkspaceRules,
         command: Vec<String>,
         cwd: HostPath,
         service: bool,
@@ -109,7 +114,7 @@ messages! {
         supervisor: ProcessId,
         init: ProcessId,
     }
-    Started { run: RunId, version: Version, guards: Vec<Guard> }
+    Started { version: Version, guards: Vec<Guard> }
 
     /// Takes the closing checkpoint. It may be sent again.
     FinishRun {
@@ -125,6 +130,28 @@ messages! {
         event: RunFinished,
         /// Where paths that were to stay absent have been moved.
         moved_aside: Vec<HostPath>,
+        denied: Vec<Denied>,
+    }
+
+    /// Puts a supervisor's verdicts on record, in order.
+    ReportEgress { sandbox: SandboxId, verdicts: Vec<Egress> }
+    /// The first of several equal denials. A run keeps its first hundred kinds; the log has all.
+    Denied {
+        #[serde(flatten)]
+        egress: Egress,
+        count: u64,
+    }
+
+    /// Oldest first.
+    LiveRuns { sandbox: SandboxId }
+    LiveRun { run: RunId, command: Vec<String>, service: bool }
+
+    /// Returns once each live run goes by the sandbox's newest layers, or has failed to.
+    Enforce { sandbox: SandboxId }
+    Enforced {
+        #[serde(flatten)]
+        run: LiveRun,
+        error: Option<Error>,
     }
 
     TakeSnapshot { sandbox: SandboxId, label: Option<Label> }
@@ -149,13 +176,14 @@ messages! {
         claimed: bool,
         undone: Undone,
         set_aside: Vec<RelPath>,
+        denied: Vec<Denied>,
         /// Absent once a checkpoint has been pruned.
         trees: Option<[Dir; 2]>,
     }
 
     Compare { sandbox: SandboxId, between: Between }
 
-    Status { sandbox: SandboxId }
+    Status { sandbox: SandboxId, protected: Vec<RelPath> }
     Condition {
         scanned: Scanned,
         inspected: Inspected,
@@ -207,6 +235,9 @@ messages! {
         notes: Notes,
         /// Changes that no step claims, and that stay.
         unclaimed: Vec<RelPath>,
+        policy: Difference,
+        /// The runs that were live while the policy changed.
+        enforced: Vec<Enforced>,
         /// Snapshots of before and after. Absent if nothing was done.
         safety: Option<Version>,
         version: Option<Version>,
@@ -222,6 +253,9 @@ calls! { Runtime:
     PrivateDir = "private_dir" -> Private;
     StartRun = "start_run" -> Started;
     FinishRun = "finish_run" -> Finished;
+    ReportEgress = "report_egress" -> ();
+    LiveRuns = "live_runs" -> Vec<LiveRun>;
+    Enforce = "enforce" -> Vec<Enforced>;
     TakeSnapshot = "take_snapshot" -> Snapshot;
     DeleteSnapshot = "delete_snapshot" -> Snapshot;
     Prune = "prune" -> Pruned;
@@ -247,8 +281,31 @@ impl Restored {
     /// Before anything has been done.
     pub fn planned(sandbox: Sandbox, present: Dir, planned: Planned) -> Self {
         let Planned { tree, changed, notes } = planned;
-        let (snapshot, runs, unclaimed, safety, version) = Default::default();
-        let trees = [present, tree];
-        Self { sandbox, snapshot, runs, trees, changed, notes, unclaimed, safety, version }
+        Self {
+            sandbox,
+            snapshot: None,
+            runs: Vec::new(),
+            trees: [present, tree],
+            changed,
+            notes,
+            unclaimed: Vec::new(),
+            policy: Difference::default(),
+            enforced: Vec::new(),
+            safety: None,
+            version: None,
+        }
+    }
+
+    /// Where the rules that differ would not fit a message, only their layers are named.
+    #[must_use]
+    pub fn with_policy(mut self, before: &[Layer], after: &[Layer]) -> Self {
+        self.policy = difference(before, after);
+        if encode(&self.policy).is_ok_and(|bytes| bytes.len() > 256 << 10) {
+            let Difference { added, removed, changed } = &mut self.policy;
+            for change in [added, removed, changed].into_iter().flatten() {
+                (change.gained, change.lost) = Default::default();
+            }
+        }
+        self
     }
 }

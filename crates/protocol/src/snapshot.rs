@@ -12,7 +12,7 @@ use sandkeep_types::{
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
-use crate::event::About;
+use crate::event::{About, WorkspaceRules};
 use crate::policy::Revision;
 use crate::{calls, messages};
 
@@ -134,10 +134,10 @@ messages! {
     /// The mounts that keep a run from changing what the host would run.
     Guards { workspace: HostPath, tree: Dir, protected: Vec<RelPath> }
 
-    /// Finds what a run left that the host would run.
+    /// Finds what a run left that the host would run, or that a deny covers.
     Sweep {
         workspace: HostPath,
-        protected: Vec<RelPath>,
+        rules: WorkspaceRules,
         /// The trees to judge against.
         baselines: Vec<Dir>,
         present: Dir,

@@ -13,7 +13,7 @@ pub const ALL_SNAPSHOT_EVENTS: &str = "sandkeep.v1.evt.*.snapshot.*";
 pub fn rpc(service: Service, node: &NodeName, operation: &str) -> String {
     match service {
         Service::Policy => format!("sandkeep.v1.rpc.{service}.{operation}"),
-        Service::Snapshot | Service::Runtime => {
+        Service::Snapshot | Service::Runtime | Service::Supervisor => {
             format!("sandkeep.v1.rpc.{service}.{}.{operation}", token(node.as_str()))
         }
     }

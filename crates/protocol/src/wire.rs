@@ -18,6 +18,8 @@ pub enum Service {
     Policy,
     Snapshot,
     Runtime,
+    /// Not a service, but each run's own process.
+    Supervisor,
 }
 
 /// A request. Its answer is a `Result<Self::Reply, Error>`, written `{"Ok": …}` or `{"Err": …}`.
@@ -57,6 +59,7 @@ impl fmt::Display for Service {
             Self::Policy => "policy",
             Self::Snapshot => "snapshot",
             Self::Runtime => "runtime",
+            Self::Supervisor => "supervisor",
         })
     }
 }

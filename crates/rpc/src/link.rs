@@ -2,9 +2,10 @@ use std::sync::Arc;
 
 use futures_util::StreamExt;
 use sandkeep_bus::{BoxStream, Bus, Expect, Filter, Record, Seq, Subject};
-use sandkeep_protocol::event::{About, Event, EventData, NameClaimed, envelope};
+use sandkeep_protocol::event::{About, Data, Event, EventData, NameClaimed, envelope};
+use sandkeep_protocol::policy::Revision;
 use sandkeep_protocol::{Call, Progress, decode, encode, subject};
-use sandkeep_types::{NodeName, Result};
+use sandkeep_types::{NodeName, Result, SandboxId};
 
 /// Hears how far a request has come. It must not block.
 pub type Reporter = Arc<dyn Fn(Progress) + Send + Sync>;
@@ -73,6 +74,15 @@ impl Link {
         let record = self.bus.last(&Filter::new(filter)?).await?;
         let expect = record.as_ref().map_or(Expect::Empty, |record| Expect::Last(record.seq));
         Ok((record.map(event).transpose()?, expect))
+    }
+
+    /// A sandbox's layers, from the log. Until their first change they are this release's base.
+    pub async fn policy_of(&self, sandbox: SandboxId) -> Result<(Revision, Expect)> {
+        let (event, expect) = self.last(subject::event(sandbox, Revision::TYPE)).await?;
+        Ok(match event.map(|event| event.data) {
+            Some(Data::PolicyChanged(revision)) => (revision, expect),
+            _ => (Revision::of(vec![sandkeep_policy_formats::base()]), expect),
+        })
     }
 
     /// The events from `from` on. With `follow`, new ones come too.

@@ -16,6 +16,8 @@ use std::path::{Path, PathBuf};
 use sandkeep_protocol::snapshot::Staged;
 use sandkeep_types::{IoContext, RelPath, Result};
 
+use crate::Audience;
+
 /// The most that one run can offer, since it all goes in one message.
 const MAX_OFFERED: usize = 512 << 10;
 const BYTES_PER_ENTRY: usize = 64;
@@ -58,7 +60,7 @@ impl Copy {
 }
 
 /// The files that the run added or replaced. Its processes are dead, so nothing moves meanwhile.
-pub fn changed(copies: &[Copy], notes: &mut Vec<String>) -> Vec<Staged> {
+pub fn changed(copies: &[Copy], audience: &dyn Audience) -> Vec<Staged> {
     let (mut staged, mut size) = (Vec::new(), 0);
     for copy in copies {
         let mut offer = |entry: Staged| {
@@ -77,7 +79,7 @@ pub fn changed(copies: &[Copy], notes: &mut Vec<String>) -> Vec<Staged> {
         };
         if let Err(cause) = walk(&copy.place(), &copy.path, 0, &mut offer) {
             let path = &copy.path;
-            notes.push(format!(
+            audience.note(&format!(
                 "dropped some of what the run wrote in the protected {path}: {cause}"
             ));
         }

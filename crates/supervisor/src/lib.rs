@@ -1,37 +1,38 @@
-//! One run from start to end: the sandbox, the two checkpoints, and the command between them.
+//! One run from start to end: the sandbox, its proxy, and the command between two checkpoints.
 //!
 //! It lives in the process that has the user's terminal. It must not know the command line, and
 //! prints nothing.
 
 mod copies;
+mod job;
+mod live;
 mod view;
 
-use std::ffi::OsString;
-use std::os::unix::ffi::OsStrExt;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use sandkeep_client::Client;
-use sandkeep_confine::{self as confine, End, Launcher, Limits, Outcome, Plan, ProcessId};
+use sandkeep_client::{Client, Sources};
+use sandkeep_confine::{self as confine, End, Launcher, Outcome, Plan, ProcessId};
+use sandkeep_egress::Egress;
+pub use sandkeep_egress::{Pin, Publish};
 pub use sandkeep_hostview::{Grants, Uncovered, View, Why};
-use sandkeep_protocol::runtime::{FinishRun, Finished, Sandbox, StartRun, Started};
+use sandkeep_protocol::runtime::{FinishRun, Finished, StartRun, Started};
 use sandkeep_protocol::snapshot::Staged;
-use sandkeep_protocol::{GuardKind, event};
-use sandkeep_types::{Error, ErrorKind, HostPath, Result, printable};
+use sandkeep_protocol::{Guard, GuardKind};
+use sandkeep_types::{Error, ErrorKind, HostPath, Result, RunId, count};
+use tokio::runtime::Handle;
+use tokio::sync::{Mutex, mpsc};
 
 use crate::copies::Copy;
-pub use crate::view::describe;
+pub use crate::job::Job;
+use crate::live::Live;
+use crate::view::Ground;
+pub use crate::view::{describe, shows};
 
 /// How long a finished run waits for services that are restarting.
 const PATIENCE: Duration = Duration::from_secs(30);
-
-pub struct Job {
-    pub sandbox: Sandbox,
-    pub argv: Vec<OsString>,
-    pub cwd: HostPath,
-    pub grants: Grants,
-    pub limits: Limits,
-    pub service: bool,
-}
+/// How many verdicts may wait to go on record. Past that, nothing new is let out.
+const VERDICT_QUEUE: usize = 32_768;
 
 /// The command has run.
 pub struct Report {
@@ -39,11 +40,26 @@ pub struct Report {
     pub end: End,
     /// After an error, runtime takes the closing checkpoint when it can.
     pub finished: Result<Finished>,
-    /// Things that the user should hear.
-    pub notes: Vec<String>,
+}
+
+/// Whoever tells the user how the run is going.
+pub trait Audience {
+    fn note(&self, text: &str);
+
+    /// From here on the terminal is the command's.
+    fn starting(&self);
 }
 
 pub struct Supervisor(Launcher);
+
+/// A run whose opening checkpoint has been taken.
+struct Opened<'a> {
+    client: &'a Client,
+    job: &'a Job,
+    run: RunId,
+    guards: &'a [Guard],
+    audience: &'a dyn Audience,
+}
 
 impl Supervisor {
     /// Call it with one thread, which must live as long as the run.
@@ -51,77 +67,127 @@ impl Supervisor {
         Launcher::fork().map(Self)
     }
 
-    /// It blocks its thread while the command runs. `starting` is called just before that.
-    pub async fn run(self, client: &Client, job: Job, starting: impl FnOnce()) -> Result<Report> {
-        let (mut view, policy_digest) = view::build(client, &job).await?;
+    /// It blocks its thread while the command runs, so the runtime needs another.
+    pub async fn run(self, client: &Client, job: &Job, audience: &dyn Audience) -> Result<Report> {
+        let ground = Ground::of(client, job).await?;
+        let spec = ground.spec(client, job);
+        let egress = Egress::new(Arc::new(ground.policy.clone()), &spec.env, &job.pins)?;
+        let is_asked_for = |name: &_| job.secrets.iter().any(|secret| secret.variable == *name);
+        if let Some(name) = egress.unset_secrets().into_iter().find(|name| is_asked_for(name)) {
+            return Err(Error::not_found(format!("--secret {name}: that variable is not set"))
+                .hint("export it; its value stays outside the sandbox"));
+        }
+        let mut view = sandkeep_hostview::build(&spec)?;
+        view.fit(egress.fittings()?)?;
+
+        let (sandbox, run, workspace) = (job.sandbox.id, RunId::random()?, &job.sandbox.workspace);
+        // Within the workspace they are set aside, where `accept` finds them.
+        view.keep_absent.retain(|path| !path.starts_with(workspace));
         let start = StartRun {
-            sandbox: job.sandbox.id,
-            command: job.argv.iter().take(500).map(shortened).collect(),
+            sandbox,
+            run,
+            rules: ground.workspace_rules(),
+            command: job.command_on_record(ground.policy.credentials()),
             cwd: job.cwd.clone(),
             service: job.service,
-            policy_digest,
+            policy_digest: ground.sources.revision.digest,
             keep_absent: view.keep_absent.clone(),
-            grants: on_record(&job),
+            grants: job.grants_on_record(&ground.sources),
             supervisor: ProcessId::current()?,
             init: self.0.init()?,
         };
         let started = client.call(start).await?;
-        let guards = started.guards.iter().map(|guard| {
-            let kind = match guard.kind {
-                GuardKind::Copy => confine::GuardKind::Scratch,
-                GuardKind::Writable => confine::GuardKind::Writable,
-                GuardKind::ReadOnly => confine::GuardKind::ReadOnly,
-            };
-            HostPath::new(guard.path.under(&job.sandbox.workspace))
-                .map(|path| confine::Guard { path, kind })
-        });
-        view.plan.guards.extend(guards.collect::<Result<Vec<_>>>()?);
+        let opened = Opened { client, job, run, guards: &started.guards, audience };
+        let ran = opened.confine(self.0, view.plan.clone(), egress, ground.sources).await;
 
-        let mut notes = Vec::new();
-        let ran = self.confine(view.plan.clone(), &job, &started, &mut notes, starting);
-        let (outcome, staged) = match ran {
-            Ok((outcome, staged)) => (Ok(outcome), staged),
-            Err(error) => (Err(error), Vec::new()),
-        };
+        let (outcome, staged) = ran.clone().ok().unzip();
         let finish = FinishRun {
-            sandbox: job.sandbox.id,
-            run: started.run,
-            end: outcome.as_ref().ok().map(|outcome| outcome.end.clone()),
-            full_scan: outcome.as_ref().map_or(true, |outcome| outcome.made_links),
-            staged,
+            sandbox,
+            run,
+            full_scan: outcome.as_ref().is_none_or(|outcome| outcome.made_links),
+            end: outcome.map(|outcome| outcome.end),
+            staged: staged.unwrap_or_default(),
         };
         let finished = finish_patiently(client, finish).await;
-        let outcome = outcome?;
-        notes.extend(outcome.refused_rewrites.iter().map(|path| {
-            format!(
-                "{path} is read-only in the sandbox, because it can make the host run code; change \
-                 that setting from outside"
-            )
-        }));
-        Ok(Report { started, end: outcome.end, finished, notes })
+        Ok(Report { started, end: ran?.0.end, finished })
     }
+}
 
-    fn confine(
-        self,
-        plan: Plan,
-        job: &Job,
-        started: &Started,
-        notes: &mut Vec<String>,
-        starting: impl FnOnce(),
+impl Opened<'_> {
+    async fn confine(
+        &self,
+        launcher: Launcher,
+        mut plan: Plan,
+        egress: Egress,
+        sources: Sources,
     ) -> Result<(Outcome, Vec<Staged>)> {
-        let prepared = self.0.prepare(plan)?;
-        notes.extend_from_slice(prepared.notes());
+        let Self { client, job, run, guards, audience } = *self;
+        let workspace = &job.sandbox.workspace;
+        add_guards(&mut plan, workspace, guards)?;
+        let prepared = launcher.prepare(plan)?;
+        prepared.notes().iter().for_each(|note| audience.note(note));
         let mut copies = Vec::new();
-        for guard in started.guards.iter().filter(|guard| guard.kind == GuardKind::Copy) {
-            let original = guard.path.under(&job.sandbox.workspace);
+        for guard in guards.iter().filter(|guard| guard.kind == GuardKind::Copy) {
+            let original = guard.path.under(workspace);
             if let Some(scratch) = prepared.scratch(&original) {
                 copies.push(Copy::fill(guard.path.clone(), &original, scratch)?);
             }
         }
-        starting();
-        let outcome = prepared.run()?;
-        Ok((outcome, copies::changed(&copies, notes)))
+
+        let (sink, queue) = mpsc::channel(VERDICT_QUEUE);
+        let proxy = egress.start(&prepared, sink, &Handle::current())?;
+        for publish in &job.publish {
+            audience.note(&format!(
+                "port {} is at http://{}",
+                publish.port,
+                proxy.publish(*publish)?
+            ));
+        }
+        let reporting = tokio::spawn(live::report(client.clone(), job.sandbox.id, run, queue));
+        let (client, sandbox, sources) = (client.clone(), job.sandbox.clone(), Mutex::new(sources));
+        let live = Arc::new(Live { client, sandbox, run, sources, proxy: proxy.clone() });
+        let attending = tokio::spawn(live.attend());
+
+        audience.starting();
+        let outcome = prepared.run();
+        proxy.stop().await;
+        attending.abort();
+        if tokio::time::timeout(PATIENCE, reporting).await.is_err() {
+            audience
+                .note("some of the run's traffic is not on record: the services did not take it");
+        }
+        if let lost @ 1.. = proxy.unrecorded() {
+            let lost = count(lost, "attempt");
+            audience
+                .note(&format!("refused {lost} to reach the network that could not be recorded"));
+        }
+        let outcome = outcome?;
+        for path in &outcome.refused_rewrites {
+            audience.note(&format!(
+                "{path} is read-only in the sandbox, so that setting was not saved; make it from outside"
+            ));
+        }
+        Ok((outcome, copies::changed(&copies, audience)))
     }
+}
+
+/// The plan's own guards are the policy's denies, which no copy may show and no exception open.
+fn add_guards(plan: &mut Plan, workspace: &HostPath, guards: &[Guard]) -> Result<()> {
+    let denies = plan.guards.len();
+    for guard in guards {
+        let path = HostPath::new(guard.path.under(workspace))?;
+        let denies = || plan.guards[..denies].iter();
+        let kind = match guard.kind {
+            _ if denies().any(|deny| path.starts_with(&deny.path)) => continue,
+            GuardKind::Copy if !denies().any(|deny| deny.path.starts_with(&path)) => {
+                confine::GuardKind::Scratch
+            }
+            GuardKind::Writable => confine::GuardKind::Writable,
+            GuardKind::Copy | GuardKind::ReadOnly => confine::GuardKind::ReadOnly,
+        };
+        plan.guards.push(confine::Guard { path, kind });
+    }
+    Ok(())
 }
 
 async fn finish_patiently(client: &Client, finish: FinishRun) -> Result<Finished> {
@@ -133,23 +199,5 @@ async fn finish_patiently(client: &Client, finish: FinishRun) -> Result<Finished
             }
             finished => return finished,
         }
-    }
-}
-
-/// Runtime cuts the command shorter still. This only keeps it within a message.
-fn shortened(word: &OsString) -> String {
-    printable(word.as_bytes().get(..1024).unwrap_or(word.as_bytes()))
-}
-
-fn on_record(job: &Job) -> event::Grants {
-    let absolute = |paths: &[std::path::PathBuf]| {
-        paths.iter().filter_map(|path| HostPath::new(job.cwd.join(path)).ok()).collect()
-    };
-    let Grants { read, write, sockets, env } = &job.grants;
-    event::Grants {
-        read: absolute(read),
-        write: absolute(write),
-        sockets: absolute(sockets),
-        env: env.iter().map(|(name, _)| printable(name.as_bytes())).collect(),
     }
 }

@@ -1,50 +1,112 @@
-//! Putting together what a run will see.
+//! Putting together a run's policy, and what it will see.
 
-use sandkeep_client::{Client, home};
+use std::path::Path;
+
+use sandkeep_client::{Client, Sources};
+use sandkeep_confine::{GuardKind, MountKind};
 use sandkeep_hostview::{Spec, View};
-use sandkeep_protocol::policy::Get;
-use sandkeep_protocol::runtime::{PrivateDir, Sandbox};
-use sandkeep_types::{Digest, Result};
+use sandkeep_policy::{PathPattern, Policy, Roots, Verdict};
+use sandkeep_policy_formats::{run_grants, secret};
+use sandkeep_protocol::event::WorkspaceRules;
+use sandkeep_protocol::runtime::{Private, PrivateDir, Sandbox};
+use sandkeep_types::{Error, HostPath, Result, some_of};
 
 use crate::Job;
 
-/// Also gives the digest of the policy that it went by.
-pub async fn build(client: &Client, job: &Job) -> Result<(View, Digest)> {
-    with_spec(client, job, sandkeep_hostview::build).await
+/// What a view is made from.
+pub struct Ground {
+    pub sources: Sources,
+    pub policy: Policy,
+    private: Private,
+}
+
+impl Ground {
+    pub async fn of(client: &Client, job: &Job) -> Result<Self> {
+        let private = client.call(PrivateDir { sandbox: job.sandbox.id });
+        let (mut sources, private) =
+            tokio::try_join!(client.policy_sources(&job.sandbox), private)?;
+        sources.this_run.clone_from(&job.layers);
+        let mut policy = sources.compile()?;
+        if !job.secrets.is_empty() {
+            let layers = job.secrets.iter().map(|credential| secret(credential, &policy));
+            sources.this_run.extend(layers.collect::<Result<Vec<_>>>()?);
+            policy = sources.compile()?;
+        }
+        check_grants(job, &sources)?;
+        Ok(Self { sources, policy, private })
+    }
+
+    pub fn spec(&self, client: &Client, job: &Job) -> Spec<'_> {
+        let (environment, Private { path, state_dir }) =
+            (client.environment(), self.private.clone());
+        Spec {
+            workspace: job.sandbox.workspace.clone(),
+            cwd: job.cwd.clone(),
+            argv: job.argv.clone(),
+            env: std::env::vars_os().collect(),
+            home: self.sources.home.clone(),
+            hidden: vec![environment.state_dir.clone(), environment.config_dir.clone(), state_dir],
+            private_dir: path,
+            policy: &self.policy,
+            grants: job.grants.clone(),
+            limits: job.limits,
+        }
+    }
+
+    pub fn workspace_rules(&self) -> WorkspaceRules {
+        let (Sources { workspace, home, .. }, rules) = (&self.sources, self.policy.filesystem());
+        let home = home.as_ref().and_then(|home| HostPath::new(home.canonicalize().ok()?).ok());
+        let roots = Roots { workspace, home: home.as_ref().unwrap_or(workspace) };
+        let denies = rules.deny_read.iter().chain(&rules.deny_write);
+        let denied = denies.filter(|deny| deny.could_match_beneath(workspace, roots)).cloned();
+        WorkspaceRules { protected: rules.protect.clone(), denied: denied.collect(), home }
+    }
+}
+
+/// A flag can lift neither a deny nor the ceiling, and one that tries is an error.
+fn check_grants(job: &Job, sources: &Sources) -> Result<()> {
+    let grants = &job.grants;
+    if sources.ceiling.is_empty() && grants.env.is_empty() {
+        return Ok(());
+    }
+    let patterns = |paths: &mut dyn Iterator<Item = &std::path::PathBuf>| -> Result<Vec<_>> {
+        let real = paths.filter_map(|path| job.cwd.join(path).canonicalize().ok());
+        real.map(|path| PathPattern::literal(&path)).collect()
+    };
+    let read = patterns(&mut grants.read.iter())?;
+    let write = patterns(&mut grants.write.iter().chain(&grants.sockets))?;
+    let names: Vec<_> = grants.env.iter().map(|(name, _)| name.to_string_lossy()).collect();
+    let mut sources = sources.clone();
+    sources.this_run.push(run_grants(&read, &write, &names)?);
+    let policy = sources.compile()?;
+
+    let is_ours = |name| sources.this_run.iter().any(|layer| layer.name == name);
+    let withheld: Vec<_> =
+        policy.withheld().iter().filter(|one| is_ours(one.layer.clone())).collect();
+    if !withheld.is_empty() {
+        return Err(Error::refused(format!(
+            "this machine's ceiling does not {}",
+            some_of(&withheld)
+        ))
+        .hint("only an administrator can change that, in /etc/sandkeep/policy.d"));
+    }
+    grants.env.iter().try_for_each(|(name, _)| match policy.check_env(name) {
+        Verdict::Deny(denial) => Err(Error::from(denial).context("--env")),
+        _ => Ok(()),
+    })
 }
 
 /// What a run with no grants would see. It creates nothing.
 pub async fn describe(client: &Client, sandbox: &Sandbox) -> Result<View> {
-    let (argv, grants, limits, service) = Default::default();
-    let (sandbox, cwd) = (sandbox.clone(), sandbox.workspace.clone());
-    let job = Job { sandbox, argv, cwd, grants, limits, service };
-    Ok(with_spec(client, &job, sandkeep_hostview::describe).await?.0)
+    let job = Job::new(sandbox.clone(), Vec::new());
+    sandkeep_hostview::describe(&Ground::of(client, &job).await?.spec(client, &job))
 }
 
-async fn with_spec(
-    client: &Client,
-    job: &Job,
-    make: fn(&Spec) -> Result<View>,
-) -> Result<(View, Digest)> {
-    let sandbox = job.sandbox.id;
-    let (revision, private_dir) =
-        tokio::try_join!(client.call(Get { sandbox }), client.call(PrivateDir { sandbox }))?;
-    let environment = client.environment();
-    let spec = Spec {
-        workspace: job.sandbox.workspace.clone(),
-        cwd: job.cwd.clone(),
-        argv: job.argv.clone(),
-        env: std::env::vars_os().collect(),
-        home: home(),
-        hidden: vec![
-            environment.state_dir.clone(),
-            environment.config_dir.clone(),
-            private_dir.state_dir,
-        ],
-        private_dir: private_dir.path,
-        policy: &sandkeep_policy_formats::compile(&revision.layers)?,
-        grants: job.grants.clone(),
-        limits: job.limits,
-    };
-    Ok((make(&spec)?, revision.digest))
+/// Whether the host's `path`, which has no link in it, can be read in `view`.
+pub fn shows(view: &View, path: &Path) -> bool {
+    let holder = view.plan.mounts.iter().rfind(|mount| path.starts_with(&mount.target));
+    let mut hidden = view.plan.guards.iter().filter(|guard| guard.kind == GuardKind::Hidden);
+    holder.is_some_and(|mount| {
+        matches!(mount.kind, MountKind::Bind { .. } | MountKind::Overlay { .. })
+    }) && !hidden.any(|guard| path.starts_with(&guard.path))
 }

@@ -1,42 +1,109 @@
-//! The policy service: the only writer of a sandbox's layers.
+//! The policy service: the only writer of a sandbox's layers, and of what it trusts.
 //!
-//! Its whole state is the newest `policy.changed` event of each sandbox, so any replica can answer.
-//! It must not know files, snapshots or runs, and it calls no other service.
+//! Its whole state is the newest event of each of its subjects, so any replica can answer. It must
+//! not know files, snapshots or runs, and it calls no other service.
 
 use std::sync::Arc;
 
 use sandkeep_bus::Expect;
 use sandkeep_config::Environment;
-use sandkeep_protocol::event::{Data, EventData};
-use sandkeep_protocol::policy::{Get, Replace, Revision};
+use sandkeep_policy::{Layer, LayerName};
+use sandkeep_policy_formats::{base, compile};
+use sandkeep_protocol::event::{Data, EventData, PolicyTrusted};
+use sandkeep_protocol::policy::{Change, Get, Init, Replace, Revision, Trust, Trusted, user_wide};
 use sandkeep_protocol::{Service, subject};
 use sandkeep_rpc::Link;
-use sandkeep_service::{Router, Serving};
-use sandkeep_types::{Result, SandboxId};
+use sandkeep_service::{CONFLICT_RETRIES, Router, Serving};
+use sandkeep_types::{Digest, Error, ErrorKind, Result, SandboxId, some_of};
 
 pub async fn start(link: Link, _: Environment) -> Result<Serving> {
-    let router = Router::new(Service::Policy, Arc::new(())).route(get).route(replace);
+    let router = Router::new(Service::Policy, Arc::new(()))
+        .route(get)
+        .route(init)
+        .route(change)
+        .route(replace)
+        .route(trust)
+        .route(trusted);
     router.serve(link, |_| async {}).await
 }
 
-/// Until its first change, a sandbox has the base layer of the running release.
-async fn newest(link: &Link, sandbox: SandboxId) -> Result<(Revision, Expect)> {
-    let (event, expect) = link.last(subject::event(sandbox, Revision::TYPE)).await?;
-    Ok(match event.map(|event| event.data) {
-        Some(Data::PolicyChanged(revision)) => (revision, expect),
-        _ => (Revision::of(vec![sandkeep_policy_formats::base()]), expect),
-    })
+async fn get(_: Arc<()>, link: Link, call: Get) -> Result<Revision> {
+    Ok(link.policy_of(call.sandbox).await?.0)
 }
 
-async fn get(_: Arc<()>, link: Link, call: Get) -> Result<Revision> {
-    Ok(newest(&link, call.sandbox).await?.0)
+async fn init(state: Arc<()>, link: Link, call: Init) -> Result<()> {
+    let layers = with_new_base(link.policy_of(user_wide().id).await?.0.layers);
+    replace(state, link, Replace { sandbox: call.sandbox, layers }).await.map(drop)
+}
+
+async fn change(_: Arc<()>, link: Link, call: Change) -> Result<Revision> {
+    let mut retries = 0..CONFLICT_RETRIES;
+    loop {
+        let (before, expect) = link.policy_of(call.sandbox.id).await?;
+        let after = Revision::of(changed(before.layers, &call)?);
+        if call.dry_run || after.digest == before.digest {
+            return Ok(after);
+        }
+        match link.append(&call.sandbox, &after, expect).await {
+            Err(error) if error.kind == ErrorKind::Conflict && retries.next().is_some() => {}
+            appended => return appended.map(|_| after),
+        }
+    }
+}
+
+fn changed(mut layers: Vec<Layer>, call: &Change) -> Result<Vec<Layer>> {
+    for name in &call.remove {
+        if *name == LayerName::base() {
+            return Err(Error::refused("the base layer cannot be removed")
+                .hint("add a preset that denies what you do not want; a deny beats every grant"));
+        }
+        if layers.iter().all(|layer| layer.name != *name) {
+            let names: Vec<_> = layers.iter().map(|layer| &layer.name).collect();
+            return Err(Error::not_found(format!("{} has no layer {name}", call.sandbox.name))
+                .hint(format!("it has {}", some_of(&names))));
+        }
+    }
+    layers.retain(|layer| !call.remove.contains(&layer.name));
+    for layer in &call.add {
+        layers.retain(|old| old.name != layer.name);
+        layers.push(layer.clone());
+    }
+    let layers = with_new_base(layers);
+    compile(&layers)?;
+    Ok(layers)
+}
+
+/// A change also brings in the base of the running release. Only a restore brings back an old one.
+fn with_new_base(mut layers: Vec<Layer>) -> Vec<Layer> {
+    layers.retain(|layer| layer.name != LayerName::base());
+    layers.push(base());
+    layers
 }
 
 async fn replace(_: Arc<()>, link: Link, call: Replace) -> Result<Revision> {
-    sandkeep_policy_formats::compile(&call.layers)?;
+    compile(&call.layers)?;
     let wanted = Revision::of(call.layers);
-    if newest(&link, call.sandbox.id).await?.0.digest != wanted.digest {
+    if link.policy_of(call.sandbox.id).await?.0.digest != wanted.digest {
         link.append(&call.sandbox, &wanted, Expect::Any).await?;
     }
     Ok(wanted)
+}
+
+async fn trust(_: Arc<()>, link: Link, call: Trust) -> Result<()> {
+    if trusted_digest(&link, call.sandbox.id).await? != call.digest {
+        link.append(&call.sandbox, &PolicyTrusted { digest: call.digest }, Expect::Any).await?;
+    }
+    Ok(())
+}
+
+async fn trusted(_: Arc<()>, link: Link, call: Trusted) -> Result<Option<Digest>> {
+    trusted_digest(&link, call.sandbox).await
+}
+
+async fn trusted_digest(link: &Link, sandbox: SandboxId) -> Result<Option<Digest>> {
+    let (event, _) = link.last(subject::event(sandbox, PolicyTrusted::TYPE)).await?;
+    Ok(match event.map(|event| event.data) {
+        Some(Data::PolicyTrusted(trusted)) => trusted.digest,
+        _ => None,
+    })
 }

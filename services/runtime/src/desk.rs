@@ -12,7 +12,7 @@ use sandkeep_rpc::Link;
 use sandkeep_service::blocking;
 use sandkeep_timeline::{SnapshotKind, Span};
 use sandkeep_tree::Dir;
-use sandkeep_types::{Error, RelPath, Result, RunId, SandboxId, Version};
+use sandkeep_types::{Error, Result, RunId, SandboxId, Version};
 
 use crate::Runtime;
 use crate::locks::{WorkspaceLock, overlap};
@@ -31,7 +31,6 @@ pub struct Desk<'a> {
 pub struct Present {
     pub scanned: Scanned,
     pub policy: Revision,
-    pub protected: Vec<RelPath>,
 }
 
 /// Runs that go on when this is dropped.
@@ -157,10 +156,10 @@ impl Desk<'_> {
             sandbox: self.sandbox().id,
             workspace: self.sandbox().workspace.clone(),
             full,
-            protected: protected.clone(),
+            protected,
             previous: written,
         };
-        Ok(Present { scanned: self.link.call(scan).await?, policy, protected })
+        Ok(Present { scanned: self.link.call(scan).await?, policy })
     }
 
     pub fn snapshot_of(&self, present: &Present, kind: SnapshotKind, run: Option<RunId>) -> Record {

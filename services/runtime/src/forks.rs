@@ -5,6 +5,8 @@ use std::io::ErrorKind::NotFound;
 use std::path::Path;
 use std::sync::Arc;
 
+use sandkeep_policy_formats::base;
+use sandkeep_protocol::policy::{Trust, Trusted};
 use sandkeep_protocol::runtime::{Apply, Fork, NewWorkspace, Restored, Sandbox};
 use sandkeep_protocol::snapshot::{Check, Find, Manifest, Merge, Plan, Scan};
 use sandkeep_rpc::Link;
@@ -51,7 +53,14 @@ impl Runtime {
         };
         let (version, tree) = (manifest.snapshot.version, manifest.snapshot.tree);
         let action = Action::Fork { source: call.sandbox, version, tree };
-        self.hold(&link, target.id).await?.make_equal(action, manifest, call.dry_run).await
+        let desk = self.hold(&link, target.id).await?;
+        let forked = desk.make_equal(action, manifest, call.dry_run).await?;
+        // A copy of the present stands in for the sandbox. A restore brings back no trust.
+        if call.of_present && !call.dry_run {
+            let digest = link.call(Trusted { sandbox: call.sandbox }).await?;
+            link.call(Trust { sandbox: desk.about(), digest }).await?;
+        }
+        Ok(forked)
     }
 
     async fn fork_point(&self, link: &Link, call: &Fork) -> Result<Manifest> {
@@ -98,14 +107,13 @@ impl Runtime {
             let scan = Scan { sandbox, workspace, full: true, protected, previous: Some(empty) };
             present = link.call(scan).await?.tree;
         }
-        let Manifest { snapshot, exclusions, .. } = manifest;
+        let Manifest { snapshot, exclusions, policy } = manifest;
         let merges = vec![Merge { exclusions, ..Merge::new(present, snapshot.tree) }];
         let plan = Plan { present, merges, style: Style::Plain, force: false, leftovers_of: None };
         let planned = link.call(plan).await?;
-        Ok(Restored {
-            snapshot: Some(snapshot.version),
-            ..Restored::planned(sandbox, present, planned)
-        })
+        let report =
+            Restored::planned(sandbox, present, planned).with_policy(&[base()], &policy.layers);
+        Ok(Restored { snapshot: Some(snapshot.version), ..report })
     }
 
     pub async fn apply(self: Arc<Self>, link: Link, call: Apply) -> Result<Restored> {

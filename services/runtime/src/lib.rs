@@ -6,6 +6,7 @@
 mod desk;
 mod forks;
 mod lifecycle;
+mod live;
 mod locks;
 mod registry;
 mod reports;
@@ -69,6 +70,9 @@ pub async fn start(link: Link, environment: Environment) -> Result<Serving> {
         .route(Runtime::rebuild)
         .route(Runtime::start_run)
         .route(Runtime::finish_run)
+        .route(Runtime::report_egress)
+        .route(Runtime::live_runs)
+        .route(Runtime::enforce)
         .route(Runtime::take_snapshot)
         .route(Runtime::delete_snapshot)
         .route(Runtime::restore)

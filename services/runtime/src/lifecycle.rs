@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use sandkeep_bus::Expect;
 use sandkeep_protocol::event::{About, Data, NameClaimed, SandboxCreated, SandboxDestroyed};
+use sandkeep_protocol::policy::Init;
 use sandkeep_protocol::runtime::{
     Backend, Create, Destroy, NewWorkspace, Private, PrivateDir, Rebuild, Restored, Sandbox,
 };
@@ -67,6 +68,7 @@ impl Runtime {
             .ok_or_else(|| Error::refused(format!("{workspace} is not a directory")))?;
         let about = About { id: SandboxId::random()?, name };
         claim(link, &about).await?;
+        link.call(Init { sandbox: about.clone() }).await?;
         let created = SandboxCreated { workspace, identity, backend: Backend::Native };
         self.registry.append(link, &about, &created, Expect::Empty).await?;
         Ok(self.entry(link, about.id).await?.sandbox)

@@ -84,7 +84,7 @@ impl Runtime {
         let waiting = waiting.into_iter().zip(kept).filter(|(_, trees)| trees.is_some());
         Ok(Condition {
             inspected: link.call(Inspect { tree }).await?,
-            guards: link.call(Guards { workspace, tree, protected: present.protected }).await?,
+            guards: link.call(Guards { workspace, tree, protected: call.protected }).await?,
             scanned: present.scanned,
             policy: present.policy,
             live_runs: desk.open_runs().await?.iter().map(|open| open.started.run).collect(),
@@ -133,6 +133,9 @@ fn steps(timeline: &Timeline, only: Option<RunId>, skip: usize) -> Vec<Step> {
             claimed: step.claimed,
             undone: step.undone,
             set_aside: closed_here.map(|end| end.set_aside.clone()).unwrap_or_default(),
+            denied: (run.filter(|run| run.span().to == step.span.to))
+                .map(|run| run.denied.clone())
+                .unwrap_or_default(),
             trees: None,
         })
     };

@@ -65,13 +65,19 @@ impl Desk<'_> {
         dry_run: bool,
     ) -> Result<Restored> {
         let (from, to) = (present.scanned.tree, planned.tree);
-        let report = self.preview(&present, planned);
+        let mut report = self.preview(&present, planned);
+        if let Some(policy) = &policy {
+            report = report.with_policy(&present.policy.layers, &policy.layers);
+        }
         if dry_run {
             self.link.call(Check { from, to }).await?;
             return Ok(report);
         }
         let safety = self.snapshot_of(&present, SnapshotKind::Safety, None);
         let (safety, result) = self.rewrite(Rewrite { action, safety, from, to, policy }).await?;
+        if !report.policy.is_empty() {
+            report.enforced = self.runtime.push_policy(self.link, self.sandbox().id).await?;
+        }
         Ok(Restored { safety: Some(safety), version: Some(result.version), ..report })
     }
 

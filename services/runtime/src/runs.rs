@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use sandkeep_protocol::event::{RunFinished, RunStarted};
-use sandkeep_protocol::runtime::{FinishRun, Finished, StartRun, Started};
+use sandkeep_protocol::runtime::{Denied, FinishRun, Finished, StartRun, Started};
 use sandkeep_protocol::snapshot::{Count, Counted, Guards, Snapshot, Staged, Sweep};
 use sandkeep_rpc::Link;
 use sandkeep_timeline::{Action, SnapshotKind};
@@ -32,7 +32,7 @@ impl Runtime {
                 .hint("run the command again"));
         }
         let (run, tree, workspace) =
-            (RunId::random()?, present.scanned.tree, desk.sandbox().workspace.clone());
+            (call.run, present.scanned.tree, desk.sandbox().workspace.clone());
         let mut overlapped = Vec::new();
         for other in desk.neighbours().await? {
             if other.sandbox().workspace == workspace && other.entry.is_in_place() {
@@ -41,7 +41,7 @@ impl Runtime {
         }
         let oldest = overlapped.into_iter().min_by_key(|open| open.seq).map(|open| open.started);
         let (guards, opening) = tokio::try_join!(
-            link.call(Guards { workspace, tree, protected: present.protected.clone() }),
+            link.call(Guards { workspace, tree, protected: call.rules.protected.clone() }),
             desk.record(&present, SnapshotKind::Checkpoint, Some(run)),
         )?;
         let processes = [call.supervisor.clone(), call.init.clone()];
@@ -54,7 +54,7 @@ impl Runtime {
             tree,
             baseline: oldest.map(|oldest| oldest.baseline.unwrap_or(oldest.tree)),
             policy_digest: call.policy_digest,
-            protected: present.protected,
+            rules: call.rules,
             keep_absent: call.keep_absent,
             grants: call.grants,
             supervisor: call.supervisor,
@@ -62,7 +62,7 @@ impl Runtime {
         };
         self.watched.lock().insert((call.sandbox, run), processes);
         desk.append(&started).await?;
-        Ok(Started { run, version: opening.version, guards })
+        Ok(Started { version: opening.version, guards })
     }
 
     pub async fn finish_run(self: Arc<Self>, link: Link, call: FinishRun) -> Result<Finished> {
@@ -71,14 +71,18 @@ impl Runtime {
         if let Some(open) = desk.open_runs().await?.into_iter().find(|o| o.started.run == run) {
             return desk.close(open, call).await;
         }
-        let ended = |all: &Timeline| all.runs.iter().rfind(|one| one.id == run)?.finished.clone();
+        let ended = |all: &Timeline| all.run(run)?.finished.clone();
         let event = desk.timeline(ended).await?;
         let event = event.ok_or_else(|| Error::not_found(format!("there is no run {run}")))?;
-        Ok(Finished { event, moved_aside: Vec::new() })
+        Ok(Finished { event, moved_aside: Vec::new(), denied: desk.denied(run).await? })
     }
 }
 
 impl Desk<'_> {
+    async fn denied(&self, run: RunId) -> Result<Vec<Denied>> {
+        self.timeline(|all| all.run(run).map(|run| run.denied.clone()).unwrap_or_default()).await
+    }
+
     pub async fn close_dead_runs(&self) -> Result<()> {
         for open in self.open_runs().await?.into_iter().filter(|open| !open.is_alive()) {
             let (sandbox, run) = (self.sandbox().id, open.started.run);
@@ -118,7 +122,7 @@ impl Desk<'_> {
         };
         self.append(&event).await?;
         self.runtime.watched.lock().remove(&(call.sandbox, started.run));
-        Ok(Finished { event, moved_aside })
+        Ok(Finished { event, moved_aside, denied: self.denied(started.run).await? })
     }
 
     /// First sets aside what the run left that the host would run.
@@ -137,7 +141,7 @@ impl Desk<'_> {
         let exempt = self.trees(&self.timeline(asked_for).await?, None).await?;
         let mut sweep = Sweep {
             workspace: self.sandbox().workspace.clone(),
-            protected: started.protected.clone(),
+            rules: started.rules.clone(),
             baselines,
             present: present.scanned.tree,
             exempt: exempt.into_iter().flatten().collect(),

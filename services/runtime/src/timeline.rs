@@ -3,13 +3,16 @@
 use std::collections::BTreeMap;
 
 use sandkeep_protocol::event::{
-    Data, Event, RestoreStarted, RunFinished, RunStarted, SnapshotRestored,
+    Data, Egress, Event, RestoreStarted, RunFinished, RunStarted, SnapshotRestored,
 };
+use sandkeep_protocol::runtime::Denied;
 use sandkeep_service::Projection;
 use sandkeep_timeline::{Action, History, Restore, Run, Span};
 use sandkeep_tree::Dir;
 use sandkeep_types::{Error, RelPath, Result, RunId, SandboxId, Timestamp, Version, printable};
 use serde::{Deserialize, Serialize};
+
+const MAX_KINDS_DENIED: usize = 100;
 
 #[derive(Default)]
 pub struct Timeline {
@@ -30,6 +33,7 @@ pub struct RunRecord {
     pub service: bool,
     pub opening: Version,
     pub finished: Option<RunFinished>,
+    pub denied: Vec<Denied>,
 }
 
 #[derive(Clone)]
@@ -51,6 +55,7 @@ pub enum Fact {
     RunFinished(RunFinished),
     RestoreStarted(RestoreStarted),
     RestoreFailed,
+    Denied(Egress),
     Restored(Timestamp, SnapshotRestored),
 }
 
@@ -63,6 +68,7 @@ impl Projection for Timeline {
             Data::RunStarted(started) => Fact::RunStarted(header.time, Box::new(started)),
             Data::RunFinished(finished) => Fact::RunFinished(finished),
             Data::RestoreStarted(intent) => Fact::RestoreStarted(intent),
+            Data::EgressDenied(denied) => Fact::Denied(denied.0),
             Data::RestoreFailed(_) => Fact::RestoreFailed,
             Data::SnapshotRestored(restored) => Fact::Restored(header.time, restored),
             _ => return None,
@@ -75,7 +81,15 @@ impl Projection for Timeline {
             Fact::RunStarted(time, started) => {
                 let RunStarted { run: id, service, version: opening, .. } = *started;
                 let command = started.command.clone();
-                self.runs.push(RunRecord { id, command, time, service, opening, finished: None });
+                self.runs.push(RunRecord {
+                    id,
+                    command,
+                    time,
+                    service,
+                    opening,
+                    finished: None,
+                    denied: Vec::new(),
+                });
                 self.open.push(OpenRun { seq, time, started: *started });
             }
             Fact::RunFinished(finished) => {
@@ -86,6 +100,11 @@ impl Projection for Timeline {
                 }
             }
             Fact::RestoreStarted(intent) => self.pending = Some(intent),
+            Fact::Denied(egress) => {
+                if let Some(run) = self.runs.iter_mut().rfind(|run| run.id == egress.run) {
+                    run.note_denial(egress);
+                }
+            }
             Fact::RestoreFailed => self.pending = None,
             Fact::Restored(time, SnapshotRestored { restore: id, action, safety, version }) => {
                 let restore = Restore { id, action, span: Span { from: safety, to: version } };
@@ -97,6 +116,18 @@ impl Projection for Timeline {
 }
 
 impl RunRecord {
+    fn note_denial(&mut self, egress: Egress) {
+        let is_same = |Denied { egress: old, .. }: &&mut Denied| {
+            (&old.host, old.port, &old.method, &old.path)
+                == (&egress.host, egress.port, &egress.method, &egress.path)
+        };
+        if let Some(known) = self.denied.iter_mut().find(is_same) {
+            known.count += 1;
+        } else if self.denied.len() < MAX_KINDS_DENIED {
+            self.denied.push(Denied { egress, count: 1 });
+        }
+    }
+
     pub fn span(&self) -> Span {
         Span { from: self.opening, to: self.finished.as_ref().map_or(Version::NOW, |f| f.version) }
     }
@@ -125,6 +156,10 @@ impl Timeline {
         });
         let restores: Vec<_> = self.restores.iter().map(|one| one.restore.clone()).collect();
         History::new(runs.collect(), &restores)
+    }
+
+    pub fn run(&self, id: RunId) -> Option<&RunRecord> {
+        self.runs.iter().rfind(|run| run.id == id)
     }
 
     pub fn run_by_prefix(&self, prefix: &str) -> Result<RunId> {

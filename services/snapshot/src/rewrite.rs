@@ -3,13 +3,15 @@
 use std::collections::{BTreeSet, HashSet};
 use std::ops::ControlFlow;
 
+use sandkeep_policy::Roots;
+use sandkeep_protocol::event::WorkspaceRules;
 use sandkeep_protocol::snapshot::{
     Check, Guards, Notes, Plan, Planned, Staged, Sweep, Swept, Write,
 };
 use sandkeep_protocol::{Doing, Progress, capped};
 use sandkeep_rpc::Link;
 use sandkeep_store::Store;
-use sandkeep_timeline::{Guard, MergeNotes, MergeRules, Protection, merge};
+use sandkeep_timeline::{Guard, MergeNotes, MergeRules, Protection, Replacement, merge};
 use sandkeep_tree::{
     Dir, Draft, File, Mtime, Node, PathSet, chunks, diff, lookup, set, write_file,
 };
@@ -108,10 +110,22 @@ impl Snapshots {
     pub fn sweep(&self, _: &Link, call: Sweep) -> Result<Option<Swept>> {
         let store = &*self.store.read();
         let objects = &Draft::over(store);
-        let protection = Protection { objects, workspace: &call.workspace, paths: &call.protected };
+        let protection =
+            Protection { objects, workspace: &call.workspace, paths: &call.rules.protected };
         let (mut aside, mut clean, mut paths) = (call.present, call.present, BTreeSet::new());
+        let WorkspaceRules { denied, home, .. } = &call.rules;
+        let roots =
+            Roots { workspace: &call.workspace, home: home.as_ref().unwrap_or(&call.workspace) };
+        let is_denied = |path: &RelPath| {
+            denied.iter().any(|pattern| pattern.matches(&path.under(&call.workspace), roots))
+        };
+        let is_denied = (!denied.is_empty()).then_some(&is_denied as &dyn Fn(&RelPath) -> bool);
         for baseline in &call.baselines {
-            for found in protection.sweep(baseline, &clean)? {
+            let mut all = protection.sweep(baseline, &clean)?;
+            if let Some(is_denied) = is_denied {
+                all.extend(newly_denied(objects, [baseline, &clean], is_denied)?);
+            }
+            for found in all {
                 if !was_asked_for(objects, &call, &found.path)? {
                     clean = set(objects, &clean, &found.path, found.node)?;
                     paths.insert(found.path);
@@ -136,6 +150,27 @@ impl Snapshots {
         save(store, objects)?;
         Ok(Some(Swept { aside, clean, paths: capped(paths) }))
     }
+}
+
+/// The paths under a deny that no mount could cover, because the first tree did not have them.
+fn newly_denied(
+    objects: &Draft,
+    trees: [&Dir; 2],
+    is_denied: &dyn Fn(&RelPath) -> bool,
+) -> Result<Vec<Replacement>> {
+    let mut outermost = BTreeSet::new();
+    diff(objects, trees, &PathSet::ALL, None, &mut |change| {
+        let upward = std::iter::successors(Some(change.path), RelPath::parent);
+        outermost.extend(upward.take_while(is_denied).last().filter(|_| change.new.is_some()));
+        Ok(ControlFlow::Continue(()))
+    })?;
+    let mut found = Vec::new();
+    for path in outermost {
+        if lookup(objects, trees[0], &path)?.is_none() {
+            found.push(Replacement { path, node: None });
+        }
+    }
+    Ok(found)
 }
 
 /// Whether a restore put at `path` exactly what is there now.

@@ -7,16 +7,20 @@ use sandkeep_types::Result;
 use serde_json::{Value, json};
 
 use super::changes::{self, Changed};
+use super::policy::denials;
 use crate::context::{Context, resolve};
-use crate::output::{BOLD, DIM, Out, YELLOW, age, quoted, say};
+use crate::output::{BOLD, DIM, Out, RED, YELLOW, age, quoted, say};
 
-/// List the steps, oldest first, with the files that each changed
+/// List the steps, oldest first, with the files that each changed and what it was denied
 #[derive(Args)]
 #[command(after_help = "Examples:\n  sandkeep log\n  sandkeep log -- src/main.rs")]
 pub struct Log {
     /// Only this run, by the start of its id
     #[arg(long, value_name = "ID")]
     run: Option<String>,
+    /// Only the steps that were denied something, with the reasons
+    #[arg(long)]
+    denied: bool,
     /// Only the steps that changed these
     #[arg(value_name = "PATH")]
     paths: Vec<PathBuf>,
@@ -28,22 +32,29 @@ impl Log {
         if let Some(sandbox) = context.find().await? {
             let paths = resolve(&sandbox, &self.paths)?;
             for step in context.client.steps(sandbox.id, self.run.clone()).await? {
+                if self.denied && step.denied.is_empty() {
+                    continue;
+                }
                 let changed = match step.trees {
                     Some(trees) => changes::list(&context.client, trees, paths.clone()).await?,
                     None => Vec::new(),
                 };
-                if changed.is_empty() && !(step.claimed && self.paths.is_empty()) {
+                let is_eventful = step.claimed || !step.denied.is_empty();
+                if changed.is_empty() && !(is_eventful && self.paths.is_empty()) {
                     continue;
                 }
                 shown += 1;
                 match context.json {
                     true => items.push(item(&step, &changed)),
+                    false if self.denied => print_denials(&mut out, context, &step)?,
                     false => print(&mut out, &step, &changed)?,
                 }
             }
         }
         if context.json {
             out.json(&items)?;
+        } else if shown == 0 && self.denied {
+            say("nothing was denied");
         } else if shown == 0 {
             say(format!("there is no step to show; {} makes one", context.suggest("run -- CMD")));
         }
@@ -61,6 +72,7 @@ fn item(step: &Step, changed: &[Changed]) -> Value {
         "exit_code": step.exit_code,
         "files": changed.iter().map(|one| &one.path).collect::<Vec<_>>(),
         "set_aside": step.set_aside,
+        "denied": step.denied,
         "claimed": step.claimed,
         "undone": step.undone,
         "expired": step.trees.is_none(),
@@ -68,6 +80,22 @@ fn item(step: &Step, changed: &[Changed]) -> Value {
 }
 
 fn print(out: &mut Out, step: &Step, changed: &[Changed]) -> Result<()> {
+    print_heading(out, step)?;
+    changes::print(out, changed)?;
+    step.set_aside.iter().try_for_each(|path| out.line(format!("  ! {path} (set aside)")))?;
+    let label = out.paint(RED, "denied");
+    step.denied.iter().try_for_each(|one| out.line(format!("  {label} {}", denials::what(one))))
+}
+
+fn print_denials(out: &mut Out, context: &Context, step: &Step) -> Result<()> {
+    print_heading(out, step)?;
+    step.denied.iter().try_for_each(|one| {
+        out.line(format!("  {} {}", out.paint(RED, "denied"), denials::what(one)))?;
+        out.line(format!("    {}\n    {}", denials::reason(one), denials::cure(context, one)))
+    })
+}
+
+fn print_heading(out: &mut Out, step: &Step) -> Result<()> {
     let mut facts = vec![format!("run {}", step.run), age(step.started_at)];
     facts.extend(match (step.version, step.exit_code) {
         (None, _) => Some("running".to_owned()),
@@ -89,7 +117,5 @@ fn print(out: &mut Out, step: &Step, changed: &[Changed]) -> Result<()> {
         out.paint(YELLOW, version),
         out.paint(BOLD, command.join(" ")),
         out.paint(DIM, format!("({})", facts.join(", ")))
-    ))?;
-    changes::print(out, changed)?;
-    step.set_aside.iter().try_for_each(|path| out.line(format!("  ! {path} (set aside)")))
+    ))
 }

@@ -5,6 +5,8 @@ mod daemon;
 mod diff;
 mod events;
 mod log;
+mod policy;
+mod publish;
 mod restored;
 mod run;
 mod sandbox;
@@ -20,7 +22,7 @@ use crate::context::Context;
 
 #[derive(Subcommand)]
 pub enum Command {
-    Run(run::Run),
+    Run(Box<run::Run>),
     #[command(flatten)]
     Request(Request),
     #[command(subcommand)]
@@ -36,6 +38,10 @@ pub enum Request {
     Redo(undo::Redo),
     Accept(undo::Accept),
     Status(status::Status),
+    #[command(subcommand)]
+    Policy(policy::Policy),
+    Trust(policy::Trust),
+    Publish(publish::Publish),
     Create(sandbox::Create),
     List(sandbox::List),
     Destroy(sandbox::Destroy),
@@ -72,6 +78,9 @@ impl Request {
             Self::Redo(command) => command.execute(context).await,
             Self::Accept(command) => command.execute(context).await,
             Self::Status(command) => command.execute(context).await,
+            Self::Policy(command) => command.execute(context).await,
+            Self::Trust(command) => command.execute(context).await,
+            Self::Publish(command) => command.execute(context).await,
             Self::Create(command) => command.execute(context).await,
             Self::List(command) => command.execute(context).await,
             Self::Destroy(command) => command.execute(context).await,

@@ -6,6 +6,7 @@ use sandkeep_types::{Result, some_of};
 use serde_json::json;
 
 use super::changes;
+use super::policy::{print_difference, report_enforced};
 use crate::context::Context;
 use crate::output::{Out, say};
 
@@ -33,7 +34,7 @@ impl Wording {
 pub async fn print(context: &Context, restored: &Restored, wording: Wording) -> Result<u8> {
     let Restored { notes, safety, .. } = restored;
     let changed = changes::list(&context.client, restored.trees, PathSet::ALL).await?;
-    let mut out = Out::new();
+    let (mut out, is_unchanged) = (Out::new(), changed.is_empty() && restored.policy.is_empty());
     if context.json {
         out.json(&json!({
             "sandbox": restored.sandbox.name,
@@ -44,6 +45,7 @@ pub async fn print(context: &Context, restored: &Restored, wording: Wording) -> 
             "version": restored.version,
             "files": changed.iter().map(|one| &one.path).collect::<Vec<_>>(),
             "changes": changed,
+            "policy": restored.policy,
             "conflicts": notes.conflicts,
             "kept_repositories": notes.kept_repositories,
             "not_covered": notes.not_covered,
@@ -51,16 +53,18 @@ pub async fn print(context: &Context, restored: &Restored, wording: Wording) -> 
         }))?;
     } else {
         let Wording { verb: [did, to_do], object, .. } = &wording;
-        out.line(match (safety.is_some(), changed.is_empty()) {
-            (true, true) => format!("{did} {object}; no file changed"),
+        out.line(match (safety.is_some(), is_unchanged) {
+            (true, true) => format!("{did} {object}; nothing changed"),
             (true, false) => format!("{did} {object}:"),
-            (false, true) => format!("To {to_do} {object} changes no file"),
+            (false, true) => format!("To {to_do} {object} changes nothing"),
             (false, false) => format!("Would {to_do} {object}:"),
         })?;
         changes::print(&mut out, &changed)?;
+        print_difference(&mut out, &restored.policy)?;
     }
     out.flush()?;
 
+    report_enforced(&restored.enforced, restored.policy.is_live())?;
     let all = context.suggest("undo --all");
     for (paths, remark) in [
         (&notes.conflicts, "--force overrides later changes in".to_owned()),
@@ -72,7 +76,7 @@ pub async fn print(context: &Context, restored: &Restored, wording: Wording) -> 
             say(format!("{remark} {}", some_of(paths)));
         }
     }
-    if let Some(safety) = safety.filter(|_| !changed.is_empty()) {
+    if let Some(safety) = safety.filter(|_| !is_unchanged) {
         let reverse = context.suggest(match wording.reverse {
             Reverse::Command(command) => command.to_owned(),
             Reverse::Safety => format!("snapshot restore {safety}"),

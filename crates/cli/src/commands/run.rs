@@ -8,12 +8,16 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use clap::Args;
 use sandkeep_client::protocol::runtime::{Finished, Fork, Sandbox};
+use sandkeep_client::read_preset;
 use sandkeep_confine::Limits;
-use sandkeep_supervisor::{Grants, Job, Report, Supervisor};
+use sandkeep_policy::{Credential, Destination, Layer};
+use sandkeep_policy_formats::{allow, builtin};
+use sandkeep_supervisor::{Audience, Grants, Job, Pin, Publish, Report, Supervisor};
 use sandkeep_types::{Error, HostPath, IoContext, Result, SandboxName, count, some_of};
 use serde_json::json;
 
 use super::block_on;
+use super::policy::{denials, warn_about};
 use crate::context::{Context, position};
 use crate::output::{Out, explain, quoted, say};
 use crate::{Global, progress};
@@ -29,6 +33,7 @@ pub const OWN_FAILURE: u8 = 125;
 #[command(after_help = "\
 Examples:
   sandkeep run -- cargo test
+  sandkeep run --preset npm --publish 3000 -- npm start
   sandkeep run --read ../library --env RUST_LOG=debug --timeout 10m -- make
   sandkeep run --fork try -- ./refactor.sh && sandkeep apply try")]
 pub struct Run {
@@ -41,6 +46,21 @@ pub struct Run {
     /// Pass on this variable, or set it
     #[arg(long, value_name = "NAME[=VALUE]")]
     env: Vec<OsString>,
+    /// Add this built-in preset, or this preset file
+    #[arg(long, value_name = "NAME")]
+    preset: Vec<String>,
+    /// Let it reach this host, at port 443 unless given. localhost:PORT is this machine's
+    #[arg(long, value_name = "HOST[:PORT]")]
+    allow: Vec<Destination>,
+    /// Have the proxy find this name at this address. It allows nothing by itself
+    #[arg(long, value_name = "NAME=IP")]
+    add_host: Vec<Pin>,
+    /// Give it a placeholder for this variable, which becomes the value on the way to that host
+    #[arg(long, value_name = "VAR@HOST[:PORT]")]
+    secret: Vec<Credential>,
+    /// Make this port of the sandbox reachable on this machine's loopback
+    #[arg(long, value_name = "[HOSTPORT:]PORT")]
+    publish: Vec<Publish>,
     /// Let it connect to this Unix socket
     #[arg(long, value_name = "PATH")]
     socket: Vec<PathBuf>,
@@ -59,6 +79,9 @@ pub struct Run {
     /// It is a dev server or the like: what changes meanwhile is not put down to it
     #[arg(long)]
     service: bool,
+    /// Exit with 1 if anything was denied, even though the command succeeded
+    #[arg(long)]
+    fail_on_denial: bool,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
     command: Vec<OsString>,
@@ -89,16 +112,26 @@ impl Run {
         block_on(async {
             let mut context = Context::connect(global).await?;
             let job = self.job(&mut context).await?;
-            let sandbox = job.sandbox.clone();
             let report = {
                 let _diverted = context.json.then(DivertedStdout::new).transpose()?;
-                supervisor.run(&context.client, job, progress::clear).await?
+                supervisor.run(&context.client, &job, &Stderr).await?
             };
-            self.tell(&context, &sandbox, &report)
+            self.tell(&context, &job.sandbox, &report)
         })
     }
 
+    fn presets(&self) -> Result<Vec<Layer>> {
+        let one = |name: &String| match name.contains(['/', '.']) {
+            true => read_preset(name.as_ref()).inspect(warn_about).map(|loaded| loaded.layer),
+            false => builtin(name),
+        };
+        self.preset.iter().map(one).collect()
+    }
+
     async fn job(&self, context: &mut Context) -> Result<Job> {
+        let presets = self.presets()?;
+        let allowed = self.allow.iter().map(allow);
+        let layers = presets.into_iter().map(Ok).chain(allowed).collect::<Result<_>>()?;
         let mut sandbox = context.find_or_create().await?;
         let position = position(&sandbox);
         if let Some(name) = self.fork.clone() {
@@ -124,6 +157,10 @@ impl Run {
                 sockets: absolute(&self.socket)?,
                 env: self.env.iter().map(|text| variable(text)).collect(),
             },
+            layers,
+            secrets: self.secret.clone(),
+            pins: self.add_host.clone(),
+            publish: self.publish.clone(),
             limits: Limits { memory: self.memory, pids: self.pids, timeout: self.timeout },
             service: self.service,
         })
@@ -131,8 +168,7 @@ impl Run {
 
     fn tell(&self, context: &Context, sandbox: &Sandbox, report: &Report) -> Result<u8> {
         report.end.explanation().iter().for_each(explain);
-        report.notes.iter().for_each(say);
-        let Finished { event, moved_aside } = report.finished.as_ref().map_err(|error| {
+        let Finished { event, moved_aside, denied } = report.finished.as_ref().map_err(|error| {
             say(format!(
                 "the command ended with status {}. {} has the workspace from before it; what it \
                  wrote to protected paths is still in place",
@@ -145,12 +181,14 @@ impl Run {
         if let [first, rest @ ..] = &*event.set_aside {
             let path = if rest.is_empty() { quoted(first) } else { "PATH".into() };
             say(format!(
-                "set aside {}, which your own tools would run; {} brings it in",
+                "set aside {}, which a run may not write; {} brings it in",
                 some_of(&event.set_aside),
                 context.suggest(format!("accept {path}"))
             ));
         }
-        moved_aside.iter().for_each(|path| say(format!("renamed what git would obey to {path}")));
+        moved_aside
+            .iter()
+            .for_each(|path| say(format!("renamed what a run may not create to {path}")));
         let changed = match (event.files, event.git_files) {
             (0, 0) => None,
             (0, _) => Some("the git repository".to_owned()),
@@ -174,6 +212,7 @@ impl Run {
                 ));
             }
         }
+        denials::tell(context, denied);
         if context.json {
             let mut out = Out::new();
             out.json(&json!({
@@ -186,10 +225,26 @@ impl Run {
                 "files_changed": event.files,
                 "git_files_changed": event.git_files,
                 "set_aside": event.set_aside,
+                "denied": denied,
             }))?;
             out.finish()?;
         }
-        Ok(report.end.exit_code())
+        Ok(match report.end.exit_code() {
+            0 if self.fail_on_denial && !denied.is_empty() => 1,
+            status => status,
+        })
+    }
+}
+
+struct Stderr;
+
+impl Audience for Stderr {
+    fn note(&self, text: &str) {
+        say(text);
+    }
+
+    fn starting(&self) {
+        progress::clear();
     }
 }
 

@@ -1,7 +1,9 @@
 use clap::Args;
+use sandkeep_client::Sources;
 use sandkeep_client::protocol::runtime::{self, Condition};
 use sandkeep_client::protocol::{GuardKind, Skip};
 use sandkeep_confine::Support;
+use sandkeep_policy::{Effect, Policy, Role, Section};
 use sandkeep_supervisor::{View, Why};
 use sandkeep_types::{Result, some_of};
 use serde_json::json;
@@ -21,15 +23,22 @@ pub struct Status {
 impl Status {
     pub async fn execute(self, context: &mut Context) -> Result<u8> {
         let sandbox = context.find_or_create().await?;
-        let condition = context.client.call(runtime::Status { sandbox: sandbox.id }).await?;
+        let sources = context.client.policy_sources(&sandbox).await?;
+        let policy = sources.compile()?;
+        let protect = policy.filesystem().protect.clone();
+        let condition = context
+            .client
+            .call(runtime::Status { sandbox: sandbox.id, protected: protect })
+            .await?;
         let view = sandkeep_supervisor::describe(&context.client, &sandbox).await?;
         let support = sandkeep_confine::probe();
         let mut out = Out::new();
         if context.json {
-            let Condition { scanned, inspected, policy, .. } = &condition;
+            let Condition { scanned, inspected, .. } = &condition;
             let mut value = json!(sandbox);
             value["confinement"] = json!(support);
-            value["policy_digest"] = json!(policy.digest);
+            value["weaknesses"] = json!(weaknesses(&support, &condition, &policy));
+            value["policy_digest"] = json!(condition.policy.digest);
             value["toolchains"] = json!(view.toolchains);
             value["protected"] = json!(protected(&condition));
             value["covered"] = json!({ "entries": scanned.entries, "bytes": scanned.bytes });
@@ -50,8 +59,8 @@ impl Status {
         let waiting = condition.set_aside.iter().map(|path| format!("{path}; see {accept}"));
         let mounts = view.plan.mounts.iter().filter(|_| self.mounts);
         for (heading, lines) in [
-            ("Enforced", enforced(&support, &view, &condition)),
-            ("Weaker than it looks", weaknesses(&support, &condition)),
+            ("Enforced", enforced(&support, &view, &condition, &sources, &policy)),
+            ("Weaker than it looks", weaknesses(&support, &condition, &policy)),
             ("Covered by snapshots", covered(&condition)),
             ("Writable but not covered", not_covered(&view, &condition)),
             ("Running", condition.live_runs.iter().map(|run| format!("run {run}")).collect()),
@@ -72,16 +81,29 @@ fn protected(condition: &Condition) -> Vec<&sandkeep_types::RelPath> {
     guards.map(|guard| &guard.path).collect()
 }
 
-fn enforced(support: &Support, view: &View, condition: &Condition) -> Vec<String> {
+fn enforced(
+    support: &Support,
+    view: &View,
+    condition: &Condition,
+    sources: &Sources,
+    policy: &Policy,
+) -> Vec<String> {
     if let Some(refusal) = &support.refusal {
         let nothing = format!("nothing can run here: {refusal}");
         return [nothing].into_iter().chain(refusal.hint.clone()).collect();
     }
-    let layers: Vec<_> = condition.policy.layers.iter().map(|layer| &layer.name).collect();
+    let mut layers: Vec<_> =
+        sources.revision.layers.iter().map(|one| one.name.to_string()).collect();
+    layers.extend(sources.project.iter().map(|file| match file.trusted {
+        true => "sandkeep.yaml".to_owned(),
+        false => "sandkeep.yaml (not trusted: only its denies)".to_owned(),
+    }));
+    layers.extend(sources.ceiling.iter().map(|one| format!("{} (ceiling)", one.name)));
+    let network = if policy.has_network() { "only what `policy show` lists" } else { "none" };
     let mut lines = vec![
         format!("kernel      namespaces, Landlock (ABI {}) and seccomp", support.landlock_abi),
         format!("policy      {}", some_of(&layers)),
-        "network     none".to_owned(),
+        format!("network     {network}"),
         format!(
             "limits      --memory: {}; --pids: {}",
             support.memory_limit, support.process_limit
@@ -96,11 +118,30 @@ fn enforced(support: &Support, view: &View, condition: &Condition) -> Vec<String
     lines
 }
 
-fn weaknesses(support: &Support, condition: &Condition) -> Vec<String> {
+fn weaknesses(support: &Support, condition: &Condition, policy: &Policy) -> Vec<String> {
     let mut lines = support.weaknesses.clone();
     lines.push(
         "a protected path that does not exist yet is set aside only when the run ends".into(),
     );
+    let rules = policy.summary().rules;
+    let has = |section, effect| {
+        rules
+            .iter()
+            .any(|one| (one.section, one.effect) == (section, effect) && one.role != Role::Base)
+    };
+    if has(Section::Read, Effect::Deny) || has(Section::Write, Effect::Deny) {
+        lines.push(
+            "a path that a run creates under a deny is set aside only when the run ends".into(),
+        );
+    }
+    if has(Section::Read, Effect::Deny) {
+        lines.push("a denied file that was ever committed can still be read through git".into());
+    }
+    if !policy.binaries().is_empty() {
+        lines.push(
+            "`binaries` tells programs apart, but a run can make an allowed one do its work".into(),
+        );
+    }
     if !condition.scanned.watched {
         lines.push(
             "this workspace cannot be watched, so each checkpoint looks at every file".into(),

@@ -1,0 +1,108 @@
+//! Asking the policy without trying.
+
+use std::path::{Component, Path, PathBuf};
+
+use clap::{ArgGroup, Args};
+use sandkeep_client::protocol::git_dir_of;
+use sandkeep_policy::{Client, Denial, LayerName, Method, Roots, RuleRef, Url, Verdict};
+use sandkeep_supervisor::{describe, shows};
+use sandkeep_types::{IoContext, RelPath, Result};
+use serde_json::json;
+
+use crate::context::Context;
+use crate::output::answer;
+
+/// Say whether something is allowed, and which rule decides. Exits with 1 if it is not
+#[derive(Args)]
+#[command(group = ArgGroup::new("what").required(true), after_help = "\
+Examples:
+  sandkeep policy check https://api.github.com/repos --method POST
+  sandkeep policy check --read ~/.ssh/id_ed25519")]
+pub struct Check {
+    #[arg(group = "what")]
+    url: Option<Url>,
+    #[arg(long, value_name = "M", default_value = "GET", requires = "url")]
+    method: Method,
+    /// The program that would connect [default: any that a rule names]
+    #[arg(long, value_name = "PATH", requires = "url")]
+    binary: Option<PathBuf>,
+    #[arg(long, value_name = "PATH", group = "what")]
+    read: Option<PathBuf>,
+    #[arg(long, value_name = "PATH", group = "what")]
+    write: Option<PathBuf>,
+}
+
+impl Check {
+    pub async fn execute(self, context: &mut Context) -> Result<u8> {
+        let sandbox = context.find_or_create().await?;
+        let sources = context.client.policy_sources(&sandbox).await?;
+        let policy = sources.compile()?;
+        let home = sources.home.as_deref().map_or(Ok("/".into()), resolved)?;
+        let roots = Roots { workspace: &sandbox.workspace, home: &home };
+        let of_base = |rule: &str| RuleRef { layer: LayerName::base(), rule: rule.to_owned() };
+        let verdict = if let Some(url) = &self.url {
+            let names = self.binary.map(|path| resolved(&path).map(|real| vec![real, path]));
+            let client = names.transpose()?.map_or(Client::Any, Client::Known);
+            policy.check_url(url, self.method, &client, None)
+        } else if let Some(path) = &self.read {
+            let path = resolved(path)?;
+            let view = describe(&context.client, &sandbox).await?;
+            let in_toolchain = view.toolchains.iter().any(|top| path.starts_with(top));
+            match policy.check_read(&path, roots) {
+                Verdict::Deny(denial)
+                    if denial.grantable && in_toolchain && shows(&view, &path) =>
+                {
+                    Verdict::Allow(of_base("a toolchain on PATH"))
+                }
+                verdict => verdict,
+            }
+        } else {
+            let path = resolved(&self.write.unwrap_or_default())?;
+            match RelPath::within(&path, &sandbox.workspace).filter(is_run_by_git) {
+                None => policy.check_write(&path, roots),
+                Some(path) => Verdict::Deny(Denial {
+                    rule: Some(of_base("git's hooks and config")),
+                    reason: format!("{path} is protected, since git on the host would obey it"),
+                    hint: "change it from outside; `sandkeep accept` brings in a new hook".into(),
+                    grantable: false,
+                }),
+            }
+        };
+        let (rule, denial, text) = match &verdict {
+            Verdict::Allow(rule) => (Some(rule), None, format!("Allowed by {rule}")),
+            Verdict::Audit(why) => {
+                (why.rule.as_ref(), Some(why), format!("Allowed, but recorded as a breach: {why}"))
+            }
+            Verdict::Deny(why) => (
+                why.rule.as_ref(),
+                Some(why),
+                format!("Denied: {why}\nTo change that: {}", why.hint),
+            ),
+        };
+        let (reason, hint) = denial.map(|denial| (&denial.reason, &denial.hint)).unzip();
+        let value =
+            json!({ "allowed": verdict.passes(), "rule": rule, "reason": reason, "hint": hint });
+        answer(context.json, &value, text)?;
+        Ok((!verdict.passes()).into())
+    }
+}
+
+fn is_run_by_git(path: &RelPath) -> bool {
+    let within =
+        |git: RelPath| ["hooks", "config"].iter().any(|name| path.starts_with(&git.join(name)));
+    git_dir_of(path).is_some_and(within)
+}
+
+/// With no link and no `..` in it, as far as it exists.
+fn resolved(path: &Path) -> Result<PathBuf> {
+    let whole = std::path::absolute(path).cannot(|| format!("use {}", path.display()))?;
+    let mut real = PathBuf::new();
+    for part in whole.components() {
+        match part {
+            Component::ParentDir => drop(real.pop()),
+            part => real.push(part),
+        }
+        real = real.canonicalize().unwrap_or(real);
+    }
+    Ok(real)
+}

@@ -1,0 +1,40 @@
+use clap::Args;
+use sandkeep_client::protocol::runtime::LiveRuns;
+use sandkeep_client::protocol::supervisor;
+use sandkeep_types::{Error, Result};
+use serde_json::json;
+
+use crate::context::Context;
+use crate::output::answer;
+
+/// Make a port of a live run reachable on this machine's loopback, and print its URL
+#[derive(Args)]
+#[command(
+    after_help = "Example:\n  sandkeep run --service -- npm run dev &\n  sandkeep publish 3000"
+)]
+pub struct Publish {
+    /// The port inside
+    #[arg(value_parser = clap::value_parser!(u16).range(1..))]
+    port: u16,
+    /// Of this run, by the start of its id [default: the newest service, or else the newest run]
+    #[arg(long, value_name = "ID")]
+    run: Option<String>,
+}
+
+impl Publish {
+    pub async fn execute(self, context: &mut Context) -> Result<u8> {
+        let sandbox = context.existing().await?;
+        let live = context.client.call(LiveRuns { sandbox: sandbox.id }).await?.into_iter();
+        let live = live.filter(|one| self.run.as_ref().is_none_or(|id| one.run.starts_with(id)));
+        let run = live.max_by_key(|one| one.service).map(|one| one.run).ok_or_else(|| {
+            Error::not_found(format!("no such run is live in {}", sandbox.name))
+                .hint(format!("start one with {}", context.suggest("run --service -- CMD")))
+        })?;
+        let supervisor = context.client.on_node(&supervisor::address(run)?);
+        let address = supervisor.call(supervisor::Publish { port: self.port }).await?;
+        let url = format!("http://{address}");
+        let value =
+            json!({ "run": run, "port": self.port, "host_port": address.port(), "url": url });
+        answer(context.json, &value, &url)
+    }
+}

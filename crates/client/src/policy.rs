@@ -1,0 +1,166 @@
+//! All that a policy is made of: the sandbox's layers, and the files that this machine adds.
+
+use std::fs::{self, File};
+use std::io::{ErrorKind, Read};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::OFlags;
+use sandkeep_policy::{Layer, Policy};
+use sandkeep_policy_formats::{
+    Loaded, MAX_FILE_BYTES, MAX_LAYERS_BYTES, Stack, compile_stack, is_preset_file, load, load_all,
+    load_unnamed,
+};
+use sandkeep_protocol::policy::{Get, Revision, Trusted};
+use sandkeep_protocol::runtime::Sandbox;
+use sandkeep_types::{Digest, Error, HostPath, IoContext, Result, printable};
+
+use crate::{Client, home};
+
+const CEILING: &str = "/etc/sandkeep/policy.d";
+const PROJECT_FILE: &str = "sandkeep.yaml";
+
+#[derive(Clone, Debug)]
+pub struct Sources {
+    pub revision: Revision,
+    pub project: Option<Project>,
+    pub ceiling: Vec<Layer>,
+    /// The caller's, for one run.
+    pub this_run: Vec<Layer>,
+    pub workspace: HostPath,
+    pub home: Option<HostPath>,
+}
+
+/// A workspace's `sandkeep.yaml`.
+#[derive(Clone, Debug)]
+pub struct Project {
+    pub loaded: Loaded,
+    /// Of its bytes.
+    pub digest: Digest,
+    pub trusted: bool,
+}
+
+impl Sources {
+    pub fn stack(&self) -> Stack {
+        let project = |trusted| self.project.as_ref().filter(|file| file.trusted == trusted);
+        let [trusted, untrusted] =
+            [true, false].map(|t| project(t).map(|p| p.loaded.layer.clone()));
+        let applied = self.revision.layers.iter().chain(&self.this_run).cloned();
+        Stack {
+            layers: applied.chain(trusted).collect(),
+            untrusted,
+            ceiling: self.ceiling.clone(),
+            home: self.home.clone(),
+            workspace: Some(self.workspace.clone()),
+        }
+    }
+
+    pub fn compile(&self) -> Result<Policy> {
+        compile_stack(&self.stack())
+    }
+}
+
+impl Client {
+    pub async fn policy_sources(&self, sandbox: &Sandbox) -> Result<Sources> {
+        let mut sources = Sources {
+            revision: self.call(Get { sandbox: sandbox.id }).await?,
+            project: read_project(&sandbox.workspace)?,
+            ceiling: read_ceiling()?,
+            this_run: Vec::new(),
+            workspace: sandbox.workspace.clone(),
+            home: home(),
+        };
+        if let Some(project) = &mut sources.project {
+            project.trusted =
+                self.call(Trusted { sandbox: sandbox.id }).await? == Some(project.digest);
+        }
+        Ok(sources)
+    }
+
+    /// Takes in changes of layers and trust. A live run can write the workspace, so another
+    /// `sandkeep.yaml` counts only once the user has trusted it.
+    pub async fn refresh(&self, sandbox: &Sandbox, sources: &mut Sources) -> Result<()> {
+        let sandbox = sandbox.id;
+        let (revision, trusted) =
+            tokio::try_join!(self.call(Get { sandbox }), self.call(Trusted { sandbox }))?;
+        sources.revision = revision;
+        let on_disk = trusted.and_then(|_| read_project(&sources.workspace).ok().flatten());
+        sources.project =
+            on_disk.filter(|new| Some(new.digest) == trusted).or(sources.project.take());
+        if let Some(project) = &mut sources.project {
+            project.trusted = Some(project.digest) == trusted;
+        }
+        Ok(())
+    }
+}
+
+/// A preset, an OpenShell policy or srt's settings.
+pub fn read_preset(path: &Path) -> Result<Loaded> {
+    load(path, &read_limited(path, OFlags::empty()).cannot(|| format!("read {}", shown(path)))?)
+}
+
+/// Every preset in a directory, or an error.
+pub fn read_presets(dir: &Path) -> Result<Vec<Loaded>> {
+    let files = read_all(dir, list(dir).cannot(|| format!("list {}", shown(dir)))?)?;
+    if files.is_empty() {
+        return Err(Error::not_found(format!("{} has no .yaml or .yml file", shown(dir))));
+    }
+    load_all(&files)
+}
+
+fn read_project(workspace: &Path) -> Result<Option<Project>> {
+    let path = workspace.join(PROJECT_FILE);
+    // A FIFO of that name must not keep every command waiting.
+    let bytes = match read_limited(&path, OFlags::NONBLOCK) {
+        Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(None),
+        read => read.cannot(|| format!("read {}", shown(&path)))?,
+    };
+    let loaded = load_unnamed(&path, &bytes)?;
+    Ok(Some(Project { loaded, digest: Digest::of(&bytes), trusted: false }))
+}
+
+/// A ceiling that cannot be read stops everything, since it may forbid anything.
+pub fn read_ceiling() -> Result<Vec<Layer>> {
+    let paths = match list(CEILING.as_ref()) {
+        Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
+        listed => listed.cannot(|| format!("list {CEILING}"))?,
+    };
+    let files = read_all(CEILING.as_ref(), paths)?.into_iter();
+    files.map(|(path, bytes)| Ok(load_unnamed(path, &bytes)?.layer)).collect()
+}
+
+fn list(dir: &Path) -> std::io::Result<Vec<PathBuf>> {
+    let paths = fs::read_dir(dir)?.map(|entry| Ok(entry?.path()));
+    let mut paths = paths.collect::<std::io::Result<Vec<_>>>()?;
+    paths.retain(|path| is_preset_file(path) && !path.is_dir());
+    paths.sort();
+    Ok(paths)
+}
+
+fn read_all(dir: &Path, paths: Vec<PathBuf>) -> Result<Vec<(PathBuf, Vec<u8>)>> {
+    let (mut files, mut size) = (Vec::new(), 0);
+    for path in paths {
+        let bytes =
+            read_limited(&path, OFlags::NONBLOCK).cannot(|| format!("read {}", shown(&path)))?;
+        size += bytes.len();
+        if size > MAX_LAYERS_BYTES {
+            let (dir, limit) = (shown(dir), MAX_LAYERS_BYTES >> 10);
+            return Err(Error::refused(format!(
+                "the presets in {dir} pass the limit of {limit} KiB"
+            )));
+        }
+        files.push((path, bytes));
+    }
+    Ok(files)
+}
+
+fn read_limited(path: &Path, flags: OFlags) -> std::io::Result<Vec<u8>> {
+    let file = File::options().read(true).custom_flags(flags.bits().cast_signed()).open(path)?;
+    let mut bytes = Vec::new();
+    file.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
+
+fn shown(path: &Path) -> String {
+    printable(path.as_os_str().as_encoded_bytes())
+}

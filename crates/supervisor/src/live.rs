@@ -1,0 +1,99 @@
+//! While the command runs: changes of policy come in, and the proxy's verdicts go out.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::TryStreamExt;
+use sandkeep_client::{Client, Sources};
+use sandkeep_egress::{self as egress, Decision, Proxy};
+use sandkeep_policy::Verdict;
+use sandkeep_protocol::event::Egress;
+use sandkeep_protocol::runtime::{ReportEgress, Sandbox};
+use sandkeep_protocol::supervisor::{Publish, Reload, address};
+use sandkeep_protocol::{Service, subject};
+use sandkeep_rpc::Link;
+use sandkeep_service::Router;
+use sandkeep_types::{Result, RunId, SandboxId};
+use tokio::sync::Mutex;
+use tokio::sync::mpsc::Receiver;
+
+/// Many runs are over before this, and so never pay for subscribing. Runtime asks again meanwhile.
+const SUBSCRIBE_AFTER: Duration = Duration::from_millis(20);
+const TRY_AGAIN: Duration = Duration::from_millis(100);
+const VERDICTS_PER_REPORT: usize = 128;
+
+pub struct Live {
+    pub client: Client,
+    pub sandbox: Sandbox,
+    pub run: RunId,
+    pub sources: Mutex<Sources>,
+    pub proxy: Proxy,
+}
+
+impl Live {
+    /// Goes on until it is dropped. While the bus is away, the last policy holds.
+    pub async fn attend(self: Arc<Self>) {
+        tokio::time::sleep(SUBSCRIBE_AFTER).await;
+        loop {
+            let _ = self.serve_and_follow().await;
+            tokio::time::sleep(TRY_AGAIN).await;
+        }
+    }
+
+    async fn serve_and_follow(self: &Arc<Self>) -> Result<()> {
+        let link = self.client.link();
+        let router = Router::new(Service::Supervisor, Arc::clone(self))
+            .route(|live, _: Link, _: Reload| async move { live.reload().await })
+            .route(Self::publish);
+        let _serving = router.serve(link.on(&address(self.run)?), |_| async {}).await?;
+        let changes = subject::event(self.sandbox.id, "policy.*");
+        // The newest may have come since the run started.
+        let (newest, _) = link.last(changes.clone()).await?;
+        let mut changes = link.events(&changes, newest.map_or(0, |event| event.seq), true).await?;
+        while changes.try_next().await?.is_some() {
+            self.reload().await?;
+        }
+        Ok(())
+    }
+
+    async fn reload(&self) -> Result<()> {
+        let mut sources = self.sources.lock().await;
+        let mut fresh = sources.clone();
+        self.client.refresh(&self.sandbox, &mut fresh).await?;
+        if fresh.stack() != sources.stack() {
+            let policy = Arc::new(fresh.compile()?);
+            *sources = fresh;
+            self.proxy.set_policy(policy).await?;
+        }
+        Ok(())
+    }
+
+    async fn publish(self: Arc<Self>, _: Link, call: Publish) -> Result<SocketAddr> {
+        self.proxy.publish(egress::Publish { host_port: None, port: call.port })
+    }
+}
+
+/// Ends when the queue is closed and empty. A verdict whose report was cut short may be sent twice.
+pub async fn report(client: Client, sandbox: SandboxId, run: RunId, mut queue: Receiver<Decision>) {
+    let mut decisions = Vec::new();
+    while queue.recv_many(&mut decisions, VERDICTS_PER_REPORT).await > 0 {
+        let verdicts = decisions.drain(..).map(|decision| on_record(run, decision)).collect();
+        let report = ReportEgress { sandbox, verdicts };
+        while client.call(report.clone()).await.is_err() {
+            tokio::time::sleep(TRY_AGAIN).await;
+        }
+    }
+}
+
+fn on_record(run: RunId, decision: Decision) -> Egress {
+    let Decision { host, port, request, program, verdict, .. } = decision;
+    let (method, path) =
+        request.map(|(method, path)| (method.as_str().into(), path.as_str().into())).unzip();
+    let audited = matches!(verdict, Verdict::Audit(_));
+    let (rule, denial) = match verdict {
+        Verdict::Allow(rule) => (Some(rule), None),
+        Verdict::Audit(denial) | Verdict::Deny(denial) => (denial.rule.clone(), Some(denial)),
+    };
+    Egress { run, host: host.to_string(), port, method, path, program, rule, denial, audited }
+}
