@@ -1,5 +1,6 @@
 //! The certificates that the proxy trusts: the system's, and the caller's `SSL_CERT_FILE`.
 
+use std::fs;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
@@ -30,8 +31,13 @@ pub fn provider() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
 }
 
+fn certificates(pem: &[u8]) -> Vec<CertificateDer<'static>> {
+    CertificateDer::pem_slice_iter(pem).flatten().collect()
+}
+
 pub struct Roots {
     pub system: Vec<CertificateDer<'static>>,
+    pub system_text: Vec<u8>,
     /// Only the certificates of the caller's file, which may hold a key too.
     pub extra: Vec<CertificateDer<'static>>,
     /// Without and with HTTP/2.
@@ -40,19 +46,18 @@ pub struct Roots {
 
 impl Roots {
     pub fn load(extra: Option<&Path>) -> Result<Self> {
-        let read =
-            |path| CertificateDer::pem_file_iter(path).map(|found| found.flatten().collect());
-        let system: Vec<_> = system_bundle().and_then(|path| read(path).ok()).unwrap_or_default();
-        let mut extra: Vec<_> = match extra {
+        let system_text = system_bundle().and_then(|path| fs::read(path).ok()).unwrap_or_default();
+        let system = certificates(&system_text);
+        let mut extra = match extra {
             None => Vec::new(),
-            Some(path) => read(path).map_err(|cause| {
+            Some(path) => fs::read(path).map(|text| certificates(&text)).map_err(|cause| {
                 let path = printable(path.as_os_str().as_encoded_bytes());
                 Error::failed(format!("cannot read SSL_CERT_FILE, {path}: {cause}"))
                     .hint("point it at a file of PEM certificates, or unset it")
             })?,
         };
         extra.retain(|certificate| !system.contains(certificate));
-        Ok(Self { system, extra, clients: OnceLock::new() })
+        Ok(Self { system, system_text, extra, clients: OnceLock::new() })
     }
 
     pub fn client(&self, offers_h2: bool) -> Result<Arc<ClientConfig>> {

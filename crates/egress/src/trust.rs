@@ -32,7 +32,7 @@ impl Trust {
     pub fn new(extra_roots: Option<&Path>) -> Result<Self> {
         let (authority, roots) = (Authority::new()?, Roots::load(extra_roots)?);
         let mut trust = Self { authority, roots, bundle: Vec::new() };
-        trust.bundle = pem(trust.all());
+        trust.bundle = [&pem(trust.extra()), &trust.roots.system_text[..]].concat();
         Ok(trust)
     }
 

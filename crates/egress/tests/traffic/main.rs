@@ -30,7 +30,10 @@ fn main() {
     let ordinary = [live::TESTS, rules::TESTS, transport::TESTS].concat().into_iter();
     let trials = own.chain(ordinary.map(|test| (test, true))).map(|((name, test), is_ordinary)| {
         Trial::test(name, move || {
-            test(&mut World::new(is_ordinary));
+            let mut world = World::new(is_ordinary);
+            if world.needs("curl") && world.needs("python3") {
+                test(&mut world);
+            }
             Ok(())
         })
     });
