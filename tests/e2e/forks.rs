@@ -1,0 +1,72 @@
+//! `run --fork` and `apply`.
+
+use sandkeep_tests::{World, cases, json, text};
+
+use crate::projects;
+
+cases![
+    a_fork_leaves_the_project_alone_until_it_is_applied,
+    apply_keeps_later_edits_and_stops_at_a_conflict,
+    a_fork_can_be_applied_again_after_more_work,
+    a_commit_in_a_fork_reaches_the_project,
+    apply_brings_no_protected_file,
+    a_fork_outlives_a_prune_and_its_name_is_taken,
+];
+
+fn a_fork_leaves_the_project_alone_until_it_is_applied(w: &mut World) {
+    let before = projects::plain(w);
+    let ran = w.try_run("--json --fork try", "rm -r src; echo new > new; chmod 700 script");
+    let fork = w.tree(text(&ran.exits(0).says("sandkeep apply try").json()["workspace"]));
+    w.sandkeep("-n try diff").exits(0).says("+new");
+    w.sandkeep("apply try --dry-run").exits(0).says("A new");
+    w.assert_tree(".", &before);
+    w.host("sandkeep apply try");
+    w.assert_tree(".", &fork);
+    w.host("sandkeep undo");
+    w.assert_tree(".", &before);
+}
+
+fn apply_keeps_later_edits_and_stops_at_a_conflict(w: &mut World) {
+    w.host("seq 5 > lines; echo old > contested");
+    w.try_run("--fork try", "sed -i s/1/fork/ lines; echo fork > contested").exits(0);
+    w.host("sed -i s/5/mine/ lines; echo mine > contested");
+    let mine = w.tree(".");
+    w.sandkeep("apply try").refuses(1, "contested");
+    w.assert_tree(".", &mine);
+    assert_eq!(w.host("sandkeep apply try --force >&2; cat * | xargs"), "fork fork 2 3 4 mine");
+}
+
+fn a_fork_can_be_applied_again_after_more_work(w: &mut World) {
+    w.try_run("--fork try", "echo 1 > file").exits(0);
+    assert_eq!(w.json("apply try")["files"], json!(["file"]));
+    assert_eq!(w.json("apply try")["files"], json!([]));
+    w.try_run("-n try", "echo 2 > file").exits(0);
+    assert_eq!(w.host("sandkeep apply try >&2; cat file"), "2");
+    assert_eq!(w.host("sandkeep undo >&2; sandkeep apply try >&2; cat file"), "2");
+}
+
+fn a_commit_in_a_fork_reaches_the_project(w: &mut World) {
+    projects::repository(w);
+    w.try_run("--fork try", "git add -A; git commit -qm second").exits(0);
+    assert_eq!(w.host("git status -s; git log --format=%s"), "?? untracked\nfirst");
+    w.host("sandkeep apply try");
+    assert_eq!(w.host("git fsck 2>&1; git status -s; git log --format=%s"), "second\nfirst");
+}
+
+fn apply_brings_no_protected_file(w: &mut World) {
+    w.try_run("--fork try", "echo x | tee .envrc file").exits(0).says("-n try accept .envrc");
+    assert_eq!(w.json("apply try")["files"], json!(["file"]));
+    w.host("sandkeep -n try accept .envrc");
+    assert_eq!(w.json("apply try")["files"], json!([".envrc"]));
+}
+
+fn a_fork_outlives_a_prune_and_its_name_is_taken(w: &mut World) {
+    w.configure("retention: {checkpoints: 0s, runs: 0, safety: 0s}");
+    w.host("seq 5 > lines");
+    w.try_run("--fork try", "sed -i s/1/fork/ lines").exits(0);
+    w.try_run("--fork try", "true").refuses(125, "try");
+    w.run("sed -i s/5/mine/ lines");
+    w.host("sandkeep snapshot prune; sandkeep apply try");
+    assert_eq!(w.host("xargs < lines"), "fork 2 3 4 mine");
+    w.sandkeep("apply project").exits(1).says("fork");
+}

@@ -1,0 +1,167 @@
+//! Everyday work with git, and undo beside it.
+
+use sandkeep_tests::{Signal, World, cases, json};
+
+use crate::projects;
+
+cases![
+    a_commit_has_the_users_name_and_undo_takes_it_back,
+    undo_leaves_the_index_as_it_was,
+    a_later_commit_on_the_host_stays_on_the_branch,
+    a_commit_on_top_of_the_runs_own_stays_whole,
+    a_repack_does_not_keep_undo_from_working,
+    a_linked_worktree_commits_and_the_shared_settings_stay_protected,
+    a_submodule_commits_and_its_settings_stay_protected,
+    init_clone_and_a_later_fetch_need_nothing_accepted,
+    push_and_remote_add_record_their_settings_or_say_why_not,
+    pruning_inside_spares_the_worktrees_elsewhere,
+    checking_out_a_change_to_a_protected_file_completes_or_changes_nothing,
+    the_host_sees_nothing_of_ours_during_a_run_or_after_a_kill,
+    hundreds_of_worktrees_do_not_keep_it_from_starting,
+    links_for_dotfiles_and_for_the_workspace_do_not_either,
+];
+
+fn a_commit_has_the_users_name_and_undo_takes_it_back(w: &mut World) {
+    projects::repository(w);
+    w.run("echo more >> tracked; git commit -qam second");
+    assert_eq!(w.host("git log -1 --format='%an %s'; git status -s"), "Ada second\n?? untracked");
+    w.host("sandkeep undo; git fsck");
+    assert_eq!(w.host("git log --format=%s; git status -s"), "first\n?? untracked");
+    w.host("sandkeep redo; git fsck");
+    assert_eq!(w.host("git log --format=%s; git status -s"), "second\nfirst\n?? untracked");
+}
+
+fn undo_leaves_the_index_as_it_was(w: &mut World) {
+    projects::repository(w);
+    let index = "git ls-files --stage; git status -s";
+    let staged = w.host(&format!("echo staged > tracked; git add tracked; {index}"));
+    w.run("git reset -q --hard; git add untracked");
+    w.host("touch src/lines; git status; sandkeep undo");
+    assert_eq!(w.host(index), staged);
+}
+
+fn a_later_commit_on_the_host_stays_on_the_branch(w: &mut World) {
+    projects::repository(w);
+    w.run("echo run > tracked");
+    w.host("git add -A; git commit -qm mine; sandkeep undo");
+    assert_eq!(w.host("git fsck 2>&1; git log --format=%s; cat tracked"), "mine\nfirst\ntracked");
+}
+
+fn a_commit_on_top_of_the_runs_own_stays_whole(w: &mut World) {
+    projects::repository(w);
+    w.run("echo run > tracked; git commit -qam run");
+    w.host("git add untracked; git commit -qm mine");
+    assert_eq!(w.json("undo")["kept_repositories"], json!([".git"]));
+    let state = w.host("git fsck 2>&1; git log --format=%s; git status -s");
+    assert_eq!(state, "mine\nrun\nfirst\n M tracked");
+}
+
+fn a_repack_does_not_keep_undo_from_working(w: &mut World) {
+    projects::repository(w);
+    w.run("git commit -q --amend -m rewritten; git reflog expire --expire=now --all; git gc -q --prune=now");
+    assert_eq!(w.host("sandkeep undo >&2; git fsck >&2; git log --format=%s"), "first");
+}
+
+fn commits_and_cannot_change(w: &World, directory: &str) {
+    let inside =
+        |script: &str| w.try_host(&format!("cd {directory}; sandkeep run -- sh -ec '{script}'"));
+    inside("touch new; git add new; git commit -qm second").exits(0);
+    assert_eq!(w.host(&format!("git -C {directory} log -1 --format='%an %s'")), "Ada second");
+    inside("echo x > $(git rev-parse --git-path hooks)/pre-push || true; git config core.pager x || true")
+        .exits(0);
+    w.host(&format!("cd {directory}; test ! -e $(git rev-parse --git-path hooks)/pre-push"));
+    w.try_host(&format!("git -C {directory} config core.pager")).exits(1);
+}
+
+fn a_linked_worktree_commits_and_the_shared_settings_stay_protected(w: &mut World) {
+    projects::repository(w);
+    w.host("git worktree add -q ../linked");
+    commits_and_cannot_change(w, "../linked");
+    w.try_host("cd ../linked; sandkeep status").exits(0).says("git directory");
+}
+
+fn a_submodule_commits_and_its_settings_stay_protected(w: &mut World) {
+    projects::repository(w);
+    w.host(
+        "git clone -q . ../part; git -c protocol.file.allow=always submodule -q add ../part part",
+    );
+    commits_and_cannot_change(w, "part");
+    w.run("cd part; git commit -q --allow-empty -m third; git config core.pager x || true");
+    assert_eq!(w.host("cd part; git config core.pager || git log -1 --format=%s"), "third");
+}
+
+fn init_clone_and_a_later_fetch_need_nothing_accepted(w: &mut World) {
+    w.run(
+        "git init -q origin; git -C origin commit -q --allow-empty -m a; git clone -q origin copy",
+    );
+    w.run("git -C origin commit -q --allow-empty -m b; git -C copy fetch -q");
+    assert_eq!(w.host("git -C copy log -1 --format=%s origin/main"), "b");
+    assert_eq!(w.json("status")["set_aside"], json!([]));
+}
+
+fn push_and_remote_add_record_their_settings_or_say_why_not(w: &mut World) {
+    projects::repository(w);
+    w.host("git init -q --bare ../remote; git remote add origin ~/remote");
+    let pushed = w.try_run("--write ../remote", "git push -qu origin main");
+    assert_eq!(w.host("git -C ../remote log --format=%s"), "first");
+    let added = w.try_run("", "git remote add other https://other.test/a");
+    for (ran, key) in [(pushed, "branch.main.remote"), (added, "remote.other.url")] {
+        let is_recorded = w.try_host(&format!("git config {key}")).code == 0;
+        let explains = |line: &str| line.starts_with("sandkeep") && line.contains("config");
+        assert!(is_recorded || ran.stderr.lines().any(explains), "{ran}");
+    }
+    assert_eq!(w.host("find .git -name '*.lock'"), "");
+}
+
+fn pruning_inside_spares_the_worktrees_elsewhere(w: &mut World) {
+    projects::repository(w);
+    w.host("git worktree add -q ../linked");
+    w.run("test ! -e ../linked; git worktree prune || true; git gc -q || true");
+    assert_eq!(
+        w.host("cd ../linked; git status -sb; git commit -q --allow-empty -m a"),
+        "## linked"
+    );
+}
+
+fn checking_out_a_change_to_a_protected_file_completes_or_changes_nothing(w: &mut World) {
+    projects::repository(w);
+    w.host(
+        "mkdir .vscode; echo main > .vscode/settings.json; git add -A; git commit -qm main
+        git checkout -qb other; echo other | tee .vscode/settings.json tracked; git commit -qam other
+        git checkout -q main",
+    );
+    let ran = w.try_run("", "git checkout -q other");
+    if ran.stderr.contains("sandkeep accept") {
+        w.host("sandkeep accept .vscode");
+    }
+    let branch = if ran.code == 0 { "## other" } else { "## main" };
+    assert_eq!(w.host("git status -sb"), branch, "{ran}");
+}
+
+fn the_host_sees_nothing_of_ours_during_a_run_or_after_a_kill(w: &mut World) {
+    let before = projects::repository(w);
+    let mut run = w.start_run("", "true", "");
+    w.assert_tree(".", &before);
+    run.signal(Signal::KILL);
+    run.finish().exits(137);
+    w.assert_tree(".", &before);
+    assert_eq!(w.host("git status -s --ignored"), "?? untracked\n!! ignored.log");
+}
+
+fn hundreds_of_worktrees_do_not_keep_it_from_starting(w: &mut World) {
+    projects::repository(w);
+    w.host("for n in $(seq 200); do git worktree add -q --no-checkout --detach ../trees/$n; done");
+    let mounts: usize = w.run("git status >&2; wc -l < /proc/self/mountinfo").parse().unwrap();
+    assert!(mounts < 200, "the work grows with the worktrees: {mounts} mounts");
+}
+
+fn links_for_dotfiles_and_for_the_workspace_do_not_either(w: &mut World) {
+    projects::repository(w);
+    w.host(
+        "cd; mkdir dotfiles; mv .gitconfig dotfiles; ln -s dotfiles/.gitconfig; ln -s project link",
+    );
+    let inside = "cd ~/link; sandkeep run -- sh -c 'touch new; git config user.name'";
+    assert_eq!(w.host(inside), "Ada");
+    w.host("cd ~/link; sandkeep undo -- ~/link/new; test ! -e new");
+    assert_eq!(w.json("list").as_array().unwrap().len(), 1);
+}

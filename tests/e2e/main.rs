@@ -1,0 +1,36 @@
+//! The real binaries, used as a user would. `sandkeep_tests` says how to write a test.
+
+#![allow(clippy::expect_used, clippy::unwrap_used, reason = "a test fails by panicking")]
+
+mod bad_input;
+mod confinement;
+mod crashes;
+mod everyday;
+mod forks;
+mod git;
+mod history;
+mod projects;
+mod protected;
+mod rules;
+mod sandboxes;
+mod snapshots;
+mod terminal;
+mod undo;
+
+fn main() -> std::process::ExitCode {
+    let cases = [
+        everyday::CASES,
+        bad_input::CASES,
+        confinement::CASES,
+        crashes::CASES,
+        forks::CASES,
+        git::CASES,
+        history::CASES,
+        protected::CASES,
+        sandboxes::CASES,
+        snapshots::CASES,
+        terminal::CASES,
+        undo::CASES,
+    ];
+    sandkeep_tests::main(&cases, rules::TESTS)
+}

@@ -1,0 +1,93 @@
+//! A run on a real terminal behaves as the command would by itself.
+
+use sandkeep_tests::{World, cases, json, wait_until};
+
+use crate::projects::{mark, processes_with};
+
+cases![
+    a_full_screen_editor_follows_a_resize_survives_ctrl_c_and_saves,
+    ctrl_c_ends_the_command_and_the_terminal_is_as_before,
+    ctrl_z_stops_the_run_and_fg_resumes_it,
+    closing_the_terminal_ends_the_run_with_its_checkpoint,
+    a_shell_inside_has_job_control,
+    colour_shows_on_a_terminal_unless_declined,
+];
+
+fn a_full_screen_editor_follows_a_resize_survives_ctrl_c_and_saves(w: &mut World) {
+    let (true, Some(terminal)) = (w.has("vim.tiny"), w.terminal()) else { return };
+    w.write("file", "first line\n");
+    terminal.enter("sandkeep run -- vim.tiny -N -n -u NONE -i NONE file");
+    terminal.wait_for("first line");
+    terminal.resize(77, 21);
+    wait_until("the editor has the new size", || {
+        terminal.enter(":set columns?");
+        terminal.screen().contains("columns=77")
+    });
+    terminal.press("C-c");
+    terminal.wait_for(":qa");
+    terminal.enter(":s/first/edited/ | wq");
+    terminal.wait_for("changed 1 file");
+    assert_eq!(w.read("file"), "edited line");
+}
+
+fn ctrl_c_ends_the_command_and_the_terminal_is_as_before(w: &mut World) {
+    let Some(terminal) = w.terminal() else { return };
+    terminal.enter(
+        "stty -g > ../modes; sandkeep run -- sh -c 'touch a; echo up$((1+1)); exec sleep 600'",
+    );
+    terminal.wait_for("up2");
+    terminal.press("C-c");
+    terminal.wait_for("changed 1 file");
+    terminal.enter("echo status $? $(stty -g | cmp - ../modes; echo $?)");
+    terminal.wait_for("status 130 0");
+    assert_eq!(w.json("log")[0]["exit_code"], 130);
+}
+
+fn ctrl_z_stops_the_run_and_fg_resumes_it(w: &mut World) {
+    let Some(terminal) = w.terminal() else { return };
+    terminal.enter("sandkeep run -- sh -c 'echo up$((1+1)); read word; echo $word > file'");
+    terminal.wait_for("up2");
+    terminal.press("C-z");
+    terminal.wait_for("Stopped");
+    terminal.enter("echo shell$((1+2)); fg");
+    terminal.wait_for("shell3");
+    terminal.enter("resumed");
+    terminal.wait_for("changed 1 file");
+    assert_eq!(w.read("file"), "resumed");
+}
+
+fn closing_the_terminal_ends_the_run_with_its_checkpoint(w: &mut World) {
+    let (Some(terminal), mark) = (w.terminal(), mark(w)) else { return };
+    terminal.enter(&format!(
+        "sandkeep run -- sh -c 'touch a .envrc; echo up$((1+1)); sleep 600' {mark}"
+    ));
+    terminal.wait_for("up2");
+    assert!(processes_with(&mark) > 1);
+    drop(terminal);
+    wait_until("the run's processes are gone", || processes_with(&mark) == 0);
+    assert!(!w.exists(".envrc"));
+    assert_eq!(w.json("undo")["files"], json!(["a"]));
+}
+
+fn a_shell_inside_has_job_control(w: &mut World) {
+    let Some(terminal) = w.terminal() else { return };
+    terminal.enter("sandkeep run --env PS1='in$((1+1))> ' -- bash --norc");
+    terminal.wait_for("in2>");
+    terminal.enter("sh -c 'echo up$((1+1)); exec sleep 600'");
+    terminal.wait_for("up2");
+    terminal.press("C-z");
+    terminal.wait_for("Stopped");
+    terminal.enter("kill -9 %1; wait; touch inside; exit 5");
+    terminal.wait_for("changed 1 file");
+    assert_eq!(w.json("log")[0]["exit_code"], 5);
+}
+
+fn colour_shows_on_a_terminal_unless_declined(w: &mut World) {
+    if w.has("script") {
+        w.run("echo text > file");
+        let shown =
+            |prefix| w.host(&format!("TERM=xterm {prefix} script -qec 'sandkeep diff' /dev/null"));
+        assert!(shown("").contains("\x1b["));
+        assert!(!shown("NO_COLOR=1").contains('\x1b') && !w.host("sandkeep diff").contains('\x1b'));
+    }
+}

@@ -1,0 +1,73 @@
+//! Turning each test into one trial for each of its setups.
+
+use libtest_mimic::{Arguments, Trial};
+use rustix::process::geteuid;
+
+use crate::World;
+use crate::binaries::Binaries;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Setup {
+    /// An ordinary user, with the daemon that starts by itself.
+    Embedded,
+    /// An ordinary user, with each service as a process on a real NATS server.
+    Nats,
+    /// Root, with the daemon. Left out unless the suite itself is root.
+    Root,
+}
+
+/// What may follow a test's name in [`cases!`](crate::cases).
+pub mod setups {
+    use super::Setup::{self, Embedded, Nats, Root};
+
+    pub const BOTH_BUSES: &[Setup] = &[Embedded, Nats];
+    pub const AS_ROOT_TOO: &[Setup] = &[Embedded, Nats, Root];
+    pub const EMBEDDED_ONLY: &[Setup] = &[Embedded];
+    pub const NATS_ONLY: &[Setup] = &[Nats];
+}
+
+#[derive(Clone, Copy)]
+pub struct Case {
+    pub path: &'static str,
+    pub setups: &'static [Setup],
+    pub test: fn(&mut World),
+}
+
+/// Lists a module's tests as `CASES`. Each runs on both buses, unless `: SETUPS` follows it.
+#[macro_export]
+macro_rules! cases {
+    ($($test:ident $(: $setups:ident)?),* $(,)?) => {
+        pub const CASES: &[$crate::Case] = &[$($crate::Case {
+            path: concat!(module_path!(), "::", stringify!($test)),
+            setups: [$($crate::setups::$setups,)? $crate::setups::BOTH_BUSES][0],
+            test: $test,
+        }),*];
+    };
+}
+
+/// Runs the cases, and the `plain` tests, which need no world.
+pub fn main(cases: &[&[Case]], plain: &[(&str, fn())]) -> std::process::ExitCode {
+    let arguments = Arguments::from_args();
+    let binaries = Binaries::new();
+    let mut trials = Vec::new();
+    for case in cases.concat() {
+        for &setup in case.setups.iter().filter(|one| **one != Setup::Root || geteuid().is_root()) {
+            let name = case.path.split_once("::").map_or(case.path, |(_, name)| name);
+            let directory = binaries.directory().to_owned();
+            trials.push(Trial::test(format!("{setup:?}::{name}").to_lowercase(), move || {
+                World::new(setup, &directory).iter_mut().for_each(case.test);
+                Ok(())
+            }));
+        }
+    }
+    if !arguments.list && trials.iter().any(|trial| !arguments.is_filtered_out(trial)) {
+        binaries.install();
+    }
+    trials.extend(plain.iter().map(|&(name, test)| {
+        Trial::test(name, move || {
+            test();
+            Ok(())
+        })
+    }));
+    libtest_mimic::run(&arguments, trials).exit_code()
+}

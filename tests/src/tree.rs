@@ -1,0 +1,74 @@
+//! What a directory holds, read without any of Sandkeep's code.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::hash::{DefaultHasher, Hasher};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+/// The name, type, mode and content of every entry.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Tree(BTreeMap<PathBuf, Entry>);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+struct Entry {
+    /// In octal, with the type.
+    mode: String,
+    content: Content,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+enum Content {
+    None,
+    Text(String),
+    Hashed { length: usize, hash: u64 },
+    Link(PathBuf),
+    Unreadable,
+}
+
+impl Tree {
+    pub(crate) fn read(top: &Path) -> Self {
+        let (mut entries, mut pending) = (BTreeMap::new(), vec![top.join(".")]);
+        while let Some(path) = pending.pop() {
+            let metadata = path.symlink_metadata().unwrap();
+            let content = if metadata.is_dir() {
+                let listing = fs::read_dir(&path);
+                listing
+                    .map(|all| pending.extend(all.flatten().map(|one| one.path())))
+                    .map(|()| Content::None)
+            } else if metadata.is_file() {
+                fs::read(&path).map(Content::of)
+            } else if metadata.is_symlink() {
+                fs::read_link(&path).map(Content::Link)
+            } else {
+                Ok(Content::None)
+            };
+            let content = content.unwrap_or(Content::Unreadable);
+            let entry = Entry { mode: format!("{:o}", metadata.mode()), content };
+            entries.insert(path.strip_prefix(top).unwrap().to_owned(), entry);
+        }
+        Self(entries)
+    }
+
+    /// One line for each path at which the two differ.
+    pub fn differences(&self, expected: &Self) -> Vec<String> {
+        let paths: BTreeSet<_> = self.0.keys().chain(expected.0.keys()).collect();
+        let pairs = paths.into_iter().map(|path| (path, self.0.get(path), expected.0.get(path)));
+        (pairs.filter(|(_, found, expected)| found != expected))
+            .map(|(path, found, expected)| format!("{path:?} is {found:?}, not {expected:?}"))
+            .collect()
+    }
+}
+
+impl Content {
+    fn of(bytes: Vec<u8>) -> Self {
+        match str::from_utf8(&bytes) {
+            Ok(text) if text.len() <= 100 => Self::Text(text.to_owned()),
+            _ => {
+                let mut hasher = DefaultHasher::new();
+                hasher.write(&bytes);
+                Self::Hashed { length: bytes.len(), hash: hasher.finish() }
+            }
+        }
+    }
+}
