@@ -5,15 +5,18 @@
 mod bad_input;
 mod confinement;
 mod crashes;
+mod edges;
 mod everyday;
 mod forks;
 mod git;
 mod history;
 mod projects;
 mod protected;
+mod random;
 mod rules;
 mod sandboxes;
 mod snapshots;
+mod stored;
 mod terminal;
 mod undo;
 
@@ -23,12 +26,15 @@ fn main() -> std::process::ExitCode {
         bad_input::CASES,
         confinement::CASES,
         crashes::CASES,
+        edges::CASES,
         forks::CASES,
         git::CASES,
         history::CASES,
         protected::CASES,
+        random::CASES,
         sandboxes::CASES,
         snapshots::CASES,
+        stored::CASES,
         terminal::CASES,
         undo::CASES,
     ];
