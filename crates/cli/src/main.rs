@@ -5,6 +5,7 @@
 mod commands;
 mod context;
 mod output;
+mod paths;
 mod progress;
 
 use std::process::ExitCode;

@@ -61,6 +61,11 @@ impl Client {
         &self.environment
     }
 
+    /// The user's `config.yaml`, as it is now.
+    pub fn config(&self) -> Result<sandkeep_config::Config> {
+        sandkeep_rpc::read_config(&self.environment)
+    }
+
     /// For what has no method here, such as following one type of event.
     pub fn link(&self) -> &Link {
         &self.link

@@ -2,7 +2,7 @@
 
 use sandkeep_protocol::runtime::{self, Log, Sandbox, Step};
 use sandkeep_protocol::snapshot::{self, Change, Diff, Read, Side, Snapshot};
-use sandkeep_protocol::{Call, Dir, PathSet};
+use sandkeep_protocol::{Call, Dir, PathSet, Scope};
 use sandkeep_types::{Error, Result, SandboxId, Version};
 
 use crate::Client;
@@ -11,11 +11,27 @@ use crate::Client;
 pub struct Changes<'a> {
     client: &'a Client,
     request: Option<Diff>,
+    scope: Scope,
     page: std::vec::IntoIter<Change>,
 }
 
 impl Changes<'_> {
+    /// Only a step's own.
+    #[must_use]
+    pub fn within(self, scope: Scope) -> Self {
+        Self { scope, ..self }
+    }
+
     pub async fn next(&mut self) -> Result<Option<Change>> {
+        loop {
+            match self.next_of_all().await? {
+                Some(change) if !self.scope.covers(&change.path) => {}
+                next => return Ok(next),
+            }
+        }
+    }
+
+    async fn next_of_all(&mut self) -> Result<Option<Change>> {
         if let Some(request) = self.request.take_if(|_| self.page.len() == 0) {
             let page = self.client.call(request.clone()).await?;
             let after = page.changes.last().map(|change| change.path.clone());
@@ -31,7 +47,7 @@ impl Client {
     pub fn changes(&self, trees: [Dir; 2], paths: PathSet, contents: bool) -> Changes<'_> {
         let request =
             (trees[0] != trees[1]).then_some(Diff { trees, paths, after: None, contents });
-        Changes { client: self, request, page: Default::default() }
+        Changes { client: self, request, scope: Scope::default(), page: Default::default() }
     }
 
     /// A file's bytes or a link's target, whole and in memory.

@@ -4,16 +4,19 @@ use std::fs::{self, File};
 use std::io::{ErrorKind, Read};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use rustix::fs::OFlags;
-use sandkeep_policy::{Layer, Policy};
+use sandkeep_agents::ToolCall;
+use sandkeep_policy::{Denial, Layer, Policy};
 use sandkeep_policy_formats::{
     Loaded, MAX_FILE_BYTES, MAX_LAYERS_BYTES, Stack, compile_stack, is_preset_file, load, load_all,
     load_unnamed,
 };
-use sandkeep_protocol::policy::{Get, Revision, Trusted};
+use sandkeep_protocol::guard::Judge;
+use sandkeep_protocol::policy::{Get, Revision, Trusted, user_wide};
 use sandkeep_protocol::runtime::Sandbox;
-use sandkeep_types::{Digest, Error, HostPath, IoContext, Result, printable};
+use sandkeep_types::{Digest, Error, HostPath, IoContext, Result, SandboxId, printable};
 
 use crate::{Client, home};
 
@@ -55,6 +58,14 @@ impl Sources {
         }
     }
 
+    /// The guard reads the sandbox's own layers from the log.
+    pub fn stack_for_guard(&self) -> Stack {
+        let mut stack = self.stack();
+        stack.layers.drain(..self.revision.layers.len());
+        stack.home = stack.home.and_then(|home| HostPath::new(home.canonicalize().ok()?).ok());
+        stack
+    }
+
     pub fn compile(&self) -> Result<Policy> {
         compile_stack(&self.stack())
     }
@@ -62,17 +73,33 @@ impl Sources {
 
 impl Client {
     pub async fn policy_sources(&self, sandbox: &Sandbox) -> Result<Sources> {
+        self.sources_of(sandbox.id, sandbox.workspace.clone()).await
+    }
+
+    /// The verdict on a call that no sandbox confines. Without `sandbox`, the user-wide layers hold.
+    pub async fn judge_alone(
+        &self,
+        sandbox: Option<&Sandbox>,
+        workspace: HostPath,
+        call: ToolCall,
+        patience: Duration,
+    ) -> Result<Option<Denial>> {
+        let sandbox = sandbox.map_or_else(user_wide, Sandbox::about);
+        let stack = self.sources_of(sandbox.id, workspace).await?.stack_for_guard();
+        self.call(Judge { sandbox, call, stack, confined: None, patience }).await
+    }
+
+    async fn sources_of(&self, sandbox: SandboxId, workspace: HostPath) -> Result<Sources> {
         let mut sources = Sources {
-            revision: self.call(Get { sandbox: sandbox.id }).await?,
-            project: read_project(&sandbox.workspace)?,
+            revision: self.call(Get { sandbox }).await?,
+            project: read_project(&workspace)?,
             ceiling: read_ceiling()?,
             this_run: Vec::new(),
-            workspace: sandbox.workspace.clone(),
+            workspace,
             home: home(),
         };
         if let Some(project) = &mut sources.project {
-            project.trusted =
-                self.call(Trusted { sandbox: sandbox.id }).await? == Some(project.digest);
+            project.trusted = self.call(Trusted { sandbox }).await? == Some(project.digest);
         }
         Ok(sources)
     }

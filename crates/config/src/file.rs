@@ -15,6 +15,7 @@ pub struct Config {
     pub snapshot: Snapshot,
     pub retention: Retention,
     pub daemon: Daemon,
+    pub guard: Guard,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
@@ -39,6 +40,20 @@ pub struct Retention {
 pub struct Daemon {
     #[serde(with = "humantime_serde")]
     pub idle: Duration,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Guard {
+    /// How long an ask waits for its answer.
+    #[serde(with = "humantime_serde")]
+    pub approval: Duration,
+}
+
+impl Default for Guard {
+    fn default() -> Self {
+        Self { approval: Duration::from_secs(45) }
+    }
 }
 
 impl Default for Snapshot {

@@ -60,7 +60,8 @@ async fn run(environment: Environment) -> Result<()> {
     let bus = LocalBus::open(&environment.daemon_dir().join("events.redb"))?;
     let link = Link::new(Arc::new(bus.clone()), environment.node.clone());
     // In the order in which they stop: runtime's last requests need the others.
-    let services: [Serving; 3] = tokio::try_join!(
+    let services: [Serving; 4] = tokio::try_join!(
+        sandkeep_guard_service::start(link.clone(), environment.clone()),
         sandkeep_runtime_service::start(link.clone(), environment.clone()),
         sandkeep_snapshot_service::start(link.clone(), environment.clone()),
         sandkeep_policy_service::start(link, environment.clone()),

@@ -7,12 +7,13 @@ use sandkeep_policy::{Denial, LayerName, PathPattern, RuleRef};
 use sandkeep_timeline::Action;
 use sandkeep_tree::Dir;
 use sandkeep_types::{
-    Digest, Error, HostPath, NodeName, RelPath, RestoreId, Result, RunId, SandboxId, SandboxName,
-    Timestamp, Version,
+    ApprovalId, Digest, Error, HostPath, NodeName, RelPath, RestoreId, Result, RunId, SandboxId,
+    SandboxName, Timestamp, Version,
 };
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::guard::{Approval, ToolUse};
 use crate::policy::Revision;
 use crate::runtime::{Backend, Identity};
 use crate::snapshot::Manifest;
@@ -124,6 +125,23 @@ messages! {
         shared: bool,
     }
 
+    /// A tool call is about to run.
+    StepStarted {
+        run: RunId,
+        /// Its place among the run's calls, from 0.
+        call: u32,
+        key: String,
+        tool: String,
+        argument: String,
+        /// The only paths that it claims. Absent: all.
+        paths: Option<Vec<RelPath>>,
+        version: Version,
+    }
+
+    StepFinished { run: RunId, call: u32, version: Version }
+
+    ApprovalSettled { id: ApprovalId, settlement: Settlement }
+
     /// The intent. It holds all that is needed to finish after a crash.
     RestoreStarted {
         restore: RestoreId,
@@ -157,6 +175,23 @@ pub struct EgressAllowed(pub Egress);
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct EgressDenied(pub Egress);
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct ToolAllowed(pub ToolUse);
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct ToolDenied(pub ToolUse);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Settlement {
+    Allowed,
+    Expired,
+    #[serde(other)]
+    Denied,
+}
 
 impl Egress {
     pub fn is_denied(&self) -> bool {
@@ -208,6 +243,12 @@ event_types! {
     SnapshotPruned(SnapshotPruned) = "snapshot.pruned",
     RunStarted(RunStarted) = "run.started",
     RunFinished(RunFinished) = "run.finished",
+    StepStarted(StepStarted) = "step.started",
+    StepFinished(StepFinished) = "step.finished",
+    ToolAllowed(ToolAllowed) = "tool.allowed",
+    ToolDenied(ToolDenied) = "tool.denied",
+    ApprovalRequested(Approval) = "approval.requested",
+    ApprovalSettled(ApprovalSettled) = "approval.settled",
     RestoreStarted(RestoreStarted) = "restore.started",
     RestoreFailed(RestoreFailed) = "restore.failed",
     SnapshotRestored(SnapshotRestored) = "snapshot.restored",

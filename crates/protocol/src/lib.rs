@@ -5,6 +5,7 @@
 //! not know any transport or service.
 
 pub mod event;
+pub mod guard;
 pub mod policy;
 pub mod runtime;
 pub mod snapshot;
@@ -12,7 +13,9 @@ pub mod subject;
 pub mod supervisor;
 mod wire;
 
-pub use sandkeep_timeline::{Action, Guard, GuardKind, SnapshotKind, Undone, git_dir_of};
+pub use sandkeep_timeline::{
+    Action, Guard, GuardKind, Scope, SnapshotKind, Undone, git_dir_of, is_obeyed_by_git,
+};
 pub use sandkeep_tree::{Dir, PathSet, Skip};
 pub use wire::{Call, Doing, Greeting, Progress, Service, capped, decode, encode};
 

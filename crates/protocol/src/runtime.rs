@@ -5,7 +5,7 @@ use std::time::SystemTime;
 use sandkeep_confine::{End, ProcessId};
 use sandkeep_policy::Layer;
 use sandkeep_policy_formats::{Difference, difference};
-use sandkeep_timeline::{Guard, Undone};
+use sandkeep_timeline::{Guard, Scope, Undone};
 use sandkeep_tree::{Dir, PathSet};
 use sandkeep_types::{
     Digest, Error, HostPath, Label, NodeName, RelPath, RunId, SandboxId, SandboxName, Timestamp,
@@ -14,6 +14,7 @@ use sandkeep_types::{
 use serde::{Deserialize, Serialize};
 
 use crate::event::{About, Egress, Grants, RunFinished, WorkspaceRules};
+use crate::guard::ToolUse;
 use crate::policy::Revision;
 use crate::snapshot::{Counted, Inspected, Notes, Planned, Scanned, Snapshot, Staged};
 use crate::{calls, encode, messages};
@@ -123,6 +124,8 @@ messages! {
         end: Option<End>,
         /// The watcher may have missed a change.
         full_scan: bool,
+        /// The guard denied a call, and the reply is to list it.
+        had_tool_denied: bool,
         staged: Vec<Staged>,
     }
     Finished {
@@ -131,7 +134,21 @@ messages! {
         /// Where paths that were to stay absent have been moved.
         moved_aside: Vec<HostPath>,
         denied: Vec<Denied>,
+        denied_tools: Vec<ToolUse>,
     }
+
+    /// Takes a checkpoint and opens a step.
+    BeginCall {
+        sandbox: SandboxId,
+        run: RunId,
+        key: String,
+        tool: String,
+        argument: String,
+        paths: Option<Vec<RelPath>>,
+    }
+
+    /// Takes a checkpoint and closes the step, if one with this key is open.
+    EndCall { sandbox: SandboxId, run: RunId, key: String }
 
     /// Puts a supervisor's verdicts on record, in order.
     ReportEgress { sandbox: SandboxId, verdicts: Vec<Egress> }
@@ -167,21 +184,28 @@ messages! {
     Step {
         run: RunId,
         command: Vec<String>,
+        /// Both are there for a tool call.
+        tool: Option<String>,
+        argument: Option<String>,
         started_at: Timestamp,
         exit_code: Option<u8>,
         /// The checkpoints around it. A step that is still open has no second one.
         from: Version,
         version: Option<Version>,
-        /// False for changes made while only a service ran.
+        /// False for a gap between an agent's calls, or while only a service ran.
         claimed: bool,
         undone: Undone,
         set_aside: Vec<RelPath>,
         denied: Vec<Denied>,
+        denied_tools: Vec<ToolUse>,
+        /// Which of the changes between its trees are its own.
+        scope: Scope,
         /// Absent once a checkpoint has been pruned.
         trees: Option<[Dir; 2]>,
     }
 
     Compare { sandbox: SandboxId, between: Between }
+    Compared { trees: [Dir; 2], scope: Scope }
 
     Status { sandbox: SandboxId, protected: Vec<RelPath> }
     Condition {
@@ -253,6 +277,8 @@ calls! { Runtime:
     PrivateDir = "private_dir" -> Private;
     StartRun = "start_run" -> Started;
     FinishRun = "finish_run" -> Finished;
+    BeginCall = "begin_call" -> ();
+    EndCall = "end_call" -> ();
     ReportEgress = "report_egress" -> ();
     LiveRuns = "live_runs" -> Vec<LiveRun>;
     Enforce = "enforce" -> Vec<Enforced>;
@@ -260,7 +286,7 @@ calls! { Runtime:
     DeleteSnapshot = "delete_snapshot" -> Snapshot;
     Prune = "prune" -> Pruned;
     Log = "log" -> Vec<Step>;
-    Compare = "compare" -> Option<[Dir; 2]>;
+    Compare = "compare" -> Option<Compared>;
     Status = "status" -> Condition;
     Undo = "undo" -> Restored;
     Redo = "redo" -> Restored;

@@ -3,6 +3,8 @@
 //! A tree that is in no manifest lasts only until the next prune, which runtime keeps out while it
 //! works with one. The empty tree is always there.
 
+use std::collections::BTreeSet;
+
 use sandkeep_policy::PathPattern;
 use sandkeep_timeline::{Guard, SnapshotKind, Style};
 use sandkeep_tree::{Dir, PathSet, Skip};
@@ -14,7 +16,7 @@ use serde_bytes::ByteBuf;
 
 use crate::event::{About, WorkspaceRules};
 use crate::policy::Revision;
-use crate::{calls, messages};
+use crate::{calls, capped, messages};
 
 messages! {
     Snapshot {
@@ -59,6 +61,8 @@ messages! {
         tree: Dir,
         exclusions: Vec<PathPattern>,
         policy: Revision,
+        /// Where the newest snapshot is a checkpoint of the same run and state, give that one.
+        or_newest: bool,
     }
 
     /// One page, oldest first. An empty one is the end.
@@ -222,5 +226,17 @@ impl Merge {
 impl Counted {
     pub fn is_zero(self) -> bool {
         self == Self::default()
+    }
+}
+
+impl Notes {
+    pub fn extend(&mut self, more: Self) {
+        for (ours, theirs) in [
+            (&mut self.conflicts, more.conflicts),
+            (&mut self.kept_repositories, more.kept_repositories),
+            (&mut self.not_covered, more.not_covered),
+        ] {
+            *ours = capped(ours.drain(..).chain(theirs).collect::<BTreeSet<_>>());
+        }
     }
 }

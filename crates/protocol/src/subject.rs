@@ -7,12 +7,13 @@ use crate::Service;
 /// The JetStream stream that holds the events.
 pub const STREAM: &str = "SANDKEEP_EVENTS";
 pub const ALL_EVENTS: &str = "sandkeep.v1.evt.>";
+pub const ALL_APPROVAL_EVENTS: &str = "sandkeep.v1.evt.*.approval.*";
 pub const ALL_SNAPSHOT_EVENTS: &str = "sandkeep.v1.evt.*.snapshot.*";
 
-/// Where `service` takes `operation`, or with `*` all of them. Policy is the same on every node.
+/// Where `service` takes `operation`, or with `*` all of them. Policy and guard belong to no node.
 pub fn rpc(service: Service, node: &NodeName, operation: &str) -> String {
     match service {
-        Service::Policy => format!("sandkeep.v1.rpc.{service}.{operation}"),
+        Service::Policy | Service::Guard => format!("sandkeep.v1.rpc.{service}.{operation}"),
         Service::Snapshot | Service::Runtime | Service::Supervisor => {
             format!("sandkeep.v1.rpc.{service}.{}.{operation}", token(node.as_str()))
         }

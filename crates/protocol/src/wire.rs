@@ -16,6 +16,7 @@ const MAX_PATH_LIST: usize = 64 << 10;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Service {
     Policy,
+    Guard,
     Snapshot,
     Runtime,
     /// Not a service, but each run's own process.
@@ -57,6 +58,7 @@ impl fmt::Display for Service {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
             Self::Policy => "policy",
+            Self::Guard => "guard",
             Self::Snapshot => "snapshot",
             Self::Runtime => "runtime",
             Self::Supervisor => "supervisor",

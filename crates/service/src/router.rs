@@ -23,6 +23,7 @@ pub struct Router<S> {
     service: Service,
     state: Arc<S>,
     handlers: HashMap<&'static str, Handler<S>>,
+    drains: bool,
 }
 
 /// A service at work.
@@ -33,7 +34,7 @@ pub struct Serving {
 
 impl<S: Send + Sync + 'static> Router<S> {
     pub fn new(service: Service, state: Arc<S>) -> Self {
-        Self { service, state, handlers: HashMap::new() }
+        Self { service, state, handlers: HashMap::new(), drains: true }
     }
 
     #[must_use]
@@ -56,6 +57,12 @@ impl<S: Send + Sync + 'static> Router<S> {
     #[must_use]
     pub fn route_blocking<C: Call>(self, handle: fn(&S, &Link, C) -> Result<C::Reply>) -> Self {
         self.route(move |state, link, call| blocking(move || handle(&state, &link, call)))
+    }
+
+    /// For a service whose requests wait for people: stopping cuts them off.
+    #[must_use]
+    pub fn without_drain(self) -> Self {
+        Self { drains: false, ..self }
     }
 
     /// `background` runs beside the requests, and must end when the receiver that it is given does.
@@ -83,7 +90,7 @@ impl<S: Send + Sync + 'static> Router<S> {
                 }
             }
             drop(requests);
-            while working.join_next().await.is_some() {}
+            while self.drains && working.join_next().await.is_some() {}
             drop(end_background);
             let _ = background.await;
         });

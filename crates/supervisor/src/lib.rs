@@ -4,11 +4,13 @@
 //! prints nothing.
 
 mod copies;
+mod hooks;
 mod job;
 mod live;
 mod view;
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use sandkeep_client::{Client, Sources};
@@ -24,6 +26,7 @@ use tokio::runtime::Handle;
 use tokio::sync::{Mutex, mpsc};
 
 use crate::copies::Copy;
+pub use crate::hooks::{GUARD_ADDRESS, GUARD_VARIABLE, ask_guard};
 pub use crate::job::Job;
 use crate::live::Live;
 use crate::view::Ground;
@@ -61,6 +64,12 @@ struct Opened<'a> {
     audience: &'a dyn Audience,
 }
 
+struct Ran {
+    outcome: Outcome,
+    staged: Vec<Staged>,
+    had_tool_denied: bool,
+}
+
 impl Supervisor {
     /// Call it with one thread, which must live as long as the run.
     pub fn fork() -> Result<Self> {
@@ -78,7 +87,9 @@ impl Supervisor {
                 .hint("export it; its value stays outside the sandbox"));
         }
         let mut view = sandkeep_hostview::build(&spec)?;
-        view.fit(egress.fittings()?)?;
+        let mut fittings = egress.fittings()?;
+        fittings.env.push((GUARD_VARIABLE.into(), GUARD_ADDRESS.to_string().into()));
+        view.fit(fittings)?;
 
         let (sandbox, run, workspace) = (job.sandbox.id, RunId::random()?, &job.sandbox.workspace);
         // Within the workspace they are set aside, where `accept` finds them.
@@ -100,16 +111,18 @@ impl Supervisor {
         let opened = Opened { client, job, run, guards: &started.guards, audience };
         let ran = opened.confine(self.0, view.plan.clone(), egress, ground.sources).await;
 
-        let (outcome, staged) = ran.clone().ok().unzip();
-        let finish = FinishRun {
-            sandbox,
-            run,
-            full_scan: outcome.as_ref().is_none_or(|outcome| outcome.made_links),
-            end: outcome.map(|outcome| outcome.end),
-            staged: staged.unwrap_or_default(),
+        let Ran { outcome, staged, had_tool_denied } = match ran {
+            Ok(ran) => ran,
+            Err(error) => {
+                let (end, full_scan, had_tool_denied, staged) = (None, true, false, Vec::new());
+                let finish = FinishRun { sandbox, run, end, full_scan, had_tool_denied, staged };
+                let _ = finish_patiently(client, finish).await;
+                return Err(error);
+            }
         };
-        let finished = finish_patiently(client, finish).await;
-        Ok(Report { started, end: ran?.0.end, finished })
+        let (end, full_scan) = (Some(outcome.end.clone()), outcome.made_links);
+        let finish = FinishRun { sandbox, run, end, full_scan, had_tool_denied, staged };
+        Ok(Report { started, end: outcome.end, finished: finish_patiently(client, finish).await })
     }
 }
 
@@ -120,10 +133,11 @@ impl Opened<'_> {
         mut plan: Plan,
         egress: Egress,
         sources: Sources,
-    ) -> Result<(Outcome, Vec<Staged>)> {
+    ) -> Result<Ran> {
         let Self { client, job, run, guards, audience } = *self;
         let workspace = &job.sandbox.workspace;
         add_guards(&mut plan, workspace, guards)?;
+        let sights = hooks::sights(&plan);
         let prepared = launcher.prepare(plan)?;
         prepared.notes().iter().for_each(|note| audience.note(note));
         let mut copies = Vec::new();
@@ -145,8 +159,19 @@ impl Opened<'_> {
         }
         let reporting = tokio::spawn(live::report(client.clone(), job.sandbox.id, run, queue));
         let (client, sandbox, sources) = (client.clone(), job.sandbox.clone(), Mutex::new(sources));
-        let live = Arc::new(Live { client, sandbox, run, sources, proxy: proxy.clone() });
-        let attending = tokio::spawn(live.attend());
+        let live = Arc::new(Live {
+            client,
+            sandbox,
+            run,
+            sources,
+            proxy: proxy.clone(),
+            sights,
+            had_tool_denied: false.into(),
+        });
+        let listener = hooks::listen(&prepared.network())?;
+        let (attend, answer) =
+            (Arc::clone(&live).attend(), Arc::clone(&live).answer_hooks(listener));
+        let attending = tokio::spawn(async { tokio::join!(attend, answer) });
 
         audience.starting();
         let outcome = prepared.run();
@@ -167,7 +192,8 @@ impl Opened<'_> {
                 "{path} is read-only in the sandbox, so that setting was not saved; make it from outside"
             ));
         }
-        Ok((outcome, copies::changed(&copies, audience)))
+        let had_tool_denied = live.had_tool_denied.load(Ordering::Relaxed);
+        Ok(Ran { outcome, staged: copies::changed(&copies, audience), had_tool_denied })
     }
 }
 

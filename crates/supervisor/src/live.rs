@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use futures_util::TryStreamExt;
@@ -9,12 +10,13 @@ use sandkeep_client::{Client, Sources};
 use sandkeep_egress::{self as egress, Decision, Proxy};
 use sandkeep_policy::Verdict;
 use sandkeep_protocol::event::Egress;
+use sandkeep_protocol::guard::Sight;
 use sandkeep_protocol::runtime::{ReportEgress, Sandbox};
 use sandkeep_protocol::supervisor::{Publish, Reload, address};
 use sandkeep_protocol::{Service, subject};
 use sandkeep_rpc::Link;
 use sandkeep_service::Router;
-use sandkeep_types::{Result, RunId, SandboxId};
+use sandkeep_types::{HostPath, Result, RunId, SandboxId};
 use tokio::sync::Mutex;
 use tokio::sync::mpsc::Receiver;
 
@@ -29,6 +31,8 @@ pub struct Live {
     pub run: RunId,
     pub sources: Mutex<Sources>,
     pub proxy: Proxy,
+    pub sights: Vec<(HostPath, Sight)>,
+    pub had_tool_denied: AtomicBool,
 }
 
 impl Live {

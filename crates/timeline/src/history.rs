@@ -1,72 +1,18 @@
 //! Which stretches of a timeline are the sandbox's doing, and which of those still stand.
 
-use std::collections::HashSet;
+#[cfg(test)]
+mod tests;
 
-use sandkeep_tree::{Dir, PathSet};
-use sandkeep_types::{Error, RelPath, RestoreId, Result, RunId, SandboxId, SandboxName, Version};
+use std::collections::{HashMap, HashSet};
+
+use sandkeep_types::{Error, RelPath, Result, RunId, SandboxId, Version};
 use serde::{Deserialize, Serialize};
 
-use crate::span::{Span, Spans};
+use crate::claims::{Claim, Edits};
+use crate::span::Spans;
+use crate::{Action, Restore, Run, Scope, Span, StepId, Stretch};
 
-#[derive(Clone, Copy, Debug)]
-pub struct Run {
-    pub id: RunId,
-    pub span: Span,
-    /// A service opens no step.
-    pub service: bool,
-    /// It is known to have changed nothing.
-    pub idle: bool,
-    /// Another sandbox ran in the same workspace meanwhile.
-    pub shared: bool,
-}
-
-/// A finished pass through the restore path, from its safety snapshot to its result.
-#[derive(Clone, Debug)]
-pub struct Restore {
-    pub id: RestoreId,
-    pub action: Action,
-    pub span: Span,
-}
-
-/// Why the restore path was taken.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(tag = "kind", rename_all = "snake_case")]
-pub enum Action {
-    Restore {
-        version: Version,
-    },
-    /// `tree` is the snapshot's, and the base of a later merge back.
-    Fork {
-        source: SandboxId,
-        version: Version,
-        tree: Dir,
-    },
-    Undo {
-        spans: Vec<Span>,
-        paths: PathSet,
-    },
-    Redo {
-        undo: RestoreId,
-    },
-    /// `tree` is the fork's, and the base of the next merge.
-    Apply {
-        fork: SandboxId,
-        name: SandboxName,
-        tree: Dir,
-    },
-    SetAside {
-        paths: Vec<RelPath>,
-    },
-    Accept {
-        paths: Vec<RelPath>,
-    },
-    Rebuild,
-    #[serde(other)]
-    Unknown,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Selection {
     /// The newest run that has changes left.
     Newest,
@@ -84,11 +30,11 @@ pub enum Undone {
     Yes,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Step {
-    pub run: RunId,
-    pub span: Span,
-    /// False for a stretch of a service's run, which only `--all` reverts.
+    pub id: StepId,
+    pub stretch: Stretch,
+    /// False for a gap in a service's or an agent's run, which only `--all` reverts.
     pub claimed: bool,
     pub undone: Undone,
 }
@@ -98,71 +44,70 @@ pub struct Step {
 pub struct Candidate {
     pub runs: Vec<RunId>,
     /// Newest first.
-    pub reversals: Vec<Reversal>,
-    /// Where another run may have made the changes.
-    pub doubts: Vec<Span>,
+    pub reversals: Vec<Stretch>,
+    /// The same, as [`Action::Undo`] records it.
+    pub spans: Vec<Span>,
+    pub edits: Vec<StepId>,
+    /// Where another step may have made the changes.
+    pub doubts: Vec<Stretch>,
     /// What `--all` would revert too.
-    pub unclaimed: Vec<Span>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Reversal {
-    pub span: Span,
-    /// These were reverted before, and may have been edited since.
-    pub except: Vec<RelPath>,
+    pub unclaimed: Vec<Stretch>,
 }
 
 pub struct History {
     /// By their end, oldest first.
     runs: Vec<Run>,
+    claims: Vec<Claim>,
+    edits: Edits,
+    /// Where a step that is no edit was open.
+    claimed: Spans,
     /// Those that no redo or later restore has cancelled, newest first.
     standing: Vec<Restore>,
-    /// Stretches in which the changes were Sandkeep's own.
+    /// Where the changes were Sandkeep's own.
     restoring: Spans,
-    /// Stretches whose changes were all reverted.
+    /// What a restore went back over.
+    hidden: Spans,
+    /// Where all was reverted that no edit claims.
     undone: Spans,
+    undone_edits: HashSet<StepId>,
     partly_undone: Vec<(Span, Vec<RelPath>)>,
-    claimed: Spans,
-}
-
-impl Restore {
-    /// A merged fork is undone like a run, under this id.
-    pub fn as_run(&self) -> Option<RunId> {
-        matches!(self.action, Action::Apply { .. }).then_some(RunId(self.id.0))
-    }
 }
 
 impl History {
     /// `restores` is oldest first.
     pub fn new(mut runs: Vec<Run>, restores: &[Restore]) -> Self {
         runs.extend(restores.iter().filter_map(|restore| {
-            let (id, span) = (restore.as_run()?, restore.span);
-            Some(Run { id, span, service: false, idle: false, shared: false })
+            let (id, span, calls) = (restore.as_run()?, restore.span, Vec::new());
+            Some(Run { id, span, service: false, idle: false, shared: false, calls })
         }));
         runs.sort_by_key(|run| (run.span.to, run.span.from));
+        let claims: Vec<_> = runs.iter().flat_map(Run::claims).collect();
+        let span_of: HashMap<_, _> = claims.iter().map(|claim| (claim.id, claim.span)).collect();
 
-        let (mut standing, mut undone, mut partly_undone) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut standing, mut hidden, mut undone) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut undone_edits, mut partly_undone) = (HashSet::new(), Vec::new());
         let (mut horizon, mut redone) = (Version::NOW, HashSet::new());
         for restore in restores.iter().rev() {
             if restore.span.to > horizon || redone.contains(&restore.id) {
                 continue;
             }
+            // A step that was still open was undone only so far.
+            let so_far = |span: &Span| Span { to: span.to.min(restore.span.from), ..*span };
             match &restore.action {
                 Action::Restore { version } => horizon = *version,
                 Action::Fork { .. } => horizon = Version(0),
                 Action::Redo { undo } => drop(redone.insert(*undo)),
-                Action::Undo { spans, paths } => {
-                    // A step that was still open was undone only so far.
-                    let so_far = |span: &Span| Span { to: span.to.min(restore.span.from), ..*span };
-                    let spans = spans.iter().map(so_far);
-                    match paths.is_all() {
-                        true => undone.extend(spans),
-                        false => partly_undone.extend(spans.map(|span| (span, paths.0.clone()))),
-                    }
+                Action::Undo { spans, edits, paths } if paths.is_all() => {
+                    undone.extend(spans.iter().map(so_far));
+                    undone_edits.extend(edits);
+                }
+                Action::Undo { spans, edits, paths } => {
+                    let spans = spans.iter().chain(edits.iter().filter_map(|id| span_of.get(id)));
+                    partly_undone.extend(spans.map(|span| (so_far(span), paths.0.clone())));
                 }
                 _ => {}
             }
-            undone.push(Span { from: horizon, to: restore.span.from });
+            hidden.push(Span { from: horizon, to: restore.span.from });
             standing.push(restore.clone());
         }
         // Setting aside takes back part of a run, and so belongs to it.
@@ -171,28 +116,53 @@ impl History {
         };
         Self {
             restoring: restores.iter().filter(is_ours).map(|restore| restore.span).collect(),
+            hidden: hidden.into_iter().collect(),
             undone: undone.into_iter().collect(),
-            claimed: runs.iter().filter(|run| !run.service).map(|run| run.span).collect(),
+            claimed: claims.iter().filter(|c| c.paths.is_none()).map(|c| c.span).collect(),
+            edits: Edits::among(&claims),
             runs,
+            claims,
             standing,
+            undone_edits,
             partly_undone,
         }
     }
 
     /// Oldest first.
     pub fn steps(&self) -> Vec<Step> {
-        let mut steps = Vec::new();
-        for run in &self.runs {
-            let spans = if run.service { self.own_parts(run) } else { vec![run.span] };
-            steps.extend(spans.into_iter().map(|span| Step {
-                run: run.id,
-                span,
-                claimed: !run.service,
-                undone: self.how_undone(span),
-            }));
-        }
-        steps.sort_by_key(|step| (step.span.to, step.span.from));
+        let claimed = self.claims.iter().map(|claim| {
+            let Claim { id, span, .. } = *claim;
+            let stretch = match claim.paths.clone() {
+                None => self.edits.rest_of(span),
+                only => Stretch { span, scope: Scope { only, except: Vec::new() } },
+            };
+            let left =
+                if claim.paths.is_some() { self.left_of_edit(claim) } else { self.left(span) };
+            Step { id, stretch, claimed: true, undone: self.how_undone(span, &left) }
+        });
+        let gaps = self.runs.iter().filter(|run| run.has_gaps()).flat_map(|run| {
+            let parts = self.claimed.cut_from(run.span).into_iter();
+            let parts = parts.flat_map(|part| self.restoring.cut_from(part));
+            parts.flat_map(|part| self.edits.cut(part)).map(|span| Step {
+                id: StepId { run: run.id, call: None },
+                stretch: self.edits.rest_of(span),
+                claimed: false,
+                undone: self.how_undone(span, &self.left(span)),
+            })
+        });
+        let mut steps: Vec<_> = claimed.chain(gaps).collect();
+        steps.sort_by_key(|step| (step.stretch.span.to, step.stretch.span.from));
         steps
+    }
+
+    /// Where a claimed step and a gap end together, it is the claimed one.
+    pub fn step_ending_at(&self, version: Version) -> Result<Step> {
+        let steps = self.steps().into_iter().filter(|step| step.stretch.span.to == version);
+        let best = steps.max_by_key(|step| (step.stretch.span.from < version, step.claimed));
+        best.ok_or_else(|| {
+            Error::not_found(format!("no step ended at {version}"))
+                .hint("`sandkeep log` lists the steps")
+        })
     }
 
     /// What `selection` may mean, best first. The first that changes something is the one.
@@ -201,31 +171,37 @@ impl History {
         selection: Selection,
         all: bool,
     ) -> Result<Box<dyn Iterator<Item = Candidate> + Send + '_>> {
-        let of_run = move |run: &Run| self.candidate(&[run], run.span, all);
+        let of_run = move |run: &Run| {
+            self.candidate(vec![run.id], &|claim| claim.id.run == run.id, run.span, all)
+        };
         let one = match selection {
             Selection::Newest => {
-                let runs = self.runs.iter().rev();
-                let runs = runs.filter(move |run| !run.idle && (all || !run.service));
+                let runs = self.runs.iter().rev().filter(|run| !run.idle);
                 let found = runs.map(of_run).filter(|found| !found.reversals.is_empty());
-                let unclaimed = self.unclaimed_after(Version(0), all);
+                let unclaimed = self.stretches(self.gaps_after(Version(0), all));
                 return Ok(Box::new(found.chain([Candidate { unclaimed, ..Default::default() }])));
             }
-            Selection::Run(id) => of_run(self.run(id)?),
+            Selection::Run(id) => {
+                let run = self.runs.iter().find(|run| run.id == id);
+                of_run(run.ok_or_else(|| Error::not_found(format!("there is no run {id}")))?)
+            }
             Selection::Step(version) => {
-                let step = self.steps().into_iter().find(|step| step.span.to == version);
-                let step = step.ok_or_else(|| {
-                    Error::not_found(format!("no step ended at {version}"))
-                        .hint("`sandkeep log` lists the steps")
-                })?;
-                self.candidate(&[self.run(step.run)?], step.span, all)
+                let Step { id, stretch, .. } = self.step_ending_at(version)?;
+                self.candidate(vec![id.run], &|claim| claim.id == id, stretch.span, all)
             }
             Selection::Since(from) => {
-                let runs: Vec<_> = self.runs.iter().filter(|run| run.span.to > from).collect();
-                let to = runs.last().map_or(from, |run| run.span.to);
-                self.candidate(&runs, Span { from, to }, all)
+                let runs = self.runs.iter().filter(|run| run.span.to > from);
+                let to = runs.clone().next_back().map_or(from, |run| run.span.to);
+                let ids = runs.map(|run| run.id).collect();
+                self.candidate(ids, &|claim| claim.span.to > from, Span { from, to }, all)
             }
         };
         Ok(Box::new(std::iter::once(one)))
+    }
+
+    /// The span of the run that ended last, a service only if there is no other.
+    pub fn last_run(&self) -> Option<Span> {
+        self.runs.iter().rfind(|run| !run.service).or(self.runs.last()).map(|run| run.span)
     }
 
     /// The undo that a redo would reverse.
@@ -234,10 +210,10 @@ impl History {
     }
 
     /// The tree of `fork` that was merged last, unless that merge was undone.
-    pub fn last_applied(&self, fork: SandboxId) -> Option<Dir> {
+    pub fn last_applied(&self, fork: SandboxId) -> Option<sandkeep_tree::Dir> {
         self.standing.iter().find_map(|restore| match &restore.action {
             Action::Apply { fork: merged, tree, .. }
-                if *merged == fork && self.how_undone(restore.span) != Undone::Yes =>
+                if *merged == fork && !self.left(restore.span).is_empty() =>
             {
                 Some(*tree)
             }
@@ -245,154 +221,110 @@ impl History {
         })
     }
 
-    fn run(&self, id: RunId) -> Result<&Run> {
-        let run = self.runs.iter().find(|run| run.id == id);
-        run.ok_or_else(|| Error::not_found(format!("there is no run {id}")))
+    /// The parts of `span` that no restore made or went back over.
+    fn in_effect(&self, span: Span) -> Vec<Span> {
+        let parts = self.restoring.cut_from(span).into_iter();
+        parts.flat_map(|part| self.hidden.cut_from(part)).collect()
     }
 
-    fn own_parts(&self, run: &Run) -> Vec<Span> {
-        let parts = if run.service { self.claimed.cut_from(run.span) } else { vec![run.span] };
-        parts.into_iter().flat_map(|part| self.restoring.cut_from(part)).collect()
-    }
-
-    /// The parts of `span` whose changes have not been reverted.
+    /// The parts of `span` whose changes have not been reverted, edits aside.
     fn left(&self, span: Span) -> Vec<Span> {
-        let parts = self.restoring.cut_from(span);
-        parts.into_iter().flat_map(|part| self.undone.cut_from(part)).collect()
+        self.in_effect(span).into_iter().flat_map(|part| self.undone.cut_from(part)).collect()
     }
 
-    fn how_undone(&self, span: Span) -> Undone {
-        let left = self.left(span);
-        if left.is_empty() {
-            Undone::Yes
-        } else if left != self.restoring.cut_from(span)
-            || self.partly_undone.iter().any(|(undone, _)| undone.overlap(span).is_some())
-        {
-            Undone::Partly
-        } else {
-            Undone::No
+    fn left_of_edit(&self, edit: &Claim) -> Vec<Span> {
+        if self.undone_edits.contains(&edit.id) { Vec::new() } else { self.in_effect(edit.span) }
+    }
+
+    fn how_undone(&self, span: Span, left: &[Span]) -> Undone {
+        let is_partly = || self.partly_undone.iter().any(|(one, _)| one.overlap(span).is_some());
+        match left == self.restoring.cut_from(span) {
+            false if left.is_empty() => Undone::Yes,
+            true if !is_partly() => Undone::No,
+            _ => Undone::Partly,
         }
     }
 
-    fn unclaimed_after(&self, from: Version, all: bool) -> Vec<Span> {
-        let services = self.runs.iter().filter(|run| run.service && !run.idle && !all);
-        let parts = services.flat_map(|run| self.own_parts(run)).filter(|part| part.to > from);
-        parts.flat_map(|part| self.left(part)).collect()
+    fn gaps_after(&self, from: Version, all: bool) -> Vec<Span> {
+        let runs = self.runs.iter().filter(|run| run.has_gaps() && !run.idle && !all);
+        let gaps =
+            runs.filter(|run| run.span.to > from).flat_map(|r| self.claimed.cut_from(r.span));
+        gaps.filter(|gap| gap.to > from).flat_map(|gap| self.left(gap)).collect()
     }
 
-    fn candidate(&self, runs: &[&Run], within: Span, all: bool) -> Candidate {
-        let of_steps = runs.iter().filter(|run| !run.service).map(|run| run.span);
-        let of_steps: Spans = of_steps.filter_map(|span| span.overlap(within)).collect();
-        let between = match runs {
-            [only] if only.service && only.span.contains(within) => self.claimed.cut_from(within),
-            _ => of_steps.cut_from(within),
+    fn stretches(&self, spans: Vec<Span>) -> Vec<Stretch> {
+        let spans = spans.into_iter().collect::<Spans>().0.into_iter();
+        spans.flat_map(|span| self.edits.cut(span)).map(|span| self.edits.rest_of(span)).collect()
+    }
+
+    fn candidate(
+        &self,
+        runs: Vec<RunId>,
+        is_chosen: &dyn Fn(&Claim) -> bool,
+        within: Span,
+        all: bool,
+    ) -> Candidate {
+        let (mut rest, mut edited, mut edits, mut rivals) = (vec![], vec![], vec![], vec![]);
+        for claim in &self.claims {
+            let Some(span) = claim.span.overlap(within) else { continue };
+            match (is_chosen(claim), &claim.paths) {
+                (true, None) => rest.extend(self.left(span)),
+                (false, None) => rivals.push(span),
+                (true, Some(paths)) if !paths.is_empty() => {
+                    let left = self.left_of_edit(claim).into_iter().filter_map(|s| s.overlap(span));
+                    let before = edited.len();
+                    edited.extend(left);
+                    edits.extend((edited.len() > before).then_some(claim.id));
+                }
+                (_, Some(_)) => {}
+            }
+        }
+        rivals.extend(self.runs.iter().filter(|run| run.shared).map(|run| run.span));
+        let mut unclaimed = self.gaps_after(within.from, all);
+        let between = self.claimed.cut_from(within).into_iter().flat_map(|gap| self.left(gap));
+        if all { &mut rest } else { &mut unclaimed }.extend(between);
+
+        let [rest, rivals] = [rest, rivals].map(Spans::from_iter);
+        let (mut reversals, mut doubts) = (Vec::new(), Vec::new());
+        let chosen: HashSet<_> = edits.iter().copied().collect();
+        for whole in edited.into_iter().chain(rest.0.iter().copied()).collect::<Spans>().0 {
+            let pieces = whole.cut_at(rest.during(whole).flat_map(|one| [one.from, one.to]));
+            for span in pieces.into_iter().flat_map(|piece| self.edits.cut(piece)) {
+                let is_rest = rest.during(span).next().is_some();
+                let (reversal, contested) = self.reversal(span, is_rest, &chosen);
+                reversals.push(reversal);
+                doubts.extend(contested);
+                let shared = rivals.during(span).filter_map(|one| one.overlap(span));
+                doubts.extend(shared.filter(|_| is_rest).map(|span| self.edits.rest_of(span)));
+            }
+        }
+        reversals.reverse();
+        let unclaimed = self.stretches(unclaimed);
+        Candidate { runs, reversals, spans: rest.0, edits, doubts, unclaimed }
+    }
+
+    /// What to revert in a span within which no edit starts or ends, and which of those paths an
+    /// edit that stays has named too.
+    fn reversal(
+        &self,
+        span: Span,
+        with_rest: bool,
+        chosen: &HashSet<StepId>,
+    ) -> (Stretch, Option<Stretch>) {
+        let paths = |wanted: bool| {
+            let edits = self.edits.during(span).filter(|edit| chosen.contains(&edit.id) == wanted);
+            edits.flat_map(Claim::named).cloned().collect::<Vec<_>>()
         };
-        let between = between.into_iter().flat_map(|span| self.left(span));
-        let mut spans: Vec<_> = of_steps.0.iter().flat_map(|span| self.left(*span)).collect();
-        let mut unclaimed = self.unclaimed_after(within.from, all);
-        if all { &mut spans } else { &mut unclaimed }.extend(between);
-        spans.sort_unstable();
-
-        let ids: HashSet<_> = runs.iter().map(|run| run.id).collect();
-        let is_rival = |run: &&Run| !run.service && (run.shared || !ids.contains(&run.id));
-        let rivals: Spans = self.runs.iter().filter(is_rival).map(|run| run.span).collect();
-        let doubts = spans.iter().flat_map(|span| rivals.0.iter().filter_map(|r| r.overlap(*span)));
-        Candidate {
-            runs: runs.iter().map(|run| run.id).collect(),
-            reversals: spans.iter().rev().map(|span| self.reversal(*span)).collect(),
-            doubts: doubts.collect(),
-            unclaimed: unclaimed.into_iter().collect::<Spans>().0,
-        }
-    }
-
-    fn reversal(&self, span: Span) -> Reversal {
+        let ours = paths(true);
+        let (both, mut except): (Vec<_>, _) =
+            paths(false).into_iter().partition(|p| ours.contains(p));
         let earlier = self.partly_undone.iter().filter(|(undone, _)| undone.contains(span));
-        Reversal { span, except: earlier.flat_map(|(_, paths)| paths).cloned().collect() }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn span(from: u64, to: u64) -> Span {
-        Span { from: Version(from), to: Version(to) }
-    }
-
-    fn run(from: u64, to: u64) -> Run {
-        let id = RunId(from.to_be_bytes());
-        Run { id, span: span(from, to), service: false, idle: false, shared: false }
-    }
-
-    fn restore(from: u64, action: Action) -> Restore {
-        Restore { id: RestoreId(from.to_be_bytes()), action, span: span(from, from + 1) }
-    }
-
-    fn undo(at: u64, undone: Span) -> Restore {
-        restore(at, Action::Undo { spans: vec![undone], paths: PathSet::ALL })
-    }
-
-    fn first(history: &History, selection: Selection, all: bool) -> Candidate {
-        history.candidates(selection, all).unwrap().next().unwrap()
-    }
-
-    fn reverted(history: &History, selection: Selection, all: bool) -> Vec<Span> {
-        first(history, selection, all).reversals.iter().map(|reversal| reversal.span).collect()
-    }
-
-    #[test]
-    fn undo_and_redo_work_as_a_stack() {
-        let runs = vec![run(1, 2), run(3, 4)];
-        let mut restores = vec![undo(5, span(3, 4))];
-        let history = History::new(runs.clone(), &restores);
-        assert_eq!(reverted(&history, Selection::Newest, false), [span(1, 2)]);
-
-        restores.push(undo(7, span(1, 2)));
-        restores.push(restore(9, Action::Redo { undo: restores[1].id }));
-        let history = History::new(runs, &restores);
-        assert_eq!(reverted(&history, Selection::Newest, false), [span(1, 2)]);
-        assert_eq!(history.last_undo().unwrap().id, restores[0].id);
-    }
-
-    #[test]
-    fn a_restore_hides_later_runs_until_its_safety_snapshot_is_restored() {
-        let runs = vec![run(1, 2), run(3, 4)];
-        let mut restores = vec![restore(5, Action::Restore { version: Version(2) })];
-        let history = History::new(runs.clone(), &restores);
-        assert_eq!(reverted(&history, Selection::Newest, false), [span(1, 2)]);
-
-        restores.push(restore(7, Action::Restore { version: Version(5) }));
-        assert_eq!(
-            reverted(&History::new(runs, &restores), Selection::Newest, false),
-            [span(3, 4)]
-        );
-    }
-
-    #[test]
-    fn an_undo_during_a_run_is_not_that_runs_doing() {
-        let history = History::new(vec![run(1, 2), run(3, 6)], &[undo(4, span(1, 2))]);
-        assert_eq!(reverted(&history, Selection::Newest, false), [span(5, 6), span(3, 4)]);
-    }
-
-    #[test]
-    fn overlapping_runs_are_in_doubt_unless_both_are_undone() {
-        let history = History::new(vec![run(1, 3), run(2, 4)], &[]);
-        assert_eq!(first(&history, Selection::Newest, false).doubts, [span(2, 3)]);
-        let both = first(&history, Selection::Since(Version(1)), false);
-        assert_eq!((both.reversals[0].span, both.doubts), (span(1, 4), vec![]));
-    }
-
-    #[test]
-    fn what_no_step_claims_needs_all() {
-        let history = History::new(vec![run(1, 2), run(3, 4)], &[]);
-        let since = Selection::Since(Version(1));
-        assert_eq!(first(&history, since, false).unclaimed, [span(2, 3)]);
-        assert_eq!(reverted(&history, since, true), [span(3, 4), span(2, 3), span(1, 2)]);
-
-        let history = History::new(vec![Run { service: true, ..run(1, 4) }, run(2, 3)], &[]);
-        let step = first(&history, Selection::Newest, false);
-        assert_eq!((step.reversals[0].span, step.doubts), (span(2, 3), vec![]));
-        assert_eq!(step.unclaimed, [span(3, 4)]);
-        assert_eq!(reverted(&history, Selection::Newest, true), [span(3, 4), span(1, 2)]);
+        except.extend(earlier.flat_map(|(_, paths)| paths).cloned());
+        let contested = Some(both).filter(|both| !both.is_empty());
+        (
+            Stretch { span, scope: Scope { only: (!with_rest).then_some(ours), except } },
+            contested
+                .map(|both| Stretch { span, scope: Scope { only: Some(both), except: vec![] } }),
+        )
     }
 }

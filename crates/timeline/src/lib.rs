@@ -4,6 +4,8 @@
 //! Everything here is a function of its arguments. This crate must not know files, clocks, the bus
 //! or an async runtime.
 
+mod action;
+mod claims;
 mod history;
 mod merge;
 mod protect;
@@ -13,9 +15,11 @@ mod span;
 #[cfg(test)]
 mod testing;
 
-pub use history::{Action, Candidate, History, Restore, Reversal, Run, Selection, Step, Undone};
+pub use action::{Action, Restore};
+pub use claims::{Call, Run, Scope, StepId, Stretch};
+pub use history::{Candidate, History, Selection, Step, Undone};
 pub use merge::{MergeNotes, MergeRules, Style, merge};
 pub use protect::{Guard, GuardKind, Protection, Replacement};
-pub use repository::{git_dir_of, is_index_refresh};
+pub use repository::{git_dir_of, is_index_refresh, is_obeyed_by_git};
 pub use retention::{Retention, SnapshotKind, Stored};
 pub use span::Span;

@@ -229,7 +229,9 @@ impl Merger<'_> {
 
         let [_, ours, theirs] = sides;
         let covered = self.rules.paths.covers(path);
-        let exists = pick(sides.map(|side| side.is_some())).filter(|_| covered);
+        // A directory that was made only to hold the named paths goes with them.
+        let was_emptied = !listings[1].is_empty() && theirs.is_none();
+        let exists = pick(sides.map(|side| side.is_some())).filter(|_| covered || was_emptied);
         if entries.is_empty() && !exists.unwrap_or(ours.is_some()) {
             return Ok(None);
         }

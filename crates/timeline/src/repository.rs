@@ -38,6 +38,12 @@ pub fn git_dir_of(path: &RelPath) -> Option<RelPath> {
     Some(path.names().take(depth + 1).fold(RelPath::root(), |dir, name| dir.join(name)))
 }
 
+/// Whether `path` is a repository's config, or among its hooks.
+pub fn is_obeyed_by_git(path: &RelPath) -> bool {
+    let within = |git: RelPath| ["hooks", "config"].iter().any(|n| path.starts_with(&git.join(n)));
+    git_dir_of(path).is_some_and(within)
+}
+
 /// Whether git would take a directory with these entries for a repository.
 pub(crate) fn is_git_dir(entries: &[Entry]) -> bool {
     let has = |name: &[u8]| find(entries, name).is_some();

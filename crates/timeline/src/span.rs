@@ -19,6 +19,15 @@ impl Span {
     pub fn contains(self, other: Self) -> bool {
         self.from <= other.from && other.to <= self.to
     }
+
+    /// In order. Versions outside it are passed over.
+    pub(crate) fn cut_at(self, versions: impl Iterator<Item = Version>) -> Vec<Self> {
+        let inside = versions.filter(|version| self.from < *version && *version < self.to);
+        let mut ends: Vec<_> = inside.chain([self.from, self.to]).collect();
+        ends.sort_unstable();
+        ends.dedup();
+        ends.windows(2).map(|pair| Self { from: pair[0], to: pair[1] }).collect()
+    }
 }
 
 /// Sorted and disjoint spans.
@@ -41,11 +50,16 @@ impl FromIterator<Span> for Spans {
 }
 
 impl Spans {
+    /// Those that overlap `span`, whole.
+    pub fn during(&self, span: Span) -> impl Iterator<Item = &Span> {
+        let first = self.0.partition_point(|one| one.to <= span.from);
+        self.0[first..].iter().take_while(move |one| one.from < span.to)
+    }
+
     /// The parts of `span` that are in none of these.
     pub fn cut_from(&self, span: Span) -> Vec<Span> {
-        let first = self.0.partition_point(|hole| hole.to <= span.from);
         let (mut parts, mut from) = (Vec::new(), span.from);
-        for hole in self.0[first..].iter().take_while(|hole| hole.from < span.to) {
+        for hole in self.during(span) {
             parts.push(Span { from, to: hole.from });
             from = hole.to;
         }

@@ -70,6 +70,11 @@ random_id!(
     RestoreId, 8
 );
 
+random_id!(
+    /// One tool call that waits for a person.
+    ApprovalId, 6
+);
+
 /// A snapshot's number within its sandbox, written `vN`. It starts at 1 and never shifts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(transparent)]

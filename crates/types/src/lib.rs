@@ -13,7 +13,7 @@ mod time;
 
 pub use digest::Digest;
 pub use error::{Error, ErrorKind, IoContext, Result};
-pub use id::{RestoreId, RunId, SandboxId, SnapshotId, Version};
+pub use id::{ApprovalId, RestoreId, RunId, SandboxId, SnapshotId, Version};
 pub use name::{Label, NodeName, SandboxName};
 pub use path::{HostPath, RelPath};
 pub use text::{count, printable, some_of};

@@ -13,6 +13,13 @@ impl Timestamp {
         SystemTime::now().into()
     }
 
+    /// Never later than a time can be written.
+    #[must_use]
+    pub fn after(self, wait: Duration) -> Self {
+        const YEAR_9000: Duration = Duration::from_secs(221_845_392_000);
+        Self(self.0.saturating_add(wait).min(YEAR_9000))
+    }
+
     /// How long after `earlier` this is; zero if it is not after it.
     pub fn since(self, earlier: Self) -> Duration {
         self.0.saturating_sub(earlier.0)

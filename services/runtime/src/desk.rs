@@ -171,6 +171,7 @@ impl Desk<'_> {
             tree: present.scanned.tree,
             exclusions: present.scanned.exclusions.clone(),
             policy: present.policy.clone(),
+            or_newest: false,
         }
     }
 
@@ -195,7 +196,8 @@ impl Desk<'_> {
             let versions = spans.iter().flat_map(|span| [span.from, span.to]).collect();
             let found = self.link.call(Trees { sandbox: self.sandbox().id, versions }).await?;
             all.extend(spans.iter().zip(found.as_chunks().0).map(|(span, [from, to])| {
-                Some([(*from)?, if span.to == Version::NOW { now } else { *to }?])
+                let tree = |version, kept| if version == Version::NOW { now } else { kept };
+                Some([tree(span.from, *from)?, tree(span.to, *to)?])
             }));
         }
         Ok(all)

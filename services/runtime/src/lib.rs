@@ -3,6 +3,7 @@
 //! It decides when to capture and what to restore, one operation at a time for each workspace, and
 //! has the policy and snapshot services do it. It must not know how either keeps its data.
 
+mod calls;
 mod desk;
 mod forks;
 mod lifecycle;
@@ -70,6 +71,8 @@ pub async fn start(link: Link, environment: Environment) -> Result<Serving> {
         .route(Runtime::rebuild)
         .route(Runtime::start_run)
         .route(Runtime::finish_run)
+        .route(Runtime::begin_call)
+        .route(Runtime::end_call)
         .route(Runtime::report_egress)
         .route(Runtime::live_runs)
         .route(Runtime::enforce)

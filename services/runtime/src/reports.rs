@@ -3,17 +3,17 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use sandkeep_protocol::runtime::{Between, Compare, Condition, Log, Status, Step};
+use sandkeep_protocol::runtime::{Between, Compare, Compared, Condition, Log, Status, Step};
 use sandkeep_protocol::snapshot::{Guards, Inspect};
 use sandkeep_protocol::{capped, encode};
 use sandkeep_rpc::Link;
-use sandkeep_timeline::{Action, Span};
+use sandkeep_timeline::{Action, Scope, Span, StepId, Stretch, Undone};
 use sandkeep_tree::Dir;
-use sandkeep_types::{Error, Result, RunId, SandboxId, Version};
+use sandkeep_types::{Result, RunId, SandboxId, Version};
 
 use crate::Runtime;
 use crate::desk::Desk;
-use crate::timeline::Timeline;
+use crate::timeline::{CallRecord, Timeline};
 
 const PAGE_STEPS: usize = 1000;
 const PAGE_BYTES: usize = 512 << 10;
@@ -30,9 +30,13 @@ impl Runtime {
 
     pub async fn log(self: Arc<Self>, link: Link, call: Log) -> Result<Vec<Step>> {
         let desk = self.look(&link, call.sandbox).await?;
+        // The guard writes its own events.
+        if call.skip == 0 {
+            self.timelines.catch_up(&link).await?;
+        }
         let page = |timeline: &Timeline| -> Result<_> {
             let run = call.run.as_deref().map(|id| timeline.run_by_prefix(id)).transpose()?;
-            Ok(steps(timeline, run, call.skip as usize))
+            Ok(steps(timeline, run).skip(call.skip as usize).take(PAGE_STEPS).collect::<Vec<_>>())
         };
         let mut steps = desk.timeline(page).await??;
         let span = |step: &Step| Span { from: step.from, to: step.version.unwrap_or(Version::NOW) };
@@ -49,22 +53,19 @@ impl Runtime {
         Ok(steps)
     }
 
-    pub async fn compare(self: Arc<Self>, link: Link, call: Compare) -> Result<Option<[Dir; 2]>> {
+    pub async fn compare(self: Arc<Self>, link: Link, call: Compare) -> Result<Option<Compared>> {
         let desk = self.look(&link, call.sandbox).await?;
-        let steps = desk.timeline(|timeline| timeline.history().steps()).await?;
+        let (history, mut scope) = (desk.timeline(Timeline::history).await?, Scope::default());
         let version = async |name| desk.find(Some(name)).await.map(|found| found.snapshot.version);
         let span = match call.between {
-            Between::LastRun => match steps.iter().rfind(|step| step.claimed).or(steps.last()) {
-                Some(step) => step.span,
+            Between::LastRun => match history.last_run() {
+                Some(span) => span,
                 None => return Ok(None),
             },
             Between::StepEndingAt(name) => {
-                let end = desk.version_named(name).await?;
-                let step = steps.iter().find(|step| step.span.to == end).ok_or_else(|| {
-                    Error::not_found(format!("no step ended at {end}"))
-                        .hint("`sandkeep log` lists the steps")
-                })?;
-                step.span
+                let stretch = history.step_ending_at(desk.version_named(name).await?)?.stretch;
+                scope = stretch.scope;
+                stretch.span
             }
             Between::SnapshotAndNow(from) => Span { from: version(from).await?, to: Version::NOW },
             Between::Snapshots(from, to) => {
@@ -72,7 +73,7 @@ impl Runtime {
             }
         };
         let now = desk.now_if_needed(&[span]).await?;
-        Ok(desk.kept_trees(&[span], now).await?.pop())
+        Ok(desk.kept_trees(&[span], now).await?.pop().map(|trees| Compared { trees, scope }))
     }
 
     pub async fn status(self: Arc<Self>, link: Link, call: Status) -> Result<Condition> {
@@ -103,8 +104,8 @@ impl Desk<'_> {
     }
 }
 
-/// One page, without its trees.
-fn steps(timeline: &Timeline, only: Option<RunId>, skip: usize) -> Vec<Step> {
+/// Without their trees. What an agent's run did beside its calls comes in a last, empty step.
+fn steps(timeline: &Timeline, only: Option<RunId>) -> impl Iterator<Item = Step> {
     let runs: HashMap<_, _> = timeline.runs.iter().map(|run| (run.id, run)).collect();
     let applies: HashMap<_, _> = (timeline.restores.iter())
         .filter_map(|one| match &one.restore.action {
@@ -112,34 +113,60 @@ fn steps(timeline: &Timeline, only: Option<RunId>, skip: usize) -> Vec<Step> {
             _ => None,
         })
         .collect();
-    let describe = |step: sandkeep_timeline::Step| {
-        let run = runs.get(&step.run);
+    let mut all = timeline.history().steps();
+    all.extend(timeline.runs.iter().filter(|run| run.service || !run.calls.is_empty()).map(
+        |run| {
+            let span = Span { from: run.span().to, to: run.span().to };
+            let (id, stretch) =
+                (StepId { run: run.id, call: None }, Stretch { span, scope: Scope::default() });
+            sandkeep_timeline::Step { id, stretch, claimed: false, undone: Undone::No }
+        },
+    ));
+    all.sort_by_key(|step| (step.stretch.span.to, step.stretch.span.from));
+    all.retain(|step| only.is_none_or(|run| run == step.id.run));
+    all.into_iter().filter_map(move |step| {
+        let (StepId { run: id, call }, Stretch { span, scope }) = (step.id, step.stretch);
+        let run = runs.get(&id);
         let (started_at, command) = match run {
             Some(run) => (run.time, run.command.clone()),
             None => {
-                let (time, fork) = applies.get(&step.run)?;
+                let (time, fork) = applies.get(&id)?;
                 (*time, ["sandkeep", "apply", fork.as_str()].map(String::from).into())
             }
         };
-        let end = run.and_then(|run| run.finished.as_ref());
-        let closed_here = end.filter(|end| end.version == step.span.to);
-        Some(Step {
-            run: step.run,
+        let mut described = Step {
+            run: id,
             command,
+            tool: None,
+            argument: None,
             started_at,
-            exit_code: if run.is_some() { end.and_then(|end| end.exit_code) } else { Some(0) },
-            from: step.span.from,
-            version: Some(step.span.to).filter(|to| *to != Version::NOW),
+            exit_code: run.map_or(Some(0), |run| run.finished.as_ref()?.exit_code),
+            from: span.from,
+            version: Some(span.to).filter(|to| *to != Version::NOW),
             claimed: step.claimed,
             undone: step.undone,
-            set_aside: closed_here.map(|end| end.set_aside.clone()).unwrap_or_default(),
-            denied: (run.filter(|run| run.span().to == step.span.to))
-                .map(|run| run.denied.clone())
-                .unwrap_or_default(),
+            set_aside: Vec::new(),
+            denied: Vec::new(),
+            denied_tools: Vec::new(),
+            scope,
             trees: None,
-        })
-    };
-    let all = timeline.history().steps().into_iter();
-    let wanted = all.filter(|step| only.is_none_or(|run| run == step.run));
-    wanted.skip(skip).take(PAGE_STEPS).filter_map(describe).collect()
+        };
+        match (run, call) {
+            (Some(run), Some(call)) => {
+                let CallRecord { started, time, denied, .. } = run.calls.get(call as usize)?;
+                (described.tool, described.argument) =
+                    (Some(started.tool.clone()), Some(started.argument.clone()));
+                (described.started_at, described.exit_code) = (*time, None);
+                described.denied.clone_from(denied);
+            }
+            (Some(run), None) if step.claimed || span.from == span.to => {
+                described.set_aside =
+                    run.finished.iter().flat_map(|end| end.set_aside.clone()).collect();
+                (described.denied, described.denied_tools) =
+                    (run.denied.clone(), run.denied_tools.clone());
+            }
+            _ => {}
+        }
+        Some(described)
+    })
 }

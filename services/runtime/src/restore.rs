@@ -3,15 +3,19 @@
 //! The objects are checked, a safety snapshot is taken and the intent is recorded before a file is
 //! touched. From then on the restore ends, in this process or the next, as done or as rolled back.
 
+use sandkeep_protocol::encode;
 use sandkeep_protocol::event::{RestoreFailed, RestoreStarted, SnapshotRestored};
 use sandkeep_protocol::policy::{Replace, Revision};
 use sandkeep_protocol::runtime::Restored;
-use sandkeep_protocol::snapshot::{Check, Merge, Plan, Planned, Record, Snapshot, Write};
+use sandkeep_protocol::snapshot::{Check, Count, Merge, Plan, Planned, Record, Snapshot, Write};
 use sandkeep_timeline::{Action, SnapshotKind, Style};
 use sandkeep_tree::Dir;
 use sandkeep_types::{Error, ErrorKind, RestoreId, Result, Version, some_of};
 
 use crate::desk::{Desk, Present};
+
+/// A long run has more merges than one message holds.
+const PAGE_BYTES: usize = 256 << 10;
 
 pub struct Rewrite {
     pub action: Action,
@@ -41,8 +45,30 @@ impl Desk<'_> {
         style: Style,
         force: bool,
     ) -> Result<Planned> {
-        let present = present.scanned.tree;
-        self.link.call(Plan { present, merges, style, force, leftovers_of: None }).await
+        let (mut all, mut merges) = (self.plan_nothing(present), merges.into_iter().peekable());
+        let mut pages = 0;
+        while merges.peek().is_some() {
+            let mut size = 0;
+            let page = std::iter::from_fn(|| {
+                let merge = merges.next_if(|_| size < PAGE_BYTES)?;
+                size += encode(&merge).map_or(0, |bytes| bytes.len());
+                Some(merge)
+            });
+            let plan = Plan {
+                present: all.tree,
+                merges: page.collect(),
+                style,
+                force,
+                leftovers_of: None,
+            };
+            let Planned { tree, changed, notes } = self.link.call(plan).await?;
+            (all.tree, all.changed, pages) = (tree, changed, pages + 1);
+            all.notes.extend(notes);
+        }
+        if pages > 1 {
+            all.changed = self.link.call(Count { trees: [present.scanned.tree, all.tree] }).await?;
+        }
+        Ok(all)
     }
 
     pub fn plan_nothing(&self, present: &Present) -> Planned {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use sandkeep_protocol::event::{RunFinished, RunStarted};
-use sandkeep_protocol::runtime::{Denied, FinishRun, Finished, StartRun, Started};
+use sandkeep_protocol::runtime::{FinishRun, Finished, StartRun, Started};
 use sandkeep_protocol::snapshot::{Count, Counted, Guards, Snapshot, Staged, Sweep};
 use sandkeep_rpc::Link;
 use sandkeep_timeline::{Action, SnapshotKind};
@@ -68,25 +68,40 @@ impl Runtime {
     pub async fn finish_run(self: Arc<Self>, link: Link, call: FinishRun) -> Result<Finished> {
         let desk = self.enter(&link, call.sandbox).await?;
         let run = call.run;
+        // The guard writes those events.
+        if call.had_tool_denied {
+            self.timelines.catch_up(&link).await?;
+        }
         if let Some(open) = desk.open_runs().await?.into_iter().find(|o| o.started.run == run) {
             return desk.close(open, call).await;
         }
         let ended = |all: &Timeline| all.run(run)?.finished.clone();
         let event = desk.timeline(ended).await?;
         let event = event.ok_or_else(|| Error::not_found(format!("there is no run {run}")))?;
-        Ok(Finished { event, moved_aside: Vec::new(), denied: desk.denied(run).await? })
+        desk.finished(event, Vec::new()).await
     }
 }
 
 impl Desk<'_> {
-    async fn denied(&self, run: RunId) -> Result<Vec<Denied>> {
-        self.timeline(|all| all.run(run).map(|run| run.denied.clone()).unwrap_or_default()).await
+    async fn finished(&self, event: RunFinished, moved_aside: Vec<HostPath>) -> Result<Finished> {
+        let denials = |all: &Timeline| {
+            all.run(event.run).map(|run| (run.all_denied(), run.denied_tools.clone()))
+        };
+        let (denied, denied_tools) = self.timeline(denials).await?.unwrap_or_default();
+        Ok(Finished { event, moved_aside, denied, denied_tools })
     }
 
     pub async fn close_dead_runs(&self) -> Result<()> {
         for open in self.open_runs().await?.into_iter().filter(|open| !open.is_alive()) {
             let (sandbox, run) = (self.sandbox().id, open.started.run);
-            let call = FinishRun { sandbox, run, end: None, full_scan: true, staged: Vec::new() };
+            let call = FinishRun {
+                sandbox,
+                run,
+                end: None,
+                full_scan: true,
+                had_tool_denied: false,
+                staged: Vec::new(),
+            };
             let closed = self.close(open, call).await;
             closed.map_err(|error| error.context(format!("cannot close the run {run}")))?;
         }
@@ -122,7 +137,7 @@ impl Desk<'_> {
         };
         self.append(&event).await?;
         self.runtime.watched.lock().remove(&(call.sandbox, started.run));
-        Ok(Finished { event, moved_aside, denied: self.denied(started.run).await? })
+        self.finished(event, moved_aside).await
     }
 
     /// First sets aside what the run left that the host would run.

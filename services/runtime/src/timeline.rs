@@ -3,11 +3,13 @@
 use std::collections::BTreeMap;
 
 use sandkeep_protocol::event::{
-    Data, Egress, Event, RestoreStarted, RunFinished, RunStarted, SnapshotRestored,
+    Data, Egress, Event, RestoreStarted, RunFinished, RunStarted, SnapshotRestored, StepFinished,
+    StepStarted,
 };
+use sandkeep_protocol::guard::ToolUse;
 use sandkeep_protocol::runtime::Denied;
 use sandkeep_service::Projection;
-use sandkeep_timeline::{Action, History, Restore, Run, Span};
+use sandkeep_timeline::{Action, Call, History, Restore, Run, Span};
 use sandkeep_tree::Dir;
 use sandkeep_types::{Error, RelPath, Result, RunId, SandboxId, Timestamp, Version, printable};
 use serde::{Deserialize, Serialize};
@@ -33,6 +35,16 @@ pub struct RunRecord {
     pub service: bool,
     pub opening: Version,
     pub finished: Option<RunFinished>,
+    pub calls: Vec<CallRecord>,
+    /// Those that came while no call was open.
+    pub denied: Vec<Denied>,
+    pub denied_tools: Vec<ToolUse>,
+}
+
+pub struct CallRecord {
+    pub started: StepStarted,
+    pub time: Timestamp,
+    pub closing: Option<Version>,
     pub denied: Vec<Denied>,
 }
 
@@ -56,6 +68,9 @@ pub enum Fact {
     RestoreStarted(RestoreStarted),
     RestoreFailed,
     Denied(Egress),
+    ToolDenied(ToolUse),
+    StepStarted(Timestamp, StepStarted),
+    StepFinished(StepFinished),
     Restored(Timestamp, SnapshotRestored),
 }
 
@@ -69,6 +84,9 @@ impl Projection for Timeline {
             Data::RunFinished(finished) => Fact::RunFinished(finished),
             Data::RestoreStarted(intent) => Fact::RestoreStarted(intent),
             Data::EgressDenied(denied) => Fact::Denied(denied.0),
+            Data::ToolDenied(denied) => Fact::ToolDenied(denied.0),
+            Data::StepStarted(started) => Fact::StepStarted(header.time, started),
+            Data::StepFinished(finished) => Fact::StepFinished(finished),
             Data::RestoreFailed(_) => Fact::RestoreFailed,
             Data::SnapshotRestored(restored) => Fact::Restored(header.time, restored),
             _ => return None,
@@ -88,7 +106,9 @@ impl Projection for Timeline {
                     service,
                     opening,
                     finished: None,
+                    calls: Vec::new(),
                     denied: Vec::new(),
+                    denied_tools: Vec::new(),
                 });
                 self.open.push(OpenRun { seq, time, started: *started });
             }
@@ -101,8 +121,30 @@ impl Projection for Timeline {
             }
             Fact::RestoreStarted(intent) => self.pending = Some(intent),
             Fact::Denied(egress) => {
-                if let Some(run) = self.runs.iter_mut().rfind(|run| run.id == egress.run) {
-                    run.note_denial(egress);
+                if let Some(run) = self.run_mut(egress.run) {
+                    let open = run.calls.last_mut().filter(|call| call.closing.is_none());
+                    note(
+                        open.map_or(&mut run.denied, |call| &mut call.denied),
+                        Denied { egress, count: 1 },
+                    );
+                }
+            }
+            Fact::ToolDenied(denied) => {
+                if let Some(run) = denied.run.and_then(|run| self.run_mut(run)) {
+                    run.denied_tools.push(denied);
+                    run.denied_tools.truncate(MAX_KINDS_DENIED);
+                }
+            }
+            Fact::StepStarted(time, started) => {
+                if let Some(run) = self.run_mut(started.run) {
+                    run.calls.push(CallRecord { started, time, closing: None, denied: Vec::new() });
+                }
+            }
+            Fact::StepFinished(StepFinished { run, call, version }) => {
+                if let Some(call) =
+                    self.run_mut(run).and_then(|run| run.calls.get_mut(call as usize))
+                {
+                    call.closing = Some(version);
                 }
             }
             Fact::RestoreFailed => self.pending = None,
@@ -115,17 +157,53 @@ impl Projection for Timeline {
     }
 }
 
+fn note(list: &mut Vec<Denied>, new: Denied) {
+    let is_same = |Denied { egress: old, .. }: &&mut Denied| {
+        let new = &new.egress;
+        (&old.host, old.port, &old.method, &old.path)
+            == (&new.host, new.port, &new.method, &new.path)
+    };
+    if let Some(known) = list.iter_mut().find(is_same) {
+        known.count += new.count;
+    } else if list.len() < MAX_KINDS_DENIED {
+        list.push(new);
+    }
+}
+
 impl RunRecord {
-    fn note_denial(&mut self, egress: Egress) {
-        let is_same = |Denied { egress: old, .. }: &&mut Denied| {
-            (&old.host, old.port, &old.method, &old.path)
-                == (&egress.host, egress.port, &egress.method, &egress.path)
-        };
-        if let Some(known) = self.denied.iter_mut().find(is_same) {
-            known.count += 1;
-        } else if self.denied.len() < MAX_KINDS_DENIED {
-            self.denied.push(Denied { egress, count: 1 });
+    pub fn all_denied(&self) -> Vec<Denied> {
+        let mut all = self.denied.clone();
+        self.calls.iter().flat_map(|call| &call.denied).for_each(|one| note(&mut all, one.clone()));
+        all
+    }
+
+    /// What an agent's run set aside comes last, as an edit of those paths.
+    fn claims(&self) -> Vec<Call> {
+        let calls = self.calls.iter().map(|CallRecord { started, closing, .. }| Call {
+            from: started.version,
+            to: *closing,
+            paths: started.paths.clone(),
+        });
+        let end = self
+            .finished
+            .as_ref()
+            .filter(|end| !end.set_aside.is_empty() && !self.calls.is_empty());
+        let set_aside = end.map(|end| {
+            let last =
+                self.calls.iter().map(|call| call.closing.unwrap_or(call.started.version)).max();
+            Call {
+                from: last.unwrap_or(self.opening),
+                to: Some(end.version),
+                paths: Some(end.set_aside.clone()),
+            }
+        });
+        let mut calls: Vec<_> = calls.collect();
+        // It is no call, so it must not end the one before it.
+        if let (Some(last), Some(end)) = (calls.last_mut(), end) {
+            last.to = last.to.or(Some(end.version));
         }
+        calls.extend(set_aside);
+        calls
     }
 
     pub fn span(&self) -> Span {
@@ -153,9 +231,14 @@ impl Timeline {
             service: run.service,
             idle: run.finished.as_ref().is_some_and(|end| end.files + end.git_files == 0),
             shared: run.finished.as_ref().is_some_and(|end| end.shared),
+            calls: run.claims(),
         });
         let restores: Vec<_> = self.restores.iter().map(|one| one.restore.clone()).collect();
         History::new(runs.collect(), &restores)
+    }
+
+    fn run_mut(&mut self, id: RunId) -> Option<&mut RunRecord> {
+        self.runs.iter_mut().rfind(|run| run.id == id)
     }
 
     pub fn run(&self, id: RunId) -> Option<&RunRecord> {

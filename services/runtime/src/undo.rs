@@ -3,16 +3,18 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use sandkeep_policy_formats::compile;
 use sandkeep_protocol::capped;
+use sandkeep_protocol::event::WorkspaceRules;
 use sandkeep_protocol::runtime::{Accept, Redo, Restored, Steps, Undo};
-use sandkeep_protocol::snapshot::{Diff, Merge};
+use sandkeep_protocol::snapshot::{Diff, Merge, Planned, Sweep};
 use sandkeep_rpc::Link;
-use sandkeep_timeline::{Action, Candidate, Selection, Span, Style, git_dir_of};
+use sandkeep_timeline::{Action, Candidate, Scope, Selection, Span, Stretch, Style, git_dir_of};
 use sandkeep_tree::{Dir, PathSet};
 use sandkeep_types::{Error, RelPath, Result, Version, some_of};
 
 use crate::Runtime;
-use crate::desk::Desk;
+use crate::desk::{Desk, Present};
 use crate::restore::refuse_conflicts;
 use crate::timeline::Timeline;
 
@@ -29,8 +31,7 @@ impl Runtime {
 
         let mut unclaimed = Vec::new();
         for candidate in candidates {
-            let merges = desk.reversals(&candidate, &call.paths, now).await?;
-            let planned = desk.plan(&present, merges, Style::Revert, call.force).await?;
+            let planned = desk.plan_undo(&present, &candidate, &call).await?;
             unclaimed = candidate.unclaimed;
             let notes = &planned.notes;
             if planned.changed.is_zero()
@@ -45,9 +46,9 @@ impl Runtime {
             let cure = "`--force` takes the old content, and `sandkeep redo` can reverse that; or \
                         name the other paths after `--`";
             refuse_conflicts(&planned, call.force, cure)?;
-            let spans = candidate.reversals.iter().map(|reversal| reversal.span).collect();
             let unclaimed = desk.changed_paths(&unclaimed, &call.paths, now).await?;
-            let action = Action::Undo { spans, paths: call.paths };
+            let action =
+                Action::Undo { spans: candidate.spans, edits: candidate.edits, paths: call.paths };
             let done = desk.carry_out(action, present, planned, None, call.dry_run).await?;
             return Ok(Restored { runs: candidate.runs, unclaimed, ..done });
         }
@@ -118,55 +119,103 @@ impl Desk<'_> {
         })
     }
 
-    async fn reversals(
+    async fn plan_undo(
         &self,
+        present: &Present,
         candidate: &Candidate,
-        paths: &PathSet,
-        now: Option<Dir>,
-    ) -> Result<Vec<Merge>> {
+        call: &Undo,
+    ) -> Result<Planned> {
         let spans: Vec<_> = candidate.reversals.iter().map(|reversal| reversal.span).collect();
-        let trees = self.kept_trees(&spans, now).await?;
-        self.timeline(|timeline| {
-            let merge = |([before, after], reversal): ([Dir; 2], &sandkeep_timeline::Reversal)| {
-                // What another run planted may have stood at the start, and must not come back.
-                let others = timeline.restores_since(reversal.span.from).filter(|one| {
-                    reversal.span.contains(one.restore.span)
-                        && one.run.is_some_and(|run| !candidate.runs.contains(&run))
-                });
-                let planted = others.flat_map(|one| one.set_aside());
-                let except = planted.chain(&reversal.except).cloned().collect();
-                Merge { paths: paths.clone(), except, ..Merge::new(after, before) }
-            };
-            trees.into_iter().zip(&candidate.reversals).map(merge).collect()
-        })
-        .await
+        let trees = self.kept_trees(&spans, Some(present.scanned.tree)).await?;
+        let merge = |([before, after], Stretch { scope, .. }): ([Dir; 2], &Stretch)| {
+            let paths = narrowed(&call.paths, scope).filter(|_| before != after)?;
+            Some(Merge { paths, except: scope.except.clone(), ..Merge::new(after, before) })
+        };
+        let mut merges: Vec<_> =
+            trees.into_iter().zip(&candidate.reversals).filter_map(merge).collect();
+        let planned = self.plan(present, merges.clone(), Style::Revert, call.force).await?;
+        let Some(oldest) = spans.last().filter(|_| !planned.changed.is_zero()) else {
+            return Ok(planned);
+        };
+        let planted = self.planted(oldest.from, present, planned.tree).await?;
+        if planted.is_empty() {
+            return Ok(planned);
+        }
+        merges.iter_mut().for_each(|merge| merge.except.extend_from_slice(&planted));
+        self.plan(present, merges, Style::Revert, call.force).await
     }
 
-    async fn refuse_doubts(&self, doubts: &[Span], now: Option<Dir>) -> Result<()> {
+    /// A checkpoint from the middle of a run may hold a hook that was set aside later, or that a
+    /// later call removed. These are such paths, where going back to `version` gives `wanted`.
+    async fn planted(
+        &self,
+        version: Version,
+        present: &Present,
+        wanted: Dir,
+    ) -> Result<Vec<RelPath>> {
+        let under_way = |all: &Timeline| {
+            let spans = all.runs.iter().map(|run| run.span());
+            spans
+                .filter(|span| span.from < version && version < span.to)
+                .map(|span| span.from)
+                .min()
+        };
+        let Some(from) = self.timeline(under_way).await? else { return Ok(Vec::new()) };
+        let now = present.scanned.tree;
+        let opening = self.trees(&[Span { from, to: from }], None).await?.pop().flatten();
+        let baseline = opening.map_or(now, |[tree, _]| tree);
+        let protected = compile(&present.policy.layers)?.filesystem().protect.clone();
+        let sweep = Sweep {
+            workspace: self.sandbox().workspace.clone(),
+            rules: WorkspaceRules { protected, ..Default::default() },
+            baselines: vec![baseline],
+            present: wanted,
+            exempt: vec![[baseline, now]],
+            staged: Vec::new(),
+        };
+        Ok(self.link.call(sweep).await?.map(|swept| swept.paths).unwrap_or_default())
+    }
+
+    async fn refuse_doubts(&self, doubts: &[Stretch], now: Option<Dir>) -> Result<()> {
         let paths = self.changed_paths(doubts, &PathSet::ALL, now).await?;
         if paths.is_empty() {
             return Ok(());
         }
         Err(Error::conflict(format!(
-            "nothing was changed: runs overlapped, and another may have changed {}",
+            "nothing was changed: steps overlapped, and another may have changed {}",
             some_of(&paths)
         ))
         .hint("name the paths to revert after `--`, or revert them all with `--force`"))
     }
 
-    /// The first of the paths that changed in any of `spans`. A repository counts as one.
+    /// The first of the paths that changed in any of `stretches`. A repository counts as one.
     async fn changed_paths(
         &self,
-        spans: &[Span],
+        stretches: &[Stretch],
         paths: &PathSet,
         now: Option<Dir>,
     ) -> Result<Vec<RelPath>> {
+        let spans: Vec<_> = stretches.iter().map(|stretch| stretch.span).collect();
         let mut changed = BTreeSet::new();
-        for trees in self.trees(spans, now).await?.into_iter().flatten() {
+        for (trees, Stretch { scope, .. }) in
+            self.trees(&spans, now).await?.into_iter().zip(stretches)
+        {
+            let Some(trees) = trees.filter(|[old, new]| old != new) else { continue };
             let diff = Diff { trees, paths: paths.clone(), after: None, contents: false };
-            let page = self.link.call(diff).await?.changes.into_iter();
-            changed.extend(page.map(|change| git_dir_of(&change.path).unwrap_or(change.path)));
+            let page = self.link.call(diff).await?.changes.into_iter().map(|change| change.path);
+            changed.extend(
+                page.filter(|path| scope.covers(path)).map(|p| git_dir_of(&p).unwrap_or(p)),
+            );
         }
         Ok(capped(changed))
     }
+}
+
+/// The paths that are in both. `None` if there is none.
+fn narrowed(paths: &PathSet, scope: &Scope) -> Option<PathSet> {
+    let Some(only) = &scope.only else { return Some(paths.clone()) };
+    let within = paths.0.iter().filter(|path| only.iter().any(|member| path.starts_with(member)));
+    let both: Vec<_> =
+        only.iter().filter(|member| paths.covers(member)).chain(within).cloned().collect();
+    (!both.is_empty()).then_some(PathSet(both))
 }

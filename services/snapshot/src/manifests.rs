@@ -142,6 +142,10 @@ impl Snapshots {
         loop {
             let (last, expect) = link.last(subject::event(id, Manifest::TYPE)).await?;
             if let Some(Data::SnapshotCreated(last)) = last.map(|event| event.data) {
+                let state = |one: &Snapshot| (one.kind, one.run, one.tree, one.policy_digest);
+                if call.or_newest && state(&last.snapshot) == state(&manifest.snapshot) {
+                    return Ok(last.snapshot);
+                }
                 manifest.snapshot.version = Version(last.snapshot.version.0 + 1);
             }
             match self.catalogs.append(&link, &call.sandbox, &manifest, expect).await {

@@ -1,8 +1,8 @@
 //! Lists of changed paths, as `log` and every restore show them.
 
-use sandkeep_client::Client;
+use sandkeep_client::Changes;
+use sandkeep_client::protocol::git_dir_of;
 use sandkeep_client::protocol::snapshot::Change;
-use sandkeep_client::protocol::{Dir, PathSet, git_dir_of};
 use sandkeep_types::{RelPath, Result, count};
 use serde::Serialize;
 
@@ -36,8 +36,8 @@ impl From<&Change> for Changed {
     }
 }
 
-pub async fn list(client: &Client, trees: [Dir; 2], paths: PathSet) -> Result<Vec<Changed>> {
-    let (mut changes, mut all) = (client.changes(trees, paths, false), Vec::new());
+pub async fn list(mut changes: Changes<'_>) -> Result<Vec<Changed>> {
+    let mut all = Vec::new();
     while let Some(change) = changes.next().await? {
         all.push(Changed::from(&change));
     }

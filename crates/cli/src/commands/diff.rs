@@ -66,7 +66,7 @@ impl Diff {
             (None, None, _) => Between::LastRun,
         };
         let trees = client.call(Compare { sandbox: sandbox.id, between }).await?;
-        let mut changes = trees.map(|trees| client.changes(trees, paths, true));
+        let mut changes = trees.map(|two| client.changes(two.trees, paths, true).within(two.scope));
         let (mut out, mut stats, mut patch, mut too_large) = (Out::new(), vec![], vec![], vec![]);
         while let Some(changes) = &mut changes
             && let Some(change) = changes.next().await?

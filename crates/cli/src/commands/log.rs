@@ -2,8 +2,9 @@ use std::path::PathBuf;
 
 use clap::Args;
 use sandkeep_client::protocol::Undone;
+use sandkeep_client::protocol::guard::ToolUse;
 use sandkeep_client::protocol::runtime::Step;
-use sandkeep_types::Result;
+use sandkeep_types::{Result, Version};
 use serde_json::{Value, json};
 
 use super::changes::{self, Changed};
@@ -32,14 +33,18 @@ impl Log {
         if let Some(sandbox) = context.find().await? {
             let paths = resolve(&sandbox, &self.paths)?;
             for step in context.client.steps(sandbox.id, self.run.clone()).await? {
-                if self.denied && step.denied.is_empty() {
+                let was_denied = step.denied.len() + step.denied_tools.len() > 0;
+                if self.denied && !was_denied {
                     continue;
                 }
                 let changed = match step.trees {
-                    Some(trees) => changes::list(&context.client, trees, paths.clone()).await?,
+                    Some(trees) => {
+                        let all = context.client.changes(trees, paths.clone(), false);
+                        changes::list(all.within(step.scope.clone())).await?
+                    }
                     None => Vec::new(),
                 };
-                let is_eventful = step.claimed || !step.denied.is_empty();
+                let is_eventful = step.claimed || was_denied || !step.set_aside.is_empty();
                 if changed.is_empty() && !(is_eventful && self.paths.is_empty()) {
                     continue;
                 }
@@ -68,11 +73,14 @@ fn item(step: &Step, changed: &[Changed]) -> Value {
         "version": step.version,
         "from": step.from,
         "command": step.command,
+        "tool": step.tool,
+        "argument": step.argument,
         "started_at": step.started_at,
         "exit_code": step.exit_code,
         "files": changed.iter().map(|one| &one.path).collect::<Vec<_>>(),
         "set_aside": step.set_aside,
         "denied": step.denied,
+        "denied_tools": step.denied_tools,
         "claimed": step.claimed,
         "undone": step.undone,
         "expired": step.trees.is_none(),
@@ -84,11 +92,18 @@ fn print(out: &mut Out, step: &Step, changed: &[Changed]) -> Result<()> {
     changes::print(out, changed)?;
     step.set_aside.iter().try_for_each(|path| out.line(format!("  ! {path} (set aside)")))?;
     let label = out.paint(RED, "denied");
+    for ToolUse { tool, argument, .. } in &step.denied_tools {
+        out.line(format!("  {label} {tool} {argument}"))?;
+    }
     step.denied.iter().try_for_each(|one| out.line(format!("  {label} {}", denials::what(one))))
 }
 
 fn print_denials(out: &mut Out, context: &Context, step: &Step) -> Result<()> {
     print_heading(out, step)?;
+    for one in &step.denied_tools {
+        let (label, (reason, hint)) = (out.paint(RED, "denied"), denials::tool_reason(one));
+        out.line(format!("  {label} {} {}\n    {reason}\n    {hint}", one.tool, one.argument))?;
+    }
     step.denied.iter().try_for_each(|one| {
         out.line(format!("  {} {}", out.paint(RED, "denied"), denials::what(one)))?;
         out.line(format!("    {}\n    {}", denials::reason(one), denials::cure(context, one)))
@@ -99,19 +114,25 @@ fn print_heading(out: &mut Out, step: &Step) -> Result<()> {
     let mut facts = vec![format!("run {}", step.run), age(step.started_at)];
     facts.extend(match (step.version, step.exit_code) {
         (None, _) => Some("running".to_owned()),
-        (_, None) if step.claimed => Some("cut short".to_owned()),
+        (_, None) if step.claimed && step.tool.is_none() => Some("cut short".to_owned()),
         (_, Some(code @ 1..)) => Some(format!("exit {code}")),
         _ => None,
     });
     let remarks = [
         (step.undone == Undone::Yes, "undone"),
         (step.undone == Undone::Partly, "partly undone"),
-        (!step.claimed, "a service: no step claims these, and only `undo --all` reverts them"),
+        (
+            !step.claimed && step.from != step.version.unwrap_or(Version::NOW),
+            "no step claims these; only `undo --all` reverts them",
+        ),
         (step.trees.is_none(), "its checkpoints are gone"),
     ];
     facts.extend(remarks.iter().filter(|(applies, _)| *applies).map(|(_, text)| (*text).into()));
     let version = step.version.map_or("now".to_owned(), |version| version.to_string());
-    let command: Vec<_> = step.command.iter().map(quoted).collect();
+    let command: Vec<_> = match &step.tool {
+        Some(tool) => [tool].into_iter().chain(&step.argument).cloned().collect(),
+        None => step.command.iter().map(quoted).collect(),
+    };
     out.line(format!(
         "{} {}  {}",
         out.paint(YELLOW, version),

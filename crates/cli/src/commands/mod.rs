@@ -4,6 +4,7 @@ mod changes;
 mod daemon;
 mod diff;
 mod events;
+mod guard;
 mod log;
 mod policy;
 mod publish;
@@ -26,6 +27,8 @@ pub enum Command {
     #[command(flatten)]
     Request(Request),
     #[command(subcommand)]
+    Guard(guard::Guard),
+    #[command(subcommand)]
     Daemon(daemon::Daemon),
 }
 
@@ -42,6 +45,8 @@ pub enum Request {
     Policy(policy::Policy),
     Trust(policy::Trust),
     Publish(publish::Publish),
+    #[command(subcommand)]
+    Approvals(guard::Approvals),
     Create(sandbox::Create),
     List(sandbox::List),
     Destroy(sandbox::Destroy),
@@ -53,14 +58,20 @@ pub enum Request {
 }
 
 impl Command {
-    /// `run` keeps 1 for its command.
     pub fn failure_status(&self) -> u8 {
-        if matches!(self, Self::Run(_)) { run::OWN_FAILURE } else { 1 }
+        match self {
+            // 1 is its command's.
+            Self::Run(_) => run::OWN_FAILURE,
+            // After 1, every agent would make the call.
+            Self::Guard(_) => 2,
+            _ => 1,
+        }
     }
 
     pub fn execute(self, global: Global) -> Result<u8> {
         match self {
             Self::Run(run) => run.execute(global),
+            Self::Guard(guard) => guard.execute(global),
             Self::Daemon(daemon) => daemon.execute(&global),
             Self::Request(request) => {
                 block_on(async { request.execute(&mut Context::connect(global).await?).await })
@@ -81,6 +92,7 @@ impl Request {
             Self::Policy(command) => command.execute(context).await,
             Self::Trust(command) => command.execute(context).await,
             Self::Publish(command) => command.execute(context).await,
+            Self::Approvals(command) => command.execute(context).await,
             Self::Create(command) => command.execute(context).await,
             Self::List(command) => command.execute(context).await,
             Self::Destroy(command) => command.execute(context).await,
@@ -93,7 +105,7 @@ impl Request {
 }
 
 /// The connection has a thread of its own, since `work` may block this one for as long as it likes.
-fn block_on(work: impl Future<Output = Result<u8>>) -> Result<u8> {
+fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     let runtime =
         tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build();
     let runtime = runtime.cannot(|| "start a thread")?;

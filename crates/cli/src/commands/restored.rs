@@ -33,7 +33,8 @@ impl Wording {
 
 pub async fn print(context: &Context, restored: &Restored, wording: Wording) -> Result<u8> {
     let Restored { notes, safety, .. } = restored;
-    let changed = changes::list(&context.client, restored.trees, PathSet::ALL).await?;
+    let changed =
+        changes::list(context.client.changes(restored.trees, PathSet::ALL, false)).await?;
     let (mut out, is_unchanged) = (Out::new(), changed.is_empty() && restored.policy.is_empty());
     if context.json {
         out.json(&json!({

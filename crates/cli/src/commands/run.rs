@@ -88,7 +88,7 @@ pub struct Run {
 }
 
 /// A bare number is seconds, as for `timeout`.
-fn duration(text: &str) -> Result<Duration, String> {
+pub fn duration(text: &str) -> Result<Duration, String> {
     let text = if text.parse::<f64>().is_ok() { format!("{text}s") } else { text.to_owned() };
     let duration = humantime::parse_duration(&text).map_err(|cause| cause.to_string())?;
     if duration.is_zero() { Err("it must be more than zero".into()) } else { Ok(duration) }
@@ -168,7 +168,7 @@ impl Run {
 
     fn tell(&self, context: &Context, sandbox: &Sandbox, report: &Report) -> Result<u8> {
         report.end.explanation().iter().for_each(explain);
-        let Finished { event, moved_aside, denied } = report.finished.as_ref().map_err(|error| {
+        let Finished { event, moved_aside, denied, denied_tools } = report.finished.as_ref().map_err(|error| {
             say(format!(
                 "the command ended with status {}. {} has the workspace from before it; what it \
                  wrote to protected paths is still in place",
@@ -212,25 +212,26 @@ impl Run {
                 ));
             }
         }
-        denials::tell(context, denied);
+        denials::tell(context, denied, denied_tools);
         if context.json {
             let mut out = Out::new();
             out.json(&json!({
-                "sandbox": sandbox.name,
-                "workspace": sandbox.workspace,
-                "run": event.run,
-                "exit_code": report.end.exit_code(),
-                "from": report.started.version,
-                "version": event.version,
-                "files_changed": event.files,
-                "git_files_changed": event.git_files,
-                "set_aside": event.set_aside,
-                "denied": denied,
-            }))?;
+                           "sandbox": sandbox.name,
+                           "workspace": sandbox.workspace,
+                           "run": event.run,
+                           "exit_code": report.end.exit_code(),
+                           "from": report.started.version,
+                           "version": event.version,
+                           "files_changed": event.files,
+                           "git_files_changed": event.git_files,
+                           "set_aside": event.set_aside,
+                           "denied": denied,
+            "denied_tools": denied_tools,
+                       }))?;
             out.finish()?;
         }
         Ok(match report.end.exit_code() {
-            0 if self.fail_on_denial && !denied.is_empty() => 1,
+            0 if self.fail_on_denial && denied.len() + denied_tools.len() > 0 => 1,
             status => status,
         })
     }

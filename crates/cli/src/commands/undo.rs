@@ -29,7 +29,7 @@ pub struct Undo {
     /// Only show what would change
     #[arg(long)]
     dry_run: bool,
-    /// Also revert what changed between those steps, or while only a service ran
+    /// Also revert what changed between those steps, such as by a background job or a service
     #[arg(long)]
     all: bool,
     /// On a conflict, or where runs overlapped, take the old content

@@ -1,9 +1,9 @@
 //! Asking the policy without trying.
 
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 use clap::{ArgGroup, Args};
-use sandkeep_client::protocol::git_dir_of;
+use sandkeep_client::protocol::is_obeyed_by_git;
 use sandkeep_policy::{Client, Denial, LayerName, Method, Roots, RuleRef, Url, Verdict};
 use sandkeep_supervisor::{describe, shows};
 use sandkeep_types::{IoContext, RelPath, Result};
@@ -11,6 +11,7 @@ use serde_json::json;
 
 use crate::context::Context;
 use crate::output::answer;
+use crate::paths::resolve;
 
 /// Say whether something is allowed, and which rule decides. Exits with 1 if it is not
 #[derive(Args)]
@@ -58,7 +59,7 @@ impl Check {
             }
         } else {
             let path = resolved(&self.write.unwrap_or_default())?;
-            match RelPath::within(&path, &sandbox.workspace).filter(is_run_by_git) {
+            match RelPath::within(&path, &sandbox.workspace).filter(is_obeyed_by_git) {
                 None => policy.check_write(&path, roots),
                 Some(path) => Verdict::Deny(Denial {
                     rule: Some(of_base("git's hooks and config")),
@@ -87,22 +88,6 @@ impl Check {
     }
 }
 
-fn is_run_by_git(path: &RelPath) -> bool {
-    let within =
-        |git: RelPath| ["hooks", "config"].iter().any(|name| path.starts_with(&git.join(name)));
-    git_dir_of(path).is_some_and(within)
-}
-
-/// With no link and no `..` in it, as far as it exists.
 fn resolved(path: &Path) -> Result<PathBuf> {
-    let whole = std::path::absolute(path).cannot(|| format!("use {}", path.display()))?;
-    let mut real = PathBuf::new();
-    for part in whole.components() {
-        match part {
-            Component::ParentDir => drop(real.pop()),
-            part => real.push(part),
-        }
-        real = real.canonicalize().unwrap_or(real);
-    }
-    Ok(real)
+    Ok(resolve(&std::path::absolute(path).cannot(|| format!("use {}", path.display()))?))
 }

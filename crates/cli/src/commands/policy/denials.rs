@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use clap::Args;
 use sandkeep_client::protocol::event::Egress;
+use sandkeep_client::protocol::guard::ToolUse;
 use sandkeep_client::protocol::runtime::Denied;
 use sandkeep_policy::LayerName;
 use sandkeep_policy_formats::{self as formats, builtins_allowing, suggest};
@@ -98,8 +99,21 @@ pub fn cure(context: &Context, denied: &Denied) -> String {
     }
 }
 
+/// With the hint.
+pub fn tool_reason(denied: &ToolUse) -> (String, String) {
+    denied
+        .denial
+        .as_ref()
+        .map(|why| (printable(&why.reason), printable(&why.hint)))
+        .unwrap_or_default()
+}
+
 /// The last lines of a run.
-pub fn tell(context: &Context, denied: &[Denied]) {
+pub fn tell(context: &Context, denied: &[Denied], tools: &[ToolUse]) {
+    for one in tools.iter().take(TOLD) {
+        let (reason, hint) = tool_reason(one);
+        explain_denial(format!("{} {}: {reason}", one.tool, one.argument), hint);
+    }
     // A lookup says less than the connection that was tried after it.
     let is_tried =
         |host: &str| denied.iter().any(|one| one.egress.port.is_some() && one.egress.host == host);
@@ -108,7 +122,7 @@ pub fn tell(context: &Context, denied: &[Denied]) {
     for one in worth.by_ref().take(TOLD) {
         explain_denial(format!("{}: {}", what(one), reason(one)), cure(context, one));
     }
-    if let more @ 1.. = worth.count() {
+    if let more @ 1.. = worth.count() + tools.len().saturating_sub(TOLD) {
         let (all, preset) = (context.suggest("log --denied"), context.suggest("policy suggest"));
         say(format!("and {more} more; {all} lists them, and {preset} writes a preset for them"));
     }

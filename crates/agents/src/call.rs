@@ -1,0 +1,62 @@
+//! One tool call, whichever agent made it.
+
+use sandkeep_types::HostPath;
+use serde::{Deserialize, Serialize};
+
+use crate::hook::short;
+use crate::{Agent, Script};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ToolCall {
+    pub agent: Agent,
+    /// The vendor's name for it.
+    pub tool: String,
+    /// The same in the hook after the call.
+    pub key: String,
+    /// What to show of it: short, printable, and with no file content or query.
+    pub argument: String,
+    pub effect: Effect,
+    pub targets: Vec<Target>,
+    pub urls: Vec<String>,
+    pub script: Option<Script>,
+}
+
+/// What a call can change.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Effect {
+    /// Only the targets that it writes.
+    Named,
+    /// Nothing itself: it starts a subagent, whose calls come one by one.
+    Delegated,
+    #[serde(other)]
+    Anything,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Target {
+    pub access: Access,
+    /// With `.` and `..` taken out.
+    pub spelt: HostPath,
+    /// Where that leads, in the hook's own view of the files.
+    pub real: HostPath,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Access {
+    /// A file's content, or the names beneath a directory.
+    Read,
+    /// The content of every file beneath it.
+    Search,
+    Write,
+}
+
+impl ToolCall {
+    /// For one that came from a sandbox, where anything can pose as the hook.
+    #[must_use]
+    pub fn made_printable(self) -> Self {
+        let [tool, key, argument] = [&self.tool, &self.key, &self.argument].map(|text| short(text));
+        Self { tool, key, argument, ..self }
+    }
+}

@@ -1,0 +1,336 @@
+//! From a vendor's hook payload to a [`ToolCall`], and from a denial to the vendor's reply.
+
+use std::path::{Component, Path, PathBuf};
+
+use sandkeep_types::{Digest, Error, HostPath, Result, printable};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::{Access, Agent, Effect, Script, Target, ToolCall, claude, codex, gemini};
+
+pub const MAX_PAYLOAD: usize = 32 << 20;
+/// This keeps a call within one message on the bus.
+const MAX_NAMED_BYTES: usize = 128 << 10;
+const MAX_ARGUMENT: usize = 200;
+const MAX_ALTERNATIVES: usize = 256;
+
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum HookEvent {
+    Before(ToolCall),
+    After { key: String },
+}
+
+/// What the hook can see and this crate cannot.
+pub struct Surroundings<'a> {
+    /// For a payload that names no directory.
+    pub cwd: &'a Path,
+    pub home: Option<&'a Path>,
+    /// Follows every link in an absolute path, as the kernel would, as far as it exists.
+    pub resolve: &'a dyn Fn(&Path) -> PathBuf,
+}
+
+#[derive(Deserialize)]
+struct Payload {
+    hook_event_name: Option<String>,
+    tool_name: String,
+    #[serde(default)]
+    tool_input: Value,
+    tool_use_id: Option<String>,
+    agent_id: Option<String>,
+    cwd: Option<PathBuf>,
+}
+
+/// A call while a vendor's module describes it.
+pub(crate) struct Reading<'a> {
+    input: &'a Value,
+    cwd: PathBuf,
+    surroundings: &'a Surroundings<'a>,
+    call: ToolCall,
+    shown: Vec<String>,
+    named_bytes: usize,
+}
+
+impl Agent {
+    pub fn read_hook(self, payload: &[u8], surroundings: &Surroundings) -> Result<HookEvent> {
+        if payload.len() > MAX_PAYLOAD {
+            let limit = MAX_PAYLOAD >> 20;
+            return Err(Error::refused(format!("the hook's payload is larger than {limit} MiB")));
+        }
+        let payload = payload.strip_prefix("\u{feff}".as_bytes()).unwrap_or(payload);
+        let payload: Payload = serde_json::from_slice(payload)
+            .map_err(|cause| Error::failed(format!("the hook's payload is malformed: {cause}")))?;
+        // Gemini gives a call no id.
+        let identity = match &payload.tool_use_id {
+            Some(id) => json!([payload.agent_id, id]),
+            None => json!([payload.tool_name, payload.tool_input]),
+        };
+        let key = format!("{:.16}", Digest::of(identity.to_string().as_bytes()));
+        let event = payload.hook_event_name.as_deref();
+        if matches!(event, Some("PostToolUse" | "PostToolUseFailure" | "AfterTool")) {
+            return Ok(HookEvent::After { key });
+        }
+        let (argument, targets, urls, script) = Default::default();
+        let (agent, tool, effect) = (self, short(&payload.tool_name), Effect::Named);
+        let mut reading = Reading {
+            input: &payload.tool_input,
+            cwd: surroundings.cwd.join(payload.cwd.unwrap_or_default()),
+            surroundings,
+            call: ToolCall { agent, tool, key, argument, effect, targets, urls, script },
+            shown: Vec::new(),
+            named_bytes: 0,
+        };
+        let describe = match self {
+            Self::Claude => claude::describe,
+            Self::Codex => codex::describe,
+            Self::Gemini => gemini::describe,
+        };
+        describe(&payload.tool_name, &mut reading)?;
+        Ok(HookEvent::Before(ToolCall {
+            argument: short(&reading.shown.join(" ")),
+            ..reading.call
+        }))
+    }
+
+    /// What the hook prints, with exit status 0, to stop a call. To allow one it prints nothing.
+    pub fn denial(self, reason: &str) -> String {
+        match self {
+            Self::Gemini => json!({ "decision": "deny", "reason": reason }),
+            Self::Claude | Self::Codex => json!({ "hookSpecificOutput": {
+                "hookEventName": "PreToolUse",
+                "permissionDecision": "deny",
+                "permissionDecisionReason": reason,
+            }}),
+        }
+        .to_string()
+    }
+}
+
+pub(crate) fn short(text: &str) -> String {
+    match text.char_indices().nth(MAX_ARGUMENT) {
+        Some((end, _)) => printable(&text[..end]) + "…",
+        None => printable(text),
+    }
+}
+
+impl<'a> Reading<'a> {
+    pub fn input(&self) -> &'a Value {
+        self.input
+    }
+
+    pub fn optional(&self, field: &str) -> Result<Option<&'a str>> {
+        match &self.input[field] {
+            Value::Null => Ok(None),
+            Value::String(text) => Ok(Some(text)),
+            _ => Err(Error::failed(format!("`{field}` of {} is not a string", self.call.tool))),
+        }
+    }
+
+    pub fn text(&self, field: &str) -> Result<&'a str> {
+        let missing = || Error::failed(format!("this call of {} has no `{field}`", self.call.tool));
+        self.optional(field)?.ok_or_else(missing)
+    }
+
+    pub fn set_effect(&mut self, effect: Effect) {
+        self.call.effect = effect;
+    }
+
+    pub fn show(&mut self, text: &str) {
+        self.shown.push(text.to_owned());
+    }
+
+    /// The file that `field` names.
+    pub fn file(&mut self, access: Access, field: &str) -> Result<()> {
+        self.path(access, self.text(field)?)
+    }
+
+    pub fn path(&mut self, access: Access, text: &str) -> Result<()> {
+        let within = Path::new(text).strip_prefix(&self.cwd).ok().and_then(Path::to_str);
+        self.show(within.filter(|rest| !rest.is_empty()).unwrap_or(text));
+        self.target(access, &self.absolute(&self.cwd, text))?;
+        // Some tools trim the path that the model gave.
+        if text.trim() == text {
+            Ok(())
+        } else {
+            self.target(access, &self.absolute(&self.cwd, text.trim()))
+        }
+    }
+
+    /// The directory where a shell command starts.
+    pub fn directory(&mut self, text: Option<&str>) -> Result<()> {
+        self.target(Access::Read, &self.absolute(&self.cwd, text.unwrap_or(".")))
+    }
+
+    /// All that `pattern` could match, from `directory` on.
+    pub fn glob(
+        &mut self,
+        access: Access,
+        directory: Option<&str>,
+        pattern: Option<&str>,
+    ) -> Result<()> {
+        self.shown.extend(pattern.into_iter().chain(directory).map(String::from));
+        let directory = self.absolute(&self.cwd, directory.unwrap_or(".").trim());
+        for pattern in alternatives(pattern.unwrap_or("*"))? {
+            self.target(access, &self.absolute(&directory, &reach(&pattern)))?;
+        }
+        Ok(())
+    }
+
+    pub fn url(&mut self, url: &str) -> Result<()> {
+        self.count(url.len())?;
+        let (scheme, rest) = url.split_once("://").unwrap_or(("", url));
+        let rest = rest.split(['?', '#']).next().unwrap_or_default();
+        let login = rest.split('/').next().and_then(|authority| authority.rfind('@'));
+        self.show(&format!("{scheme}://{}", &rest[login.map_or(0, |at| at + 1)..]));
+        self.call.urls.push(url.to_owned());
+        Ok(())
+    }
+
+    pub fn shell(&mut self, field: &str) -> Result<()> {
+        let command = self.text(field)?;
+        self.show(command);
+        self.call.script = Some(Script::parse(command));
+        self.set_effect(Effect::Anything);
+        Ok(())
+    }
+
+    fn absolute(&self, from: &Path, text: &str) -> PathBuf {
+        match (Path::new(text).strip_prefix("~"), self.surroundings.home) {
+            (Ok(rest), Some(home)) => home.join(rest),
+            _ => from.join(text),
+        }
+    }
+
+    /// After a link, `..` means one thing to the kernel and another to a tool that tidies the path
+    /// first. Both are judged.
+    fn target(&mut self, access: Access, path: &Path) -> Result<()> {
+        let mut spelt = PathBuf::new();
+        for part in path.components() {
+            match part {
+                Component::ParentDir => drop(spelt.pop()),
+                part => spelt.push(part),
+            }
+        }
+        self.count(path.as_os_str().len())?;
+        for real in [&spelt, path].map(self.surroundings.resolve) {
+            let target =
+                Target { access, spelt: HostPath::new(&spelt)?, real: HostPath::new(real)? };
+            if !self.call.targets.contains(&target) {
+                self.count(target.real.as_bytes().len())?;
+                self.call.targets.push(target);
+            }
+        }
+        Ok(())
+    }
+
+    fn count(&mut self, bytes: usize) -> Result<()> {
+        self.named_bytes += bytes + 32;
+        if self.named_bytes > MAX_NAMED_BYTES {
+            return Err(Error::refused("this call names too many paths or URLs").hint("split it"));
+        }
+        Ok(())
+    }
+}
+
+/// `{a,b}/c` is `a/c` and `b/c`.
+fn alternatives(pattern: &str) -> Result<Vec<String>> {
+    let (mut done, mut pending) = (Vec::new(), vec![pattern.to_owned()]);
+    for _ in 0..MAX_ALTERNATIVES {
+        let Some(one) = pending.pop() else { return Ok(done) };
+        let innermost =
+            one.match_indices('}').find_map(|(end, _)| Some((one[..end].rfind('{')?, end)));
+        match innermost.filter(|_| one.len() < MAX_NAMED_BYTES) {
+            None => done.push(one),
+            Some((start, end)) => {
+                let choices = one[start + 1..end].split(',').take(MAX_ALTERNATIVES);
+                pending.extend(
+                    choices.map(|choice| [&one[..start], choice, &one[end + 1..]].concat()),
+                );
+            }
+        }
+    }
+    Err(Error::refused("this pattern has too many alternatives").hint("split it"))
+}
+
+/// The directory that holds every match: the pattern up to its first wildcard, and from there up
+/// by each later `..`, since a wildcard may match nothing.
+fn reach(pattern: &str) -> String {
+    let is_plain = |name: &&str| !name.contains(['*', '?', '[', '(', '\\']);
+    let names: Vec<_> = pattern.split('/').collect();
+    let plain = names.iter().copied().take_while(is_plain).count();
+    let may_go_up = |name: &&&str| {
+        name.replace(['\\', '[', ']'], "") == ".." || name.contains("..)") || name.contains("..|")
+    };
+    let up = names[plain..].iter().filter(may_go_up).map(|_| "..");
+    let kept: Vec<_> = names[..plain].iter().copied().chain(up).collect();
+    if kept == [""] && pattern.starts_with('/') { "/".to_owned() } else { kept.join("/") }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// `/w/link` leads to `/out/deep`.
+    fn read(agent: Agent, tool: &str, input: Value) -> Result<ToolCall> {
+        let resolve = |path: &Path| {
+            path.components().fold(PathBuf::new(), |at, part| match part {
+                Component::ParentDir => at.parent().unwrap_or(&at).into(),
+                part if at.join(part) == Path::new("/w/link") => "/out/deep".into(),
+                part => at.join(part),
+            })
+        };
+        let surroundings =
+            Surroundings { cwd: "/w".as_ref(), home: Some("/h".as_ref()), resolve: &resolve };
+        let payload = json!({ "tool_name": tool, "tool_input": input }).to_string();
+        match agent.read_hook(payload.as_bytes(), &surroundings)? {
+            HookEvent::Before(call) => Ok(call),
+            after => panic!("{after:?}"),
+        }
+    }
+
+    fn reals(agent: Agent, tool: &str, input: Value) -> Vec<String> {
+        read(agent, tool, input).unwrap().targets.iter().map(|one| one.real.to_string()).collect()
+    }
+
+    #[test]
+    fn a_path_is_judged_wherever_a_tool_could_take_it() {
+        let read = |path| reals(Agent::Claude, "Read", json!({ "file_path": path }));
+        assert_eq!(read("a/../../x"), ["/x"]);
+        assert_eq!(read("~/.ssh/key"), ["/h/.ssh/key"]);
+        assert_eq!(read("link/../x"), ["/w/x", "/out/x"]);
+        assert_eq!(read(" /x"), ["/w/ /x", "/x"]);
+    }
+
+    #[test]
+    fn a_pattern_reaches_as_far_as_any_of_its_matches() {
+        let glob = |pattern| reals(Agent::Claude, "Glob", json!({ "pattern": pattern }));
+        assert_eq!(glob("src/**/*.{rs,md}"), ["/w/src"]);
+        assert_eq!(glob("/*"), ["/"]);
+        assert_eq!(glob("{src,/etc}/*"), ["/etc", "/w/src"]);
+        assert_eq!(glob("**/../x/*"), ["/"]);
+        assert_eq!(glob("link/*"), ["/out/deep"]);
+        assert!(read(Agent::Claude, "Glob", json!({ "pattern": "{a,b}".repeat(30) })).is_err());
+    }
+
+    #[test]
+    fn a_patch_writes_every_file_that_it_names() {
+        let patch =
+            "*** Begin Patch\n*** Update File: a\r\n *** Move to: ../b\n+*** Add File: no\n";
+        assert_eq!(reals(Agent::Codex, "apply_patch", json!({ "command": patch })), ["/w/a", "/b"]);
+    }
+
+    #[test]
+    fn what_is_shown_of_a_url_has_no_login_or_query() {
+        let prompt = json!({ "prompt": "see (https://me:pw@a.test/p?key=1), and HTTP://b.test." });
+        let call = read(Agent::Gemini, "web_fetch", prompt).unwrap();
+        assert_eq!(call.urls, ["https://me:pw@a.test/p?key=1", "HTTP://b.test"]);
+        assert_eq!(call.argument, "https://a.test/p HTTP://b.test");
+    }
+
+    #[test]
+    fn an_unknown_tool_may_change_anything_and_a_known_one_needs_its_fields() {
+        assert_eq!(read(Agent::Claude, "mcp__x", json!(1)).unwrap().effect, Effect::Anything);
+        assert!(read(Agent::Claude, "Write", json!({})).unwrap_err().message.contains("file_path"));
+        assert!(read(Agent::Claude, "Grep", json!({ "path": ["/etc"] })).is_err());
+    }
+}

@@ -1,0 +1,199 @@
+//! The hook that agents call, and the answers to its asks.
+
+use std::io::{Read, stdin};
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::sync::mpsc;
+use std::time::Duration;
+use std::{env, thread};
+
+use clap::{Args, Subcommand};
+use sandkeep_agents::{Agent, HookEvent, MAX_PAYLOAD, Surroundings};
+use sandkeep_client::protocol::guard::{self, Approval, Settle};
+use sandkeep_client::{Client, Launch, home};
+use sandkeep_policy::Denial;
+use sandkeep_supervisor::{GUARD_VARIABLE, ask_guard};
+use sandkeep_types::{Error, HostPath, IoContext, Result, SandboxName, Timestamp, printable};
+
+use super::block_on;
+use super::run::duration;
+use crate::context::{Context, cwd};
+use crate::output::{BOLD, Out, YELLOW, answer, say};
+use crate::{Global, paths};
+
+/// A vendor writes the payload at once.
+const PAYLOAD_DEADLINE: Duration = Duration::from_secs(10);
+/// So that an ask ends as a denial with its own reason, before the hook gives up.
+const MARGIN: Duration = Duration::from_secs(3);
+
+/// Judge an agent's tool calls
+#[derive(Subcommand)]
+#[command(after_help = "Example:\n  sandkeep guard hook --agent claude < payload.json")]
+pub enum Guard {
+    Hook(Hook),
+}
+
+/// Read a vendor's hook payload on stdin, and print its reply if the call is denied
+///
+/// `sandkeep run` installs this for the agents that it knows. Used alone it allows the workspace,
+/// and denies every path outside it and a fetch from any host that no layer allows. Whatever goes
+/// wrong, it denies.
+#[derive(Args)]
+#[command(after_help = "\
+Example, as the command of a hook before each tool call:
+  sandkeep guard hook --agent claude || { echo 'the guard failed' >&2; exit 2; }")]
+pub struct Hook {
+    /// claude, codex or gemini
+    #[arg(long)]
+    agent: Agent,
+    /// [default: the agent's project, or else this git checkout or directory]
+    #[arg(long, value_name = "DIR")]
+    workspace: Option<PathBuf>,
+    /// Deny after this long. Keep it below the agent's own timeout, after which the call runs
+    #[arg(long, value_name = "DURATION", value_parser = duration, default_value = "55s")]
+    deadline: Duration,
+    /// Where the supervisor of this run listens
+    #[arg(long, hide = true)]
+    connect: Option<SocketAddr>,
+}
+
+/// Answer the tool calls that a policy's `tools.ask` holds back
+#[derive(Subcommand)]
+#[command(after_help = "Example:\n  sandkeep approvals list\n  sandkeep approvals allow 3fa2")]
+pub enum Approvals {
+    /// List the calls that wait, in every sandbox unless -n names one
+    #[command(after_help = "Example:\n  sandkeep approvals list")]
+    List,
+    /// Let one call go ahead
+    #[command(after_help = "Example:\n  sandkeep approvals allow 3fa2")]
+    Allow { id: String },
+    /// Refuse one call
+    #[command(after_help = "Example:\n  sandkeep approvals deny 3fa2")]
+    Deny { id: String },
+}
+
+/// Gives up on `work` after `limit`, whatever it is waiting for.
+fn within<T: Send + 'static>(
+    limit: Duration,
+    late: &str,
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let (done, outcome) = mpsc::channel();
+    let worker =
+        thread::Builder::new().stack_size(64 << 20).spawn(move || done.send(work()).is_ok());
+    worker.cannot(|| "start a thread")?;
+    outcome
+        .recv_timeout(limit)
+        .map_err(|_| Error::unavailable(format!("{late} within {limit:?}")))?
+}
+
+impl Guard {
+    pub fn execute(self, global: Global) -> Result<u8> {
+        let Self::Hook(hook) = self;
+        let (agent, deadline) = (hook.agent, hook.deadline);
+        let event =
+            within(PAYLOAD_DEADLINE.min(deadline), "no whole payload came", move || read(agent));
+        let is_after = matches!(event, Ok(HookEvent::After { .. }));
+        let ask = |event| within(deadline, "no verdict came", move || hook.ask(event, global.name));
+        let reason = match event.and_then(ask) {
+            Ok(None) => return Ok(0),
+            // The call has been made. Its step ends at the next one.
+            Err(error) if is_after => return Ok(say(error)).map(|()| 0),
+            Ok(Some(denial)) => {
+                format!("Sandkeep denied this call: {denial}. To change that: {}.", denial.hint)
+            }
+            Err(error) => format!("Sandkeep blocked this call, since its guard failed: {error}."),
+        };
+        answer(false, &(), agent.denial(&reason))
+    }
+}
+
+fn read(agent: Agent) -> Result<HookEvent> {
+    let mut payload = Vec::new();
+    stdin().take(MAX_PAYLOAD as u64 + 1).read_to_end(&mut payload).cannot(|| "read the payload")?;
+    // The agent's shell may have deleted the directory.
+    let (cwd, home) = (cwd().unwrap_or_else(|_| "/".into()), home());
+    agent.read_hook(
+        &payload,
+        &Surroundings { cwd: &cwd, home: home.as_deref(), resolve: &paths::resolve },
+    )
+}
+
+impl Hook {
+    fn ask(self, event: HookEvent, name: Option<SandboxName>) -> Result<Option<Denial>> {
+        let of_run = || env::var(GUARD_VARIABLE).ok()?.parse().ok();
+        let call = match (self.connect.or_else(of_run), event) {
+            (Some(address), event) => return ask_guard(address, &event),
+            (None, HookEvent::After { .. }) => return Ok(None),
+            (None, HookEvent::Before(call)) => call,
+        };
+        block_on(async {
+            let client = Client::connect(Launch::ThisProgram).await?;
+            let mut context = Context { client, json: false, name };
+            let named = match context.name.clone() {
+                Some(name) => Some(context.named(name).await?),
+                None => None,
+            };
+            let workspace = self.workspace(named.as_ref().map(|sandbox| &*sandbox.workspace))?;
+            let client = &context.client;
+            let sandbox =
+                if named.is_some() { named } else { client.find_sandbox(&workspace).await? };
+            let patience =
+                client.config()?.guard.approval.min(self.deadline.saturating_sub(MARGIN));
+            client.judge_alone(sandbox.as_ref(), workspace, call, patience).await
+        })
+    }
+
+    /// Never the payload's directory, which is the model's choice.
+    fn workspace(&self, of_sandbox: Option<&Path>) -> Result<HostPath> {
+        let variable = format!("{}_PROJECT_DIR", self.agent.name().to_uppercase());
+        let project = env::var_os(variable).filter(|dir| !dir.is_empty()).map(PathBuf::from);
+        let dir = match self.workspace.clone().or(of_sandbox.map(Into::into)).or(project) {
+            Some(dir) => dir,
+            None => Client::default_workspace(&cwd()?)?.path.to_path_buf(),
+        };
+        HostPath::new(dir.canonicalize().cannot(|| format!("use the workspace {}", dir.display()))?)
+    }
+}
+
+impl Approvals {
+    pub async fn execute(self, context: &mut Context) -> Result<u8> {
+        let (id, allow) = match self {
+            Self::List => return list(context).await,
+            Self::Allow { id } => (id, true),
+            Self::Deny { id } => (id, false),
+        };
+        let settled = context.client.call(Settle { id, allow }).await?;
+        let Approval { tool, argument, .. } = &settled;
+        let verb = if allow { "Allowed" } else { "Denied" };
+        answer(context.json, &settled, format!("{verb} {tool} {argument}"))
+    }
+}
+
+async fn list(context: &Context) -> Result<u8> {
+    let mut waiting = context.client.call(guard::Approvals {}).await?;
+    waiting.retain(|one| context.name.as_ref().is_none_or(|name| *name == one.sandbox));
+    let mut out = Out::new();
+    if context.json {
+        out.json(&waiting)?;
+        return out.finish();
+    }
+    if waiting.is_empty() {
+        say("no call waits for approval");
+    }
+    for Approval {
+        id, sandbox, agent, tool, argument, commands, rule, reason, expires_at, ..
+    } in waiting
+    {
+        let (id, call) = (out.paint(YELLOW, id), out.paint(BOLD, format!("{tool} {argument}")));
+        let left = expires_at.since(Timestamp::now()).as_secs();
+        out.line(format!("{id} {call}  ({agent} in {sandbox}, {left} s left)"))?;
+        commands
+            .iter()
+            .filter(|one| **one != argument)
+            .try_for_each(|one| out.line(format!("  runs {one}")))?;
+        let reason = reason.map(|reason| format!(": {reason}")).unwrap_or_default();
+        out.line(format!("  {}", printable(format!("{rule}{reason}"))))?;
+    }
+    out.finish()
+}

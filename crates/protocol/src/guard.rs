@@ -1,0 +1,79 @@
+//! Requests to the guard service.
+
+use std::time::Duration;
+
+use sandkeep_agents::{Agent, ToolCall};
+use sandkeep_policy::{Denial, RuleRef};
+use sandkeep_policy_formats::Stack;
+use sandkeep_types::{ApprovalId, HostPath, RunId, SandboxId, SandboxName, Timestamp};
+use serde::{Deserialize, Serialize};
+
+use crate::event::About;
+use crate::{calls, messages};
+
+/// What a run finds at a path and beneath it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Sight {
+    Readable,
+    Writable,
+    /// A directory of its own where the host has another, such as `/tmp`.
+    Private,
+    PrivateHome,
+    #[serde(other)]
+    Nothing,
+}
+
+messages! {
+    /// Gives a verdict and puts it on record. An ask is settled before this returns.
+    Judge {
+        sandbox: About,
+        call: ToolCall,
+        /// The policy but for the sandbox's own layers, which the guard reads from the log.
+        stack: Stack,
+        /// Absent for a hook that is used alone.
+        confined: Option<Confined>,
+        /// How long an ask may wait for its answer.
+        patience: Duration,
+    }
+    Confined { run: RunId, sights: Vec<(HostPath, Sight)> }
+
+    /// One verdict on a tool call.
+    ToolUse {
+        run: Option<RunId>,
+        agent: Agent,
+        tool: String,
+        argument: String,
+        rule: Option<RuleRef>,
+        denial: Option<Denial>,
+        approval: Option<ApprovalId>,
+    }
+
+    /// A call that waits for a person.
+    Approval {
+        id: ApprovalId,
+        sandbox_id: SandboxId,
+        sandbox: SandboxName,
+        run: Option<RunId>,
+        agent: Agent,
+        tool: String,
+        argument: String,
+        /// Each simple command that the rule asks about, since `argument` is cut short.
+        commands: Vec<String>,
+        rule: RuleRef,
+        reason: Option<String>,
+        expires_at: Timestamp,
+    }
+
+    /// Those of every sandbox that still wait, oldest first.
+    Approvals {}
+
+    /// By a prefix of the id. The first answer counts.
+    Settle { id: String, allow: bool }
+}
+
+calls! { Guard:
+    Judge = "judge" -> Option<Denial>;
+    Approvals = "approvals" -> Vec<Approval>;
+    Settle = "settle" -> Approval;
+}

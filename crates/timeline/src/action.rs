@@ -1,0 +1,62 @@
+//! The passes through the restore path.
+
+use sandkeep_tree::{Dir, PathSet};
+use sandkeep_types::{RelPath, RestoreId, RunId, SandboxId, SandboxName, Version};
+use serde::{Deserialize, Serialize};
+
+use crate::{Span, StepId};
+
+/// A finished pass through the restore path, from its safety snapshot to its result.
+#[derive(Clone, Debug)]
+pub struct Restore {
+    pub id: RestoreId,
+    pub action: Action,
+    pub span: Span,
+}
+
+/// Why the restore path was taken.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Action {
+    Restore {
+        version: Version,
+    },
+    /// `tree` is the snapshot's, and the base of a later merge back.
+    Fork {
+        source: SandboxId,
+        version: Version,
+        tree: Dir,
+    },
+    /// It reverted the edits, and in the spans what no edit claims.
+    Undo {
+        spans: Vec<Span>,
+        #[serde(default)]
+        edits: Vec<StepId>,
+        paths: PathSet,
+    },
+    Redo {
+        undo: RestoreId,
+    },
+    /// `tree` is the fork's, and the base of the next merge.
+    Apply {
+        fork: SandboxId,
+        name: SandboxName,
+        tree: Dir,
+    },
+    SetAside {
+        paths: Vec<RelPath>,
+    },
+    Accept {
+        paths: Vec<RelPath>,
+    },
+    Rebuild,
+    #[serde(other)]
+    Unknown,
+}
+
+impl Restore {
+    /// A merged fork is undone like a run, under this id.
+    pub fn as_run(&self) -> Option<RunId> {
+        matches!(self.action, Action::Apply { .. }).then_some(RunId(self.id.0))
+    }
+}

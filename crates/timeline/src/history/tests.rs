@@ -1,0 +1,154 @@
+
+use sandkeep_tree::PathSet;
+use sandkeep_types::RestoreId;
+
+use super::*;
+use crate::Call;
+
+fn span(from: u64, to: u64) -> Span {
+    Span { from: Version(from), to: Version(to) }
+}
+
+fn run(from: u64, to: u64) -> Run {
+    let id = RunId(from.to_be_bytes());
+    Run { id, span: span(from, to), service: false, idle: false, shared: false, calls: vec![] }
+}
+
+fn restore(from: u64, action: Action) -> Restore {
+    Restore { id: RestoreId(from.to_be_bytes()), action, span: span(from, from + 1) }
+}
+
+fn undo(at: u64, undone: Span) -> Restore {
+    restore(at, Action::Undo { spans: vec![undone], edits: vec![], paths: PathSet::ALL })
+}
+
+fn first(history: &History, selection: Selection, all: bool) -> Candidate {
+    history.candidates(selection, all).unwrap().next().unwrap()
+}
+
+fn reverted(history: &History, selection: Selection, all: bool) -> Vec<Span> {
+    spans(&first(history, selection, all).reversals)
+}
+
+fn spans(stretches: &[Stretch]) -> Vec<Span> {
+    stretches.iter().map(|stretch| stretch.span).collect()
+}
+
+/// A shell call, or with `paths` an edit.
+fn call(from: u64, to: impl Into<Option<u64>>, paths: &str) -> Call {
+    let named = paths.split(' ').map(|path| RelPath::new(path).unwrap());
+    Call {
+        from: Version(from),
+        to: to.into().map(Version),
+        paths: (!paths.is_empty()).then(|| named.collect()),
+    }
+}
+
+fn agent(to: u64, calls: &[Call]) -> Vec<Run> {
+    vec![Run { calls: calls.into(), ..run(1, to) }]
+}
+
+/// Such as `2-3 a`, for only `a`, or `2-3 * -a`, for all but it.
+fn shown(stretches: &[Stretch]) -> Vec<String> {
+    let one = |Stretch { span, scope }: &Stretch| {
+        let only = scope.only.as_deref().map_or("*".into(), sandkeep_types::some_of);
+        let except: String = scope.except.iter().map(|path| format!(" -{path}")).collect();
+        format!("{}-{} {only}{except}", span.from.0, span.to.0)
+    };
+    stretches.iter().map(one).collect()
+}
+
+#[test]
+fn undo_and_redo_work_as_a_stack() {
+    let runs = vec![run(1, 2), run(3, 4)];
+    let mut restores = vec![undo(5, span(3, 4))];
+    let history = History::new(runs.clone(), &restores);
+    assert_eq!(reverted(&history, Selection::Newest, false), [span(1, 2)]);
+
+    restores.push(undo(7, span(1, 2)));
+    restores.push(restore(9, Action::Redo { undo: restores[1].id }));
+    let history = History::new(runs, &restores);
+    assert_eq!(reverted(&history, Selection::Newest, false), [span(1, 2)]);
+    assert_eq!(history.last_undo().unwrap().id, restores[0].id);
+}
+
+#[test]
+fn a_restore_hides_later_runs_until_its_safety_snapshot_is_restored() {
+    let runs = vec![run(1, 2), run(3, 4)];
+    let mut restores = vec![restore(5, Action::Restore { version: Version(2) })];
+    let history = History::new(runs.clone(), &restores);
+    assert_eq!(reverted(&history, Selection::Newest, false), [span(1, 2)]);
+
+    restores.push(restore(7, Action::Restore { version: Version(5) }));
+    assert_eq!(reverted(&History::new(runs, &restores), Selection::Newest, false), [span(3, 4)]);
+}
+
+#[test]
+fn an_undo_during_a_run_is_not_that_runs_doing() {
+    let history = History::new(vec![run(1, 2), run(3, 6)], &[undo(4, span(1, 2))]);
+    assert_eq!(reverted(&history, Selection::Newest, false), [span(5, 6), span(3, 4)]);
+}
+
+#[test]
+fn overlapping_runs_are_in_doubt_unless_both_are_undone() {
+    let history = History::new(vec![run(1, 3), run(2, 4)], &[]);
+    assert_eq!(spans(&first(&history, Selection::Newest, false).doubts), [span(2, 3)]);
+    let both = first(&history, Selection::Since(Version(1)), false);
+    assert_eq!((both.reversals[0].span, both.doubts), (span(1, 4), vec![]));
+}
+
+#[test]
+fn what_no_step_claims_needs_all() {
+    let history = History::new(vec![run(1, 2), run(3, 4)], &[]);
+    let since = Selection::Since(Version(1));
+    assert_eq!(spans(&first(&history, since, false).unclaimed), [span(2, 3)]);
+    assert_eq!(reverted(&history, since, true), [span(3, 4), span(2, 3), span(1, 2)]);
+
+    let history = History::new(vec![Run { service: true, ..run(1, 4) }, run(2, 3)], &[]);
+    let step = first(&history, Selection::Newest, false);
+    assert_eq!((step.reversals[0].span, step.doubts), (span(2, 3), vec![]));
+    assert_eq!(spans(&step.unclaimed), [span(3, 4)]);
+    assert_eq!(reverted(&history, Selection::Newest, true), [span(3, 4), span(1, 2)]);
+}
+
+#[test]
+fn one_call_is_undone_alone_and_the_rest_of_its_run_later() {
+    let runs = agent(5, &[call(1, 2, ""), call(2, 3, "a"), call(3, 4, "")]);
+    let middle = first(&History::new(runs.clone(), &[]), Selection::Step(Version(3)), false);
+    assert_eq!(shown(&middle.reversals), ["2-3 a"]);
+    assert_eq!(shown(&middle.unclaimed), ["2-3 * -a", "4-5 *"]);
+
+    let action = Action::Undo { spans: middle.spans, edits: middle.edits, paths: PathSet::ALL };
+    let history = History::new(runs, &[restore(6, action)]);
+    assert_eq!(shown(&first(&history, Selection::Newest, false).reversals), ["3-4 *", "1-2 *"]);
+    let all = first(&history, Selection::Newest, true);
+    assert_eq!(shown(&all.reversals), ["4-5 *", "3-4 *", "2-3 * -a", "1-2 *"]);
+}
+
+#[test]
+fn an_edit_keeps_its_file_from_a_shell_call_beside_it() {
+    let history = History::new(agent(5, &[call(1, 4, ""), call(2, 3, "a")]), &[]);
+    let shell = first(&history, Selection::Step(Version(4)), false);
+    assert_eq!(shown(&shell.reversals), ["3-4 *", "2-3 * -a", "1-2 *"]);
+    assert_eq!(shell.doubts, []);
+    assert_eq!(first(&history, Selection::Step(Version(3)), false).doubts, []);
+}
+
+#[test]
+fn parallel_calls_are_in_doubt_where_both_could_have_written() {
+    let doubts = |a, b| {
+        let history = History::new(agent(5, &[call(1, 3, a), call(2, 4, b)]), &[]);
+        assert_eq!(first(&history, Selection::Newest, false).doubts, []);
+        shown(&first(&history, Selection::Step(Version(4)), false).doubts)
+    };
+    assert_eq!(doubts("", ""), ["2-3 *"]);
+    assert_eq!(doubts("a b", "b c"), ["2-3 b"]);
+    assert!(doubts("a", "b").is_empty());
+}
+
+#[test]
+fn a_call_with_no_closing_hook_ends_at_the_next_call_or_with_the_run() {
+    let history = History::new(agent(4, &[call(1, None, ""), call(2, None, "")]), &[]);
+    let steps = history.steps().into_iter().map(|step| step.stretch);
+    assert_eq!(shown(&steps.collect::<Vec<_>>()), ["1-2 *", "2-4 *"]);
+}
