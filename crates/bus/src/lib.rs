@@ -13,7 +13,7 @@ pub use async_trait::async_trait;
 pub use bytes::Bytes;
 pub use event::{Expect, Record, Seq, log_replaced};
 pub use futures_util::stream::BoxStream;
-pub use request::{Answer, Answers, Progress, Request, no_responder};
+pub use request::{Answer, Answers, Progress, Request, is_no_responder, no_responder};
 use sandkeep_types::{Error, Result};
 pub use subject::{Filter, Subject, check_group};
 

@@ -11,6 +11,8 @@ use crate::{MAX_PAYLOAD, Subject, check_size};
 /// How many progress reports may wait for a slow requester before further ones are dropped.
 const PROGRESS_BACKLOG: usize = 1024;
 
+const NO_RESPONDER: &str = "no service answers on";
+
 /// Takes reports on a request that is still being worked on. It must not block.
 pub type Progress = Arc<dyn Fn(Bytes) + Send + Sync>;
 
@@ -116,6 +118,11 @@ impl Answers {
 
 /// The error of a request that nobody serves.
 pub fn no_responder(subject: &Subject) -> Error {
-    Error::unavailable(format!("no service answers on {subject}"))
+    Error::unavailable(format!("{NO_RESPONDER} {subject}"))
         .hint("start the service, or check that it uses the same bus")
+}
+
+/// Whether the request reached nobody, so that sending it again is safe.
+pub fn is_no_responder(error: &Error) -> bool {
+    error.kind == sandkeep_types::ErrorKind::Unavailable && error.message.starts_with(NO_RESPONDER)
 }

@@ -20,6 +20,7 @@ mod place;
 mod policy;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use sandkeep_bus::BoxStream;
 use sandkeep_config::Environment;
@@ -37,6 +38,10 @@ pub use crate::pages::Changes;
 pub use crate::place::{home, new_workspace};
 pub use crate::policy::{Project, Sources, read_ceiling, read_preset, read_presets};
 
+const SERVICE_RESTART: Duration = Duration::from_secs(2);
+/// A daemon that is leaving serves nothing new while it finishes its work. Another then starts.
+const DAEMON_DRAIN: Duration = Duration::from_secs(60);
+
 #[derive(Clone)]
 pub struct Client {
     link: Link,
@@ -51,8 +56,10 @@ impl Client {
 
     pub async fn connect_to(environment: Environment, launch: Launch) -> Result<Self> {
         let link = match &environment.nats_url {
-            Some(url) => connect_nats(url, environment.node.clone()).await?,
-            None => daemon::connect(&environment, launch).await?,
+            Some(url) => {
+                connect_nats(url, environment.node.clone()).await?.patient(SERVICE_RESTART)
+            }
+            None => daemon::connect(&environment, launch).await?.patient(DAEMON_DRAIN),
         };
         Ok(Self { link, environment: Arc::new(environment) })
     }

@@ -1,7 +1,8 @@
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use futures_util::StreamExt;
-use sandkeep_bus::{BoxStream, Bus, Expect, Filter, Record, Seq, Subject};
+use sandkeep_bus::{BoxStream, Bus, Bytes, Expect, Filter, Record, Seq, Subject, is_no_responder};
 use sandkeep_protocol::event::{About, Data, Event, EventData, NameClaimed, envelope};
 use sandkeep_protocol::policy::Revision;
 use sandkeep_protocol::{Call, Progress, decode, encode, subject};
@@ -16,11 +17,12 @@ pub struct Link {
     bus: Arc<dyn Bus>,
     node: NodeName,
     reporter: Option<Reporter>,
+    patience: Duration,
 }
 
 impl Link {
     pub fn new(bus: Arc<dyn Bus>, node: NodeName) -> Self {
-        Self { bus, node, reporter: None }
+        Self { bus, node, reporter: None, patience: Duration::ZERO }
     }
 
     pub fn bus(&self) -> &dyn Bus {
@@ -42,6 +44,12 @@ impl Link {
         Self { reporter: Some(reporter), ..self.clone() }
     }
 
+    /// A request that nobody serves is sent again for this long, since a service may be restarting.
+    #[must_use]
+    pub fn patient(self, patience: Duration) -> Self {
+        Self { patience, ..self }
+    }
+
     pub fn report(&self, progress: Progress) {
         self.reporter.iter().for_each(|reporter| reporter(progress.clone()));
     }
@@ -51,7 +59,15 @@ impl Link {
         let progress = self.reporter.clone().map(|reporter| -> sandkeep_bus::Progress {
             Arc::new(move |bytes| decode(&bytes).into_iter().for_each(&*reporter))
         });
-        decode(&self.bus.request(&subject, encode(&request)?.into(), progress).await?)?
+        let (payload, since) = (Bytes::from(encode(&request)?), Instant::now());
+        loop {
+            match self.bus.request(&subject, payload.clone(), progress.clone()).await {
+                Err(error) if is_no_responder(&error) && since.elapsed() < self.patience => {
+                    tokio::time::sleep(Duration::from_millis(10)).await;
+                }
+                reply => return decode(&reply?)?,
+            }
+        }
     }
 
     pub async fn append<D: EventData>(
