@@ -114,7 +114,7 @@ pub enum GuardKind {
     /// Covers a directory with a [`MountKind::Scratch`]. Anything else is made read-only.
     Scratch,
     ReadOnly,
-    /// A directory looks empty, and a file cannot be opened.
+    /// It cannot be opened, listed or passed through.
     Hidden,
 }
 

@@ -5,7 +5,7 @@ use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddrV4};
 use std::sync::Arc;
 
-use sandkeep_policy::{Host, Policy, Ports, Section};
+use sandkeep_policy::{Host, Policy, Ports};
 
 use crate::entrance;
 use crate::proxy::Shared;
@@ -86,14 +86,15 @@ impl StandIns {
     }
 }
 
-/// Only candidates: the policy is asked about each.
 fn named_addresses(policy: &Policy) -> BTreeSet<Ipv4Addr> {
     if !policy.has_network() {
         return BTreeSet::new();
     }
-    let rules = policy.summary().rules.into_iter().filter(|rule| rule.section == Section::Network);
-    let named = rules.filter_map(|rule| rule.what.split([':', ' ']).next()?.parse().ok());
-    let named = named.filter(|ip| policy.resolve(&IpAddr::V4(*ip).into()).is_ok());
+    let usable = policy.named_hosts().filter(|host| policy.resolve(host).is_ok());
+    let named = usable.filter_map(|host| match host.ip()? {
+        IpAddr::V4(ip) => Some(ip),
+        IpAddr::V6(_) => None,
+    });
     named.chain([Ipv4Addr::LOCALHOST]).collect()
 }
 

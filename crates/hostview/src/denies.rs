@@ -100,6 +100,16 @@ impl<'a> Denies<'a> {
         for path in self.matches(&self.unreadable, layout) {
             self.hide(&path, layout);
         }
+        // Otherwise a run could put a directory of its own in the place of a link that is denied.
+        let routes =
+            self.unwritable.iter().chain(&self.unreadable).filter(|deny| deny.spelt != deny.base);
+        for (link, _) in
+            routes.flat_map(|deny| self.host.route(&deny.spelt)).flat_map(|route| route.links)
+        {
+            if layout.is_writable(&link) {
+                layout.guard(link, GuardKind::ReadOnly);
+            }
+        }
         let mut missing = Vec::new();
         for Route { links, end, found } in &self.hidden {
             for (link, _) in links {

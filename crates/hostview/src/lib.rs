@@ -1,8 +1,8 @@
 //! Decides what of the host a confined command sees, and turns that into a [`Plan`].
 //!
 //! It reads the host's file system and writes only in the sandbox's private directory. It must not
-//! know the bus or snapshots, nor what is protected inside the workspace: the caller adds those
-//! guards to the plan.
+//! know the bus or snapshots, nor which workspace paths the host would run: the caller adds
+//! those guards to the plan.
 
 mod caches;
 mod denies;
@@ -13,6 +13,7 @@ mod git_identity;
 mod grants;
 mod host;
 mod layout;
+mod mount_points;
 mod patterns;
 mod private;
 mod registries;

@@ -11,25 +11,24 @@ use crate::host::Host;
 pub struct Located<'a> {
     pub pattern: &'a PathPattern,
     roots: Roots<'a>,
-    spelt: PathBuf,
+    pub spelt: PathBuf,
     pub base: PathBuf,
 }
 
-/// Leaves out the patterns that start at the workspace.
 pub fn locate<'a>(patterns: &'a [PathPattern], roots: Roots<'a>, host: &Host) -> Vec<Located<'a>> {
-    let outside = patterns.iter().filter(|pattern| pattern.anchor() != Anchor::Workspace);
     let locate = |pattern: &'a PathPattern| {
         let spelt = pattern.base(roots);
         let base = host.route(&spelt).map_or_else(|_| spelt.clone(), |route| route.end);
         Located { pattern, roots, spelt, base }
     };
-    outside.map(locate).collect()
+    patterns.iter().map(locate).collect()
 }
 
-/// The paths that grants name, as they spell them.
+/// The paths that grants name, as they spell them. The workspace is granted anyway.
 pub fn expand(patterns: &[PathPattern], roots: Roots<'_>, host: &Host) -> Vec<PathBuf> {
     let mut paths = Vec::new();
-    for located in locate(patterns, roots, host) {
+    let all = locate(patterns, roots, host).into_iter();
+    for located in all.filter(|located| located.pattern.anchor() != Anchor::Workspace) {
         if located.pattern.is_literal() {
             paths.push(located.spelt);
         } else if host.trusted(&located.spelt).is_some() {

@@ -6,6 +6,7 @@
 //! caches/SLOT/lock              held by the run that uses this slot
 //! caches/SLOT/NAME/{upper,work} an overlay: one for all caches in the home, one for each other
 //! etc-listing                   the names in /etc, for root
+//! mount-points                  what runs have mounted on in those, shared by the live ones
 //! settings/NAME                 a settings file as it was last copied in
 //! ```
 
@@ -117,7 +118,7 @@ pub fn remember(private: &Path, name: &str, content: &[u8]) {
 }
 
 /// The sandbox writes these directories, perhaps at this moment, so no link is followed.
-fn open_parent<'p>(top: &Path, path: &'p Path) -> io::Result<(OwnedFd, &'p std::ffi::OsStr)> {
+pub fn open_parent<'p>(top: &Path, path: &'p Path) -> io::Result<(OwnedFd, &'p std::ffi::OsStr)> {
     let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
     let mut directory = openat(CWD, top, flags, Mode::empty())?;
     for name in path.parent().into_iter().flatten() {

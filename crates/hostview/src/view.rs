@@ -1,6 +1,6 @@
 //! The finished view, and the step from a survey to it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
@@ -12,7 +12,7 @@ use crate::host::Host;
 use crate::layout::{Item, Layout};
 use crate::private::{self, Settings};
 use crate::survey::Survey;
-use crate::{Spec, caches, etc};
+use crate::{Spec, caches, etc, mount_points};
 
 #[derive(Debug)]
 pub struct View {
@@ -25,6 +25,8 @@ pub struct View {
     pub toolchains: Vec<HostPath>,
     /// Keeps other runs out of this one's overlays.
     _slot: Option<File>,
+    /// Keeps them from clearing away its mount points.
+    _mount_points: Option<File>,
     layout: Layout,
 }
 
@@ -96,6 +98,8 @@ impl Survey {
             private::remember(&self.private, etc::LISTING, listing);
         }
         self.missing.iter().try_for_each(|path| private::make_directory(path))?;
+        // This only tidies, so a full disk need not stop the run.
+        let _mount_points = mount_points::claim(&self.private, &self.mount_points()).ok();
         let settings = self.layout.items.iter().filter_map(|(path, item)| match item {
             Item::Settings(content) => {
                 Some(Settings { path: self.private_place(path)?, content: content.clone() })
@@ -103,7 +107,16 @@ impl Survey {
             _ => None,
         });
         private::update_settings(&self.private, &settings.collect::<Vec<_>>())?;
-        Ok(view)
+        Ok(View { _mount_points, ..view })
+    }
+
+    /// Those in private directories, with the directories on the way to them.
+    fn mount_points(&self) -> BTreeSet<PathBuf> {
+        let mounts =
+            self.layout.items.iter().filter(|(_, item)| !matches!(item, Item::Settings(_)));
+        let ways =
+            mounts.flat_map(|(path, _)| path.ancestors().map_while(|at| self.private_place(at)));
+        ways.collect()
     }
 
     /// Where `path` is kept within the sandbox's directory, if it is.
@@ -149,6 +162,7 @@ impl Survey {
             keep_absent: keep_absent.map(HostPath::new).collect::<Result<_>>()?,
             toolchains: toolchains.map(HostPath::new).collect::<Result<_>>()?,
             _slot: lock,
+            _mount_points: None,
             layout: layout.clone(),
         })
     }

@@ -156,10 +156,15 @@ impl Attic {
         bind(file, READ_ONLY)
     }
 
-    /// An empty directory or a file that cannot be opened, ready to be attached over `target`.
+    /// A directory or a file that cannot be opened, ready to be attached over `target`. Git would
+    /// take the files of a directory that merely looks empty for deleted, and commit that.
     pub fn blank_for(&mut self, target: impl AsFd) -> io::Result<OwnedFd> {
         match type_of(target)? {
-            FileType::Directory => bind(self.new_directory()?, READ_ONLY),
+            FileType::Directory => {
+                let closed = self.new_directory()?;
+                rustix::fs::chmod(crate::sys::path_of(&closed), Mode::empty())?;
+                bind(closed, READ_ONLY)
+            }
             _ => self.file(b"", 0),
         }
     }

@@ -8,7 +8,7 @@ crate::tests![
     a_read_only_file_cannot_be_changed_moved_or_linked,
     the_parents_of_a_guard_stay_put_but_files_move_in_and_out,
     a_writable_guard_opens_a_path_beneath_a_read_only_one,
-    a_hidden_file_cannot_be_read_and_a_hidden_directory_is_empty,
+    a_hidden_file_cannot_be_read_nor_a_hidden_directory_listed,
     writes_to_a_scratch_directory_never_reach_the_host,
     a_guard_comes_back_when_the_host_replaces_the_file,
     a_guarded_link_is_kept_and_not_followed,
@@ -43,13 +43,13 @@ fn a_writable_guard_opens_a_path_beneath_a_read_only_one(world: &mut World) {
     world.allows("touch closed/open/file");
 }
 
-fn a_hidden_file_cannot_be_read_and_a_hidden_directory_is_empty(world: &mut World) {
+fn a_hidden_file_cannot_be_read_nor_a_hidden_directory_listed(world: &mut World) {
     world.host("cd work; mkdir keys; echo secret | tee keys/one file");
     assert_eq!(world.allows("ls keys; cat file"), "one\nsecret\n");
     world.guard("work/keys", GuardKind::Hidden);
     world.guard("work/file", GuardKind::Hidden);
     world.denies("cat file");
-    assert_eq!(world.allows("ls -A keys"), "");
+    world.denies("ls -A keys");
 }
 
 fn writes_to_a_scratch_directory_never_reach_the_host(world: &mut World) {

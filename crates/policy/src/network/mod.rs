@@ -197,6 +197,11 @@ impl Policy {
         !self.network.grants.is_empty()
     }
 
+    /// Each host that a grant names in full.
+    pub fn named_hosts(&self) -> impl Iterator<Item = &Host> {
+        self.network.grants.iter().filter_map(|placed| placed.endpoint.host.exact())
+    }
+
     /// The ports on which some client may reach `host`. A name that is denied here must not be
     /// looked up, since the lookup itself carries data out.
     pub fn resolve(&self, host: &Host) -> Result<Ports, Denial> {

@@ -1,4 +1,3 @@
-
 use sandkeep_tree::PathSet;
 use sandkeep_types::RestoreId;
 
