@@ -1,0 +1,141 @@
+//! The scratch directory with its trees, and running commands there with an empty environment.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::Instant;
+use std::{env, fs};
+
+use tempfile::TempDir;
+
+use crate::Result;
+
+const PATH: &str = "/usr/local/bin:/usr/bin:/bin";
+
+pub struct Lab {
+    binary: PathBuf,
+    source: PathBuf,
+    top: TempDir,
+}
+
+/// A directory to work in, with a home of its own. A daemon started there ends with it.
+pub struct Desk {
+    pub directory: PathBuf,
+    pub home: PathBuf,
+    binary: PathBuf,
+    variables: Vec<(&'static str, OsString)>,
+    owned_home: Option<TempDir>,
+}
+
+pub struct Ran {
+    pub seconds: f64,
+    pub stdout: String,
+}
+
+/// On the caller's `PATH`, since peers are installed in many places.
+pub fn find(program: &str) -> Option<PathBuf> {
+    let path = env::var_os("PATH")?;
+    env::split_paths(&path).map(|directory| directory.join(program)).find(|file| file.is_file())
+}
+
+impl Lab {
+    pub fn new(binary: &Path, source: &Path, scratch: &Path) -> Result<Self> {
+        let top = tempfile::Builder::new().prefix("sandkeep-bench-").tempdir_in(scratch)?;
+        Ok(Self { binary: binary.to_owned(), source: std::path::absolute(source)?, top })
+    }
+
+    /// For commands that keep no state.
+    pub fn anywhere(&self) -> Desk {
+        let (directory, home) = (self.top.path().to_owned(), self.top.path().to_owned());
+        Desk {
+            directory,
+            home,
+            binary: self.binary.clone(),
+            variables: Vec::new(),
+            owned_home: None,
+        }
+    }
+
+    /// With a new, empty home, and so with no snapshot, daemon or cache.
+    pub fn desk(&self, directory: &Path) -> Result<Desk> {
+        let (home, mut desk) = (tempfile::tempdir_in(&self.top)?, self.anywhere());
+        (desk.directory, desk.home) = (directory.to_owned(), home.path().to_owned());
+        desk.owned_home = Some(home);
+        Ok(desk)
+    }
+
+    /// 1,000 small files in 50 directories.
+    pub fn small_tree(&mut self) -> Result<PathBuf> {
+        let tree = self.top.path().join("small");
+        for number in 0..1000 {
+            let directory = tree.join((number % 50).to_string());
+            fs::create_dir_all(&directory)?;
+            fs::write(directory.join(number.to_string()), format!("line {number}\n").repeat(100))?;
+        }
+        Ok(tree)
+    }
+
+    /// Made on first use, which leaves it in the page cache.
+    pub fn large_tree(&mut self) -> Result<PathBuf> {
+        let tree = self.top.path().join("large");
+        if !tree.exists() {
+            eprintln!("unpacking {}", self.source.display());
+            fs::create_dir(&tree)?;
+            let source = self.source.to_str().ok_or("the tree's path is not UTF-8")?;
+            self.anywhere().run(&match self.source.is_dir() {
+                true => vec!["cp", "-aT", source, "large"],
+                false => {
+                    vec!["tar", "-xf", source, "-Clarge", "--strip-components=1", "--no-same-owner"]
+                }
+            })?;
+            self.settle()?;
+        }
+        Ok(tree)
+    }
+
+    /// Writes out what is dirty, so that the next side's sync does not pay for it.
+    pub fn settle(&self) -> Result<()> {
+        Ok(rustix::fs::syncfs(fs::File::open(&self.top)?)?)
+    }
+}
+
+impl Desk {
+    pub fn with(mut self, name: &'static str, value: impl Into<OsString>) -> Self {
+        self.variables.push((name, value.into()));
+        self
+    }
+
+    /// Times the whole process, which must succeed.
+    pub fn run(&self, words: &[&str]) -> Result<Ran> {
+        let (name, arguments) = words.split_first().ok_or("no command")?;
+        let program = if *name == "sandkeep" { Some(self.binary.clone()) } else { find(name) };
+        let mut command = Command::new(program.ok_or_else(|| format!("{name} is not on PATH"))?);
+        command.args(arguments).current_dir(&self.directory).stdin(Stdio::null());
+        command.env_clear().env("PATH", PATH).env("HOME", &self.home).envs(self.variables.clone());
+        let start = Instant::now();
+        let output = command.output()?;
+        let seconds = start.elapsed().as_secs_f64();
+        if !output.status.success() {
+            let said = String::from_utf8_lossy(&output.stderr);
+            return Err(format!("`{}` failed, {}: {said}", words.join(" "), output.status).into());
+        }
+        Ok(Ran { seconds, stdout: String::from_utf8_lossy(&output.stdout).into_owned() })
+    }
+
+    pub fn json(&self, words: &[&str]) -> Result<serde_json::Value> {
+        Ok(serde_json::from_str(&self.run(words)?.stdout)?)
+    }
+
+    /// The blocks that the home takes, with all state, indexes and caches.
+    pub fn bytes_on_disk(&self) -> Result<f64> {
+        Ok(self.run(&["sh", "-c", "du -sB1 ~ | cut -f1"])?.stdout.trim().parse()?)
+    }
+}
+
+impl Drop for Desk {
+    fn drop(&mut self) {
+        if self.owned_home.is_some() {
+            let _ = self.run(&["sandkeep", "daemon", "stop"]);
+        }
+    }
+}

@@ -1,0 +1,132 @@
+//! The benchmark: the release binary beside its peers, taking turns in one run.
+
+mod lab;
+mod report;
+mod rows;
+mod sample;
+mod work;
+
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode};
+use std::{env, fs};
+
+use clap::Args;
+use clap::builder::PossibleValuesParser;
+
+use self::lab::Lab;
+use self::report::Report;
+use self::rows::{JOBS, Job};
+use crate::Result;
+
+/// Measure the release binary beside its peers
+#[derive(Args)]
+#[command(after_help = "Examples:\n  cargo xtask bench\n  cargo xtask bench run edit --json")]
+pub struct Options {
+    /// Only these rows, and any that are measured along with them
+    #[arg(value_name = "ROW", value_parser = PossibleValuesParser::new(rows::names()))]
+    rows: Vec<String>,
+    /// Print JSON, not the table. It is also written to target/bench.json
+    #[arg(long)]
+    json: bool,
+    /// Exit with 1 if a row misses its target
+    #[arg(long)]
+    check: bool,
+    /// Take this many samples of each row, not its usual number
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    samples: Option<u32>,
+    /// Measure this binary, and build none
+    #[arg(long, value_name = "FILE")]
+    binary: Option<PathBuf>,
+    /// The large tree: an archive with one directory at its top, or a directory to copy
+    #[arg(long, value_name = "PATH", default_value = "/usr/src/linux-source-6.1.tar.xz")]
+    tree: PathBuf,
+    /// Work beneath this directory, which needs 4 GB on the kind of disk that projects are on
+    #[arg(long, value_name = "DIR", default_value = "/var/tmp")]
+    scratch: PathBuf,
+    /// Set by the first process for the second, which has only loopback: the binary to measure
+    #[arg(long, hide = true)]
+    isolated: Option<PathBuf>,
+}
+
+fn repository() -> &'static Path {
+    Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/.."))
+}
+
+impl Options {
+    pub fn run(self) -> Result<ExitCode> {
+        let is_chosen = |job: &&Job| {
+            self.rows.is_empty()
+                || job.rows.iter().any(|row| self.rows.iter().any(|n| n == row.name))
+        };
+        let jobs: Vec<_> = JOBS.iter().filter(is_chosen).collect();
+        let Some(binary) = &self.isolated else {
+            self.find_what_is_needed(&jobs)?;
+            let binary = self.binary.clone().map_or_else(build, Ok)?;
+            return Err(isolate(&binary.canonicalize()?));
+        };
+        let mut lab = Lab::new(binary, &self.tree, &self.scratch)?;
+        let mut report = Report::new(&lab, &jobs)?;
+        for job in jobs {
+            eprintln!(
+                "measuring: {}",
+                job.rows.iter().map(|row| row.name).collect::<Vec<_>>().join(", ")
+            );
+            report.add(job.rows, (job.measure)(&mut lab, self.samples.unwrap_or(job.samples))?);
+        }
+        let json = serde_json::to_string_pretty(&report)?;
+        println!("{}", if self.json { json.clone() } else { report.to_string() });
+        fs::create_dir_all(repository().join("target"))?;
+        fs::write(repository().join("target/bench.json"), json)?;
+        Ok(ExitCode::from(u8::from(self.check && !report.meets_every_target())))
+    }
+
+    fn find_what_is_needed(&self, jobs: &[&Job]) -> Result<()> {
+        let peers = jobs.iter().flat_map(|job| job.peers).chain(rows::ALWAYS_NEEDED);
+        let absent = peers.filter(|peer| lab::find(peer.program).is_none());
+        let mut cures: Vec<_> =
+            absent.map(|peer| format!("{}: {}", peer.program, peer.install)).collect();
+        if jobs.iter().any(|job| job.needs_tree) && !self.tree.exists() {
+            let cure = "apt-get install linux-source-6.1, or name another with --tree";
+            cures.push(format!("{}: {cure}", self.tree.display()));
+        }
+        match cures.is_empty() {
+            true => Ok(()),
+            false => Err(format!("these are missing:\n  {}", cures.join("\n  ")).into()),
+        }
+    }
+}
+
+fn build() -> Result<PathBuf> {
+    let format = "--message-format=json-render-diagnostics";
+    let mut cargo = Command::new(env!("CARGO"));
+    cargo.args(["build", "--release", "--locked", "--bin", "sandkeep", format]);
+    // Some build scripts watch what `cargo run` sets, and would build everything again.
+    for (name, _) in env::vars_os() {
+        if ["CARGO_PKG_", "CARGO_MANIFEST_"]
+            .iter()
+            .any(|set| name.to_string_lossy().starts_with(set))
+        {
+            cargo.env_remove(name);
+        }
+    }
+    let output = cargo.current_dir(repository()).stderr(std::io::stderr()).output()?;
+    let messages = serde_json::Deserializer::from_slice(&output.stdout).into_iter();
+    let mut built = messages.filter_map(|message: serde_json::Result<serde_json::Value>| {
+        message.ok()?["executable"].as_str().map(PathBuf::from)
+    });
+    Ok(built.next().filter(|_| output.status.success()).ok_or("the release build failed")?)
+}
+
+/// Starts this task again in a network namespace of its own. It returns only if that fails.
+fn isolate(binary: &Path) -> Box<dyn std::error::Error> {
+    let mut unshare = Command::new("unshare");
+    if !rustix::process::geteuid().is_root() {
+        unshare.args(["--user", "--map-current-user"]);
+    }
+    let again = env::current_exe().map(|this| {
+        unshare.arg("--net").arg(this).args(env::args_os().skip(1));
+        unshare.arg("--isolated").arg(binary).exec()
+    });
+    format!("cannot leave the network with unshare: {}", again.unwrap_or_else(|cause| cause)).into()
+}

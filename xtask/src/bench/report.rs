@@ -1,0 +1,103 @@
+//! The results, as a Markdown table and as JSON.
+
+use std::{fmt, fs};
+
+use serde::Serialize;
+
+use super::lab::Lab;
+use super::rows::{Job, Row, Unit};
+use super::sample::{Pair, Summary};
+use crate::Result;
+
+#[derive(Serialize)]
+pub struct Report {
+    machine: String,
+    versions: Vec<String>,
+    rows: Vec<Measured>,
+}
+
+#[derive(Serialize)]
+struct Measured {
+    #[serde(flatten)]
+    row: &'static Row,
+    sandkeep: Summary,
+    peer: Option<Summary>,
+    /// Of the medians.
+    ratio: Option<f64>,
+    met: Option<bool>,
+}
+
+impl Report {
+    pub fn new(lab: &Lab, jobs: &[&Job]) -> Result<Self> {
+        let processors = fs::read_to_string("/proc/cpuinfo")?;
+        let model = processors.lines().find_map(|line| line.strip_prefix("model name\t: "));
+        let machine = format!(
+            "{} cores of {}, Linux {}, load {} at the start",
+            std::thread::available_parallelism()?,
+            model.unwrap_or(std::env::consts::ARCH),
+            rustix::system::uname().release().to_string_lossy(),
+            fs::read_to_string("/proc/loadavg")?.split(' ').next().unwrap_or_default(),
+        );
+        let peers = jobs.iter().flat_map(|job| job.peers).map(|peer| [peer.program, peer.version]);
+        let versions = [["sandkeep", "--version"]].into_iter().chain(peers);
+        let versions =
+            versions.map(|words| Ok(lab.anywhere().run(&words)?.stdout.trim().to_owned()));
+        Ok(Self { machine, versions: versions.collect::<Result<_>>()?, rows: Vec::new() })
+    }
+
+    pub fn add(&mut self, rows: &'static [Row], pairs: Vec<Pair>) {
+        self.rows.extend(rows.iter().zip(pairs).filter_map(|(row, pair)| {
+            let (sandkeep, peer) = (Summary::of(&pair.ours)?, Summary::of(&pair.theirs));
+            let ratio = peer.map(|peer| sandkeep.median / peer.median);
+            let met = row.target.map(|target| ratio.unwrap_or(sandkeep.median) <= target);
+            Some(Measured { row, sandkeep, peer, ratio, met })
+        }));
+    }
+
+    pub fn meets_every_target(&self) -> bool {
+        self.rows.iter().all(|row| row.met != Some(false))
+    }
+}
+
+/// What to multiply by to show a figure of this size, and the symbol.
+fn scale(unit: Unit, figure: f64) -> (f64, &'static str) {
+    match unit {
+        Unit::Seconds if figure < 1.0 => (1e3, "ms"),
+        Unit::Seconds => (1.0, "s"),
+        Unit::Bytes => (1e-6, "MB"),
+    }
+}
+
+fn with_spread(unit: Unit, Summary { median, quartiles, .. }: Summary) -> String {
+    let (factor, symbol) = scale(unit, median);
+    let [median, low, high] = [median, quartiles[0], quartiles[1]].map(|figure| figure * factor);
+    let places = usize::from(median < 100.0);
+    format!("{median:.places$} {symbol} ({low:.places$}–{high:.places$})")
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "| Work | Sandkeep | Beside | Peer | Ratio | Target | Samples |")?;
+        writeln!(f, "|---|---|---|---|---|---|---|")?;
+        for Measured { row, sandkeep, peer, ratio, met } in &self.rows {
+            let target = row.target.map(|target| {
+                let (factor, symbol) =
+                    if ratio.is_some() { (1.0, "times") } else { scale(row.unit, target) };
+                let verdict = if *met == Some(true) { "met" } else { "MISSED" };
+                format!("{} {symbol}: {verdict}", (target * factor * 1e3).round() / 1e3)
+            });
+            let cells = [
+                Some(row.work.to_owned()),
+                Some(with_spread(row.unit, *sandkeep)),
+                row.beside.map(str::to_owned),
+                peer.map(|peer| with_spread(row.unit, peer)),
+                ratio.map(|ratio| format!("{ratio:.*}", if ratio < 0.1 { 3 } else { 2 })),
+                target,
+                Some(sandkeep.samples.to_string()),
+            ];
+            writeln!(f, "| {} |", cells.map(Option::unwrap_or_default).join(" | "))?;
+        }
+        writeln!(f, "\nMedians, with the quartiles. {}.", self.machine)?;
+        write!(f, "{}.", self.versions.join("; "))
+    }
+}
