@@ -1,8 +1,9 @@
 //! Judges one request and passes it on, with both bodies streamed.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use http_body_util::Either;
+use http_body_util::{BodyExt, Either};
 use hyper::body::Incoming;
 use hyper::ext::ReasonPhrase;
 use hyper::header::{self, HeaderValue};
@@ -20,9 +21,20 @@ use crate::upstream::Connector;
 use crate::websocket::Socket;
 use crate::{dial, headers};
 
+const DISCARDING: Duration = Duration::from_millis(500);
+
 pub struct Forwarder {
     to: Connector,
     client: Client<Connector, Relayed>,
+}
+
+/// An answer that comes while the body is on its way resets the stream, and some clients then show
+/// the reset and not the reason.
+async fn discard(request: &Parts, mut body: Incoming) {
+    if !request.headers.contains_key(header::EXPECT) {
+        let all = async { while let Some(Ok(_)) = body.frame().await {} };
+        let _ = tokio::time::timeout(DISCARDING, all).await;
+    }
 }
 
 impl Forwarder {
@@ -45,7 +57,13 @@ impl Forwarder {
             && headers::is_websocket(request.headers());
         let client_socket = is_websocket.then(|| hyper::upgrade::on(&mut request));
         let (mut parts, body) = request.into_parts();
-        let (host, asked, ticket) = self.judge(&parts).await?;
+        let (host, asked, ticket) = match self.judge(&parts).await {
+            Ok(admitted) => admitted,
+            Err(refusal) => {
+                discard(&parts, body).await;
+                return Err(refusal);
+            }
+        };
         let ticket = Arc::new(ticket);
 
         self.rewrite(&mut parts, &host, &asked, &ticket.route, is_websocket)?;
