@@ -106,7 +106,7 @@ fn the_environment_is_an_allowlist_and_descriptors_are_closed(w: &mut World) {
         "UTC dummy a=b"
     );
     let inherit = |prefix| w.try_host(&format!("{prefix} sh -c 'cat <&7' 7< ~/.gitconfig"));
-    inherit("").exits(0).says("Ada");
+    inherit("").exits(0).says("Tester");
     inherit("sandkeep run --").exits(2).says("Bad file descriptor");
 }
 

@@ -29,18 +29,23 @@ fn install(w: &World, from: &Path, to: &str) {
     assert!(copy("-alT").status.success() || copy("-aT").status.success());
 }
 
-fn a_rust_project_builds_tests_and_commits(w: &mut World) {
-    let Some(sysroot) = locate("rustc --print sysroot") else { return };
-    let Some(rustup) = locate("command -v rustup") else { return };
+/// Into the world's home, as rustup would. `None` if there is none to copy.
+pub fn install_rust(w: &mut World) -> Option<()> {
+    let (sysroot, rustup) = (locate("rustc --print sysroot")?, locate("command -v rustup")?);
     for part in ["bin", "lib"] {
         install(w, &sysroot.join(part), &format!("../.rustup/toolchains/test/{part}"));
     }
     install(w, &rustup, "../.cargo/bin/rustup");
     w.write("../.rustup/settings.toml", "version = '12'\ndefault_toolchain = 'test'\n");
     w.set("PATH", "$TOP/home/.cargo/bin:$PATH");
+    w.host("for name in cargo rustc rustdoc; do ln -s rustup ~/.cargo/bin/$name; done");
+    Some(())
+}
+
+fn a_rust_project_builds_tests_and_commits(w: &mut World) {
+    let Some(()) = install_rust(w) else { return };
     w.host(
-        r#"for name in cargo rustc rustdoc; do ln -s rustup ~/.cargo/bin/$name; done
-        cargo new -q --lib ../part; git -C ../part add .; git -C ../part commit -qm part
+        r#"cargo new -q --lib ../part; git -C ../part add .; git -C ../part commit -qm part
         cargo init -q; echo "part.git = 'file://$HOME/part'" >> Cargo.toml; cargo fetch -q
         git add .; git commit -qm first"#,
     );

@@ -24,7 +24,10 @@ cases![
 fn a_commit_has_the_users_name_and_undo_takes_it_back(w: &mut World) {
     projects::repository(w);
     w.run("echo more >> tracked; git commit -qam second");
-    assert_eq!(w.host("git log -1 --format='%an %s'; git status -s"), "Ada second\n?? untracked");
+    assert_eq!(
+        w.host("git log -1 --format='%an %s'; git status -s"),
+        "Tester second\n?? untracked"
+    );
     w.host("sandkeep undo; git fsck");
     assert_eq!(w.host("git log --format=%s; git status -s"), "first\n?? untracked");
     w.host("sandkeep redo; git fsck");
@@ -66,7 +69,7 @@ fn commits_and_cannot_change(w: &World, directory: &str) {
     let inside =
         |script: &str| w.try_host(&format!("cd {directory}; sandkeep run -- sh -ec '{script}'"));
     inside("touch new; git add new; git commit -qm second").exits(0);
-    assert_eq!(w.host(&format!("git -C {directory} log -1 --format='%an %s'")), "Ada second");
+    assert_eq!(w.host(&format!("git -C {directory} log -1 --format='%an %s'")), "Tester second");
     inside("echo x > $(git rev-parse --git-path hooks)/pre-push || true; git config core.pager x || true")
         .exits(0);
     w.host(&format!("cd {directory}; test ! -e $(git rev-parse --git-path hooks)/pre-push"));
@@ -161,7 +164,7 @@ fn links_for_dotfiles_and_for_the_workspace_do_not_either(w: &mut World) {
         "cd; mkdir dotfiles; mv .gitconfig dotfiles; ln -s dotfiles/.gitconfig; ln -s project link",
     );
     let inside = "cd ~/link; sandkeep run -- sh -c 'touch new; git config user.name'";
-    assert_eq!(w.host(inside), "Ada");
+    assert_eq!(w.host(inside), "Tester");
     w.host("cd ~/link; sandkeep undo -- ~/link/new; test ! -e new");
     assert_eq!(w.json("list").as_array().unwrap().len(), 1);
 }

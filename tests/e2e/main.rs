@@ -3,6 +3,7 @@
 #![allow(clippy::expect_used, clippy::unwrap_used, reason = "a test fails by panicking")]
 
 mod bad_input;
+mod calls;
 mod confinement;
 mod crashes;
 mod edges;
@@ -10,6 +11,8 @@ mod everyday;
 mod forks;
 mod git;
 mod history;
+mod network;
+mod policy;
 mod projects;
 mod protected;
 mod random;
@@ -19,17 +22,21 @@ mod snapshots;
 mod stored;
 mod terminal;
 mod undo;
+mod web;
 
 fn main() -> std::process::ExitCode {
     let cases = [
         everyday::CASES,
         bad_input::CASES,
+        calls::CASES,
         confinement::CASES,
         crashes::CASES,
         edges::CASES,
         forks::CASES,
         git::CASES,
         history::CASES,
+        network::CASES,
+        policy::CASES,
         protected::CASES,
         random::CASES,
         sandboxes::CASES,

@@ -132,7 +132,7 @@ fn with_no_variable_the_state_is_in_the_home_and_hidden(w: &mut World) {
     w.set("SANDKEEP_HOME", "");
     w.try_run("--read ~/.local/share/sandkeep/store", "true").exits(125);
     let seen = w.try_run("--read ~", "cat ~/.gitconfig; ls ~/.local/share/sandkeep/store");
-    assert!(seen.code != 0 && seen.stdout.contains("Ada"), "{seen}");
+    assert!(seen.code != 0 && seen.stdout.contains("Tester"), "{seen}");
     assert!(w.exists("../.local/share/sandkeep/store"));
 }
 

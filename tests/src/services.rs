@@ -5,7 +5,7 @@ use sandkeep_testkit::wait_until;
 
 use crate::{Setup, World, is_running};
 
-const SERVICES: [&str; 3] = ["policy", "snapshot", "runtime"];
+const SERVICES: [&str; 4] = ["policy", "guard", "snapshot", "runtime"];
 
 impl World {
     /// Needed only after [`World::halt_services`]. The daemon starts with the next command.

@@ -58,7 +58,8 @@ impl World {
         if let Some(url) = world.nats.as_ref().map(NatsServer::url) {
             world.set("SANDKEEP_NATS_URL", &url);
         }
-        let identity = "[user]\nname = Ada\nemail = ada@home.test\n[init]\ndefaultBranch = main\n";
+        let identity =
+            "[user]\nname = Tester\nemail = tester@home.test\n[init]\ndefaultBranch = main\n";
         world.write("../.gitconfig", identity);
         world.start_services();
         Some(world)
@@ -185,10 +186,17 @@ impl World {
 
     /// Mounts an empty tmpfs of `size` on a directory, for this world's commands alone.
     pub fn small_disk(&mut self, name: &str, size: &str) {
+        self.mount(&format!("-t tmpfs -o size={size},mode=755 disk {name}"));
+    }
+
+    /// Adds the files of `name` to a system directory, for this world's commands alone.
+    pub fn overlay(&mut self, directory: &str, name: &str) {
+        self.mount(&format!("-t overlay -o lowerdir={name}:{directory} overlay {directory}"));
+    }
+
+    fn mount(&mut self, arguments: &str) {
         self.halt_services(Signal::TERM);
-        let mount = quote(&format!(
-            "mount -t tmpfs -o size={size},mode=755 disk {name}; echo mounted; exec cat"
-        ));
+        let mount = quote(&format!("mount {arguments}; echo mounted; exec cat"));
         let unshare = "unshare --user --map-current-user --keep-caps --mount";
         let mut holder = self.spawn(&format!("exec {unshare} sh -ec {mount}"));
         holder.wait_for("mounted\n");

@@ -39,7 +39,7 @@ impl Scratch {
         shell.env("PATH", std::env::var_os("PATH").unwrap()).env("HOME", self.0.path());
         for role in ["AUTHOR", "COMMITTER"] {
             shell
-                .env(format!("GIT_{role}_NAME"), "Ada")
+                .env(format!("GIT_{role}_NAME"), "Tester")
                 .env(format!("GIT_{role}_EMAIL"), "a@a.test");
         }
         shell.env("GIT_CONFIG_NOSYSTEM", "1").output().unwrap()

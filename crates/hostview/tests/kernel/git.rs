@@ -13,7 +13,7 @@ crate::tests![
 
 /// Makes the repository `home/main` with one commit.
 fn repository(world: &World) -> bool {
-    let script = "put home/.gitconfig '[user]\\nname = Ada\\nemail = ada@home.test'
+    let script = "put home/.gitconfig '[user]\\nname = Tester\\nemail = tester@home.test'
         git init -q -b main home/main; cd home/main; put source x; git add .; git commit -qm first";
     world.has("git") && world.host(script).is_empty()
 }
@@ -23,27 +23,27 @@ fn a_commit_has_the_users_name_and_ignores_and_no_credentials(world: &mut World)
         return;
     }
     world.host(
-        r#"cd home; put ignores '*.swp'; put work.cfg '[user]\nemail = ada@work.test'
-        put other.cfg '[user]\nname = Wrong'; put glob.cfg '[user]\nname = Ada L'
-        put .gitconfig '[user]\nname = Ada\n[core]\nexcludesFile = ~/ignores
+        r#"cd home; put ignores '*.swp'; put work.cfg '[user]\nemail = tester@work.test'
+        put other.cfg '[user]\nname = Wrong'; put glob.cfg '[user]\nname = Tester Two'
+        put .gitconfig '[user]\nname = Tester\n[core]\nexcludesFile = ~/ignores
         [includeIf "gitdir:~/project/"]\npath = work.cfg\n[includeIf "gitdir:~/main/"]\npath = other.cfg
         [includeIf "gitdir/i:PROJ*/"]\npath = glob.cfg\n[commit]\ngpgSign = true
         [http]\nextraHeader = SECRET\n[url "https://SECRET@a.test"]\ninsteadOf = a:'"#,
     );
     let commit = "git init -q; touch a b.swp; git add .; git commit -qm a
         git show --name-only --format='%an %ae'";
-    assert_eq!(world.allows(commit), "Ada L ada@work.test\n\na\n");
+    assert_eq!(world.allows(commit), "Tester Two tester@work.test\n\na\n");
     world.denies("git config --list | grep SECRET");
     world.allows("git config --global core.pager cat");
     world.host("! grep pager home/.gitconfig");
 }
 
 fn a_config_in_the_workspace_cannot_name_other_files(world: &mut World) {
-    let config = r"'[user]\nname = Ada\n[core]\nexcludesFile = ~/key'";
+    let config = r"'[user]\nname = Tester\n[core]\nexcludesFile = ~/key'";
     world.host(&format!("put home/key SECRET; put home/.gitconfig {config}"));
     world.allows("grep SECRET ~/.config/git/ignore");
     world.host("cd home; mv .gitconfig project/config; ln -s project/config .gitconfig");
-    assert_eq!(world.allows("grep -rl SECRET ~ || grep -c Ada ~/.gitconfig"), "1\n");
+    assert_eq!(world.allows("grep -rl SECRET ~ || grep -c Tester ~/.gitconfig"), "1\n");
 }
 
 fn a_linked_worktree_commits_and_cannot_plant_code(world: &mut World) {
@@ -57,7 +57,7 @@ fn a_linked_worktree_commits_and_cannot_plant_code(world: &mut World) {
     world.allows("touch a; git add a; git commit -qm second; git branch x; git branch -qD x");
     world.allows("git worktree prune || true; git gc -q || true");
     let log = world.host("cd home/other; git fsck 2>&1; git log -1 --format='%an %s' project");
-    assert_eq!(log, "Ada second\n");
+    assert_eq!(log, "Tester second\n");
     world.denies("cat ../main/source");
     let protected = "config hooks/pre-commit HEAD index worktrees/other/HEAD \
                      worktrees/project/commondir worktrees/project/gitdir ../../project/ci/hook";
@@ -81,7 +81,10 @@ fn a_submodule_commits_and_cannot_plant_code(world: &mut World) {
     );
     world.wishes.workspace = "home/super/lib/part".into();
     world.allows("touch a; git add a; git commit -qm second");
-    assert_eq!(world.host("git -C home/super/lib/part log -1 --format='%an %s'"), "Ada second\n");
+    assert_eq!(
+        world.host("git -C home/super/lib/part log -1 --format='%an %s'"),
+        "Tester second\n"
+    );
     for name in ["modules/lib/part/config", "modules/lib/part/hooks/pre-commit"] {
         world.denies(&format!("echo >> ~/super/.git/{name}"));
     }
