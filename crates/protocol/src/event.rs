@@ -213,6 +213,7 @@ macro_rules! event_types {
         #[derive(Clone, Debug, Serialize)]
         #[serde(untagged)]
         #[non_exhaustive]
+        #[allow(clippy::large_enum_variant, reason = "events are read one at a time")]
         pub enum Data {
             $($variant($data),)*
             /// A type that a later release added.

@@ -98,7 +98,10 @@ impl Guard {
         let reason = match event.and_then(ask) {
             Ok(None) => return Ok(0),
             // The call has been made. Its step ends at the next one.
-            Err(error) if is_after => return Ok(say(error)).map(|()| 0),
+            Err(error) if is_after => {
+                say(error);
+                return Ok(0);
+            }
             Ok(Some(denial)) => {
                 format!("Sandkeep denied this call: {denial}. To change that: {}.", denial.hint)
             }
