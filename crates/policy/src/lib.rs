@@ -32,6 +32,7 @@ pub use path::{Anchor, PathPattern, Roots};
 pub use policy::{Member, Policy, Role};
 pub use request::{Method, Query, Request, RequestPath, Url};
 pub use rules::{Rules, Stated};
+use sandkeep_types::serde_as_text;
 pub use summary::{Effect, Section, Statement, Summary};
 pub use tools::{Action, ToolRule, ToolRules, ToolVerdict};
 pub use verdict::{Denial, RuleRef, Verdict};
@@ -39,21 +40,3 @@ pub use verdict::{Denial, RuleRef, Verdict};
 fn joined(items: impl IntoIterator<Item: ToString>, separator: &str) -> String {
     items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(separator)
 }
-
-/// Serialises a type as the text of its `Display`, and reads it back through its `FromStr`.
-macro_rules! serde_as_text {
-    ($type:ty) => {
-        impl serde::Serialize for $type {
-            fn serialize<S: serde::Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
-                to.collect_str(self)
-            }
-        }
-
-        impl<'de> serde::Deserialize<'de> for $type {
-            fn deserialize<D: serde::Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
-                String::deserialize(from)?.parse().map_err(serde::de::Error::custom)
-            }
-        }
-    };
-}
-pub(crate) use serde_as_text;

@@ -20,6 +20,7 @@ pub use text::{count, printable, some_of};
 pub use time::Timestamp;
 
 /// Serialises a type as the text of its `Display`, and reads it back through its `FromStr`.
+#[macro_export]
 macro_rules! serde_as_text {
     ($type:ty) => {
         impl serde::Serialize for $type {
@@ -35,4 +36,3 @@ macro_rules! serde_as_text {
         }
     };
 }
-pub(crate) use serde_as_text;
