@@ -1,8 +1,10 @@
 //! The scratch directory with its trees, and running commands there with an empty environment.
 
 use std::ffi::OsString;
+use std::fmt::Display;
+use std::io::{BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::{Child, ChildStdout, Command, Stdio};
 use std::time::Instant;
 use std::{env, fs};
 
@@ -30,6 +32,41 @@ pub struct Desk {
 pub struct Ran {
     pub seconds: f64,
     pub stdout: String,
+}
+
+/// It ends when it is dropped.
+pub struct Shell {
+    child: Child,
+    output: BufReader<ChildStdout>,
+}
+
+impl Shell {
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
+    /// Runs `line`, which must print one line.
+    pub fn ask(&mut self, line: &str) -> Result<String> {
+        writeln!(self.child.stdin.as_ref().ok_or("the shell has no stdin")?, "{line}")?;
+        let mut answer = String::new();
+        match self.output.read_line(&mut answer)? {
+            0 => Err(format!("the shell ended at `{line}`").into()),
+            _ => Ok(answer.trim_end().to_owned()),
+        }
+    }
+}
+
+impl Drop for Shell {
+    fn drop(&mut self) {
+        let _ = self.child.wait();
+    }
+}
+
+/// In bytes. `field` is a line of the process's status, such as `VmRSS:`.
+pub fn memory_of(process: impl Display, field: &str) -> Result<f64> {
+    let status = fs::read_to_string(format!("/proc/{process}/status"))?;
+    let value = status.lines().find_map(|line| line.strip_prefix(field)).ok_or(field)?;
+    Ok(value.trim_end_matches("kB").trim().parse::<f64>()? * 1024.0)
 }
 
 /// On the caller's `PATH`, since peers are installed in many places.
@@ -105,13 +142,32 @@ impl Desk {
         self
     }
 
-    /// Times the whole process, which must succeed.
-    pub fn run(&self, words: &[&str]) -> Result<Ran> {
+    pub fn binary(&self) -> Result<&str> {
+        Ok(self.binary.to_str().ok_or("the binary's path is not UTF-8")?)
+    }
+
+    fn command(&self, words: &[&str]) -> Result<Command> {
         let (name, arguments) = words.split_first().ok_or("no command")?;
         let program = if *name == "sandkeep" { Some(self.binary.clone()) } else { find(name) };
         let mut command = Command::new(program.ok_or_else(|| format!("{name} is not on PATH"))?);
         command.args(arguments).current_dir(&self.directory).stdin(Stdio::null());
         command.env_clear().env("PATH", PATH).env("HOME", &self.home).envs(self.variables.clone());
+        Ok(command)
+    }
+
+    /// Starts bash, through the command that `prefix` begins.
+    pub fn shell(&self, prefix: &[&str]) -> Result<Shell> {
+        let mut command = self.command(&[prefix, &["bash", "--norc"]].concat())?;
+        let mut child =
+            command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
+        let output = BufReader::new(child.stdout.take().ok_or("the shell has no stdout")?);
+        let mut shell = Shell { child, output };
+        shell.ask("echo").map(|_| shell)
+    }
+
+    /// Times the whole process, which must succeed.
+    pub fn run(&self, words: &[&str]) -> Result<Ran> {
+        let mut command = self.command(words)?;
         let start = Instant::now();
         let output = command.output()?;
         let seconds = start.elapsed().as_secs_f64();

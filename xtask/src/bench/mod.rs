@@ -4,6 +4,7 @@ mod lab;
 mod report;
 mod rows;
 mod sample;
+mod traffic;
 mod work;
 
 use std::os::unix::process::CommandExt;
@@ -122,7 +123,7 @@ fn build() -> Result<PathBuf> {
 fn isolate(binary: &Path) -> Box<dyn std::error::Error> {
     let mut unshare = Command::new("unshare");
     if !rustix::process::geteuid().is_root() {
-        unshare.args(["--user", "--map-current-user"]);
+        unshare.args(["--user", "--map-current-user", "--keep-caps"]);
     }
     let again = env::current_exe().map(|this| {
         unshare.arg("--net").arg(this).args(env::args_os().skip(1));

@@ -1,5 +1,6 @@
 //! The results, as a Markdown table and as JSON.
 
+use std::collections::BTreeSet;
 use std::{fmt, fs};
 
 use serde::Serialize;
@@ -12,7 +13,7 @@ use crate::Result;
 #[derive(Serialize)]
 pub struct Report {
     machine: String,
-    versions: Vec<String>,
+    versions: BTreeSet<String>,
     rows: Vec<Measured>,
 }
 
@@ -40,8 +41,10 @@ impl Report {
         );
         let peers = jobs.iter().flat_map(|job| job.peers).map(|peer| [peer.program, peer.version]);
         let versions = [["sandkeep", "--version"]].into_iter().chain(peers);
-        let versions =
-            versions.map(|words| Ok(lab.anywhere().run(&words)?.stdout.trim().to_owned()));
+        let versions = versions.map(|words| {
+            let said = lab.anywhere().run(&words)?.stdout;
+            Ok(said.split(['\n', '(']).next().unwrap_or_default().trim().to_owned())
+        });
         Ok(Self { machine, versions: versions.collect::<Result<_>>()?, rows: Vec::new() })
     }
 
@@ -98,6 +101,6 @@ impl fmt::Display for Report {
             writeln!(f, "| {} |", cells.map(Option::unwrap_or_default).join(" | "))?;
         }
         writeln!(f, "\nMedians, with the quartiles. {}.", self.machine)?;
-        write!(f, "{}.", self.versions.join("; "))
+        write!(f, "{}.", Vec::from_iter(self.versions.iter().cloned()).join("; "))
     }
 }

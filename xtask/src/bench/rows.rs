@@ -1,11 +1,11 @@
 //! What is measured, beside what, and the targets. A new row is an entry here and a function in
-//! `work`.
+//! `work` or `traffic`.
 
 use serde::Serialize;
 
 use super::lab::Lab;
 use super::sample::Pair;
-use super::work;
+use super::{traffic, work};
 use crate::Result;
 
 /// Rows that are measured together, since each is a side of the same work.
@@ -45,6 +45,8 @@ pub struct Peer {
 const BWRAP: Peer =
     Peer { program: "bwrap", install: "apt-get install bubblewrap", version: "--version" };
 const GIT: Peer = Peer { program: "git", install: "apt-get install git", version: "--version" };
+const CURL: Peer = Peer { program: "curl", install: "apt-get install curl", version: "--version" };
+const IP: Peer = Peer { program: "ip", install: "apt-get install iproute2", version: "-V" };
 const RESTIC: Peer =
     Peer { program: "restic", install: "apt-get install restic", version: "version" };
 
@@ -110,6 +112,19 @@ pub const JOBS: &[Job] = &[
         measure: work::edit_and_undo,
     },
     Job {
+        rows: &[Row {
+            name: "tool-call",
+            work: "Verdict and checkpoints for a tool call that edits one file there",
+            beside: Some("a shadow git commit"),
+            unit: Unit::Seconds,
+            target: None,
+        }],
+        peers: &[GIT],
+        needs_tree: true,
+        samples: 21,
+        measure: work::tool_call,
+    },
+    Job {
         rows: &[
             Row {
                 name: "idle-memory",
@@ -130,6 +145,54 @@ pub const JOBS: &[Job] = &[
         needs_tree: true,
         samples: 3,
         measure: work::memory,
+    },
+    Job {
+        rows: &[Row {
+            name: "tunnel",
+            work: "1 GiB through a tunnel",
+            beside: Some("a direct connection"),
+            unit: Unit::Seconds,
+            target: Some(2.0),
+        }],
+        peers: &[CURL, IP],
+        needs_tree: false,
+        samples: 9,
+        measure: traffic::tunnel,
+    },
+    Job {
+        rows: &[
+            Row {
+                name: "tunnel-memory",
+                work: "The supervisor's peak memory, with 1 GiB each way through a tunnel",
+                beside: None,
+                unit: Unit::Bytes,
+                target: Some(30e6),
+            },
+            Row {
+                name: "inspected-memory",
+                work: "The same, inspected",
+                beside: None,
+                unit: Unit::Bytes,
+                target: Some(30e6),
+            },
+        ],
+        peers: &[CURL, IP],
+        needs_tree: false,
+        samples: 1,
+        measure: traffic::body_memory,
+    },
+    Job {
+        rows: &[Row {
+            name: "policy-change",
+            work: "A change of policy, until a live run goes by it",
+            beside: None,
+            unit: Unit::Seconds,
+            target: None,
+        }],
+        peers: &[CURL, IP],
+        needs_tree: false,
+        samples: 40,
+        measure: traffic::policy_change,
     },
 ];
 

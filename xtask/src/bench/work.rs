@@ -2,16 +2,16 @@
 
 use std::fs;
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use super::lab::{Desk, Lab};
+use super::lab::{Desk, Lab, memory_of};
 use super::sample::{Pair, Side, Summary, turns};
 use crate::Result;
 
 /// Long enough for the daemon to finish what it does after a command.
 const BECOME_IDLE: Duration = Duration::from_secs(2);
 
-fn check(holds: bool, claim: &str) -> Result<()> {
+pub fn check(holds: bool, claim: &str) -> Result<()> {
     if holds { Ok(()) } else { Err(format!("the work was not done: expected that {claim}").into()) }
 }
 
@@ -166,6 +166,54 @@ pub fn edit_and_undo(lab: &mut Lab, rounds: u32) -> Result<Vec<Pair>> {
     Ok(vec![edits, undos])
 }
 
+/// The hooks before and after an edit, as an agent calls them within one long run.
+pub fn tool_call(lab: &mut Lab, rounds: u32) -> Result<Vec<Pair>> {
+    let tree = lab.large_tree()?;
+    let (desk, shadow) = (lab.desk(&tree)?, ShadowGit::new(lab.desk(&tree)?)?);
+    let (edit, binary) = (Edit::choose(&desk)?, desk.binary()?);
+    let mut run = desk.shell(&[
+        "sandkeep",
+        "run",
+        "--read",
+        binary,
+        "--env",
+        &format!("HOOK={binary}"),
+        "--env",
+        &format!("FILE={}", edit.name),
+        "--",
+    ])?;
+    let hook = |event| {
+        let payload = format!(
+            r#"{{"hook_event_name":"{event}","tool_name":"Edit","tool_input":{{"file_path":"'"$FILE"'"}}}}"#
+        );
+        format!(r#""$HOOK" guard hook --agent claude <<< '{payload}'"#)
+    };
+    let call = format!(
+        r#"{}; echo $EPOCHREALTIME >> "$FILE"; {}; echo"#,
+        hook("PreToolUse"),
+        hook("PostToolUse")
+    );
+    lab.settle()?;
+    let mut pair = Pair::default();
+    for side in turns(rounds) {
+        let start = Instant::now();
+        let seconds = match side {
+            Side::Ours => check(run.ask(&call)?.is_empty(), "the call is allowed")
+                .map(|()| start.elapsed().as_secs_f64())?,
+            Side::Theirs => edit.make(&shadow.0, &[]).and_then(|_| shadow.commit())?,
+        };
+        pair.push(side, seconds);
+    }
+    drop(run);
+    let log = desk.json(&["sandkeep", "log", "--json"])?;
+    let is_edit =
+        |step: &&serde_json::Value| step["tool"] == "Edit" && step["files"][0].is_string();
+    let edits = log.as_array().into_iter().flatten().filter(is_edit).count();
+    check(edits == rounds as usize, "each call is a step with its file")?;
+    fs::write(&edit.path, &edit.original)?;
+    Ok(vec![pair])
+}
+
 /// Of a daemon that has taken the first snapshot, scanned again, and served runs and undos.
 pub fn memory(lab: &mut Lab, rounds: u32) -> Result<Vec<Pair>> {
     let tree = lab.large_tree()?;
@@ -179,11 +227,8 @@ pub fn memory(lab: &mut Lab, rounds: u32) -> Result<Vec<Pair>> {
         desk.run(&["sandkeep", "snapshot", "create"])?;
         let daemon = &desk.json(&["sandkeep", "daemon", "status", "--json"])?["pid"];
         std::thread::sleep(BECOME_IDLE);
-        let status = fs::read_to_string(format!("/proc/{daemon}/status"))?;
-        for (pair, field) in [(&mut idle, "VmRSS:"), (&mut peak, "VmHWM:")] {
-            let value = status.lines().find_map(|line| line.strip_prefix(field)).ok_or(field)?;
-            pair.ours.push(value.trim_end_matches("kB").trim().parse::<f64>()? * 1024.0);
-        }
+        idle.ours.push(memory_of(daemon, "VmRSS:")?);
+        peak.ours.push(memory_of(daemon, "VmHWM:")?);
     }
     Ok(vec![idle, peak])
 }

@@ -1,0 +1,89 @@
+//! The work that goes through a run's proxy, to a server in this process.
+
+use sandkeep_testkit::WebServer;
+
+use super::lab::{Desk, Lab, Shell, memory_of};
+use super::sample::{Pair, Side, turns};
+use super::work::check;
+use crate::Result;
+
+const GIB: u64 = 1 << 30;
+const PIN: [&str; 2] = ["--add-host", "a.test=127.0.0.1"];
+
+fn serve(lab: &mut Lab) -> Result<(WebServer, Desk)> {
+    lab.anywhere().run(&["ip", "link", "set", "lo", "up"])?;
+    let (server, tree) = (WebServer::start(&["a.test"]), lab.small_tree()?);
+    let desk = lab.desk(&tree)?.with("SSL_CERT_FILE", server.ca_file());
+    Ok((server, desk))
+}
+
+/// The seconds that curl takes for a GiB.
+fn download(shell: &mut Shell, flags: &str, origin: &str) -> Result<f64> {
+    let report = "'%{size_download} %{time_total}\\n'";
+    let said =
+        shell.ask(&format!("curl -sfo /dev/null -w {report} {flags} {origin}/bytes/{GIB}"))?;
+    let (bytes, seconds) = said.split_once(' ').ok_or("curl said nothing")?;
+    check(bytes.parse::<u64>()? == GIB, "the whole body came")?;
+    Ok(seconds.parse()?)
+}
+
+/// Without TLS, whose cost at both ends would hide the proxy's.
+pub fn tunnel(lab: &mut Lab, rounds: u32) -> Result<Vec<Pair>> {
+    let (server, desk) = serve(lab)?;
+    let at = format!("a.test:{}", server.port());
+    let mut inside =
+        desk.shell(&[&["sandkeep", "run", "--allow", &at], &PIN[..], &["--"]].concat())?;
+    let (mut outside, origin, mut pair) =
+        (desk.shell(&[])?, format!("http://{at}"), Pair::default());
+    for side in turns(rounds) {
+        let seconds = match side {
+            Side::Ours => download(&mut inside, "--proxytunnel", &origin)?,
+            Side::Theirs => download(&mut outside, &format!("--resolve {at}:127.0.0.1"), &origin)?,
+        };
+        pair.push(side, seconds);
+    }
+    Ok(vec![pair])
+}
+
+/// Of the supervisor, after a GiB each way: through a tunnel, and then with TLS opened.
+pub fn body_memory(lab: &mut Lab, rounds: u32) -> Result<Vec<Pair>> {
+    let (server, desk) = serve(lab)?;
+    let (port, preset) = (server.port(), desk.home.join("preset.yaml"));
+    let origin = format!("https://a.test:{port}");
+    let measure = |rules: &str| {
+        let endpoint = format!("{{host: a.test, port: {port}{rules}}}");
+        let text =
+            format!("preset: {{name: a}}\nnetwork_policies: {{a: {{endpoints: [{endpoint}]}}}}");
+        std::fs::write(&preset, text)?;
+        let (preset, mut pair) = (preset.to_string_lossy(), Pair::default());
+        for _ in 0..rounds {
+            let mut run = desk
+                .shell(&[&["sandkeep", "run", "--preset", &preset], &PIN[..], &["--"]].concat())?;
+            download(&mut run, "", &origin)?;
+            let sent =
+                run.ask(&format!("head -c {GIB} /dev/zero | curl -sfT - {origin}/count; echo"))?;
+            check(sent == GIB.to_string(), "the whole body went")?;
+            pair.ours.push(memory_of(run.id(), "VmHWM:")?);
+        }
+        Ok(pair)
+    };
+    ["", ", protocol: rest, access: full"].into_iter().map(measure).collect()
+}
+
+/// The live run tries the server as soon as each command has returned.
+pub fn policy_change(lab: &mut Lab, rounds: u32) -> Result<Vec<Pair>> {
+    let (server, desk) = serve(lab)?;
+    let port = server.port();
+    let mut run = desk.shell(&[&["sandkeep", "run"], &PIN[..], &["--"]].concat())?;
+    let status = format!("curl -so /dev/null -w '%{{http_code}}\\n' http://a.test:{port}/");
+    let changes = [
+        ("allow", format!("a.test:{port}"), "200"),
+        ("remove", format!("allow-a.test-{port}"), "403"),
+    ];
+    let mut pair = Pair::default();
+    for (verb, what, expected) in changes.iter().cycle().take(rounds as usize) {
+        pair.ours.push(desk.run(&["sandkeep", "policy", verb, what])?.seconds);
+        check(run.ask(&status)? == *expected, "the change holds")?;
+    }
+    Ok(vec![pair])
+}
