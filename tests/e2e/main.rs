@@ -12,6 +12,7 @@ mod forks;
 mod git;
 mod history;
 mod network;
+mod plans;
 mod policy;
 mod projects;
 mod protected;
@@ -36,6 +37,7 @@ fn main() -> std::process::ExitCode {
         git::CASES,
         history::CASES,
         network::CASES,
+        plans::CASES,
         policy::CASES,
         protected::CASES,
         random::CASES,

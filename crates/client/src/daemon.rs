@@ -8,7 +8,6 @@ use std::time::Duration;
 use std::{env, fs};
 
 use futures_util::FutureExt;
-use rustix::process::{Pid, Signal, kill_process};
 use sandkeep_bus_local::{SocketBus, Starter};
 use sandkeep_config::Environment;
 use sandkeep_confine::ProcessId;
@@ -80,9 +79,7 @@ fn is_newer(ours: &Greeting, theirs: &Greeting) -> bool {
 }
 
 async fn end(daemon: &ProcessId) -> Result<()> {
-    if let Some(pid) = Pid::from_raw(daemon.pid().cast_signed()).filter(|_| daemon.is_alive()) {
-        kill_process(pid, Signal::TERM).cannot(|| "stop the daemon")?;
-    }
+    daemon.terminate()?;
     while daemon.is_alive() {
         tokio::time::sleep(Duration::from_millis(2)).await;
     }

@@ -17,6 +17,7 @@
 mod daemon;
 mod pages;
 mod place;
+mod plan;
 mod policy;
 
 use std::sync::Arc;
@@ -36,6 +37,7 @@ use sandkeep_types::{NodeName, Result, SandboxId};
 pub use crate::daemon::{Launch, daemon_greeting, own_greeting, stop_daemon};
 pub use crate::pages::Changes;
 pub use crate::place::{home, new_workspace};
+pub use crate::plan::{Driver, PlanFile};
 pub use crate::policy::{Project, Sources, read_ceiling, read_preset, read_presets};
 
 const SERVICE_RESTART: Duration = Duration::from_secs(2);

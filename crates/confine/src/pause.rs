@@ -8,11 +8,11 @@ use std::ffi::CStr;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use rustix::process::{PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
-use sandkeep_types::{Error, IoContext, Result};
+use rustix::process::Signal;
+use sandkeep_types::{Error, Result};
 
 use crate::ProcessId;
-use crate::process::{field, to_pid};
+use crate::process::field;
 
 pub(crate) const PAUSE: Signal = Signal::USR1;
 pub(crate) const RESUME: Signal = Signal::USR2;
@@ -35,16 +35,7 @@ pub fn resume(init: &ProcessId) -> Result<()> {
 }
 
 fn ask(init: &ProcessId, request: Signal, answer: &CStr) -> Result<()> {
-    let Some(pid) = to_pid(init.pid()) else { return Ok(()) };
-    // Opened before the check, so that the signal cannot reach a later owner of the pid.
-    let handle = pidfd_open(pid, PidfdFlags::empty());
-    if !init.is_alive() {
-        return Ok(());
-    }
-    match handle.and_then(|handle| pidfd_send_signal(handle, request)) {
-        Err(rustix::io::Errno::SRCH) => return Ok(()),
-        sent => sent.cannot(|| format!("signal process {}", init.pid()))?,
-    }
+    init.signal(request)?;
     let start = Instant::now();
     while start.elapsed() < PATIENCE {
         // A request left pending could be overtaken by the opposite one.

@@ -2,7 +2,7 @@
 
 use std::{fs, io};
 
-use rustix::process::Pid;
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use sandkeep_types::{IoContext, Result};
 use serde::{Deserialize, Serialize};
 
@@ -33,6 +33,31 @@ impl ProcessId {
     /// A zombie is dead.
     pub fn is_alive(&self) -> bool {
         self.stat().is_some()
+    }
+
+    /// Returns once it is dead.
+    pub fn kill(&self) -> Result<()> {
+        self.signal(Signal::KILL)?;
+        while self.is_alive() {
+            std::thread::sleep(std::time::Duration::from_millis(1));
+        }
+        Ok(())
+    }
+
+    /// Asks it to end, and does not wait.
+    pub fn terminate(&self) -> Result<()> {
+        self.signal(Signal::TERM)
+    }
+
+    /// Does nothing if it is dead.
+    pub(crate) fn signal(&self, signal: Signal) -> Result<()> {
+        // Opened before the check, so that the signal cannot reach a later owner of the pid.
+        let handle = to_pid(self.pid).map(|pid| pidfd_open(pid, PidfdFlags::empty()));
+        let Some(handle) = handle.filter(|_| self.is_alive()) else { return Ok(()) };
+        match handle.and_then(|handle| pidfd_send_signal(handle, signal)) {
+            Err(rustix::io::Errno::SRCH) => Ok(()),
+            sent => sent.cannot(|| format!("signal process {}", self.pid)),
+        }
     }
 
     /// `None` once it is dead.

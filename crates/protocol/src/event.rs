@@ -14,6 +14,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::guard::{Approval, ToolUse};
+use crate::plan::{PlanMoved, PlanStarted, PlanStepFinished, PlanStepStarted};
 use crate::policy::Revision;
 use crate::runtime::{Backend, Identity};
 use crate::snapshot::Manifest;
@@ -250,6 +251,10 @@ event_types! {
     ToolDenied(ToolDenied) = "tool.denied",
     ApprovalRequested(Approval) = "approval.requested",
     ApprovalSettled(ApprovalSettled) = "approval.settled",
+    PlanStarted(PlanStarted) = "plan.started",
+    PlanMoved(PlanMoved) = "plan.moved",
+    PlanStepStarted(PlanStepStarted) = "plan.step_started",
+    PlanStepFinished(PlanStepFinished) = "plan.step_finished",
     RestoreStarted(RestoreStarted) = "restore.started",
     RestoreFailed(RestoreFailed) = "restore.failed",
     SnapshotRestored(SnapshotRestored) = "snapshot.restored",

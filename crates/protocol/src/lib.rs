@@ -6,6 +6,7 @@
 
 pub mod event;
 pub mod guard;
+pub mod plan;
 pub mod policy;
 pub mod runtime;
 pub mod snapshot;

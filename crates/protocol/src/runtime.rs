@@ -3,6 +3,7 @@
 use std::time::SystemTime;
 
 use sandkeep_confine::{End, ProcessId};
+pub use sandkeep_plan::Strategy;
 use sandkeep_policy::Layer;
 use sandkeep_policy_formats::{Difference, difference};
 use sandkeep_timeline::{Guard, Scope, Undone};
@@ -26,14 +27,6 @@ pub enum Backend {
     Native,
 }
 
-/// How changes are taken back.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum Strategy {
-    Snapshot,
-}
-
 /// Which steps an undo reverts.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -43,6 +36,8 @@ pub enum Steps {
     /// The one that ended at this snapshot.
     EndingAt(String),
     Since(String),
+    /// Those that lie wholly between two snapshots.
+    Between(Version, Version),
     /// By a prefix of the run's id.
     OfRun(String),
 }

@@ -19,6 +19,8 @@ pub enum Selection {
     /// The step that ended at this checkpoint.
     Step(Version),
     Since(Version),
+    /// The steps that lie wholly within it.
+    Within(Span),
     Run(RunId),
 }
 
@@ -188,6 +190,15 @@ impl History {
             Selection::Step(version) => {
                 let Step { id, stretch, .. } = self.step_ending_at(version)?;
                 self.candidate(vec![id.run], &|claim| claim.id == id, stretch.span, all)
+            }
+            Selection::Within(span) => {
+                let runs = self.runs.iter().filter(|run| span.contains(run.span));
+                self.candidate(
+                    runs.map(|run| run.id).collect(),
+                    &|claim| span.contains(claim.span),
+                    span,
+                    all,
+                )
             }
             Selection::Since(from) => {
                 let runs = self.runs.iter().filter(|run| run.span.to > from);

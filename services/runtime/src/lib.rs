@@ -9,6 +9,7 @@ mod forks;
 mod lifecycle;
 mod live;
 mod locks;
+mod plans;
 mod registry;
 mod reports;
 mod restore;
@@ -25,11 +26,13 @@ use parking_lot::Mutex;
 use sandkeep_config::Environment;
 use sandkeep_confine::ProcessId;
 use sandkeep_protocol::Service;
+use sandkeep_protocol::plan::PlanId;
 use sandkeep_rpc::Link;
 use sandkeep_service::{Index, Router, Serving, blocking, make_private_dir, open_database};
 use sandkeep_types::{HostPath, IoContext, Result, RunId, SandboxId};
 
 use crate::locks::Locks;
+use crate::plans::Plans;
 use crate::registry::Registry;
 use crate::timeline::Timeline;
 
@@ -40,6 +43,10 @@ struct Runtime {
     is_only_node: bool,
     registry: Index<Registry>,
     timelines: Index<Timeline>,
+    plans: Index<Plans>,
+    planning: tokio::sync::Mutex<()>,
+    /// The plans that a stop of this service cut short. They can only be rolled back.
+    interrupted: Mutex<Vec<PlanId>>,
     locks: Locks,
     creating: tokio::sync::Mutex<()>,
     /// The supervisor and pid 1 of each run that is to be closed if both die.
@@ -57,10 +64,14 @@ pub async fn start(link: Link, environment: Environment) -> Result<Serving> {
         is_only_node: environment.nats_url.is_none(),
         registry: Index::open(&database, &link).await?,
         timelines: Index::open(&database, &link).await?,
+        plans: Index::open(&database, &link).await?,
+        planning: tokio::sync::Mutex::default(),
+        interrupted: Mutex::default(),
         locks: Locks::default(),
         creating: tokio::sync::Mutex::default(),
         watched: Mutex::default(),
     });
+    runtime.note_interrupted_plans(&link).await?;
     let router = Router::new(Service::Runtime, Arc::clone(&runtime))
         .route(Runtime::named)
         .route(Runtime::locate)
@@ -87,12 +98,21 @@ pub async fn start(link: Link, environment: Environment) -> Result<Serving> {
         .route(Runtime::redo)
         .route(Runtime::accept)
         .route(Runtime::fork)
-        .route(Runtime::apply);
+        .route(Runtime::apply)
+        .route(Runtime::begin_plan)
+        .route(Runtime::find_plan)
+        .route(Runtime::begin_step)
+        .route(Runtime::end_step)
+        .route(Runtime::end_phase)
+        .route(Runtime::resume_plan)
+        .route(Runtime::begin_apply)
+        .route(Runtime::roll_back_plan);
     router
         .serve(link.clone(), |stopping| async move {
             runtime.keep_up(&link, stopping).await;
             let _ = runtime.registry.catch_up(&link).await;
             let _ = runtime.timelines.catch_up(&link).await;
+            let _ = runtime.plans.catch_up(&link).await;
             let _ = database.flush();
         })
         .await

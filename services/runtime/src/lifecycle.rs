@@ -162,7 +162,7 @@ async fn claim(link: &Link, about: &About) -> Result<()> {
     link.append(about, &NameClaimed {}, expect).await.map(drop)
 }
 
-async fn remove_tree(dir: PathBuf) -> Result<()> {
+pub async fn remove_tree(dir: PathBuf) -> Result<()> {
     blocking(move || match std::fs::remove_dir_all(&dir) {
         Err(cause) if cause.kind() == NotFound => Ok(()),
         removed => removed.cannot(|| format!("remove {}", dir.display())),

@@ -115,6 +115,7 @@ impl Desk<'_> {
             Steps::Newest => Selection::Newest,
             Steps::EndingAt(name) => Selection::Step(self.version_named(name).await?),
             Steps::Since(name) => Selection::Since(self.find(Some(name)).await?.snapshot.version),
+            Steps::Between(from, to) => Selection::Within(Span { from, to }),
             Steps::OfRun(id) => Selection::Run(self.timeline(|all| all.run_by_prefix(&id)).await??),
         })
     }

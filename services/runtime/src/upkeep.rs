@@ -20,11 +20,11 @@ const QUIET: Duration = Duration::from_secs(60);
 const RETENTION_EVERY: Duration = Duration::from_secs(3600);
 
 impl Runtime {
-    pub async fn keep_up(&self, link: &Link, mut stopping: oneshot::Receiver<()>) {
+    pub async fn keep_up(self: &Arc<Self>, link: &Link, mut stopping: oneshot::Receiver<()>) {
         let everyone = self.local_entries(link, |sandbox| !sandbox.destroyed).await;
         let mut unsettled: Vec<_> = everyone.iter().flatten().map(|one| one.sandbox.id).collect();
         let (mut quiet_since, mut activity) = (Instant::now(), 0);
-        let mut retention_due = Instant::now();
+        let [mut retention_due, mut plans_due] = [Instant::now(); 2];
         loop {
             unsettled.extend(self.take_dead());
             let mut again = Vec::new();
@@ -37,6 +37,13 @@ impl Runtime {
                 }
             }
             unsettled = again;
+            if Instant::now() >= plans_due
+                && let Err(error) = self.roll_back_abandoned(link).await
+                && error.kind != ErrorKind::Unavailable
+            {
+                tracing::warn!("cannot roll back a plan: {error}");
+                plans_due = Instant::now() + QUIET;
+            }
 
             if std::mem::replace(&mut activity, self.locks.activity()) != activity {
                 quiet_since = Instant::now();

@@ -6,6 +6,7 @@ mod diff;
 mod events;
 mod guard;
 mod log;
+mod plan;
 mod policy;
 mod publish;
 mod restored;
@@ -54,6 +55,8 @@ pub enum Request {
     Apply(sandbox::Apply),
     #[command(subcommand)]
     Snapshot(snapshot::Snapshot),
+    #[command(subcommand)]
+    Plan(plan::Plan),
     Events(events::Events),
 }
 
@@ -99,6 +102,7 @@ impl Request {
             Self::Rebuild(command) => command.execute(context).await,
             Self::Apply(command) => command.execute(context).await,
             Self::Snapshot(command) => command.execute(context).await,
+            Self::Plan(command) => command.execute(context).await,
             Self::Events(command) => command.execute(context).await,
         }
     }

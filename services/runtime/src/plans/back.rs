@@ -1,0 +1,200 @@
+//! Taking a plan back: when asked, when a step fails, and after a crash.
+
+use std::sync::Arc;
+
+use sandkeep_protocol::plan::{Boundary, PlanId, PlanMoved, PlanStatus, RollBackPlan, State};
+use sandkeep_protocol::runtime::{Destroy, Redo, Restore, Steps, Undo};
+use sandkeep_rpc::Link;
+use sandkeep_service::blocking;
+use sandkeep_timeline::SnapshotKind;
+use sandkeep_tree::PathSet;
+use sandkeep_types::{Error, ErrorKind, Result, SandboxId, Version, printable, some_of};
+
+use super::Turn;
+use super::record::PlanRecord;
+use crate::Runtime;
+use crate::lifecycle::remove_tree;
+
+impl Runtime {
+    pub async fn roll_back_plan(
+        self: Arc<Self>,
+        link: Link,
+        call: RollBackPlan,
+    ) -> Result<PlanStatus> {
+        let turn = self.turn(&link, call.plan).await?;
+        match call.to {
+            Some(step) => turn.back_to(step).await,
+            // A driver that has lost the reply to its last request must not undo an applied plan.
+            None if call.error.is_some() && !turn.plan.is_under_way() => Ok(turn.plan.status),
+            None => turn.roll_back(call.error).await,
+        }
+    }
+
+    /// The plans that were being applied when this service last stopped. Call it before serving.
+    pub async fn note_interrupted_plans(&self, link: &Link) -> Result<()> {
+        let applying = self.plans_where(link, |plan| {
+            matches!(plan.status.state, State::Applying | State::RollingBack)
+        });
+        *self.interrupted.lock() = applying.await?.iter().map(|plan| plan.status.id).collect();
+        Ok(())
+    }
+
+    pub(super) fn is_interrupted(&self, plan: PlanId) -> bool {
+        self.interrupted.lock().contains(&plan)
+    }
+
+    /// Rolls back each plan that has lost its driver, or was interrupted.
+    pub async fn roll_back_abandoned(self: &Arc<Self>, link: &Link) -> Result<()> {
+        let is_abandoned = |plan: &PlanRecord| match plan.status.state {
+            State::Executing | State::Applying if !plan.driver.is_alive() => true,
+            _ => plan.is_under_way() && self.is_interrupted(plan.status.id),
+        };
+        for plan in self.plans_where(link, is_abandoned).await? {
+            let turn = self.turn(link, plan.status.id).await?;
+            if is_abandoned(&turn.plan) {
+                let why = match turn.plan.status.state {
+                    State::RollingBack => None,
+                    _ if self.is_interrupted(plan.status.id) => {
+                        Some("runtime stopped during Apply")
+                    }
+                    _ => Some("the process that was running it died"),
+                };
+                turn.roll_back(why.map(Error::failed)).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// A stage's last state stays in its snapshots, for `restore --to`. One that cannot be dropped
+    /// is left as an ordinary fork.
+    pub(super) async fn drop_stages(self: &Arc<Self>, link: &Link, boundaries: &[Boundary]) {
+        for Boundary { stage, .. } in boundaries {
+            let dropping = async {
+                self.end_runs(link, stage.id).await?;
+                let desk = self.enter(link, stage.id).await?;
+                desk.record(&desk.scan(true).await?, SnapshotKind::Safety, None).await?;
+                drop(desk);
+                Arc::clone(self)
+                    .destroy(link.clone(), Destroy { sandbox: stage.id, purge: false })
+                    .await?;
+                remove_tree(stage.workspace.to_path_buf()).await
+            };
+            if let Err(error) = dropping.await {
+                tracing::warn!("cannot drop {}: {error}", stage.name);
+            }
+        }
+    }
+
+    async fn end_runs(&self, link: &Link, sandbox: SandboxId) -> Result<()> {
+        let open = self.timelines.read(link, sandbox, |all| all.open.clone()).await?;
+        blocking(move || {
+            open.iter()
+                .flat_map(|run| [&run.started.supervisor, &run.started.init])
+                .try_for_each(|one| one.kill())
+        })
+        .await
+    }
+}
+
+impl Turn<'_> {
+    async fn roll_back(&self, error: Option<Error>) -> Result<PlanStatus> {
+        if let Some(process) = self.plan.working.clone() {
+            blocking(move || process.kill()).await?;
+        }
+        match self.plan.status.state {
+            State::RolledBack => return Ok(self.plan.status.clone()),
+            State::Executing | State::Executed => {}
+            State::Applying => self.restore_reals().await?,
+            State::Applied | State::RollingBack => self.undo_applied().await?,
+        }
+        let status = self.move_on(PlanMoved { error, ..PlanMoved::to(State::RolledBack) }).await?;
+        if self.plan.after_apply.is_empty() {
+            self.runtime.drop_stages(self.link, self.boundaries()).await;
+        }
+        Ok(status)
+    }
+
+    async fn restore(&self, sandbox: SandboxId, version: Version) -> Result<()> {
+        let restore = Restore { sandbox, snapshot: Some(version.to_string()), dry_run: false };
+        Arc::clone(self.runtime).restore(self.link.clone(), restore).await.map(drop)
+    }
+
+    /// A resource that Apply never came to is left alone, with whatever the user did there since.
+    async fn restore_reals(&self) -> Result<()> {
+        for (Boundary { real, .. }, &before) in
+            self.boundaries().iter().zip(&self.plan.before_apply)
+        {
+            let was_touched = |all: &crate::timeline::Timeline| {
+                all.pending.is_some()
+                    || all.restores_since(before).next().is_some()
+                    || all.runs.last().is_some_and(|run| run.opening > before)
+            };
+            if self.runtime.timelines.read(self.link, real.id, was_touched).await? {
+                self.restore(real.id, before).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Later edits stay, and a conflict in any resource stops it before one is changed.
+    async fn undo_applied(&self) -> Result<()> {
+        let (runtime, link) = (self.runtime, self.link);
+        let spans = self.plan.before_apply.iter().zip(&self.plan.after_apply);
+        let undos: Vec<_> = self.boundaries().iter().zip(spans).collect();
+        let undo = async |(boundary, (from, to)): &(&Boundary, (&Version, &Version)), dry_run| {
+            let (sandbox, steps) = (boundary.real.id, Steps::Between(**from, **to));
+            let undo =
+                Undo { sandbox, steps, paths: PathSet::ALL, all: false, force: false, dry_run };
+            let undone = Arc::clone(runtime).undo(link.clone(), undo).await;
+            undone.map_err(|error| {
+                match error.kind {
+                    ErrorKind::Conflict => error.hint(format!(
+                        "settle it, or `sandkeep -n {} undo --force`",
+                        boundary.real.name
+                    )),
+                    _ => error,
+                }
+                .context(format!("cannot roll back {}", boundary.resource))
+            })
+        };
+        let mut done = Vec::new();
+        let all = async {
+            for one in &undos {
+                undo(one, true).await?;
+            }
+            self.append(&PlanMoved::to(State::RollingBack)).await?;
+            for one in &undos {
+                done.extend(undo(one, false).await?.safety.map(|_| one.0.real.id));
+            }
+            Ok(())
+        };
+        let Err(error) = all.await else { return Ok(()) };
+        for sandbox in done {
+            Arc::clone(runtime)
+                .redo(link.clone(), Redo { sandbox, force: false, dry_run: false })
+                .await?;
+        }
+        if matches!(error, Error { kind: ErrorKind::Unavailable, .. }) {
+            return Err(error);
+        }
+        self.append(&PlanMoved::to(State::Applied)).await.and(Err(error))
+    }
+
+    async fn back_to(&self, step: String) -> Result<PlanStatus> {
+        self.require(&[State::Executed]).map_err(|error| {
+            error.hint(
+                "`--to` is for a plan whose changes are staged, as after `plan run --no-apply`",
+            )
+        })?;
+        let steps = &self.plan.status.steps;
+        let found = steps.iter().find(|one| one.step == step).ok_or_else(|| {
+            let names: Vec<_> = steps.iter().map(|one| &one.step).collect();
+            Error::not_found(format!("the plan has done no step `{}`", printable(&step)))
+                .hint(format!("it has done {}", some_of(&names)))
+        })?;
+        for (boundary, version) in self.boundaries().iter().zip(&found.checkpoints) {
+            self.restore(boundary.stage.id, *version).await?;
+        }
+        self.move_on(PlanMoved { back_to: Some(step), ..PlanMoved::to(State::Executed) }).await
+    }
+}

@@ -1,0 +1,229 @@
+//! Moving a plan forward: staging, checkpoints after its steps, and Apply.
+
+mod back;
+mod record;
+
+use std::sync::Arc;
+
+use sandkeep_bus::Expect;
+use sandkeep_plan::{Plan, Strategy};
+use sandkeep_protocol::event::{About, EventData};
+use sandkeep_protocol::plan::{
+    BeginApply, BeginPlan, BeginStep, Boundary, Checkpoints, EndPhase, EndStep, FindPlan, PlanId,
+    PlanMoved, PlanStarted, PlanStatus, PlanStepFinished, ResumePlan, State,
+};
+use sandkeep_protocol::runtime::{Apply, Fork, Locate, NewWorkspace, Sandbox};
+use sandkeep_rpc::Link;
+use sandkeep_timeline::SnapshotKind;
+use sandkeep_types::{Error, Result, SandboxName, printable};
+use tokio::sync::MutexGuard;
+
+pub use self::record::Plans;
+use self::record::{EVERY_PLAN, PlanRecord};
+use crate::Runtime;
+
+/// Working on one plan, while nobody else on the node works on any.
+struct Turn<'a> {
+    runtime: &'a Arc<Runtime>,
+    link: &'a Link,
+    plan: PlanRecord,
+    _alone: MutexGuard<'a, ()>,
+}
+
+impl Runtime {
+    /// Those of this node.
+    async fn plans_where(
+        &self,
+        link: &Link,
+        wanted: impl Fn(&PlanRecord) -> bool,
+    ) -> Result<Vec<PlanRecord>> {
+        let is_here = |plan: &&PlanRecord| self.is_only_node || plan.node == *link.node();
+        let pick = |all: &Plans| {
+            all.0.values().filter(is_here).filter(|plan| wanted(plan)).cloned().collect()
+        };
+        self.plans.read(link, EVERY_PLAN, pick).await
+    }
+
+    async fn turn<'a>(self: &'a Arc<Self>, link: &'a Link, id: PlanId) -> Result<Turn<'a>> {
+        let _alone = self.planning.lock().await;
+        let plan = self.plans_where(link, |plan| plan.status.id == id).await?.pop();
+        let plan = plan.ok_or_else(|| Error::not_found(format!("there is no plan {id}")))?;
+        Ok(Turn { runtime: self, link, plan, _alone })
+    }
+
+    pub async fn find_plan(self: Arc<Self>, link: Link, call: FindPlan) -> Result<PlanStatus> {
+        self.roll_back_abandoned(&link).await?;
+        let named = self.plans_where(&link, |plan| plan.status.name.as_str() == call.name).await?;
+        let mut by_id =
+            self.plans_where(&link, |plan| plan.status.id.starts_with(&call.name)).await?;
+        let only = by_id.pop().filter(|_| by_id.is_empty());
+        let found = named.into_iter().max_by_key(|plan| plan.status.started_at).or(only);
+        found.map(|plan| plan.status).ok_or_else(|| {
+            Error::not_found(format!("no one plan has the name or id `{}`", printable(&call.name)))
+                .hint("give the `name` in its file, or the id that `plan run` printed")
+        })
+    }
+
+    pub async fn begin_plan(self: Arc<Self>, link: Link, call: BeginPlan) -> Result<PlanStatus> {
+        let about =
+            About { id: PlanId::random()?, name: Plan::parse(call.content.as_bytes())?.name };
+        let mut reals = Vec::new();
+        for (resource, strategy, workspace) in call.boundaries {
+            if strategy != Strategy::CopyOnWrite {
+                return Err(Error::refused(format!(
+                    "{resource} needs the {strategy} strategy of a container, and this release runs no containers"
+                ))
+                .hint("use a directory or a git checkout"));
+            }
+            reals.push((resource, strategy, self.sandbox_at(&link, workspace).await?));
+        }
+        let mut boundaries = Vec::new();
+        for (resource, strategy, real) in reals {
+            let name = SandboxName::derive(
+                &format!("plan-{:.8}-{}-{resource}", about.id, boundaries.len() + 1),
+                1,
+            );
+            let (snapshot, workspace, force, dry_run) = Default::default();
+            let fork = Fork {
+                sandbox: real.id,
+                snapshot,
+                of_present: true,
+                name,
+                workspace,
+                force,
+                dry_run,
+            };
+            match Arc::clone(&self).fork(link.clone(), fork).await {
+                Ok(forked) => {
+                    boundaries.push(Boundary { resource, strategy, real, stage: forked.sandbox })
+                }
+                Err(error) => {
+                    self.drop_stages(&link, &boundaries).await;
+                    return Err(error.context(format!("cannot stage {resource}")));
+                }
+            }
+        }
+        let started = PlanStarted {
+            content: call.content,
+            paths: call.paths,
+            boundaries,
+            driver: call.driver,
+        };
+        self.plans.append(&link, &about, &started, Expect::Empty).await?;
+        Ok(self.turn(&link, about.id).await?.plan.status)
+    }
+
+    async fn sandbox_at(self: &Arc<Self>, link: &Link, workspace: NewWorkspace) -> Result<Sandbox> {
+        let locate =
+            Locate { directories: vec![workspace.path.clone()], or_create: Some(workspace) };
+        let found = Arc::clone(self).locate(link.clone(), locate).await?;
+        found.ok_or_else(|| Error::failed("no sandbox was made"))
+    }
+
+    pub async fn begin_step(self: Arc<Self>, link: Link, call: BeginStep) -> Result<()> {
+        let turn = self.turn(&link, call.plan).await?;
+        turn.require(&[State::Executing, State::Applying])?;
+        turn.append(&call.started).await
+    }
+
+    pub async fn end_step(self: Arc<Self>, link: Link, call: EndStep) -> Result<()> {
+        let turn = self.turn(&link, call.plan).await?;
+        turn.require(&[State::Executing, State::Applying])?;
+        let checkpoints = match turn.plan.status.state {
+            State::Executing => turn.checkpoints(|boundary| &boundary.stage).await?,
+            _ => Vec::new(),
+        };
+        turn.append(&PlanStepFinished { step: call.step, exit_code: call.exit_code, checkpoints })
+            .await
+    }
+
+    pub async fn end_phase(self: Arc<Self>, link: Link, call: EndPhase) -> Result<PlanStatus> {
+        let turn = self.turn(&link, call.plan).await?;
+        turn.require(&[State::Executing, State::Applying])?;
+        turn.require(&[call.phase])?;
+        if call.phase == State::Executing {
+            return turn.move_on(PlanMoved::to(State::Executed)).await;
+        }
+        let checkpoints = turn.checkpoints(|boundary| &boundary.real).await?;
+        let applied =
+            turn.move_on(PlanMoved { checkpoints, ..PlanMoved::to(State::Applied) }).await?;
+        self.drop_stages(&link, turn.boundaries()).await;
+        Ok(applied)
+    }
+
+    pub async fn resume_plan(self: Arc<Self>, link: Link, call: ResumePlan) -> Result<()> {
+        let turn = self.turn(&link, call.plan).await?;
+        turn.require(&[State::Executed])?;
+        turn.append(&PlanMoved { driver: Some(call.driver), ..PlanMoved::to(State::Executing) })
+            .await
+    }
+
+    pub async fn begin_apply(self: Arc<Self>, link: Link, call: BeginApply) -> Result<()> {
+        let turn = self.turn(&link, call.plan).await?;
+        turn.require(&[State::Executed])?;
+        let checkpoints = turn.checkpoints(|boundary| &boundary.real).await?;
+        turn.append(&PlanMoved {
+            driver: Some(call.driver),
+            checkpoints,
+            ..PlanMoved::to(State::Applying)
+        })
+        .await?;
+        // A conflict in any resource is found before one of them is written.
+        for dry_run in [true, false] {
+            for Boundary { resource, stage, .. } in turn.boundaries() {
+                let merged = Arc::clone(&self)
+                    .apply(link.clone(), Apply { fork: stage.id, force: false, dry_run })
+                    .await;
+                merged.map_err(|error| {
+                    Error { hint: None, ..error }.context(format!("cannot merge {resource}"))
+                })?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Turn<'_> {
+    fn boundaries(&self) -> &[Boundary] {
+        &self.plan.status.started.boundaries
+    }
+
+    fn require(&self, states: &[State]) -> Result<()> {
+        let PlanStatus { name, state, id, .. } = &self.plan.status;
+        if self.runtime.is_interrupted(*id) && self.plan.is_under_way() {
+            return Err(Error::failed("runtime stopped during Apply"));
+        }
+        if states.contains(state) {
+            return Ok(());
+        }
+        Err(Error::refused(format!("the plan {name} is {state}"))
+            .hint(format!("see `sandkeep plan status {id:.12}`")))
+    }
+
+    async fn append(&self, data: &impl EventData) -> Result<()> {
+        self.runtime.plans.append(self.link, &self.plan.about(), data, Expect::Any).await
+    }
+
+    async fn move_on(&self, moved: PlanMoved) -> Result<PlanStatus> {
+        self.append(&moved).await?;
+        let now = self
+            .runtime
+            .plans_where(self.link, |plan| plan.status.id == self.plan.status.id)
+            .await?
+            .pop();
+        Ok(now.unwrap_or_else(|| self.plan.clone()).status)
+    }
+
+    async fn checkpoints(&self, of: fn(&Boundary) -> &Sandbox) -> Result<Checkpoints> {
+        let mut versions = Vec::new();
+        for boundary in self.boundaries() {
+            let desk = self.runtime.enter(self.link, of(boundary).id).await?;
+            versions.push(
+                desk.record(&desk.scan(false).await?, SnapshotKind::Checkpoint, None)
+                    .await?
+                    .version,
+            );
+        }
+        Ok(versions)
+    }
+}
