@@ -13,6 +13,8 @@ use std::time::{Duration, Instant};
 
 pub use nats::NatsServer;
 #[cfg(feature = "servers")]
+pub use web::model::{Asked, MockModel, Provider, Turn};
+#[cfg(feature = "servers")]
 pub use web::{EchoServer, Seen, WebServer};
 
 /// Long enough that only a hang reaches it, even on a loaded machine.

@@ -1,5 +1,6 @@
 //! Servers on loopback for traffic to reach.
 
+pub mod model;
 mod routes;
 
 use std::collections::BTreeMap;
