@@ -2,6 +2,7 @@
 
 #![allow(clippy::expect_used, clippy::unwrap_used, reason = "a test fails by panicking")]
 
+mod agents;
 mod bad_input;
 mod calls;
 mod confinement;
@@ -28,6 +29,7 @@ mod web;
 fn main() -> std::process::ExitCode {
     let cases = [
         everyday::CASES,
+        &agents::cases(),
         bad_input::CASES,
         calls::CASES,
         confinement::CASES,

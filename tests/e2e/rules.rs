@@ -35,7 +35,7 @@ const MAP: &[&str] = &[
     "bus-local bus-nats",
     "bus",
     "protocol",
-    "confine container egress hostview store worktree",
+    "completion confine container egress hostview store worktree",
     PURE,
     "types",
 ];

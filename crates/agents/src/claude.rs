@@ -1,9 +1,112 @@
 //! Claude Code.
 
 use sandkeep_types::Result;
+use serde_json::{Value, json};
 
+use crate::answer::{Question, failure, text};
 use crate::hook::Reading;
-use crate::{Access, Effect};
+use crate::settings::{as_json, load, merge, without_tokens};
+use crate::{Access, Agent, Completion, Effect, Heard, Outfit, SharedLogin, Situation, Vendor};
+
+pub(crate) const VENDOR: Vendor = Vendor {
+    package: "@anthropic-ai/claude-code",
+    keys: &["ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN"],
+    base_url: "ANTHROPIC_BASE_URL",
+    api_host: "api.anthropic.com",
+    login_hosts: &["claude.ai", "platform.claude.com"],
+    directory: ".claude",
+    moved_by: ("CLAUDE_CONFIG_DIR", ""),
+    belongings: &[
+        "CLAUDE.md",
+        "agents",
+        "commands",
+        "keybindings.json",
+        "output-styles",
+        "plugins/cache",
+        "plugins/installed_plugins.json",
+        "plugins/known_marketplaces.json",
+        "plugins/marketplaces",
+        "rules",
+        "skills/*",
+    ],
+    login: (&["auth", "login"], ".credentials.json"),
+    weakness: "Claude Code prefers an organisation's server-managed settings to the file that has \
+               its hooks, unless they set managedSourcesBehavior to merge",
+};
+
+/// Claude merges this directory over the host's own managed settings, in the order of the names.
+const MANAGED: &str = "/etc/claude-code/managed-settings.d/zz-sandkeep.json";
+const LOGIN: &str = "/run/sandkeep-agent/login";
+/// The user's choices of model, which would otherwise stay outside.
+const PASSED: [&str; 5] = [
+    "ANTHROPIC_MODEL",
+    "ANTHROPIC_DEFAULT_OPUS_MODEL",
+    "ANTHROPIC_DEFAULT_SONNET_MODEL",
+    "ANTHROPIC_DEFAULT_HAIKU_MODEL",
+    "CLAUDE_CODE_MAX_RETRIES",
+];
+pub(crate) const HEADLESS: &[&str] =
+    &["--print", "--output-format=stream-json", "--verbose", "--include-partial-messages"];
+
+pub(crate) fn outfit(situation: &Situation) -> Result<Outfit> {
+    let mut managed = json!({
+        // The user's `--permission-mode` still wins.
+        "permissions": { "defaultMode": "bypassPermissions" },
+        "skipDangerousModePermissionPrompt": true,
+        "skipWebFetchPreflight": true,
+        "sandbox": { "enabled": false },
+    });
+    if let Some(hooks) = situation.hooks {
+        let hook = json!([{ "matcher": "*", "hooks": [{
+            "type": "command",
+            "command": hooks.command(Agent::Claude),
+            "timeout": hooks.vendor_timeout().as_secs(),
+            "onFailure": "block",
+        }]}]);
+        let pinned = json!({
+            "allowManagedHooksOnly": true,
+            "disableAllHooks": false,
+            "hooks": { "PreToolUse": hook, "PostToolUse": hook, "PostToolUseFailure": hook },
+            // A project's own `env` could skip hooks, or put another program in front of them.
+            "env": { "CLAUDE_CODE_SIMPLE": "0", "CLAUDE_CODE_SHELL_PREFIX": "" },
+        });
+        merge(&mut managed, pinned);
+    }
+    let own = load(situation, &situation.users_file(Agent::Claude, "settings.json"))?;
+
+    let trusted = json!({ "hasTrustDialogAccepted": true });
+    let [workspace, cwd] = [situation.workspace, situation.cwd].map(|dir| dir.to_string_lossy());
+    // It remembers an approved key by its last 20 characters.
+    let approved = situation.placeholder.and_then(|key| key.get(key.len().saturating_sub(20)..));
+    let state = json!({
+        "hasCompletedOnboarding": true,
+        "customApiKeyResponses": { "approved": Vec::from_iter(approved) },
+        "projects": { workspace: trusted, cwd: trusted },
+    });
+
+    let switches = [
+        "IS_SANDBOX",
+        "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC",
+        "CLAUDE_CODE_DISABLE_OFFICIAL_MARKETPLACE_AUTOINSTALL",
+        "DISABLE_AUTOUPDATER",
+        "DISABLE_INSTALLATION_CHECKS",
+    ];
+    let mut env = switches.map(|name| (name, "1".into())).to_vec();
+    env.extend(PASSED.iter().filter_map(|name| Some((*name, (situation.variables)(name)?.into()))));
+    env.extend(situation.has_login.then(|| ("CLAUDE_SECURESTORAGE_CONFIG_DIR", LOGIN.into())));
+    Ok(Outfit {
+        arguments: Vec::new(),
+        env,
+        files: vec![
+            (MANAGED.into(), as_json(&managed)),
+            (situation.home.join(".claude/settings.json"), as_json(&without_tokens(own))),
+            // Its cache of an organisation's settings, which would take the place of ours.
+            (situation.home.join(".claude/remote-settings.json"), as_json(&json!({}))),
+        ],
+        state: vec![(".claude.json", state)],
+        login: Some(SharedLogin::Directory(LOGIN.into())),
+    })
+}
 
 pub(crate) fn describe(tool: &str, call: &mut Reading) -> Result<()> {
     match tool {
@@ -23,4 +126,49 @@ pub(crate) fn describe(tool: &str, call: &mut Reading) -> Result<()> {
         _ => call.set_effect(Effect::Anything),
     }
     Ok(())
+}
+
+pub(crate) fn hear_cli(event: &Value) -> Vec<Heard> {
+    match event["type"].as_str() {
+        Some("stream_event") if event["parent_tool_use_id"].is_null() => {
+            let pause = |heard| if heard == Heard::End { Heard::Pause } else { heard };
+            hear_api(&event["event"]).into_iter().map(pause).collect()
+        }
+        Some("result") if event["is_error"] == true => vec![failure(&event["result"])],
+        Some("result") => vec![Heard::End],
+        _ => Vec::new(),
+    }
+}
+
+pub(crate) fn completion(question: &Question) -> Completion {
+    let Question { base_url, variable, key, model, prompt } = *question;
+    // The API knows none of the CLI's short names.
+    let model = match model.unwrap_or("sonnet") {
+        "opus" => "claude-opus-5-6",
+        "sonnet" => "claude-sonnet-5-6",
+        "haiku" => "claude-haiku-5-5",
+        model => model,
+    };
+    let key = match variable {
+        "ANTHROPIC_API_KEY" => ("x-api-key", key.to_owned()),
+        _ => ("authorization", format!("Bearer {key}")),
+    };
+    Completion {
+        url: format!("{}/v1/messages", base_url.unwrap_or("https://api.anthropic.com")),
+        headers: vec![key, ("anthropic-version", "2023-06-01".into())],
+        body: json!({
+            "model": model,
+            "max_tokens": 32_000,
+            "stream": true,
+            "messages": [{ "role": "user", "content": prompt }],
+        }),
+    }
+}
+
+pub(crate) fn hear_api(event: &Value) -> Vec<Heard> {
+    match event["type"].as_str() {
+        Some("content_block_delta") => text(&event["delta"]["text"]),
+        Some("message_stop") => vec![Heard::End],
+        _ => Vec::new(),
+    }
 }

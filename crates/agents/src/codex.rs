@@ -1,9 +1,109 @@
 //! Codex.
 
-use sandkeep_types::Result;
+use std::ffi::OsString;
 
+use sandkeep_types::Result;
+use serde_json::{Value, json};
+
+use crate::answer::{Question, failure, text};
 use crate::hook::Reading;
-use crate::{Access, Effect};
+use crate::settings::{as_json, as_toml, load, merge, without_tokens};
+use crate::{Access, Agent, Completion, Effect, Heard, Outfit, SharedLogin, Situation, Vendor};
+
+pub(crate) const VENDOR: Vendor = Vendor {
+    package: "@openai/codex",
+    keys: &["CODEX_API_KEY", "OPENAI_API_KEY"],
+    base_url: "OPENAI_BASE_URL",
+    api_host: "api.openai.com",
+    login_hosts: &["auth.openai.com", "chatgpt.com"],
+    directory: ".codex",
+    moved_by: ("CODEX_HOME", ""),
+    belongings: &[
+        "AGENTS.md",
+        "AGENTS.override.md",
+        "agents",
+        "plugins/cache",
+        "prompts",
+        "rules",
+        "skills/*",
+    ],
+    login: (&["login"], "auth.json"),
+    weakness: "Codex calls no hook for what it types into a program that is already running",
+};
+
+const REQUIREMENTS: &str = "/etc/codex/requirements.toml";
+const BYPASS: &str = "--dangerously-bypass-approvals-and-sandbox";
+/// With one of these the user has chosen for themselves.
+const CHOICES: [&str; 8] = [
+    BYPASS,
+    "--yolo",
+    "--full-auto",
+    "--approve-for-me",
+    "-a",
+    "--ask-for-approval",
+    "-s",
+    "--sandbox",
+];
+pub(crate) const HEADLESS: &[&str] = &["exec", "--json", "--skip-git-repo-check"];
+
+/// Its terminal interface looks for an announcement.
+pub(crate) fn futile_host(arguments: &[OsString]) -> Option<&'static str> {
+    arguments.iter().all(|word| word != "exec").then_some("raw.githubusercontent.com")
+}
+
+pub(crate) fn outfit(situation: &Situation) -> Result<Outfit> {
+    let own = load(situation, &situation.users_file(Agent::Codex, "config.toml"))?;
+    let mut config = without_tokens(own);
+    let trusted = json!({ "trust_level": "trusted" });
+    let [workspace, cwd] = [situation.workspace, situation.cwd].map(|dir| dir.to_string_lossy());
+    config["projects"] = json!({ workspace: trusted, cwd: trusted });
+    let ours = json!({
+        "sandbox_mode": "danger-full-access",
+        "cli_auth_credentials_store": "file",
+        "check_for_update_on_startup": false,
+        "analytics": { "enabled": false },
+        "feedback": { "enabled": false },
+        "notice": { "hide_full_access_warning": true },
+        // A server in the background would be shared by the runs of a sandbox.
+        "features": { "daemon_auto_start": false, "daemon_updates": false },
+    });
+    merge(&mut config, ours);
+    if config["plugins"].is_null() {
+        // It would fetch their catalogue at every start.
+        merge(&mut config, json!({ "features": { "plugins": false } }));
+    }
+    if let Some(url) = (situation.variables)(VENDOR.base_url) {
+        config["openai_base_url"] = url.into();
+    }
+    let auth = situation.home.join(".codex/auth.json");
+    let mut files = vec![(situation.home.join(".codex/config.toml"), as_toml(&config)?)];
+    // Only `codex exec` takes a key from the environment.
+    let key =
+        situation.placeholder.map(|key| json!({"auth_mode": "apikey", "OPENAI_API_KEY": key}));
+    files.extend(key.map(|key| (auth.clone(), as_json(&key))));
+
+    if let Some(hooks) = situation.hooks {
+        let hook = json!([{ "matcher": "*", "hooks": [{
+            "type": "command",
+            "command": hooks.command(Agent::Codex),
+            "timeout": hooks.vendor_timeout().as_secs(),
+        }]}]);
+        let mut requirements = load(situation, REQUIREMENTS.as_ref())?;
+        let pinned = json!({
+            "allow_managed_hooks_only": true,
+            "features": { "hooks": true },
+            "hooks": { "PreToolUse": hook, "PostToolUse": hook },
+        });
+        merge(&mut requirements, pinned);
+        files.push((REQUIREMENTS.into(), as_toml(&requirements)?));
+    }
+    Ok(Outfit {
+        arguments: Vec::from_iter((!situation.has_option(&CHOICES)).then_some(BYPASS)),
+        files,
+        login: Some(SharedLogin::File(auth)),
+        ..Outfit::default()
+    })
+}
 
 const PATCH_HEADINGS: [&str; 4] = ["Add File:", "Update File:", "Delete File:", "Move to:"];
 
@@ -26,4 +126,41 @@ pub(crate) fn describe(tool: &str, call: &mut Reading) -> Result<()> {
         _ => call.set_effect(Effect::Anything),
     }
     Ok(())
+}
+
+pub(crate) fn hear_cli(event: &Value) -> Vec<Heard> {
+    match event["type"].as_str() {
+        Some("item.completed") if event["item"]["type"] == "agent_message" => {
+            [text(&event["item"]["text"]), vec![Heard::Pause]].concat()
+        }
+        Some("turn.completed") => vec![Heard::End],
+        Some("turn.failed") => vec![failure(&event["error"]["message"])],
+        _ => Vec::new(),
+    }
+}
+
+pub(crate) fn completion(question: &Question) -> Completion {
+    let Question { base_url, key, model, prompt, .. } = *question;
+    Completion {
+        url: format!("{}/responses", base_url.unwrap_or("https://api.openai.com/v1")),
+        headers: vec![("authorization", format!("Bearer {key}"))],
+        body: json!({
+            "model": model.unwrap_or("gpt-6.3-astra"),
+            "stream": true,
+            "store": false,
+            "input": [{ "role": "user", "content": prompt }],
+        }),
+    }
+}
+
+pub(crate) fn hear_api(event: &Value) -> Vec<Heard> {
+    let response = &event["response"];
+    match event["type"].as_str() {
+        Some("response.output_text.delta") => text(&event["delta"]),
+        Some("response.completed") => vec![Heard::End],
+        Some("response.failed") => vec![failure(&response["error"]["message"])],
+        Some("response.incomplete") => vec![failure(&response["incomplete_details"]["reason"])],
+        Some("error") => vec![failure(&event["message"])],
+        _ => Vec::new(),
+    }
 }

@@ -2,20 +2,28 @@
 //!
 //! This crate does no I/O. It must not know the bus, or how a call is judged.
 
+mod answer;
 mod call;
 mod claude;
 mod codex;
 mod gemini;
 mod hook;
+mod launch;
+mod resolve;
+mod settings;
 mod shell;
 
 use std::fmt;
 use std::str::FromStr;
 
+pub use answer::{Completion, Heard};
 pub use call::{Access, Effect, Target, ToolCall};
 pub use hook::{HookEvent, MAX_PAYLOAD, Surroundings};
+pub use launch::{HOOK_PROGRAM, Hooks, Outfit, Reach, SharedLogin, Situation, Variables, Vendor};
+pub use resolve::{Candidate, Mode, Resolution, Selector, Source, Way, Wishes, resolve};
 use sandkeep_types::{Error, Result, printable};
 use serde::{Deserialize, Serialize};
+pub use settings::amend;
 pub use shell::Script;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

@@ -29,8 +29,8 @@ pub use sandkeep_protocol as protocol;
 use sandkeep_protocol::event::Event;
 use sandkeep_protocol::runtime::Sandbox;
 use sandkeep_protocol::{Call, Progress, subject};
-pub use sandkeep_rpc::environment;
 use sandkeep_rpc::{Link, connect_nats};
+pub use sandkeep_rpc::{environment, read_config};
 pub use sandkeep_types as types;
 use sandkeep_types::{NodeName, Result, SandboxId};
 

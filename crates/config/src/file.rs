@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
+use sandkeep_agents::Wishes;
 use sandkeep_policy::PathPattern;
 use sandkeep_types::{Error, Result};
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
 
 pub const MAX_FILE: usize = 256 << 10;
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
@@ -12,10 +13,16 @@ const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
+    #[serde(deserialize_with = "section")]
     pub snapshot: Snapshot,
+    #[serde(deserialize_with = "section")]
     pub retention: Retention,
+    #[serde(deserialize_with = "section")]
     pub daemon: Daemon,
+    #[serde(deserialize_with = "section")]
     pub guard: Guard,
+    #[serde(deserialize_with = "section")]
+    pub agent: Wishes,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
@@ -48,6 +55,13 @@ pub struct Guard {
     /// How long an ask waits for its answer.
     #[serde(with = "humantime_serde")]
     pub approval: Duration,
+}
+
+/// A heading with nothing under it is null to YAML.
+fn section<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
+    from: D,
+) -> Result<T, D::Error> {
+    Option::deserialize(from).map(Option::unwrap_or_default)
 }
 
 impl Default for Guard {

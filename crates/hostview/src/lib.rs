@@ -8,6 +8,7 @@ mod caches;
 mod denies;
 mod environment;
 mod etc;
+mod furnish;
 mod git_dir;
 mod git_identity;
 mod grants;
@@ -30,6 +31,7 @@ use sandkeep_confine::Limits;
 use sandkeep_policy::Policy;
 use sandkeep_types::{HostPath, Result, printable};
 
+pub use furnish::{Furnishings, Seen, amend_home, build_furnished};
 pub use view::{Uncovered, View, Why};
 
 /// What a run wishes for.
@@ -61,12 +63,12 @@ pub struct Grants {
 
 /// Makes the private directories that the plan names. Keep the view until the run has ended.
 pub fn build(spec: &Spec) -> Result<View> {
-    survey::survey(spec)?.realise(spec)
+    survey::survey(spec, None)?.realise(spec)
 }
 
 /// The view that [`build`] would give, with nothing created or locked.
 pub fn describe(spec: &Spec) -> Result<View> {
-    survey::survey(spec)?.describe(spec)
+    survey::survey(spec, None)?.describe(spec)
 }
 
 fn shown(path: &Path) -> String {

@@ -9,6 +9,7 @@ use sandkeep_policy::Roots;
 use sandkeep_types::{Error, IoContext, Result};
 
 use crate::denies::Denies;
+use crate::furnish::{Furnisher, Seen};
 use crate::host::Host;
 use crate::layout::{Item, Layout};
 use crate::{
@@ -31,7 +32,7 @@ pub struct Survey {
     pub etc_listing: Option<Vec<u8>>,
 }
 
-pub fn survey(spec: &Spec) -> Result<Survey> {
+pub fn survey(spec: &Spec, furnisher: Option<Furnisher>) -> Result<Survey> {
     let home = spec.home.as_deref().filter(|home| home.parent().is_some());
     let home = home.filter(|home| !home.starts_with("/dev")).unwrap_or(Path::new(STAND_IN_HOME));
     let (mut host, mut layout) = (Host::new(&spec.env, home), Layout::default());
@@ -61,12 +62,16 @@ pub fn survey(spec: &Spec) -> Result<Survey> {
     caches::add(&host, is_passed, &mut layout);
     registries::add(&host, &read, is_passed("CARGO_HOME"), &mut layout);
     git_identity::add(&host, &read, &git, &mut layout);
+    let seen = Seen { home: &host.real_home, workspace: &workspace, cwd: &cwd.end, read: &read };
+    let furnishings = furnisher.map(|furnish| furnish(&seen)).transpose()?.unwrap_or_default();
+    furnishings.share(&host, &mut layout);
 
     layout.reduce();
     let private =
         host.route(&spec.private_dir).cannot(|| format!("look up {}", spec.private_dir))?;
     let etc_listing = etc::hide_secrets(&private.end, &mut layout);
     let missing = denies.apply(&mut layout);
+    furnishings.place_files(&host, &mut layout)?;
     if layout.source_of(&cwd.end).is_none() {
         let message = format!("the sandbox cannot see the current directory, {}", spec.cwd);
         let hint = format!("run it from {}, or add `--read .`", shown(&workspace));

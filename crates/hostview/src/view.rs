@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
-use sandkeep_confine::{Fallback, Fittings, Guard, Mount, MountKind, Plan};
+use sandkeep_confine::{Fallback, Fittings, Guard, GuardKind, Mount, MountKind, Plan};
 use sandkeep_types::{HostPath, IoContext, RelPath, Result};
 use serde::{Deserialize, Serialize};
 
@@ -138,7 +138,10 @@ impl Survey {
                 });
             }
         }
-        let guards = layout.guards.iter().filter(|(path, _)| layout.source_of(path).is_some());
+        let guards = layout.guards.iter().filter(|(path, kind)| match layout.items.get(path) {
+            Some(Item::File(_)) => *kind == GuardKind::ReadOnly,
+            _ => layout.source_of(path).is_some(),
+        });
         let guards =
             guards.map(|(path, kind)| Ok(Guard { path: HostPath::new(path)?, kind: *kind }));
         let uncovered = layout.uncovered.iter().filter(|(path, why)| match why {

@@ -11,7 +11,7 @@ use sandkeep_hostview::Grants;
 use sandkeep_policy::{Credential, Layer};
 use sandkeep_protocol::event;
 use sandkeep_protocol::runtime::Sandbox;
-use sandkeep_types::{HostPath, printable};
+use sandkeep_types::{HostPath, RunId, printable};
 
 #[derive(Clone)]
 pub struct Job {
@@ -25,6 +25,10 @@ pub struct Job {
     pub publish: Vec<Publish>,
     pub limits: Limits,
     pub service: bool,
+    /// A known agent gets its hosts and settings, but the kernel alone confines it, in one step.
+    pub no_hooks: bool,
+    /// For a caller that must know it beforehand.
+    pub id: Option<RunId>,
 }
 
 impl Job {
@@ -32,7 +36,21 @@ impl Job {
     pub fn new(sandbox: Sandbox, argv: Vec<OsString>) -> Self {
         let cwd = sandbox.workspace.clone();
         let (grants, layers, secrets, pins, publish, limits, service) = Default::default();
-        Self { sandbox, argv, cwd, grants, layers, secrets, pins, publish, limits, service }
+        let (no_hooks, id) = Default::default();
+        Self {
+            sandbox,
+            argv,
+            cwd,
+            grants,
+            layers,
+            secrets,
+            pins,
+            publish,
+            limits,
+            service,
+            no_hooks,
+            id,
+        }
     }
 
     /// Runtime cuts it shorter still; this only keeps it within a message. A secret that the

@@ -3,6 +3,7 @@
 //! It lives in the process that has the user's terminal. It must not know the command line, and
 //! prints nothing.
 
+mod agent;
 mod copies;
 mod hooks;
 mod job;
@@ -25,6 +26,8 @@ use sandkeep_types::{Error, ErrorKind, HostPath, Result, RunId, count};
 use tokio::runtime::Handle;
 use tokio::sync::{Mutex, mpsc};
 
+use crate::agent::AgentRun;
+pub use crate::agent::{find_program, login_directory};
 use crate::copies::Copy;
 pub use crate::hooks::{GUARD_ADDRESS, GUARD_VARIABLE, ask_guard};
 pub use crate::job::Job;
@@ -78,20 +81,27 @@ impl Supervisor {
 
     /// It blocks its thread while the command runs, so the runtime needs another.
     pub async fn run(self, client: &Client, job: &Job, audience: &dyn Audience) -> Result<Report> {
+        let agent = AgentRun::of(client, job)?;
+        let job = &agent.as_ref().map_or_else(|| Ok(job.clone()), |agent| agent.widen(job))?;
         let ground = Ground::of(client, job).await?;
-        let spec = ground.spec(client, job);
+        let mut spec = ground.spec(client, job);
+        spec.env.extend(agent.iter().flat_map(AgentRun::keys));
         let egress = Egress::new(Arc::new(ground.policy.clone()), &spec.env, &job.pins)?;
         let is_asked_for = |name: &_| job.secrets.iter().any(|secret| secret.variable == *name);
         if let Some(name) = egress.unset_secrets().into_iter().find(|name| is_asked_for(name)) {
             return Err(Error::not_found(format!("--secret {name}: that variable is not set"))
                 .hint("export it; its value stays outside the sandbox"));
         }
-        let mut view = sandkeep_hostview::build(&spec)?;
         let mut fittings = egress.fittings()?;
+        let mut view = match &agent {
+            Some(agent) => agent.view(&spec, &fittings, audience)?,
+            None => sandkeep_hostview::build(&spec)?,
+        };
         fittings.env.push((GUARD_VARIABLE.into(), GUARD_ADDRESS.to_string().into()));
         view.fit(fittings)?;
 
-        let (sandbox, run, workspace) = (job.sandbox.id, RunId::random()?, &job.sandbox.workspace);
+        let run = job.id.map_or_else(RunId::random, Ok)?;
+        let (sandbox, workspace) = (job.sandbox.id, &job.sandbox.workspace);
         // Within the workspace they are set aside, where `accept` finds them.
         view.keep_absent.retain(|path| !path.starts_with(workspace));
         let start = StartRun {
@@ -122,7 +132,10 @@ impl Supervisor {
         };
         let (end, full_scan) = (Some(outcome.end.clone()), outcome.made_links);
         let finish = FinishRun { sandbox, run, end, full_scan, had_tool_denied, staged };
-        Ok(Report { started, end: outcome.end, finished: finish_patiently(client, finish).await })
+        let finished = finish_patiently(client, finish).await;
+        let mut report = Report { started, end: outcome.end, finished };
+        agent.inspect(|agent| agent.edit(job, &mut report));
+        Ok(report)
     }
 }
 

@@ -1,11 +1,13 @@
 //! The subcommands. Each returns its exit status.
 
+mod agent;
 mod changes;
 mod daemon;
 mod diff;
 mod events;
 mod guard;
 mod log;
+mod login;
 mod plan;
 mod policy;
 mod publish;
@@ -25,6 +27,8 @@ use crate::context::Context;
 #[derive(Subcommand)]
 pub enum Command {
     Run(Box<run::Run>),
+    Agent(agent::Agent),
+    Login(login::Login),
     #[command(flatten)]
     Request(Request),
     #[command(subcommand)]
@@ -64,7 +68,7 @@ impl Command {
     pub fn failure_status(&self) -> u8 {
         match self {
             // 1 is its command's.
-            Self::Run(_) => run::OWN_FAILURE,
+            Self::Run(_) | Self::Agent(_) => run::OWN_FAILURE,
             // After 1, every agent would make the call.
             Self::Guard(_) => 2,
             _ => 1,
@@ -74,6 +78,8 @@ impl Command {
     pub fn execute(self, global: Global) -> Result<u8> {
         match self {
             Self::Run(run) => run.execute(global),
+            Self::Agent(agent) => agent.execute(global),
+            Self::Login(login) => login.execute(&global),
             Self::Guard(guard) => guard.execute(global),
             Self::Daemon(daemon) => daemon.execute(&global),
             Self::Request(request) => {

@@ -7,13 +7,14 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 use clap::Args;
+use rustix::process::{Signal, set_parent_process_death_signal};
 use sandkeep_client::protocol::runtime::{Finished, Fork, Sandbox};
 use sandkeep_client::read_preset;
 use sandkeep_confine::Limits;
 use sandkeep_policy::{Credential, Destination, Layer};
 use sandkeep_policy_formats::{allow, builtin};
 use sandkeep_supervisor::{Audience, Grants, Job, Pin, Publish, Report, Supervisor};
-use sandkeep_types::{Error, HostPath, IoContext, Result, SandboxName, count, some_of};
+use sandkeep_types::{Error, HostPath, IoContext, Result, RunId, SandboxName, count, some_of};
 use serde_json::json;
 
 use super::block_on;
@@ -29,9 +30,13 @@ pub const OWN_FAILURE: u8 = 125;
 /// It can write the project, a private home and a private /tmp, and read the system and your
 /// toolchains. What is granted here lasts for this run only. With --json the command's own output
 /// goes to stderr.
+///
+/// claude, codex and gemini also get their provider's hosts, your key as a secret, your settings,
+/// and hooks that make each tool call a step. Their permission prompts are off.
 #[derive(Args)]
 #[command(after_help = "\
 Examples:
+  sandkeep run -- claude
   sandkeep run -- cargo test
   sandkeep run --preset npm --publish 3000 -- npm start
   sandkeep run --read ../library --env RUST_LOG=debug --timeout 10m -- make
@@ -82,6 +87,12 @@ pub struct Run {
     /// Exit with 1 if anything was denied, even though the command succeeded
     #[arg(long)]
     fail_on_denial: bool,
+    /// Give Claude Code, Codex or Gemini CLI no hooks: the kernel alone confines it, in one step
+    #[arg(long)]
+    no_hooks: bool,
+    /// The run's id, chosen by the `sandkeep agent` that started it and with which it ends
+    #[arg(long, hide = true)]
+    candidate: Option<RunId>,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
     command: Vec<OsString>,
@@ -108,6 +119,9 @@ fn variable(text: &OsStr) -> (OsString, Option<OsString>) {
 
 impl Run {
     pub fn execute(self, global: Global) -> Result<u8> {
+        if self.candidate.is_some() {
+            set_parent_process_death_signal(Some(Signal::KILL)).cannot(|| "watch the parent")?;
+        }
         let supervisor = Supervisor::fork()?;
         block_on(async {
             let mut context = Context::connect(global).await?;
@@ -163,6 +177,8 @@ impl Run {
             publish: self.publish.clone(),
             limits: Limits { memory: self.memory, pids: self.pids, timeout: self.timeout },
             service: self.service,
+            no_hooks: self.no_hooks,
+            id: self.candidate,
         })
     }
 

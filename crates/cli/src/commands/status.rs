@@ -1,10 +1,11 @@
 use clap::Args;
+use sandkeep_agents::Agent;
 use sandkeep_client::Sources;
 use sandkeep_client::protocol::runtime::{self, Condition};
 use sandkeep_client::protocol::{GuardKind, Skip};
 use sandkeep_confine::Support;
 use sandkeep_policy::{Effect, Policy, Role, Section};
-use sandkeep_supervisor::{View, Why};
+use sandkeep_supervisor::{View, Why, find_program};
 use sandkeep_types::{Result, some_of};
 use serde_json::json;
 
@@ -142,6 +143,9 @@ fn weaknesses(support: &Support, condition: &Condition, policy: &Policy) -> Vec<
             "`binaries` tells programs apart, but a run can make an allowed one do its work".into(),
         );
     }
+    let is_installed = |agent: &Agent| find_program(agent.name().as_ref(), "/".as_ref()).is_some();
+    let agents = Agent::ALL.into_iter().filter(is_installed);
+    lines.extend(agents.map(|agent| agent.vendor().weakness.to_owned()));
     if !condition.scanned.watched {
         lines.push(
             "this workspace cannot be watched, so each checkpoint looks at every file".into(),

@@ -1,0 +1,218 @@
+//! What an agent's CLI needs in a sandbox: its hosts, its key, its hooks and the user's settings.
+
+use std::ffi::OsString;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use sandkeep_policy::{Destination, EnvName, Url};
+use sandkeep_types::{Error, Result};
+use serde_json::Value;
+
+use crate::{Agent, claude, codex, gemini};
+
+/// Where a sandbox has the program that its hooks run.
+pub const HOOK_PROGRAM: &str = "/run/sandkeep-agent/sandkeep";
+/// Programs that fetch a package from npm and run it.
+const LAUNCHERS: [&str; 3] = ["npx", "bunx", "pnpx"];
+/// For the checkpoint that follows an approval, which on a large tree can be a full scan.
+const CHECKPOINT: Duration = Duration::from_secs(120);
+/// Between the hook's own deadline and the vendor's, after which the call would run.
+const MARGIN: Duration = Duration::from_secs(30);
+
+pub type Variables<'a> = &'a dyn Fn(&str) -> Option<String>;
+
+/// The facts about one CLI.
+pub struct Vendor {
+    pub package: &'static str,
+    /// Each holds a key or a token. The first that is set is the one in use.
+    pub keys: &'static [&'static str],
+    pub base_url: &'static str,
+    pub api_host: &'static str,
+    pub login_hosts: &'static [&'static str],
+    /// Its directory in the home.
+    pub directory: &'static str,
+    /// The variable that moves that directory, and what the CLI adds to its value.
+    pub moved_by: (&'static str, &'static str),
+    /// What the user wrote or installed there. `NAME/*` leaves the directory itself writable.
+    pub belongings: &'static [&'static str],
+    /// The arguments that log in, and the file in its directory that then holds the login.
+    pub login: (&'static [&'static str], &'static str),
+    /// Where its design leaves a way to switch the hooks off.
+    pub weakness: &'static str,
+}
+
+/// Where a run of an agent may connect, and with which secrets.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Reach {
+    /// The keys are bound to this alone.
+    pub api: Destination,
+    pub login_hosts: Vec<Destination>,
+    pub keys: Vec<EnvName>,
+}
+
+/// How the hooks find the guard.
+#[derive(Clone, Copy, Debug)]
+pub struct Hooks {
+    pub guard: SocketAddr,
+    /// How long an ask may wait.
+    pub approval: Duration,
+}
+
+pub struct Situation<'a> {
+    /// Those after the program.
+    pub arguments: &'a [OsString],
+    pub variables: Variables<'a>,
+    /// The content of a file of the host, if the sandbox may know it.
+    pub read: &'a dyn Fn(&Path) -> Option<Vec<u8>>,
+    /// Whether a path could lead to a file, even one that cannot be `read`.
+    pub is_there: &'a dyn Fn(&Path) -> bool,
+    pub home: &'a Path,
+    pub workspace: &'a Path,
+    pub cwd: &'a Path,
+    /// What the sandbox has in place of the key.
+    pub placeholder: Option<&'a str>,
+    /// There is no key, and the user has logged in.
+    pub has_login: bool,
+    pub hooks: Option<Hooks>,
+}
+
+/// What to add to a run. Paths are as the sandbox sees them.
+#[derive(Debug, Default)]
+pub struct Outfit {
+    /// They go before the user's own.
+    pub arguments: Vec<&'static str>,
+    pub env: Vec<(&'static str, OsString)>,
+    /// Read-only.
+    pub files: Vec<(PathBuf, Vec<u8>)>,
+    /// JSON files of the CLI's own, relative to the home, and what to [`amend`](crate::amend) in each.
+    pub state: Vec<(&'static str, Value)>,
+    pub login: Option<SharedLogin>,
+}
+
+/// Where the CLI is to find the user's login, which it rewrites when it renews a token.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum SharedLogin {
+    File(PathBuf),
+    Directory(PathBuf),
+}
+
+impl Agent {
+    pub fn vendor(self) -> &'static Vendor {
+        match self {
+            Self::Claude => &claude::VENDOR,
+            Self::Codex => &codex::VENDOR,
+            Self::Gemini => &gemini::VENDOR,
+        }
+    }
+
+    /// The agent that a command starts, and how many of its words it takes to name it.
+    pub fn of_command(argv: &[OsString]) -> Option<(Self, usize)> {
+        let program = Path::new(argv.first()?).file_name()?.to_str()?;
+        if !LAUNCHERS.contains(&program) {
+            return Self::ALL.into_iter().find(|agent| agent.name() == program).zip(Some(1));
+        }
+        let mut words = argv.iter().map(|word| word.to_string_lossy()).enumerate().skip(1);
+        let (at, word) = words.find(|(_, word)| !word.starts_with('-'))?;
+        let is_named = |agent: &Self| {
+            let version = word.strip_prefix(agent.vendor().package);
+            word == agent.name() || version.is_some_and(|v| v.is_empty() || v.starts_with('@'))
+        };
+        Self::ALL.into_iter().find(is_named).zip(Some(at + 1))
+    }
+
+    /// A host that it tries once at each start, with no setting to stop it, and does without.
+    pub fn futile_host(self, arguments: &[OsString]) -> Option<&'static str> {
+        (self == Self::Codex).then(|| codex::futile_host(arguments)).flatten()
+    }
+
+    pub fn not_installed(self) -> Error {
+        Error::not_found(format!("`{self}` is not installed, or not on PATH"))
+            .hint(format!("install it with `npm install -g {}`", self.vendor().package))
+    }
+
+    /// Where the user's own files for this CLI are on the host.
+    pub fn host_directory(self, variables: Variables, home: &Path) -> PathBuf {
+        let Vendor { directory, moved_by: (variable, tail), .. } = self.vendor();
+        let moved = variables(variable).map(PathBuf::from).filter(|path| path.is_absolute());
+        moved.map_or_else(|| home.join(directory), |path| path.join(tail))
+    }
+
+    /// With a key there is no need of a login, and so none of its hosts.
+    pub fn reach(self, variables: Variables, has_login: bool) -> Result<Reach> {
+        let vendor = self.vendor();
+        let https = |host: &&str| host.parse().map(Destination::or_https);
+        let own = variables(vendor.base_url).map(|url| destination(&url)).transpose();
+        let own = own.map_err(|error| error.context(vendor.base_url))?;
+        let keys = vendor.keys.iter().filter(|name| variables(name).is_some());
+        let keys: Vec<_> = keys.map(|name| name.parse()).collect::<Result<_>>()?;
+        let logs_in = keys.is_empty() && (has_login || own.is_none());
+        let login_hosts = vendor.login_hosts.iter().filter(|_| logs_in).map(https);
+        Ok(Reach {
+            api: own.map_or_else(|| https(&vendor.api_host), Ok)?,
+            login_hosts: login_hosts.collect::<Result<_>>()?,
+            keys,
+        })
+    }
+
+    pub fn outfit(self, situation: &Situation) -> Result<Outfit> {
+        let mut outfit = match self {
+            Self::Claude => claude::outfit(situation),
+            Self::Codex => codex::outfit(situation),
+            Self::Gemini => gemini::outfit(situation),
+        }?;
+        let base_url = self.vendor().base_url;
+        outfit.env.extend((situation.variables)(base_url).map(|url| (base_url, url.into())));
+        outfit.login.take_if(|_| !situation.has_login);
+        Ok(outfit)
+    }
+}
+
+fn destination(url: &str) -> Result<Destination> {
+    if url.split('/').nth(2).is_some_and(|authority| authority.contains('@')) {
+        return Err(Error::refused("the sandbox would see the login in this URL")
+            .hint("take it out, and give the key in its own variable"));
+    }
+    let Url { host, port, .. } = url.parse()?;
+    let host = host.to_string();
+    match host.contains(':') && !host.starts_with('[') {
+        true => format!("[{host}]:{port}").parse(),
+        false => format!("{host}:{port}").parse(),
+    }
+}
+
+impl Hooks {
+    /// Every vendor runs the tool when a hook crashes or is missing, but not after status 2.
+    pub(crate) fn command(self, agent: Agent) -> String {
+        let (guard, deadline) = (self.guard, self.deadline().as_secs());
+        format!(
+            "{HOOK_PROGRAM} guard hook --agent {agent} --connect {guard} --deadline {deadline}s \
+             || {{ echo 'Sandkeep blocked this call, since its hook failed.' >&2; exit 2; }}"
+        )
+    }
+
+    fn deadline(self) -> Duration {
+        // Node's timers fire at once when they are set for more than 24 days.
+        self.approval.min(Duration::from_secs(20 * 24 * 60 * 60)) + CHECKPOINT
+    }
+
+    pub(crate) fn vendor_timeout(self) -> Duration {
+        self.deadline() + MARGIN
+    }
+}
+
+impl Situation<'_> {
+    /// Whether the user gave one of these options, with or without `=VALUE`.
+    pub(crate) fn has_option(&self, names: &[&str]) -> bool {
+        let options = self.arguments.iter().take_while(|word| *word != "--");
+        let mut options = options.filter_map(|word| word.to_str()?.split('=').next());
+        options.any(|option| names.contains(&option))
+    }
+
+    pub(crate) fn users_file(&self, agent: Agent, name: &str) -> PathBuf {
+        agent.host_directory(self.variables, self.home).join(name)
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,94 @@
+//! The CLIs' settings files: reading them, leaving out their tokens, and adding to them.
+
+use std::path::Path;
+
+use json_comments::StripComments;
+use sandkeep_types::{Error, Result, printable};
+use serde_json::{Value, json};
+
+use crate::Situation;
+
+/// Parts of the names that secrets go by.
+const SECRET: [&str; 8] =
+    ["key", "token", "secret", "passw", "credential", "authorization", "cookie", "header"];
+/// A token can stand anywhere in these: in an argument, or in a URL.
+const LEFT_OUT: [&str; 5] = ["mcpServers", "mcp_servers", "headers", "http_headers", "otel"];
+
+/// A JSON or TOML file as an object, which is empty if there is no file.
+pub(crate) fn load(situation: &Situation, path: &Path) -> Result<Value> {
+    let content = (situation.read)(path).unwrap_or_default();
+    let content = content.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&content);
+    let parsed = if content.trim_ascii().is_empty() {
+        Ok(json!({}))
+    } else if path.extension().is_some_and(|extension| extension == "toml") {
+        // The whole message would quote the line, which may hold a token.
+        toml::from_slice(content).map_err(|cause| cause.message().to_owned())
+    } else {
+        serde_json::from_reader(StripComments::new(content)).map_err(|cause| cause.to_string())
+    };
+    let object = |value: Value| value.is_object().then_some(value).ok_or("it is no object".into());
+    parsed.and_then(object).map_err(|cause| {
+        let path = printable(path.as_os_str().as_encoded_bytes());
+        Error::failed(format!("cannot read the agent's settings in {path}: {cause}"))
+            .hint("correct that file, or move it away")
+    })
+}
+
+pub(crate) fn without_tokens(mut settings: Value) -> Value {
+    fn strip(value: &mut Value) {
+        match value {
+            Value::Object(fields) => {
+                fields
+                    .retain(|name, value| !LEFT_OUT.contains(&&**name) && !is_secret(name, value));
+                fields.values_mut().for_each(strip);
+            }
+            Value::Array(items) => items.iter_mut().for_each(strip),
+            _ => {}
+        }
+    }
+    strip(&mut settings);
+    settings
+}
+
+fn is_secret(name: &str, value: &Value) -> bool {
+    let (name, Some(text)) = (name.to_ascii_lowercase(), value.as_str()) else { return false };
+    let names_a_variable = name == "env_key" || name.ends_with("_env_var");
+    let has_login = text.split_once("://").is_some_and(|(_, rest)| {
+        rest.split('/').next().is_some_and(|authority| authority.contains('@'))
+    });
+    let is_a_limit = text.parse::<u32>().is_ok() && name.ends_with("tokens");
+    has_login || SECRET.iter().any(|part| name.contains(part)) && !names_a_variable && !is_a_limit
+}
+
+/// Objects are merged and lists are joined. Anything else in `over` replaces what is there.
+pub(crate) fn merge(base: &mut Value, over: Value) {
+    match (base, over) {
+        (Value::Object(base), Value::Object(over)) => {
+            for (name, value) in over {
+                merge(base.entry(name).or_insert(Value::Null), value);
+            }
+        }
+        (Value::Array(base), Value::Array(mut over)) => {
+            over.retain(|item| !base.contains(item));
+            base.append(&mut over);
+        }
+        (base, over) => *base = over,
+    }
+}
+
+/// The JSON file with `additions` merged in, or `None` if it has them. A broken one starts anew.
+pub fn amend(content: &[u8], additions: &Value) -> Option<Vec<u8>> {
+    let old = serde_json::from_slice::<Value>(content).ok();
+    let mut new = old.clone().unwrap_or_default();
+    merge(&mut new, additions.clone());
+    (old.as_ref() != Some(&new)).then(|| as_json(&new))
+}
+
+pub(crate) fn as_json(settings: &Value) -> Vec<u8> {
+    format!("{settings:#}\n").into_bytes()
+}
+
+pub(crate) fn as_toml(settings: &Value) -> Result<Vec<u8>> {
+    let text = toml::to_string(settings);
+    Ok(text.map_err(|cause| Error::failed(format!("cannot write TOML: {cause}")))?.into_bytes())
+}

@@ -1,0 +1,192 @@
+//! What a run gains when its command is a known agent.
+
+use std::collections::BTreeMap;
+use std::env;
+use std::ffi::{OsStr, OsString};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use sandkeep_agents::{
+    Agent, HOOK_PROGRAM, Hooks, Outfit, Reach, SharedLogin, Situation, Vendor, amend,
+};
+use sandkeep_client::Client;
+use sandkeep_confine::{Access, End, Fittings, Mount, MountKind};
+use sandkeep_hostview::{Furnishings, Seen, Spec, View, amend_home, build_furnished};
+use sandkeep_policy::Credential;
+use sandkeep_policy_formats::allow;
+use sandkeep_types::{HostPath, IoContext, Result};
+
+use crate::{Audience, GUARD_ADDRESS, Job, Report};
+
+/// Skills that are not for one CLI alone.
+const COMMON_SKILLS: &str = ".agents/skills/*";
+
+pub struct AgentRun {
+    agent: Agent,
+    /// How many words of the command name it.
+    words: usize,
+    program: Option<PathBuf>,
+    /// The caller's, and over them those that `--env` sets.
+    variables: BTreeMap<OsString, OsString>,
+    reach: Reach,
+    /// The directory that holds the user's login, if they have one.
+    login: Option<PathBuf>,
+    hooks: Option<Hooks>,
+}
+
+/// Where `sandkeep login` keeps the login that serves every sandbox.
+pub fn login_directory(state_dir: &Path, agent: Agent) -> PathBuf {
+    state_dir.join("logins").join(agent.name())
+}
+
+/// The file that a shell in `cwd` would run for `name`.
+pub fn find_program(name: &OsStr, cwd: &Path) -> Option<PathBuf> {
+    let path = env::var_os("PATH").unwrap_or_default();
+    let directories: Vec<_> = match name.as_encoded_bytes().contains(&b'/') {
+        true => vec![PathBuf::new()],
+        false => env::split_paths(&path).collect(),
+    };
+    directories.into_iter().map(|directory| cwd.join(directory).join(name)).find(|path| {
+        path.metadata()
+            .is_ok_and(|found| found.is_file() && found.permissions().mode() & 0o111 != 0)
+    })
+}
+
+fn lookup(variables: &BTreeMap<OsString, OsString>, name: &str) -> Option<String> {
+    let value = variables.get(OsStr::new(name))?.to_str()?.trim();
+    (!value.is_empty()).then(|| value.to_owned())
+}
+
+impl AgentRun {
+    pub fn of(client: &Client, job: &Job) -> Result<Option<Self>> {
+        let Some((agent, words)) = Agent::of_command(&job.argv) else { return Ok(None) };
+        let set = job.grants.env.iter().filter_map(|(name, to)| Some((name.clone(), to.clone()?)));
+        let variables = env::vars_os().chain(set).collect();
+        let login = login_directory(&client.environment().state_dir, agent).canonicalize().ok();
+        let login = login.filter(|login| {
+            login.join(agent.vendor().login.1).symlink_metadata().is_ok_and(|file| file.is_file())
+        });
+        let hooks =
+            Hooks { guard: GUARD_ADDRESS.into(), approval: client.config()?.guard.approval };
+        Ok(Some(Self {
+            agent,
+            words,
+            program: job.argv.first().and_then(|name| find_program(name, &job.cwd)),
+            reach: agent.reach(&|name| lookup(&variables, name), login.is_some())?,
+            variables,
+            login,
+            hooks: (!job.no_hooks).then_some(hooks),
+        }))
+    }
+
+    /// The job with the provider's hosts and keys, for this run only.
+    pub fn widen(&self, job: &Job) -> Result<Job> {
+        let (mut job, Reach { api, login_hosts, keys }) = (job.clone(), &self.reach);
+        for host in [api].into_iter().chain(login_hosts) {
+            let layer = allow(host)?;
+            if job.layers.iter().all(|given| given.name != layer.name) {
+                job.layers.push(layer);
+            }
+        }
+        // A key that the user has bound themselves goes nowhere else.
+        for variable in keys {
+            if job.secrets.iter().all(|given| given.variable != *variable) {
+                let endpoints = vec![api.clone()];
+                job.secrets.push(Credential { variable: variable.clone(), endpoints });
+            }
+        }
+        Ok(job)
+    }
+
+    /// With their values, for the proxy.
+    pub fn keys(&self) -> impl Iterator<Item = (OsString, OsString)> {
+        let names = self.reach.keys.iter().map(|name| OsStr::new(name.as_str()));
+        names.filter_map(|name| Some((name.into(), self.variables.get(name)?.clone())))
+    }
+
+    /// Words the report for this agent. The log keeps what is taken out of it.
+    pub fn edit(&self, job: &Job, report: &mut Report) {
+        if let End::NotFound(error) = &mut report.end
+            && self.program.is_none()
+            && self.words == 1
+        {
+            *error = self.agent.not_installed();
+        }
+        let futile = self.agent.futile_host(&job.argv[self.words..]);
+        if let Ok(finished) = &mut report.finished {
+            finished.denied.retain(|one| one.count > 1 || Some(&*one.egress.host) != futile);
+        }
+    }
+
+    /// `proxy` has the placeholders.
+    pub fn view(&self, spec: &Spec, proxy: &Fittings, audience: &dyn Audience) -> Result<View> {
+        let (agent, vendor) = (self.agent, self.agent.vendor());
+        let placeholder = self.reach.keys.first().and_then(|key| {
+            proxy.env.iter().find(|(name, _)| name == key.as_str()).and_then(|(_, to)| to.to_str())
+        });
+        if placeholder.is_none() && self.login.is_none() && self.program.is_some() {
+            audience.note(&format!(
+                "{agent} has no key here: export {}, or run `sandkeep login {agent}` once",
+                vendor.keys.first().unwrap_or(&"one")
+            ));
+        }
+        let mut outfit = Outfit::default();
+        let mut view = build_furnished(spec, &mut |seen| {
+            let variables = &|name: &str| lookup(&self.variables, name);
+            let Seen { home, workspace, cwd, read } = *seen;
+            outfit = agent.outfit(&Situation {
+                arguments: &spec.argv[self.words..],
+                has_login: self.login.is_some() && placeholder.is_none(),
+                hooks: self.hooks,
+                variables,
+                read,
+                is_there: &|path| path.exists() || path.ancestors().any(Path::is_symlink),
+                home,
+                workspace,
+                cwd,
+                placeholder,
+            })?;
+            if let Some(SharedLogin::File(at)) = &outfit.login {
+                // So that the view knows of its mount point, and takes it away afterwards.
+                outfit.files.push((at.clone(), Vec::new()));
+            }
+            let Vendor { directory, belongings, .. } = vendor;
+            let (from, to) = (agent.host_directory(variables, home), home.join(directory));
+            let shared = belongings.iter().map(|name| (from.join(name), to.join(name)));
+            let common = (home.join(COMMON_SKILLS), home.join(COMMON_SKILLS));
+            Ok(Furnishings {
+                program: self.program.clone(),
+                shared: shared.chain([common]).collect(),
+                files: std::mem::take(&mut outfit.files),
+            })
+        })?;
+        for (path, additions) in &outfit.state {
+            amend_home(spec, path.as_ref(), |content| amend(content, additions));
+        }
+        let plan = &mut view.plan;
+        plan.argv.splice(self.words..self.words, outfit.arguments.iter().map(Into::into));
+        for (name, value) in outfit.env {
+            if spec.grants.env.iter().all(|(given, _)| given != name) {
+                plan.env.retain(|(passed, _)| passed != name);
+                plan.env.push((name.into(), value));
+            }
+        }
+        if self.hooks.is_some() {
+            let own = env::current_exe().and_then(|path| path.canonicalize());
+            let own = own.cannot(|| "find Sandkeep's own program, for the hooks")?;
+            plan.mounts.push(bind(own, HOOK_PROGRAM.into(), Access::Read)?);
+        }
+        if let Some((login, shared)) = self.login.as_ref().zip(outfit.login) {
+            plan.mounts.push(match shared {
+                SharedLogin::File(at) => bind(login.join(vendor.login.1), at, Access::Write),
+                SharedLogin::Directory(at) => bind(login.clone(), at, Access::Write),
+            }?);
+        }
+        Ok(view)
+    }
+}
+
+fn bind(source: PathBuf, target: PathBuf, access: Access) -> Result<Mount> {
+    let kind = MountKind::Bind { source: HostPath::new(source)?, access };
+    Ok(Mount { target: HostPath::new(target)?, kind })
+}
