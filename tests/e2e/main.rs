@@ -23,6 +23,7 @@ mod sandboxes;
 mod snapshots;
 mod stored;
 mod terminal;
+mod tricks;
 mod undo;
 mod web;
 
@@ -47,6 +48,7 @@ fn main() -> std::process::ExitCode {
         snapshots::CASES,
         stored::CASES,
         terminal::CASES,
+        tricks::CASES,
         undo::CASES,
     ];
     sandkeep_tests::main(&cases, rules::TESTS)

@@ -8,14 +8,14 @@ use std::time::Duration;
 
 use rustix::fs::OFlags;
 use sandkeep_agents::ToolCall;
-use sandkeep_policy::{Denial, Layer, Policy};
+use sandkeep_policy::{Anchor, Denial, Layer, Policy, Roots};
 use sandkeep_policy_formats::{
-    Loaded, MAX_FILE_BYTES, MAX_LAYERS_BYTES, Stack, compile_stack, is_preset_file, load, load_all,
-    load_unnamed,
+    Loaded, MAX_FILE_BYTES, MAX_LAYERS_BYTES, Stack, compile_stack, inherited, is_preset_file,
+    load, load_all, load_unnamed,
 };
 use sandkeep_protocol::guard::Judge;
 use sandkeep_protocol::policy::{Get, Revision, Trusted, user_wide};
-use sandkeep_protocol::runtime::Sandbox;
+use sandkeep_protocol::runtime::{Kin, Relatives, Sandbox};
 use sandkeep_types::{Digest, Error, HostPath, IoContext, Result, SandboxId, printable};
 
 use crate::{Client, home};
@@ -28,6 +28,8 @@ pub struct Sources {
     pub revision: Revision,
     pub project: Option<Project>,
     pub ceiling: Vec<Layer>,
+    /// Denies on files, from the sandboxes that hold this one or that it is a copy of.
+    pub inherited: Option<Layer>,
     /// The caller's, for one run.
     pub this_run: Vec<Layer>,
     pub workspace: HostPath,
@@ -48,7 +50,8 @@ impl Sources {
         let project = |trusted| self.project.as_ref().filter(|file| file.trusted == trusted);
         let [trusted, untrusted] =
             [true, false].map(|t| project(t).map(|p| p.loaded.layer.clone()));
-        let applied = self.revision.layers.iter().chain(&self.this_run).cloned();
+        let applied =
+            self.revision.layers.iter().chain(&self.inherited).chain(&self.this_run).cloned();
         Stack {
             layers: applied.chain(trusted).collect(),
             untrusted,
@@ -73,7 +76,38 @@ impl Sources {
 
 impl Client {
     pub async fn policy_sources(&self, sandbox: &Sandbox) -> Result<Sources> {
-        self.sources_of(sandbox.id, sandbox.workspace.clone()).await
+        let own = self.sources_of(sandbox.id, sandbox.workspace.clone());
+        let (mut sources, kin) = tokio::try_join!(own, self.call(Kin { sandbox: sandbox.id }))?;
+        if !kin.enclosing.is_empty() || !kin.origins.is_empty() {
+            sources.inherited = self.inherit(&sources, kin).await?;
+        }
+        Ok(sources)
+    }
+
+    /// A run can make a directory a checkout, and so a sandbox of its own; and a copy has its files
+    /// at other paths. Neither may shed a deny.
+    async fn inherit(&self, own: &Sources, kin: Relatives) -> Result<Option<Layer>> {
+        let (mut read, mut write) = (Vec::new(), Vec::new());
+        let home = own.home.as_ref().and_then(|home| home.canonicalize().ok());
+        let home = home.as_deref().unwrap_or(Path::new("/nonexistent"));
+        for outer in kin.enclosing {
+            let policy = self.sources_of(outer.id, outer.workspace.clone()).await?.compile()?;
+            let (rules, roots) = (policy.filesystem(), Roots { workspace: &outer.workspace, home });
+            for (ours, theirs) in [(&mut read, &rules.deny_read), (&mut write, &rules.deny_write)] {
+                let reaching =
+                    theirs.iter().filter(|deny| deny.could_match_beneath(&own.workspace, roots));
+                ours.extend(reaching.map(|deny| deny.pinned(roots)).collect::<Result<Vec<_>>>()?);
+            }
+        }
+        let policy = own.compile()?;
+        for workspace in &kin.origins {
+            let (rules, roots) = (policy.filesystem(), Roots { workspace, home });
+            for (ours, theirs) in [(&mut read, &rules.deny_read), (&mut write, &rules.deny_write)] {
+                let outside = theirs.iter().filter(|deny| deny.anchor() != Anchor::Workspace);
+                ours.extend(outside.filter_map(|deny| deny.within_workspace(roots)));
+            }
+        }
+        (read.len() + write.len() > 0).then(|| inherited(&read, &write)).transpose()
     }
 
     /// The verdict on a call that no sandbox confines. Without `sandbox`, the user-wide layers hold.
@@ -94,6 +128,7 @@ impl Client {
             revision: self.call(Get { sandbox }).await?,
             project: read_project(&workspace)?,
             ceiling: read_ceiling()?,
+            inherited: None,
             this_run: Vec::new(),
             workspace,
             home: home(),

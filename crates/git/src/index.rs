@@ -10,6 +10,9 @@ const STAGED_FLAGS: u16 = 0xb000;
 /// Skip-worktree and intent-to-add, in the extended flags.
 const STAGED_EXTENDED_FLAGS: u16 = 0x6000;
 const NAME_LENGTH: u16 = 0x0fff;
+/// The type in an entry's mode.
+const GITLINK: u8 = 0o16;
+const MAX_GITLINKS: usize = 4096;
 /// Version 4 repeats a path in a few bytes, so the work is bounded only if the path is.
 const MAX_PATH: usize = 16 << 10;
 
@@ -18,26 +21,40 @@ const MAX_PATH: usize = 16 << 10;
 /// Stat data, caches and the file's version do not count, so a refresh by `git status` leaves it
 /// equal. `None` if the file is damaged, or does not tell by itself, as a split index does not.
 pub fn staged_digest(index: &[u8]) -> Option<Digest> {
-    // The file does not name its hash. Only the right one fits the layout and the checksum.
-    digest_with::<sha1::Sha1>(index).or_else(|| digest_with::<sha2::Sha256>(index))
+    read(index).map(|staged| staged.digest)
 }
 
-fn digest_with<Hash: sha2::Digest>(index: &[u8]) -> Option<Digest> {
+/// The paths of the submodules that `index` stages. `None` as for [`staged_digest`].
+pub fn gitlinks(index: &[u8]) -> Option<Vec<Vec<u8>>> {
+    read(index).map(|staged| staged.gitlinks)
+}
+
+struct Staged {
+    digest: Digest,
+    gitlinks: Vec<Vec<u8>>,
+}
+
+fn read(index: &[u8]) -> Option<Staged> {
+    // The file does not name its hash. Only the right one fits the layout and the checksum.
+    read_with::<sha1::Sha1>(index).or_else(|| read_with::<sha2::Sha256>(index))
+}
+
+fn read_with<Hash: sha2::Digest>(index: &[u8]) -> Option<Staged> {
     let id_length = <Hash as sha2::Digest>::output_size();
     let (body, checksum) = index.split_at_checked(index.len().checked_sub(id_length)?)?;
-    let digest = digest_body(Reader(body), id_length)?;
+    let staged = read_body(Reader(body), id_length)?;
     // `index.skipHash` leaves the checksum zero.
     let intact = checksum.iter().all(|byte| *byte == 0) || Hash::digest(body)[..] == *checksum;
-    intact.then_some(digest)
+    intact.then_some(staged)
 }
 
-fn digest_body(mut reader: Reader<'_>, id_length: usize) -> Option<Digest> {
+fn read_body(mut reader: Reader<'_>, id_length: usize) -> Option<Staged> {
     let (signature, version, count) = (reader.take(4)?, reader.u32()?, reader.u32()?);
     if signature != b"DIRC" || !(2..=4).contains(&version) {
         return None;
     }
     let mut hasher = blake3::Hasher::new();
-    let mut path = Vec::new();
+    let (mut path, mut gitlinks) = (Vec::new(), Vec::new());
     for _ in 0..count {
         let start = reader.0.len();
         reader.take(STAT_BEFORE_MODE)?;
@@ -57,6 +74,10 @@ fn digest_body(mut reader: Reader<'_>, id_length: usize) -> Option<Digest> {
         if !length_agrees || path.len() > MAX_PATH || extended & !STAGED_EXTENDED_FLAGS != 0 {
             return None;
         }
+        if mode[2] >> 4 == GITLINK {
+            gitlinks.push(path.clone());
+        }
+        (gitlinks.len() <= MAX_GITLINKS).then_some(())?;
         hasher.update(mode).update(id);
         hasher.update(&(flags & STAGED_FLAGS).to_be_bytes()).update(&extended.to_be_bytes());
         hasher.update(&path).update(&[0]);
@@ -70,7 +91,7 @@ fn digest_body(mut reader: Reader<'_>, id_length: usize) -> Option<Digest> {
             return None;
         }
     }
-    Some(Digest(*hasher.finalize().as_bytes()))
+    Some(Staged { digest: Digest(*hasher.finalize().as_bytes()), gitlinks })
 }
 
 struct Reader<'a>(&'a [u8]);

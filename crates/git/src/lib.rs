@@ -11,4 +11,4 @@ mod risk;
 
 pub use config::{Config, Entry};
 pub use gitfile::gitfile_target;
-pub use index::staged_digest;
+pub use index::{gitlinks, staged_digest};

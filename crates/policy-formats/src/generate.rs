@@ -89,6 +89,20 @@ pub fn run_grants(
     layer(&LayerName::derive("this-run"), "Grants from the command line", &body)
 }
 
+/// The layer of denies that a sandbox has from one that holds it, or that it is a copy of.
+pub fn inherited(deny_read: &[PathPattern], deny_write: &[PathPattern]) -> Result<Layer> {
+    // A layer's text cannot spell a pattern's holes, and without them it would deny too much.
+    let [read, write] = [deny_read, deny_write].map(|all| {
+        list(&all.iter().filter(|one| one.to_string() == one.as_str()).collect::<Vec<_>>())
+    });
+    let body = format!("filesystem:\n  deny_read: {read}\n  deny_write: {write}\n");
+    layer(
+        &LayerName::derive("inherited"),
+        "Denies of the sandboxes around or behind this one",
+        &body,
+    )
+}
+
 /// Traffic that was denied. Leave out what no grant can help: see `Denial::grantable`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Denied {

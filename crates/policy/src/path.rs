@@ -72,6 +72,38 @@ impl PathPattern {
         &self.text
     }
 
+    /// What it means in the workspace of `roots`, spelt from `/`.
+    pub fn pinned(&self, roots: Roots<'_>) -> Result<Self> {
+        let holes =
+            self.except.iter().map(|hole| hole.pinned(roots)).collect::<Result<Vec<_>>>()?;
+        let base = Self::literal(&self.base(roots))?;
+        Ok(Self::parse(&format!("{}/{}", base.text, self.wild_names().join("/")))?.except(holes))
+    }
+
+    /// What it covers within the workspace of `roots`, spelt from there, so that it covers the same
+    /// in a copy. `None` if that is nothing, or all.
+    pub fn within_workspace(&self, roots: Roots<'_>) -> Option<Self> {
+        (self.reach(roots.workspace, roots) == Reach::Above).then_some(())?;
+        let (base, wild) = (self.base(roots), self.wild_names());
+        let text = match base.strip_prefix(roots.workspace) {
+            Ok(below) => format!("{}/{}", Self::literal(below).ok()?.text, wild.join("/")),
+            Err(_) => {
+                let passed = roots.workspace.strip_prefix(base).ok()?.components().count();
+                let passed = wild.iter().take(passed).take_while(|name| **name != "**").count();
+                format!("./{}", wild[passed..].join("/"))
+            }
+        };
+        let holes = self.except.iter().filter_map(|hole| hole.within_workspace(roots));
+        Some(Self::parse(&text).ok()?.except(holes))
+    }
+
+    /// The names from the first wildcard on.
+    fn wild_names(&self) -> Vec<&str> {
+        let text = self.text.strip_prefix('~').filter(|_| self.anchor == Anchor::Home);
+        let names = text.unwrap_or(&self.text).split('/').filter(|name| !matches!(*name, "" | "."));
+        names.skip(self.prefix.components().count()).collect()
+    }
+
     /// For a message.
     pub fn describe(&self) -> String {
         sandkeep_types::printable(self.to_string().replace('\t', " "))

@@ -48,6 +48,14 @@ impl Denial {
         let layer = &rule.layer;
         let hint = match role {
             Role::Base => "no layer can lift a deny of the base".to_owned(),
+            Role::Applied if layer.as_str() == "inherited" => {
+                "it comes from the sandbox around this one, or the one that this is a fork of"
+                    .to_owned()
+            }
+            Role::Applied if layer.as_str() == "sandkeep.yaml" => {
+                "take the rule out of the workspace's sandkeep.yaml, and trust that again"
+                    .to_owned()
+            }
             Role::Applied => format!(
                 "a deny beats every grant: take it out of the preset and add that again, or run \
                  `sandkeep policy remove {layer}`"

@@ -44,8 +44,8 @@ messages! {
 
     SandboxDestroyed { purged: bool }
 
-    /// A restore took a new directory at the workspace's path for the workspace.
-    WorkspaceAdopted { identity: Identity }
+    /// The workspace was found at another path, or a restore made a new one at the old path.
+    WorkspaceAdopted { identity: Identity, moved_to: Option<HostPath> }
 
     PolicyTrusted { digest: Option<Digest> }
 
@@ -124,6 +124,9 @@ messages! {
         set_aside: Vec<RelPath>,
         /// Another sandbox ran in the same workspace meanwhile.
         shared: bool,
+        /// Nobody saw it end, and it was closed so much later that the user may have worked meanwhile.
+        #[serde(default)]
+        late: bool,
     }
 
     /// A tool call is about to run.

@@ -69,7 +69,7 @@ messages! {
         destroyed: bool,
     }
 
-    /// The newest sandbox of this name that has not been purged.
+    /// The newest sandbox of this name that has not been purged, or else the one with this id.
     Named { name: SandboxName }
 
     /// The sandbox of the first of `directories` that has one. Paths have no links in them.
@@ -90,6 +90,15 @@ messages! {
     List { after: Option<SandboxId> }
 
     Destroy { sandbox: SandboxId, purge: bool }
+
+    /// The sandboxes whose denies hold in this one too.
+    Kin { sandbox: SandboxId }
+    Relatives {
+        /// Those whose workspaces hold this one's.
+        enclosing: Vec<Sandbox>,
+        /// The workspaces that it is a copy of, directly or not.
+        origins: Vec<HostPath>,
+    }
 
     /// Where this node keeps a sandbox's private home and caches.
     PrivateDir { sandbox: SandboxId }
@@ -244,10 +253,12 @@ messages! {
     /// What a pass through the restore path did, or with `dry_run` would do.
     Restored {
         sandbox: Sandbox,
-        /// The snapshot that was restored.
+        /// The snapshot that was restored, or the oldest that an undo went back to.
         snapshot: Option<Version>,
         /// The runs that were reverted.
         runs: Vec<RunId>,
+        /// Of the newest of them.
+        command: Vec<String>,
         /// The workspace before and after.
         trees: [Dir; 2],
         changed: Counted,
@@ -269,6 +280,7 @@ calls! { Runtime:
     Create = "create" -> Sandbox;
     List = "list" -> Vec<Sandbox>;
     Destroy = "destroy" -> ();
+    Kin = "kin" -> Relatives;
     PrivateDir = "private_dir" -> Private;
     StartRun = "start_run" -> Started;
     FinishRun = "finish_run" -> Finished;
@@ -306,6 +318,7 @@ impl Restored {
             sandbox,
             snapshot: None,
             runs: Vec::new(),
+            command: Vec::new(),
             trees: [present, tree],
             changed,
             notes,

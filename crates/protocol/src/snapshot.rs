@@ -127,6 +127,10 @@ messages! {
         kept_repositories: Vec<RelPath>,
         /// Paths that stay because their content was never captured.
         not_covered: Vec<RelPath>,
+        /// Excluded paths that have left their place, where the plan deletes a directory.
+        displaced: Vec<RelPath>,
+        /// Protected paths that stay as they are.
+        withheld: Vec<RelPath>,
     }
 
     /// Reads every object that writing `to` over `from` needs, and fails if one is damaged.
@@ -152,7 +156,30 @@ messages! {
     /// A file that a run wrote into its copy of a protected directory.
     Staged { path: RelPath, mode: u16, is_link: bool, content: ByteBuf }
     /// `aside` has all that the run wrote, and `clean` none of `paths`.
-    Swept { aside: Dir, clean: Dir, paths: Vec<RelPath> }
+    Swept {
+        aside: Dir,
+        clean: Dir,
+        paths: Vec<RelPath>,
+        /// These must go too, if they exist, but no tree holds them whole: see [`RenameAside`].
+        strays: Vec<RelPath>,
+    }
+
+    /// Gives each path that exists a name that no tool looks for, and returns those.
+    RenameAside { workspace: HostPath, paths: Vec<RelPath>, unless_in: Option<Dir> }
+
+    /// Takes out of a planned tree what it would put in force that the host would run.
+    Vet {
+        workspace: HostPath,
+        protected: Vec<RelPath>,
+        /// Trees whose protected paths were the user's own.
+        baselines: Vec<Dir>,
+        /// Paths that the user has accepted.
+        accepted: Vec<RelPath>,
+        present: Dir,
+        wanted: Dir,
+    }
+    /// `changed` is there if anything was withheld.
+    Vetted { tree: Dir, changed: Option<Counted>, withheld: Vec<RelPath> }
 
     Inspect { tree: Dir }
     Inspected { left_out: Vec<LeftOut>, stored_bytes: u64 }
@@ -164,6 +191,7 @@ messages! {
         which: Which,
         /// This one and all later ones stay.
         keep_from: Version,
+        keep: Vec<Version>,
     }
 
     /// Frees the objects that no manifest needs, nor any of `keep`.
@@ -209,7 +237,9 @@ calls! { Snapshot:
     Check = "check" -> ();
     Write = "write" -> ();
     Guards = "guards" -> Vec<Guard>;
-    Sweep = "sweep" -> Option<Swept>;
+    Sweep = "sweep" -> Swept;
+    RenameAside = "rename_aside" -> Vec<RelPath>;
+    Vet = "vet" -> Vetted;
     Inspect = "inspect" -> Inspected;
     Forget = "forget" -> u64;
     Collect = "collect" -> Collected;
@@ -235,6 +265,7 @@ impl Notes {
             (&mut self.conflicts, more.conflicts),
             (&mut self.kept_repositories, more.kept_repositories),
             (&mut self.not_covered, more.not_covered),
+            (&mut self.displaced, more.displaced),
         ] {
             *ours = capped(ours.drain(..).chain(theirs).collect::<BTreeSet<_>>());
         }

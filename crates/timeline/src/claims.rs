@@ -17,7 +17,7 @@ pub struct Run {
     pub service: bool,
     /// It is known to have changed nothing.
     pub idle: bool,
-    /// Another sandbox ran in the same workspace meanwhile.
+    /// Something else is likely to have changed the workspace meanwhile, such as another sandbox.
     pub shared: bool,
     /// An agent's tool calls, as they began. Without any, the run is one step.
     pub calls: Vec<Call>,

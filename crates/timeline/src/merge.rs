@@ -38,6 +38,9 @@ pub struct MergeNotes {
     pub kept_repositories: Vec<RelPath>,
     /// Paths that should change, but one side's content was never captured.
     pub not_covered: Vec<RelPath>,
+    /// Those of them that the user excluded, and that are no longer in their place.
+    pub displaced: Vec<RelPath>,
+    pub deletes_a_directory: bool,
 }
 
 /// `ours` with the changes that lead from `base` to `theirs`. What `ours` did not capture stays.
@@ -110,6 +113,9 @@ impl Merger<'_> {
             if theirs.is_some_and(|node| !node.is_uncaptured() || ours.is_none()) {
                 self.notes.not_covered.push(path.clone());
             }
+            if ours.is_none() && theirs == Some(&Node::Skipped(Skip::Configured)) {
+                self.notes.displaced.push(path.clone());
+            }
             return Ok(kept);
         }
         let covered = self.rules.paths.covers(path);
@@ -117,7 +123,10 @@ impl Merger<'_> {
         let needs_look = has_git
             || matches!(zone, Zone::Objects { .. })
             || self.rules.except.is_some()
-            || holds(ours, Holds::SKIPPED);
+            || holds(ours, Holds::SKIPPED)
+            || holds(theirs, Holds::SKIPPED);
+        self.notes.deletes_a_directory |=
+            theirs.is_none() && ours.is_some_and(|n| n.as_dir().is_some());
         if base == ours && covered && !needs_look {
             return Ok(theirs.cloned().or(kept.filter(|_| ours.is_none())));
         }

@@ -3,7 +3,7 @@
 use std::ops::ControlFlow;
 
 use sandkeep_git::staged_digest;
-use sandkeep_tree::{Change, Dir, Entry, Node, PathSet, Source, diff, find, read_file};
+use sandkeep_tree::{Change, Dir, Entry, File, Node, PathSet, Source, diff, find, read_file};
 use sandkeep_types::{RelPath, Result};
 
 /// A larger index is not read, and any change to it counts as staging.
@@ -56,6 +56,15 @@ pub fn is_index_refresh(source: &dyn Source, change: &Change) -> Result<bool> {
         return Ok(false);
     }
     stage_the_same(source, change.old.as_ref(), change.new.as_ref())
+}
+
+/// The submodules of an index. `None` if it cannot be read, so that it could name any.
+pub fn gitlinks(source: &dyn Source, index: &File) -> Result<Option<Vec<RelPath>>> {
+    if index.size > MAX_INDEX {
+        return Ok(None);
+    }
+    let paths = sandkeep_git::gitlinks(&read_file(source, index)?);
+    Ok(paths.and_then(|paths| paths.iter().map(|path| RelPath::new(path).ok()).collect()))
 }
 
 pub(crate) fn stage_the_same(

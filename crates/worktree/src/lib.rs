@@ -4,6 +4,7 @@
 //! runs in the sandbox may swap any path at any moment. This crate must not know of snapshots,
 //! runs or the bus.
 
+mod aside;
 mod cache;
 mod fsutil;
 mod scan;
@@ -11,6 +12,7 @@ mod tracker;
 mod watcher;
 mod write;
 
+pub use aside::rename_aside;
 pub use scan::{Rules, Totals};
 pub use tracker::{Captured, Depth, Tracker};
 pub use write::{Times, WriteFailure, is_staging_name, write_back};

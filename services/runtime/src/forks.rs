@@ -6,6 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use sandkeep_policy_formats::base;
+use sandkeep_protocol::capped;
 use sandkeep_protocol::policy::{Trust, Trusted};
 use sandkeep_protocol::runtime::{Apply, Fork, NewWorkspace, Restored, Sandbox};
 use sandkeep_protocol::snapshot::{Check, Find, Manifest, Merge, Plan, Scan};
@@ -129,6 +130,7 @@ impl Runtime {
         if !call.dry_run {
             fork.record(&theirs, SnapshotKind::Checkpoint, None).await?;
         }
+        let accepted = capped(fork.timeline(Timeline::accepted).await?);
         drop(fork);
 
         let desk = self.enter(&link, source).await?;
@@ -139,6 +141,10 @@ impl Runtime {
         let planned = desk.plan(&present, vec![merge], Style::Revert, call.force).await?;
         let cure = "settle it in either directory; or `--force` takes the fork's content";
         refuse_conflicts(&planned, call.force, cure)?;
+        let planned = match call.force {
+            true => planned,
+            false => desk.vet(&present, planned, vec![present.scanned.tree], accepted).await?,
+        };
         if planned.changed.is_zero() {
             return Ok(desk.preview(&present, planned));
         }

@@ -36,6 +36,8 @@ use crate::plans::Plans;
 use crate::registry::Registry;
 use crate::timeline::Timeline;
 
+type Processes = [ProcessId; 2];
+
 struct Runtime {
     /// With no link in it.
     state_dir: HostPath,
@@ -49,8 +51,8 @@ struct Runtime {
     interrupted: Mutex<Vec<PlanId>>,
     locks: Locks,
     creating: tokio::sync::Mutex<()>,
-    /// The supervisor and pid 1 of each run that is to be closed if both die.
-    watched: Mutex<HashMap<(SandboxId, RunId), [ProcessId; 2]>>,
+    /// The supervisor and pid 1 of each run that is to be closed if both die, until they have.
+    watched: Mutex<HashMap<(SandboxId, RunId), Option<Processes>>>,
 }
 
 pub async fn start(link: Link, environment: Environment) -> Result<Serving> {
@@ -78,6 +80,7 @@ pub async fn start(link: Link, environment: Environment) -> Result<Serving> {
         .route(Runtime::list)
         .route(Runtime::create)
         .route(Runtime::destroy)
+        .route(Runtime::kin)
         .route(Runtime::private_dir)
         .route(Runtime::rebuild)
         .route(Runtime::start_run)

@@ -47,8 +47,13 @@ impl Runtime {
         let mut attempt = 1;
         loop {
             let name = SandboxName::derive(&stem, attempt);
+            attempt += 1;
+            // A destroyed sandbox's snapshots are still found by its name.
+            if self.by_name(link, &name).await?.is_some() {
+                continue;
+            }
             match self.create_named(link, creating, name, workspace).await {
-                Err(error) if error.kind == ErrorKind::Conflict => attempt += 1,
+                Err(error) if error.kind == ErrorKind::Conflict => {}
                 created => return created,
             }
         }
@@ -116,7 +121,8 @@ impl Runtime {
         let about = desk.about();
         if call.purge {
             let (which, keep_from) = (Which::All, Version::NOW);
-            link.call(Forget { sandbox: about.clone(), which, keep_from }).await?;
+            link.call(Forget { sandbox: about.clone(), which, keep_from, keep: Vec::new() })
+                .await?;
         }
         if call.purge || !desk.sandbox().destroyed {
             let destroyed = SandboxDestroyed { purged: call.purge };

@@ -5,14 +5,18 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
 
-use sandkeep_protocol::event::{Data, Event};
-use sandkeep_protocol::runtime::{Identity, List, Locate, Named, Sandbox, Strategy};
+use sandkeep_bus::Expect;
+use sandkeep_protocol::event::{Data, Event, WorkspaceAdopted};
+use sandkeep_protocol::runtime::{
+    Identity, Kin, List, Locate, Named, Relatives, Sandbox, Strategy,
+};
 use sandkeep_rpc::Link;
 use sandkeep_service::Projection;
 use sandkeep_types::{Error, HostPath, Result, SandboxId, SandboxName};
 use serde::{Deserialize, Serialize};
 
 use crate::Runtime;
+use crate::timeline::Timeline;
 
 /// The registry is one state, kept under this key.
 const EVERY_SANDBOX: SandboxId = SandboxId([0; 12]);
@@ -33,12 +37,12 @@ pub struct Registry(BTreeMap<SandboxId, Entry>);
 #[derive(Serialize, Deserialize)]
 pub enum Fact {
     Created(Sandbox, Identity),
-    Adopted(SandboxId, Identity),
+    Adopted(SandboxId, Identity, Option<HostPath>),
     Destroyed { id: SandboxId, purged: bool },
 }
 
 impl Projection for Registry {
-    const NAME: &'static str = "registry-1";
+    const NAME: &'static str = "registry-2";
     type Fact = Fact;
 
     fn fact(Event { header, data, .. }: Event) -> Option<(SandboxId, Fact)> {
@@ -57,7 +61,9 @@ impl Projection for Registry {
                 };
                 Fact::Created(sandbox, created.identity)
             }
-            Data::WorkspaceAdopted(adopted) => Fact::Adopted(id, adopted.identity),
+            Data::WorkspaceAdopted(adopted) => {
+                Fact::Adopted(id, adopted.identity, adopted.moved_to)
+            }
             Data::SandboxDestroyed(end) => Fact::Destroyed { id, purged: end.purged },
             _ => return None,
         };
@@ -69,8 +75,11 @@ impl Projection for Registry {
             Fact::Created(sandbox, identity) => {
                 self.0.insert(sandbox.id, Entry { sandbox, identity, seq });
             }
-            Fact::Adopted(id, identity) => {
-                self.0.entry(id).and_modify(|entry| entry.identity = identity);
+            Fact::Adopted(id, identity, moved_to) => {
+                self.0.entry(id).and_modify(|entry| {
+                    entry.identity = identity;
+                    entry.sandbox.workspace = moved_to.unwrap_or(entry.sandbox.workspace.clone());
+                });
             }
             Fact::Destroyed { id, purged: true } => drop(self.0.remove(&id)),
             Fact::Destroyed { id, purged: false } => {
@@ -133,7 +142,11 @@ impl Runtime {
 
     pub async fn by_name(&self, link: &Link, name: &SandboxName) -> Result<Option<Entry>> {
         self.refresh(link).await?;
-        Ok(self.entries(link, |sandbox| sandbox.name == *name).await?.pop())
+        let id = name.as_str().parse().ok();
+        Ok(self
+            .entries(link, |sandbox| sandbox.name == *name || Some(sandbox.id) == id)
+            .await?
+            .pop())
     }
 
     pub async fn named(self: Arc<Self>, link: Link, call: Named) -> Result<Sandbox> {
@@ -171,7 +184,50 @@ impl Runtime {
             let displaced = here.clone().next_back().filter(|_| or_displaced);
             here.find(|entry| entry.is_in_place()).or(displaced)
         });
-        Ok(found.map(|entry| entry.sandbox.clone()))
+        match found {
+            Some(entry) => Ok(Some(entry.sandbox.clone())),
+            None => self.follow_move(link, directories).await,
+        }
+    }
+
+    /// Finds a sandbox whose directory was renamed to one of these, and whose old path is free.
+    async fn follow_move(&self, link: &Link, directories: &[HostPath]) -> Result<Option<Sandbox>> {
+        let entries = self.local_entries(link, |sandbox| !sandbox.destroyed).await?;
+        for path in directories {
+            // An inode alone is soon used again.
+            let Some(identity) = identity_of(path).filter(|one| one.born.is_some()) else {
+                continue;
+            };
+            let is_it = |one: &&Entry| one.identity == identity && !one.sandbox.workspace.exists();
+            let Some(entry) = entries.iter().find(is_it) else { continue };
+            self.check_workspace(path, None)?;
+            let desk = self.hold(link, entry.sandbox.id).await?;
+            let moved = WorkspaceAdopted { identity, moved_to: Some(path.clone()) };
+            self.registry.append(link, &desk.about(), &moved, Expect::Any).await?;
+            return Ok(Some(self.entry(link, entry.sandbox.id).await?.sandbox));
+        }
+        Ok(None)
+    }
+
+    pub async fn kin(self: Arc<Self>, link: Link, call: Kin) -> Result<Relatives> {
+        let own = self.local_entries(&link, |one| one.id == call.sandbox).await?.pop();
+        let Some(own) = own.map(|entry| entry.sandbox.workspace) else {
+            return Ok(Relatives { enclosing: Vec::new(), origins: Vec::new() });
+        };
+        let holds = |one: &Sandbox| {
+            !one.destroyed && one.workspace != own && own.starts_with(&one.workspace)
+        };
+        let enclosing =
+            self.local_entries(&link, holds).await?.into_iter().filter(Entry::is_in_place);
+        let (mut origins, mut at) = (Vec::new(), call.sandbox);
+        while let Some((source, _)) = self.timelines.read(&link, at, Timeline::origin).await?
+            && let Some(entry) = self.entries(&link, |one| one.id == source).await?.pop()
+            && !origins.contains(&entry.sandbox.workspace)
+        {
+            origins.push(entry.sandbox.workspace);
+            at = source;
+        }
+        Ok(Relatives { enclosing: enclosing.map(|entry| entry.sandbox).collect(), origins })
     }
 
     pub async fn list(self: Arc<Self>, link: Link, call: List) -> Result<Vec<Sandbox>> {

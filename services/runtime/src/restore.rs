@@ -3,14 +3,17 @@
 //! The objects are checked, a safety snapshot is taken and the intent is recorded before a file is
 //! touched. From then on the restore ends, in this process or the next, as done or as rolled back.
 
+use sandkeep_policy_formats::compile;
 use sandkeep_protocol::encode;
 use sandkeep_protocol::event::{RestoreFailed, RestoreStarted, SnapshotRestored};
 use sandkeep_protocol::policy::{Replace, Revision};
 use sandkeep_protocol::runtime::Restored;
-use sandkeep_protocol::snapshot::{Check, Count, Merge, Plan, Planned, Record, Snapshot, Write};
+use sandkeep_protocol::snapshot::{
+    Check, Count, Merge, Plan, Planned, Record, Snapshot, Vet, Vetted, Write,
+};
 use sandkeep_timeline::{Action, SnapshotKind, Style};
 use sandkeep_tree::Dir;
-use sandkeep_types::{Error, ErrorKind, RestoreId, Result, Version, some_of};
+use sandkeep_types::{Error, ErrorKind, RelPath, RestoreId, Result, Version, some_of};
 
 use crate::desk::{Desk, Present};
 
@@ -69,6 +72,27 @@ impl Desk<'_> {
             all.changed = self.link.call(Count { trees: [present.scanned.tree, all.tree] }).await?;
         }
         Ok(all)
+    }
+
+    /// Takes out of the plan what the host would run, unless one of `baselines` had it.
+    pub async fn vet(
+        &self,
+        present: &Present,
+        mut planned: Planned,
+        baselines: Vec<Dir>,
+        accepted: Vec<RelPath>,
+    ) -> Result<Planned> {
+        let vet = Vet {
+            workspace: self.sandbox().workspace.clone(),
+            protected: compile(&present.policy.layers)?.filesystem().protect.clone(),
+            baselines,
+            accepted,
+            present: present.scanned.tree,
+            wanted: planned.tree,
+        };
+        let Vetted { tree, changed, withheld } = self.link.call(vet).await?;
+        (planned.tree, planned.notes.withheld) = (tree, withheld);
+        Ok(Planned { changed: changed.unwrap_or(planned.changed), ..planned })
     }
 
     pub fn plan_nothing(&self, present: &Present) -> Planned {

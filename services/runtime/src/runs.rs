@@ -1,19 +1,27 @@
 //! The two ends of a run.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use sandkeep_protocol::event::{RunFinished, RunStarted};
 use sandkeep_protocol::runtime::{FinishRun, Finished, StartRun, Started};
-use sandkeep_protocol::snapshot::{Count, Counted, Guards, Snapshot, Staged, Sweep};
+use sandkeep_protocol::snapshot::{Count, Counted, Guards, RenameAside, Snapshot, Sweep};
 use sandkeep_rpc::Link;
 use sandkeep_timeline::{Action, SnapshotKind};
-use sandkeep_types::{Error, HostPath, IoContext, RelPath, Result, RunId, Timestamp, printable};
+use sandkeep_tree::Dir;
+use sandkeep_types::{
+    Error, ErrorKind, HostPath, IoContext, RelPath, Result, RunId, Timestamp, printable, some_of,
+};
 
 use crate::Runtime;
-use crate::desk::{Desk, Present};
+use crate::desk::Desk;
 use crate::restore::Rewrite;
 use crate::timeline::{OpenRun, Timeline};
 
+/// A run that was found dead this long after its start may have ended with the machine, days ago.
+const LATE: Duration = Duration::from_secs(600);
+/// What is renamed aside is swept again in its new place.
+const MAX_SWEEPS: usize = 8;
 /// The most characters of a command that go on record.
 const MAX_COMMAND: usize = 1000;
 
@@ -60,7 +68,7 @@ impl Runtime {
             supervisor: call.supervisor,
             init: call.init,
         };
-        self.watched.lock().insert((call.sandbox, run), processes);
+        self.watched.lock().insert((call.sandbox, run), Some(processes));
         desk.append(&started).await?;
         Ok(Started { version: opening.version, guards })
     }
@@ -110,9 +118,14 @@ impl Desk<'_> {
 
     async fn close(&self, open: OpenRun, call: FinishRun) -> Result<Finished> {
         let (started, duration) = (&open.started, Timestamp::now().since(open.time));
-        let moved_aside = move_aside(&started.keep_absent, started.run)?;
-        let present = self.scan(call.full_scan).await?;
-        let (closing, set_aside) = self.closing_checkpoint(started, present, call.staged).await?;
+        let was_watched = self.runtime.watched.lock().contains_key(&(call.sandbox, started.run));
+        let late = call.end.is_none() && !was_watched && duration > LATE;
+        let mut moved_aside = move_aside(&started.keep_absent, started.run)?;
+        let (closing, set_aside) =
+            match self.closing_checkpoint(started, &call, &mut moved_aside).await {
+                Ok(closed) => closed,
+                Err(error) => return Err(self.without_checkpoint(started, error).await),
+            };
         let changed = match closing.tree == started.tree {
             true => Counted::default(),
             false => self.link.call(Count { trees: [started.tree, closing.tree] }).await?,
@@ -134,19 +147,49 @@ impl Desk<'_> {
             git_files: changed.git_files,
             set_aside,
             shared,
+            late,
         };
         self.append(&event).await?;
         self.runtime.watched.lock().remove(&(call.sandbox, started.run));
         self.finished(event, moved_aside).await
     }
 
+    /// Does what can be done about protected paths without a scan, and returns `error` with a way out.
+    async fn without_checkpoint(&self, started: &RunStarted, error: Error) -> Error {
+        if error.kind == ErrorKind::Unavailable {
+            return error;
+        }
+        let renamed = self.rename_aside(started.rules.protected.clone(), Some(started.tree)).await;
+        let copy = format!(
+            "`sandkeep snapshot restore {} --to NAME` makes a copy of the workspace from before the run",
+            started.version
+        );
+        let renamed = renamed.ok().filter(|paths| !paths.is_empty());
+        let renamed =
+            renamed.map(|paths| format!("new protected paths were renamed to {}", some_of(&paths)));
+        let hints: Vec<_> = error.hint.clone().into_iter().chain([copy]).chain(renamed).collect();
+        error.hint(hints.join("; "))
+    }
+
+    async fn rename_aside(
+        &self,
+        paths: Vec<RelPath>,
+        unless_in: Option<Dir>,
+    ) -> Result<Vec<HostPath>> {
+        let workspace = &self.sandbox().workspace;
+        let renamed =
+            self.link.call(RenameAside { workspace: workspace.clone(), paths, unless_in }).await?;
+        renamed.iter().map(|path| HostPath::new(path.under(workspace))).collect()
+    }
+
     /// First sets aside what the run left that the host would run.
     async fn closing_checkpoint(
         &self,
         started: &RunStarted,
-        mut present: Present,
-        staged: Vec<Staged>,
+        call: &FinishRun,
+        moved_aside: &mut Vec<HostPath>,
     ) -> Result<(Snapshot, Vec<RelPath>)> {
+        let mut present = self.scan(call.full_scan).await?;
         let run = Some(started.run);
         let baselines: Vec<_> = std::iter::once(started.tree).chain(started.baseline).collect();
         let asked_for = |all: &Timeline| -> Vec<_> {
@@ -160,18 +203,29 @@ impl Desk<'_> {
             baselines,
             present: present.scanned.tree,
             exempt: exempt.into_iter().flatten().collect(),
-            staged,
+            staged: call.staged.clone(),
         };
         let mut swept = self.link.call(sweep.clone()).await?;
-        let paused = if swept.is_some() { Some(self.pause().await?) } else { None };
-        if paused.as_ref().is_some_and(|paused| paused.any()) {
+        let mut paused = None;
+        for _ in 0..MAX_SWEEPS {
+            let renamed = match swept.strays.is_empty() {
+                true => Vec::new(),
+                false => self.rename_aside(swept.strays.clone(), None).await?,
+            };
+            // The other runs could change the workspace between the scan and the writing.
+            let must_pause = paused.is_none() && !swept.paths.is_empty();
+            let has_paused = must_pause && paused.insert(self.pause().await?).any();
+            if renamed.is_empty() && !has_paused {
+                break;
+            }
+            moved_aside.extend(renamed);
             present = self.scan(false).await?;
             sweep.present = present.scanned.tree;
-            swept = self.link.call(sweep).await?;
+            swept = self.link.call(sweep.clone()).await?;
         }
-        let Some(swept) = swept else {
+        if swept.paths.is_empty() {
             return Ok((self.record(&present, SnapshotKind::Checkpoint, run).await?, Vec::new()));
-        };
+        }
         let mut safety = self.snapshot_of(&present, SnapshotKind::SetAside, run);
         safety.tree = swept.aside;
         let action = Action::SetAside { paths: swept.paths.clone() };

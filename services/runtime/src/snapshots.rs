@@ -44,7 +44,13 @@ impl Runtime {
             .hint("wait until it has ended"));
         }
         let which = Which::One(snapshot.version);
-        link.call(Forget { sandbox: desk.about(), which, keep_from: Version::NOW }).await?;
+        link.call(Forget {
+            sandbox: desk.about(),
+            which,
+            keep_from: Version::NOW,
+            keep: Vec::new(),
+        })
+        .await?;
         drop(desk);
         self.try_to_free_space(&link).await;
         Ok(snapshot)
@@ -71,7 +77,7 @@ impl Desk<'_> {
         self.require_no_live_run("move").await?;
         fs::create_dir_all(&workspace).cannot(|| format!("create {workspace}"))?;
         if let Some(identity) = identity_of(&workspace) {
-            let (about, adopted) = (self.about(), WorkspaceAdopted { identity });
+            let (about, adopted) = (self.about(), WorkspaceAdopted { identity, moved_to: None });
             self.runtime.registry.append(self.link, &about, &adopted, Expect::Any).await?;
             self.entry.identity = identity;
         }

@@ -75,7 +75,7 @@ pub enum Fact {
 }
 
 impl Projection for Timeline {
-    const NAME: &'static str = "timelines-1";
+    const NAME: &'static str = "timelines-2";
     type Fact = Fact;
 
     fn fact(Event { header, data, .. }: Event) -> Option<(SandboxId, Fact)> {
@@ -230,7 +230,7 @@ impl Timeline {
             span: run.span(),
             service: run.service,
             idle: run.finished.as_ref().is_some_and(|end| end.files + end.git_files == 0),
-            shared: run.finished.as_ref().is_some_and(|end| end.shared),
+            shared: run.finished.as_ref().is_some_and(|end| end.shared || end.late),
             calls: run.claims(),
         });
         let restores: Vec<_> = self.restores.iter().map(|one| one.restore.clone()).collect();
@@ -274,6 +274,14 @@ impl Timeline {
             }
         }
         waiting
+    }
+
+    pub fn accepted(&self) -> Vec<RelPath> {
+        let accepts = self.restores.iter().filter_map(|one| match &one.restore.action {
+            Action::Accept { paths } => Some(paths.clone()),
+            _ => None,
+        });
+        accepts.flatten().collect()
     }
 
     /// The sandbox that this one was forked from, and the tree that they had in common.

@@ -3,11 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use sandkeep_policy_formats::compile;
 use sandkeep_protocol::capped;
-use sandkeep_protocol::event::WorkspaceRules;
 use sandkeep_protocol::runtime::{Accept, Redo, Restored, Steps, Undo};
-use sandkeep_protocol::snapshot::{Diff, Merge, Planned, Sweep};
+use sandkeep_protocol::snapshot::{Diff, Merge, Planned};
 use sandkeep_rpc::Link;
 use sandkeep_timeline::{Action, Candidate, Scope, Selection, Span, Stretch, Style, git_dir_of};
 use sandkeep_tree::{Dir, PathSet};
@@ -17,6 +15,8 @@ use crate::Runtime;
 use crate::desk::{Desk, Present};
 use crate::restore::refuse_conflicts;
 use crate::timeline::Timeline;
+
+const MAX_BASELINES: usize = 500;
 
 impl Runtime {
     pub async fn undo(self: Arc<Self>, link: Link, call: Undo) -> Result<Restored> {
@@ -46,11 +46,23 @@ impl Runtime {
             let cure = "`--force` takes the old content, and `sandkeep redo` can reverse that; or \
                         name the other paths after `--`";
             refuse_conflicts(&planned, call.force, cure)?;
+            if let (moved @ [_, ..], false) = (&*planned.notes.displaced, call.force) {
+                return Err(Error::conflict(format!(
+                    "nothing was changed: the excluded {} is no longer in its place, and may be in a \
+                     directory that this would delete",
+                    some_of(moved)
+                ))
+                .hint("move it back first; or go on with `--force`"));
+            }
             let unclaimed = desk.changed_paths(&unclaimed, &call.paths, now).await?;
             let action =
                 Action::Undo { spans: candidate.spans, edits: candidate.edits, paths: call.paths };
             let done = desk.carry_out(action, present, planned, None, call.dry_run).await?;
-            return Ok(Restored { runs: candidate.runs, unclaimed, ..done });
+            let of_newest =
+                |all: &Timeline| Some(all.run(*candidate.runs.last()?)?.command.clone());
+            let command = desk.timeline(of_newest).await?.unwrap_or_default();
+            let snapshot = candidate.reversals.last().map(|oldest| oldest.span.from);
+            return Ok(Restored { runs: candidate.runs, command, snapshot, unclaimed, ..done });
         }
         let unclaimed = desk.changed_paths(&unclaimed, &call.paths, now).await?;
         Ok(Restored { unclaimed, ..desk.preview(&present, desk.plan_nothing(&present)) })
@@ -132,49 +144,26 @@ impl Desk<'_> {
             let paths = narrowed(&call.paths, scope).filter(|_| before != after)?;
             Some(Merge { paths, except: scope.except.clone(), ..Merge::new(after, before) })
         };
-        let mut merges: Vec<_> =
-            trees.into_iter().zip(&candidate.reversals).filter_map(merge).collect();
-        let planned = self.plan(present, merges.clone(), Style::Revert, call.force).await?;
+        let merges = trees.into_iter().zip(&candidate.reversals).filter_map(merge).collect();
+        let planned = self.plan(present, merges, Style::Revert, call.force).await?;
         let Some(oldest) = spans.last().filter(|_| !planned.changed.is_zero()) else {
             return Ok(planned);
         };
-        let planted = self.planted(oldest.from, present, planned.tree).await?;
-        if planted.is_empty() {
-            return Ok(planned);
-        }
-        merges.iter_mut().for_each(|merge| merge.except.extend_from_slice(&planted));
-        self.plan(present, merges, Style::Revert, call.force).await
-    }
-
-    /// A checkpoint from the middle of a run may hold a hook that was set aside later, or that a
-    /// later call removed. These are such paths, where going back to `version` gives `wanted`.
-    async fn planted(
-        &self,
-        version: Version,
-        present: &Present,
-        wanted: Dir,
-    ) -> Result<Vec<RelPath>> {
-        let under_way = |all: &Timeline| {
-            let spans = all.runs.iter().map(|run| run.span());
-            spans
-                .filter(|span| span.from < version && version < span.to)
-                .map(|span| span.from)
-                .min()
+        // Only a checkpoint that no run was under way at is free of what one planted.
+        let openings = |all: &Timeline| -> BTreeSet<_> {
+            let runs = all.runs.iter().filter(|run| run.span().to > oldest.from);
+            let begun_by = |at: Version| {
+                runs.clone().filter(move |run| run.opening <= at && at < run.span().to)
+            };
+            let starts = spans.iter().rev().take(MAX_BASELINES).map(|span| span.from);
+            starts.map(|at| begun_by(at).map(|run| run.opening).min().unwrap_or(at)).collect()
         };
-        let Some(from) = self.timeline(under_way).await? else { return Ok(Vec::new()) };
-        let now = present.scanned.tree;
-        let opening = self.trees(&[Span { from, to: from }], None).await?.pop().flatten();
-        let baseline = opening.map_or(now, |[tree, _]| tree);
-        let protected = compile(&present.policy.layers)?.filesystem().protect.clone();
-        let sweep = Sweep {
-            workspace: self.sandbox().workspace.clone(),
-            rules: WorkspaceRules { protected, ..Default::default() },
-            baselines: vec![baseline],
-            present: wanted,
-            exempt: vec![[baseline, now]],
-            staged: Vec::new(),
-        };
-        Ok(self.link.call(sweep).await?.map(|swept| swept.paths).unwrap_or_default())
+        let openings =
+            self.timeline(openings).await?.into_iter().map(|at| Span { from: at, to: at });
+        let kept = self.trees(&openings.collect::<Vec<_>>(), None).await?.into_iter().flatten();
+        let mut baselines: Vec<_> = kept.map(|[tree, _]| tree).collect();
+        baselines.extend(baselines.is_empty().then_some(present.scanned.tree));
+        self.vet(present, planned, baselines, Vec::new()).await
     }
 
     async fn refuse_doubts(&self, doubts: &[Stretch], now: Option<Dir>) -> Result<()> {
@@ -183,7 +172,7 @@ impl Desk<'_> {
             return Ok(());
         }
         Err(Error::conflict(format!(
-            "nothing was changed: steps overlapped, and another may have changed {}",
+            "nothing was changed: steps overlapped, or the run's end was not seen; something else may have changed {}",
             some_of(&paths)
         ))
         .hint("name the paths to revert after `--`, or revert them all with `--force`"))

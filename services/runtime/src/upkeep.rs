@@ -1,5 +1,6 @@
 //! What the node does unasked: recovering after a crash, closing dead runs, and retention.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -64,8 +65,11 @@ impl Runtime {
 
     fn take_dead(&self) -> Vec<SandboxId> {
         let mut watched = self.watched.lock();
-        let dead = watched.extract_if(|_, processes| !processes.iter().any(ProcessId::is_alive));
-        dead.map(|((sandbox, _), _)| sandbox).collect()
+        let is_dead = |processes: &mut [ProcessId; 2]| !processes.iter().any(ProcessId::is_alive);
+        let dead = watched
+            .iter_mut()
+            .filter_map(|((sandbox, _), one)| one.take_if(is_dead).map(|_| *sandbox));
+        dead.collect()
     }
 
     /// Ends what was left half done, and looks after the runs that go on.
@@ -80,7 +84,9 @@ impl Runtime {
             let started = open.started;
             // A crash may have left it paused.
             resume(&started.init)?;
-            self.watched.lock().insert((sandbox, started.run), [started.supervisor, started.init]);
+            self.watched
+                .lock()
+                .insert((sandbox, started.run), Some([started.supervisor, started.init]));
         }
         settled
     }
@@ -96,8 +102,14 @@ impl Runtime {
         let mut dropped = 0;
         for entry in self.local_entries(link, |_| true).await? {
             let sandbox = entry.sandbox.about();
-            let keep_from = self.timelines.read(link, sandbox.id, Timeline::needed_from).await?;
-            dropped += link.call(Forget { sandbox, which: Which::Expired, keep_from }).await?;
+            // What was set aside may be the user's own, and then has no other copy.
+            let needed = |all: &Timeline| {
+                let waiting = all.set_aside().into_values().collect::<BTreeSet<_>>();
+                (all.needed_from(), waiting.iter().flat_map(|span| [span.from, span.to]).collect())
+            };
+            let (keep_from, keep) = self.timelines.read(link, sandbox.id, needed).await?;
+            dropped +=
+                link.call(Forget { sandbox, which: Which::Expired, keep_from, keep }).await?;
         }
         Ok(dropped)
     }

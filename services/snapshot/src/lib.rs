@@ -6,6 +6,7 @@
 mod capture;
 mod compare;
 mod manifests;
+mod protect;
 mod rewrite;
 mod upkeep;
 
@@ -30,6 +31,7 @@ struct Snapshots {
     store: RwLock<Store>,
     trackers: Trackers,
     catalogs: Index<Catalog>,
+    gitlinks: protect::Gitlinks,
 }
 
 pub async fn start(link: Link, environment: Environment) -> Result<Serving> {
@@ -45,6 +47,7 @@ pub async fn start(link: Link, environment: Environment) -> Result<Serving> {
         store: RwLock::new(store),
         trackers: Trackers::new(state.join("scans")),
         catalogs: Index::open(&database, &link).await?,
+        gitlinks: protect::Gitlinks::default(),
         environment,
     });
     let router = Router::new(Service::Snapshot, Arc::clone(&snapshots))
@@ -64,7 +67,9 @@ pub async fn start(link: Link, environment: Environment) -> Result<Serving> {
         .route_blocking(Snapshots::check)
         .route_blocking(Snapshots::write)
         .route_blocking(Snapshots::guards)
-        .route_blocking(Snapshots::sweep);
+        .route_blocking(Snapshots::sweep)
+        .route_blocking(Snapshots::rename_aside)
+        .route_blocking(Snapshots::vet);
     router
         .serve(link.clone(), |stopping| async move {
             let _ = stopping.await;

@@ -192,7 +192,8 @@ impl Snapshots {
             Retention { checkpoints: config.checkpoints, runs: config.runs, safety: config.safety };
         let select = |all: &Catalog| {
             let versions = all.select(call.which, retention).into_iter();
-            let versions = versions.filter(|version| *version < call.keep_from);
+            let versions = versions
+                .filter(|version| *version < call.keep_from && !call.keep.contains(version));
             let doomed = versions.filter_map(|v| Some((v, all.snapshots.get(&v)?.0)));
             (doomed.collect::<Vec<_>>(), all.newest.map(|(_, seq)| seq))
         };

@@ -3,18 +3,12 @@
 use std::collections::{BTreeSet, HashSet};
 use std::ops::ControlFlow;
 
-use sandkeep_policy::Roots;
-use sandkeep_protocol::event::WorkspaceRules;
-use sandkeep_protocol::snapshot::{
-    Check, Guards, Notes, Plan, Planned, Staged, Sweep, Swept, Write,
-};
+use sandkeep_protocol::snapshot::{Check, Notes, Plan, Planned, Write};
 use sandkeep_protocol::{Doing, Progress, capped};
 use sandkeep_rpc::Link;
 use sandkeep_store::Store;
-use sandkeep_timeline::{Guard, MergeNotes, MergeRules, Protection, Replacement, merge};
-use sandkeep_tree::{
-    Dir, Draft, File, Mtime, Node, PathSet, chunks, diff, lookup, set, write_file,
-};
+use sandkeep_timeline::{MergeNotes, MergeRules, merge};
+use sandkeep_tree::{Dir, Draft, Node, PathSet, chunks, diff, set};
 use sandkeep_types::{Digest, Error, ErrorKind, RelPath, RestoreId, Result, some_of};
 use sandkeep_worktree::{Times, is_staging_name, write_back};
 
@@ -51,6 +45,8 @@ impl Snapshots {
             conflicts: listed(notes.conflicts),
             kept_repositories: listed(notes.kept_repositories),
             not_covered: listed(notes.not_covered),
+            displaced: listed(if notes.deletes_a_directory { notes.displaced } else { Vec::new() }),
+            withheld: Vec::new(),
         };
         Ok(Planned { tree, changed, notes })
     }
@@ -99,92 +95,6 @@ impl Snapshots {
             },
         )
     }
-
-    pub fn guards(&self, _: &Link, call: Guards) -> Result<Vec<Guard>> {
-        let store = &*self.store.read();
-        let objects = &Draft::over(store);
-        Protection { objects, workspace: &call.workspace, paths: &call.protected }
-            .guards(&call.tree)
-    }
-
-    pub fn sweep(&self, _: &Link, call: Sweep) -> Result<Option<Swept>> {
-        let store = &*self.store.read();
-        let objects = &Draft::over(store);
-        let protection =
-            Protection { objects, workspace: &call.workspace, paths: &call.rules.protected };
-        let (mut aside, mut clean, mut paths) = (call.present, call.present, BTreeSet::new());
-        let WorkspaceRules { denied, home, .. } = &call.rules;
-        let roots =
-            Roots { workspace: &call.workspace, home: home.as_ref().unwrap_or(&call.workspace) };
-        let is_denied = |path: &RelPath| {
-            denied.iter().any(|pattern| pattern.matches(&path.under(&call.workspace), roots))
-        };
-        let is_denied = (!denied.is_empty()).then_some(&is_denied as &dyn Fn(&RelPath) -> bool);
-        for baseline in &call.baselines {
-            let mut all = protection.sweep(baseline, &clean)?;
-            if let Some(is_denied) = is_denied {
-                all.extend(newly_denied(objects, [baseline, &clean], is_denied)?);
-            }
-            for found in all {
-                if !was_asked_for(objects, &call, &found.path)? {
-                    clean = set(objects, &clean, &found.path, found.node)?;
-                    paths.insert(found.path);
-                }
-            }
-        }
-        for Staged { path, mode, is_link, content } in call.staged {
-            let node = if is_link {
-                Node::Symlink(content.into_boxed_slice())
-            } else {
-                let (content, size) = write_file(objects, &**content, content.len() as u64)?;
-                Node::File(File { mode, size, mtime: Mtime::default(), content, link: None })
-            };
-            if !Node::alike(lookup(objects, &aside, &path)?.as_ref(), Some(&node)) {
-                aside = set(objects, &aside, &path, Some(node))?;
-                paths.insert(path);
-            }
-        }
-        if paths.is_empty() {
-            return Ok(None);
-        }
-        save(store, objects)?;
-        Ok(Some(Swept { aside, clean, paths: capped(paths) }))
-    }
-}
-
-/// The paths under a deny that no mount could cover, because the first tree did not have them.
-fn newly_denied(
-    objects: &Draft,
-    trees: [&Dir; 2],
-    is_denied: &dyn Fn(&RelPath) -> bool,
-) -> Result<Vec<Replacement>> {
-    let mut outermost = BTreeSet::new();
-    diff(objects, trees, &PathSet::ALL, None, &mut |change| {
-        let upward = std::iter::successors(Some(change.path), RelPath::parent);
-        outermost.extend(upward.take_while(is_denied).last().filter(|_| change.new.is_some()));
-        Ok(ControlFlow::Continue(()))
-    })?;
-    let mut found = Vec::new();
-    for path in outermost {
-        if lookup(objects, trees[0], &path)?.is_none() {
-            found.push(Replacement { path, node: None });
-        }
-    }
-    Ok(found)
-}
-
-/// Whether a restore put at `path` exactly what is there now.
-fn was_asked_for(objects: &Draft, call: &Sweep, path: &RelPath) -> Result<bool> {
-    let now = lookup(objects, &call.present, path)?;
-    for trees in &call.exempt {
-        let [before, after] = trees.each_ref().map(|tree| lookup(objects, tree, path));
-        if Node::alike(after?.as_ref(), now.as_ref())
-            && !Node::alike(before?.as_ref(), now.as_ref())
-        {
-            return Ok(true);
-        }
-    }
-    Ok(false)
 }
 
 /// The second tree without the temporary names that `restore` has left since the first.
@@ -198,7 +108,7 @@ fn without_leftovers(objects: &Draft, trees: [&Dir; 2], restore: RestoreId) -> R
     leftovers.iter().try_fold(*trees[1], |tree, path| set(objects, &tree, path, None))
 }
 
-fn save(store: &Store, draft: &Draft) -> Result<()> {
+pub fn save(store: &Store, draft: &Draft) -> Result<()> {
     let batch = store.batch();
     draft.save(&batch)?;
     batch.commit()

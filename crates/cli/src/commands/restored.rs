@@ -49,6 +49,7 @@ pub async fn print(context: &Context, restored: &Restored, wording: Wording) -> 
             "policy": restored.policy,
             "conflicts": notes.conflicts,
             "kept_repositories": notes.kept_repositories,
+            "withheld": notes.withheld,
             "not_covered": notes.not_covered,
             "unclaimed": restored.unclaimed,
         }))?;
@@ -70,12 +71,27 @@ pub async fn print(context: &Context, restored: &Restored, wording: Wording) -> 
     for (paths, remark) in [
         (&notes.conflicts, "--force overrides later changes in".to_owned()),
         (&notes.kept_repositories, "refs and index stay, as they have moved since, in".to_owned()),
+        (&notes.withheld, "left as it is, since your own tools would run it:".to_owned()),
         (&notes.not_covered, "left as it is, since no snapshot has its content:".to_owned()),
         (&restored.unclaimed, format!("no step claims these changes, so only {all} reverts them:")),
     ] {
         if !paths.is_empty() {
             say(format!("{remark} {}", some_of(paths)));
         }
+    }
+    if !notes.kept_repositories.is_empty() {
+        say(match restored.snapshot {
+            Some(version) => format!(
+                "{} makes a copy with them as they were",
+                context.suggest(format!("snapshot restore {version} --to NAME"))
+            ),
+            None => "`git fetch` can bring their branches over from the other directory".to_owned(),
+        });
+    }
+    if !restored.runs.is_empty() && restored.sandbox.workspace.join(".git").is_file() {
+        say(
+            "this checkout's git directory is outside it, so commits and branches stay as they are",
+        );
     }
     if let Some(safety) = safety.filter(|_| !is_unchanged) {
         let reverse = context.suggest(match wording.reverse {

@@ -91,7 +91,11 @@ impl List {
         } else {
             let mut rows = vec![["NAME", "WORKSPACE", "BACKEND", "NODE"].map(String::from)];
             rows.extend(sandboxes.iter().map(|one| {
-                let backend = if one.destroyed { "destroyed".into() } else { word(&one.backend) };
+                let backend = if one.destroyed {
+                    format!("destroyed; -n {}", one.id)
+                } else {
+                    word(&one.backend)
+                };
                 [one.name.to_string(), one.workspace.to_string(), backend, one.node.to_string()]
             }));
             out.table(&rows)?;

@@ -2,10 +2,11 @@ use std::path::PathBuf;
 
 use clap::Args;
 use sandkeep_client::protocol::runtime::{self, Steps};
-use sandkeep_types::{Error, Result, some_of};
+use sandkeep_types::{Error, Result, count, some_of};
 
 use super::restored::{self, Reverse, Wording};
 use crate::context::{Context, resolve};
+use crate::output::quoted;
 
 /// Revert what the last run changed, and keep your own later edits and commits
 ///
@@ -83,18 +84,26 @@ impl Undo {
         if undone.runs.is_empty() {
             return Err(Error::not_found("there is nothing to undo").hint(
                 match &*undone.unclaimed {
-                    [] => format!("{} lists the steps", context.suggest("log")),
+                    [] => format!(
+                        "{} lists the steps, and {} what can be restored",
+                        context.suggest("log"),
+                        context.suggest("snapshot list")
+                    ),
                     paths => {
                         format!("no step claims the changes to {}; add `--all`", some_of(paths))
                     }
                 },
             ));
         }
-        let runs = format!(
-            "run{} {}",
-            if undone.runs.len() > 1 { "s" } else { "" },
-            some_of(&undone.runs)
-        );
+        let runs = match (&*undone.runs, &*undone.command) {
+            ([run], command @ [_, ..]) => {
+                format!(
+                    "changes of run {run} ({:.60})",
+                    Vec::from_iter(command.iter().map(quoted)).join(" ")
+                )
+            }
+            (runs, _) => format!("changes of {}: {}", count(runs.len(), "run"), some_of(runs)),
+        };
         let wording = Wording::new(["Reverted", "revert"], runs, Reverse::Command("redo"));
         restored::print(context, &undone, wording).await
     }

@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use sandkeep_git::{Config, gitfile_target};
-use sandkeep_tree::{Dir, Entry, Holds, Node, find, lookup, read_dir, read_file, walk};
+use sandkeep_tree::{Dir, Entry, File, Holds, Node, find, lookup, read_dir, read_file, walk};
 use sandkeep_types::{RelPath, Result};
 
 use super::Protection;
@@ -53,6 +53,20 @@ impl Protection<'_> {
             Ok(())
         })?;
         Ok(Layout { root: *root, git_dirs, pointers })
+    }
+
+    /// The top of each checkout, with its index.
+    pub fn indexes(&self, root: &Dir) -> Result<Vec<(RelPath, File)>> {
+        let layout = self.layout(root)?;
+        let own = layout.git_dirs.keys().filter(|dir| dir.name() == b".git");
+        let mut checkouts: Vec<_> = own.map(|dir| (dir, Some(dir.clone()))).collect();
+        for (path, node) in &layout.pointers {
+            checkouts.push((path, self.pointer(root, path, node)?.end));
+        }
+        let index = |(name, dir): (&RelPath, Option<RelPath>)| {
+            Some((name.parent()?, *find(layout.git_dirs.get(&dir?)?, b"index")?.as_file()?))
+        };
+        Ok(checkouts.into_iter().filter_map(index).collect())
     }
 
     pub(super) fn small_file(&self, node: Option<&Node>) -> Result<Option<Vec<u8>>> {

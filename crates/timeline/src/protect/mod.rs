@@ -39,6 +39,14 @@ pub enum GuardKind {
     ReadOnly,
 }
 
+/// Whether mounts covered the protected paths while a tree was changed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Shields {
+    /// So a change beneath one was the host's, unless it came through another name of the file.
+    Held,
+    Absent,
+}
+
 /// What must stand at a path in place of what the run left there.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Replacement {
@@ -68,7 +76,7 @@ mod tests {
     fn swept(opening: &str, added: &str) -> Vec<String> {
         let found = with(|protection| {
             let present = tree(protection.objects, &format!("{opening} {added}"));
-            protection.sweep(&tree(protection.objects, opening), &present).unwrap()
+            protection.sweep(&tree(protection.objects, opening), &present, Shields::Held).unwrap()
         });
         found.iter().map(|replacement| replacement.path.to_string()).collect()
     }

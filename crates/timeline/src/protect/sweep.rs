@@ -4,23 +4,42 @@ use std::collections::BTreeMap;
 
 use sandkeep_git::{Config, Entry as Setting};
 use sandkeep_tree::{
-    Dir, Entry, File, Node, PathSet, align, changes, find, lookup, read_dir, write_file,
+    Dir, Entry, File, Holds, Node, PathSet, align, changes, find, lookup, read_dir, write_file,
 };
 use sandkeep_types::{RelPath, Result};
 
 use super::layout::{CONFIGS, Layout};
-use super::{Protection, Replacement};
+use super::{GuardKind, Protection, Replacement, Shields};
+use crate::gitlinks;
 
 type Found = BTreeMap<RelPath, Option<Node>>;
 
 impl Protection<'_> {
     /// What must be replaced in `present`, after a run that began with the guards of `opening`.
-    pub fn sweep(&self, opening: &Dir, present: &Dir) -> Result<Vec<Replacement>> {
+    pub fn sweep(
+        &self,
+        opening: &Dir,
+        present: &Dir,
+        shields: Shields,
+    ) -> Result<Vec<Replacement>> {
         if opening == present {
             return Ok(Vec::new());
         }
         let (before, now) = (self.layout(opening)?, self.layout(present)?);
-        let cover = self.cover(&before)?;
+        let mut cover = self.cover(&before)?;
+        if shields == Shields::Absent {
+            let mounted = std::mem::take(&mut cover.mounted).into_iter();
+            // Git's own files are judged below, by what they say.
+            let is_gits = |path: &RelPath| {
+                let names = [CONFIGS[0], CONFIGS[1], b"commondir", b"hooks", b"worktrees"];
+                let mut way = std::iter::successors(Some(path.clone()), RelPath::parent);
+                way.any(|at| {
+                    names.contains(&at.name())
+                        && at.parent().is_some_and(|dir| before.git_dirs.contains_key(&dir))
+                })
+            };
+            cover.watched.extend(mounted.map(|(path, _)| path).filter(|path| !is_gits(path)));
+        }
         let mut found = Found::new();
         for path in &cover.watched {
             self.sweep_watched(opening, present, path, &mut found)?;
@@ -44,7 +63,26 @@ impl Protection<'_> {
                 replacements.push(Replacement { path, node });
             }
         }
+        for (path, _) in cover.mounted.iter().filter(|(_, kind)| **kind != GuardKind::Writable) {
+            replacements.extend(self.sweep_links(opening, present, path)?);
+        }
         Ok(replacements)
+    }
+
+    /// A mount covers one name of a file, and a run can write it through another.
+    fn sweep_links(&self, old: &Dir, new: &Dir, path: &RelPath) -> Result<Vec<Replacement>> {
+        if !old.holds.has(Holds::HARD_LINKS) {
+            return Ok(Vec::new());
+        }
+        let all = changes(self.objects, [old, new], &PathSet(vec![path.clone()]))?.into_iter();
+        let linked = all.filter_map(|change| match (change.old, change.new) {
+            (Some(Node::File(was @ File { link: Some(_), .. })), Some(_)) => Some(Replacement {
+                path: change.path,
+                node: Some(Node::File(File { link: None, ..was })),
+            }),
+            _ => None,
+        });
+        Ok(linked.collect())
     }
 
     fn sweep_watched(&self, old: &Dir, new: &Dir, path: &RelPath, found: &mut Found) -> Result<()> {
@@ -96,6 +134,10 @@ impl Protection<'_> {
                         }
                     }
                 }
+                // One that cannot be read could hide a submodule.
+                (b"index", _) if self.is_plain_index(was)? && !self.is_plain_index(is)? => {
+                    found.insert(path, was.cloned());
+                }
                 (b"commondir", _) if self.leads_to_git_dir(now, &path, node)? => {}
                 (b"hooks" | b"commondir", _) => drop(found.insert(path, was.cloned())),
                 _ if CONFIGS.contains(&name) => {
@@ -108,6 +150,13 @@ impl Protection<'_> {
             }
         }
         Ok(())
+    }
+
+    fn is_plain_index(&self, node: Option<&Node>) -> Result<bool> {
+        match node {
+            Some(Node::File(index)) => Ok(gitlinks(self.objects, index)?.is_some()),
+            other => Ok(other.is_none()),
+        }
     }
 
     /// The config without its new risky keys: `node` itself if it has none.

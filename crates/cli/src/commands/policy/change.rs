@@ -55,8 +55,8 @@ pub struct Allow {
 #[derive(Args)]
 #[command(after_help = "Example:\n  sandkeep policy remove npm")]
 pub struct Remove {
-    /// One of `policy list`
-    #[arg(value_name = "PRESET", required = true)]
+    /// One of `policy list`, or a HOST:PORT that you allowed
+    #[arg(value_name = "PRESET", required = true, value_parser = layer_name)]
     presets: Vec<LayerName>,
     #[command(flatten)]
     scope: Scope,
@@ -70,6 +70,10 @@ struct Scope {
     /// Only show what would change
     #[arg(long)]
     dry_run: bool,
+}
+
+fn layer_name(text: &str) -> Result<LayerName> {
+    text.parse().or_else(|error| Ok(allow(&text.parse().map_err(|_| error)?)?.name))
 }
 
 impl Add {
