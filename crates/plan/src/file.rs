@@ -16,6 +16,7 @@ const MAX_RESOURCES: usize = 64;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Plan {
+    /// The nearest valid name to the one that is written.
     pub name: SandboxName,
     /// With their paths as they are written.
     pub resources: BTreeMap<ResourceName, Resource>,
@@ -54,7 +55,7 @@ pub enum Work {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct File {
-    name: Spanned<String>,
+    name: String,
     resources: BTreeMap<ResourceName, Spanned<ResourceEntry>>,
     #[serde(default)]
     steps: Vec<Spanned<StepEntry>>,
@@ -98,7 +99,7 @@ impl Plan {
         }
         let resources =
             file.resources.iter().map(|(name, entry)| Ok((name.clone(), resource(entry)?)));
-        let name = SandboxName::derive(&file.name.value, 1);
+        let name = SandboxName::derive(&file.name, 1);
         let mut plan =
             Self { name, resources: resources.collect::<Result<_>>()?, steps: Vec::new() };
         for (phase, prefix, entries) in [

@@ -53,7 +53,8 @@ impl Runtime {
 
     pub async fn find_plan(self: Arc<Self>, link: Link, call: FindPlan) -> Result<PlanStatus> {
         self.roll_back_abandoned(&link).await?;
-        let named = self.plans_where(&link, |plan| plan.status.name.as_str() == call.name).await?;
+        let name = SandboxName::derive(&call.name, 1);
+        let named = self.plans_where(&link, |plan| plan.status.name == name).await?;
         let mut by_id =
             self.plans_where(&link, |plan| plan.status.id.starts_with(&call.name)).await?;
         let only = by_id.pop().filter(|_| by_id.is_empty());
