@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use sandkeep_testkit::{MockModel, Provider, Turn};
+use sandkeep_testkit::{MockModel, Provider, Turn, WebServer};
 use sandkeep_tests::{Signal, World, cases, column, json, wait_until};
 
 use super::home::stand_in;
@@ -11,6 +11,7 @@ use super::{ALL, Cli, model, model_and_clis};
 cases![
     a_dry_run_resolves_flags_prompt_file_and_config: EMBEDDED_ONLY,
     api_mode_answers_for_each_provider_and_falls_back: EMBEDDED_ONLY,
+    api_mode_sends_the_key_only_to_a_server_that_it_trusts: EMBEDDED_ONLY,
     a_fallback_answers_once_the_failed_steps_are_undone_and_all_are_confined: EMBEDDED_ONLY,
     each_cli_answers_in_a_sandbox: EMBEDDED_ONLY,
     without_a_sandbox_a_cli_keeps_its_own_prompts: EMBEDDED_ONLY,
@@ -57,6 +58,20 @@ fn api_mode_answers_for_each_provider_and_falls_back(w: &mut World) {
     w.sandkeep("agent --mode api --model claude,codex go")
         .says("scripted failure")
         .refuses(1, "OPENAI_API_KEY");
+}
+
+fn api_mode_sends_the_key_only_to_a_server_that_it_trusts(w: &mut World) {
+    let server = WebServer::start(&["model.test"]);
+    w.write("ca.pem", fs::read(server.ca_file()).unwrap());
+    w.set("ANTHROPIC_API_KEY", "dummy");
+    w.set("ANTHROPIC_BASE_URL", &format!("https://model.test:{}", server.port()));
+    w.set("HTTPS_PROXY", &format!("http://127.0.0.1:{}", server.port()));
+    let has_key = || server.seen().iter().any(|seen| seen.headers.contains_key("x-api-key"));
+    w.sandkeep("agent --mode api go").says("certificate").exits(1);
+    assert!(!has_key());
+    w.set("SSL_CERT_FILE", "ca.pem");
+    w.sandkeep("agent --mode api go").says("ended before the answer").exits(1);
+    assert!(has_key());
 }
 
 fn a_fallback_answers_once_the_failed_steps_are_undone_and_all_are_confined(w: &mut World) {

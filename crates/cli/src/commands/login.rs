@@ -59,6 +59,8 @@ impl Login {
             .args(&self.arguments)
             .current_dir(&fresh)
             .env(variable, &fresh);
+        // Gemini would ask whether to trust that directory, which is empty.
+        command.env("GEMINI_CLI_TRUST_WORKSPACE", "true");
         for name in vendor.keys.iter().chain([&"CLAUDE_SECURESTORAGE_CONFIG_DIR"]) {
             command.env_remove(name);
         }
