@@ -17,7 +17,7 @@ mod wire;
 pub use sandkeep_timeline::{
     Action, Guard, GuardKind, Scope, SnapshotKind, Undone, git_dir_of, is_obeyed_by_git,
 };
-pub use sandkeep_tree::{Dir, PathSet, Skip};
+pub use sandkeep_tree::{Dir, Holds, PathSet, Skip};
 pub use wire::{Call, Doing, Greeting, Progress, Service, capped, decode, encode};
 
 /// Declares requests of one service: each with its subject's last token and its reply.

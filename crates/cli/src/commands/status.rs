@@ -2,7 +2,7 @@ use clap::Args;
 use sandkeep_agents::Agent;
 use sandkeep_client::Sources;
 use sandkeep_client::protocol::runtime::{self, Condition};
-use sandkeep_client::protocol::{GuardKind, Skip};
+use sandkeep_client::protocol::{GuardKind, Holds, Skip};
 use sandkeep_confine::Support;
 use sandkeep_policy::{Effect, Policy, Role, Section};
 use sandkeep_supervisor::{View, Why, find_program};
@@ -146,6 +146,11 @@ fn weaknesses(support: &Support, condition: &Condition, policy: &Policy) -> Vec<
     let is_installed = |agent: &Agent| find_program(agent.name().as_ref(), "/".as_ref()).is_some();
     let agents = Agent::ALL.into_iter().filter(is_installed);
     lines.extend(agents.map(|agent| agent.vendor().weakness.to_owned()));
+    if condition.scanned.tree.holds.has(Holds::HARD_LINKS) {
+        lines.push(
+            "some files here have other names; a write reaches those too, even outside".into(),
+        );
+    }
     if !condition.scanned.watched {
         lines.push(
             "this workspace cannot be watched, so each checkpoint looks at every file".into(),

@@ -113,7 +113,7 @@ fn a_socket_is_reached_only_when_granted(world: &mut World) {
 fn sandkeeps_own_files_stay_hidden_under_any_grant(world: &mut World) {
     world.host("put state/log secret; put other public");
     world.wishes.write = vec![world.path("")];
-    assert_eq!(world.allows("cat $TOP/other; ls -A $TOP/state"), "public\n");
+    assert_eq!(world.allows("cat $TOP/other; ! ls -A $TOP/state 2>/dev/null"), "public\n");
     world.denies("mkdir -p ~/.config/sandkeep; touch ~/.config/sandkeep/config.yaml");
     world.denies("mv ~/.config ~/aside");
     world.denies("mv $TOP/state $TOP/aside");
@@ -190,7 +190,7 @@ fn root_is_shown_only_the_public_part_of_etc(world: &mut World) {
         assert!(guards.iter().any(is_hidden), "{secret}");
     }
     assert_eq!(
-        world.allows("cat /etc/passwd > /dev/null; find /etc -type f ! -perm -o+r -size +0"),
+        world.allows("cat /etc/passwd > /dev/null; find /etc ! -readable -prune -o -type f ! -perm -o+r -print"),
         ""
     );
 }
