@@ -49,6 +49,8 @@ pub enum Access {
     Read,
     /// The content of every file beneath it.
     Search,
+    /// A write to whichever file beneath it the tool comes to.
+    Find,
     Write,
 }
 

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use percent_encoding::percent_decode_str;
 use sandkeep_types::{Error, Result};
 use serde_json::{Value, json};
 
@@ -126,9 +127,13 @@ fn drop_hooks(settings: &mut Value) {
 
 pub(crate) fn describe(tool: &str, call: &mut Reading) -> Result<()> {
     match tool {
-        "read_file" => call.file(Access::Read, "file_path")?,
-        "write_file" | "replace" => call.file(Access::Write, "file_path")?,
-        "list_directory" => call.file(Access::Read, "dir_path")?,
+        "read_file" => file(call, Access::Read, "file_path")?,
+        "write_file" => file(call, Access::Write, "file_path")?,
+        "replace" => {
+            file(call, Access::Write, "file_path")?;
+            call.find_if_absent(call.text("file_path")?)?;
+        }
+        "list_directory" => file(call, Access::Read, "dir_path")?,
         "glob" => {
             call.glob(Access::Read, call.optional("dir_path")?, Some(call.text("pattern")?))?
         }
@@ -140,7 +145,8 @@ pub(crate) fn describe(tool: &str, call: &mut Reading) -> Result<()> {
             )?;
         }
         "read_many_files" => {
-            for pattern in call.input()["include"].as_array().into_iter().flatten() {
+            let include = &call.input()["include"];
+            for pattern in include.as_array().map_or(std::slice::from_ref(include), Vec::as_slice) {
                 call.glob(Access::Search, None, pattern.as_str())?;
             }
         }
@@ -157,6 +163,17 @@ pub(crate) fn describe(tool: &str, call: &mut Reading) -> Result<()> {
         "google_web_search" | "write_todos" => {}
         "invoke_agent" => call.set_effect(Effect::Delegated),
         _ => call.set_effect(Effect::Anything),
+    }
+    Ok(())
+}
+
+/// After the hook, Gemini takes `@` or `file://` off a path and decodes its escapes.
+fn file(call: &mut Reading, access: Access, field: &str) -> Result<()> {
+    call.file(access, field)?;
+    let spelt = call.text(field)?.trim();
+    for bare in [spelt, spelt.trim_start_matches('@').trim_start_matches("file://")] {
+        let decoded = percent_decode_str(bare).decode_utf8_lossy();
+        [bare, &decoded].into_iter().try_for_each(|path| call.also(access, path))?;
     }
     Ok(())
 }

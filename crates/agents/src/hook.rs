@@ -28,6 +28,7 @@ pub struct Surroundings<'a> {
     pub home: Option<&'a Path>,
     /// Follows every link in an absolute path, as the kernel would, as far as it exists.
     pub resolve: &'a dyn Fn(&Path) -> PathBuf,
+    pub exists: &'a dyn Fn(&Path) -> bool,
 }
 
 #[derive(Deserialize)]
@@ -156,6 +157,20 @@ impl<'a> Reading<'a> {
         }
     }
 
+    /// Another path that the tool could take the same words for.
+    pub fn also(&mut self, access: Access, text: &str) -> Result<()> {
+        self.target(access, &self.absolute(&self.cwd, text))
+    }
+
+    /// For a tool that looks for a file of that name when a relative path leads nowhere.
+    pub fn find_if_absent(&mut self, text: &str) -> Result<()> {
+        if text.starts_with('/') || (self.surroundings.exists)(&self.absolute(&self.cwd, text)) {
+            return Ok(());
+        }
+        self.set_effect(Effect::Anything);
+        self.also(Access::Find, ".")
+    }
+
     /// The directory where a shell command starts.
     pub fn directory(&mut self, text: Option<&str>) -> Result<()> {
         self.target(Access::Read, &self.absolute(&self.cwd, text.unwrap_or(".")))
@@ -279,8 +294,12 @@ mod tests {
                 part => at.join(part),
             })
         };
-        let surroundings =
-            Surroundings { cwd: "/w".as_ref(), home: Some("/h".as_ref()), resolve: &resolve };
+        let surroundings = Surroundings {
+            cwd: "/w".as_ref(),
+            home: Some("/h".as_ref()),
+            resolve: &resolve,
+            exists: &|_| false,
+        };
         let payload = json!({ "tool_name": tool, "tool_input": input }).to_string();
         match agent.read_hook(payload.as_bytes(), &surroundings)? {
             HookEvent::Before(call) => Ok(call),
@@ -299,6 +318,18 @@ mod tests {
         assert_eq!(read("~/.ssh/key"), ["/h/.ssh/key"]);
         assert_eq!(read("link/../x"), ["/w/x", "/out/x"]);
         assert_eq!(read(" /x"), ["/w/ /x", "/x"]);
+    }
+
+    #[test]
+    fn a_path_that_gemini_would_tidy_is_judged_as_it_would_take_it() {
+        for (path, meant) in
+            [("@sec/k", "/w/sec/k"), ("%73ec/k", "/w/sec/k"), ("file:///out/k", "/out/k")]
+        {
+            let reals = reals(Agent::Gemini, "read_file", json!({ "file_path": path }));
+            assert!(reals.iter().any(|real| real == meant), "{reals:?}");
+        }
+        let short = read(Agent::Gemini, "replace", json!({ "file_path": "absent" })).unwrap();
+        assert_eq!((short.effect, short.targets[1].access), (Effect::Anything, Access::Find));
     }
 
     #[test]

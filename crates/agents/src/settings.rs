@@ -14,6 +14,9 @@ const SECRET: [&str; 8] =
 /// A token can stand anywhere in these: in an argument, or in a URL.
 const LEFT_OUT: [&str; 5] = ["mcpServers", "mcp_servers", "headers", "http_headers", "otel"];
 
+const OWN_VARIABLES: [&str; 7] =
+    ["ANTHROPIC_", "BASH_", "CLAUDE_", "DISABLE_", "ENABLE_", "MAX_", "MCP_"];
+
 /// A JSON or TOML file as an object, which is empty if there is no file.
 pub(crate) fn load(situation: &Situation, path: &Path) -> Result<Value> {
     let content = (situation.read)(path).unwrap_or_default();
@@ -40,9 +43,18 @@ pub(crate) fn without_tokens(mut settings: Value) -> Value {
             Value::Object(fields) => {
                 fields
                     .retain(|name, value| !LEFT_OUT.contains(&&**name) && !is_secret(name, value));
+                // A variable can hold a secret under any name, so only the CLIs' own stay.
+                if let Some(Value::Object(variables)) = fields.get_mut("env") {
+                    variables
+                        .retain(|name, _| OWN_VARIABLES.iter().any(|own| name.starts_with(own)));
+                }
                 fields.values_mut().for_each(strip);
             }
-            Value::Array(items) => items.iter_mut().for_each(strip),
+            // Whole, since a hook without its command would spoil the file.
+            Value::Array(items) => {
+                items.retain(|item| !looks_secret(&item.to_string()));
+                items.iter_mut().for_each(strip);
+            }
             _ => {}
         }
     }
@@ -53,11 +65,20 @@ pub(crate) fn without_tokens(mut settings: Value) -> Value {
 fn is_secret(name: &str, value: &Value) -> bool {
     let (name, Some(text)) = (name.to_ascii_lowercase(), value.as_str()) else { return false };
     let names_a_variable = name == "env_key" || name.ends_with("_env_var");
-    let has_login = text.split_once("://").is_some_and(|(_, rest)| {
-        rest.split('/').next().is_some_and(|authority| authority.contains('@'))
-    });
     let is_a_limit = text.parse::<u32>().is_ok() && name.ends_with("tokens");
-    has_login || SECRET.iter().any(|part| name.contains(part)) && !names_a_variable && !is_a_limit
+    looks_secret(text)
+        || SECRET.iter().any(|part| name.contains(part)) && !names_a_variable && !is_a_limit
+}
+
+/// A URL with a login, or the start of a token in a header, a query or a connection string.
+fn looks_secret(text: &str) -> bool {
+    let text = text.to_ascii_lowercase();
+    let authorities =
+        text.split("://").skip(1).filter_map(|rest| rest.split(['/', ' ', '"']).next());
+    authorities.into_iter().any(|authority| authority.contains('@'))
+        || ["bearer ", "key=", "token=", "secret=", "password="]
+            .iter()
+            .any(|mark| text.contains(mark))
 }
 
 /// Objects are merged and lists are joined. Anything else in `over` replaces what is there.
@@ -91,4 +112,21 @@ pub(crate) fn as_json(settings: &Value) -> Vec<u8> {
 pub(crate) fn as_toml(settings: &Value) -> Result<Vec<u8>> {
     let text = toml::to_string(settings);
     Ok(text.map_err(|cause| Error::failed(format!("cannot write TOML: {cause}")))?.into_bytes())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_token_is_left_out_wherever_a_setting_has_it() {
+        let settings = json!({
+            "allow": ["Bash(git clone https://me:SENTINEL@a.test/r)", "Read"],
+            "env": { "GH_PAT": "SENTINEL", "MAX_THINKING_TOKENS": "9", "CLAUDE_KEY": "SENTINEL" },
+            "hooks": { "Stop": [{ "hooks": [{ "command": "curl -H 'Authorization: Bearer SENTINEL'" }] }] },
+            "url": "https://a.test/?api_key=SENTINEL",
+        });
+        let kept = json!({ "allow": ["Read"], "env": { "MAX_THINKING_TOKENS": "9" }, "hooks": { "Stop": [] } });
+        assert_eq!(without_tokens(settings), kept);
+    }
 }

@@ -16,9 +16,9 @@ const MAX_DEPTH: usize = 12;
 const MAX_FOUND_BYTES: usize = 128 << 10;
 const SHELLS: [&str; 6] = ["ash", "bash", "dash", "ksh", "sh", "zsh"];
 /// These run a command that is among their arguments.
-const WRAPPERS: [&str; 18] = [
+const WRAPPERS: [&str; 19] = [
     "builtin", "busybox", "chrt", "command", "doas", "env", "exec", "find", "flock", "ionice",
-    "nice", "nohup", "setsid", "stdbuf", "sudo", "time", "timeout", "xargs",
+    "nice", "nohup", "setsid", "stdbuf", "sudo", "time", "timeout", "watch", "xargs",
 ];
 
 type Outcome<T = ()> = Result<T, String>;
@@ -174,10 +174,15 @@ impl Reader {
         let is_c =
             |word: &&String| word.starts_with('-') && !word.starts_with("--") && word.contains('c');
         match program {
+            "trap" => arguments
+                .iter()
+                .find(|word| !word.starts_with('-'))
+                .map_or(Ok(()), |text| self.script(text)),
             "eval" => self.script(&arguments.join(" ")),
             _ if SHELLS.contains(&program) => {
-                let mut after_c = arguments.iter().skip_while(|word| !is_c(word));
-                let text = after_c.find(|word| !word.starts_with('-')).map(String::as_str);
+                let after_c = arguments.iter().skip_while(|word| !is_c(word)).collect::<Vec<_>>();
+                let is_script = |pair: &&[&String]| !pair[1].starts_with('-') && pair[0] != "-o";
+                let text = after_c.windows(2).find(is_script).map(|pair| pair[1].as_str());
                 text.or(input).map_or(Ok(()), |text| self.script(text))
             }
             _ => Ok(()),
@@ -284,6 +289,8 @@ mod tests {
             "bash -lc 'eval git push'",
             "sh <<'E'\ngit push\nE",
             "env A=1 timeout 5 sh -c 'git push'",
+            "bash -c -o pipefail 'git push'",
+            "trap 'git push' EXIT",
             "echo | xargs -n1 git push",
         ] {
             assert!(runs(line, "git push"), "{line}");

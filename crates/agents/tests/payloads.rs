@@ -10,7 +10,12 @@ use sandkeep_agents::{Agent, Effect, HookEvent, Surroundings};
 #[test]
 fn every_real_payload_is_read() {
     let collection = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared/data/hooks");
-    let surroundings = Surroundings { cwd: "/".as_ref(), home: None, resolve: &Path::to_path_buf };
+    let surroundings = Surroundings {
+        cwd: "/".as_ref(),
+        home: None,
+        resolve: &Path::to_path_buf,
+        exists: &|_| false,
+    };
     for agent in Agent::ALL {
         for entry in fs::read_dir(collection.join(agent.name())).into_iter().flatten() {
             let path = entry.unwrap().path();

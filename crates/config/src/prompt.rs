@@ -65,13 +65,25 @@ fn wishes(yaml: &str) -> Result<Wishes> {
     for key in keys.iter().flat_map(BTreeMap::keys).filter(|key| !KEYS.contains(&key.as_str())) {
         let lower = key.to_lowercase();
         let is_near = |ours: &&str| {
-            lower.starts_with("sandbox") || strsim::osa_distance(ours, &lower) <= ours.len() / 3
+            let is_alike = strsim::osa_distance(ours, &lower) <= ours.len() / 3;
+            lower.starts_with("sandbox") || is_alike && lower.starts_with(&ours[..1])
         };
         if let Some(meant) = KEYS.into_iter().find(is_near) {
             let key = printable(key);
             return Err(Error::usage(format!("its front matter has the unknown key `{key}`"))
                 .hint(format!("did you mean `{meant}`?")));
         }
+    }
+    // That is the shape of `config.yaml`. Other tools have a plain `agent: NAME`.
+    #[derive(Deserialize)]
+    struct Nested {
+        agent: BTreeMap<String, IgnoredAny>,
+    }
+    let nested =
+        serde_saphyr::from_str::<Nested>(yaml).map(|nested| nested.agent).unwrap_or_default();
+    if let Some(key) = KEYS.iter().find(|key| nested.contains_key(**key)) {
+        return Err(Error::usage(format!("its front matter has `{key}` under `agent`"))
+            .hint("put it at the top"));
     }
     let found: Option<FrontMatter> = serde_saphyr::from_str(yaml).map_err(fault)?;
     let ours =
@@ -108,6 +120,7 @@ mod tests {
             ("---\nsandbox: true\nHello", "no end"),
             ("---\nsandobx: true\n---\n", "`sandobx`"),
             ("---\nSandbox: true\n---\n", "`Sandbox`"),
+            ("---\nagent: {sandbox: true}\n---\n", "under `agent`"),
             ("---\nsandbox:true\n---\n", "line 2"),
             ("---\n\nsandbox: perhaps\n---\n", "line 3"),
             ("---\nmodel: llama\n---\n", "claude, codex, gemini"),

@@ -110,7 +110,9 @@ fn share(host: &Host, source: &Path, target: &Path, layout: &mut Layout) {
         layout.put(target, Item::Link(route.end.clone()));
     }
     for (entry, kind) in entries(&route.end) {
-        if entry.ends_with(".env") && kind.is_file() && !host.is_tainted(&entry) {
+        let is_dotenv =
+            entry.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b".env"));
+        if is_dotenv && kind.is_file() && !host.is_tainted(&entry) {
             layout.guard(entry, GuardKind::Hidden);
         } else if let Some(to) = host.trusted(&entry).filter(|_| kind.is_symlink())
             && to.end.extension().is_some_and(|kind| kind == "md" || kind == "toml")

@@ -14,7 +14,7 @@ use sandkeep_confine::{Access, End, Fittings, Mount, MountKind};
 use sandkeep_hostview::{Furnishings, Seen, Spec, View, amend_home, build_furnished};
 use sandkeep_policy::Credential;
 use sandkeep_policy_formats::allow;
-use sandkeep_types::{HostPath, IoContext, Result};
+use sandkeep_types::{HostPath, IoContext, RelPath, Result};
 
 use crate::{Audience, GUARD_ADDRESS, Job, Report};
 
@@ -149,6 +149,13 @@ impl AgentRun {
             if let Some(SharedLogin::File(at)) = &outfit.login {
                 // So that the view knows of its mount point, and takes it away afterwards.
                 outfit.files.push((at.clone(), Vec::new()));
+            }
+            for path in outfit.files.iter().filter_map(|(path, _)| RelPath::within(path, workspace))
+            {
+                audience.note(&format!(
+                    "{agent} is shown {path} without its hooks, so git inside takes that file for modified; \
+                     do not let it be committed, or use `--no-hooks`"
+                ));
             }
             let Vendor { directory, belongings, .. } = vendor;
             let (from, to) = (agent.host_directory(variables, home), home.join(directory));

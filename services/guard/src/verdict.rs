@@ -137,8 +137,8 @@ impl<'a> Case<'a> {
             let reason = format!("{path} is protected, since git on the host would obey it");
             return Err(refusal(reason, "ask the user to make this change"));
         }
-        if *access == Access::Search && self.confined.is_none() {
-            self.search_alone(real)?;
+        if matches!(access, Access::Search | Access::Find) && self.confined.is_none() {
+            self.search_alone(real, *access == Access::Find)?;
         }
         match (check(real), self.confined) {
             // Without a sandbox the base grants nothing: there is no private copy of anything.
@@ -167,12 +167,13 @@ impl<'a> Case<'a> {
     }
 
     /// No mount hides a denied file from a search of its directory.
-    fn search_alone(&self, directory: &Path) -> Result<(), Denial> {
-        let mut denies = self.policy.filesystem().deny_read.iter();
+    fn search_alone(&self, directory: &Path, writes: bool) -> Result<(), Denial> {
+        let rules = self.policy.filesystem();
+        let mut denies = rules.deny_read.iter().chain(rules.deny_write.iter().filter(|_| writes));
         match denies.find(|deny| deny.could_match_beneath(directory, self.roots)) {
             Some(deny) if directory.starts_with(self.roots.workspace) => Err(refusal(
-                format!("this search could read files that `deny_read: {deny}` covers"),
-                "search a directory or a file that has none",
+                format!("this search could reach files that the deny of `{deny}` covers"),
+                "name the file by its whole path, or a directory that has none",
             )),
             _ => Ok(()),
         }
@@ -230,8 +231,12 @@ tools: {ask: [{command: git push}], deny: [{command: rm -rf}, {tool: WebSearch}]
             [("/h", Sight::PrivateHome), ("/tmp", Sight::Private), ("/h/sdk", Sight::Readable)];
         let confined =
             Confined { run: RunId([0; 8]), sights: sights.map(|(at, s)| (path(at), s)).into() };
-        let surroundings =
-            Surroundings { cwd: "/h/src/app".as_ref(), home: None, resolve: &|p| p.into() };
+        let surroundings = Surroundings {
+            cwd: "/h/src/app".as_ref(),
+            home: None,
+            resolve: &|p| p.into(),
+            exists: &|_| false,
+        };
         let payload = json!({ "tool_name": tool, "tool_input": { field: value } }).to_string();
         let Ok(HookEvent::Before(call)) =
             Agent::Claude.read_hook(payload.as_bytes(), &surroundings)

@@ -118,7 +118,12 @@ fn read(agent: Agent) -> Result<HookEvent> {
     let (cwd, home) = (cwd().unwrap_or_else(|_| "/".into()), home());
     agent.read_hook(
         &payload,
-        &Surroundings { cwd: &cwd, home: home.as_deref(), resolve: &paths::resolve },
+        &Surroundings {
+            cwd: &cwd,
+            home: home.as_deref(),
+            resolve: &paths::resolve,
+            exists: &Path::exists,
+        },
     )
 }
 

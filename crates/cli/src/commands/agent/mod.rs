@@ -8,14 +8,16 @@ use std::path::PathBuf;
 
 use clap::Args;
 use sandkeep_agents::{Candidate, Mode, Resolution, Selector, Source, Way, Wishes, resolve};
-use sandkeep_client::protocol::runtime::{Steps, Undo};
+use sandkeep_client::protocol::PathSet;
+use sandkeep_client::protocol::runtime::{Restored, Steps, Undo};
 use sandkeep_client::{environment, read_config};
 use sandkeep_config::{MAX_PROMPT, Prompt};
-use sandkeep_types::{Error, ErrorKind, IoContext, Result, RunId, printable};
+use sandkeep_types::{Error, ErrorKind, IoContext, Result, RunId, printable, some_of};
 use serde_json::json;
 
 use self::attempt::{Attempt, Interrupts, Outcome};
 use super::block_on;
+use super::changes;
 use crate::Global;
 use crate::context::Context;
 use crate::output::{answer, explain, say};
@@ -81,7 +83,10 @@ impl Agent {
         };
         let mut sources = vec![(Source::Flags, flags)];
         let mut prompt = self.prompt.clone().unwrap_or_default();
-        let from_stdin = self.prompt.is_none() && !self.dry_run && !stdin().is_terminal();
+        // A dry run needs no prompt, so it must not wait for a pipe.
+        let is_file = || std::fs::metadata("/dev/stdin").is_ok_and(|stdin| stdin.is_file());
+        let from_stdin =
+            self.prompt.is_none() && !stdin().is_terminal() && (!self.dry_run || is_file());
         let (mut bytes, limit) = (Vec::new(), MAX_PROMPT as u64 + 1);
         if let Some(path) = &self.file {
             let name = printable(path.as_os_str().as_encoded_bytes());
@@ -96,6 +101,11 @@ impl Agent {
             let piped = Prompt::parse(&bytes).map_err(|e| e.context("cannot use stdin"))?;
             sources.push((Source::File("the prompt on stdin".into()), piped.wishes));
             prompt = piped.text;
+        } else if prompt.starts_with("---\n") {
+            let given =
+                Prompt::parse(prompt.as_bytes()).map_err(|e| e.context("cannot use the prompt"))?;
+            sources.push((Source::File("the prompt".into()), given.wishes));
+            prompt = given.text;
         }
         let environment = environment()?;
         let config = Source::File(environment.config_file().display().to_string());
@@ -149,7 +159,14 @@ async fn take_back(candidate: &Candidate, run: RunId, global: &Global) -> Result
     let (steps, (paths, all, force, dry_run)) = (Steps::OfRun(run.to_string()), Default::default());
     let undo = Undo { sandbox: sandbox.id, steps, paths, all, force, dry_run };
     match context.client.call(undo).await {
-        Ok(undone) if !undone.runs.is_empty() => say(format!("undid the steps of {candidate}")),
+        Ok(Restored { safety: Some(safety), trees, .. }) => {
+            let changed = changes::list(context.client.changes(trees, PathSet::ALL, false)).await?;
+            let paths: Vec<_> = changed.iter().map(|one| &one.path).collect();
+            say(format!(
+                "undid the steps of {candidate} in {}; {safety} has the state from before",
+                some_of(&paths)
+            ));
+        }
         // It changed nothing, or never started.
         Ok(_) | Err(Error { kind: ErrorKind::NotFound, .. }) => {}
         Err(error) => {
