@@ -16,6 +16,7 @@
 //!
 //! `cargo test --workspace --test e2e -- nats::undo` runs some. With `SANDKEEP_TEST_BINARIES` set
 //! to a directory, such as `target/release`, the binaries there are tested and none is built.
+//! Tests of containers need the engine that `cargo xtask test` starts.
 
 #![allow(
     clippy::expect_used,
@@ -25,6 +26,7 @@
 )]
 
 mod binaries;
+mod docker;
 mod process;
 mod services;
 mod suite;

@@ -8,13 +8,12 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use rustix::process::{Signal, geteuid};
-use sandkeep_testkit::{NatsServer, missing};
+use sandkeep_testkit::{Docker, NatsServer, ORDINARY_ID, missing};
 use serde_json::Value;
 use tempfile::TempDir;
 
 use crate::{Process, Ran, Setup, Tree};
 
-const ORDINARY_ID: u32 = 54321;
 const SYSTEM_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 
 /// Scripts on the host start in the project, `$TOP/home/project`, with `sandkeep` on `PATH` and
@@ -55,6 +54,9 @@ impl World {
         world.set("HOME", "$TOP/home");
         world.set("SANDKEEP_HOME", "$TOP/state");
         world.set("SANDKEEP_NODE", "test");
+        // Always set, or else the machine's own engine would be used.
+        let docker = Docker::given().unwrap_or_else(|| Docker::at("$TOP/no-engine".as_ref()));
+        world.set("DOCKER_HOST", docker.host());
         if let Some(url) = world.nats.as_ref().map(NatsServer::url) {
             world.set("SANDKEEP_NATS_URL", &url);
         }
@@ -216,6 +218,7 @@ impl Drop for World {
         // A second panic would abort the suite.
         let world = &*self;
         std::thread::scope(|scope| drop(scope.spawn(|| world.end_daemon(Signal::KILL)).join()));
+        self.remove_containers();
         if !geteuid().is_root() {
             let _ = Command::new("chmod").args(["-Rf", "u+rwX"]).arg(self.top()).status();
         }

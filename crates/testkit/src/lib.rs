@@ -4,6 +4,7 @@
 
 #![allow(clippy::expect_used, clippy::panic, reason = "a fixture fails its test by panicking")]
 
+mod docker;
 mod nats;
 #[cfg(feature = "servers")]
 mod web;
@@ -11,6 +12,7 @@ mod web;
 use std::io::Write;
 use std::time::{Duration, Instant};
 
+pub use docker::{Docker, Engine, Image};
 pub use nats::NatsServer;
 #[cfg(feature = "servers")]
 pub use web::model::{Asked, MockModel, Provider, Turn};
@@ -19,6 +21,9 @@ pub use web::{EchoServer, Seen, WebServer};
 
 /// Long enough that only a hang reaches it, even on a loaded machine.
 pub const DEADLINE: Duration = Duration::from_secs(60);
+
+/// The user and group that tests act as when the suite is root.
+pub const ORDINARY_ID: u32 = 54321;
 
 /// Says that the calling test is skipped for want of `what`. Under CI a skip is a failure.
 #[track_caller]

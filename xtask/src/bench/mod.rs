@@ -18,7 +18,7 @@ use clap::builder::PossibleValuesParser;
 use self::lab::Lab;
 use self::report::Report;
 use self::rows::{JOBS, Job};
-use crate::Result;
+use crate::{Result, cargo, repository};
 
 /// Measure the release binary beside its peers
 #[derive(Args)]
@@ -48,10 +48,6 @@ pub struct Options {
     /// Set by the first process for the second, which has only loopback: the binary to measure
     #[arg(long, hide = true)]
     isolated: Option<PathBuf>,
-}
-
-fn repository() -> &'static Path {
-    Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/.."))
 }
 
 impl Options {
@@ -100,18 +96,9 @@ impl Options {
 
 fn build() -> Result<PathBuf> {
     let format = "--message-format=json-render-diagnostics";
-    let mut cargo = Command::new(env!("CARGO"));
+    let mut cargo = cargo();
     cargo.args(["build", "--release", "--locked", "--bin", "sandkeep", format]);
-    // Some build scripts watch what `cargo run` sets, and would build everything again.
-    for (name, _) in env::vars_os() {
-        if ["CARGO_PKG_", "CARGO_MANIFEST_"]
-            .iter()
-            .any(|set| name.to_string_lossy().starts_with(set))
-        {
-            cargo.env_remove(name);
-        }
-    }
-    let output = cargo.current_dir(repository()).stderr(std::io::stderr()).output()?;
+    let output = cargo.stderr(std::io::stderr()).output()?;
     let messages = serde_json::Deserializer::from_slice(&output.stdout).into_iter();
     let mut built = messages.filter_map(|message: serde_json::Result<serde_json::Value>| {
         message.ok()?["executable"].as_str().map(PathBuf::from)
