@@ -80,6 +80,7 @@ impl Driver<'_> {
             content: file.content,
             paths: file.paths,
             boundaries,
+            containers: BTreeMap::new(),
             driver: ProcessId::current()?,
         };
         let status = self.client.call(begin).await?;

@@ -10,10 +10,11 @@ use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
 };
-use sandkeep_types::{Error, HostPath};
+use sandkeep_types::{Error, HostPath, IoContext, Result};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::keeper::Entry;
 use crate::{Outcome, Plan};
 
 /// From the supervisor.
@@ -24,6 +25,11 @@ pub(crate) enum Order {
         plan: Box<Plan>,
         is_terminal: [bool; 3],
     },
+    /// In a container. The answer carries our end of each pipe, then of the terminal.
+    Enter {
+        entry: Box<Entry>,
+        streams: [Stream; 3],
+    },
     /// `foreground`: the supervisor is relaying the keyboard, so the command may read it.
     Start {
         foreground: bool,
@@ -33,6 +39,15 @@ pub(crate) enum Order {
     },
     Signal(i32),
     HangUp,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Stream {
+    Terminal,
+    Pipe,
+    Null,
+    /// The same as stdout.
+    Stdout,
 }
 
 /// From pid 1.
@@ -52,6 +67,7 @@ pub(crate) enum Report {
 }
 
 const MAX_FDS: usize = 4;
+const MAX_MESSAGE: usize = 256 << 20;
 
 pub(crate) struct Channel(UnixStream);
 
@@ -93,9 +109,37 @@ impl Channel {
             }
         }
         (&self.0).read_exact(&mut length[got.bytes..])?;
-        let mut body = vec![0; usize::from_ne_bytes(length)];
+        let length = Some(usize::from_ne_bytes(length)).filter(|length| *length <= MAX_MESSAGE);
+        let mut body = vec![0; length.ok_or(io::ErrorKind::InvalidData)?];
         (&self.0).read_exact(&mut body)?;
         Ok((rmp_serde::from_slice(&body).map_err(io::Error::other)?, fds))
+    }
+}
+
+/// The supervisor's end.
+impl Channel {
+    pub fn order(&self, order: &Order, fds: &[BorrowedFd<'_>]) -> Result<()> {
+        use std::io::ErrorKind::{BrokenPipe, ConnectionReset};
+        match self.send(order, fds) {
+            // Pid 1 has left, and its last report says why.
+            Err(error) if matches!(error.kind(), BrokenPipe | ConnectionReset) => Ok(()),
+            sent => sent.cannot(|| "reach the sandbox's first process"),
+        }
+    }
+
+    pub fn report(&self) -> Result<(Report, Vec<OwnedFd>)> {
+        match self.receive() {
+            Ok((Report::Failed(error), _)) => Err(error),
+            Ok(received) => Ok(received),
+            Err(_) => Err(Error::failed("the sandbox's first process died, and the run with it")
+                .hint("something killed it; the kernel's log says if memory ran out")),
+        }
+    }
+}
+
+impl From<UnixStream> for Channel {
+    fn from(stream: UnixStream) -> Self {
+        Self(stream)
     }
 }
 

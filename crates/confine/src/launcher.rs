@@ -1,6 +1,6 @@
 //! The supervisor's handle on a sandbox, from the fork to the start of the command.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
@@ -68,11 +68,11 @@ impl Launcher {
         let is_terminal = streams.map(isatty);
         let plain = streams.into_iter().zip(is_terminal).filter(|(_, is_terminal)| !is_terminal);
         let fds: Vec<_> = plain.map(|(fd, _)| fd).chain(cgroup.iter().map(AsFd::as_fd)).collect();
-        self.send(&Order::Prepare { plan: Box::new(plan), is_terminal }, &fds)?;
+        self.channel.order(&Order::Prepare { plan: Box::new(plan), is_terminal }, &fds)?;
 
         let mut scratches = Vec::new();
         loop {
-            let (report, mut fds) = self.receive()?;
+            let (report, mut fds) = self.channel.report()?;
             match (report, fds.pop()) {
                 (Report::Scratch(target), Some(directory)) => scratches.push((target, directory)),
                 (Report::Ready { notes }, master) => {
@@ -82,28 +82,6 @@ impl Launcher {
                 (report, _) => return Err(unexpected(&report)),
             }
         }
-    }
-
-    pub(crate) fn send(&self, order: &Order, fds: &[BorrowedFd<'_>]) -> Result<()> {
-        use std::io::ErrorKind::{BrokenPipe, ConnectionReset};
-        match self.channel.send(order, fds) {
-            // Pid 1 has left, and its last report says why.
-            Err(error) if matches!(error.kind(), BrokenPipe | ConnectionReset) => Ok(()),
-            sent => sent.cannot(|| "reach the sandbox's first process"),
-        }
-    }
-
-    pub(crate) fn receive(&self) -> Result<(Report, Vec<OwnedFd>)> {
-        match self.channel.receive() {
-            Ok((Report::Failed(error), _)) => Err(error),
-            Ok(received) => Ok(received),
-            Err(_) => Err(Error::failed("the sandbox's first process died, and the run with it")
-                .hint("something killed it; the kernel's log says if memory ran out")),
-        }
-    }
-
-    pub(crate) fn reports(&self) -> BorrowedFd<'_> {
-        self.channel.as_fd()
     }
 }
 
@@ -159,7 +137,7 @@ impl Prepared {
     /// SIGHUP or SIGQUIT of each kind is still swallowed, so that a Ctrl-C which was meant for the
     /// command does not cut the caller's clean-up short.
     pub fn run(mut self) -> Result<Outcome> {
-        let outcome = supervise::run(&self.launcher, self.terminal.take())?;
+        let outcome = supervise::run(&self.launcher.channel, self.terminal.take())?;
         self.launcher.finished = true;
         Ok(outcome)
     }

@@ -6,7 +6,7 @@
 //! A run has three processes. The *supervisor* is the caller: it stays outside, and relays the
 //! terminal and signals. *Pid 1* is its fork in the new namespaces: it builds the root from a
 //! [`Plan`] and keeps the guards in place. The *command* is a fork of that, with every privilege
-//! given up. The death of one ends all after it.
+//! given up. The death of one ends all after it. In a container, the [`keeper`] stands in for pid 1.
 //!
 //! ```no_run
 //! # fn example(plan: sandkeep_confine::Plan) -> sandkeep_types::Result<u8> {
@@ -20,6 +20,7 @@
 mod cgroup;
 mod channel;
 mod inside;
+pub mod keeper;
 mod launcher;
 mod lease;
 mod network;
@@ -33,6 +34,7 @@ mod supervise;
 mod sys;
 mod terminal;
 mod userns;
+mod visit;
 
 pub use launcher::{Launcher, Prepared};
 pub use lease::is_open_for_writing;

@@ -1,5 +1,6 @@
 //! Names a process in a way that outlives the reuse of its pid.
 
+use std::collections::HashMap;
 use std::{fs, io};
 
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
@@ -74,6 +75,20 @@ fn boot_id() -> io::Result<String> {
 
 pub(crate) fn to_pid(pid: u32) -> Option<Pid> {
     Pid::from_raw(i32::try_from(pid).ok()?)
+}
+
+/// The children of `ancestor`, theirs, and so on.
+pub(crate) fn descendants(ancestor: u32) -> Vec<u32> {
+    let mut children = HashMap::<_, Vec<_>>::new();
+    for pid in crate::sys::numbered_entries("/proc") {
+        Stat::of(pid).iter().for_each(|stat| children.entry(stat.parent).or_default().push(pid));
+    }
+    let (mut found, mut next) = (children.remove(&ancestor).unwrap_or_default(), 0);
+    while let Some(parent) = found.get(next) {
+        found.extend(children.remove(parent).unwrap_or_default());
+        next += 1;
+    }
+    found
 }
 
 /// The fields of `/proc/PID/stat` that we use.

@@ -6,26 +6,26 @@ use rustix::event::PollFlags;
 use rustix::process::{Signal, getpid, kill_current_process_group, kill_process};
 use sandkeep_types::Result;
 
-use crate::channel::{Order, Report};
+use crate::channel::{Channel, Order, Report};
 use crate::launcher::unexpected;
 use crate::signals::Caught;
 use crate::terminal::{HungUp, Terminal};
-use crate::{Launcher, Outcome, sys};
+use crate::{Outcome, sys};
 
 /// How often a stop may fail to happen before we conclude that no shell is left to bring us back.
 const FUTILE_STOPS: u32 = 3;
 
 struct Supervisor<'a> {
-    launcher: &'a Launcher,
+    channel: &'a Channel,
     terminal: Option<Terminal>,
     signals: Caught,
     asked_to_stop: bool,
     futile_stops: u32,
 }
 
-pub(crate) fn run(launcher: &Launcher, terminal: Option<Terminal>) -> Result<Outcome> {
+pub(crate) fn run(channel: &Channel, terminal: Option<Terminal>) -> Result<Outcome> {
     let signals = Caught::install()?;
-    Supervisor { launcher, terminal, signals, asked_to_stop: false, futile_stops: 0 }.run()
+    Supervisor { channel, terminal, signals, asked_to_stop: false, futile_stops: 0 }.run()
 }
 
 impl Supervisor<'_> {
@@ -34,7 +34,7 @@ impl Supervisor<'_> {
         self.order(Order::Start { foreground })?;
         loop {
             let [keyboard, master] = self.terminal.as_ref().map_or([None; 2], Terminal::interests);
-            let reports = Some((self.launcher.reports(), PollFlags::IN));
+            let reports = Some((self.channel.as_fd(), PollFlags::IN));
             let signals = Some((self.signals.as_fd(), PollFlags::IN));
             let deadline = self.terminal.as_ref().and_then(Terminal::deadline);
             let [reports, signals, keyboard, master] =
@@ -52,7 +52,7 @@ impl Supervisor<'_> {
                 }
             }
             if !reports.is_empty() {
-                let report = self.launcher.receive();
+                let report = self.channel.report();
                 if let Some(terminal) = &mut self.terminal {
                     terminal.flush();
                 }
@@ -66,7 +66,7 @@ impl Supervisor<'_> {
     }
 
     fn order(&self, order: Order) -> Result<()> {
-        self.launcher.send(&order, &[])
+        self.channel.order(&order, &[])
     }
 
     /// Returns whether this process has been continued.

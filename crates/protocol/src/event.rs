@@ -13,6 +13,7 @@ use sandkeep_types::{
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::container::{ContainerChanged, ContainerState};
 use crate::guard::{Approval, ToolUse};
 use crate::plan::{PlanMoved, PlanStarted, PlanStepFinished, PlanStepStarted};
 use crate::policy::Revision;
@@ -127,6 +128,9 @@ messages! {
         /// Nobody saw it end, and it was closed so much later that the user may have worked meanwhile.
         #[serde(default)]
         late: bool,
+        /// What of the container changed: `/` for the root filesystem, and volumes by their place.
+        #[serde(default)]
+        container: Vec<HostPath>,
     }
 
     /// A tool call is about to run.
@@ -156,6 +160,8 @@ messages! {
         to: Dir,
         /// The layers to end with, if they are to change.
         policy: Option<Revision>,
+        /// The container as it is, and as it is to be, if it is to be replaced.
+        container: Option<Box<[ContainerState; 2]>>,
         /// The run that this is the end of.
         run: Option<RunId>,
     }
@@ -240,6 +246,7 @@ event_types! {
     SandboxCreated(SandboxCreated) = "sandbox.created",
     SandboxDestroyed(SandboxDestroyed) = "sandbox.destroyed",
     WorkspaceAdopted(WorkspaceAdopted) = "workspace.adopted",
+    ContainerChanged(ContainerChanged) = "container.changed",
     PolicyChanged(Revision) = "policy.changed",
     PolicyTrusted(PolicyTrusted) = "policy.trusted",
     EgressAllowed(EgressAllowed) = "egress.allowed",

@@ -4,6 +4,7 @@
 //! types are only ever added, and a reader passes over those that it does not know. This crate must
 //! not know any transport or service.
 
+pub mod container;
 pub mod event;
 pub mod guard;
 pub mod plan;

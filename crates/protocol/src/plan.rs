@@ -38,6 +38,8 @@ messages! {
         real: Sandbox,
         /// Where Execute and Verify work.
         stage: Sandbox,
+        /// Where that is the real one, its checkpoint from before the plan.
+        before: Option<Version>,
     }
 
     PlanStarted {
@@ -85,6 +87,9 @@ messages! {
         content: String,
         paths: BTreeMap<ResourceName, HostPath>,
         boundaries: Vec<(ResourceName, Strategy, NewWorkspace)>,
+        /// The sandbox of each boundary that is a container. It is worked on in place.
+        #[serde(default)]
+        containers: BTreeMap<ResourceName, SandboxId>,
         driver: ProcessId,
     }
 
@@ -123,6 +128,12 @@ calls! { Runtime:
     ResumePlan = "resume_plan" -> ();
     BeginApply = "begin_apply" -> ();
     RollBackPlan = "roll_back_plan" -> PlanStatus;
+}
+
+impl Boundary {
+    pub fn is_fork(&self) -> bool {
+        self.stage.id != self.real.id
+    }
 }
 
 impl PlanMoved {

@@ -14,6 +14,7 @@ use sandkeep_types::{
 };
 use serde::{Deserialize, Serialize};
 
+use crate::container::{Boarding, Needs, NewContainer};
 use crate::event::{About, Egress, Grants, RunFinished, WorkspaceRules};
 use crate::guard::ToolUse;
 use crate::policy::Revision;
@@ -25,6 +26,7 @@ use crate::{calls, encode, messages};
 #[non_exhaustive]
 pub enum Backend {
     Native,
+    Container,
 }
 
 /// Which steps an undo reverts.
@@ -84,7 +86,7 @@ messages! {
         home: Option<HostPath>,
     }
 
-    Create { name: SandboxName, workspace: NewWorkspace }
+    Create { name: SandboxName, workspace: NewWorkspace, container: Option<NewContainer> }
 
     /// One page of the sandboxes on every node, by id. An empty one is the end.
     List { after: Option<SandboxId> }
@@ -117,9 +119,11 @@ messages! {
         keep_absent: Vec<HostPath>,
         grants: Grants,
         supervisor: ProcessId,
+        /// In a container, the supervisor again.
         init: ProcessId,
+        container: Option<Needs>,
     }
-    Started { version: Version, guards: Vec<Guard> }
+    Started { version: Version, guards: Vec<Guard>, container: Option<Boarding> }
 
     /// Takes the closing checkpoint. It may be sent again.
     FinishRun {
@@ -206,6 +210,9 @@ messages! {
         scope: Scope,
         /// Absent once a checkpoint has been pruned.
         trees: Option<[Dir; 2]>,
+        /// What of the container it changed: `/` for the root filesystem, and volumes by their place.
+        #[serde(default)]
+        container: Vec<HostPath>,
     }
 
     Compare { sandbox: SandboxId, between: Between }
@@ -248,7 +255,11 @@ messages! {
     /// Brings in what a run wrote to protected paths.
     Accept { sandbox: SandboxId, paths: Vec<RelPath>, force: bool, dry_run: bool }
 
-    Rebuild { sandbox: SandboxId }
+    Rebuild {
+        sandbox: SandboxId,
+        /// A container sandbox needs it: its definition, resolved anew.
+        container: Option<NewContainer>,
+    }
 
     /// What a pass through the restore path did, or with `dry_run` would do.
     Restored {
@@ -266,6 +277,9 @@ messages! {
         /// Changes that no step claims, and that stay.
         unclaimed: Vec<RelPath>,
         policy: Difference,
+        /// As for [`Step`].
+        #[serde(default)]
+        container: Vec<HostPath>,
         /// The runs that were live while the policy changed.
         enforced: Vec<Enforced>,
         /// Snapshots of before and after. Absent if nothing was done.
@@ -324,6 +338,7 @@ impl Restored {
             notes,
             unclaimed: Vec::new(),
             policy: Difference::default(),
+            container: Vec::new(),
             enforced: Vec::new(),
             safety: None,
             version: None,

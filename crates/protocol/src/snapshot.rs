@@ -14,6 +14,7 @@ use sandkeep_types::{
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
+use crate::container::{ContainerState, Contents, Creation};
 use crate::event::{About, WorkspaceRules};
 use crate::policy::Revision;
 use crate::{calls, capped, messages};
@@ -28,6 +29,7 @@ messages! {
         run: Option<RunId>,
         policy_digest: Digest,
         tree: Dir,
+        container: Option<Box<Contents>>,
     }
 
     /// The data of `snapshot.created`: all that a restore needs beside the objects.
@@ -37,7 +39,11 @@ messages! {
         /// The patterns that were left out. What they matched is marked in the tree too.
         exclusions: Vec<PathPattern>,
         policy: Revision,
+        creation: Option<Creation>,
     }
+
+    /// Stores a file of the node, and answers with a tree that holds it alone under that name.
+    Import { file: HostPath }
 
     /// Stores the workspace's objects. It writes no event.
     Scan {
@@ -61,6 +67,7 @@ messages! {
         tree: Dir,
         exclusions: Vec<PathPattern>,
         policy: Revision,
+        container: Option<ContainerState>,
         /// Where the newest snapshot is a checkpoint of the same run and state, give that one.
         or_newest: bool,
     }
@@ -73,6 +80,12 @@ messages! {
 
     /// The tree of each, unless it was pruned.
     Trees { sandbox: SandboxId, versions: Vec<Version> }
+
+    /// What the container held in each, unless it was pruned.
+    Containers { sandbox: SandboxId, versions: Vec<Version> }
+
+    /// Those of these images that no snapshot needs.
+    Unneeded { images: Vec<String> }
 
     /// One page of changes. An index in which git only noted new file times is no change.
     Diff {
@@ -226,6 +239,9 @@ pub enum Which {
 
 calls! { Snapshot:
     Scan = "scan" -> Scanned;
+    Import = "import" -> Dir;
+    Containers = "containers" -> Vec<Option<Contents>>;
+    Unneeded = "unneeded" -> Vec<String>;
     Record = "record" -> Snapshot;
     List = "list" -> Vec<Snapshot>;
     Find = "find" -> Manifest;
@@ -244,6 +260,21 @@ calls! { Snapshot:
     Forget = "forget" -> u64;
     Collect = "collect" -> Collected;
     Verify = "verify" -> Verified;
+}
+
+impl Snapshot {
+    /// The workspace's, and each volume's.
+    pub fn trees(&self) -> impl Iterator<Item = Dir> {
+        let volumes = self.container.iter().flat_map(|contents| contents.volumes.values());
+        std::iter::once(self.tree).chain(volumes.map(|volume| volume.tree))
+    }
+}
+
+impl Manifest {
+    pub fn container(&self) -> Option<ContainerState> {
+        let (creation, contents) = self.creation.clone().zip(self.snapshot.container.clone())?;
+        Some(ContainerState { creation, contents: *contents })
+    }
 }
 
 impl Merge {

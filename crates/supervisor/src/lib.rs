@@ -116,6 +116,7 @@ impl Supervisor {
             grants: job.grants_on_record(&ground.sources),
             supervisor: ProcessId::current()?,
             init: self.0.init()?,
+            container: None,
         };
         let started = client.call(start).await?;
         let opened = Opened { client, job, run, guards: &started.guards, audience };

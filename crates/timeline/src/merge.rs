@@ -301,7 +301,7 @@ mod tests {
             ["f=X|b|c|d| new/a=1", "f=X|b|c|Y| new/a=1 new/mine=2", "f=a|b|c|d| gone=3"],
             "f=a|b|c|Y| new/mine=2 gone=3",
         );
-        assert_eq!(notes, MergeNotes::default());
+        assert_eq!(notes, MergeNotes { deletes_a_directory: true, ..MergeNotes::default() });
     }
 
     #[test]

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use sandkeep_bus::Expect;
+use sandkeep_confine::keeper::Hold;
 use sandkeep_confine::{ProcessId, pause, resume};
+use sandkeep_protocol::container::ContainerState;
 use sandkeep_protocol::event::{About, EventData};
 use sandkeep_protocol::policy::{Get, Revision};
 use sandkeep_protocol::runtime::Sandbox;
@@ -15,6 +17,7 @@ use sandkeep_tree::Dir;
 use sandkeep_types::{Error, Result, RunId, SandboxId, Version};
 
 use crate::Runtime;
+use crate::container::Depth;
 use crate::locks::{WorkspaceLock, overlap};
 use crate::registry::{Entry, identity_of};
 use crate::timeline::{OpenRun, Timeline};
@@ -26,15 +29,17 @@ pub struct Desk<'a> {
     lock: Arc<WorkspaceLock>,
 }
 
-/// The workspace and the policy at one moment.
+/// The whole sandbox at one moment.
 #[derive(Clone)]
 pub struct Present {
     pub scanned: Scanned,
     pub policy: Revision,
+    pub container: Option<ContainerState>,
 }
 
 /// Runs that go on when this is dropped.
-pub struct Paused(Vec<ProcessId>);
+#[derive(Default)]
+pub struct Paused(Vec<ProcessId>, Vec<Hold>);
 
 impl Runtime {
     /// Only takes the lock.
@@ -128,9 +133,14 @@ impl Desk<'_> {
 
     /// Stops every run that could write this workspace.
     pub async fn pause(&self) -> Result<Paused> {
-        let mut paused = Paused(Vec::new());
+        let mut paused = Paused::default();
         for desk in self.neighbours().await? {
-            paused.0.extend(desk.open_runs().await?.into_iter().map(|open| open.started.init));
+            let open = desk.open_runs().await?;
+            match desk.dock().await? {
+                _ if open.is_empty() => {}
+                Some(dock) => paused.1.extend(dock.hold().await?),
+                None => paused.0.extend(open.into_iter().map(|open| open.started.init)),
+            }
         }
         paused.0.retain(ProcessId::is_alive);
         if paused.0.is_empty() {
@@ -149,7 +159,8 @@ impl Desk<'_> {
 
     /// `written` is the tree that the workspace has just been given.
     pub async fn scan_after(&self, written: Option<Dir>, full: bool) -> Result<Present> {
-        let policy = self.policy().await?;
+        let container = self.capture_container(if full { Depth::Full } else { Depth::Watched });
+        let (container, policy) = (container.await?, self.policy().await?);
         let compiled = sandkeep_policy_formats::compile(&policy.layers)?;
         let protected = compiled.filesystem().protect.clone();
         let scan = Scan {
@@ -159,7 +170,7 @@ impl Desk<'_> {
             protected,
             previous: written,
         };
-        Ok(Present { scanned: self.link.call(scan).await?, policy })
+        Ok(Present { scanned: self.link.call(scan).await?, policy, container })
     }
 
     pub fn snapshot_of(&self, present: &Present, kind: SnapshotKind, run: Option<RunId>) -> Record {
@@ -171,6 +182,7 @@ impl Desk<'_> {
             tree: present.scanned.tree,
             exclusions: present.scanned.exclusions.clone(),
             policy: present.policy.clone(),
+            container: present.container.clone(),
             or_newest: false,
         }
     }
@@ -216,7 +228,7 @@ impl Desk<'_> {
 
 impl Paused {
     pub fn any(&self) -> bool {
-        !self.0.is_empty()
+        self.0.len() + self.1.len() > 0
     }
 }
 

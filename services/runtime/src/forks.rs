@@ -17,7 +17,8 @@ use sandkeep_tree::{Dir, Discard, write_dir};
 use sandkeep_types::{Error, HostPath, IoContext, Result, SandboxName};
 
 use crate::Runtime;
-use crate::restore::refuse_conflicts;
+use crate::lifecycle::Start;
+use crate::restore::{Beside, refuse_conflicts};
 use crate::timeline::Timeline;
 
 /// Whether nothing, or an empty directory, is at `path`.
@@ -48,8 +49,15 @@ impl Runtime {
                     return self.preview_fork(&link, sandbox, manifest, empty).await;
                 }
                 link.call(Check { from: empty, to }).await?;
+                let mut container = manifest.container();
+                if let Some(state) = &mut container {
+                    self.check_container(&link, None, state).await?;
+                    // They come with the restore.
+                    state.contents.volumes.clear();
+                }
                 fs::create_dir_all(&new.path).cannot(|| format!("create {}", new.path))?;
-                self.create_named(&link, &creating, call.name, &new).await?
+                let start = container.map_or(Start::Native, Start::Restored);
+                self.create_named(&link, &creating, call.name, &new, start).await?
             }
         };
         let (version, tree) = (manifest.snapshot.version, manifest.snapshot.tree);
@@ -71,7 +79,9 @@ impl Runtime {
         let desk = self.enter(link, call.sandbox).await?;
         let present = desk.scan(false).await?;
         let snapshot = desk.record(&present, SnapshotKind::Checkpoint, None).await?;
-        Ok(Manifest { snapshot, exclusions: present.scanned.exclusions, policy: present.policy })
+        let (exclusions, policy) = (present.scanned.exclusions, present.policy);
+        let creation = present.container.map(|state| state.creation);
+        Ok(Manifest { snapshot, exclusions, policy, creation })
     }
 
     fn place_for(&self, call: &Fork) -> Result<NewWorkspace> {
@@ -108,7 +118,7 @@ impl Runtime {
             let scan = Scan { sandbox, workspace, full: true, protected, previous: Some(empty) };
             present = link.call(scan).await?.tree;
         }
-        let Manifest { snapshot, exclusions, policy } = manifest;
+        let Manifest { snapshot, exclusions, policy, .. } = manifest;
         let merges = vec![Merge { exclusions, ..Merge::new(present, snapshot.tree) }];
         let plan = Plan { present, merges, style: Style::Plain, force: false, leftovers_of: None };
         let planned = link.call(plan).await?;
@@ -149,7 +159,7 @@ impl Runtime {
             return Ok(desk.preview(&present, planned));
         }
         let action = Action::Apply { fork: call.fork, name, tree };
-        desk.carry_out(action, present, planned, None, call.dry_run).await
+        desk.carry_out(action, present, planned, Beside::default(), call.dry_run).await
     }
 }
 

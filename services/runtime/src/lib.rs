@@ -4,6 +4,7 @@
 //! has the policy and snapshot services do it. It must not know how either keeps its data.
 
 mod calls;
+mod container;
 mod desk;
 mod forks;
 mod lifecycle;
@@ -25,15 +26,16 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use sandkeep_config::Environment;
 use sandkeep_confine::ProcessId;
-use sandkeep_protocol::Service;
+use sandkeep_container::Repository;
 use sandkeep_protocol::plan::PlanId;
+use sandkeep_protocol::{Service, encode};
 use sandkeep_rpc::Link;
 use sandkeep_service::{Index, Router, Serving, blocking, make_private_dir, open_database};
-use sandkeep_types::{HostPath, IoContext, Result, RunId, SandboxId};
+use sandkeep_types::{Digest, HostPath, IoContext, Result, RunId, SandboxId};
 
 use crate::locks::Locks;
 use crate::plans::Plans;
-use crate::registry::Registry;
+use crate::registry::{Registry, identity_of};
 use crate::timeline::Timeline;
 
 type Processes = [ProcessId; 2];
@@ -43,6 +45,7 @@ struct Runtime {
     state_dir: HostPath,
     /// On the embedded bus every sandbox is this node's, even after the host has been renamed.
     is_only_node: bool,
+    repository: Repository,
     registry: Index<Registry>,
     timelines: Index<Timeline>,
     plans: Index<Plans>,
@@ -61,7 +64,10 @@ pub async fn start(link: Link, environment: Environment) -> Result<Serving> {
     let state_dir = HostPath::new(state.canonicalize().cannot(|| format!("resolve {state}"))?)?;
     let index_dir = state_dir.join("index/runtime");
     let database = blocking(move || open_database(&index_dir)).await?;
+    // A copy of the state directory, or one at this path on another machine, has its own images.
+    let owner = Digest::of(&encode(&(&state_dir, identity_of(&state_dir)))?);
     let runtime = Arc::new(Runtime {
+        repository: Repository::of(owner),
         state_dir,
         is_only_node: environment.nats_url.is_none(),
         registry: Index::open(&database, &link).await?,
@@ -83,6 +89,7 @@ pub async fn start(link: Link, environment: Environment) -> Result<Serving> {
         .route(Runtime::kin)
         .route(Runtime::private_dir)
         .route(Runtime::rebuild)
+        .route(Runtime::describe)
         .route(Runtime::start_run)
         .route(Runtime::finish_run)
         .route(Runtime::begin_call)

@@ -6,6 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use sandkeep_bus::Expect;
+use sandkeep_container::Engine;
+use sandkeep_protocol::container::{ContainerChanged, ContainerState, NewContainer, Volume};
 use sandkeep_protocol::event::{About, Data, NameClaimed, SandboxCreated, SandboxDestroyed};
 use sandkeep_protocol::policy::Init;
 use sandkeep_protocol::runtime::{
@@ -15,7 +17,7 @@ use sandkeep_protocol::snapshot::{Forget, Which};
 use sandkeep_protocol::subject;
 use sandkeep_rpc::Link;
 use sandkeep_service::blocking;
-use sandkeep_timeline::Action;
+use sandkeep_timeline::{Action, SnapshotKind};
 use sandkeep_types::{
     Error, ErrorKind, HostPath, IoContext, Result, SandboxId, SandboxName, Timestamp, Version,
 };
@@ -24,6 +26,7 @@ use tokio::sync::MutexGuard;
 use crate::Runtime;
 use crate::locks::overlap;
 use crate::registry::identity_of;
+use crate::restore::Beside;
 
 /// After this long, a node that claimed a name and made no sandbox is taken to have crashed.
 const CLAIM_LIFETIME: Duration = Duration::from_secs(60);
@@ -31,10 +34,18 @@ const CLAIM_LIFETIME: Duration = Duration::from_secs(60);
 /// Proof that nobody else on this node is making a sandbox.
 pub type Creating<'a> = MutexGuard<'a, ()>;
 
+/// What a new sandbox's backend starts as.
+pub enum Start {
+    Native,
+    New(NewContainer),
+    Restored(ContainerState),
+}
+
 impl Runtime {
     pub async fn create(self: Arc<Self>, link: Link, call: Create) -> Result<Sandbox> {
         let creating = self.creating.lock().await;
-        self.create_named(&link, &creating, call.name, &call.workspace).await
+        let start = call.container.map_or(Start::Native, Start::New);
+        self.create_named(&link, &creating, call.name, &call.workspace, start).await
     }
 
     pub async fn create_unnamed(
@@ -52,7 +63,7 @@ impl Runtime {
             if self.by_name(link, &name).await?.is_some() {
                 continue;
             }
-            match self.create_named(link, creating, name, workspace).await {
+            match self.create_named(link, creating, name, workspace, Start::Native).await {
                 Err(error) if error.kind == ErrorKind::Conflict => {}
                 created => return created,
             }
@@ -65,6 +76,7 @@ impl Runtime {
         _: &Creating<'_>,
         name: SandboxName,
         new: &NewWorkspace,
+        start: Start,
     ) -> Result<Sandbox> {
         let resolved = new.path.canonicalize().cannot(|| format!("use {}", new.path))?;
         let workspace = HostPath::new(resolved)?;
@@ -73,8 +85,21 @@ impl Runtime {
             .ok_or_else(|| Error::refused(format!("{workspace} is not a directory")))?;
         let about = About { id: SandboxId::random()?, name };
         claim(link, &about).await?;
+        let (_no_prune, state) = match start {
+            Start::Native => (None, None),
+            Start::Restored(state) => (None, Some(state)),
+            Start::New(new) => {
+                let lock = self.locks.workspace(&workspace).await;
+                (Some(lock), Some(self.first_state(about.id, new).await?))
+            }
+        };
+        let backend = if state.is_some() { Backend::Container } else { Backend::Native };
+        if let Some(state) = state {
+            let first = ContainerChanged { state, seen: None, resting: false };
+            self.timelines.append(link, &about, &first, Expect::Any).await?;
+        }
         link.call(Init { sandbox: about.clone() }).await?;
-        let created = SandboxCreated { workspace, identity, backend: Backend::Native };
+        let created = SandboxCreated { workspace, identity, backend };
         self.registry.append(link, &about, &created, Expect::Empty).await?;
         Ok(self.entry(link, about.id).await?.sandbox)
     }
@@ -103,7 +128,7 @@ impl Runtime {
         self.state_dir.join("forks")
     }
 
-    fn private_dir_of(&self, sandbox: SandboxId) -> PathBuf {
+    pub fn private_dir_of(&self, sandbox: SandboxId) -> PathBuf {
         self.state_dir.join(format!("sandboxes/{sandbox}"))
     }
 
@@ -118,7 +143,18 @@ impl Runtime {
         if !desk.sandbox().destroyed && desk.entry.is_in_place() {
             desk.settle().await?;
         }
-        let about = desk.about();
+        let (about, dock) = (desk.about(), desk.dock().await?);
+        let engine = dock.as_ref().map(|dock| dock.engine().to_owned());
+        if let Some(dock) = dock.filter(|_| !desk.sandbox().destroyed) {
+            if !call.purge && desk.entry.is_in_place() {
+                desk.record(&desk.scan(true).await?, SnapshotKind::Safety, None).await?;
+            }
+            // An engine that is gone for good must not keep a sandbox for good.
+            match Engine::connect(dock.engine()).await {
+                Err(error) if call.purge => tracing::warn!("the container stays: {error}"),
+                _ => dock.remove().await?,
+            }
+        }
         if call.purge {
             let (which, keep_from) = (Which::All, Version::NOW);
             link.call(Forget { sandbox: about.clone(), which, keep_from, keep: Vec::new() })
@@ -131,7 +167,7 @@ impl Runtime {
         remove_tree(self.private_dir_of(call.sandbox)).await?;
         drop(desk);
         if call.purge {
-            self.try_to_free_space(&link).await;
+            self.try_to_free_space(&link, engine.as_deref()).await;
         }
         Ok(())
     }
@@ -143,7 +179,25 @@ impl Runtime {
         desk.require_no_live_run("rebuild").await?;
         let present = desk.scan(true).await?;
         let unchanged = desk.plan_nothing(&present);
-        let done = desk.carry_out(Action::Rebuild, present, unchanged, None, false).await?;
+        let container = match (call.container, &present.container) {
+            (None, None) => None,
+            (Some(new), Some(now)) => {
+                let mut state = self.first_state(call.sandbox, new).await?;
+                let kept = state.creation.definition.volumes().filter_map(|(name, at)| {
+                    let tree = now.contents.volumes.get(name)?.tree;
+                    Some((name.clone(), Volume { at: at.clone(), tree }))
+                });
+                state.contents.volumes = kept.collect();
+                Some(state)
+            }
+            _ => {
+                return Err(Error::usage(
+                    "a container, and no other sandbox, is rebuilt from an image",
+                ));
+            }
+        };
+        let beside = Beside { container, policy: None };
+        let done = desk.carry_out(Action::Rebuild, present, unchanged, beside, false).await?;
         remove_tree(self.private_dir_of(call.sandbox).join("caches")).await?;
         Ok(done)
     }

@@ -91,7 +91,12 @@ impl Projection for Registry {
 
 /// `None` unless `path` is a directory. Device numbers change between boots, so they are left out.
 pub fn identity_of(path: &Path) -> Option<Identity> {
-    let metadata = path.symlink_metadata().ok().filter(|metadata| metadata.is_dir())?;
+    path.symlink_metadata().ok().filter(|metadata| metadata.is_dir())?;
+    identity_of_any(path)
+}
+
+pub fn identity_of_any(path: &Path) -> Option<Identity> {
+    let metadata = path.symlink_metadata().ok()?;
     Some(Identity { inode: metadata.ino(), born: metadata.created().ok() })
 }
 

@@ -45,6 +45,9 @@ impl Runtime {
         for (step, trees) in steps.iter_mut().zip(desk.trees(&spans, now).await?) {
             step.trees = trees;
         }
+        for (step, changed) in steps.iter_mut().zip(desk.container_changes(&spans).await?) {
+            step.container = changed;
+        }
         let mut size = 0;
         steps.retain(|step| {
             size += encode(step).map_or(0, |bytes| bytes.len());
@@ -150,6 +153,7 @@ fn steps(timeline: &Timeline, only: Option<RunId>) -> impl Iterator<Item = Step>
             denied_tools: Vec::new(),
             scope,
             trees: None,
+            container: Vec::new(),
         };
         match (run, call) {
             (Some(run), Some(call)) => {

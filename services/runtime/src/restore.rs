@@ -4,6 +4,7 @@
 //! touched. From then on the restore ends, in this process or the next, as done or as rolled back.
 
 use sandkeep_policy_formats::compile;
+use sandkeep_protocol::container::ContainerState;
 use sandkeep_protocol::encode;
 use sandkeep_protocol::event::{RestoreFailed, RestoreStarted, SnapshotRestored};
 use sandkeep_protocol::policy::{Replace, Revision};
@@ -25,7 +26,14 @@ pub struct Rewrite {
     pub safety: Record,
     pub from: Dir,
     pub to: Dir,
+    pub beside: Beside,
+}
+
+/// What is to be replaced beside the files.
+#[derive(Default)]
+pub struct Beside {
     pub policy: Option<Revision>,
+    pub container: Option<ContainerState>,
 }
 
 /// Fails if the plan has a conflict that `force` does not settle.
@@ -111,20 +119,24 @@ impl Desk<'_> {
         action: Action,
         present: Present,
         planned: Planned,
-        policy: Option<Revision>,
+        beside: Beside,
         dry_run: bool,
     ) -> Result<Restored> {
         let (from, to) = (present.scanned.tree, planned.tree);
         let mut report = self.preview(&present, planned);
-        if let Some(policy) = &policy {
+        if let Some(policy) = &beside.policy {
             report = report.with_policy(&present.policy.layers, &policy.layers);
+        }
+        if let Some((now, wanted)) = present.container.as_ref().zip(beside.container.as_ref()) {
+            self.runtime.check_container(self.link, Some(&now.contents), wanted).await?;
+            report.container = now.contents.differences(&wanted.contents);
         }
         if dry_run {
             self.link.call(Check { from, to }).await?;
             return Ok(report);
         }
         let safety = self.snapshot_of(&present, SnapshotKind::Safety, None);
-        let (safety, result) = self.rewrite(Rewrite { action, safety, from, to, policy }).await?;
+        let (safety, result) = self.rewrite(Rewrite { action, safety, from, to, beside }).await?;
         if !report.policy.is_empty() {
             report.enforced = self.runtime.push_policy(self.link, self.sandbox().id).await?;
         }
@@ -133,12 +145,13 @@ impl Desk<'_> {
 
     /// Returns the number of the safety snapshot, and the snapshot of the result.
     pub async fn rewrite(&self, rewrite: Rewrite) -> Result<(Version, Snapshot)> {
-        let Rewrite { action, safety, from, to, policy } = rewrite;
+        let Rewrite { action, safety, from, to, beside: Beside { policy, container } } = rewrite;
+        let container = safety.container.clone().zip(container).map(|both| Box::new(both.into()));
         self.link.call(Check { from, to }).await?;
         let (run, old_policy) = (safety.run, safety.policy.clone());
         let safety = self.link.call(safety).await?.version;
         let restore = RestoreId::random()?;
-        let intent = RestoreStarted { restore, action, safety, from, to, policy, run };
+        let intent = RestoreStarted { restore, action, safety, from, to, policy, container, run };
         self.append(&intent).await?;
 
         let error = match self.write(&intent, [from, to]).await {
@@ -196,8 +209,11 @@ impl Desk<'_> {
         self.link.call(Write { workspace, trees, keep_times, restore: intent.restore }).await
     }
 
-    /// With the files written: replaces the policy, compares, and records the end.
+    /// With the files written: swaps the container, replaces the policy, compares, and records the end.
     async fn complete(&self, intent: &RestoreStarted) -> Result<Snapshot> {
+        if let (Some([from, to]), Some(dock)) = (intent.container.as_deref(), self.dock().await?) {
+            dock.swap(from, to).await?;
+        }
         if let Some(policy) = &intent.policy {
             self.link
                 .call(Replace { sandbox: self.about(), layers: policy.layers.clone() })
@@ -220,6 +236,9 @@ impl Desk<'_> {
     }
 
     async fn roll_back(&self, intent: &RestoreStarted, policy: Revision) -> Result<()> {
+        if let (Some([from, to]), Some(dock)) = (intent.container.as_deref(), self.dock().await?) {
+            dock.swap(to, from).await?;
+        }
         self.converge(intent, [intent.to, intent.from]).await?;
         if intent.policy.is_some() {
             self.link.call(Replace { sandbox: self.about(), layers: policy.layers }).await?;
@@ -231,7 +250,8 @@ impl Desk<'_> {
     async fn converge(&self, intent: &RestoreStarted, trees: [Dir; 2]) -> Result<()> {
         let (present, left) = self.remaining(intent, trees, true).await?;
         let (from, to) = (present.scanned.tree, left.tree);
-        if from == to {
+        let is_kept = |now| intent.container.as_ref().is_none_or(|both| both.contains(now));
+        if from == to && present.container.as_ref().is_none_or(is_kept) {
             return Ok(());
         }
         self.link.call(Check { from, to }).await?;

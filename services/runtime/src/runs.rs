@@ -7,15 +7,16 @@ use sandkeep_protocol::event::{RunFinished, RunStarted};
 use sandkeep_protocol::runtime::{FinishRun, Finished, StartRun, Started};
 use sandkeep_protocol::snapshot::{Count, Counted, Guards, RenameAside, Snapshot, Sweep};
 use sandkeep_rpc::Link;
-use sandkeep_timeline::{Action, SnapshotKind};
+use sandkeep_timeline::{Action, SnapshotKind, Span};
 use sandkeep_tree::Dir;
 use sandkeep_types::{
     Error, ErrorKind, HostPath, IoContext, RelPath, Result, RunId, Timestamp, printable, some_of,
 };
 
 use crate::Runtime;
+use crate::container::Depth;
 use crate::desk::Desk;
-use crate::restore::Rewrite;
+use crate::restore::{Beside, Rewrite};
 use crate::timeline::{OpenRun, Timeline};
 
 /// A run that was found dead this long after its start may have ended with the machine, days ago.
@@ -32,15 +33,31 @@ impl Runtime {
                 .hint("run the command on that node, in the same pid namespace as its services"));
         }
         let desk = self.enter(&link, call.sandbox).await?;
-        let present = desk.scan(false).await;
-        let present =
-            present.map_err(|error| error.context("cannot take the opening checkpoint"))?;
+        let scan = async || {
+            let present = desk.scan(false).await;
+            present.map_err(|error| error.context("cannot take the opening checkpoint"))
+        };
+        let mut present = scan().await?;
         if present.policy.digest != call.policy_digest {
             return Err(Error::conflict("the policy changed while the run was starting")
                 .hint("run the command again"));
         }
-        let (run, tree, workspace) =
-            (call.run, present.scanned.tree, desk.sandbox().workspace.clone());
+        let (run, workspace) = (call.run, desk.sandbox().workspace.clone());
+        let guards = |tree| {
+            let protected = call.rules.protected.clone();
+            link.call(Guards { workspace: workspace.clone(), tree, protected })
+        };
+        let container = match (desk.dock().await?, &call.container) {
+            (None, None) => None,
+            (Some(dock), Some(needs)) => {
+                Some(dock.board(needs, &guards(present.scanned.tree).await?).await?)
+            }
+            _ => return Err(Error::usage("the run was put together for another backend")),
+        };
+        if container.as_ref().is_some_and(|container| container.fresh) {
+            present = scan().await?;
+        }
+        let tree = present.scanned.tree;
         let mut overlapped = Vec::new();
         for other in desk.neighbours().await? {
             if other.sandbox().workspace == workspace && other.entry.is_in_place() {
@@ -49,7 +66,7 @@ impl Runtime {
         }
         let oldest = overlapped.into_iter().min_by_key(|open| open.seq).map(|open| open.started);
         let (guards, opening) = tokio::try_join!(
-            link.call(Guards { workspace, tree, protected: call.rules.protected.clone() }),
+            guards(tree),
             desk.record(&present, SnapshotKind::Checkpoint, Some(run)),
         )?;
         let processes = [call.supervisor.clone(), call.init.clone()];
@@ -70,7 +87,7 @@ impl Runtime {
         };
         self.watched.lock().insert((call.sandbox, run), Some(processes));
         desk.append(&started).await?;
-        Ok(Started { version: opening.version, guards })
+        Ok(Started { version: opening.version, guards, container })
     }
 
     pub async fn finish_run(self: Arc<Self>, link: Link, call: FinishRun) -> Result<Finished> {
@@ -130,6 +147,8 @@ impl Desk<'_> {
             true => Counted::default(),
             false => self.link.call(Count { trees: [started.tree, closing.tree] }).await?,
         };
+        let span = Span { from: started.version, to: closing.version };
+        let container = self.container_changes(&[span]).await?.pop().unwrap_or_default();
         let mut shared = false;
         for other in self.neighbours().await?.iter().filter(|o| o.sandbox().id != call.sandbox) {
             let ran = |all: &Timeline| {
@@ -148,6 +167,7 @@ impl Desk<'_> {
             set_aside,
             shared,
             late,
+            container,
         };
         self.append(&event).await?;
         self.runtime.watched.lock().remove(&(call.sandbox, started.run));
@@ -189,6 +209,10 @@ impl Desk<'_> {
         call: &FinishRun,
         moved_aside: &mut Vec<HostPath>,
     ) -> Result<(Snapshot, Vec<RelPath>)> {
+        if self.open_runs().await?.iter().all(|it| it.started.run == started.run || !it.is_alive())
+        {
+            self.capture_container(Depth::ThenRest).await?;
+        }
         let mut present = self.scan(call.full_scan).await?;
         let run = Some(started.run);
         let baselines: Vec<_> = std::iter::once(started.tree).chain(started.baseline).collect();
@@ -230,7 +254,8 @@ impl Desk<'_> {
         safety.tree = swept.aside;
         let action = Action::SetAside { paths: swept.paths.clone() };
         let (from, to) = (present.scanned.tree, swept.clean);
-        let (_, result) = self.rewrite(Rewrite { action, safety, from, to, policy: None }).await?;
+        let beside = Beside::default();
+        let (_, result) = self.rewrite(Rewrite { action, safety, from, to, beside }).await?;
         Ok((result, swept.paths))
     }
 }

@@ -15,6 +15,7 @@ use crate::Runtime;
 use crate::desk::Desk;
 use crate::forks::is_vacant;
 use crate::registry::identity_of;
+use crate::restore::Beside;
 
 impl Runtime {
     pub async fn take_snapshot(
@@ -52,7 +53,7 @@ impl Runtime {
         })
         .await?;
         drop(desk);
-        self.try_to_free_space(&link).await;
+        self.try_to_free_space(&link, None).await;
         Ok(snapshot)
     }
 
@@ -84,7 +85,7 @@ impl Desk<'_> {
         Ok(())
     }
 
-    /// Gives the sandbox the manifest's files and layers.
+    /// Gives the sandbox the manifest's files, layers and container.
     pub async fn make_equal(
         &self,
         action: Action,
@@ -102,10 +103,19 @@ impl Desk<'_> {
         self.settle().await?;
         let _paused = if dry_run { None } else { Some(self.pause().await?) };
         let present = self.scan(true).await?;
-        let Manifest { snapshot, exclusions, policy } = manifest;
+        let container = manifest.container();
+        if container.is_some() != present.container.is_some() {
+            return Err(Error::refused(format!(
+                "{} has another backend than that snapshot",
+                self.sandbox().name
+            ))
+            .hint("restore it to a new name"));
+        }
+        let Manifest { snapshot, exclusions, policy, .. } = manifest;
         let merge = Merge { exclusions, ..Merge::new(present.scanned.tree, snapshot.tree) };
         let planned = self.plan(&present, vec![merge], Style::Plain, false).await?;
-        let done = self.carry_out(action, present, planned, Some(policy), dry_run).await?;
+        let beside = Beside { policy: Some(policy), container };
+        let done = self.carry_out(action, present, planned, beside, dry_run).await?;
         Ok(Restored { snapshot: Some(snapshot.version), ..done })
     }
 }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use sandkeep_protocol::container::ContainerChanged;
 use sandkeep_protocol::event::{
     Data, Egress, Event, RestoreStarted, RunFinished, RunStarted, SnapshotRestored, StepFinished,
     StepStarted,
@@ -26,6 +27,7 @@ pub struct Timeline {
     pub pending: Option<RestoreStarted>,
     /// The sequence of the newest end of a run that opened a step.
     pub last_step_end: u64,
+    pub container: Option<ContainerChanged>,
 }
 
 pub struct RunRecord {
@@ -67,6 +69,7 @@ pub enum Fact {
     RunFinished(RunFinished),
     RestoreStarted(RestoreStarted),
     RestoreFailed,
+    Container(Box<ContainerChanged>),
     Denied(Egress),
     ToolDenied(ToolUse),
     StepStarted(Timestamp, StepStarted),
@@ -87,6 +90,7 @@ impl Projection for Timeline {
             Data::ToolDenied(denied) => Fact::ToolDenied(denied.0),
             Data::StepStarted(started) => Fact::StepStarted(header.time, started),
             Data::StepFinished(finished) => Fact::StepFinished(finished),
+            Data::ContainerChanged(changed) => Fact::Container(Box::new(changed)),
             Data::RestoreFailed(_) => Fact::RestoreFailed,
             Data::SnapshotRestored(restored) => Fact::Restored(header.time, restored),
             _ => return None,
@@ -147,6 +151,7 @@ impl Projection for Timeline {
                     call.closing = Some(version);
                 }
             }
+            Fact::Container(changed) => self.container = Some(*changed),
             Fact::RestoreFailed => self.pending = None,
             Fact::Restored(time, SnapshotRestored { restore: id, action, safety, version }) => {
                 let restore = Restore { id, action, span: Span { from: safety, to: version } };
@@ -229,7 +234,10 @@ impl Timeline {
             id: run.id,
             span: run.span(),
             service: run.service,
-            idle: run.finished.as_ref().is_some_and(|end| end.files + end.git_files == 0),
+            idle: run
+                .finished
+                .as_ref()
+                .is_some_and(|end| end.files + end.git_files == 0 && end.container.is_empty()),
             shared: run.finished.as_ref().is_some_and(|end| end.shared || end.late),
             calls: run.claims(),
         });

@@ -13,7 +13,7 @@ use sandkeep_types::{Error, RelPath, Result, Version, some_of};
 
 use crate::Runtime;
 use crate::desk::{Desk, Present};
-use crate::restore::refuse_conflicts;
+use crate::restore::{Beside, refuse_conflicts};
 use crate::timeline::Timeline;
 
 const MAX_BASELINES: usize = 500;
@@ -32,9 +32,15 @@ impl Runtime {
         let mut unclaimed = Vec::new();
         for candidate in candidates {
             let planned = desk.plan_undo(&present, &candidate, &call).await?;
+            // Nobody else edits a container, so what changed there between the steps is theirs.
+            let spans = candidate.reversals.iter().chain(&candidate.unclaimed).map(|one| one.span);
+            let spans = spans.filter(|_| call.paths.is_all() && !candidate.reversals.is_empty());
+            let spans: Vec<_> = spans.collect();
+            let container = desk.container_without(&present, spans, call.force).await?;
             unclaimed = candidate.unclaimed;
             let notes = &planned.notes;
             if planned.changed.is_zero()
+                && container.is_none()
                 && notes.conflicts.is_empty()
                 && notes.kept_repositories.is_empty()
             {
@@ -57,7 +63,8 @@ impl Runtime {
             let unclaimed = desk.changed_paths(&unclaimed, &call.paths, now).await?;
             let action =
                 Action::Undo { spans: candidate.spans, edits: candidate.edits, paths: call.paths };
-            let done = desk.carry_out(action, present, planned, None, call.dry_run).await?;
+            let beside = Beside { container, policy: None };
+            let done = desk.carry_out(action, present, planned, beside, call.dry_run).await?;
             let of_newest =
                 |all: &Timeline| Some(all.run(*candidate.runs.last()?)?.command.clone());
             let command = desk.timeline(of_newest).await?.unwrap_or_default();
@@ -78,7 +85,9 @@ impl Runtime {
         let present = desk.scan(paused.any()).await?;
         let planned = desk.plan(&present, merges, Style::Revert, call.force).await?;
         refuse_conflicts(&planned, call.force, "`--force` takes the content from before the undo")?;
-        desk.carry_out(Action::Redo { undo: undo.id }, present, planned, None, call.dry_run).await
+        let container = desk.container_without(&present, vec![undo.span], call.force).await?;
+        let beside = Beside { container, policy: None };
+        desk.carry_out(Action::Redo { undo: undo.id }, present, planned, beside, call.dry_run).await
     }
 
     pub async fn accept(self: Arc<Self>, link: Link, call: Accept) -> Result<Restored> {
@@ -109,7 +118,7 @@ impl Runtime {
         let planned = desk.plan(&present, merges, Style::Plain, call.force).await?;
         refuse_conflicts(&planned, call.force, "`--force` takes what the run wrote")?;
         let action = Action::Accept { paths: capped(wanted.into_values().flatten()) };
-        desk.carry_out(action, present, planned, None, call.dry_run).await
+        desk.carry_out(action, present, planned, Beside::default(), call.dry_run).await
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use sandkeep_confine::{ProcessId, resume};
-use sandkeep_protocol::runtime::{Prune, Pruned};
+use sandkeep_protocol::runtime::{Backend, Prune, Pruned};
 use sandkeep_protocol::snapshot::{Collect, Collected, Forget, Which};
 use sandkeep_rpc::Link;
 use sandkeep_timeline::Action;
@@ -53,7 +53,7 @@ impl Runtime {
                 retention_due = Instant::now() + RETENTION_EVERY;
                 match self.expire(link).await {
                     Ok(0) => {}
-                    Ok(_) => self.try_to_free_space(link).await,
+                    Ok(_) => self.try_to_free_space(link, None).await,
                     Err(error) => tracing::warn!("cannot apply retention: {error}"),
                 }
             }
@@ -82,8 +82,10 @@ impl Runtime {
         let settled = desk.settle().await;
         for open in desk.open_runs().await?.into_iter().filter(|open| open.is_alive()) {
             let started = open.started;
-            // A crash may have left it paused.
-            resume(&started.init)?;
+            // A crash may have left it paused. A container's keeper sees to that itself.
+            if desk.sandbox().backend == Backend::Native {
+                resume(&started.init)?;
+            }
             self.watched
                 .lock()
                 .insert((sandbox, started.run), Some([started.supervisor, started.init]));
@@ -93,7 +95,7 @@ impl Runtime {
 
     pub async fn prune(self: Arc<Self>, link: Link, _: Prune) -> Result<Pruned> {
         let snapshots = self.expire(&link).await?;
-        let Collected { freed_bytes, stored_bytes } = self.free_space(&link).await?;
+        let Collected { freed_bytes, stored_bytes } = self.free_space(&link, None).await?;
         Ok(Pruned { snapshots, freed_bytes, stored_bytes })
     }
 
@@ -114,7 +116,8 @@ impl Runtime {
         Ok(dropped)
     }
 
-    async fn free_space(&self, link: &Link) -> Result<Collected> {
+    /// `engine` is one that a sandbox which has just been purged used.
+    async fn free_space(&self, link: &Link, engine: Option<&str>) -> Result<Collected> {
         let _alone = self.locks.whole_node().await;
         let live = self.local_entries(link, |sandbox| !sandbox.destroyed).await?;
         let live: Vec<_> = live.iter().map(|entry| entry.sandbox.id).collect();
@@ -132,12 +135,19 @@ impl Runtime {
             };
             self.timelines.read(link, *sandbox, needed).await?;
         }
-        link.call(Collect { keep }).await
+        for (state, _) in self.container_states(link).await?.iter().filter(|(_, gone)| !gone) {
+            keep.extend(state.contents.volumes.values().map(|volume| volume.tree));
+        }
+        let collected = link.call(Collect { keep }).await?;
+        self.collect_images(link, engine)
+            .await
+            .map_err(|error| error.context("no image was removed"))?;
+        Ok(collected)
     }
 
     /// For when the snapshots are gone either way. `prune` reports what stands in the way.
-    pub async fn try_to_free_space(&self, link: &Link) {
-        if let Err(error) = self.free_space(link).await {
+    pub async fn try_to_free_space(&self, link: &Link, engine: Option<&str>) {
+        if let Err(error) = self.free_space(link, engine).await {
             tracing::warn!("{error}");
         }
     }

@@ -6,13 +6,13 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use sandkeep_policy::{PathPattern, Roots};
 use sandkeep_protocol::Doing;
-use sandkeep_protocol::snapshot::{Scan, Scanned};
+use sandkeep_protocol::snapshot::{Import, Scan, Scanned};
 use sandkeep_rpc::{Link, read_config};
 use sandkeep_service::blocking;
 use sandkeep_store::Store;
 use sandkeep_timeline::git_dir_of;
-use sandkeep_tree::{Dir, Reach, reach};
-use sandkeep_types::{Digest, HostPath, RelPath, Result};
+use sandkeep_tree::{Dir, Entry, File, Mtime, Node, Reach, reach, write_dir, write_file};
+use sandkeep_types::{Digest, HostPath, IoContext, RelPath, Result};
 use sandkeep_worktree::{Depth, Rules, Tracker};
 
 use crate::{Snapshots, report};
@@ -115,6 +115,18 @@ impl Snapshots {
             })
         })
         .await
+    }
+
+    pub fn import(&self, _: &Link, call: Import) -> Result<Dir> {
+        let path = &call.file;
+        let file = std::fs::File::open(&**path).cannot(|| format!("read {path}"))?;
+        let store = self.store.read();
+        let batch = store.batch();
+        let (content, size) = write_file(&batch, file, u64::MAX)?;
+        let file = File { mode: 0o600, size, mtime: Mtime::default(), content, link: None };
+        let name = path.file_name().unwrap_or_default().as_encoded_bytes().into();
+        let tree = write_dir(&batch, 0o700, &[Entry { name, node: Node::File(file) }])?;
+        batch.commit().map(|()| tree)
     }
 }
 

@@ -6,8 +6,11 @@ use std::sync::Arc;
 
 use futures_util::TryStreamExt;
 use sandkeep_bus::{Expect, Seq};
+use sandkeep_protocol::container::Contents;
 use sandkeep_protocol::event::{Data, Event, EventData, SnapshotPruned};
-use sandkeep_protocol::snapshot::{Find, Forget, List, Manifest, Record, Snapshot, Trees, Which};
+use sandkeep_protocol::snapshot::{
+    Containers, Find, Forget, List, Manifest, Record, Snapshot, Trees, Which,
+};
 use sandkeep_protocol::subject;
 use sandkeep_rpc::{Link, read_config};
 use sandkeep_service::{CONFLICT_RETRIES, Projection};
@@ -136,13 +139,18 @@ impl Snapshots {
             run: call.run,
             policy_digest: call.policy.digest,
             tree: call.tree,
+            container: call.container.as_ref().map(|state| Box::new(state.contents.clone())),
         };
-        let mut manifest = Manifest { snapshot, exclusions: call.exclusions, policy: call.policy };
+        let creation = call.container.map(|state| state.creation);
+        let (exclusions, policy) = (call.exclusions, call.policy);
+        let mut manifest = Manifest { snapshot, exclusions, policy, creation };
         let mut retries = 0..CONFLICT_RETRIES;
         loop {
             let (last, expect) = link.last(subject::event(id, Manifest::TYPE)).await?;
             if let Some(Data::SnapshotCreated(last)) = last.map(|event| event.data) {
-                let state = |one: &Snapshot| (one.kind, one.run, one.tree, one.policy_digest);
+                let state = |one: &Snapshot| {
+                    (one.kind, one.run, one.tree, one.policy_digest, one.container.clone())
+                };
                 if call.or_newest && state(&last.snapshot) == state(&manifest.snapshot) {
                     return Ok(last.snapshot);
                 }
@@ -183,6 +191,18 @@ impl Snapshots {
             call.versions.iter().map(tree).collect()
         };
         self.catalogs.read(&link, call.sandbox, trees).await
+    }
+
+    pub async fn containers(
+        self: Arc<Self>,
+        link: Link,
+        call: Containers,
+    ) -> Result<Vec<Option<Contents>>> {
+        let contents = |all: &Catalog| {
+            let of = |version| all.snapshots.get(version)?.1.container.as_deref().cloned();
+            call.versions.iter().map(of).collect()
+        };
+        self.catalogs.read(&link, call.sandbox, contents).await
     }
 
     /// The tombstone comes first, so that a crash leaves no index with a snapshot that is gone.

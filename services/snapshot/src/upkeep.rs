@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use sandkeep_config::Environment;
-use sandkeep_protocol::snapshot::{Collect, Collected, Damage, Verified, Verify};
+use sandkeep_protocol::snapshot::{Collect, Collected, Damage, Unneeded, Verified, Verify};
 use sandkeep_protocol::{Doing, Progress, subject};
 use sandkeep_rpc::Link;
 use sandkeep_service::{blocking, fold_log, make_private_dir};
@@ -51,7 +51,7 @@ async fn require_one_log(environment: &Environment, link: &Link) -> Result<()> {
 }
 
 impl Snapshots {
-    /// The snapshots whose objects are here, from the log itself.
+    /// Each tree of the snapshots whose objects are here, from the log itself.
     async fn held(&self, link: &Link) -> Result<Vec<(SandboxId, Version, Dir)>> {
         let catalogs = fold_log::<Catalog>(link, subject::ALL_SNAPSHOT_EVENTS).await?;
         let (store, mut held) = (self.store.read(), Vec::new());
@@ -59,7 +59,9 @@ impl Snapshots {
             let is_ours = catalog.node.as_ref() == Some(link.node());
             let snapshots = catalog.snapshots.into_values().map(|(_, snapshot)| snapshot);
             let here = snapshots.filter(|one| is_ours || store.contains(&one.tree.listing));
-            held.extend(here.map(|one| (sandbox, one.version, one.tree)));
+            for snapshot in here {
+                held.extend(snapshot.trees().map(|tree| (sandbox, snapshot.version, tree)));
+            }
         }
         held.sort_by_key(|(sandbox, version, _)| (*sandbox, *version));
         Ok(held)
@@ -85,6 +87,15 @@ impl Snapshots {
         .await
     }
 
+    pub async fn unneeded(self: Arc<Self>, link: Link, call: Unneeded) -> Result<Vec<String>> {
+        require_one_log(&self.environment, &link).await?;
+        let catalogs = fold_log::<Catalog>(&link, subject::ALL_SNAPSHOT_EVENTS).await?;
+        let snapshots = catalogs.values().flat_map(|catalog| catalog.snapshots.values());
+        let needed = snapshots.filter_map(|(_, one)| Some(&one.container.as_ref()?.image));
+        let needed: HashSet<_> = needed.collect();
+        Ok(call.images.into_iter().filter(|image| !needed.contains(image)).collect())
+    }
+
     pub async fn verify(self: Arc<Self>, link: Link, call: Verify) -> Result<Verified> {
         let mut held = self.held(&link).await?;
         held.retain(|(sandbox, ..)| call.sandbox.is_none_or(|wanted| wanted == *sandbox));
@@ -105,7 +116,7 @@ impl Snapshots {
                 })
                 .filter(|damage| !damage.paths.is_empty());
             Ok(Verified {
-                snapshots: held.len() as u64,
+                snapshots: held.chunk_by(|a, b| (a.0, a.1) == (b.0, b.1)).count() as u64,
                 objects,
                 damaged_objects: bad.len() as u64,
                 damaged: damaged.take(MAX_DAMAGED_SNAPSHOTS).collect(),

@@ -73,7 +73,8 @@ impl Create {
             None => Client::default_workspace(&cwd()?)?,
         };
         let client = context.client.on_node(self.node.as_ref().unwrap_or(context.client.node()));
-        let made = client.call(runtime::Create { name: self.sandbox, workspace }).await?;
+        let made =
+            client.call(runtime::Create { name: self.sandbox, workspace, container: None }).await?;
         answer(context.json, &made, format!("Created {} for {}", made.name, made.workspace))
     }
 }
@@ -123,7 +124,8 @@ impl Destroy {
 impl Rebuild {
     pub async fn execute(self, context: &mut Context) -> Result<u8> {
         let sandbox = context.existing().await?;
-        let rebuilt = context.client.call(runtime::Rebuild { sandbox: sandbox.id }).await?;
+        let rebuilt =
+            context.client.call(runtime::Rebuild { sandbox: sandbox.id, container: None }).await?;
         let wording = Wording::new(["Rebuilt", "rebuild"], sandbox.name, Reverse::Needless);
         restored::print(context, &rebuilt, wording).await
     }

@@ -169,7 +169,7 @@ async fn list(context: &mut Context) -> Result<u8> {
     out.finish()
 }
 
-fn show(json: bool, Manifest { snapshot, exclusions, policy }: &Manifest) -> Result<u8> {
+fn show(json: bool, Manifest { snapshot, exclusions, policy, .. }: &Manifest) -> Result<u8> {
     let mut value = item(snapshot);
     value["exclusions"] = json!(exclusions);
     value["policy"] = json!(policy);

@@ -1,6 +1,6 @@
 //! The last steps, in the process that becomes the command: give up everything, then `exec`.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::AsFd;
@@ -35,24 +35,14 @@ impl Command<'_> {
     /// Returns only if the command did not start, having told `reporter` why.
     pub fn exec(self, streams: &Streams, mut reporter: File) -> i32 {
         let plan = self.plan;
-        let failure: Result<End> = self.confine(streams, &reporter).map(|()| exec(plan));
+        let failure: Result<End> =
+            self.confine(streams, &reporter).map(|()| exec(&plan.argv, &plan.env));
         let _ = reporter.write_all(&rmp_serde::to_vec(&failure).unwrap_or_default());
         125
     }
 
     fn confine(self, streams: &Streams, reporter: &File) -> Result<()> {
-        // A group of its own under a parent in the same session, or Ctrl-Z would be discarded.
-        setpgid(None, None).cannot(|| "start a process group")?;
-        if let Some(terminal) = streams.terminal() {
-            // These are how the command asks for the keyboard, and `$(…)` has them ignored.
-            signals::set_default(Signal::TTIN);
-            signals::set_default(Signal::TTOU);
-            if self.foreground {
-                // If it has just hung up, the supervisor is about to say so.
-                let _ = tcsetpgrp(terminal, getpid());
-            }
-        }
-        streams.install().cannot(|| "connect the standard streams")?;
+        take_streams(streams, self.foreground)?;
         self.watchdog.join()?;
         drop_capabilities()?;
         set_no_new_privs(true).cannot(|| "give up new privileges")?;
@@ -67,6 +57,21 @@ impl Command<'_> {
     }
 }
 
+pub fn take_streams(streams: &Streams, foreground: bool) -> Result<()> {
+    // A group of its own under a parent in the same session, or Ctrl-Z would be discarded.
+    setpgid(None, None).cannot(|| "start a process group")?;
+    if let Some(terminal) = streams.terminal() {
+        // These are how the command asks for the keyboard, and `$(…)` has them ignored.
+        signals::set_default(Signal::TTIN);
+        signals::set_default(Signal::TTOU);
+        if foreground {
+            // If it has just hung up, the supervisor is about to say so.
+            let _ = tcsetpgrp(terminal, getpid());
+        }
+    }
+    streams.install().cannot(|| "connect the standard streams")
+}
+
 fn drop_capabilities() -> Result<()> {
     // Root regains whatever is in the bounding set at every `exec`.
     for bit in 0..u64::BITS {
@@ -79,13 +84,18 @@ fn drop_capabilities() -> Result<()> {
 }
 
 /// `std` searches the new `PATH`, and gives SIGPIPE, which Rust ignores, its default back.
-fn exec(plan: &Plan) -> End {
-    let program = plan.argv.first().map_or(OsStr::new(""), |program| program);
-    let cause = std::process::Command::new(program)
-        .args(plan.argv.iter().skip(1))
-        .env_clear()
-        .envs(plan.env.iter().map(|(name, value)| (name, value)))
-        .exec();
+pub fn of(argv: &[OsString], env: &[(OsString, OsString)]) -> std::process::Command {
+    let mut command = std::process::Command::new(argv.first().cloned().unwrap_or_default());
+    command.args(argv.iter().skip(1)).env_clear().envs(env.iter().cloned());
+    command
+}
+
+pub fn exec(argv: &[OsString], env: &[(OsString, OsString)]) -> End {
+    not_started(argv, of(argv, env).exec())
+}
+
+pub fn not_started(argv: &[OsString], cause: io::Error) -> End {
+    let program = argv.first().map_or(OsStr::new(""), |program| program);
     let name = printable(&program.as_bytes()[..program.len().min(256)]);
     let is_path = program.as_bytes().contains(&b'/');
     match cause.kind() {

@@ -90,7 +90,7 @@ fn generations() -> impl DoubleEndedIterator<Item = Vec<u32>> {
     generations.into_values()
 }
 
-fn signal_each(pids: &[u32], signal: Signal) {
+pub fn signal_each(pids: &[u32], signal: Signal) {
     for pid in pids.iter().filter_map(|pid| to_pid(*pid)) {
         let _ = kill_process(pid, signal);
     }

@@ -5,12 +5,11 @@ use std::time::{Duration, Instant};
 
 use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::{
-    Pid, Signal, WaitOptions, WaitStatus, kill_process, kill_process_group, wait,
+    Pid, Signal, WaitOptions, WaitStatus, getpid, kill_process, kill_process_group, wait,
 };
 use rustix::termios::{tcgetpgrp, tcsetpgrp};
 use sandkeep_types::{IoContext, Result};
 
-use super::command::Command;
 use super::signal_all;
 use super::streams::{Kept, Streams};
 use crate::channel::Order;
@@ -37,12 +36,16 @@ pub enum Change {
 }
 
 impl Job {
-    pub fn start(command: Command<'_>, streams: Streams) -> Result<Self> {
-        let timeout = command.plan.limits.timeout;
+    /// `exec` runs in a child. If it returns, it has written a `Result<End>` to the file.
+    pub fn start(
+        timeout: Option<Duration>,
+        streams: Streams,
+        exec: impl FnOnce(&Streams, File) -> i32,
+    ) -> Result<Self> {
         let (failure, reporter) =
             pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK).cannot(|| "create a pipe")?;
-        // SAFETY: pid 1 has one thread.
-        let pid = unsafe { sys::fork(0, || command.exec(&streams, reporter.into())) }
+        // SAFETY: pid 1 and its sessions have one thread.
+        let pid = unsafe { sys::fork(0, || exec(&streams, reporter.into())) }
             .cannot(|| "start a process for the command")?;
         Ok(Self {
             pid,
@@ -70,7 +73,7 @@ impl Job {
                 self.signal_group(Signal::CONT);
             }
             Order::HangUp => self.wind_up(Signal::HUP),
-            Order::Prepare { .. } | Order::Start { .. } => {}
+            Order::Prepare { .. } | Order::Enter { .. } | Order::Start { .. } => {}
         }
     }
 
@@ -86,13 +89,13 @@ impl Job {
     fn move_terminal(&mut self, to_command: bool) {
         let Some(terminal) = &self.streams.terminal else { return };
         match (tcgetpgrp(terminal), to_command) {
-            (Ok(Pid::INIT), true) => {
+            (Ok(group), true) if group == getpid() => {
                 let _ =
                     tcsetpgrp(terminal, self.foreground).or_else(|_| tcsetpgrp(terminal, self.pid));
             }
-            (Ok(group), false) if group != Pid::INIT => {
+            (Ok(group), false) if group != getpid() => {
                 self.foreground = group;
-                let _ = tcsetpgrp(terminal, Pid::INIT);
+                let _ = tcsetpgrp(terminal, getpid());
             }
             _ => {}
         }

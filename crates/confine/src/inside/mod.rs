@@ -4,6 +4,7 @@
 //! mount again when the host replaces a guarded file. That also puts it out of the command's reach.
 
 mod command;
+pub(crate) mod container;
 mod freezer;
 mod guards;
 mod job;
@@ -45,6 +46,7 @@ use self::root::Root;
 use self::streams::Streams;
 use crate::channel::{Channel, Order, Report};
 use crate::pause::{PAUSE, RESUME, RUNNING_NAME};
+use crate::process::descendants;
 use crate::signals::{Blocked, Inbox};
 use crate::userns::{self, IdMaps};
 use crate::{End, Outcome, signals, sys};
@@ -95,12 +97,15 @@ fn enter(maps: &IdMaps) -> Result<()> {
     network::raise_loopback().map_err(userns::refusal)
 }
 
-/// Signals every other process in the sandbox at one stroke, so that none escapes by forking.
+/// Signals every other process in the sandbox at one stroke, so that none escapes by forking. A
+/// session in a container has only its descendants, and must repeat a kill.
 fn signal_all(signal: Signal) {
     // Anywhere but in pid 1 of our own namespace, this would reach the user's other processes.
     if rustix::process::getpid().is_init() {
         // SAFETY: takes no pointer.
         unsafe { libc::kill(-1, signal.as_raw()) };
+    } else {
+        freezer::signal_each(&descendants(std::process::id()), signal);
     }
 }
 
@@ -173,7 +178,8 @@ impl<'a> Init<'a> {
 
         let command =
             Command { plan: &plan, rules, watchdog: &watchdog, blocked, open_files, foreground };
-        let mut job = Job::start(command, streams)?;
+        let mut job =
+            Job::start(plan.limits.timeout, streams, |streams, to| command.exec(streams, to))?;
         self.tend(&mut job, guards, &mut root, watchdog)
     }
 

@@ -20,7 +20,11 @@ pub fn raise_loopback() -> io::Result<()> {
     configure(&socket, libc::SIOCSIFFLAGS, &request)?;
     // This namespace's own setting. Nobody inside has the capability that low ports would take.
     let _ = fs::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0");
-    set_address(&socket, libc::SIOCSIFADDR, "lo:0", SECOND_ADDRESS)
+    add_second_address()
+}
+
+pub fn add_second_address() -> io::Result<()> {
+    set_address(&socket(SocketKind::Udp)?, libc::SIOCSIFADDR, "lo:0", SECOND_ADDRESS)
 }
 
 fn request_for(interface: &str) -> libc::ifreq {

@@ -11,6 +11,7 @@ use sandkeep_types::{Error, IoContext, Result};
 
 use super::mount;
 use super::root::Root;
+use crate::channel::Stream;
 use crate::sys;
 
 const NAMES: [&str; 3] = ["stdin", "stdout", "stderr"];
@@ -59,10 +60,40 @@ impl Streams {
             streams.plain[index] = Some(streams.narrow(fd, name, root)?);
         }
         if is_terminal.contains(&true) {
-            let (master, terminal) = open_terminal(root).cannot(|| "create a terminal")?;
+            let (master, terminal) = root
+                .open("dev/pts/ptmx", OFlags::RDWR | OFlags::NOCTTY)
+                .and_then(open_terminal)
+                .cannot(|| "create a terminal")?;
             (streams.master, streams.terminal) = (Some(master), Some(terminal));
         }
         Ok(streams)
+    }
+
+    /// New ones, which belong to `uid`. Returns the other end of each pipe, then of the terminal.
+    pub fn made(kinds: [Stream; 3], uid: u32) -> io::Result<(Self, Vec<OwnedFd>)> {
+        let (mut plain, mut ends, mut terminal) = ([None, None, None], Vec::new(), None);
+        let owned = |fd: OwnedFd| std::os::unix::fs::fchown(&fd, Some(uid), None).map(|()| fd);
+        let open = |path| rustix::fs::open(path, OFlags::RDWR | OFlags::NOCTTY, Mode::empty());
+        for (index, kind) in kinds.into_iter().enumerate() {
+            plain[index] = match kind {
+                Stream::Terminal => None,
+                Stream::Null => Some(open("/dev/null")?),
+                Stream::Stdout => plain[1].as_ref().map(OwnedFd::try_clone).transpose()?,
+                Stream::Pipe => {
+                    let (reader, writer) = rustix::pipe::pipe()?;
+                    let (ours, theirs) =
+                        if index == 0 { (reader, writer) } else { (writer, reader) };
+                    ends.push(theirs);
+                    Some(owned(ours)?)
+                }
+            };
+        }
+        if kinds.contains(&Stream::Terminal) {
+            let (master, ours) = open_terminal(open("/dev/pts/ptmx")?)?;
+            terminal = Some(owned(ours)?);
+            ends.push(master);
+        }
+        Ok((Self { plain, terminal, master: None, shared_offsets: Vec::new() }, ends))
     }
 
     /// A descriptor carries the host's writable mount with it, through which its file's mode can be
@@ -135,8 +166,7 @@ fn reopen_read_only(fd: &OwnedFd, stat: &Stat) -> io::Result<OwnedFd> {
 }
 
 /// Pid 1 leads the terminal's session, as a login shell does.
-fn open_terminal(root: &Root) -> io::Result<(OwnedFd, OwnedFd)> {
-    let master = root.open("dev/pts/ptmx", OFlags::RDWR | OFlags::NOCTTY)?;
+fn open_terminal(master: OwnedFd) -> io::Result<(OwnedFd, OwnedFd)> {
     unlockpt(&master)?;
     let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
     let terminal = ioctl_tiocgptpeer(&master, flags)?;

@@ -31,8 +31,17 @@ impl Shell {
         let master = openpt(flags).unwrap();
         unlockpt(&master).unwrap();
         let side = || ioctl_tiocgptpeer(&master, flags).unwrap();
-        let mut command = Command::new("setsid");
-        command.args(["--ctty", "bash", "--norc", "--noediting", "-i"]);
+        let mut command = Command::new("env");
+        // The tests may have been started in the background, with signals ignored.
+        command.args([
+            "--default-signal",
+            "setsid",
+            "--ctty",
+            "bash",
+            "--norc",
+            "--noediting",
+            "-i",
+        ]);
         command.env("RUN", world.supervisor(&["sh", "-c", script]).get_program());
         command.env(SUPERVISE, &*world.path("control")).env("PS1", "prompt>").env("HISTFILE", "");
         let process = command.stdin(side()).stdout(side()).stderr(side()).spawn().unwrap();

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use sandkeep_protocol::plan::{Boundary, PlanId, PlanMoved, PlanStatus, RollBackPlan, State};
-use sandkeep_protocol::runtime::{Destroy, Redo, Restore, Steps, Undo};
+use sandkeep_protocol::runtime::{Destroy, Redo, Restore, Sandbox, Steps, Undo};
+use sandkeep_protocol::snapshot::Find;
 use sandkeep_rpc::Link;
 use sandkeep_service::blocking;
 use sandkeep_timeline::SnapshotKind;
@@ -68,7 +69,7 @@ impl Runtime {
     /// A stage's last state stays in its snapshots, for `restore --to`. One that cannot be dropped
     /// is left as an ordinary fork.
     pub(super) async fn drop_stages(self: &Arc<Self>, link: &Link, boundaries: &[Boundary]) {
-        for Boundary { stage, .. } in boundaries {
+        for Boundary { stage, .. } in boundaries.iter().filter(|one| one.is_fork()) {
             let dropping = async {
                 self.end_runs(link, stage.id).await?;
                 let desk = self.enter(link, stage.id).await?;
@@ -103,8 +104,7 @@ impl Turn<'_> {
         }
         match self.plan.status.state {
             State::RolledBack => return Ok(self.plan.status.clone()),
-            State::Executing | State::Executed => {}
-            State::Applying => self.restore_reals().await?,
+            State::Executing | State::Executed | State::Applying => self.restore_reals().await?,
             State::Applied | State::RollingBack => self.undo_applied().await?,
         }
         let status = self.move_on(PlanMoved { error, ..PlanMoved::to(State::RolledBack) }).await?;
@@ -121,19 +121,55 @@ impl Turn<'_> {
 
     /// A resource that Apply never came to is left alone, with whatever the user did there since.
     async fn restore_reals(&self) -> Result<()> {
-        for (Boundary { real, .. }, &before) in
-            self.boundaries().iter().zip(&self.plan.before_apply)
-        {
-            let was_touched = |all: &crate::timeline::Timeline| {
-                all.pending.is_some()
-                    || all.restores_since(before).next().is_some()
-                    || all.runs.last().is_some_and(|run| run.opening > before)
+        for (index, Boundary { real, before, .. }) in self.boundaries().iter().enumerate() {
+            let before_apply = self.plan.before_apply.get(index).copied();
+            let steps = self.plan.status.steps.iter().rev();
+            let executed = steps.filter_map(|step| step.checkpoints.get(index).copied()).next();
+            let waited = match (before.zip(executed), self.plan.status.state) {
+                (Some((from, to)), State::Executed | State::Applying) => {
+                    self.has_changed(real, to, before_apply).await?.then_some((from, to))
+                }
+                _ => None,
             };
-            if self.runtime.timelines.read(self.link, real.id, was_touched).await? {
-                self.restore(real.id, before).await?;
+            let back_to = before.filter(|_| waited.is_none()).or(before_apply);
+            if let Some(version) = back_to {
+                let was_touched = |all: &crate::timeline::Timeline| {
+                    all.pending.is_some()
+                        || all.restores_since(version).next().is_some()
+                        || all.runs.last().is_some_and(|run| run.opening > version)
+                };
+                if self.runtime.timelines.read(self.link, real.id, was_touched).await? {
+                    self.restore(real.id, version).await?;
+                }
+            }
+            // The user has worked there while the plan waited, and a restore would take that too.
+            if let Some((from, to)) = waited {
+                let (sandbox, steps) = (real.id, Steps::Between(from, to));
+                let force = before_apply.is_some();
+                let undo =
+                    Undo { sandbox, steps, paths: PathSet::ALL, all: true, force, dry_run: false };
+                Arc::clone(self.runtime).undo(self.link.clone(), undo).await?;
             }
         }
         Ok(())
+    }
+
+    /// Whether the workspace or the policy at `to`, or else now, differs from that at `from`.
+    async fn has_changed(
+        &self,
+        real: &Sandbox,
+        from: Version,
+        to: Option<Version>,
+    ) -> Result<bool> {
+        let to = match to {
+            Some(to) => to,
+            None => self.runtime.checkpoint(self.link, real).await?,
+        };
+        let state = async |version: Version| {
+            let find = Find { sandbox: real.id, name: Some(version.to_string()) };
+            self.link.call(find).await.map(|found| (found.snapshot.tree, found.policy.digest))
+        };
+        Ok(state(from).await? != state(to).await?)
     }
 
     /// Later edits stay, and a conflict in any resource stops it before one is changed.
@@ -142,7 +178,8 @@ impl Turn<'_> {
         let spans = self.plan.before_apply.iter().zip(&self.plan.after_apply);
         let undos: Vec<_> = self.boundaries().iter().zip(spans).collect();
         let undo = async |(boundary, (from, to)): &(&Boundary, (&Version, &Version)), dry_run| {
-            let (sandbox, steps) = (boundary.real.id, Steps::Between(**from, **to));
+            let (sandbox, steps) =
+                (boundary.real.id, Steps::Between(boundary.before.unwrap_or(**from), **to));
             let undo =
                 Undo { sandbox, steps, paths: PathSet::ALL, all: false, force: false, dry_run };
             let undone = Arc::clone(runtime).undo(link.clone(), undo).await;

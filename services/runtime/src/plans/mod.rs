@@ -12,10 +12,10 @@ use sandkeep_protocol::plan::{
     BeginApply, BeginPlan, BeginStep, Boundary, Checkpoints, EndPhase, EndStep, FindPlan, PlanId,
     PlanMoved, PlanStarted, PlanStatus, PlanStepFinished, ResumePlan, State,
 };
-use sandkeep_protocol::runtime::{Apply, Fork, Locate, NewWorkspace, Sandbox};
+use sandkeep_protocol::runtime::{Apply, Backend, Fork, Locate, NewWorkspace, Sandbox};
 use sandkeep_rpc::Link;
 use sandkeep_timeline::SnapshotKind;
-use sandkeep_types::{Error, Result, SandboxName, printable};
+use sandkeep_types::{Error, Result, SandboxName, Version, printable};
 use tokio::sync::MutexGuard;
 
 pub use self::record::Plans;
@@ -70,13 +70,22 @@ impl Runtime {
             About { id: PlanId::random()?, name: Plan::parse(call.content.as_bytes())?.name };
         let mut reals = Vec::new();
         for (resource, strategy, workspace) in call.boundaries {
-            if strategy != Strategy::CopyOnWrite {
+            let real = match (strategy, call.containers.get(&resource)) {
+                (Strategy::CopyOnWrite, _) => self.sandbox_at(&link, workspace).await?,
+                (Strategy::Snapshot, Some(id)) => self.entry(&link, *id).await?.sandbox,
+                _ => {
+                    return Err(Error::refused(format!(
+                        "{resource} cannot have the {strategy} strategy"
+                    )));
+                }
+            };
+            if strategy == Strategy::Snapshot && real.backend != Backend::Container {
                 return Err(Error::refused(format!(
-                    "{resource} needs the {strategy} strategy of a container, and this release runs no containers"
-                ))
-                .hint("use a directory or a git checkout"));
+                    "{resource} needs the snapshot strategy, and {} is no container",
+                    real.name
+                )));
             }
-            reals.push((resource, strategy, self.sandbox_at(&link, workspace).await?));
+            reals.push((resource, strategy, real));
         }
         let mut boundaries = Vec::new();
         for (resource, strategy, real) in reals {
@@ -94,9 +103,15 @@ impl Runtime {
                 force,
                 dry_run,
             };
-            match Arc::clone(&self).fork(link.clone(), fork).await {
-                Ok(forked) => {
-                    boundaries.push(Boundary { resource, strategy, real, stage: forked.sandbox })
+            let staged = match strategy {
+                Strategy::Snapshot => {
+                    self.checkpoint(&link, &real).await.map(|before| (real.clone(), Some(before)))
+                }
+                _ => Arc::clone(&self).fork(link.clone(), fork).await.map(|it| (it.sandbox, None)),
+            };
+            match staged {
+                Ok((stage, before)) => {
+                    boundaries.push(Boundary { resource, strategy, real, stage, before });
                 }
                 Err(error) => {
                     self.drop_stages(&link, &boundaries).await;
@@ -112,6 +127,11 @@ impl Runtime {
         };
         self.plans.append(&link, &about, &started, Expect::Empty).await?;
         Ok(self.turn(&link, about.id).await?.plan.status)
+    }
+
+    async fn checkpoint(&self, link: &Link, sandbox: &Sandbox) -> Result<Version> {
+        let desk = self.enter(link, sandbox.id).await?;
+        Ok(desk.record(&desk.scan(false).await?, SnapshotKind::Checkpoint, None).await?.version)
     }
 
     async fn sandbox_at(self: &Arc<Self>, link: &Link, workspace: NewWorkspace) -> Result<Sandbox> {
@@ -171,7 +191,8 @@ impl Runtime {
         .await?;
         // A conflict in any resource is found before one of them is written.
         for dry_run in [true, false] {
-            for Boundary { resource, stage, .. } in turn.boundaries() {
+            for Boundary { resource, stage, .. } in turn.boundaries().iter().filter(|b| b.is_fork())
+            {
                 let merged = Arc::clone(&self)
                     .apply(link.clone(), Apply { fork: stage.id, force: false, dry_run })
                     .await;
@@ -218,12 +239,7 @@ impl Turn<'_> {
     async fn checkpoints(&self, of: fn(&Boundary) -> &Sandbox) -> Result<Checkpoints> {
         let mut versions = Vec::new();
         for boundary in self.boundaries() {
-            let desk = self.runtime.enter(self.link, of(boundary).id).await?;
-            versions.push(
-                desk.record(&desk.scan(false).await?, SnapshotKind::Checkpoint, None)
-                    .await?
-                    .version,
-            );
+            versions.push(self.runtime.checkpoint(self.link, of(boundary)).await?);
         }
         Ok(versions)
     }

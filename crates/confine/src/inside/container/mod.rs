@@ -1,0 +1,170 @@
+//! The keeper: a container's pid 1. It has one thread, and forks a session for each visit.
+
+mod area;
+mod session;
+mod user;
+
+use std::collections::{HashMap, HashSet};
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+
+use rustix::event::{PollFd, PollFlags};
+use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
+use rustix::process::{DumpableBehavior, Pid, Signal, WaitOptions, set_dumpable_behavior, wait};
+use sandkeep_types::{Error, HostPath, IoContext, Result, RunId};
+
+use self::area::{Area, Owner};
+use super::freezer::Freezer;
+use super::network::{self, Desk};
+use crate::channel::Channel;
+use crate::keeper::{Charter, DOOR, Errand, Marks, OWN_DIRECTORY};
+use crate::process::{Stat, descendants};
+use crate::signals::{Blocked, Inbox};
+use crate::sys;
+
+struct Keeper<'a> {
+    charter: &'a Charter,
+    blocked: Blocked,
+    boot: RunId,
+    door: PathBuf,
+    owner: Owner,
+    /// The sockets in the door that have been connected to.
+    answered: HashSet<OsString>,
+    areas: Vec<Area>,
+    freezer: Freezer,
+    holds: Vec<Channel>,
+    desks: Vec<Desk>,
+    sessions: HashSet<Pid>,
+}
+
+/// Returns when the container is to stop.
+pub fn keep(charter: &Charter) -> Result<()> {
+    if !rustix::process::getpid().is_init() {
+        return Err(Error::usage("this command is only for a container's first process"));
+    }
+    // Root inside can then neither trace it nor reach its descriptors.
+    set_dumpable_behavior(DumpableBehavior::NotDumpable).cannot(|| "hide pid 1's memory")?;
+    let blocked = Blocked::all();
+    let inbox = Inbox::open().cannot(|| "create a descriptor for signals")?;
+    let door = Path::new(OWN_DIRECTORY).join(DOOR);
+    let watch = || -> std::io::Result<(OwnedFd, fs::Metadata, File)> {
+        let lock = File::open(&door)?;
+        lock.lock_shared()?;
+        let bell = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?;
+        inotify::add_watch(&bell, &door, WatchFlags::MOVED_TO)?;
+        Ok((bell, door.metadata()?, lock))
+    };
+    let (bell, found, _sign_of_life) = watch().cannot(|| format!("watch {}", door.display()))?;
+    let owner = Owner { uid: found.uid(), gid: found.gid() };
+    if !charter.shed.is_empty() {
+        let _ = network::add_second_address();
+    }
+    let root = HostPath::new("/")?;
+    let counted = [&root].into_iter().chain(&charter.counted).map(|place| (place, None));
+    let places = counted.chain(charter.handed_over.iter().map(|place| (place, Some(owner))));
+    let areas = places.map(|(place, owner)| Area::open(place, owner, charter));
+    let (answered, freezer, holds, desks, sessions) = Default::default();
+    let (boot, areas) = (RunId::random()?, areas.collect::<Result<_>>()?);
+    Keeper { charter, blocked, boot, door, owner, answered, areas, freezer, holds, desks, sessions }
+        .serve(&inbox, &bell)
+}
+
+impl Keeper<'_> {
+    fn serve(mut self, inbox: &Inbox, bell: &OwnedFd) -> Result<()> {
+        self.answer_door()?;
+        loop {
+            self.desks.retain(|desk| desk.requests().is_some());
+            let others = self.desks.iter().filter_map(Desk::requests);
+            let fds = [inbox.as_fd(), bell.as_fd()].into_iter().chain(others);
+            let fds = fds.chain(self.holds.iter().map(AsFd::as_fd));
+            let mut fds: Vec<_> =
+                fds.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
+            let _ = rustix::event::poll(&mut fds, None);
+            let ready: Vec<_> = fds.iter().map(|fd| !fd.revents().is_empty()).collect();
+            let mut ready = ready.into_iter().skip(2);
+            for (desk, _) in self.desks.iter_mut().zip(&mut ready).filter(|(_, ready)| *ready) {
+                desk.answer();
+            }
+            self.holds.retain(|_| ready.next() != Some(true));
+            if self.holds.is_empty() {
+                self.freezer.resume()?;
+            }
+            let mut signals = std::iter::from_fn(|| inbox.next()).take(32);
+            if signals.any(|one| one.from_outside && one.signal == Some(Signal::TERM)) {
+                return Ok(());
+            }
+            self.reap()?;
+            while rustix::io::read(bell, &mut [0; 4096]).is_ok() {}
+            self.answer_door()?;
+        }
+    }
+
+    /// A session that was killed leaves its run's processes behind, and only our end is theirs too.
+    fn reap(&mut self) -> Result<()> {
+        while let Ok(Some((pid, status))) = wait(WaitOptions::NOHANG) {
+            if self.sessions.remove(&pid) && status.exit_status() != Some(0) {
+                return Err(Error::failed("a run's first process was killed"));
+            }
+        }
+        Ok(())
+    }
+
+    fn answer_door(&mut self) -> Result<()> {
+        let entries = fs::read_dir(&self.door).cannot(|| "list the door")?;
+        let names: HashSet<_> = entries.flatten().map(|entry| entry.file_name()).collect();
+        self.answered.retain(|name| names.contains(name));
+        for name in names {
+            let is_due = |errand: &Errand| *errand != Errand::Visit || self.holds.is_empty();
+            let Some(errand) = Errand::of(&name).filter(is_due) else { continue };
+            let path = self.door.join(&name);
+            if self.answered.insert(name)
+                && let Ok(stream) = UnixStream::connect(path)
+            {
+                self.do_errand(errand, stream.into())?;
+            }
+        }
+        Ok(())
+    }
+
+    fn do_errand(&mut self, errand: Errand, channel: Channel) -> Result<()> {
+        match errand {
+            Errand::Survey => drop(channel.send(&self.marks(), &[])),
+            Errand::Hold => {
+                self.freezer.pause()?;
+                let _ = channel.send(&self.marks(), &[]);
+                self.holds.push(channel);
+            }
+            Errand::Network => {
+                let mut desk = Desk::new(channel);
+                desk.open(File::open("/proc").cannot(|| "open /proc")?.into());
+                self.desks.push(desk);
+            }
+            Errand::Visit => {
+                let session = || session::main(&channel, self.charter, self.owner, &self.blocked);
+                // SAFETY: the keeper has one thread.
+                let forked = unsafe { sys::fork(0, session) };
+                self.sessions.extend(forked);
+            }
+        }
+        Ok(())
+    }
+
+    fn marks(&mut self) -> Marks {
+        let counts = self.areas.iter_mut().filter_map(Area::look).collect();
+        let all = sys::numbered_entries("/proc").into_iter();
+        let all: HashMap<_, _> = all.filter_map(|pid| Some((pid, Stat::of(pid).ok()?))).collect();
+        let is_ours = |pid: u32| self.sessions.iter().any(|one| one.as_raw_pid() == pid as i32);
+        let counts_as_alive =
+            |pid: &u32| *pid != 1 && !is_ours(*pid) && all.get(pid).is_some_and(|p| !p.is_dead());
+        Marks {
+            boot: self.boot,
+            counts,
+            busy: all.keys().any(counts_as_alive),
+            stayed: descendants(1).iter().any(counts_as_alive),
+        }
+    }
+}

@@ -1,0 +1,214 @@
+//! The host's side of the *keeper*, which is Sandkeep's own program as a container's pid 1.
+//!
+//! The keeper starts each command, makes sockets in the container's network, stops its processes,
+//! and says what has changed. It listens to nothing: the host leaves a socket in a directory that is
+//! read-only inside, the *door*, and the keeper connects to it.
+
+use std::collections::BTreeMap;
+use std::ffi::{CStr, OsStr, OsString};
+use std::fs::{self, File};
+use std::os::fd::AsFd;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::net::UnixListener;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use rustix::event::PollFlags;
+use rustix::net::sockopt::socket_peercred;
+use sandkeep_types::{Error, HostPath, IoContext, Result, RunId};
+use serde::{Deserialize, Serialize};
+
+use crate::channel::Channel;
+pub use crate::inside::container::keep;
+pub use crate::visit::{Stopper, Visit};
+use crate::{Network, sys};
+
+/// Sandkeep's own directory inside, which is read-only.
+pub const OWN_DIRECTORY: &str = "/.sandkeep";
+/// Its name on the host, in the sandbox's private directory.
+pub const OWN_ON_HOST: &str = "container";
+/// The hidden command of `sandkeep` that takes a [`Charter`] as JSON.
+pub const COMMAND: &str = "keep-container";
+/// Within Sandkeep's own directory.
+pub const DOOR: &str = "door";
+/// The keeper first walks the root filesystem and the workspace.
+const PATIENCE: Duration = Duration::from_secs(300);
+const STARTING: Duration = Duration::from_secs(5);
+const LOOK_AGAIN: Duration = Duration::from_millis(50);
+
+/// What the keeper is told at its start.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Charter {
+    /// Volumes, whose changes are counted as those of `/` are.
+    pub counted: Vec<HostPath>,
+    /// What is written beneath these is given to the door's owner.
+    pub handed_over: Vec<HostPath>,
+    /// Other mounts, which no walk enters.
+    pub foreign: Vec<HostPath>,
+    /// In seconds since 1970. What last changed before it is nobody's to hand over.
+    pub since: i64,
+    /// The numbers of the capabilities that no command gets.
+    pub shed: Vec<u8>,
+}
+
+/// What the keeper has seen. While a count and `boot` stay the same, so do the files of that place.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Marks {
+    pub boot: RunId,
+    pub counts: BTreeMap<HostPath, u64>,
+    /// A process is alive, and so may write unseen through a mapping.
+    pub busy: bool,
+    /// One of those was started by a run or left by one.
+    pub stayed: bool,
+}
+
+/// Commands to run side by side in the container.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Entry {
+    pub commands: Vec<Vec<OsString>>,
+    pub env: Vec<(OsString, OsString)>,
+    pub cwd: HostPath,
+    /// `NAME`, `UID` or either with `:GROUP`.
+    pub user: Option<String>,
+    /// First give that user the ids of the door's owner.
+    pub adopt_ids: bool,
+    pub timeout: Option<Duration>,
+    pub stay: Stay,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Stay {
+    /// It has the caller's streams and terminal, and all that it starts ends with it.
+    Run,
+    /// It writes to the caller's stderr, and what it starts may stay.
+    Prelude,
+    /// It has no streams and is not waited for.
+    Daemon,
+}
+
+/// The first letter of a socket's name.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(u8)]
+pub(crate) enum Errand {
+    Survey = b's',
+    Hold = b'h',
+    Network = b'n',
+    Visit = b'v',
+}
+
+#[derive(Clone)]
+pub struct Door {
+    /// On the host.
+    pub directory: PathBuf,
+    /// Its pid, as the engine has it. Whoever else connects is turned away.
+    pub keeper: u32,
+}
+
+/// Every process in the container is stopped until this is dropped, or its owner dies.
+pub struct Hold(#[expect(dead_code, reason = "held for its closing")] Channel);
+
+impl Marks {
+    pub fn is_unchanged(&self, earlier: &Self, place: &HostPath) -> bool {
+        let count = self.counts.get(place);
+        self.boot == earlier.boot && count.is_some() && count == earlier.counts.get(place)
+    }
+}
+
+impl Errand {
+    pub fn of(name: &OsStr) -> Option<Self> {
+        let all = [Self::Survey, Self::Hold, Self::Network, Self::Visit];
+        all.into_iter().find(|errand| name.as_bytes().first() == Some(&(*errand as u8)))
+    }
+}
+
+impl Door {
+    /// First hands over what was written.
+    pub fn survey(&self) -> Result<Marks> {
+        marks(&self.knock(Errand::Survey)?)
+    }
+
+    pub fn hold(&self) -> Result<(Hold, Marks)> {
+        let channel = self.knock(Errand::Hold)?;
+        marks(&channel).map(|marks| (Hold(channel), marks))
+    }
+
+    pub fn network(&self) -> Result<Network> {
+        self.knock(Errand::Network).map(Network::new)
+    }
+
+    /// The commands do not start yet.
+    pub fn prepare(&self, entry: Entry) -> Result<Visit> {
+        Visit::prepare(self.knock(Errand::Visit)?, entry)
+    }
+
+    fn knock(&self, errand: Errand) -> Result<Channel> {
+        let action = || "call the container's first process";
+        let directory = File::open(&self.directory).cannot(action)?;
+        let name = format!("{}{}", errand as u8 as char, RunId::random()?);
+        // A socket's path is short, and it must not be seen before it listens.
+        let [early, path] =
+            [".", ""].map(|dot| format!("{}/{dot}{name}", sys::path_of(&directory)));
+        let listener = UnixListener::bind(&early).cannot(action)?;
+        fs::rename(&early, &path).cannot(action)?;
+        let answered = self.wait(&listener, &directory);
+        let _ = fs::remove_file(path);
+        answered
+    }
+
+    /// The keeper holds a lock on the door for as long as it lives.
+    fn wait(&self, listener: &UnixListener, directory: &File) -> Result<Channel> {
+        let [start, mut last_alive] = [Instant::now(); 2];
+        while start.elapsed() < PATIENCE && last_alive.elapsed() < STARTING {
+            let interest = Some((listener.as_fd(), PollFlags::IN));
+            if sys::poll([interest], Some(Instant::now() + LOOK_AGAIN))? != [PollFlags::empty()]
+                && let Ok((stream, _)) = listener.accept()
+                && socket_peercred(&stream).is_ok_and(|peer| self.is_keeper(peer.pid.as_raw_pid()))
+            {
+                return Ok(stream.into());
+            }
+            if directory.try_lock().map(|()| directory.unlock()).is_err() {
+                last_alive = Instant::now();
+            }
+        }
+        Err(gone())
+    }
+
+    /// The engine may count pids in a namespace of its own, and `/proc` may hide root's processes.
+    fn is_keeper(&self, pid: i32) -> bool {
+        match fs::read_to_string(format!("/proc/{pid}/status")) {
+            Ok(status) => {
+                status.lines().any(|line| line.starts_with("NSpid:") && line.ends_with("\t1"))
+            }
+            Err(_) => pid.cast_unsigned() == self.keeper,
+        }
+    }
+}
+
+fn gone() -> Error {
+    Error::failed("the container's first process does not answer")
+        .hint("run the command again; the engine must be on this machine, and must not remap users")
+}
+
+fn marks(channel: &Channel) -> Result<Marks> {
+    channel.receive().map(|(marks, _)| marks).map_err(|_| gone())
+}
+
+/// The shared libraries of this program, by the names under which they were loaded.
+pub fn libraries() -> Vec<PathBuf> {
+    unsafe extern "C" fn note(
+        object: *mut libc::dl_phdr_info,
+        _: libc::size_t,
+        found: *mut libc::c_void,
+    ) -> libc::c_int {
+        // SAFETY: the C library passes a valid object with a valid name, and the list from below.
+        let (name, found) =
+            unsafe { (CStr::from_ptr((*object).dlpi_name), &mut *found.cast::<Vec<PathBuf>>()) };
+        found.push(OsStr::from_bytes(name.to_bytes()).into());
+        0
+    }
+    let mut found = Vec::<PathBuf>::new();
+    // SAFETY: the list outlives the call, and only `note` uses it meanwhile.
+    unsafe { libc::dl_iterate_phdr(Some(note), (&raw mut found).cast()) };
+    found.retain(|path| path.is_absolute());
+    found
+}

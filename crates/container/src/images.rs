@@ -1,0 +1,196 @@
+//! Images: those of the user, which are only read, and those in one repository of our own.
+
+use std::collections::{HashMap, HashSet};
+
+use bollard::errors::Error as Failure;
+use bollard::models::ContainerConfig;
+use bollard::query_parameters::{
+    CommitContainerOptions, CreateImageOptions, ListImagesOptions, RemoveImageOptions,
+    TagImageOptions,
+};
+use futures_util::{StreamExt, TryStreamExt};
+use sandkeep_devcontainer::Image;
+use sandkeep_types::{Digest, Error, Result, SnapshotId, printable};
+
+use crate::{Container, Engine};
+
+/// The engine refuses an image of more than 125 layers, and each new container adds one.
+const FLATTEN_AT: usize = 100;
+/// Starts the tag of an image that was built for us, whose nameless parents go with it.
+const BUILT: &str = "built-";
+
+/// Where one state directory keeps its images.
+#[derive(Clone)]
+pub struct Repository(String);
+
+impl Repository {
+    /// No two state directories that share an engine may have the same `owner`.
+    pub fn of(owner: Digest) -> Self {
+        Self(format!("sandkeep-{owner:.12}"))
+    }
+}
+
+fn short(id: &str) -> String {
+    id.trim_start_matches("sha256:").chars().take(24).collect()
+}
+
+impl Engine {
+    pub async fn image(&self, name: &str) -> Result<Option<Image>> {
+        Ok(self.image_with_layers(name).await?.map(|(image, _)| image))
+    }
+
+    async fn image_with_layers(&self, name: &str) -> Result<Option<(Image, Vec<String>)>> {
+        let is_allowed = |c: char| c.is_ascii_alphanumeric() || "_.-/:@".contains(c);
+        if name.is_empty() || name.contains("..") || !name.chars().all(is_allowed) {
+            return Err(Error::usage(format!("`{}` is no name of an image", printable(name))));
+        }
+        let found = self.docker.inspect_image(name).await;
+        let Some(found) = self.if_there(&format!("look up the image {name}"), found)? else {
+            return Ok(None);
+        };
+        let config = found.config.unwrap_or_default();
+        let env = config.env.iter().flatten().filter_map(|pair| pair.split_once('='));
+        let mut volumes = config.volumes.unwrap_or_default();
+        volumes.sort();
+        let image = Image {
+            id: found.id.unwrap_or_default(),
+            user: config.user.filter(|user| !user.is_empty()),
+            env: env.map(|(name, value)| (name.into(), value.into())).collect(),
+            command: config.entrypoint.into_iter().chain(config.cmd).flatten().collect(),
+            volumes,
+            labels: config.labels.into_iter().flatten().collect(),
+        };
+        Ok(Some((image, found.root_fs.and_then(|fs| fs.layers).unwrap_or_default())))
+    }
+
+    /// Takes a name away, and with its last name the image.
+    pub async fn untag(&self, name: &str) -> Result<()> {
+        let options = RemoveImageOptions { noprune: true, ..Default::default() };
+        let removed = self.docker.remove_image(name, Some(options), None).await;
+        self.if_there(&format!("remove {name}"), removed).map(drop)
+    }
+
+    /// Makes an image that was built for a sandbox ours to remove.
+    pub async fn adopt(&self, repository: &Repository, id: &str) -> Result<()> {
+        let (repo, tag) = (Some(repository.0.clone()), Some(format!("{BUILT}{}", short(id))));
+        let tagged = self.docker.tag_image(id, Some(TagImageOptions { repo, tag })).await;
+        tagged.map_err(|cause| self.fault("tag the image that was built", cause))
+    }
+
+    /// The ids of our images.
+    pub async fn images(&self, repository: &Repository) -> Result<Vec<String>> {
+        Ok(self.ours(repository).await?.0.into_keys().collect())
+    }
+
+    /// Our tags of each image, and the parent of every image.
+    async fn ours(
+        &self,
+        repository: &Repository,
+    ) -> Result<(HashMap<String, Vec<String>>, HashMap<String, String>)> {
+        let options = ListImagesOptions { all: true, ..Default::default() };
+        let all = self.docker.list_images(Some(options)).await;
+        let all = all.map_err(|cause| self.fault("list the images", cause))?;
+        let (mut ours, mut parents) = (HashMap::<_, Vec<_>>::new(), HashMap::new());
+        for image in all {
+            let is_ours = |tag: &String| tag.split(':').next() == Some(&repository.0);
+            for tag in image.repo_tags.into_iter().filter(is_ours) {
+                ours.entry(image.id.clone()).or_default().push(tag);
+            }
+            parents.insert(image.id, image.parent_id);
+        }
+        Ok((ours, parents))
+    }
+
+    /// One that a container or another image stands on keeps its tag, and so is found again.
+    pub async fn remove_images(&self, repository: &Repository, ids: &[String]) -> Result<()> {
+        let (mut ours, mut parents) = self.ours(repository).await?;
+        let ids: HashSet<_> = ids.iter().collect();
+        ours.retain(|id, _| ids.contains(id));
+        loop {
+            let bearing: HashSet<_> = parents.values().cloned().collect();
+            let leaves: Vec<_> = ours.extract_if(|id, _| !bearing.contains(id)).collect();
+            if leaves.is_empty() {
+                return Ok(());
+            }
+            for (id, tags) in leaves {
+                let mut is_gone = true;
+                for tag in tags {
+                    let noprune = !tag.contains(BUILT);
+                    let options = RemoveImageOptions { noprune, ..Default::default() };
+                    match self.docker.remove_image(&tag, Some(options), None).await {
+                        Err(Failure::DockerResponseServerError { status_code: 409, .. }) => {
+                            is_gone = false;
+                        }
+                        removed => drop(self.if_there(&format!("remove {tag}"), removed)?),
+                    }
+                }
+                if is_gone {
+                    parents.remove(&id);
+                }
+            }
+        }
+    }
+}
+
+impl Container {
+    /// Returns the id of an image with its root filesystem: `last`, if that has the same layers.
+    /// The caller has stopped the container's processes.
+    pub async fn capture(&self, repository: &Repository, last: &str) -> Result<String> {
+        let new = self.commit(repository).await?;
+        let layers = async |id| Ok(self.engine.image_with_layers(id).await?.map(|(_, all)| all));
+        let (before, now) = tokio::try_join!(layers(last), layers(&new))?;
+        if before != now {
+            return Ok(new);
+        }
+        self.engine.untag(&new).await.map(|()| last.to_owned())
+    }
+
+    async fn commit(&self, repository: &Repository) -> Result<String> {
+        let options = CommitContainerOptions {
+            container: Some(self.name.clone()),
+            repo: Some(repository.0.clone()),
+            tag: Some(SnapshotId::random()?.to_string()),
+            pause: false,
+            ..Default::default()
+        };
+        let made = self.engine.docker.commit_container(options, ContainerConfig::default()).await;
+        Ok(made.map_err(|cause| self.engine.fault("commit the root filesystem", cause))?.id)
+    }
+
+    /// A child of `image` that is ours, so that the user may rename or remove theirs.
+    pub async fn copy_image(&self, repository: &Repository, image: &str) -> Result<String> {
+        self.with_helper(image, None, async |helper| helper.commit(repository).await).await
+    }
+
+    /// An image with the files of `image`, on which there is room for more layers.
+    pub(crate) async fn base_for(&self, repository: &Repository, image: &str) -> Result<String> {
+        let engine = &self.engine;
+        let (_, layers) = engine.image_with_layers(image).await?.ok_or_else(|| {
+            Error::not_found(format!("the image {image:.19} has been removed from the engine")).hint(
+                "`sandkeep snapshot restore` goes back to another, and `sandkeep rebuild` starts anew",
+            )
+        })?;
+        if layers.len() < FLATTEN_AT {
+            return Ok(image.to_owned());
+        }
+        let tag = format!("flat-{}", short(image));
+        let name = format!("{}:{tag}", repository.0);
+        if engine.image(&name).await?.is_none() {
+            let options = CreateImageOptions {
+                from_src: Some("-".into()),
+                repo: Some(repository.0.clone()),
+                tag: Some(tag),
+                ..Default::default()
+            };
+            let flatten = async |helper: &Container| {
+                let tar = engine.docker.export_container(&helper.name);
+                let tar = bollard::body_try_stream(tar.map_err(std::io::Error::other).boxed());
+                let import = engine.docker.create_image(Some(options), Some(tar), None);
+                let imported = import.try_for_each(async |_| Ok(())).await;
+                imported.map_err(|cause| engine.fault("flatten the root filesystem", cause))
+            };
+            self.with_helper(image, None, flatten).await?;
+        }
+        Ok(name)
+    }
+}

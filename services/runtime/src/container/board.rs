@@ -1,0 +1,187 @@
+//! Getting the container ready for a run.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use sandkeep_confine::keeper::{self, Charter};
+use sandkeep_container::{Attach, Attachment, Blueprint, Phase};
+use sandkeep_protocol::container::{Boarding, ContainerChanged, Needs};
+use sandkeep_protocol::{Guard, encode};
+use sandkeep_service::blocking;
+use sandkeep_types::{Digest, Error, HostPath, RelPath, Result};
+use serde::Serialize;
+
+use super::Dock;
+use super::mounts::{self, Blanks, has_no_link};
+use crate::registry::identity_of_any;
+
+/// For the keeper alone: to add addresses to loopback, and to take both from all that it starts.
+const RESERVED: [(&str, u8); 2] = [("NET_ADMIN", 12), ("SETPCAP", 8)];
+
+fn mark(of: &impl Serialize) -> Result<String> {
+    Ok(format!("{:.16}", Digest::of(&encode(of)?)))
+}
+
+impl Dock<'_> {
+    /// The caller has just captured it.
+    pub async fn board(&self, needs: &Needs, protected: &[Guard]) -> Result<Boarding> {
+        let (state, workspace) = (&self.last.state, &self.desk.sandbox().workspace);
+        let own = mounts::attachments(workspace, state, needs)?;
+        let guards = mounts::merge_guards(workspace, &needs.guards, protected);
+        let guarding = mounts::guard(&own, &guards, &Blanks::under(&self.private_dir())?)?;
+
+        // A mount stays with its file, so one that the host has replaced must be made again.
+        let mut wanted = BTreeMap::from([(mark(&(&needs.program, &state.creation))?, None)]);
+        for limit in [("memory", needs.memory), ("pids", needs.pids)] {
+            wanted.extend(limit.1.map(|_| mark(&limit)).transpose()?.map(|mark| (mark, None)));
+        }
+        let binds = own.iter().filter_map(|one| match &one.what {
+            Attach::Host(source) => Some((one, &**source)),
+            _ => None,
+        });
+        for (one, path) in binds.chain(guarding.iter().map(|(one, path)| (one, &**path))) {
+            wanted.insert(mark(&(one, identity_of_any(path)))?, Some(&one.target));
+        }
+
+        let live = self.desk.open_runs().await?.into_iter().find(|run| run.is_alive());
+        if let Some(found) = self.container.find().await?.filter(|it| it.phase != Phase::Stopped) {
+            let lacking = wanted.iter().filter(|(mark, _)| !found.marks.contains(mark));
+            let lacking = lacking.map(|(_, target)| *target).max();
+            if lacking.is_none() && (live.is_some() || found.marks.len() == wanted.len()) {
+                if found.phase == Phase::Paused {
+                    self.desk
+                        .append(&ContainerChanged { resting: false, ..self.last.clone() })
+                        .await?;
+                    self.container.unpause().await?;
+                }
+                return Ok(Boarding { keeper: found.pid, fresh: false });
+            }
+            if let Some(live) = live {
+                let what = match lacking.flatten() {
+                    Some(target) => format!("a mount at {target}"),
+                    None => "other limits".into(),
+                };
+                return Err(Error::refused(format!(
+                    "this run needs {what}, and so a new container, but this one is in use by `{}`",
+                    live.started.command.join(" ")
+                ))
+                .hint("wait for it to end, or use `--fork NAME`"));
+            }
+        }
+        let marks = wanted.into_keys().collect();
+        self.start(needs, own, guarding.into_iter().map(|(one, _)| one).collect(), marks).await
+    }
+
+    async fn start(
+        &self,
+        needs: &Needs,
+        own: Vec<Attachment>,
+        guarding: Vec<Attachment>,
+        marks: Vec<String>,
+    ) -> Result<Boarding> {
+        let state = &self.last.state;
+        let (definition, contents) = (&state.creation.definition, &state.contents);
+        let _paused = self.desk.pause().await?;
+        self.container.remove().await?;
+        let absent = ContainerChanged { state: state.clone(), seen: None, resting: false };
+        if self.last.seen.is_some() {
+            self.desk.append(&absent).await?;
+        }
+        for (name, volume) in &contents.volumes {
+            if !self.container.has_volume(name).await? {
+                self.load_volume(name, volume, &contents.image).await?;
+            }
+        }
+        self.make_mount_points(&own);
+
+        let privileges = &definition.privileges;
+        let is_granted =
+            |name: &str| privileges.capabilities.iter().any(|c| c == name || c == "ALL");
+        let shares_network = privileges.network.as_deref() == Some("host");
+        let reserved = RESERVED.into_iter().filter(|_| !privileges.privileged && !shares_network);
+        let reserved: Vec<_> = reserved.filter(|(name, _)| !is_granted(name)).collect();
+        let charter =
+            self.charter(needs, &own, reserved.iter().map(|(_, number)| *number).collect())?;
+        let charter =
+            serde_json::to_string(&charter).map_err(|cause| Error::failed(cause.to_string()))?;
+        let all = own.into_iter().chain(guarding).map(|one| (one.target.clone(), one));
+        let attachments: Vec<_> = all.collect::<BTreeMap<_, _>>().into_values().collect();
+        // The other sandboxes in this workspace are stopped only now.
+        let workspace = &self.desk.sandbox().workspace;
+        let is_planted = |one: &Attachment| matches!(&one.what, Attach::Host(at) if at.starts_with(workspace) && !has_no_link(at));
+        if attachments.iter().any(is_planted) {
+            return Err(Error::conflict("the workspace changed as the container was being made")
+                .hint("run the command again"));
+        }
+        let blueprint = Blueprint {
+            image: &contents.image,
+            argv: needs.program.iter().cloned().chain([keeper::COMMAND.into(), charter]).collect(),
+            attachments: &attachments,
+            privileges,
+            reserved: &reserved.iter().map(|(name, _)| *name).collect::<Vec<_>>(),
+            memory: needs.memory,
+            pids: needs.pids,
+            marks,
+        };
+        self.container.create(&self.desk.runtime.repository, blueprint).await?;
+        let started = async {
+            self.container.start().await?;
+            let found = self.container.find().await?;
+            let found = found.ok_or_else(|| Error::conflict("the container was removed"))?;
+            let door = self.door(&found);
+            Ok((found.pid, blocking(move || door.survey()).await?))
+        };
+        let (keeper, mut seen) = match started.await {
+            Ok(started) => started,
+            Err(error) => {
+                let said = self.container.last_words().await;
+                self.container.remove().await?;
+                return Err(said.map_or(error, |said| {
+                    Error::failed(format!("the container did not start: {said}"))
+                }));
+            }
+        };
+        // A new volume has been filled from the image, and is yet to be captured.
+        for (_, at) in
+            definition.volumes().filter(|(name, _)| !contents.volumes.contains_key(*name))
+        {
+            seen.counts.remove(at);
+        }
+        self.desk.append(&ContainerChanged { seen: Some(seen), ..absent }).await?;
+        Ok(Boarding { keeper, fresh: true })
+    }
+
+    /// Those in the workspace, which the engine would make as root.
+    fn make_mount_points(&self, attachments: &[Attachment]) {
+        let (at, workspace) =
+            (&self.last.state.creation.definition.workspace_at, &self.desk.sandbox().workspace);
+        let directories =
+            attachments.iter().filter(|one| !matches!(&one.what, Attach::Host(x) if !x.is_dir()));
+        for path in directories.filter_map(|one| RelPath::within(&one.target, at)) {
+            let path = path.under(workspace);
+            if path
+                .ancestors()
+                .find(|above| above.symlink_metadata().is_ok())
+                .is_some_and(has_no_link)
+            {
+                let _ = fs::create_dir_all(path);
+            }
+        }
+    }
+
+    fn charter(&self, needs: &Needs, attachments: &[Attachment], shed: Vec<u8>) -> Result<Charter> {
+        let definition = &self.last.state.creation.definition;
+        let counted: Vec<_> = definition.volumes().map(|(_, at)| at.clone()).collect();
+        let written = needs.binds.iter().filter(|bind| bind.writable && bind.source.is_dir());
+        let handed_over: Vec<_> =
+            written.map(|bind| &bind.target).chain([&definition.workspace_at]).cloned().collect();
+        let others = attachments.iter().map(|one| one.target.clone());
+        let others = others.filter(|at| !counted.contains(at) && !handed_over.contains(at));
+        let kernels = ["/dev", "/proc", "/sys"].map(HostPath::new);
+        let foreign = others.map(Ok).chain(kernels).collect::<Result<_>>()?;
+        // File times lag the clock by a tick.
+        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
+        Ok(Charter { counted, handed_over, foreign, since: now.cast_signed() - 1, shed })
+    }
+}

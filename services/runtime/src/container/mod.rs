@@ -1,0 +1,180 @@
+//! The `snapshot` strategy: a container's root filesystem and volumes go into each checkpoint.
+//!
+//! The newest `container.changed` event says what the container holds. The container itself is made
+//! from that by the first run that needs it, and may be removed whenever it has been captured.
+
+mod board;
+mod mounts;
+mod swap;
+mod undo;
+
+use std::path::PathBuf;
+
+use sandkeep_confine::keeper::{DOOR, Door, Hold, Marks, OWN_ON_HOST};
+use sandkeep_container::{Container, Engine, Found, Phase};
+use sandkeep_protocol::container::{ContainerChanged, ContainerState, Volume};
+use sandkeep_protocol::runtime::Backend;
+use sandkeep_protocol::snapshot::Import;
+use sandkeep_service::{blocking, make_private_dir};
+use sandkeep_types::{Error, HostPath, Result};
+
+use crate::desk::Desk;
+use crate::lifecycle::remove_tree;
+
+/// The one file in a volume's tree.
+const TAR: &str = "volume.tar";
+
+/// Working on one sandbox's container.
+pub struct Dock<'a> {
+    desk: &'a Desk<'a>,
+    container: Container,
+    last: ContainerChanged,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Depth {
+    /// What the keeper saw change.
+    Watched,
+    /// Also what it may have missed.
+    Full,
+    /// As `Watched`. If processes stay, the container is then paused until the next run, since
+    /// nothing would sweep up after them.
+    ThenRest,
+}
+
+impl Desk<'_> {
+    /// `None` for a native sandbox.
+    pub async fn dock(&self) -> Result<Option<Dock<'_>>> {
+        if self.sandbox().backend == Backend::Native {
+            return Ok(None);
+        }
+        let last = self.timeline(|all| all.container.clone()).await?;
+        let last = last.ok_or_else(|| Error::damaged("the container's definition is missing"))?;
+        let container = Engine::at(&last.state.creation.engine)?.container(self.sandbox().id);
+        Ok(Some(Dock { desk: self, container, last }))
+    }
+
+    /// It also gives the user what the container wrote in the workspace, so it precedes a scan.
+    pub async fn capture_container(&self, depth: Depth) -> Result<Option<ContainerState>> {
+        let Some(dock) = self.dock().await? else { return Ok(None) };
+        dock.capture(depth).await.map(Some)
+    }
+}
+
+impl Dock<'_> {
+    fn private_dir(&self) -> PathBuf {
+        self.desk.runtime.private_dir_of(self.desk.sandbox().id)
+    }
+
+    fn door(&self, found: &Found) -> Door {
+        Door { directory: self.private_dir().join(OWN_ON_HOST).join(DOOR), keeper: found.pid }
+    }
+
+    /// An empty directory for a volume on its way in or out.
+    async fn transit(&self) -> Result<PathBuf> {
+        let directory = self.private_dir().join("transit");
+        remove_tree(directory.clone()).await?;
+        make_private_dir(&directory).map(|()| directory)
+    }
+
+    /// Stops its processes, unless there are none that could run.
+    pub async fn hold(&self) -> Result<Option<Hold>> {
+        let found = self.container.find().await?.filter(|found| found.phase == Phase::Running);
+        let Some(door) = found.map(|found| self.door(&found)) else { return Ok(None) };
+        blocking(move || door.hold()).await.map(|(hold, _)| Some(hold))
+    }
+
+    async fn capture(&self, depth: Depth) -> Result<ContainerState> {
+        let Some(found) = self.container.find().await? else {
+            // Its volumes can still be reached through the engine.
+            return self.store(None, |place| depth == Depth::Full && !is_root(place), false).await;
+        };
+        match found.phase {
+            Phase::Paused if self.last.resting => return Ok(self.last.state.clone()),
+            Phase::Paused => self.container.unpause().await?,
+            Phase::Stopped => return self.salvage(&found).await,
+            Phase::Running => {}
+        }
+        let has_changed = |marks: &Marks, place: &HostPath| {
+            depth == Depth::Full && marks.busy
+                || !self.last.seen.as_ref().is_some_and(|seen| marks.is_unchanged(seen, place))
+        };
+        let must_rest = |marks: &Marks| depth == Depth::ThenRest && marks.stayed;
+        let [door, again] = [self.door(&found), self.door(&found)];
+        let held = async {
+            let marks = blocking(move || door.survey()).await?;
+            if must_rest(&marks) || marks.counts.keys().any(|place| has_changed(&marks, place)) {
+                return blocking(move || again.hold()).await.map(Some);
+            }
+            Ok(None)
+        };
+        match held.await {
+            Ok(None) => Ok(self.last.state.clone()),
+            Ok(Some((_hold, marks))) => {
+                let resting = must_rest(&marks);
+                if resting {
+                    self.container.pause().await?;
+                }
+                self.store(Some(marks.clone()), |place| has_changed(&marks, place), resting).await
+            }
+            Err(error) => match self.container.wait_until_stopped().await {
+                Some(found) => self.salvage(&found).await,
+                None => Err(error),
+            },
+        }
+    }
+
+    /// Captures a container that has stopped, and removes it.
+    async fn salvage(&self, found: &Found) -> Result<ContainerState> {
+        // Only its keeper can hand over what it wrote last. The engine would follow a planted link.
+        let workspace = &self.desk.sandbox().workspace;
+        let mut within =
+            found.sources.iter().map(PathBuf::from).filter(|s| s.starts_with(workspace));
+        if self.last.seen.is_some()
+            && within.all(|source| mounts::has_no_link(&source))
+            && self.container.start().await.is_ok()
+            && let Some(door) = self.container.find().await?.map(|found| self.door(&found))
+        {
+            let _ = blocking(move || door.survey()).await;
+        }
+        // One that the keeper never spoke from has run nothing.
+        let state = self.store(None, |_| self.last.seen.is_some(), false).await?;
+        self.container.remove().await.map(|()| state)
+    }
+
+    /// Stores the places that `has_changed`, and records the result if it is news.
+    async fn store(
+        &self,
+        seen: Option<Marks>,
+        has_changed: impl Fn(&HostPath) -> bool,
+        resting: bool,
+    ) -> Result<ContainerState> {
+        let (mut state, runtime) = (self.last.state.clone(), self.desk.runtime);
+        let contents = &mut state.contents;
+        if has_changed(&HostPath::new("/")?) {
+            contents.image = self.container.capture(&runtime.repository, &contents.image).await?;
+        }
+        for (name, at) in state.creation.definition.volumes().filter(|(_, at)| has_changed(at)) {
+            let transit = self.transit().await?;
+            let file = HostPath::new(transit.join(TAR))?;
+            let saving = async {
+                let is_there = self.container.engine().image(&contents.image).await?.is_some();
+                if is_there && self.container.save_volume(name, &contents.image, &file).await? {
+                    let tree = self.desk.link.call(Import { file }).await?;
+                    contents.volumes.insert(name.clone(), Volume { at: at.clone(), tree });
+                }
+                Ok(())
+            };
+            let saved = saving.await;
+            remove_tree(transit).await.and(saved)?;
+        }
+        if state != self.last.state || seen != self.last.seen || resting != self.last.resting {
+            self.desk.append(&ContainerChanged { state: state.clone(), seen, resting }).await?;
+        }
+        Ok(state)
+    }
+}
+
+fn is_root(place: &HostPath) -> bool {
+    place.parent().is_none()
+}

@@ -1,0 +1,160 @@
+//! Making, replacing and removing what a container sandbox has in the engine.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use sandkeep_container::Engine;
+use sandkeep_protocol::container::{
+    ContainerChanged, ContainerState, Contents, Creation, Describe, NewContainer, Volume,
+};
+use sandkeep_protocol::runtime::Backend;
+use sandkeep_protocol::snapshot::{Check, Unneeded, Write};
+use sandkeep_rpc::Link;
+use sandkeep_tree::{Dir, Discard, write_dir};
+use sandkeep_types::{Error, HostPath, RestoreId, Result, SandboxId};
+
+use super::{Dock, TAR};
+use crate::Runtime;
+use crate::lifecycle::remove_tree;
+use crate::timeline::Timeline;
+
+const IMAGES_PER_MESSAGE: usize = 5000;
+
+fn empty_like(tree: Dir) -> Result<Dir> {
+    write_dir(&Discard, tree.mode, &[])
+}
+
+impl Runtime {
+    pub async fn describe(
+        self: Arc<Self>,
+        link: Link,
+        call: Describe,
+    ) -> Result<Option<ContainerState>> {
+        let state = |all: &Timeline| Some(all.container.as_ref()?.state.clone());
+        self.timelines.read(&link, call.sandbox, state).await
+    }
+
+    /// The caller holds a lock that keeps a prune out until the state is on record.
+    pub async fn first_state(
+        &self,
+        sandbox: SandboxId,
+        new: NewContainer,
+    ) -> Result<ContainerState> {
+        let NewContainer { engine: address, image, built, definition } = new;
+        let engine = Engine::connect(&address).await?;
+        if built {
+            engine.adopt(&self.repository, &image).await?;
+        }
+        let image = engine.container(sandbox).copy_image(&self.repository, &image).await?;
+        let contents = Contents { image, volumes: Default::default() };
+        Ok(ContainerState { creation: Creation { engine: address, definition }, contents })
+    }
+
+    /// Fails unless all is there that `to` needs and `from` does not have in place.
+    pub async fn check_container(
+        &self,
+        link: &Link,
+        from: Option<&Contents>,
+        to: &ContainerState,
+    ) -> Result<()> {
+        let image = &to.contents.image;
+        if Engine::at(&to.creation.engine)?.image(image).await?.is_none() {
+            return Err(Error::not_found(format!(
+                "nothing was changed: the image {image:.19}, which has that root filesystem, has \
+                 been removed from the engine"
+            ))
+            .hint("pick another snapshot; `sandkeep undo -- PATH…` needs no image"));
+        }
+        for (name, volume) in &to.contents.volumes {
+            if from.and_then(|from| from.volumes.get(name)) != Some(volume) {
+                link.call(Check { from: empty_like(volume.tree)?, to: volume.tree }).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The newest state of each container sandbox, and whether that was destroyed.
+    pub async fn container_states(&self, link: &Link) -> Result<Vec<(ContainerState, bool)>> {
+        let mut states = Vec::new();
+        for entry in self.local_entries(link, |one| one.backend == Backend::Container).await? {
+            let needed = |all: &Timeline| {
+                let pending = all.pending.iter().filter_map(|intent| intent.container.clone());
+                let last = all.container.iter().map(|last| last.state.clone());
+                last.chain(pending.flat_map(|both| *both)).collect::<Vec<_>>()
+            };
+            let needed = self.timelines.read(link, entry.sandbox.id, needed).await?;
+            states.extend(needed.into_iter().map(|state| (state, entry.sandbox.destroyed)));
+        }
+        Ok(states)
+    }
+
+    /// Removes our images that nothing needs, also from an engine that only `left` used. The caller
+    /// has the whole node.
+    pub async fn collect_images(&self, link: &Link, left: Option<&str>) -> Result<()> {
+        let states = self.container_states(link).await?;
+        let engines = states.iter().map(|(state, _)| &*state.creation.engine).chain(left);
+        for address in engines.collect::<BTreeSet<_>>() {
+            let engine = Engine::at(address)?;
+            let mut ours = engine.images(&self.repository).await?;
+            ours.retain(|id| {
+                states.iter().all(|(state, gone)| *gone || state.contents.image != *id)
+            });
+            let mut unneeded = Vec::new();
+            for images in ours.chunks(IMAGES_PER_MESSAGE) {
+                unneeded.extend(link.call(Unneeded { images: images.to_vec() }).await?);
+            }
+            engine.remove_images(&self.repository, &unneeded).await?;
+        }
+        Ok(())
+    }
+}
+
+impl Dock<'_> {
+    pub fn engine(&self) -> &str {
+        &self.last.state.creation.engine
+    }
+
+    /// It can be done again, however far it came.
+    pub async fn swap(&self, from: &ContainerState, to: &ContainerState) -> Result<()> {
+        self.container.remove().await?;
+        let container = Engine::at(&to.creation.engine)?.container(self.desk.sandbox().id);
+        let there = Self { container, last: self.last.clone(), ..*self };
+        let states = [from, &self.last.state, to];
+        let names = states.iter().flat_map(|state| state.creation.definition.volumes());
+        for name in names.map(|(name, _)| name).collect::<BTreeSet<_>>() {
+            let [before, now, wanted] = states.map(|state| state.contents.volumes.get(name));
+            if before != wanted || now != wanted {
+                self.container.remove_volume(name).await?;
+                if let Some(volume) = wanted {
+                    there.load_volume(name, volume, &to.contents.image).await?;
+                }
+            }
+        }
+        self.desk.append(&ContainerChanged { state: to.clone(), seen: None, resting: false }).await
+    }
+
+    pub(super) async fn load_volume(&self, name: &str, volume: &Volume, image: &str) -> Result<()> {
+        let transit = self.transit().await?;
+        let loading = async {
+            let (workspace, restore) = (HostPath::new(&transit)?, RestoreId::random()?);
+            let trees = [empty_like(volume.tree)?, volume.tree];
+            self.desk.link.call(Write { workspace, trees, keep_times: false, restore }).await?;
+            let loaded = self.container.load_volume(name, image, &transit.join(TAR)).await;
+            if loaded.is_err() {
+                self.container.remove_volume(name).await?;
+            }
+            loaded
+        };
+        let loaded = loading.await;
+        remove_tree(transit).await.and(loaded)
+    }
+
+    /// The container and its volumes. Its images stay for as long as snapshots need them.
+    pub async fn remove(&self) -> Result<()> {
+        self.container.remove_all().await?;
+        for (name, _) in self.last.state.creation.definition.volumes() {
+            self.container.remove_volume(name).await?;
+        }
+        Ok(())
+    }
+}
