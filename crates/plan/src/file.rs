@@ -57,12 +57,9 @@ pub enum Work {
 struct File {
     name: String,
     resources: BTreeMap<ResourceName, Spanned<ResourceEntry>>,
-    #[serde(default)]
-    steps: Vec<Spanned<StepEntry>>,
-    #[serde(default)]
-    verify: Vec<Spanned<StepEntry>>,
-    #[serde(default)]
-    apply: Vec<Spanned<StepEntry>>,
+    steps: Option<Vec<Spanned<StepEntry>>>,
+    verify: Option<Vec<Spanned<StepEntry>>>,
+    apply: Option<Vec<Spanned<StepEntry>>>,
 }
 
 #[derive(Deserialize)]
@@ -107,7 +104,7 @@ impl Plan {
             (Phase::Verify, "verify", &file.verify),
             (Phase::Apply, "apply", &file.apply),
         ] {
-            for (number, entry) in (1..).zip(entries) {
+            for (number, entry) in (1..).zip(entries.iter().flatten()) {
                 let step = plan.step(phase, format!("{prefix}-{number}"), entry)?;
                 plan.steps.push(step);
             }
