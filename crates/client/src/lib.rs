@@ -14,12 +14,15 @@
 //! # Ok(()) }
 //! ```
 
+mod container;
 mod daemon;
 mod pages;
 mod place;
 mod plan;
 mod policy;
 
+use std::path::Path;
+use std::process::Stdio;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -33,7 +36,9 @@ use sandkeep_rpc::{Link, connect_nats};
 pub use sandkeep_rpc::{environment, read_config};
 pub use sandkeep_types as types;
 use sandkeep_types::{NodeName, Result, SandboxId};
+use tokio::process::Command;
 
+pub use crate::container::{Maker, Place, Review, Wanted};
 pub use crate::daemon::{Launch, daemon_greeting, own_greeting, stop_daemon};
 pub use crate::pages::Changes;
 pub use crate::place::{home, new_workspace};
@@ -98,6 +103,15 @@ impl Client {
 
     pub async fn call<C: Call>(&self, request: C) -> Result<C::Reply> {
         self.link.call(request).await
+    }
+
+    /// `program` is the `sandkeep` binary. It has no stdin, and its output goes to our stderr.
+    fn own_command(&self, program: &Path, sandbox: &Sandbox) -> Command {
+        let (mut command, variables) = (Command::new(program), self.environment.variables());
+        command.args(["--name", sandbox.name.as_str()]);
+        command.envs(variables.into_iter().filter(|(name, _)| *name == "SANDKEEP_HOME"));
+        command.stdin(Stdio::null()).stdout(std::io::stderr()).kill_on_drop(true);
+        command
     }
 
     /// The events of one sandbox, or of all, that come after the sequence `since`.

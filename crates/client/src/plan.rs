@@ -5,7 +5,6 @@ use std::fs::File;
 use std::io::Read;
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
 
 use sandkeep_confine::ProcessId;
 use sandkeep_plan::{
@@ -15,10 +14,10 @@ use sandkeep_protocol::plan::{
     BeginApply, BeginPlan, BeginStep, EndPhase, EndStep, PlanStatus, PlanStepStarted, ResumePlan,
     RollBackPlan, State,
 };
-use sandkeep_types::{Error, HostPath, IoContext, RelPath, Result};
+use sandkeep_types::{Error, HostPath, IoContext, RelPath, Result, SandboxId};
 use tokio::process::Command;
 
-use crate::{Client, new_workspace};
+use crate::{Client, Maker, Wanted, new_workspace};
 
 /// A plan's file, with its resources found on this machine.
 pub struct PlanFile {
@@ -34,6 +33,8 @@ pub struct Driver<'a> {
     pub program: PathBuf,
     /// Hears of each step as it starts.
     pub on_step: &'a (dyn Fn(&Step) + Sync),
+    /// As for [`Maker`].
+    pub on_note: &'a (dyn Fn(&str) + Sync),
 }
 
 impl PlanFile {
@@ -49,7 +50,7 @@ impl PlanFile {
     fn resolve(content: String, directory: &Path) -> Result<Self> {
         let mut plan = Plan::parse(content.as_bytes())?;
         let mut paths = BTreeMap::new();
-        for (name, Resource { kind, path }) in &mut plan.resources {
+        for (name, Resource { kind, path, .. }) in &mut plan.resources {
             let whole = Path::new(".").join(directory).join(&path);
             *path = whole.canonicalize().cannot(|| format!("find {name} at {}", path.display()))?;
             let is_right = match kind {
@@ -77,16 +78,31 @@ impl Driver<'_> {
         });
         let boundaries = boundaries.collect::<Result<_>>()?;
         let begin = BeginPlan {
+            containers: self.containers(&file).await?,
             content: file.content,
             paths: file.paths,
             boundaries,
-            containers: BTreeMap::new(),
             driver: ProcessId::current()?,
         };
         let status = self.client.call(begin).await?;
         let phases =
             self.run_phases(&status, &[Phase::Execute, Phase::Verify], State::Executing).await;
         self.or_roll_back(&status, phases).await
+    }
+
+    /// The sandbox of each container resource. One that has to be made stays after a rollback.
+    async fn containers(&self, file: &PlanFile) -> Result<BTreeMap<ResourceName, SandboxId>> {
+        let Self { client, on_note, .. } = *self;
+        let maker = Maker { client, program: self.program.clone(), on_note };
+        let mut containers = BTreeMap::new();
+        for (name, Resource { kind, path, image }) in &file.plan.resources {
+            if kind.is_a(ResourceType::ContainerInstance) {
+                let wanted = image.clone().map_or(Wanted::Devcontainer(None), Wanted::Image);
+                let sandbox = maker.sandbox_at(new_workspace(path)?, &wanted).await;
+                containers.insert(name.clone(), sandbox.map_err(|error| error.context(name))?.id);
+            }
+        }
+        Ok(containers)
     }
 
     /// Verifies first if the plan has gone back over that.
@@ -180,20 +196,12 @@ impl Driver<'_> {
         let within = RelPath::within(&resource.path, &boundary.real.workspace).unwrap_or_default();
         let directory =
             if resource.kind == ResourceType::FsFile { within.parent() } else { Some(within) };
-        let mut command = Command::new(&self.program);
-        command.args(["--name", sandbox.name.as_str()]).args(match &step.work {
+        let mut command = self.client.own_command(&self.program, sandbox);
+        command.args(match &step.work {
             Work::Run(script) => ["run", "--", "sh", "-ec", script].to_vec(),
             Work::Agent(prompt) => ["agent", "--sandbox", "--", prompt].to_vec(),
         });
         command.current_dir(directory.unwrap_or_default().under(&sandbox.workspace));
-        command.envs(
-            self.client
-                .environment()
-                .variables()
-                .into_iter()
-                .filter(|(name, _)| *name == "SANDKEEP_HOME"),
-        );
-        command.stdin(Stdio::null()).stdout(std::io::stderr()).kill_on_drop(true);
         Ok(command)
     }
 }

@@ -56,7 +56,7 @@ mod tests {
 
     fn place(resources: &[(&str, ResourceType, &str)]) -> Result<BTreeMap<ResourceName, Placed>> {
         let all = resources.iter().map(|&(name, kind, path)| {
-            (name.parse().unwrap(), Resource { kind, path: path.into() })
+            (name.parse().unwrap(), Resource { kind, path: path.into(), image: None })
         });
         boundaries(&all.collect())
     }

@@ -145,6 +145,7 @@ fn resource(entry: &Spanned<ResourceEntry>) -> Result<Resource> {
     Ok(Resource {
         kind: *kind,
         path: path.ok_or_else(|| fault(entry, format!("a {kind} needs a `path`")))?,
+        image: image.clone(),
     })
 }
 

@@ -13,6 +13,8 @@ pub struct Resource {
     pub kind: ResourceType,
     /// For a container, its workspace.
     pub path: PathBuf,
+    /// What a `container-instance` is made from, if its workspace has no container yet.
+    pub image: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -10,10 +10,11 @@ use serde_json::json;
 use crate::context::Context;
 use crate::output::{Out, say, word};
 
-/// Change several directories, all or nothing
+/// Change several directories and containers, all or nothing
 ///
-/// Its steps work in forks. Only when they and the checks have passed is anything merged. A plan is
-/// named by the start of its id, or by its name for the newest of that name.
+/// Its steps work in forks, which are merged only when they and the checks have passed. A container
+/// is worked on in place, and restored if they fail. A plan is named by the start of its id, or by
+/// its name for the newest of that name.
 #[derive(Subcommand)]
 #[command(after_help = "\
 Example:
@@ -51,7 +52,12 @@ impl Plan {
     pub async fn execute(self, context: &mut Context) -> Result<u8> {
         let client = &context.client;
         let program = std::env::current_exe().cannot(|| "find this program")?;
-        let driver = Driver { client, program, on_step: &|step| say(title(step)) };
+        let driver = Driver {
+            client,
+            program,
+            on_step: &|step| say(title(step)),
+            on_note: &|note| say(note),
+        };
         let is_attempt = matches!(self, Self::Run { .. } | Self::Apply { .. });
         let status = match self {
             Self::Explain { file } => return explain(context, &PlanFile::read(&file)?),

@@ -2,8 +2,8 @@ use std::path::PathBuf;
 
 use clap::Args;
 use sandkeep_client::protocol::runtime;
-use sandkeep_client::{Client, new_workspace};
-use sandkeep_types::{NodeName, Result, SandboxName};
+use sandkeep_client::{Client, Maker, Wanted, new_workspace};
+use sandkeep_types::{IoContext, NodeName, Result, SandboxName};
 use serde_json::json;
 
 use super::restored::{self, Reverse, Wording};
@@ -12,13 +12,23 @@ use crate::output::{Out, answer, say, word};
 
 /// Make a sandbox with a name of your choice; `run` makes one by itself
 #[derive(Args)]
-#[command(after_help = "Example:\n  sandkeep create api --workspace ~/src/api")]
+#[command(after_help = "\
+Examples:
+  sandkeep create api --workspace ~/src/api
+  sandkeep create box --image debian:13
+  sandkeep create dev --devcontainer")]
 pub struct Create {
     #[arg(value_name = "NAME")]
     sandbox: SandboxName,
     /// The directory that it may write [default: this git checkout, or else this directory]
     #[arg(long, value_name = "DIR")]
     workspace: Option<PathBuf>,
+    /// Make it a container of this image, which the Docker engine must have already
+    #[arg(long)]
+    image: Option<String>,
+    /// Make it a container from a devcontainer.json [default: the workspace's]
+    #[arg(long, value_name = "FILE", require_equals = true, conflicts_with = "image")]
+    devcontainer: Option<Option<PathBuf>>,
     /// The node of a cluster that has the workspace
     #[arg(long)]
     node: Option<NodeName>,
@@ -44,9 +54,10 @@ pub struct Destroy {
     purge: bool,
 }
 
-/// Take a snapshot, then reset the sandbox's package caches
+/// Take a snapshot, then reset the sandbox's package caches, or make its container anew
 ///
-/// The workspace, the private home and the policy stay.
+/// The workspace, the private home, the volumes and the policy stay. A devcontainer's file is read
+/// again, and its lifecycle commands run again.
 #[derive(Args)]
 #[command(after_help = "Example:\n  sandkeep rebuild")]
 pub struct Rebuild {}
@@ -66,6 +77,11 @@ pub struct Apply {
     force: bool,
 }
 
+fn maker(client: &Client) -> Result<Maker<'_>> {
+    let program = std::env::current_exe().cannot(|| "find this program")?;
+    Ok(Maker { client, program, on_note: &|note| say(note) })
+}
+
 impl Create {
     pub async fn execute(self, context: &mut Context) -> Result<u8> {
         let workspace = match &self.workspace {
@@ -73,8 +89,23 @@ impl Create {
             None => Client::default_workspace(&cwd()?)?,
         };
         let client = context.client.on_node(self.node.as_ref().unwrap_or(context.client.node()));
-        let made =
-            client.call(runtime::Create { name: self.sandbox, workspace, container: None }).await?;
+        let wanted = self.image.map(Wanted::Image).or(self.devcontainer.map(Wanted::Devcontainer));
+        let name = self.sandbox;
+        let made = match wanted {
+            None => client.call(runtime::Create { name, workspace, container: None }).await?,
+            Some(wanted) => {
+                let maker = maker(&client)?;
+                let made = maker.create(name, workspace, &wanted).await?;
+                maker.set_up(&made).await?;
+                // Without this, the next `run` would quietly be outside the container.
+                let usual = client.find_sandbox(&made.workspace).await.ok().flatten();
+                if let Some(usual) = usual.filter(|usual| usual.id != made.id) {
+                    let (usual, made) = (usual.name, &made.name);
+                    say(format!("commands there use {usual}; `-n {made}` picks the new one"));
+                }
+                made
+            }
+        };
         answer(context.json, &made, format!("Created {} for {}", made.name, made.workspace))
     }
 }
@@ -124,8 +155,9 @@ impl Destroy {
 impl Rebuild {
     pub async fn execute(self, context: &mut Context) -> Result<u8> {
         let sandbox = context.existing().await?;
-        let rebuilt =
-            context.client.call(runtime::Rebuild { sandbox: sandbox.id, container: None }).await?;
+        let maker = maker(&context.client)?;
+        let rebuilt = maker.rebuild(&sandbox).await?;
+        maker.set_up(&sandbox).await?;
         let wording = Wording::new(["Rebuilt", "rebuild"], sandbox.name, Reverse::Needless);
         restored::print(context, &rebuilt, wording).await
     }

@@ -1,0 +1,300 @@
+//! Making and rebuilding container sandboxes. Builds and host commands run here, as the caller.
+
+mod build;
+mod files;
+mod trust;
+
+use std::path::PathBuf;
+
+use sandkeep_container::Engine;
+use sandkeep_devcontainer::{Base, Definition, Origin, Source};
+use sandkeep_protocol::container::{Describe, NewContainer};
+use sandkeep_protocol::runtime::{
+    Backend, Create, Kin, Named, NewWorkspace, Rebuild, Restored, Sandbox,
+};
+use sandkeep_types::{Error, ErrorKind, HostPath, IoContext, Result, SandboxName, printable};
+
+pub use self::files::Place;
+pub use self::trust::Review;
+use crate::Client;
+
+pub struct Maker<'a> {
+    pub client: &'a Client,
+    /// The `sandkeep` binary. Its output, and that of builds, goes to this process's stderr.
+    pub program: PathBuf,
+    /// Hears of warnings, and of long work as it starts.
+    pub on_note: &'a (dyn Fn(&str) + Sync),
+}
+
+/// An engine that has answered, and its address for the programs that build.
+struct Docker {
+    engine: Engine,
+    address: String,
+}
+
+/// What a new container sandbox is made from.
+#[derive(Clone, Debug)]
+pub enum Wanted {
+    Image(String),
+    /// Without a file, the one that the workspace has.
+    Devcontainer(Option<PathBuf>),
+}
+
+/// A container that is ready to be made.
+struct Resolved {
+    container: NewContainer,
+    /// It holds a built image until runtime has given that its own tag.
+    tag: Option<String>,
+}
+
+impl Docker {
+    /// The one at `DOCKER_HOST`, or at the usual socket.
+    async fn connect() -> Result<Self> {
+        Self::at(Engine::address()).await
+    }
+
+    async fn at(address: String) -> Result<Self> {
+        Ok(Self { engine: Engine::connect(&address).await?, address })
+    }
+}
+
+impl Client {
+    /// The file that a sandbox was made from, if it was.
+    pub async fn devcontainer_of(&self, sandbox: &Sandbox) -> Result<Option<Place>> {
+        match self.call(Describe { sandbox: sandbox.id }).await? {
+            Some(state) => match state.creation.definition.origin {
+                Origin::Devcontainer(file) => self.place_of(sandbox, file).await.map(Some),
+                Origin::Image(_) => Ok(None),
+            },
+            None => Ok(None),
+        }
+    }
+
+    /// A fork's file is its source's. Read for the fork's directory, it would name other volumes.
+    async fn place_of(&self, sandbox: &Sandbox, file: HostPath) -> Result<Place> {
+        let origins = self.call(Kin { sandbox: sandbox.id }).await?.origins;
+        let mut all = std::iter::once(&sandbox.workspace).chain(&origins);
+        let workspace = all.find(|one| file.starts_with(one)).unwrap_or(&sandbox.workspace).clone();
+        Ok(Place { workspace, file })
+    }
+}
+
+impl Maker<'_> {
+    /// Follow it with [`Self::set_up`].
+    pub async fn create(
+        &self,
+        name: SandboxName,
+        workspace: NewWorkspace,
+        wanted: &Wanted,
+    ) -> Result<Sandbox> {
+        self.require_local()?;
+        let path = real(&workspace)?;
+        // Runtime would say so too, but only after the build.
+        if self.named(&name).await?.is_some_and(|sandbox| !sandbox.destroyed) {
+            return Err(Error::conflict(format!("there is already a sandbox named {name}"))
+                .hint(format!("pick another name, or `sandkeep destroy {name}`")));
+        }
+        let (docker, resolved);
+        match wanted {
+            Wanted::Image(image) => {
+                docker = Docker::connect().await?;
+                resolved = of_image(&docker, image, &path).await?;
+            }
+            Wanted::Devcontainer(file) => {
+                let place = Place::of(&path, file.as_deref())?;
+                // A mistake in the file is worth hearing of even where there is no engine.
+                let files = place.read()?;
+                docker = Docker::connect().await?;
+                resolved = self.of_devcontainer(&docker, files).await?;
+            }
+        }
+        let container = Some(resolved.container);
+        let made = self.client.call(Create { name, workspace, container }).await;
+        self.untag(&docker, resolved.tag).await;
+        made
+    }
+
+    /// A container's definition is resolved anew. Follow it with [`Self::set_up`].
+    pub async fn rebuild(&self, sandbox: &Sandbox) -> Result<Restored> {
+        let Some(state) = self.client.call(Describe { sandbox: sandbox.id }).await? else {
+            return self.client.call(Rebuild { sandbox: sandbox.id, container: None }).await;
+        };
+        self.require_local()?;
+        let (docker, old) = (Docker::at(state.creation.engine).await?, state.creation.definition);
+        let Resolved { container, tag } = match old.origin {
+            Origin::Image(name) => of_image(&docker, &name, &old.workspace_at).await?,
+            Origin::Devcontainer(file) => {
+                let files = self.client.place_of(sandbox, file).await?.read()?;
+                self.of_devcontainer(&docker, files).await?
+            }
+        };
+        let rebuild = Rebuild { sandbox: sandbox.id, container: Some(container) };
+        let rebuilt = self.client.call(rebuild).await;
+        self.untag(&docker, tag).await;
+        rebuilt
+    }
+
+    /// Runs a devcontainer's lifecycle commands, confined. Any other sandbox has none.
+    pub async fn set_up(&self, sandbox: &Sandbox) -> Result<()> {
+        let state = self.client.call(Describe { sandbox: sandbox.id }).await?;
+        let origin = state.map(|state| state.creation.definition.origin);
+        if !matches!(origin, Some(Origin::Devcontainer(_))) {
+            return Ok(());
+        }
+        let name = &sandbox.name;
+        let mut command = self.client.own_command(&self.program, sandbox);
+        command.args(["run", "--set-up", "--", "true"]).current_dir(&sandbox.workspace);
+        let end = command.status().await.cannot(|| "start the lifecycle commands")?;
+        if end.success() {
+            return Ok(());
+        }
+        Err(Error::failed(format!("{name} is kept, but its set-up failed ({end})")).hint(format!(
+            "lifecycle commands run under the policy; if they were denied a host, `sandkeep -n \
+             {name} policy add PRESET` or `policy allow HOST`; then `sandkeep -n {name} rebuild`"
+        )))
+    }
+
+    /// The container sandbox of a directory, made and set up if there is none. Of several, one that
+    /// was made from what is `wanted` comes first, and then the oldest.
+    pub async fn sandbox_at(&self, workspace: NewWorkspace, wanted: &Wanted) -> Result<Sandbox> {
+        let path = real(&workspace)?;
+        let mut all = self.client.sandboxes().await?;
+        all.retain(|one| {
+            (one.backend, &one.node, &one.workspace)
+                == (Backend::Container, self.client.node(), &path)
+                && !one.destroyed
+        });
+        all.sort_by_key(|one| one.created_at);
+        for one in &all {
+            let state = self.client.call(Describe { sandbox: one.id }).await?;
+            match (state.map(|state| state.creation.definition.origin), wanted) {
+                (Some(Origin::Image(name)), Wanted::Image(wanted)) if name == *wanted => {}
+                (Some(Origin::Devcontainer(_)), Wanted::Devcontainer(_)) => {}
+                _ => continue,
+            }
+            return Ok(one.clone());
+        }
+        if let Some(other) = all.into_iter().next() {
+            let (name, what) = (&other.name, wanted.describe());
+            (self.on_note)(&format!(
+                "{path} has the sandbox {name}, which was not made from {what}"
+            ));
+            return Ok(other);
+        }
+        let made = self.create(self.free_name(&path).await?, workspace, wanted).await?;
+        (self.on_note)(&format!("created {} for {path}", made.name));
+        self.set_up(&made).await.map(|()| made)
+    }
+
+    /// A destroyed sandbox's snapshots are still found by its name, so that is not free.
+    async fn free_name(&self, workspace: &HostPath) -> Result<SandboxName> {
+        let stem = workspace.file_name().unwrap_or_default().to_string_lossy();
+        let mut attempt = 1;
+        while self.named(&SandboxName::derive(&stem, attempt)).await?.is_some() {
+            attempt += 1;
+        }
+        Ok(SandboxName::derive(&stem, attempt))
+    }
+
+    async fn named(&self, name: &SandboxName) -> Result<Option<Sandbox>> {
+        match self.client.call(Named { name: name.clone() }).await {
+            Err(error) if error.kind == ErrorKind::NotFound => Ok(None),
+            found => found.map(Some),
+        }
+    }
+
+    fn require_local(&self) -> Result<()> {
+        let node = self.client.node();
+        if *node == self.client.environment().node {
+            return Ok(());
+        }
+        Err(Error::refused(format!("a container for the node {node} cannot be made from here"))
+            .hint("run this on that node, which has the workspace and the engine"))
+    }
+
+    async fn of_devcontainer(&self, docker: &Docker, files: files::Files) -> Result<Resolved> {
+        let mut review = Review::of(docker, files).await?;
+        review.warnings().iter().for_each(|warning| (self.on_note)(warning));
+        if let Some(stage) = review.files.file.initialize.clone() {
+            self.client.require_trust(&review).await?;
+            (self.on_note)("running initializeCommand on this machine");
+            build::on_host(&stage, &review.files.place.workspace).await?;
+            // It may have made the image, the Dockerfile or the source of a mount.
+            review = Review::of(docker, review.files.place.read()?).await?;
+        }
+        if let (Base::Image(name), None) = (&review.files.file.base, &review.image) {
+            return Err(no_image(name));
+        }
+        self.client.require_trust(&review).await?;
+        let tag = review.files.file.is_built().then(|| review.files.tag());
+        if tag.is_some() {
+            (self.on_note)(&format!("building the image of {}", review.files.place.file));
+            build::image(docker, &review.files).await?;
+            review.take_built(docker).await?;
+            self.client.require_trust_of_built(&review).await?;
+        }
+        let (image, definition) = review.into_definition()?;
+        if let Err(error) = check_binds(&definition) {
+            self.untag(docker, tag).await;
+            return Err(error);
+        }
+        let engine = docker.address.clone();
+        Ok(Resolved {
+            container: NewContainer { engine, image, built: tag.is_some(), definition },
+            tag,
+        })
+    }
+
+    /// A tag that stays is a nuisance, and no reason to fail.
+    async fn untag(&self, docker: &Docker, tag: Option<String>) {
+        if let Some(tag) = tag
+            && let Err(error) = docker.engine.untag(&tag).await
+        {
+            (self.on_note)(&error.message);
+        }
+    }
+}
+
+impl Wanted {
+    fn describe(&self) -> String {
+        match self {
+            Self::Image(name) => format!("the image {}", printable(name)),
+            Self::Devcontainer(_) => "a devcontainer".into(),
+        }
+    }
+}
+
+fn real(workspace: &NewWorkspace) -> Result<HostPath> {
+    HostPath::new(workspace.path.canonicalize().cannot(|| format!("use {}", workspace.path))?)
+}
+
+async fn of_image(docker: &Docker, name: &str, workspace_at: &HostPath) -> Result<Resolved> {
+    let image = docker.engine.image(name).await?.ok_or_else(|| no_image(name))?;
+    let definition = Definition::of_image(name, &image, workspace_at);
+    let engine = docker.address.clone();
+    Ok(Resolved {
+        container: NewContainer { engine, image: image.id, built: false, definition },
+        tag: None,
+    })
+}
+
+fn no_image(name: &str) -> Error {
+    let name = printable(name);
+    Error::not_found(format!("the engine has no image {name}"))
+        .hint(format!("Sandkeep pulls none; `docker pull {name}` gets it"))
+}
+
+fn check_binds(definition: &Definition) -> Result<()> {
+    for mount in &definition.mounts {
+        if let Source::Host(source) = &mount.source
+            && !source.try_exists().unwrap_or(true)
+        {
+            let target = &mount.target;
+            return Err(Error::not_found(format!(
+                "{source}, to be mounted at {target}, is missing"
+            ))
+            .hint("make it, or remove the mount"));
+        }
+    }
+    Ok(())
+}
