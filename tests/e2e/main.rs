@@ -6,6 +6,7 @@ mod agents;
 mod bad_input;
 mod calls;
 mod confinement;
+mod containers;
 mod crashes;
 mod edges;
 mod everyday;
@@ -34,6 +35,7 @@ fn main() -> std::process::ExitCode {
         bad_input::CASES,
         calls::CASES,
         confinement::CASES,
+        &containers::cases(),
         crashes::CASES,
         edges::CASES,
         forks::CASES,

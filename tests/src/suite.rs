@@ -1,7 +1,12 @@
 //! Turning each test into one trial for each of its setups.
 
+use std::env;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
 use libtest_mimic::{Arguments, Trial};
 use rustix::process::geteuid;
+use sandkeep_testkit::Docker;
 
 use crate::World;
 use crate::binaries::Binaries;
@@ -45,8 +50,20 @@ macro_rules! cases {
     };
 }
 
+/// testcontainers takes its engine from this process's environment, or else uses the machine's.
+/// Setting a variable is unsafe, so the suite starts again with it.
+fn keep_to_the_given_engine() {
+    let Some(docker) = Docker::given() else { return };
+    if env::var("DOCKER_HOST").as_deref() != Ok(docker.host()) {
+        let mut again = Command::new(env::current_exe().unwrap());
+        let error = again.args(env::args_os().skip(1)).env("DOCKER_HOST", docker.host()).exec();
+        panic!("cannot start the suite again: {error}");
+    }
+}
+
 /// Runs the cases, and the `plain` tests, which need no world.
 pub fn main(cases: &[&[Case]], plain: &[(&str, fn())]) -> std::process::ExitCode {
+    keep_to_the_given_engine();
     let arguments = Arguments::from_args();
     let binaries = Binaries::new();
     let mut trials = Vec::new();

@@ -16,7 +16,7 @@ pub fn cases() -> Vec<Case> {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Cli {
+pub enum Cli {
     Claude,
     Codex,
     Gemini,
@@ -24,7 +24,7 @@ enum Cli {
 
 const ALL: [Cli; 3] = [Cli::Claude, Cli::Codex, Cli::Gemini];
 
-fn installed() -> PathBuf {
+pub fn installed() -> PathBuf {
     std::env::var_os("SANDKEEP_TEST_AGENTS").unwrap_or("/opt/sandkeep-test-agents".into()).into()
 }
 
@@ -40,7 +40,7 @@ fn model(w: &mut World) -> MockModel {
 }
 
 /// The same, with the CLIs on `PATH`. `None` if they are not installed.
-fn model_and_clis(w: &mut World) -> Option<MockModel> {
+pub fn model_and_clis(w: &mut World) -> Option<MockModel> {
     let programs = installed().join("node_modules/.bin");
     if !programs.exists() {
         missing("the CLIs that .ci/install-agents installs");
@@ -51,7 +51,7 @@ fn model_and_clis(w: &mut World) -> Option<MockModel> {
     Some(model(w))
 }
 
-fn absolute(w: &World, name: &str) -> String {
+pub fn absolute(w: &World, name: &str) -> String {
     w.top().join("home/project").join(name).display().to_string()
 }
 
@@ -60,7 +60,7 @@ impl Cli {
         ["claude", "codex", "gemini"][self as usize]
     }
 
-    fn provider(self) -> Provider {
+    pub fn provider(self) -> Provider {
         [Provider::Anthropic, Provider::OpenAi, Provider::Google][self as usize]
     }
 
@@ -68,7 +68,7 @@ impl Cli {
         ["ANTHROPIC_API_KEY", "OPENAI_API_KEY", "GEMINI_API_KEY"][self as usize]
     }
 
-    fn key(self) -> String {
+    pub fn key(self) -> String {
         format!("dummy-key-for-{}", self.name())
     }
 
@@ -83,14 +83,14 @@ impl Cli {
 
     /// Plays `turns` under `run`, which must reach their end.
     #[track_caller]
-    fn play(self, w: &World, model: &MockModel, flags: &str, turns: Vec<Turn>) -> Ran {
+    pub fn play(self, w: &World, model: &MockModel, flags: &str, turns: Vec<Turn>) -> Ran {
         model.script(self.provider(), turns);
         let ran = w.sandkeep(&format!("run {flags} -- {}", self.headless()));
         ran.says(MockModel::LAST_WORDS);
         ran
     }
 
-    fn shell(self, command: &str) -> Turn {
+    pub fn shell(self, command: &str) -> Turn {
         match self {
             Self::Claude => Turn::call("Bash", json!({ "command": command })),
             Self::Codex => Turn::call("exec_command", json!({ "cmd": command, "login": false })),
@@ -98,7 +98,7 @@ impl Cli {
         }
     }
 
-    fn write(self, path: &str, line: &str) -> Turn {
+    pub fn write(self, path: &str, line: &str) -> Turn {
         let input = json!({ "file_path": path, "content": format!("{line}\n") });
         match self {
             Self::Claude => Turn::call("Write", input),
