@@ -8,6 +8,7 @@ use std::process::{Child, ChildStdout, Command, Stdio};
 use std::time::Instant;
 use std::{env, fs};
 
+use sandkeep_testkit::{Docker, Engine};
 use tempfile::TempDir;
 
 use crate::Result;
@@ -17,6 +18,8 @@ const PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 pub struct Lab {
     binary: PathBuf,
     source: PathBuf,
+    /// Before the directory that it is in, so that it ends first.
+    engine: Option<Engine>,
     top: TempDir,
 }
 
@@ -78,7 +81,12 @@ pub fn find(program: &str) -> Option<PathBuf> {
 impl Lab {
     pub fn new(binary: &Path, source: &Path, scratch: &Path) -> Result<Self> {
         let top = tempfile::Builder::new().prefix("sandkeep-bench-").tempdir_in(scratch)?;
-        Ok(Self { binary: binary.to_owned(), source: std::path::absolute(source)?, top })
+        Ok(Self {
+            binary: binary.to_owned(),
+            source: std::path::absolute(source)?,
+            engine: None,
+            top,
+        })
     }
 
     /// For commands that keep no state.
@@ -99,6 +107,12 @@ impl Lab {
         (desk.directory, desk.home) = (directory.to_owned(), home.path().to_owned());
         desk.owned_home = Some(home);
         Ok(desk)
+    }
+
+    /// An engine of the lab's own, which starts on first use.
+    pub fn docker(&mut self) -> Result<Docker> {
+        let engine = self.engine.take().map_or_else(|| Engine::start(self.top.path()), Ok)?;
+        Ok(self.engine.insert(engine).docker())
     }
 
     /// 1,000 small files in 50 directories.

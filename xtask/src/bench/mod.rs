@@ -1,5 +1,6 @@
 //! The benchmark: the release binary beside its peers, taking turns in one run.
 
+mod containers;
 mod lab;
 mod report;
 mod rows;
@@ -14,6 +15,7 @@ use std::{env, fs};
 
 use clap::Args;
 use clap::builder::PossibleValuesParser;
+use sandkeep_testkit::Engine;
 
 use self::lab::Lab;
 use self::report::Report;
@@ -87,6 +89,11 @@ impl Options {
             let cure = "apt-get install linux-source-6.1, or name another with --tree";
             cures.push(format!("{}: {cure}", self.tree.display()));
         }
+        if jobs.iter().flat_map(|job| job.peers).any(|peer| peer.program == rows::DOCKER.program) {
+            cures.extend(Engine::lacks());
+        }
+        cures.sort();
+        cures.dedup();
         match cures.is_empty() {
             true => Ok(()),
             false => Err(format!("these are missing:\n  {}", cures.join("\n  ")).into()),

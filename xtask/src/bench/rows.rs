@@ -1,11 +1,11 @@
 //! What is measured, beside what, and the targets. A new row is an entry here and a function in
-//! `work` or `traffic`.
+//! `work`, `traffic` or `containers`.
 
 use serde::Serialize;
 
 use super::lab::Lab;
 use super::sample::Pair;
-use super::{traffic, work};
+use super::{containers, traffic, work};
 use crate::Result;
 
 /// Rows that are measured together, since each is a side of the same work.
@@ -49,6 +49,9 @@ const CURL: Peer = Peer { program: "curl", install: "apt-get install curl", vers
 const IP: Peer = Peer { program: "ip", install: "apt-get install iproute2", version: "-V" };
 const RESTIC: Peer =
     Peer { program: "restic", install: "apt-get install restic", version: "version" };
+/// A job that has this peer starts an engine.
+pub const DOCKER: Peer =
+    Peer { program: "docker", install: "apt-get install docker.io", version: "--version" };
 
 pub const ALWAYS_NEEDED: &[Peer] =
     &[Peer { program: "unshare", install: "apt-get install util-linux", version: "--version" }];
@@ -193,6 +196,45 @@ pub const JOBS: &[Job] = &[
         needs_tree: false,
         samples: 40,
         measure: traffic::policy_change,
+    },
+    Job {
+        rows: &[Row {
+            name: "container-run",
+            work: "`run -- true` in a live container, among 1,000 files",
+            beside: Some("`docker exec`"),
+            unit: Unit::Seconds,
+            target: Some(1.5),
+        }],
+        peers: &[DOCKER],
+        needs_tree: false,
+        samples: 50,
+        measure: containers::empty_run,
+    },
+    Job {
+        rows: &[Row {
+            name: "container-unchanged",
+            work: "A snapshot of that container, unchanged, which makes no image",
+            beside: None,
+            unit: Unit::Seconds,
+            target: None,
+        }],
+        peers: &[DOCKER],
+        needs_tree: false,
+        samples: 21,
+        measure: containers::unchanged,
+    },
+    Job {
+        rows: &[Row {
+            name: "container-changed",
+            work: "A run there that writes one file in `/etc`, net of `run -- true`",
+            beside: Some("`docker commit`"),
+            unit: Unit::Seconds,
+            target: Some(1.5),
+        }],
+        peers: &[DOCKER],
+        needs_tree: false,
+        samples: 21,
+        measure: containers::changed,
     },
 ];
 
