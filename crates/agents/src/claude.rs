@@ -94,6 +94,9 @@ pub(crate) fn outfit(situation: &Situation) -> Result<Outfit> {
     let mut env = switches.map(|name| (name, "1".into())).to_vec();
     env.extend(PASSED.iter().filter_map(|name| Some((*name, (situation.variables)(name)?.into()))));
     env.extend(situation.has_login.then(|| ("CLAUDE_SECURESTORAGE_CONFIG_DIR", LOGIN.into())));
+    env.extend(situation.apart.map(|temporary| ("CLAUDE_CODE_TMPDIR", temporary.into())));
+    let state_file =
+        if situation.apart.is_some() { ".claude/.claude.json" } else { ".claude.json" };
     Ok(Outfit {
         arguments: Vec::new(),
         env,
@@ -103,7 +106,7 @@ pub(crate) fn outfit(situation: &Situation) -> Result<Outfit> {
             // Its cache of an organisation's settings, which would take the place of ours.
             (situation.home.join(".claude/remote-settings.json"), as_json(&json!({}))),
         ],
-        state: vec![(".claude.json", state)],
+        state: vec![(state_file, state)],
         login: Some(SharedLogin::Directory(LOGIN.into())),
     })
 }

@@ -11,8 +11,6 @@ use serde_json::Value;
 
 use crate::{Agent, claude, codex, gemini};
 
-/// Where a sandbox has the program that its hooks run.
-pub const HOOK_PROGRAM: &str = "/run/sandkeep-agent/sandkeep";
 /// Programs that fetch a package from npm and run it.
 const LAUNCHERS: [&str; 3] = ["npx", "bunx", "pnpx"];
 /// For the checkpoint that follows an approval, which on a large tree can be a full scan.
@@ -53,7 +51,9 @@ pub struct Reach {
 
 /// How the hooks find the guard.
 #[derive(Clone, Copy, Debug)]
-pub struct Hooks {
+pub struct Hooks<'a> {
+    /// The start of a shell line that runs Sandkeep inside.
+    pub program: &'a str,
     pub guard: SocketAddr,
     /// How long an ask may wait.
     pub approval: Duration,
@@ -68,13 +68,15 @@ pub struct Situation<'a> {
     /// Whether a path could lead to a file, even one that cannot be `read`.
     pub is_there: &'a dyn Fn(&Path) -> bool,
     pub home: &'a Path,
+    /// `HOME` is another directory. Then this is one for the CLI's temporary files.
+    pub apart: Option<&'a Path>,
     pub workspace: &'a Path,
     pub cwd: &'a Path,
     /// What the sandbox has in place of the key.
     pub placeholder: Option<&'a str>,
     /// There is no key, and the user has logged in.
     pub has_login: bool,
-    pub hooks: Option<Hooks>,
+    pub hooks: Option<Hooks<'a>>,
 }
 
 /// What to add to a run. Paths are as the sandbox sees them.
@@ -163,6 +165,15 @@ impl Agent {
         }?;
         let base_url = self.vendor().base_url;
         outfit.env.extend((situation.variables)(base_url).map(|url| (base_url, url.into())));
+        if situation.apart.is_some() {
+            let Vendor { directory, moved_by: (variable, tail), .. } = self.vendor();
+            let place = if tail.is_empty() {
+                situation.home.join(directory)
+            } else {
+                situation.home.into()
+            };
+            outfit.env.push((variable, place.into()));
+        }
         outfit.login.take_if(|_| !situation.has_login);
         Ok(outfit)
     }
@@ -181,12 +192,12 @@ fn destination(url: &str) -> Result<Destination> {
     }
 }
 
-impl Hooks {
+impl Hooks<'_> {
     /// Every vendor runs the tool when a hook crashes or is missing, but not after status 2.
     pub(crate) fn command(self, agent: Agent) -> String {
-        let (guard, deadline) = (self.guard, self.deadline().as_secs());
+        let (program, guard, deadline) = (self.program, self.guard, self.deadline().as_secs());
         format!(
-            "{HOOK_PROGRAM} guard hook --agent {agent} --connect {guard} --deadline {deadline}s \
+            "{program} guard hook --agent {agent} --connect {guard} --deadline {deadline}s \
              || {{ echo 'Sandkeep blocked this call, since its hook failed.' >&2; exit 2; }}"
         )
     }

@@ -5,7 +5,7 @@
 //! read-only inside, the *door*, and the keeper connects to it.
 
 use std::collections::BTreeMap;
-use std::ffi::{CStr, OsStr, OsString};
+use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
@@ -20,6 +20,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::channel::Channel;
 pub use crate::inside::container::keep;
+pub use crate::program::Program;
 pub use crate::visit::{Stopper, Visit};
 use crate::{Network, sys};
 
@@ -27,6 +28,13 @@ use crate::{Network, sys};
 pub const OWN_DIRECTORY: &str = "/.sandkeep";
 /// Its name on the host, in the sandbox's private directory.
 pub const OWN_ON_HOST: &str = "container";
+/// The private home, where agents keep their state so that undo does not take it from under them.
+pub const HOME: &str = "/.sandkeep/home";
+/// A tmpfs, for the same reason.
+pub const TEMPORARY: &str = "/.sandkeep/tmp";
+pub const HOSTNAME: &str = "sandkeep";
+/// As many runs can be live in one container.
+pub const MAX_SEATS: u8 = 64;
 /// The hidden command of `sandkeep` that takes a [`Charter`] as JSON.
 pub const COMMAND: &str = "keep-container";
 /// Within Sandkeep's own directory.
@@ -35,6 +43,11 @@ pub const DOOR: &str = "door";
 const PATIENCE: Duration = Duration::from_secs(300);
 const STARTING: Duration = Duration::from_secs(5);
 const LOOK_AGAIN: Duration = Duration::from_millis(50);
+
+/// Where the run in this seat has its own files.
+pub fn seat_directory(seat: u8) -> PathBuf {
+    format!("{OWN_DIRECTORY}/runs/{seat}").into()
+}
 
 /// What the keeper is told at its start.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -191,24 +204,4 @@ fn gone() -> Error {
 
 fn marks(channel: &Channel) -> Result<Marks> {
     channel.receive().map(|(marks, _)| marks).map_err(|_| gone())
-}
-
-/// The shared libraries of this program, by the names under which they were loaded.
-pub fn libraries() -> Vec<PathBuf> {
-    unsafe extern "C" fn note(
-        object: *mut libc::dl_phdr_info,
-        _: libc::size_t,
-        found: *mut libc::c_void,
-    ) -> libc::c_int {
-        // SAFETY: the C library passes a valid object with a valid name, and the list from below.
-        let (name, found) =
-            unsafe { (CStr::from_ptr((*object).dlpi_name), &mut *found.cast::<Vec<PathBuf>>()) };
-        found.push(OsStr::from_bytes(name.to_bytes()).into());
-        0
-    }
-    let mut found = Vec::<PathBuf>::new();
-    // SAFETY: the list outlives the call, and only `note` uses it meanwhile.
-    unsafe { libc::dl_iterate_phdr(Some(note), (&raw mut found).cast()) };
-    found.retain(|path| path.is_absolute());
-    found
 }

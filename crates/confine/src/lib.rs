@@ -29,6 +29,7 @@ mod pause;
 mod plan;
 mod probe;
 mod process;
+mod program;
 mod signals;
 mod supervise;
 mod sys;

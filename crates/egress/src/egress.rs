@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
+use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
-use sandkeep_confine::{Fittings, Prepared};
+use sandkeep_confine::{Fittings, Network, keeper};
 use sandkeep_policy::{EnvName, Policy};
 use sandkeep_types::{HostPath, Result};
 use tokio::runtime::Handle;
@@ -15,7 +16,7 @@ use crate::dial::Dialer;
 use crate::proxy::{self, Proxy};
 use crate::secrets::Secrets;
 use crate::trust::{self, Trust};
-use crate::{Decision, Pin, roots};
+use crate::{Decision, Pin, Site, roots};
 
 const PROXY_VARIABLES: [&str; 4] = ["HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy"];
 /// The sandbox's own servers. A port of the host that is let in listens among them.
@@ -36,6 +37,7 @@ pub struct Egress {
     pub(crate) dialer: Dialer,
     pub(crate) secrets: Secrets,
     pub(crate) trust: LazyTrust,
+    pub(crate) site: Site,
 }
 
 /// Made only once a policy has a network rule.
@@ -57,6 +59,7 @@ impl Egress {
         policy: Arc<Policy>,
         env: &BTreeMap<OsString, OsString>,
         pins: &[Pin],
+        site: Site,
     ) -> Result<Self> {
         let var = |name: &str| env.get(OsStr::new(name)).filter(|value| !value.is_empty());
         let extra_roots = var("SSL_CERT_FILE").map(PathBuf::from);
@@ -65,6 +68,7 @@ impl Egress {
             secrets: Secrets::new(&policy, env)?,
             trust: LazyTrust { extra_roots, made: OnceLock::new() },
             policy,
+            site,
         })
     }
 
@@ -79,13 +83,13 @@ impl Egress {
     /// What the plan must have. It is needed without a network rule too: one may be added while the
     /// run lasts, and what is denied is recorded.
     pub fn fittings(&self) -> Result<Fittings> {
-        let mut fittings =
-            Fittings { feeds: vec![HostPath::new(trust::DIRECTORY)?], ..Fittings::default() };
+        let feed = HostPath::new(self.site.feed())?;
+        let mut fittings = Fittings { feeds: vec![feed.clone()], ..Fittings::default() };
         let mut set = |names: &[&str], value: &str| {
             fittings.env.extend(names.iter().map(|name| (name.into(), value.into())));
         };
-        let file = |name| format!("{}/{name}", trust::DIRECTORY);
-        set(&PROXY_VARIABLES, &format!("http://{}", proxy::ADDRESS));
+        let file = |name| format!("{feed}/{name}");
+        set(&PROXY_VARIABLES, &format!("http://{}", self.site.proxy()));
         set(&["NO_PROXY", "no_proxy"], NOT_PROXIED);
         set(&BUNDLE_VARIABLES, &file(trust::BUNDLE));
         set(&EXTRA_VARIABLES, &file(trust::EXTRA));
@@ -96,14 +100,21 @@ impl Egress {
             // Not always, since Java announces it at every start.
             let option = format!("-Djavax.net.ssl.trustStore={}", file(trust::KEY_STORE));
             set(&["JAVA_TOOL_OPTIONS"], &option);
-            // For programs that read no variable, such as those on GnuTLS.
+            // For programs that read no variable, such as those on GnuTLS. In a container, a
+            // mount that differs from run to run would keep runs from sharing it.
             let bundle = self.trust.get()?.bundle.clone();
-            if let Some(path) = roots::system_bundle() {
+            if let Some(path) = roots::system_bundle().filter(|_| self.site == Site::Native) {
                 fittings.files.push((HostPath::new(path)?, bundle));
             }
         }
+        if self.site.has_network() {
+            return Ok(fittings);
+        }
         // A name in the host's own file would lead a program past the stub, to nowhere.
-        let machine = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        let machine = match self.site {
+            Site::Native => rustix::system::uname().nodename().to_string_lossy().into_owned(),
+            Site::Container { .. } => keeper::HOSTNAME.into(),
+        };
         let hosts = format!("127.0.0.1 localhost\n::1 localhost\n127.0.1.1 {machine}\n");
         let resolver = format!("nameserver {}\nsearch .\n", proxy::NAME_SERVER.ip());
         for (path, content) in [("/etc/hosts", hosts), ("/etc/resolv.conf", resolver)] {
@@ -117,10 +128,11 @@ impl Egress {
     /// Each verdict goes to `sink`. While that is full or closed, nothing new is let out.
     pub fn start(
         self,
-        sandbox: &Prepared,
+        network: Network,
+        feed: Option<OwnedFd>,
         sink: Sender<Decision>,
         runtime: &Handle,
     ) -> Result<Proxy> {
-        Proxy::start(self, sandbox, sink, runtime)
+        Proxy::start(self, network, feed, sink, runtime)
     }
 }

@@ -10,7 +10,7 @@
 //! ```no_run
 //! use std::sync::Arc;
 //!
-//! use sandkeep_egress::Egress;
+//! use sandkeep_egress::{Egress, Site};
 //! use sandkeep_hostview::Spec;
 //! use sandkeep_policy::Policy;
 //!
@@ -19,14 +19,15 @@
 //! // Threads may start now. The proxy needs a runtime that goes on while this thread blocks.
 //! let runtime = tokio::runtime::Runtime::new().unwrap();
 //!
-//! let egress = Egress::new(policy, &spec.env, &["db.test=10.0.0.7".parse()?])?;
+//! let egress = Egress::new(policy, &spec.env, &["db.test=10.0.0.7".parse()?], Site::Native)?;
 //! let mut view = sandkeep_hostview::build(&spec)?;
 //! view.fit(egress.fittings()?)?;
 //! let prepared = launcher.prepare(view.plan.clone())?;
 //!
 //! // While this queue is full, nothing new is let out.
 //! let (sink, mut decisions) = tokio::sync::mpsc::channel(1024);
-//! let proxy = egress.start(&prepared, sink, runtime.handle())?;
+//! let feed = prepared.scratch(&Site::Native.feed());
+//! let proxy = egress.start(prepared.network(), feed, sink, runtime.handle())?;
 //! let reporter = runtime.spawn(async move {
 //!     while let Some(decision) = decisions.recv().await {
 //!         println!("{decision:?}");
@@ -61,6 +62,7 @@ mod refusal;
 mod roots;
 mod secrets;
 mod session;
+mod site;
 mod stand_ins;
 mod trust;
 mod tunnel;
@@ -71,3 +73,4 @@ pub use decision::Decision;
 pub use egress::Egress;
 pub use options::{Pin, Publish};
 pub use proxy::Proxy;
+pub use site::Site;

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use sandkeep_confine::{Network, Prepared, SocketKind};
+use sandkeep_confine::{Network, SocketKind};
 use sandkeep_policy::{Client, Host, Policy};
 use sandkeep_types::{Error, IoContext, Result};
 use tokio::net::{TcpListener, TcpSocket, TcpStream, UdpSocket};
@@ -25,10 +25,8 @@ use crate::secrets::Secrets;
 use crate::session::{Session, Sessions, Tasks};
 use crate::stand_ins::StandIns;
 use crate::trust::{self, Trust};
-use crate::{Decision, Egress, Publish, dns, entrance, tunnel};
+use crate::{Decision, Egress, Publish, Site, dns, entrance, tunnel};
 
-/// Above the ports that the kernel hands out, and none that a server is likely to want.
-pub const ADDRESS: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::LOCALHOST, 61080);
 /// Where resolvers look when they find no `resolv.conf`.
 pub const NAME_SERVER: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::LOCALHOST, 53);
 const BACKLOG: u32 = 1024;
@@ -39,6 +37,7 @@ pub struct Shared {
     pub gate: Gate,
     pub secrets: Secrets,
     pub network: Network,
+    pub site: Site,
     pub sessions: Sessions,
     pub listeners: Tasks,
     pub stand_ins: Mutex<StandIns>,
@@ -125,13 +124,13 @@ impl Drop for Running {
 impl Proxy {
     pub(crate) fn start(
         egress: Egress,
-        sandbox: &Prepared,
+        network: Network,
+        feed: Option<OwnedFd>,
         sink: Sender<Decision>,
         runtime: &Handle,
     ) -> Result<Self> {
         let _context = runtime.enter();
-        let Egress { policy, dialer, secrets, trust } = egress;
-        let feed = sandbox.scratch(trust::DIRECTORY.as_ref());
+        let Egress { policy, dialer, secrets, trust, site } = egress;
         let feed =
             feed.ok_or_else(|| Error::failed("the sandbox was made without the proxy's fittings"))?;
         // Every connection takes two. The command has its own copy of the old limit.
@@ -139,9 +138,10 @@ impl Proxy {
         let _ = setrlimit(Resource::Nofile, Rlimit { current: open_files.maximum, ..open_files });
 
         let shared = Arc::new(Shared {
-            gate: Gate::new(Arc::clone(&policy), Sink::new(sink), sandbox.network()),
+            gate: Gate::new(Arc::clone(&policy), Sink::new(sink), network.clone()),
             secrets,
-            network: sandbox.network(),
+            network,
+            site,
             sessions: Sessions::new(runtime.clone()),
             listeners: Tasks::new(runtime.clone()),
             stand_ins: Mutex::default(),
@@ -155,14 +155,18 @@ impl Proxy {
         trust::write_stubs(&shared.feed)?;
         shared.feed(&policy)?;
 
-        let listener = shared.listen_inside(ADDRESS).cannot(|| "open the sandbox's proxy")?;
-        let names = shared.network.socket(SocketKind::Udp).and_then(|socket| {
-            rustix::net::bind(&socket, &NAME_SERVER)?;
-            UdpSocket::from_std(socket.into())
-        });
-        let names = names.cannot(|| "open the sandbox's name server")?;
+        let listener = shared.listen_inside(site.proxy()).cannot(|| "open the sandbox's proxy")?;
+        if !site.has_network() {
+            let names = shared.network.socket(SocketKind::Udp).and_then(|socket| {
+                // Of the runs in a container, the newest answers.
+                rustix::net::sockopt::set_socket_reuseaddr(&socket, site != Site::Native)?;
+                rustix::net::bind(&socket, &NAME_SERVER)?;
+                UdpSocket::from_std(socket.into())
+            });
+            let names = names.cannot(|| "open the sandbox's name server")?;
+            shared.listeners.spawn(dns::serve(Arc::clone(&shared), names));
+        }
         shared.stand_ins.lock().follow(&shared, &policy);
-        shared.listeners.spawn(dns::serve(Arc::clone(&shared), names));
         let (listeners, sessions) = (shared.listeners.clone(), shared.sessions.clone());
         listeners.spawn(sessions.accept(listener, move |session, client| {
             entrance::proxy(Arc::clone(&shared), session, client)

@@ -11,9 +11,9 @@ use crate::entrance;
 use crate::proxy::Shared;
 use crate::session::Tasks;
 
-/// Names get the addresses of 127.64.0.0/10 in turn.
+/// Names get the addresses of 127.64.0.0/10 in turn. Each seat has a /16 of it.
 const FIRST: u32 = Ipv4Addr::new(127, 64, 0, 1).to_bits();
-const SPAN: u32 = (1 << 22) - 2;
+const SPAN: u32 = (1 << 16) - 2;
 /// The name that was asked for longest ago gives way.
 const MAX_NAMES: usize = 512;
 /// No socket listens on every port, so a rule without one gets these. The proxy takes any.
@@ -37,7 +37,8 @@ impl StandIns {
     pub fn for_name(&mut self, shared: &Arc<Shared>, host: Host, ports: &Ports) -> Ipv4Addr {
         let known = self.names.iter().position(|name| name.host == host);
         let mut name = known.and_then(|index| self.names.remove(index)).unwrap_or_else(|| {
-            let ip = Ipv4Addr::from_bits(FIRST + self.named);
+            let ip =
+                Ipv4Addr::from_bits(FIRST + (u32::from(shared.site.seat()) << 16) + self.named);
             self.named = (self.named + 1) % SPAN;
             StandIn { host, ip, listeners: BTreeMap::new() }
         });
@@ -60,7 +61,7 @@ impl StandIns {
         for name in &mut self.names {
             name.listen(shared, &policy.resolve(&name.host).unwrap_or(Ports::NONE));
         }
-        for ip in named_addresses(policy) {
+        for ip in named_addresses(policy).into_iter().filter(|_| !shared.site.has_network()) {
             self.addresses.entry(ip).or_insert_with(|| {
                 if !ip.is_loopback()
                     && let Err(error) = shared.network.add_address(ip)

@@ -14,7 +14,6 @@ use sandkeep_types::{IoContext, Result};
 use crate::authority::Authority;
 use crate::roots::{self, Roots};
 
-pub const DIRECTORY: &str = "/.sandkeep/tls";
 /// Every root, and the sandbox's authority.
 pub const BUNDLE: &str = "bundle.pem";
 /// Those that the system lacks, for programs that add a file to their own roots.

@@ -17,11 +17,14 @@ use crate::{Spec, View, private, shown, survey};
 /// A larger file in the private home is not amended, but started anew.
 const MAX_STATE: u64 = 16 << 20;
 
-/// What [`Furnishings`] are chosen by. The paths have no links in them.
+/// What [`Furnishings`] are chosen by. The paths are as the run sees them, with no links in them.
 pub struct Seen<'a> {
+    /// The private home.
     pub home: &'a Path,
     pub workspace: &'a Path,
     pub cwd: &'a Path,
+    /// The host's path that corresponds to one of the run's.
+    pub on_host: &'a dyn Fn(&Path) -> PathBuf,
     /// The content of a small file of the host, unless the policy denies it.
     pub read: &'a dyn Fn(&Path) -> Option<Vec<u8>>,
 }
@@ -153,7 +156,7 @@ fn make_room(host: &Host, path: &Path, layout: &mut Layout) -> Result<()> {
 /// has put in the way is its loss alone.
 pub fn amend_home(spec: &Spec, path: &Path, change: impl FnOnce(&[u8]) -> Option<Vec<u8>>) {
     let amend = || -> io::Result<()> {
-        let home = spec.private_dir.join("home");
+        let home = spec.private_dir.join(private::HOME);
         private::make_directory(&home).map_err(io::Error::other)?;
         let directory = open_beneath(&home, path.parent().ok_or(io::ErrorKind::InvalidInput)?)?;
         let name = path.file_name().ok_or(io::ErrorKind::InvalidInput)?;

@@ -5,6 +5,7 @@
 //! those guards to the plan.
 
 mod caches;
+mod container;
 mod denies;
 mod environment;
 mod etc;
@@ -18,6 +19,7 @@ mod mount_points;
 mod patterns;
 mod private;
 mod registries;
+mod stage;
 mod survey;
 mod system;
 mod toolchains;
@@ -31,7 +33,9 @@ use sandkeep_confine::Limits;
 use sandkeep_policy::Policy;
 use sandkeep_types::{HostPath, Result, printable};
 
+pub use container::{Container, moved};
 pub use furnish::{Furnishings, Seen, amend_home, build_furnished};
+pub use stage::{Staged, stage, take_seat};
 pub use view::{Uncovered, View, Why};
 
 /// What a run wishes for.
@@ -49,6 +53,7 @@ pub struct Spec<'a> {
     pub policy: &'a Policy,
     pub grants: Grants,
     pub limits: Limits,
+    pub container: Option<Container>,
 }
 
 /// As typed on the command line. Paths are relative to the working directory.

@@ -22,6 +22,8 @@ use sandkeep_types::{Error, IoContext, Result};
 use crate::host::{entries, read_small};
 use crate::shown;
 
+/// The name of the private home.
+pub const HOME: &str = "home";
 /// As many runs of one sandbox can be live at once.
 const MAX_SLOTS: usize = 1024;
 
@@ -39,7 +41,14 @@ pub fn slot(private: &Path, number: usize) -> PathBuf {
 
 /// The first slot that no live run has, since two overlays may not share their directories.
 pub fn take_slot(private: &Path) -> Result<(PathBuf, File)> {
-    for slot in (0..MAX_SLOTS).map(|number| slot(private, number)) {
+    let (number, lock) = take_number(&private.join("caches"), MAX_SLOTS)?;
+    Ok((slot(private, number), lock))
+}
+
+/// The lowest that is free. It is taken for as long as the file is kept.
+pub fn take_number(directory: &Path, limit: usize) -> Result<(usize, File)> {
+    for number in 0..limit {
+        let slot = directory.join(number.to_string());
         let path = slot.join("lock");
         let open = || File::options().append(true).create(true).open(&path);
         let lock = match open() {
@@ -50,14 +59,14 @@ pub fn take_slot(private: &Path) -> Result<(PathBuf, File)> {
             }
         };
         match lock.try_lock() {
-            Ok(()) => return Ok((slot, lock)),
+            Ok(()) => return Ok((number, lock)),
             Err(fs::TryLockError::WouldBlock) => {}
             Err(fs::TryLockError::Error(cause)) => {
                 return Err(Error::io(format!("lock {}", shown(&path)), cause));
             }
         }
     }
-    Err(Error::refused(format!("this sandbox has {MAX_SLOTS} live runs, which is the limit"))
+    Err(Error::refused(format!("this sandbox has {limit} live runs, which is the limit"))
         .hint("wait for some to end"))
 }
 

@@ -4,17 +4,18 @@ use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
-use sandkeep_confine::Access;
+use sandkeep_confine::{Access, keeper};
 use sandkeep_policy::Roots;
 use sandkeep_types::{Error, IoContext, Result};
 
+use crate::container::{self, moved};
 use crate::denies::Denies;
-use crate::furnish::{Furnisher, Seen};
+use crate::furnish::{Furnisher, Furnishings, Seen};
 use crate::host::Host;
 use crate::layout::{Item, Layout};
 use crate::{
-    Spec, caches, environment, etc, git_dir, git_identity, grants, patterns, registries, shown,
-    system, toolchains,
+    Spec, caches, environment, etc, git_dir, git_identity, grants, patterns, private, registries,
+    shown, system, toolchains,
 };
 
 /// Where the private home is for a user who has none, or whose home is `/`.
@@ -25,6 +26,9 @@ pub struct Survey {
     pub env: BTreeMap<OsString, OsString>,
     pub cwd: PathBuf,
     pub real_home: PathBuf,
+    pub workspace: PathBuf,
+    /// The name and the real path of the program that was furnished.
+    pub program: Option<(OsString, PathBuf)>,
     /// The real path of the sandbox's directory.
     pub private: PathBuf,
     /// Directories of Sandkeep's own that the run could otherwise create.
@@ -41,7 +45,12 @@ pub fn survey(spec: &Spec, furnisher: Option<Furnisher>) -> Result<Survey> {
     add_workspace(spec, &mut host, &mut layout)?;
     let workspace = host.workspace.clone();
     let roots = Roots { home, workspace: &workspace };
-    let written = patterns::expand(&rules.write, roots, &host);
+    let expand = |patterns, host: &Host| {
+        let mut paths = patterns::expand(patterns, roots, host);
+        paths.retain(|path| spec.container.is_none() || !container::is_own(path));
+        paths
+    };
+    let written = expand(&rules.write, &host);
     let typed = grants::add(spec, &written, &mut host, &mut layout)?;
     let git = git_dir::add(&host, &mut layout);
     host.tainted.push(git.common.clone());
@@ -51,20 +60,29 @@ pub fn survey(spec: &Spec, furnisher: Option<Furnisher>) -> Result<Survey> {
     for grant in typed {
         denies.check(&grant.words, &grant.path, grant.access != Access::Read)?;
     }
-    system::add(&patterns::expand(&rules.read, roots, &host), &host, &mut layout);
-    toolchains::add(&host, &mut layout);
+    if spec.container.is_some() {
+        system::add_readable(&expand(&rules.read, &host), &host, &mut layout);
+    } else {
+        system::add(&expand(&rules.read, &host), &host, &mut layout);
+        toolchains::add(&host, &mut layout);
+    }
 
     let cwd = host.route(&spec.cwd).cannot(|| format!("look up {}", spec.cwd))?;
     layout.link(&cwd);
     let env = environment::build(spec, home, &cwd.end)?;
     let is_passed = |name: &str| env.get(OsStr::new(name)).map(|value| &**value) == host.var(name);
     let read = |path: &Path| denies.read(path);
-    caches::add(&host, is_passed, &mut layout);
-    registries::add(&host, &read, is_passed("CARGO_HOME"), &mut layout);
+    if spec.container.is_none() {
+        caches::add(&host, is_passed, &mut layout);
+        registries::add(&host, &read, is_passed("CARGO_HOME"), &mut layout);
+    }
     git_identity::add(&host, &read, &git, &mut layout);
-    let seen = Seen { home: &host.real_home, workspace: &workspace, cwd: &cwd.end, read: &read };
-    let furnishings = furnisher.map(|furnish| furnish(&seen)).transpose()?.unwrap_or_default();
+    let furnishings = furnisher.map(|one| furnish(one, spec, &host, &cwd.end, &read, &mut layout));
+    let furnishings = furnishings.transpose()?.unwrap_or_default();
     furnishings.share(&host, &mut layout);
+    let program = furnishings.program.as_deref();
+    let program =
+        program.and_then(|path| Some((path.file_name()?.into(), host.trusted(path)?.end)));
 
     layout.reduce();
     let private =
@@ -77,8 +95,32 @@ pub fn survey(spec: &Spec, furnisher: Option<Furnisher>) -> Result<Survey> {
         let hint = format!("run it from {}, or add `--read .`", shown(&workspace));
         return Err(Error::refused(message).hint(hint));
     }
-    let real_home = host.real_home.clone();
-    Ok(Survey { layout, env, real_home, cwd: cwd.end, private: private.end, missing, etc_listing })
+    let (real_home, cwd, private) = (host.real_home.clone(), cwd.end, private.end);
+    Ok(Survey { layout, env, real_home, workspace, program, cwd, private, missing, etc_listing })
+}
+
+/// In a container the private home is apart from `HOME`, which belongs to the root filesystem.
+fn furnish(
+    furnisher: Furnisher,
+    spec: &Spec,
+    host: &Host,
+    cwd: &Path,
+    read: &dyn Fn(&Path) -> Option<Vec<u8>>,
+    layout: &mut Layout,
+) -> Result<Furnishings> {
+    let Host { real_home, workspace, .. } = host;
+    let Some(container) = &spec.container else {
+        let on_host = &Path::to_path_buf;
+        return furnisher(&Seen { home: real_home, workspace, cwd, on_host, read });
+    };
+    let (home, at) = (Path::new(keeper::HOME), &*container.workspace_at);
+    layout.put(home, Item::Private(private::HOME.into()));
+    let in_workspace = |path: &Path| moved(path, at, workspace).unwrap_or_else(|| path.to_owned());
+    let on_host = &|path: &Path| moved(path, home, real_home).unwrap_or_else(|| in_workspace(path));
+    let cwd = &container.start_of(cwd, workspace);
+    let mut furnishings = furnisher(&Seen { home, workspace: at, cwd, on_host, read })?;
+    furnishings.files.iter_mut().for_each(|(path, _)| *path = in_workspace(path));
+    Ok(furnishings)
 }
 
 fn add_workspace(spec: &Spec, host: &mut Host, layout: &mut Layout) -> Result<()> {

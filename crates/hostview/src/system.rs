@@ -8,10 +8,9 @@ use sandkeep_confine::Access;
 
 use crate::host::{Host, read_small};
 use crate::layout::{Item, Layout};
+use crate::private::HOME;
 use crate::{Why, grants};
 
-/// The name of the private home in the sandbox's directory.
-const HOME: &str = "home";
 /// System directories that hold projects side by side.
 const SHELVES: [&str; 4] = ["/opt", "/srv", "/usr/local/src", "/usr/src"];
 
@@ -22,9 +21,7 @@ pub fn add(readable: &[PathBuf], host: &Host, layout: &mut Layout) {
     {
         layout.put(shelf, Item::Mask);
     }
-    for route in readable.iter().filter_map(|path| grants::of_policy(host, path)) {
-        layout.place(&route, Item::Bind(Access::Read));
-    }
+    add_readable(readable, host, layout);
     for route in ["/tmp", "/var/tmp"].iter().filter_map(|path| host.route(Path::new(path)).ok()) {
         if can_be_covered(&route.end, host, layout) {
             layout.place(&route, Item::Tmpfs);
@@ -38,6 +35,12 @@ pub fn add(readable: &[PathBuf], host: &Host, layout: &mut Layout) {
         }
     }
     name_the_user(home, host, layout);
+}
+
+pub fn add_readable(readable: &[PathBuf], host: &Host, layout: &mut Layout) {
+    for route in readable.iter().filter_map(|path| grants::of_policy(host, path)) {
+        layout.place(&route, Item::Bind(Access::Read));
+    }
 }
 
 /// No mount point can be made in a directory of the host.

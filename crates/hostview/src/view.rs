@@ -28,6 +28,7 @@ pub struct View {
     /// Keeps them from clearing away its mount points.
     _mount_points: Option<File>,
     layout: Layout,
+    is_container: bool,
 }
 
 impl View {
@@ -39,6 +40,10 @@ impl View {
         let no_env = BTreeMap::new();
         let host = Host::new(&no_env, Path::new("/"));
         for (path, content) in files {
+            if self.is_container {
+                self.plan.mounts.push(Mount { target: path, kind: MountKind::File { content } });
+                continue;
+            }
             let route = host.route(&path).cannot(|| format!("look up {path}"))?;
             // No mount point can be made in a directory of the host.
             if self.layout.source_of(&route.end).is_some() && !route.is_file() {
@@ -98,6 +103,10 @@ impl Survey {
             private::remember(&self.private, etc::LISTING, listing);
         }
         self.missing.iter().try_for_each(|path| private::make_directory(path))?;
+        if view.is_container {
+            // It may outlive the run, and so must its mount points.
+            return Ok(view);
+        }
         // This only tidies, so a full disk need not stop the run.
         let _mount_points = mount_points::claim(&self.private, &self.mount_points()).ok();
         let settings = self.layout.items.iter().filter_map(|(path, item)| match item {
@@ -152,15 +161,21 @@ impl Survey {
             uncovered.map(|(path, why)| Ok(Uncovered { path: HostPath::new(path)?, why: *why }));
         let keep_absent = layout.keep_absent.iter().filter(|path| layout.is_writable(path));
         let toolchains = layout.toolchains.iter().filter(|path| layout.items.contains_key(*path));
+        let mut plan = Plan {
+            mounts,
+            guards: guards.collect::<Result<_>>()?,
+            env: self.env.clone().into_iter().collect(),
+            cwd: HostPath::new(&self.cwd)?,
+            argv: spec.argv.clone(),
+            limits: spec.limits,
+        };
+        spec.container
+            .as_ref()
+            .map(|container| container.translate(self, &mut plan))
+            .transpose()?;
         Ok(View {
-            plan: Plan {
-                mounts,
-                guards: guards.collect::<Result<_>>()?,
-                env: self.env.clone().into_iter().collect(),
-                cwd: HostPath::new(&self.cwd)?,
-                argv: spec.argv.clone(),
-                limits: spec.limits,
-            },
+            plan,
+            is_container: spec.container.is_some(),
             uncovered: uncovered.collect::<Result<_>>()?,
             keep_absent: keep_absent.map(HostPath::new).collect::<Result<_>>()?,
             toolchains: toolchains.map(HostPath::new).collect::<Result<_>>()?,

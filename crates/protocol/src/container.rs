@@ -60,6 +60,7 @@ messages! {
         /// The command that starts Sandkeep's own program inside.
         program: Vec<String>,
         binds: Vec<Bind>,
+        tmpfs: Vec<HostPath>,
         /// Paths of the host, within those binds, that must be read-only or hidden.
         guards: Vec<sandkeep_confine::Guard>,
         memory: Option<u64>,

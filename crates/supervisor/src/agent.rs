@@ -3,21 +3,24 @@
 use std::collections::BTreeMap;
 use std::env;
 use std::ffi::{OsStr, OsString};
+use std::net::SocketAddrV4;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use sandkeep_agents::{
-    Agent, HOOK_PROGRAM, Hooks, Outfit, Reach, SharedLogin, Situation, Vendor, amend,
-};
+use sandkeep_agents::{Agent, Hooks, Outfit, Reach, SharedLogin, Situation, Vendor, amend};
 use sandkeep_client::Client;
+use sandkeep_confine::keeper::{self, Program};
 use sandkeep_confine::{Access, End, Fittings, Mount, MountKind};
 use sandkeep_hostview::{Furnishings, Seen, Spec, View, amend_home, build_furnished};
 use sandkeep_policy::Credential;
 use sandkeep_policy_formats::allow;
 use sandkeep_types::{HostPath, IoContext, RelPath, Result};
 
-use crate::{Audience, GUARD_ADDRESS, Job, Report};
+use crate::{Audience, Job, Report};
 
+/// Where a native sandbox has the program that its hooks run.
+const HOOK_PROGRAM: &str = "/run/sandkeep-agent/sandkeep";
 /// Skills that are not for one CLI alone.
 const COMMON_SKILLS: &str = ".agents/skills/*";
 
@@ -31,7 +34,8 @@ pub struct AgentRun {
     reach: Reach,
     /// The directory that holds the user's login, if they have one.
     login: Option<PathBuf>,
-    hooks: Option<Hooks>,
+    /// How long an ask may wait, if there are to be hooks.
+    approval: Option<Duration>,
 }
 
 /// Where `sandkeep login` keeps the login that serves every sandbox.
@@ -66,8 +70,6 @@ impl AgentRun {
         let login = login.filter(|login| {
             login.join(agent.vendor().login.1).symlink_metadata().is_ok_and(|file| file.is_file())
         });
-        let hooks =
-            Hooks { guard: GUARD_ADDRESS.into(), approval: client.config()?.guard.approval };
         Ok(Some(Self {
             agent,
             words,
@@ -75,7 +77,7 @@ impl AgentRun {
             reach: agent.reach(&|name| lookup(&variables, name), login.is_some())?,
             variables,
             login,
-            hooks: (!job.no_hooks).then_some(hooks),
+            approval: (!job.no_hooks).then_some(client.config()?.guard.approval),
         }))
     }
 
@@ -119,7 +121,13 @@ impl AgentRun {
     }
 
     /// `proxy` has the placeholders.
-    pub fn view(&self, spec: &Spec, proxy: &Fittings, audience: &dyn Audience) -> Result<View> {
+    pub fn view(
+        &self,
+        spec: &Spec,
+        proxy: &Fittings,
+        guard: SocketAddrV4,
+        audience: &dyn Audience,
+    ) -> Result<View> {
         let (agent, vendor) = (self.agent, self.agent.vendor());
         let placeholder = self.reach.keys.first().and_then(|key| {
             proxy.env.iter().find(|(name, _)| name == key.as_str()).and_then(|(_, to)| to.to_str())
@@ -130,17 +138,24 @@ impl AgentRun {
                 vendor.keys.first().unwrap_or(&"one")
             ));
         }
+        let in_container = spec.container.is_some();
+        let program = if in_container { &Program::find()?.argv.join(" ") } else { HOOK_PROGRAM };
+        let hooks = self.approval.map(|approval| Hooks { program, guard: guard.into(), approval });
         let mut outfit = Outfit::default();
         let mut view = build_furnished(spec, &mut |seen| {
             let variables = &|name: &str| lookup(&self.variables, name);
-            let Seen { home, workspace, cwd, read } = *seen;
+            let Seen { home, workspace, cwd, on_host, read } = *seen;
             outfit = agent.outfit(&Situation {
                 arguments: &spec.argv[self.words..],
                 has_login: self.login.is_some() && placeholder.is_none(),
-                hooks: self.hooks,
+                hooks,
                 variables,
-                read,
-                is_there: &|path| path.exists() || path.ancestors().any(Path::is_symlink),
+                read: &|path| read(&on_host(path)),
+                is_there: &|path| {
+                    let path = on_host(path);
+                    path.exists() || path.ancestors().any(Path::is_symlink)
+                },
+                apart: in_container.then_some(keeper::TEMPORARY.as_ref()),
                 home,
                 workspace,
                 cwd,
@@ -158,11 +173,13 @@ impl AgentRun {
                 ));
             }
             let Vendor { directory, belongings, .. } = vendor;
-            let (from, to) = (agent.host_directory(variables, home), home.join(directory));
+            let (from, to) =
+                (on_host(&agent.host_directory(variables, home)), home.join(directory));
             let shared = belongings.iter().map(|name| (from.join(name), to.join(name)));
-            let common = (home.join(COMMON_SKILLS), home.join(COMMON_SKILLS));
+            let common = (on_host(&home.join(COMMON_SKILLS)), home.join(COMMON_SKILLS));
             Ok(Furnishings {
-                program: self.program.clone(),
+                // A container must have its own `npx`.
+                program: self.program.clone().filter(|_| !in_container || self.words == 1),
                 shared: shared.chain([common]).collect(),
                 files: std::mem::take(&mut outfit.files),
             })
@@ -178,7 +195,7 @@ impl AgentRun {
                 plan.env.push((name.into(), value));
             }
         }
-        if self.hooks.is_some() {
+        if hooks.is_some() && !in_container {
             let own = env::current_exe().and_then(|path| path.canonicalize());
             let own = own.cannot(|| "find Sandkeep's own program, for the hooks")?;
             plan.mounts.push(bind(own, HOOK_PROGRAM.into(), Access::Read)?);

@@ -4,27 +4,26 @@
 //! whether the call may go ahead. The socket says which sandbox and run are asking.
 
 use std::io::{Read, Write};
-use std::net::{Ipv4Addr, Shutdown, SocketAddr, SocketAddrV4};
+use std::net::{Shutdown, SocketAddr, SocketAddrV4};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use sandkeep_agents::{Access, Effect, HookEvent, ToolCall};
-use sandkeep_confine::{self as confine, MountKind, Network, Plan, SocketKind};
+use sandkeep_confine::{Network, SocketKind};
 use sandkeep_policy::Denial;
-use sandkeep_protocol::guard::{Confined, Judge, Sight};
+use sandkeep_protocol::guard::{Confined, Judge};
 use sandkeep_protocol::runtime::{BeginCall, EndCall};
 use sandkeep_protocol::{capped, decode, encode};
-use sandkeep_types::{Error, HostPath, IoContext, RelPath, Result};
+use sandkeep_types::{Error, IoContext, RelPath, Result};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::task::JoinSet;
 
 use crate::live::Live;
 
-/// Set inside every run, to [`GUARD_ADDRESS`].
+/// Set inside every run, to the address of that port.
 pub const GUARD_VARIABLE: &str = "SANDKEEP_GUARD";
-pub const GUARD_ADDRESS: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::LOCALHOST, 61081);
 const MAX_REQUEST: u64 = 400 << 10;
 const MAX_AT_ONCE: usize = 32;
 const SENDING: Duration = Duration::from_secs(10);
@@ -42,36 +41,14 @@ pub fn ask_guard(address: SocketAddr, event: &HookEvent) -> Result<Option<Denial
     decode(&reply).map_err(|_| Error::unavailable("the guard gave no answer"))?
 }
 
-pub fn listen(network: &Network) -> Result<TcpListener> {
+pub fn listen(network: &Network, address: SocketAddrV4) -> Result<TcpListener> {
     let listen = || {
         let socket = TcpSocket::from_std_stream(network.socket(SocketKind::Tcp)?.into());
-        socket.bind(GUARD_ADDRESS.into())?;
+        socket.set_reuseaddr(true)?;
+        socket.bind(address.into())?;
         socket.listen(256)
     };
     listen().cannot(|| "open the sandbox's line to the guard")
-}
-
-/// What the run has at each path.
-pub fn sights(plan: &Plan) -> Vec<(HostPath, Sight)> {
-    let home = plan.env.iter().find(|(name, _)| name == "HOME").map(|(_, home)| home);
-    let home = home.map(|home| std::fs::canonicalize(home).unwrap_or_else(|_| home.into()));
-    let own = [("/proc", Sight::Readable), ("/sys", Sight::Readable), ("/dev", Sight::Writable)];
-    let own = own.into_iter().filter_map(|(path, sight)| Some((HostPath::new(path).ok()?, sight)));
-    let mounts = plan.mounts.iter().filter_map(|mount| {
-        let sight = match mount.kind {
-            MountKind::Symlink { .. } => return None,
-            MountKind::Mask => Sight::Nothing,
-            MountKind::Private { .. } if home.as_deref() == Some(&*mount.target) => {
-                Sight::PrivateHome
-            }
-            MountKind::Private { .. } | MountKind::Tmpfs | MountKind::Scratch => Sight::Private,
-            MountKind::Bind { access: confine::Access::Read, .. } => Sight::Readable,
-            MountKind::Bind { .. } | MountKind::Overlay { .. } => Sight::Writable,
-            _ => Sight::Readable,
-        };
-        Some((mount.target.clone(), sight))
-    });
-    own.chain(mounts).collect()
 }
 
 impl Live {
@@ -102,7 +79,7 @@ impl Live {
     async fn on_hook(&self, event: HookEvent) -> Result<Option<Denial>> {
         let (sandbox, run) = (self.sandbox.id, self.run);
         let call = match event {
-            HookEvent::Before(call) => call.made_printable(),
+            HookEvent::Before(call) => self.sights.on_host(call.made_printable()),
             HookEvent::After { key } => {
                 return self.client.call(EndCall { sandbox, run, key }).await.map(|()| None);
             }
@@ -111,7 +88,7 @@ impl Live {
             sandbox: self.sandbox.about(),
             call: call.clone(),
             stack: self.sources.lock().await.stack_for_guard(),
-            confined: Some(Confined { run, sights: self.sights.clone() }),
+            confined: Some(Confined { run, sights: self.sights.all.clone() }),
             patience: self.client.config()?.guard.approval,
         };
         let denial = self.client.call(judge).await?;

@@ -27,6 +27,8 @@ pub struct Job {
     pub service: bool,
     /// A known agent gets its hosts and settings, but the kernel alone confines it, in one step.
     pub no_hooks: bool,
+    /// First run a devcontainer's commands for a new container.
+    pub set_up: bool,
     /// For a caller that must know it beforehand.
     pub id: Option<RunId>,
 }
@@ -36,7 +38,7 @@ impl Job {
     pub fn new(sandbox: Sandbox, argv: Vec<OsString>) -> Self {
         let cwd = sandbox.workspace.clone();
         let (grants, layers, secrets, pins, publish, limits, service) = Default::default();
-        let (no_hooks, id) = Default::default();
+        let (no_hooks, set_up, id) = Default::default();
         Self {
             sandbox,
             argv,
@@ -49,6 +51,7 @@ impl Job {
             limits,
             service,
             no_hooks,
+            set_up,
             id,
         }
     }

@@ -4,21 +4,26 @@
 //! prints nothing.
 
 mod agent;
+mod container;
 mod copies;
 mod hooks;
 mod job;
 mod live;
+mod sentry;
+mod sights;
 mod view;
 
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use sandkeep_client::{Client, Sources};
-use sandkeep_confine::{self as confine, End, Launcher, Outcome, Plan, ProcessId};
-use sandkeep_egress::Egress;
+use sandkeep_client::Client;
+use sandkeep_confine::{self as confine, End, Launcher, Network, Outcome, Plan, ProcessId};
+use sandkeep_egress::{Egress, Proxy, Site};
 pub use sandkeep_egress::{Pin, Publish};
 pub use sandkeep_hostview::{Grants, Uncovered, View, Why};
+use sandkeep_protocol::container::Boarding;
 use sandkeep_protocol::runtime::{FinishRun, Finished, StartRun, Started};
 use sandkeep_protocol::snapshot::Staged;
 use sandkeep_protocol::{Guard, GuardKind};
@@ -28,10 +33,12 @@ use tokio::sync::{Mutex, mpsc};
 
 use crate::agent::AgentRun;
 pub use crate::agent::{find_program, login_directory};
+use crate::container::Berth;
 use crate::copies::Copy;
-pub use crate::hooks::{GUARD_ADDRESS, GUARD_VARIABLE, ask_guard};
+pub use crate::hooks::{GUARD_VARIABLE, ask_guard};
 pub use crate::job::Job;
 use crate::live::Live;
+use crate::sights::Sights;
 use crate::view::Ground;
 pub use crate::view::{describe, shows};
 
@@ -56,15 +63,25 @@ pub trait Audience {
     fn starting(&self);
 }
 
-pub struct Supervisor(Launcher);
+/// A container needs no launcher, so a failure to make one waits until it matters.
+pub struct Supervisor(Result<Launcher>);
 
 /// A run whose opening checkpoint has been taken.
 struct Opened<'a> {
     client: &'a Client,
     job: &'a Job,
     run: RunId,
+    ground: &'a Ground,
     guards: &'a [Guard],
     audience: &'a dyn Audience,
+}
+
+/// A sandbox's way out.
+struct Line {
+    network: Network,
+    feed: Option<OwnedFd>,
+    egress: Egress,
+    sights: Sights,
 }
 
 struct Ran {
@@ -75,8 +92,8 @@ struct Ran {
 
 impl Supervisor {
     /// Call it with one thread, which must live as long as the run.
-    pub fn fork() -> Result<Self> {
-        Launcher::fork().map(Self)
+    pub fn fork() -> Self {
+        Self(Launcher::fork())
     }
 
     /// It blocks its thread while the command runs, so the runtime needs another.
@@ -84,9 +101,11 @@ impl Supervisor {
         let agent = AgentRun::of(client, job)?;
         let job = &agent.as_ref().map_or_else(|| Ok(job.clone()), |agent| agent.widen(job))?;
         let ground = Ground::of(client, job).await?;
+        let site = ground.site();
+        let launcher = if ground.seat.is_some() { None } else { Some(self.0?) };
         let mut spec = ground.spec(client, job);
         spec.env.extend(agent.iter().flat_map(AgentRun::keys));
-        let egress = Egress::new(Arc::new(ground.policy.clone()), &spec.env, &job.pins)?;
+        let egress = Egress::new(Arc::new(ground.policy.clone()), &spec.env, &job.pins, site)?;
         let is_asked_for = |name: &_| job.secrets.iter().any(|secret| secret.variable == *name);
         if let Some(name) = egress.unset_secrets().into_iter().find(|name| is_asked_for(name)) {
             return Err(Error::not_found(format!("--secret {name}: that variable is not set"))
@@ -94,11 +113,13 @@ impl Supervisor {
         }
         let mut fittings = egress.fittings()?;
         let mut view = match &agent {
-            Some(agent) => agent.view(&spec, &fittings, audience)?,
+            Some(agent) => agent.view(&spec, &fittings, site.spare(), audience)?,
             None => sandkeep_hostview::build(&spec)?,
         };
-        fittings.env.push((GUARD_VARIABLE.into(), GUARD_ADDRESS.to_string().into()));
+        fittings.env.push((GUARD_VARIABLE.into(), site.spare().to_string().into()));
         view.fit(fittings)?;
+        let berth = ground.seat.as_ref().map(|seat| seat.stage(&ground.private.path, &view.plan));
+        let berth = berth.transpose()?;
 
         let run = job.id.map_or_else(RunId::random, Ok)?;
         let (sandbox, workspace) = (job.sandbox.id, &job.sandbox.workspace);
@@ -115,12 +136,19 @@ impl Supervisor {
             keep_absent: view.keep_absent.clone(),
             grants: job.grants_on_record(&ground.sources),
             supervisor: ProcessId::current()?,
-            init: self.0.init()?,
-            container: None,
+            init: launcher.as_ref().map_or_else(ProcessId::current, Launcher::init)?,
+            container: berth.as_ref().map(|berth| berth.needs(&view.plan)).transpose()?,
         };
         let started = client.call(start).await?;
-        let opened = Opened { client, job, run, guards: &started.guards, audience };
-        let ran = opened.confine(self.0, view.plan.clone(), egress, ground.sources).await;
+        let opened =
+            Opened { client, job, run, ground: &ground, guards: &started.guards, audience };
+        let ran = match (launcher, berth.zip(started.container.as_ref())) {
+            (Some(launcher), _) => opened.confine(launcher, view.plan.clone(), egress).await,
+            (None, Some((berth, boarding))) => {
+                opened.visit(berth, boarding, &view.plan, egress).await
+            }
+            (None, None) => Err(Error::failed("runtime did not start the container")),
+        };
 
         let Ran { outcome, staged, had_tool_denied } = match ran {
             Ok(ran) => ran,
@@ -141,17 +169,11 @@ impl Supervisor {
 }
 
 impl Opened<'_> {
-    async fn confine(
-        &self,
-        launcher: Launcher,
-        mut plan: Plan,
-        egress: Egress,
-        sources: Sources,
-    ) -> Result<Ran> {
-        let Self { client, job, run, guards, audience } = *self;
+    async fn confine(&self, launcher: Launcher, mut plan: Plan, egress: Egress) -> Result<Ran> {
+        let Self { job, guards, audience, .. } = *self;
         let workspace = &job.sandbox.workspace;
         add_guards(&mut plan, workspace, guards)?;
-        let sights = hooks::sights(&plan);
+        let sights = Sights::native(&plan);
         let prepared = launcher.prepare(plan)?;
         prepared.notes().iter().for_each(|note| audience.note(note));
         let mut copies = Vec::new();
@@ -162,8 +184,52 @@ impl Opened<'_> {
             }
         }
 
+        let line = Line {
+            network: prepared.network(),
+            feed: prepared.scratch(&Site::Native.feed()),
+            egress,
+            sights,
+        };
+        let ran = self.serve(line, |_| {
+            audience.starting();
+            prepared.run()
+        });
+        let ran = ran.await?;
+        for path in &ran.outcome.refused_rewrites {
+            audience.note(&format!(
+                "{path} is read-only in the sandbox, so that setting was not saved; make it from outside"
+            ));
+        }
+        Ok(Ran { staged: copies::changed(&copies, audience), ..ran })
+    }
+
+    async fn visit(
+        &self,
+        mut berth: Berth<'_>,
+        boarding: &Boarding,
+        plan: &Plan,
+        egress: Egress,
+    ) -> Result<Ran> {
+        let Self { job, ground, audience, .. } = *self;
+        let (network, sights) = (berth.door(boarding).network()?, Sights::in_container(plan));
+        let line = Line { network, feed: berth.feed(), egress, sights };
+        let ran = self.serve(line, |proxy| {
+            berth.forward_ports(job, proxy, audience)?;
+            berth.run(boarding, plan, (job, &ground.policy), audience)
+        });
+        ran.await
+    }
+
+    /// Keeps the proxy and the guard's line open while `command` runs.
+    async fn serve(
+        &self,
+        line: Line,
+        command: impl FnOnce(&Proxy) -> Result<Outcome>,
+    ) -> Result<Ran> {
+        let Self { client, job, run, ground, audience, .. } = *self;
+        let Line { network, feed, egress, sights } = line;
         let (sink, queue) = mpsc::channel(VERDICT_QUEUE);
-        let proxy = egress.start(&prepared, sink, &Handle::current())?;
+        let proxy = egress.start(network.clone(), feed, sink, &Handle::current())?;
         for publish in &job.publish {
             audience.note(&format!(
                 "port {} is at http://{}",
@@ -172,7 +238,8 @@ impl Opened<'_> {
             ));
         }
         let reporting = tokio::spawn(live::report(client.clone(), job.sandbox.id, run, queue));
-        let (client, sandbox, sources) = (client.clone(), job.sandbox.clone(), Mutex::new(sources));
+        let (client, sandbox, sources) =
+            (client.clone(), job.sandbox.clone(), Mutex::new(ground.sources.clone()));
         let live = Arc::new(Live {
             client,
             sandbox,
@@ -182,13 +249,12 @@ impl Opened<'_> {
             sights,
             had_tool_denied: false.into(),
         });
-        let listener = hooks::listen(&prepared.network())?;
+        let listener = hooks::listen(&network, ground.site().spare())?;
         let (attend, answer) =
             (Arc::clone(&live).attend(), Arc::clone(&live).answer_hooks(listener));
         let attending = tokio::spawn(async { tokio::join!(attend, answer) });
 
-        audience.starting();
-        let outcome = prepared.run();
+        let outcome = command(&proxy);
         proxy.stop().await;
         attending.abort();
         if tokio::time::timeout(PATIENCE, reporting).await.is_err() {
@@ -200,14 +266,8 @@ impl Opened<'_> {
             audience
                 .note(&format!("refused {lost} to reach the network that could not be recorded"));
         }
-        let outcome = outcome?;
-        for path in &outcome.refused_rewrites {
-            audience.note(&format!(
-                "{path} is read-only in the sandbox, so that setting was not saved; make it from outside"
-            ));
-        }
         let had_tool_denied = live.had_tool_denied.load(Ordering::Relaxed);
-        Ok(Ran { outcome, staged: copies::changed(&copies, audience), had_tool_denied })
+        Ok(Ran { outcome: outcome?, staged: Vec::new(), had_tool_denied })
     }
 }
 

@@ -10,15 +10,16 @@ use sandkeep_client::{Client, Sources};
 use sandkeep_egress::{self as egress, Decision, Proxy};
 use sandkeep_policy::Verdict;
 use sandkeep_protocol::event::Egress;
-use sandkeep_protocol::guard::Sight;
 use sandkeep_protocol::runtime::{ReportEgress, Sandbox};
 use sandkeep_protocol::supervisor::{Publish, Reload, address};
 use sandkeep_protocol::{Service, subject};
 use sandkeep_rpc::Link;
 use sandkeep_service::Router;
-use sandkeep_types::{HostPath, Result, RunId, SandboxId};
+use sandkeep_types::{Result, RunId, SandboxId};
 use tokio::sync::Mutex;
 use tokio::sync::mpsc::Receiver;
+
+use crate::sights::Sights;
 
 /// Many runs are over before this, and so never pay for subscribing. Runtime asks again meanwhile.
 const SUBSCRIBE_AFTER: Duration = Duration::from_millis(20);
@@ -31,7 +32,7 @@ pub struct Live {
     pub run: RunId,
     pub sources: Mutex<Sources>,
     pub proxy: Proxy,
-    pub sights: Vec<(HostPath, Sight)>,
+    pub sights: Sights,
     pub had_tool_denied: AtomicBool,
 }
 

@@ -4,27 +4,38 @@ use std::path::Path;
 
 use sandkeep_client::{Client, Sources};
 use sandkeep_confine::{GuardKind, MountKind};
+use sandkeep_egress::Site;
 use sandkeep_hostview::{Spec, View};
 use sandkeep_policy::{PathPattern, Policy, Roots, Verdict};
 use sandkeep_policy_formats::{run_grants, secret};
+use sandkeep_protocol::container::Describe;
 use sandkeep_protocol::event::WorkspaceRules;
-use sandkeep_protocol::runtime::{Private, PrivateDir, Sandbox};
+use sandkeep_protocol::runtime::{Backend, Private, PrivateDir, Sandbox};
 use sandkeep_types::{Error, HostPath, Result, some_of};
 
 use crate::Job;
+use crate::container::Seat;
 
 /// What a view is made from.
 pub struct Ground {
     pub sources: Sources,
     pub policy: Policy,
-    private: Private,
+    pub private: Private,
+    pub seat: Option<Seat>,
 }
 
 impl Ground {
+    /// A job that has a command takes a seat in the sandbox's container, if there is one.
     pub async fn of(client: &Client, job: &Job) -> Result<Self> {
+        let describe = async {
+            match job.sandbox.backend {
+                Backend::Native => Ok(None),
+                _ => client.call(Describe { sandbox: job.sandbox.id }).await,
+            }
+        };
         let private = client.call(PrivateDir { sandbox: job.sandbox.id });
-        let (mut sources, private) =
-            tokio::try_join!(client.policy_sources(&job.sandbox), private)?;
+        let (mut sources, private, container) =
+            tokio::try_join!(client.policy_sources(&job.sandbox), private, describe)?;
         sources.this_run.clone_from(&job.layers);
         let mut policy = sources.compile()?;
         if !job.secrets.is_empty() {
@@ -33,7 +44,15 @@ impl Ground {
             policy = sources.compile()?;
         }
         check_grants(job, &sources)?;
-        Ok(Self { sources, policy, private })
+        let seat = container.map(|state| match job.argv.is_empty() {
+            true => Ok(Seat::unlocked(state.creation.definition)),
+            false => Seat::take(state.creation.definition, &private),
+        });
+        Ok(Self { sources, policy, seat: seat.transpose()?, private })
+    }
+
+    pub fn site(&self) -> Site {
+        self.seat.as_ref().map_or(Site::Native, Seat::site)
     }
 
     pub fn spec(&self, client: &Client, job: &Job) -> Spec<'_> {
@@ -50,6 +69,7 @@ impl Ground {
             policy: &self.policy,
             grants: job.grants.clone(),
             limits: job.limits,
+            container: self.seat.as_ref().map(|seat| seat.spec(&self.policy)),
         }
     }
 

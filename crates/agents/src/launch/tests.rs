@@ -14,6 +14,7 @@ fn reach(agent: Agent, variables: &[(&str, &str)], has_login: bool) -> Result<St
 
 fn outfit(agent: Agent, arguments: &str, files: &[(&str, &str)]) -> Result<Outfit> {
     agent.outfit(&Situation {
+        apart: None,
         arguments: &words(arguments),
         variables: &|_| None,
         read: &|path| Some(files.iter().find(|(name, _)| path == Path::new(name))?.1.into()),
@@ -23,7 +24,11 @@ fn outfit(agent: Agent, arguments: &str, files: &[(&str, &str)]) -> Result<Outfi
         cwd: "/w".as_ref(),
         placeholder: Some("held"),
         has_login: false,
-        hooks: Some(Hooks { guard: ([127, 0, 0, 1], 9).into(), approval: Duration::from_secs(45) }),
+        hooks: Some(Hooks {
+            program: "/run/sandkeep-agent/sandkeep",
+            guard: ([127, 0, 0, 1], 9).into(),
+            approval: Duration::from_secs(45),
+        }),
     })
 }
 

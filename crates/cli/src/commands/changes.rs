@@ -3,7 +3,7 @@
 use sandkeep_client::Changes;
 use sandkeep_client::protocol::git_dir_of;
 use sandkeep_client::protocol::snapshot::Change;
-use sandkeep_types::{RelPath, Result, count};
+use sandkeep_types::{HostPath, RelPath, Result, count};
 use serde::Serialize;
 
 use crate::output::{DIM, GREEN, Out, RED, YELLOW};
@@ -69,4 +69,18 @@ pub fn print(out: &mut Out, changes: &[Changed]) -> Result<()> {
         0 => Ok(()),
         more => out.line(out.paint(DIM, format!("  and {more} more; pipe this to see them all"))),
     }
+}
+
+/// A part of a container that snapshots hold.
+pub fn place(path: &HostPath) -> String {
+    match path.parent() {
+        None => "the root filesystem".into(),
+        Some(_) => format!("the volume at {path}"),
+    }
+}
+
+pub fn print_places(out: &mut Out, places: &[HostPath]) -> Result<()> {
+    places
+        .iter()
+        .try_for_each(|path| out.line(format!("  {} {}", out.paint(YELLOW, 'M'), place(path))))
 }

@@ -44,7 +44,10 @@ impl Log {
                     }
                     None => Vec::new(),
                 };
-                let is_eventful = step.claimed || was_denied || !step.set_aside.is_empty();
+                let is_eventful = step.claimed
+                    || was_denied
+                    || !step.set_aside.is_empty()
+                    || !step.container.is_empty();
                 if changed.is_empty() && !(is_eventful && self.paths.is_empty()) {
                     continue;
                 }
@@ -78,6 +81,7 @@ fn item(step: &Step, changed: &[Changed]) -> Value {
         "started_at": step.started_at,
         "exit_code": step.exit_code,
         "files": changed.iter().map(|one| &one.path).collect::<Vec<_>>(),
+        "container": step.container,
         "set_aside": step.set_aside,
         "denied": step.denied,
         "denied_tools": step.denied_tools,
@@ -90,6 +94,7 @@ fn item(step: &Step, changed: &[Changed]) -> Value {
 fn print(out: &mut Out, step: &Step, changed: &[Changed]) -> Result<()> {
     print_heading(out, step)?;
     changes::print(out, changed)?;
+    changes::print_places(out, &step.container)?;
     step.set_aside.iter().try_for_each(|path| out.line(format!("  ! {path} (set aside)")))?;
     let label = out.paint(RED, "denied");
     for ToolUse { tool, argument, .. } in &step.denied_tools {

@@ -2,6 +2,7 @@
 
 mod agent;
 mod changes;
+mod container;
 mod daemon;
 mod diff;
 mod events;
@@ -19,7 +20,8 @@ mod status;
 mod undo;
 
 use clap::Subcommand;
-use sandkeep_types::{IoContext, Result};
+use sandkeep_confine::keeper;
+use sandkeep_types::{Error, IoContext, Result};
 
 use crate::Global;
 use crate::context::Context;
@@ -35,6 +37,11 @@ pub enum Command {
     Guard(guard::Guard),
     #[command(subcommand)]
     Daemon(daemon::Daemon),
+    /// Be a container's first process
+    #[command(name = keeper::COMMAND, hide = true)]
+    Keep {
+        charter: String,
+    },
 }
 
 /// The commands that only talk to the services.
@@ -82,6 +89,10 @@ impl Command {
             Self::Login(login) => login.execute(&global),
             Self::Guard(guard) => guard.execute(global),
             Self::Daemon(daemon) => daemon.execute(&global),
+            Self::Keep { charter } => {
+                let charter = serde_json::from_str(&charter);
+                keeper::keep(&charter.map_err(|cause| Error::usage(cause.to_string()))?).map(|()| 0)
+            }
             Self::Request(request) => {
                 block_on(async { request.execute(&mut Context::connect(global).await?).await })
             }

@@ -35,7 +35,9 @@ pub async fn print(context: &Context, restored: &Restored, wording: Wording) -> 
     let Restored { notes, safety, .. } = restored;
     let changed =
         changes::list(context.client.changes(restored.trees, PathSet::ALL, false)).await?;
-    let (mut out, is_unchanged) = (Out::new(), changed.is_empty() && restored.policy.is_empty());
+    let is_unchanged =
+        changed.is_empty() && restored.policy.is_empty() && restored.container.is_empty();
+    let mut out = Out::new();
     if context.json {
         out.json(&json!({
             "sandbox": restored.sandbox.name,
@@ -46,6 +48,7 @@ pub async fn print(context: &Context, restored: &Restored, wording: Wording) -> 
             "version": restored.version,
             "files": changed.iter().map(|one| &one.path).collect::<Vec<_>>(),
             "changes": changed,
+            "container": restored.container,
             "policy": restored.policy,
             "conflicts": notes.conflicts,
             "kept_repositories": notes.kept_repositories,
@@ -62,6 +65,7 @@ pub async fn print(context: &Context, restored: &Restored, wording: Wording) -> 
             (false, false) => format!("Would {to_do} {object}:"),
         })?;
         changes::print(&mut out, &changed)?;
+        changes::print_places(&mut out, &restored.container)?;
         print_difference(&mut out, &restored.policy)?;
     }
     out.flush()?;

@@ -17,8 +17,8 @@ use sandkeep_supervisor::{Audience, Grants, Job, Pin, Publish, Report, Superviso
 use sandkeep_types::{Error, HostPath, IoContext, Result, RunId, SandboxName, count, some_of};
 use serde_json::json;
 
-use super::block_on;
 use super::policy::{denials, warn_about};
+use super::{block_on, changes};
 use crate::context::{Context, position};
 use crate::output::{Out, explain, quoted, say};
 use crate::{Global, progress};
@@ -93,6 +93,9 @@ pub struct Run {
     /// The run's id, chosen by the `sandkeep agent` that started it and with which it ends
     #[arg(long, hide = true)]
     candidate: Option<RunId>,
+    /// First run the lifecycle commands of a new devcontainer
+    #[arg(long, hide = true)]
+    set_up: bool,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
     command: Vec<OsString>,
@@ -122,7 +125,7 @@ impl Run {
         if self.candidate.is_some() {
             set_parent_process_death_signal(Some(Signal::KILL)).cannot(|| "watch the parent")?;
         }
-        let supervisor = Supervisor::fork()?;
+        let supervisor = Supervisor::fork();
         block_on(async {
             let mut context = Context::connect(global).await?;
             let job = self.job(&mut context).await?;
@@ -178,6 +181,7 @@ impl Run {
             limits: Limits { memory: self.memory, pids: self.pids, timeout: self.timeout },
             service: self.service,
             no_hooks: self.no_hooks,
+            set_up: self.set_up,
             id: self.candidate,
         })
     }
@@ -205,15 +209,18 @@ impl Run {
         moved_aside
             .iter()
             .for_each(|path| say(format!("renamed what a run may not create to {path}")));
-        let changed = match (event.files, event.git_files) {
-            (0, 0) => None,
-            (0, _) => Some("the git repository".to_owned()),
-            (files, 0) => Some(count(files, "file")),
-            (files, _) => Some(format!("{} and the git repository", count(files, "file"))),
+        let files = (event.files > 0).then(|| count(event.files, "file"));
+        let repository = (event.git_files > 0).then(|| "the git repository".to_owned());
+        let places = event.container.iter().map(changes::place);
+        let changed: Vec<_> = files.into_iter().chain(repository).chain(places).collect();
+        let changed = match changed.split_last() {
+            Some((last, rest @ [_, ..])) => Some(format!("{} and {last}", rest.join(", "))),
+            only => only.map(|(only, _)| only.clone()),
         };
         let see = context.suggest(if event.files == 0 { "log" } else { "diff" });
         match (changed, &self.fork) {
             (None, None) => {}
+            _ if self.set_up => {}
             (None, Some(fork)) => say(format!("the fork {fork} is in {}", sandbox.workspace)),
             (Some(changed), Some(fork)) => say(format!(
                 "changed {changed} in the fork {fork}; {see} to see, `sandkeep apply {fork}` to merge"
@@ -232,18 +239,19 @@ impl Run {
         if context.json {
             let mut out = Out::new();
             out.json(&json!({
-                           "sandbox": sandbox.name,
-                           "workspace": sandbox.workspace,
-                           "run": event.run,
-                           "exit_code": report.end.exit_code(),
-                           "from": report.started.version,
-                           "version": event.version,
-                           "files_changed": event.files,
-                           "git_files_changed": event.git_files,
-                           "set_aside": event.set_aside,
-                           "denied": denied,
-            "denied_tools": denied_tools,
-                       }))?;
+                "sandbox": sandbox.name,
+                "workspace": sandbox.workspace,
+                "run": event.run,
+                "exit_code": report.end.exit_code(),
+                "from": report.started.version,
+                "version": event.version,
+                "files_changed": event.files,
+                "git_files_changed": event.git_files,
+                "container": event.container,
+                "set_aside": event.set_aside,
+                "denied": denied,
+                "denied_tools": denied_tools,
+            }))?;
             out.finish()?;
         }
         Ok(match report.end.exit_code() {

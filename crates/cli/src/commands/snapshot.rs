@@ -8,6 +8,7 @@ use sandkeep_client::protocol::snapshot::{self, Find, Manifest, Verify};
 use sandkeep_types::{Label, Result, SandboxName, count, some_of};
 use serde_json::{Value, json};
 
+use super::container;
 use super::restored::{self, Reverse, Wording};
 use crate::context::Context;
 use crate::output::{Out, age, answer, say, size, word};
@@ -169,7 +170,8 @@ async fn list(context: &mut Context) -> Result<u8> {
     out.finish()
 }
 
-fn show(json: bool, Manifest { snapshot, exclusions, policy, .. }: &Manifest) -> Result<u8> {
+fn show(json: bool, manifest: &Manifest) -> Result<u8> {
+    let Manifest { snapshot, exclusions, policy, .. } = manifest;
     let mut value = item(snapshot);
     value["exclusions"] = json!(exclusions);
     value["policy"] = json!(policy);
@@ -182,6 +184,13 @@ fn show(json: bool, Manifest { snapshot, exclusions, policy, .. }: &Manifest) ->
     ];
     lines.extend(snapshot.run.map(|run| format!("  run       {run}")));
     lines.extend(exclusions.iter().map(|pattern| format!("  excludes  {pattern}")));
+    value["container"] = json!(manifest.container().as_ref().map(container::item));
+    if let Some(contents) = &snapshot.container {
+        lines.push(format!("  image     {}", contents.image));
+        lines.extend(
+            contents.volumes.iter().map(|(name, one)| format!("  volume    {name} at {}", one.at)),
+        );
+    }
     answer(json, &value, lines.join("\n"))
 }
 

@@ -1,14 +1,17 @@
 use clap::Args;
 use sandkeep_agents::Agent;
 use sandkeep_client::Sources;
+use sandkeep_client::protocol::container::Describe;
 use sandkeep_client::protocol::runtime::{self, Condition};
 use sandkeep_client::protocol::{GuardKind, Holds, Skip};
 use sandkeep_confine::Support;
+use sandkeep_devcontainer::Definition;
 use sandkeep_policy::{Effect, Policy, Role, Section};
 use sandkeep_supervisor::{View, Why, find_program};
 use sandkeep_types::{Result, some_of};
 use serde_json::json;
 
+use super::container;
 use crate::context::Context;
 use crate::output::{BOLD, Out, size, word};
 
@@ -33,12 +36,17 @@ impl Status {
             .await?;
         let view = sandkeep_supervisor::describe(&context.client, &sandbox).await?;
         let support = sandkeep_confine::probe();
+        let state = context.client.call(Describe { sandbox: sandbox.id }).await?;
+        let definition = state.as_ref().map(|state| &state.creation.definition);
+        let own = definition.map_or_else(|| support.weaknesses.clone(), container::weaknesses);
+        let weaknesses = [own, weaknesses(&condition, &policy)].concat();
         let mut out = Out::new();
         if context.json {
             let Condition { scanned, inspected, .. } = &condition;
             let mut value = json!(sandbox);
             value["confinement"] = json!(support);
-            value["weaknesses"] = json!(weaknesses(&support, &condition, &policy));
+            value["weaknesses"] = json!(weaknesses);
+            value["container"] = json!(state.as_ref().map(container::item));
             value["policy_digest"] = json!(condition.policy.digest);
             value["toolchains"] = json!(view.toolchains);
             value["protected"] = json!(protected(&condition));
@@ -59,11 +67,16 @@ impl Status {
         let accept = context.suggest("accept PATH");
         let waiting = condition.set_aside.iter().map(|path| format!("{path}; see {accept}"));
         let mounts = view.plan.mounts.iter().filter(|_| self.mounts);
+        let beside =
+            |lines: fn(&Definition) -> Vec<String>| definition.map(lines).unwrap_or_default();
         for (heading, lines) in [
-            ("Enforced", enforced(&support, &view, &condition, &sources, &policy)),
-            ("Weaker than it looks", weaknesses(&support, &condition, &policy)),
-            ("Covered by snapshots", covered(&condition)),
-            ("Writable but not covered", not_covered(&view, &condition)),
+            ("Enforced", enforced(&support, definition, &view, &condition, &sources, &policy)),
+            ("Weaker than it looks", weaknesses),
+            ("Covered by snapshots", [beside(container::covered), covered(&condition)].concat()),
+            (
+                "Writable but not covered",
+                [beside(container::not_covered), not_covered(&view, &condition)].concat(),
+            ),
             ("Running", condition.live_runs.iter().map(|run| format!("run {run}")).collect()),
             ("Set aside", waiting.collect()),
             ("Mounts", mounts.map(ToString::to_string).collect()),
@@ -84,12 +97,13 @@ fn protected(condition: &Condition) -> Vec<&sandkeep_types::RelPath> {
 
 fn enforced(
     support: &Support,
+    definition: Option<&Definition>,
     view: &View,
     condition: &Condition,
     sources: &Sources,
     policy: &Policy,
 ) -> Vec<String> {
-    if let Some(refusal) = &support.refusal {
+    if let Some(refusal) = support.refusal.as_ref().filter(|_| definition.is_none()) {
         let nothing = format!("nothing can run here: {refusal}");
         return [nothing].into_iter().chain(refusal.hint.clone()).collect();
     }
@@ -101,15 +115,17 @@ fn enforced(
     }));
     layers.extend(sources.ceiling.iter().map(|one| format!("{} (ceiling)", one.name)));
     let network = if policy.has_network() { "only what `policy show` lists" } else { "none" };
+    let kernel =
+        format!("kernel      namespaces, Landlock (ABI {}) and seccomp", support.landlock_abi);
     let mut lines = vec![
-        format!("kernel      namespaces, Landlock (ABI {}) and seccomp", support.landlock_abi),
+        definition.map_or(kernel, container::enforced),
         format!("policy      {}", some_of(&layers)),
         format!("network     {network}"),
-        format!(
-            "limits      --memory: {}; --pids: {}",
-            support.memory_limit, support.process_limit
-        ),
     ];
+    if definition.is_none() {
+        let Support { memory_limit, process_limit, .. } = support;
+        lines.push(format!("limits      --memory: {memory_limit}; --pids: {process_limit}"));
+    }
     if !view.toolchains.is_empty() {
         lines.push(format!("toolchains  {}", some_of(&view.toolchains)));
     }
@@ -119,11 +135,9 @@ fn enforced(
     lines
 }
 
-fn weaknesses(support: &Support, condition: &Condition, policy: &Policy) -> Vec<String> {
-    let mut lines = support.weaknesses.clone();
-    lines.push(
-        "a protected path that does not exist yet is set aside only when the run ends".into(),
-    );
+fn weaknesses(condition: &Condition, policy: &Policy) -> Vec<String> {
+    let mut lines =
+        vec!["a protected path that does not exist yet is set aside only when the run ends".into()];
     let rules = policy.summary().rules;
     let has = |section, effect| {
         rules

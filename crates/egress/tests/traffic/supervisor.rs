@@ -9,7 +9,7 @@ use std::{fs, thread};
 
 use rustix::process::{DumpableBehavior, Gid, Uid};
 use sandkeep_confine::Launcher;
-use sandkeep_egress::{Egress, Pin, Proxy, Publish};
+use sandkeep_egress::{Egress, Pin, Proxy, Publish, Site};
 use sandkeep_hostview::{Grants, Spec};
 use sandkeep_policy::{Layer, LayerName, Policy};
 use sandkeep_types::{HostPath, Result};
@@ -68,6 +68,7 @@ fn supervise(wishes: &Wishes, orders: Option<UnixStream>) -> Result<u8> {
     let (policy, path) = (compile(&wishes.policy)?, |name| HostPath::new(wishes.top.join(name)));
     let passed = wishes.env.keys().filter(|name| name.starts_with("T_"));
     let spec = Spec {
+        container: None,
         workspace: path("work")?,
         cwd: path("work")?,
         argv: ["sh", "-ec", &wishes.script].map(Into::into).into(),
@@ -82,12 +83,14 @@ fn supervise(wishes: &Wishes, orders: Option<UnixStream>) -> Result<u8> {
         },
         limits: Default::default(),
     };
-    let egress = Egress::new(Arc::clone(&policy), &spec.env, &wishes.pins)?;
+    let egress = Egress::new(Arc::clone(&policy), &spec.env, &wishes.pins, Site::Native)?;
     let mut view = sandkeep_hostview::build(&spec)?;
+    let feed = Site::Native.feed();
     view.fit(egress.fittings()?)?;
     let prepared = launcher.prepare(view.plan.clone())?;
     let (sink, mut decisions) = tokio::sync::mpsc::channel(wishes.stalled_queue.unwrap_or(1024));
-    let proxy = egress.start(&prepared, sink, runtime.handle())?;
+    let proxy =
+        egress.start(prepared.network(), prepared.scratch(&feed), sink, runtime.handle())?;
 
     let (drain, may_drain) = std::sync::mpsc::channel();
     let is_stalled = wishes.stalled_queue.is_some();

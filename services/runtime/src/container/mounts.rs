@@ -52,6 +52,7 @@ pub fn attachments(
     for bind in &needs.binds {
         add(&bind.target, host(bind.source.to_path_buf())?, !bind.writable);
     }
+    needs.tmpfs.iter().for_each(|target| add(target, Attach::Tmpfs, false));
     Ok(all.into_values().collect())
 }
 

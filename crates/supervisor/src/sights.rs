@@ -1,0 +1,73 @@
+//! What the guard must know of a run's view, in the host's paths.
+
+use sandkeep_agents::{Target, ToolCall};
+use sandkeep_confine::{self as confine, MountKind, Plan};
+use sandkeep_hostview::moved;
+use sandkeep_protocol::guard::Sight;
+use sandkeep_types::HostPath;
+
+pub struct Sights {
+    pub all: Vec<(HostPath, Sight)>,
+    /// For a container: each place that shows a path of the host, and that path.
+    binds: Option<Vec<(HostPath, HostPath)>>,
+}
+
+impl Sights {
+    pub fn native(plan: &Plan) -> Self {
+        Self { all: sights(plan), binds: None }
+    }
+
+    pub fn in_container(plan: &Plan) -> Self {
+        let (mut all, mut binds) = (Vec::new(), Vec::new());
+        for mount in &plan.mounts {
+            if let MountKind::Bind { source, access } = &mount.kind {
+                let is_read_only = *access == confine::Access::Read;
+                all.push((
+                    source.clone(),
+                    if is_read_only { Sight::Readable } else { Sight::Writable },
+                ));
+                binds.push((mount.target.clone(), source.clone()));
+            }
+        }
+        Self { all, binds: Some(binds) }
+    }
+
+    /// A container's own files are left out: they are the run's, and no rule is about them.
+    pub fn on_host(&self, mut call: ToolCall) -> ToolCall {
+        let Some(binds) = &self.binds else { return call };
+        let of = |path: &HostPath| {
+            let holders = binds.iter().filter(|(at, _)| path.starts_with(at));
+            let (at, source) = holders.max_by_key(|(at, _)| at.as_bytes().len())?;
+            HostPath::new(moved(path, at, source)?).ok()
+        };
+        let target = |Target { access, spelt, real }: &Target| {
+            let real = of(real)?;
+            Some(Target { access: *access, spelt: of(spelt).unwrap_or_else(|| real.clone()), real })
+        };
+        call.targets = call.targets.iter().filter_map(target).collect();
+        call
+    }
+}
+
+/// What the run has at each path.
+fn sights(plan: &Plan) -> Vec<(HostPath, Sight)> {
+    let home = plan.env.iter().find(|(name, _)| name == "HOME").map(|(_, home)| home);
+    let home = home.map(|home| std::fs::canonicalize(home).unwrap_or_else(|_| home.into()));
+    let own = [("/proc", Sight::Readable), ("/sys", Sight::Readable), ("/dev", Sight::Writable)];
+    let own = own.into_iter().filter_map(|(path, sight)| Some((HostPath::new(path).ok()?, sight)));
+    let mounts = plan.mounts.iter().filter_map(|mount| {
+        let sight = match mount.kind {
+            MountKind::Symlink { .. } => return None,
+            MountKind::Mask => Sight::Nothing,
+            MountKind::Private { .. } if home.as_deref() == Some(&*mount.target) => {
+                Sight::PrivateHome
+            }
+            MountKind::Private { .. } | MountKind::Tmpfs | MountKind::Scratch => Sight::Private,
+            MountKind::Bind { access: confine::Access::Read, .. } => Sight::Readable,
+            MountKind::Bind { .. } | MountKind::Overlay { .. } => Sight::Writable,
+            _ => Sight::Readable,
+        };
+        Some((mount.target.clone(), sight))
+    });
+    own.chain(mounts).collect()
+}
