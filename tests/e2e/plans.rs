@@ -128,7 +128,7 @@ fn a_plan_that_cannot_work_is_refused_before_anything_runs(w: &mut World) {
         ("{type: git-checkout, path: .}", "is no git-checkout"),
         ("{type: fs-directory, path: nowhere}", "nowhere"),
         ("{type: fs-file, path: plan.yaml}", "no strategy"),
-        ("{type: devcontainer-instance, path: .}", "snapshot strategy"),
+        ("{type: devcontainer-instance, path: .}", "no devcontainer.json"),
         ("{type: directory}", "line 2"),
     ] {
         w.write(

@@ -1,6 +1,7 @@
 //! The stored form of a directory. `docs/formats.md` describes it.
 
 use std::num::NonZeroU64;
+use std::sync::LazyLock;
 
 use sandkeep_types::{Digest, Error, RelPath, Result};
 
@@ -53,6 +54,11 @@ pub(crate) fn read_listing(source: &dyn Source, dir: &Dir) -> Result<(Vec<Entry>
         Error::damaged(format!("the directory listing {} cannot be read", dir.listing))
             .hint("if a newer Sandkeep wrote it, upgrade; otherwise run `sandkeep snapshot verify`")
     };
+    // Callers start from an empty directory that was never stored.
+    static EMPTY: LazyLock<Digest> = LazyLock::new(|| Digest::of(&[ENTRIES_V1]));
+    if dir.listing == *EMPTY {
+        return Ok(Default::default());
+    }
     let bytes = source.get(&dir.listing)?;
     let mut entries = Vec::new();
     let Some(list) = bytes.strip_prefix(&[PAGES_V1]) else {

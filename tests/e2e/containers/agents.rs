@@ -4,7 +4,7 @@ use sandkeep_testkit::Image::Glibc;
 use sandkeep_tests::{Value, World, cases, column, json};
 
 use super::create;
-use crate::agents::{Cli, absolute, installed, model_and_clis};
+use crate::agents::{Cli, absolute, model_and_clis};
 
 cases![
     claude_changes_the_root_filesystem_and_undo_takes_it_back: AS_ROOT_TOO,
@@ -25,7 +25,7 @@ fn claude_changes_the_root_filesystem_and_undo_takes_it_back(w: &mut World) {
         cli.shell("echo 1 > /etc/first"),
         cli.write(&absolute(w, "note"), "written inside"),
         cli.shell("echo 2 > /etc/second; rm /bin/vi"),
-        cli.shell(&format!("env | grep API_KEY; grep {} /proc/mounts", installed().display())),
+        cli.shell("env | grep API_KEY; grep /.sandkeep/agent /proc/mounts"),
     ];
     cli.play(w, &model, "", turns).exits(0);
     let seen = &model.results(cli.provider())[3];

@@ -90,18 +90,20 @@ fn a_devcontainer_that_cannot_work_says_why(w: &mut World) {
     w.sandkeep("create box --devcontainer").refuses(1, "devcontainer.json");
     let image = format!("\"image\": \"{BUSYBOX}\"");
     for (content, cause) in [
-        (format!("{{\n  {image},\n  \"remoteUser\": oops\n}}"), "\"remoteUser\": oops"),
-        (format!("{{\n  {image},\n  \"forwardPorts\": 80\n}}"), "\"forwardPorts\": 80"),
+        (format!("{{\n  {image},\n  \"remoteUser\": oops\n}}"), "other.json: line 3"),
+        (format!("{{\n  {image},\n  \"forwardPorts\": 80\n}}"), "line 3: `forwardPorts`"),
         (r#"{"dockerComposeFile": "compose.yaml", "service": "app"}"#.to_owned(), "Compose"),
         (format!("{{{image}}}{}", " ".repeat(300_000)), "256 KiB"),
-        (format!("{{{image}, \"postCreateCommand\": \"exit 3\"}}"), "postCreateCommand"),
     ] {
         w.write("other.json", content);
         w.sandkeep("create box --devcontainer=other.json").exits(1).says(cause);
         assert_nothing_is_made(w);
     }
-    w.write("other.json", format!("{{{image},}}"));
-    w.sandkeep("create box --devcontainer=other.json").exits(0);
+    w.write("other.json", format!("{{{image}, \"postCreateCommand\": \"test -e mended\",}}"));
+    let failed = w.sandkeep("create box --devcontainer=other.json");
+    failed.exits(1).says("postCreateCommand failed").says("rebuild");
+    w.run("touch mended");
+    w.sandkeep("rebuild").exits(0);
 }
 
 fn a_plan_that_cannot_work_runs_no_step(w: &mut World) {
@@ -115,13 +117,13 @@ fn a_plan_that_cannot_work_runs_no_step(w: &mut World) {
     assert_plan_is_refused(w, "type: devcontainer-instance", "dev", "devcontainer.json");
     describe(w, json!({ "initializeCommand": "touch ran" }));
     assert_plan_is_refused(w, "type: devcontainer-instance", "dev", "sandkeep trust");
-    // A native sandbox cannot take a container's place.
-    w.run("true");
-    assert_plan_is_refused(w, &of(BUSYBOX), "dev", "snapshot strategy");
     assert_eq!(w.containers(), [""; 0]);
 
-    w.host("sandkeep destroy project --purge");
+    // A native sandbox does not take a container's place.
+    w.run("true");
+    w.host("sandkeep trust");
     w.sandkeep("plan run ../plan.yaml").exits(0).says("ran-2");
+    assert_eq!(w.containers().len(), 1);
 }
 
 fn a_restore_whose_image_has_gone_changes_nothing(w: &mut World) {

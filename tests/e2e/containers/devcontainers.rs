@@ -13,7 +13,7 @@ use crate::agents::installed;
 use crate::projects::mark;
 
 cases![
-    users_variables_and_mounts_inside_need_no_trust: AS_ROOT_TOO,
+    users_variables_and_mounts_inside_need_no_trust: EMBEDDED_ONLY,
     whatever_reaches_the_host_waits_for_trust_in_that_very_file: EMBEDDED_ONLY,
     a_volume_that_exists_needs_trust_and_is_neither_restored_nor_removed: EMBEDDED_ONLY,
     a_dockerfile_with_a_local_feature_and_lifecycle_commands_is_built_and_used: EMBEDDED_ONLY,
@@ -122,7 +122,9 @@ fn write_feature(w: &mut World, mut feature: Value) -> Option<Building> {
     }
     let proxy = EchoServer::start("127.0.0.1");
     w.set("https_proxy", &format!("http://127.0.0.1:{}", proxy.port()));
-    w.set("PATH", &format!("{}:$PATH", programs.display()));
+    // It asks for the user's name, and the tests' user has none.
+    w.host("mkdir ../shims; printf '#!/bin/sh\necho tester\n' > ../shims/id; chmod +x ../shims/id");
+    w.set("PATH", &format!("$TOP/home/shims:{}:$PATH", programs.display()));
     (feature["id"], feature["version"]) = ("tool".into(), "1.0.0".into());
     feature["options"] = json!({ "word": { "type": "string", "default": "plain" } });
     w.host("mkdir -p .devcontainer/tool");

@@ -9,6 +9,7 @@ use crate::web::{PINS, Web};
 cases![
     an_allowed_server_is_reached_and_no_other_and_presets_come_back_on_restore: AS_ROOT_TOO,
     a_change_of_policy_holds_for_a_live_run: EMBEDDED_ONLY,
+    runs_that_share_a_container_each_have_a_proxy_and_names: EMBEDDED_ONLY,
     a_secret_reaches_its_endpoint_and_is_in_no_container_or_image: EMBEDDED_ONLY,
 ];
 
@@ -53,6 +54,18 @@ fn a_change_of_policy_holds_for_a_live_run(w: &mut World) {
     let run = w.start_run(&flags(), PROBE, PROBE);
     w.host("sandkeep policy remove first; sandkeep policy allow b.test:$PORT");
     assert_eq!(run.finish().ok(), "a\nis-waiting\nb");
+}
+
+fn runs_that_share_a_container_each_have_a_proxy_and_names(w: &mut World) {
+    let web = Web::start(w);
+    if !create(w, Busybox) {
+        return;
+    }
+    web.add(w, "first", "a.test", "");
+    let both = format!("{PROBE}; nslookup -type=a a.test | grep -c 'Address: 127.6'");
+    let older = w.start_run(&flags(), "true", &both);
+    assert_eq!(w.try_run(&format!("{} --allow b.test:$PORT", flags()), &both).ok(), "a b\n1");
+    assert_eq!(older.finish().ok(), "is-waiting\na\n1");
 }
 
 /// Through the proxy that the variables name, and trusting only what the run was given.

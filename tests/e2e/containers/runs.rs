@@ -16,6 +16,7 @@ cases![
     two_runs_share_it_and_other_mounts_wait_until_it_is_free: EMBEDDED_ONLY,
     protected_files_are_read_only_and_new_ones_are_set_aside: AS_ROOT_TOO,
     a_path_under_deny_read_reveals_nothing: EMBEDDED_ONLY,
+    a_run_ends_when_the_host_replaces_a_denied_file: EMBEDDED_ONLY,
 ];
 
 fn a_command_sees_the_image_and_the_workspace_and_its_files_are_the_users(w: &mut World) {
@@ -190,4 +191,17 @@ fn a_path_under_deny_read_reveals_nothing(w: &mut World) {
     w.assert_tree(".", &before);
     w.host("rm sandkeep.yaml");
     assert_eq!(w.run(look), open);
+}
+
+fn a_run_ends_when_the_host_replaces_a_denied_file(w: &mut World) {
+    w.write(".env", "old");
+    w.write("sandkeep.yaml", "filesystem: {deny_read: [.env]}");
+    if !create(w, Busybox) {
+        return;
+    }
+    let mut run = w.start_run("", "true", "cat .env");
+    w.host("echo sentinel-content > .new; mv .new .env");
+    wait_until("the run has ended", || run.has_ended());
+    run.finish().exits(125).says(".env was replaced");
+    assert_eq!(w.run("cat .env || echo hidden"), "hidden");
 }

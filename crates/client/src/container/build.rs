@@ -9,6 +9,7 @@ use std::process::{ExitStatus, Stdio};
 use futures_util::future::join_all;
 use sandkeep_devcontainer::{Base, Build, Stage};
 use sandkeep_types::{Error, IoContext, Result, printable};
+use serde_json::Value;
 use tokio::process::Command;
 
 use super::Docker;
@@ -80,8 +81,18 @@ async fn add_features(docker: &Docker, files: &Files, top: &Path, base: &str) ->
     let mut command = on_engine("devcontainer", docker);
     command.args(["build", "--image-name", &tag, "--config"]).arg(config);
     command.arg("--workspace-folder").arg(top.join(PROJECT)).env("TMPDIR", top);
-    // Its stdout is a summary in JSON.
-    let built = run(command.stdout(Stdio::null()), "devcontainer build", GET_CLI).await;
+    // Its stdout is a summary in JSON, and some causes of failure are only there.
+    let summary = top.join("summary.json");
+    command.stdout(fs::File::create(&summary).cannot(|| "write in the build's directory")?);
+    let built = run(&mut command, "devcontainer build", GET_CLI).await.map_err(|error| {
+        let summary = fs::read(summary).unwrap_or_default();
+        match serde_json::from_slice::<Value>(&summary).unwrap_or_default()["message"].as_str() {
+            Some(why) => {
+                Error { message: format!("{}: {:.300}", error.message, printable(why)), ..error }
+            }
+            None => error,
+        }
+    });
 
     // It also names the image after the workspace folder, whatever it is told.
     let mut tags = on_engine("docker", docker);
