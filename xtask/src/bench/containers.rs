@@ -61,8 +61,8 @@ pub fn empty_run(lab: &mut Lab, rounds: u32) -> Result<Vec<Pair>> {
         pair.push(side, both.run(side, &["true"])?);
     }
     let checkpoints = both.desk.json(&["sandkeep", "snapshot", "list", "--json"])?;
-    let has_image = |one: &&serde_json::Value| one["container"]["image"].is_string();
-    let checkpoints = checkpoints.as_array().into_iter().flatten().filter(has_image).count();
+    let is_of_a_run = |one: &&serde_json::Value| one["run"].is_string();
+    let checkpoints = checkpoints.as_array().into_iter().flatten().filter(is_of_a_run).count();
     check(checkpoints > 2 * rounds as usize, "each run took two checkpoints of the container")?;
     Ok(vec![pair])
 }
