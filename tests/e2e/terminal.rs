@@ -65,7 +65,8 @@ fn closing_the_terminal_ends_the_run_with_its_checkpoint(w: &mut World) {
     assert!(processes_with(&mark) > 1);
     drop(terminal);
     wait_until("the run's processes are gone", || processes_with(&mark) == 0);
-    assert!(!w.exists(".envrc"));
+    // A second hang-up can end the supervisor too, and then runtime closes the run.
+    wait_until("it is set aside", || !w.exists(".envrc"));
     assert_eq!(w.json("undo")["files"], json!(["a"]));
 }
 

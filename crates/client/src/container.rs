@@ -4,10 +4,10 @@ mod build;
 mod files;
 mod trust;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use sandkeep_container::Engine;
-use sandkeep_devcontainer::{Base, Definition, Origin, Source};
+use sandkeep_devcontainer::{Base, Definition, Mount, Origin, Source};
 use sandkeep_protocol::container::{Describe, NewContainer};
 use sandkeep_protocol::runtime::{
     Backend, Create, Kin, Named, NewWorkspace, Rebuild, Restored, Sandbox,
@@ -233,8 +233,9 @@ impl Maker<'_> {
             review.take_built(docker).await?;
             self.client.require_trust_of_built(&review).await?;
         }
-        let (image, definition) = review.into_definition()?;
-        if let Err(error) = check_binds(&definition) {
+        let workspace = review.place().workspace.clone();
+        let (image, mut definition) = review.into_definition()?;
+        if let Err(error) = resolve_binds(&mut definition, &workspace) {
             self.untag(docker, tag).await;
             return Err(error);
         }
@@ -284,17 +285,31 @@ fn no_image(name: &str) -> Error {
         .hint(format!("Sandkeep pulls none; `docker pull {name}` gets it"))
 }
 
-fn check_binds(definition: &Definition) -> Result<()> {
-    for mount in &definition.mounts {
-        if let Source::Host(source) = &mount.source
-            && !source.try_exists().unwrap_or(true)
-        {
-            let target = &mount.target;
-            return Err(Error::not_found(format!(
-                "{source}, to be mounted at {target}, is missing"
-            ))
-            .hint("make it, or remove the mount"));
+/// Runtime mounts nothing through a link, so the user's own links are followed here, once.
+fn resolve_binds(definition: &mut Definition, workspace: &HostPath) -> Result<()> {
+    let writable = definition.mounts.iter().filter_map(|mount| match &mount.source {
+        Source::Host(source) if !mount.read_only => source.canonicalize().ok(),
+        _ => None,
+    });
+    let writable: Vec<_> = writable.chain([workspace.to_path_buf()]).collect();
+    let could_be_planted = |link: &Path| {
+        let place = link.parent().and_then(|parent| parent.canonicalize().ok());
+        link.is_symlink() && place.is_some_and(|at| writable.iter().any(|top| at.starts_with(top)))
+    };
+    for Mount { source, target, .. } in &mut definition.mounts {
+        let Source::Host(source) = source else { continue };
+        let real = source.canonicalize().map_err(|cause| {
+            Error::io(format!("find {source}, to be mounted at {target}"), cause)
+                .hint("make it, or remove the mount")
+        })?;
+        if source.ancestors().any(could_be_planted) {
+            return Err(Error::refused(format!("a sandbox could have made a link in {source}"))
+                .hint(format!(
+                    "it leads to {}; if that is what you mean, name it",
+                    HostPath::new(real)?
+                )));
         }
+        *source = HostPath::new(real)?;
     }
     Ok(())
 }

@@ -132,7 +132,9 @@ impl Channel {
             Ok((Report::Failed(error), _)) => Err(error),
             Ok(received) => Ok(received),
             Err(_) => Err(Error::failed("the sandbox's first process died, and the run with it")
-                .hint("something killed it; the kernel's log says if memory ran out")),
+                .hint(
+                    "something killed it or its container; the kernel's log says if memory ran out",
+                )),
         }
     }
 }

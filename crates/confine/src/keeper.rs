@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 
 use rustix::event::PollFlags;
 use rustix::net::sockopt::socket_peercred;
-use sandkeep_types::{Error, HostPath, IoContext, Result, RunId};
+use sandkeep_types::{Error, HostPath, IoContext, Result, RunId, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use crate::channel::Channel;
@@ -54,12 +54,13 @@ pub fn seat_directory(seat: u8) -> PathBuf {
 pub struct Charter {
     /// Volumes, whose changes are counted as those of `/` are.
     pub counted: Vec<HostPath>,
-    /// What is written beneath these is given to the door's owner.
+    /// What is written beneath these is given to the door's owner; if that is root, to each one's own.
+    /// The last is the workspace.
     pub handed_over: Vec<HostPath>,
     /// Other mounts, which no walk enters.
     pub foreign: Vec<HostPath>,
-    /// In seconds since 1970. What last changed before it is nobody's to hand over.
-    pub since: i64,
+    /// What has changed since then is handed over at the start, for a container that is gone.
+    pub since: Option<Timestamp>,
     /// The numbers of the capabilities that no command gets.
     pub shed: Vec<u8>,
 }

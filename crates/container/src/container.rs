@@ -5,9 +5,11 @@ use std::time::Duration;
 
 use bollard::models::{
     ContainerCreateBody, DeviceMapping, HealthConfig, HostConfig, HostConfigLogConfig, Mount,
-    MountTmpfsOptions, MountType, MountVolumeOptions,
+    MountBindOptions, MountTmpfsOptions, MountType, MountVolumeOptions,
 };
-use bollard::query_parameters::{CreateContainerOptions, LogsOptions, RemoveContainerOptions};
+use bollard::query_parameters::{
+    CreateContainerOptions, LogsOptions, RemoveContainerOptions, WaitContainerOptions,
+};
 use futures_util::StreamExt;
 use sandkeep_devcontainer::Privileges;
 use sandkeep_types::{Error, HostPath, Result, SandboxId, printable};
@@ -73,8 +75,6 @@ pub struct Found {
     /// Of its pid 1, as the host sees it.
     pub pid: u32,
     pub marks: Vec<String>,
-    /// The host's paths that are mounted in it.
-    pub sources: Vec<String>,
 }
 
 impl Engine {
@@ -99,7 +99,6 @@ impl Container {
         Ok(self.engine.if_there("look up the container", found)?.map(|found| {
             let state = found.state.unwrap_or_default();
             let marks = found.config.and_then(|config| config.labels?.remove(MARKS_LABEL));
-            let binds = found.mounts.into_iter().flatten().filter(|mount| mount.name.is_none());
             Found {
                 phase: match (state.running, state.paused) {
                     (_, Some(true)) => Phase::Paused,
@@ -108,7 +107,6 @@ impl Container {
                 },
                 pid: state.pid.and_then(|pid| pid.try_into().ok()).unwrap_or(0),
                 marks: marks.iter().flat_map(|all| all.split(',')).map(Into::into).collect(),
-                sources: binds.filter_map(|mount| mount.source).collect(),
             }
         }))
     }
@@ -118,6 +116,14 @@ impl Container {
         let mut end = self.engine.docker.wait_container(&self.name, None);
         tokio::time::timeout(Duration::from_secs(5), end.next()).await.ok()?;
         self.find().await.ok()?.filter(|found| found.phase == Phase::Stopped)
+    }
+
+    /// False if it stays.
+    pub async fn wait_until_gone(&self) -> bool {
+        let options = WaitContainerOptions { condition: "removed".into() };
+        let mut end = self.engine.docker.wait_container(&self.name, Some(options));
+        let _ = tokio::time::timeout(Duration::from_secs(2), end.next()).await;
+        matches!(self.find().await, Ok(None))
     }
 
     pub async fn create(&self, repository: &Repository, blueprint: Blueprint<'_>) -> Result<()> {
@@ -199,7 +205,12 @@ impl Container {
         let mut mount =
             Mount { target: Some(utf8(target)?), read_only: Some(*read_only), ..Mount::default() };
         (mount.typ, mount.source) = match what {
-            Attach::Host(path) => (Some(MountType::BIND), Some(utf8(path)?)),
+            Attach::Host(path) => {
+                // Before Docker 25, a mount beneath a read-only one would be writable.
+                let non_recursive = Some(*read_only);
+                mount.bind_options = Some(MountBindOptions { non_recursive, ..Default::default() });
+                (Some(MountType::BIND), Some(utf8(path)?))
+            }
             Attach::Volume { name, fill } => {
                 let labels = Some([(SANDBOX_LABEL.to_owned(), self.sandbox.to_string())].into());
                 mount.volume_options =
@@ -216,7 +227,8 @@ impl Container {
         Ok(mount)
     }
 
-    pub(crate) fn helper(&self) -> Self {
+    /// The same sandbox's second container, which is there only for a moment.
+    pub fn helper(&self) -> Self {
         Self { name: format!("{}.helper", self.name), ..self.clone() }
     }
 

@@ -6,6 +6,7 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
+use rustix::fs::Access as Permission;
 use sandkeep_confine::keeper::{HOME, OWN_DIRECTORY, seat_directory};
 use sandkeep_confine::{Access, Mount, MountKind, Plan};
 use sandkeep_types::{Error, HostPath, Result};
@@ -46,7 +47,13 @@ pub struct Container {
 
 /// Returns whether `path`, in a policy, stands for a part of the container's own system.
 pub fn is_own(path: &Path) -> bool {
-    path.iter().count() <= 2 || SYSTEM.iter().any(|own| path.starts_with(own))
+    ["/opt", "/var"].iter().any(|own| path == Path::new(own))
+        || SYSTEM.iter().any(|own| path.starts_with(own))
+}
+
+fn is_within_rights(path: &Path, access: Access) -> bool {
+    let needed = if access == Access::Read { Permission::READ_OK } else { Permission::WRITE_OK };
+    rustix::fs::access(path, needed).is_ok()
 }
 
 /// `path`, with `to` in place of `from` if it starts with that.
@@ -90,6 +97,12 @@ impl Container {
                         "a run cannot add {target} to a container"
                     ))
                     .hint("a devcontainer can have it, with `--device` in its runArgs"));
+                }
+                MountKind::Bind { access, .. } if !is_within_rights(&target, access) => {
+                    return Err(Error::refused(format!(
+                        "{target} cannot be granted, since you lack that access yourself"
+                    ))
+                    .hint("root in a container would have it"));
                 }
                 MountKind::Mask => {
                     return Err(Error::refused(format!(

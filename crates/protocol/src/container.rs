@@ -59,6 +59,8 @@ messages! {
     Needs {
         /// The command that starts Sandkeep's own program inside.
         program: Vec<String>,
+        /// The targets of the binds that it needs.
+        program_at: Vec<HostPath>,
         binds: Vec<Bind>,
         tmpfs: Vec<HostPath>,
         /// Paths of the host, within those binds, that must be read-only or hidden.

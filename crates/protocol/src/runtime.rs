@@ -40,6 +40,8 @@ pub enum Steps {
     Since(String),
     /// Those that lie wholly between two snapshots.
     Between(Version, Version),
+    /// Those between the first and the last, but for those between the middle two.
+    Around([Version; 4]),
     /// By a prefix of the run's id.
     OfRun(String),
 }

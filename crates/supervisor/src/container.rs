@@ -7,7 +7,7 @@ use std::os::fd::OwnedFd;
 use std::path::Path;
 
 use sandkeep_confine::keeper::{self, Door, Entry, Program, Stay};
-use sandkeep_confine::{Access, End, GuardKind, Mount, MountKind, Outcome, Plan};
+use sandkeep_confine::{Access, End, Mount, MountKind, Outcome, Plan};
 use sandkeep_devcontainer::{Command, Definition, Stage, Text};
 use sandkeep_egress::{Proxy, Publish, Site};
 use sandkeep_hostview::{self as hostview, Staged};
@@ -16,7 +16,8 @@ use sandkeep_protocol::container::{Bind, Boarding, Needs};
 use sandkeep_protocol::runtime::Private;
 use sandkeep_types::{HostPath, Result};
 
-use crate::{Audience, Job, sentry};
+use crate::sentry::Sentry;
+use crate::{Audience, Job};
 
 /// A place in the sandbox's container, for one run.
 pub struct Seat {
@@ -97,9 +98,14 @@ impl Berth<'_> {
                 _ => tmpfs.push(target),
             }
         }
-        let (program, guards) = (Program::find()?.argv, plan.guards.clone());
+        let (Program { argv: program, mounts }, guards) = (Program::find()?, plan.guards.clone());
+        let program_at = mounts
+            .into_iter()
+            .map(|mount| mount.target)
+            .chain([HostPath::new(keeper::OWN_DIRECTORY)?]);
         Ok(Needs {
             program,
+            program_at: program_at.collect(),
             binds,
             tmpfs,
             guards,
@@ -133,7 +139,7 @@ impl Berth<'_> {
         &self,
         boarding: &Boarding,
         plan: &Plan,
-        (job, policy): (&Job, &Policy),
+        (job, policy, sentry): (&Job, &Policy, &Sentry),
         audience: &dyn Audience,
     ) -> Result<Outcome> {
         let (definition, door) = (&self.seat.definition, self.door(boarding));
@@ -160,9 +166,7 @@ impl Berth<'_> {
             cwd: definition.folder.clone(),
             ..own.clone()
         };
-        let hidden = plan.guards.iter().filter(|guard| guard.kind == GuardKind::Hidden);
-        let hidden: Vec<_> = hidden.map(|guard| guard.path.clone()).collect();
-        let visit = |entry| sentry::watch_over(door.prepare(entry)?, &hidden);
+        let visit = |entry| sentry.watch_over(door.prepare(entry)?);
 
         for daemon in definition.daemons.iter().filter(|_| boarding.fresh) {
             let (user, entry) = (daemon.user.clone(), other(vec![words(daemon)], Stay::Daemon));

@@ -38,6 +38,7 @@ use crate::copies::Copy;
 pub use crate::hooks::{GUARD_VARIABLE, ask_guard};
 pub use crate::job::Job;
 use crate::live::Live;
+use crate::sentry::Sentry;
 use crate::sights::Sights;
 use crate::view::Ground;
 pub use crate::view::{describe, shows};
@@ -210,12 +211,15 @@ impl Opened<'_> {
         plan: &Plan,
         egress: Egress,
     ) -> Result<Ran> {
-        let Self { job, ground, audience, .. } = *self;
+        let Self { job, ground, guards, audience, .. } = *self;
+        let mut guarded = plan.clone();
+        add_guards(&mut guarded, &job.sandbox.workspace, guards)?;
+        let sentry = Sentry::over(&guarded.guards);
         let (network, sights) = (berth.door(boarding).network()?, Sights::in_container(plan));
         let line = Line { network, feed: berth.feed(), egress, sights };
         let ran = self.serve(line, |proxy| {
             berth.forward_ports(job, proxy, audience)?;
-            berth.run(boarding, plan, (job, &ground.policy), audience)
+            berth.run(boarding, plan, (job, &ground.policy, &sentry), audience)
         });
         ran.await
     }

@@ -21,6 +21,8 @@ pub enum Selection {
     Since(Version),
     /// The steps that lie wholly within it.
     Within(Span),
+    /// Those within the first span, but for those within the second.
+    Around(Span, Span),
     Run(RunId),
 }
 
@@ -191,11 +193,14 @@ impl History {
                 let Step { id, stretch, .. } = self.step_ending_at(version)?;
                 self.candidate(vec![id.run], &|claim| claim.id == id, stretch.span, all)
             }
-            Selection::Within(span) => {
-                let runs = self.runs.iter().filter(|run| span.contains(run.span));
+            Selection::Within(span) | Selection::Around(span, _) => {
+                let is_spared =
+                    |one| matches!(selection, Selection::Around(_, gap) if gap.contains(one));
+                let is_taken = |one| span.contains(one) && !is_spared(one);
+                let runs = self.runs.iter().filter(|run| is_taken(run.span));
                 self.candidate(
                     runs.map(|run| run.id).collect(),
-                    &|claim| span.contains(claim.span),
+                    &|claim| is_taken(claim.span),
                     span,
                     all,
                 )

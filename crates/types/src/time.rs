@@ -13,6 +13,11 @@ impl Timestamp {
         SystemTime::now().into()
     }
 
+    /// Since 1970.
+    pub fn millis(self) -> u64 {
+        self.0.as_millis() as u64
+    }
+
     /// Never later than a time can be written.
     #[must_use]
     pub fn after(self, wait: Duration) -> Self {

@@ -137,6 +137,9 @@ impl Desk<'_> {
             Steps::EndingAt(name) => Selection::Step(self.version_named(name).await?),
             Steps::Since(name) => Selection::Since(self.find(Some(name)).await?.snapshot.version),
             Steps::Between(from, to) => Selection::Within(Span { from, to }),
+            Steps::Around([from, pause, resume, to]) => {
+                Selection::Around(Span { from, to }, Span { from: pause, to: resume })
+            }
             Steps::OfRun(id) => Selection::Run(self.timeline(|all| all.run_by_prefix(&id)).await??),
         })
     }

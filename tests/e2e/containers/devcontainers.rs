@@ -15,6 +15,7 @@ use crate::projects::mark;
 cases![
     users_variables_and_mounts_inside_need_no_trust: EMBEDDED_ONLY,
     whatever_reaches_the_host_waits_for_trust_in_that_very_file: EMBEDDED_ONLY,
+    a_link_that_a_run_plants_is_never_mounted: EMBEDDED_ONLY,
     a_volume_that_exists_needs_trust_and_is_neither_restored_nor_removed: EMBEDDED_ONLY,
     a_dockerfile_with_a_local_feature_and_lifecycle_commands_is_built_and_used: EMBEDDED_ONLY,
     a_feature_that_adds_a_privilege_needs_trust_again: EMBEDDED_ONLY,
@@ -83,6 +84,20 @@ fn whatever_reaches_the_host_waits_for_trust_in_that_very_file(w: &mut World) {
     assert!(w.exists("../initialized") && has_capability(w, SYS_PTRACE));
     assert_eq!(w.run("echo $(cat /outside/file) $GIVEN"), "sentinel-content sentinel-value");
     assert!(!w.host("sandkeep events --all").contains("sentinel-value"));
+}
+
+fn a_link_that_a_run_plants_is_never_mounted(w: &mut World) {
+    if !has_engine() {
+        return;
+    }
+    w.host("mkdir -p ../shared/sub ../outside; touch ../shared/sub/given ../outside/sentinel-name");
+    let bind =
+        |name: &str, at: &str| format!("source=${{localEnv:HOME}}/{name},target={at},type=bind");
+    describe(w, json!({ "mounts": [bind("shared", "/shared"), bind("shared/sub", "/sub")] }));
+    w.host(&format!("sandkeep trust; sandkeep {CREATE}"));
+    assert_eq!(w.run("ls /sub; mv /shared/sub /shared/old; ln -s ../outside /shared/sub"), "given");
+    w.try_run("", "ls /sub").refuses(125, "symlink");
+    w.sandkeep("rebuild").refuses(1, "could have made a link");
 }
 
 fn a_volume_that_exists_needs_trust_and_is_neither_restored_nor_removed(w: &mut World) {

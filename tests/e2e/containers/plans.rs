@@ -13,6 +13,7 @@ cases![
     a_merge_conflict_takes_the_container_back: EMBEDDED_ONLY,
     a_crash_during_apply_takes_all_four_back,
     a_rollback_to_a_step_keeps_what_that_step_did: EMBEDDED_ONLY,
+    what_the_user_did_while_it_waited_is_not_rolled_back: EMBEDDED_ONLY,
     a_container_resource_is_made_if_there_is_none: EMBEDDED_ONLY,
     an_agents_step_in_a_container_is_rolled_back: EMBEDDED_ONLY,
 ];
@@ -187,4 +188,27 @@ verify: [{{on: dev, run: 'echo saw $(cat file /etc/file); exit 3'}}]",
     w.sandkeep(RUN).exits(1).says("saw by-agent by-agent");
     assert_eq!(w.json("plan status delegate")["state"], "rolled_back");
     assert_eq!(w.run("ls . /etc | grep -cx file || true"), "0");
+}
+
+fn what_the_user_did_while_it_waited_is_not_rolled_back(w: &mut World) {
+    if !prepare(w) {
+        return;
+    }
+    write_plan(w, ["true"; 3]);
+    let stage = || w.sandkeep(&format!("{RUN} --no-apply")).ok();
+    stage();
+    w.run("echo mine > /data/mine");
+    w.sandkeep("plan rollback upgrade").refuses(1, "/data");
+    assert_eq!(w.run("cat /data/mine"), "mine");
+    w.host("sandkeep undo; echo mine > by-hand; sandkeep plan rollback upgrade --to bump");
+    assert_eq!(read_all(w, ""), "new new new");
+    assert!(w.exists("by-hand") && !w.exists("late"));
+    w.host("sandkeep plan rollback upgrade");
+    assert_rolled_back(w);
+
+    stage();
+    w.run("echo mine > by-a-run");
+    w.host("sandkeep plan apply upgrade; sandkeep plan rollback upgrade");
+    assert_rolled_back(w);
+    assert!(w.exists("by-hand") && w.exists("by-a-run"));
 }

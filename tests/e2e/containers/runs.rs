@@ -16,7 +16,8 @@ cases![
     two_runs_share_it_and_other_mounts_wait_until_it_is_free: EMBEDDED_ONLY,
     protected_files_are_read_only_and_new_ones_are_set_aside: AS_ROOT_TOO,
     a_path_under_deny_read_reveals_nothing: EMBEDDED_ONLY,
-    a_run_ends_when_the_host_replaces_a_denied_file: EMBEDDED_ONLY,
+    a_run_ends_when_the_host_replaces_a_guarded_file: EMBEDDED_ONLY,
+    its_files_are_handed_over_however_the_container_ends: EMBEDDED_ONLY,
 ];
 
 fn a_command_sees_the_image_and_the_workspace_and_its_files_are_the_users(w: &mut World) {
@@ -193,15 +194,42 @@ fn a_path_under_deny_read_reveals_nothing(w: &mut World) {
     assert_eq!(w.run(look), open);
 }
 
-fn a_run_ends_when_the_host_replaces_a_denied_file(w: &mut World) {
-    w.write(".env", "old");
+fn a_run_ends_when_the_host_replaces_a_guarded_file(w: &mut World) {
+    w.host("touch .env .envrc");
     w.write("sandkeep.yaml", "filesystem: {deny_read: [.env]}");
     if !create(w, Busybox) {
         return;
     }
-    let mut run = w.start_run("", "true", "cat .env");
-    w.host("echo sentinel-content > .new; mv .new .env");
-    wait_until("the run has ended", || run.has_ended());
-    run.finish().exits(125).says(".env was replaced");
-    assert_eq!(w.run("cat .env || echo hidden"), "hidden");
+    for (name, attempt) in [(".env", "cat .env"), (".envrc", "echo x >> .envrc")] {
+        let mut run = w.start_run("", "true", attempt);
+        w.host(&format!("echo sentinel-content > .new; mv .new {name}"));
+        wait_until("the run has ended", || run.has_ended());
+        run.finish().exits(125).says(&format!("{name} was replaced"));
+        assert_eq!(w.run(&format!("({attempt}) || echo refused")), "refused");
+        assert_eq!(w.read(name), "sentinel-content");
+    }
+}
+
+fn its_files_are_handed_over_however_the_container_ends(w: &mut World) {
+    w.write("../granted", "");
+    if !create(w, Busybox) {
+        return;
+    }
+    let write = "umask 077; mkdir -p dir; touch dir/file lent; chown 0:0 ../granted dir dir/file
+        chown $OWNER:0 lent; chmod 4755 dir/file ../granted; chmod 2755 lent";
+    let flags = "--write ../granted --env OWNER=$(id -u)";
+    let assert_handed_over = || {
+        assert_eq!(w.host("find . ../granted ! -uid $(id -u) -o -type f -perm /6000"), "");
+        w.host("rm -r dir lent");
+    };
+    for (end, status) in
+        [("true", 0), ("kill -STOP $PPID; sleep 600", 125), ("kill -KILL $PPID; sleep 600", 125)]
+    {
+        w.try_run(flags, &format!("{write}; {end}")).exits(status);
+        assert_handed_over();
+    }
+    let run = w.start_run(flags, write, "sleep 600");
+    w.host(&format!("docker rm -f {}", only_container(w)));
+    run.finish().exits(125);
+    assert_handed_over();
 }

@@ -33,6 +33,8 @@ pub fn weaknesses(definition: &Definition) -> Vec<String> {
     let mut lines = [
         "filesystem rules are about the host's paths; the container's own files are all the run's",
         "runs that are live together share the container, and so each other's grants and hosts",
+        "beneath a granted path, root in the container is past every file's mode, and can use every socket",
+        "until the next checkpoint, what root writes in the workspace is root's, and can be setuid",
         "root in the container can move an agent's settings, and so its hooks, out of the way",
     ]
     .map(String::from)

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::time::{SystemTime, UNIX_EPOCH};
 
 use sandkeep_confine::keeper::{self, Charter};
 use sandkeep_container::{Attach, Attachment, Blueprint, Phase};
@@ -21,6 +20,12 @@ const RESERVED: [(&str, u8); 2] = [("NET_ADMIN", 12), ("SETPCAP", 8)];
 
 fn mark(of: &impl Serialize) -> Result<String> {
     Ok(format!("{:.16}", Digest::of(&encode(of)?)))
+}
+
+pub fn keeper_command(program: &[String], charter: &Charter) -> Result<Vec<String>> {
+    let charter =
+        serde_json::to_string(charter).map_err(|cause| Error::failed(cause.to_string()))?;
+    Ok(program.iter().cloned().chain([keeper::COMMAND.into(), charter]).collect())
 }
 
 impl Dock<'_> {
@@ -101,22 +106,20 @@ impl Dock<'_> {
         let shares_network = privileges.network.as_deref() == Some("host");
         let reserved = RESERVED.into_iter().filter(|_| !privileges.privileged && !shares_network);
         let reserved: Vec<_> = reserved.filter(|(name, _)| !is_granted(name)).collect();
-        let charter =
-            self.charter(needs, &own, reserved.iter().map(|(_, number)| *number).collect())?;
-        let charter =
-            serde_json::to_string(&charter).map_err(|cause| Error::failed(cause.to_string()))?;
+        let charter = self.charter(&own, reserved.iter().map(|(_, number)| *number).collect())?;
+        self.leave_will(needs, &own, &charter)?;
         let all = own.into_iter().chain(guarding).map(|one| (one.target.clone(), one));
         let attachments: Vec<_> = all.collect::<BTreeMap<_, _>>().into_values().collect();
         // The other sandboxes in this workspace are stopped only now.
-        let workspace = &self.desk.sandbox().workspace;
-        let is_planted = |one: &Attachment| matches!(&one.what, Attach::Host(at) if at.starts_with(workspace) && !has_no_link(at));
+        let is_planted =
+            |one: &Attachment| matches!(&one.what, Attach::Host(at) if !has_no_link(at));
         if attachments.iter().any(is_planted) {
             return Err(Error::conflict("the workspace changed as the container was being made")
                 .hint("run the command again"));
         }
         let blueprint = Blueprint {
             image: &contents.image,
-            argv: needs.program.iter().cloned().chain([keeper::COMMAND.into(), charter]).collect(),
+            argv: keeper_command(&needs.program, &charter)?,
             attachments: &attachments,
             privileges,
             reserved: &reserved.iter().map(|(name, _)| *name).collect::<Vec<_>>(),
@@ -137,9 +140,12 @@ impl Dock<'_> {
             Err(error) => {
                 let said = self.container.last_words().await;
                 self.container.remove().await?;
-                return Err(said.map_or(error, |said| {
+                let error = said.map_or(error, |said| {
                     Error::failed(format!("the container did not start: {said}"))
-                }));
+                });
+                let cure =
+                    "if a run broke its root filesystem, `sandkeep undo` or `sandkeep rebuild`";
+                return Err(if error.hint.is_none() { error.hint(cure) } else { error });
             }
         };
         // A new volume has been filled from the image, and is yet to be captured.
@@ -170,18 +176,19 @@ impl Dock<'_> {
         }
     }
 
-    fn charter(&self, needs: &Needs, attachments: &[Attachment], shed: Vec<u8>) -> Result<Charter> {
+    fn charter(&self, attachments: &[Attachment], shed: Vec<u8>) -> Result<Charter> {
         let definition = &self.last.state.creation.definition;
         let counted: Vec<_> = definition.volumes().map(|(_, at)| at.clone()).collect();
-        let written = needs.binds.iter().filter(|bind| bind.writable && bind.source.is_dir());
-        let handed_over: Vec<_> =
-            written.map(|bind| &bind.target).chain([&definition.workspace_at]).cloned().collect();
+        let is_written = |one: &&Attachment| {
+            let holds_files = matches!(&one.what, Attach::Host(at) if at.is_dir() || at.is_file());
+            holds_files && !one.read_only && one.target != definition.workspace_at
+        };
+        let written = attachments.iter().filter(is_written).map(|one| &one.target);
+        let handed_over: Vec<_> = written.chain([&definition.workspace_at]).cloned().collect();
         let others = attachments.iter().map(|one| one.target.clone());
         let others = others.filter(|at| !counted.contains(at) && !handed_over.contains(at));
         let kernels = ["/dev", "/proc", "/sys"].map(HostPath::new);
         let foreign = others.map(Ok).chain(kernels).collect::<Result<_>>()?;
-        // File times lag the clock by a tick.
-        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
-        Ok(Charter { counted, handed_over, foreign, since: now.cast_signed() - 1, shed })
+        Ok(Charter { counted, handed_over, foreign, since: None, shed })
     }
 }

@@ -7,6 +7,7 @@ mod board;
 mod mounts;
 mod swap;
 mod undo;
+mod will;
 
 use std::path::PathBuf;
 
@@ -57,7 +58,12 @@ impl Desk<'_> {
     /// It also gives the user what the container wrote in the workspace, so it precedes a scan.
     pub async fn capture_container(&self, depth: Depth) -> Result<Option<ContainerState>> {
         let Some(dock) = self.dock().await? else { return Ok(None) };
-        dock.capture(depth).await.map(Some)
+        match dock.capture(depth).await {
+            // Somebody was removing it at that moment.
+            Err(_) if dock.container.wait_until_gone().await => dock.capture(depth).await,
+            captured => captured,
+        }
+        .map(Some)
     }
 }
 
@@ -86,13 +92,19 @@ impl Dock<'_> {
 
     async fn capture(&self, depth: Depth) -> Result<ContainerState> {
         let Some(found) = self.container.find().await? else {
+            let was_removed = self.last.seen.is_some();
+            if was_removed {
+                self.carry_out_will().await;
+            }
             // Its volumes can still be reached through the engine.
-            return self.store(None, |place| depth == Depth::Full && !is_root(place), false).await;
+            let has_changed =
+                |place: &HostPath| (was_removed || depth == Depth::Full) && !is_root(place);
+            return self.store(None, has_changed, false).await;
         };
         match found.phase {
             Phase::Paused if self.last.resting => return Ok(self.last.state.clone()),
             Phase::Paused => self.container.unpause().await?,
-            Phase::Stopped => return self.salvage(&found).await,
+            Phase::Stopped => return self.salvage().await,
             Phase::Running => {}
         }
         let has_changed = |marks: &Marks, place: &HostPath| {
@@ -118,24 +130,16 @@ impl Dock<'_> {
                 self.store(Some(marks.clone()), |place| has_changed(&marks, place), resting).await
             }
             Err(error) => match self.container.wait_until_stopped().await {
-                Some(found) => self.salvage(&found).await,
+                Some(_) => self.salvage().await,
                 None => Err(error),
             },
         }
     }
 
     /// Captures a container that has stopped, and removes it.
-    async fn salvage(&self, found: &Found) -> Result<ContainerState> {
-        // Only its keeper can hand over what it wrote last. The engine would follow a planted link.
-        let workspace = &self.desk.sandbox().workspace;
-        let mut within =
-            found.sources.iter().map(PathBuf::from).filter(|s| s.starts_with(workspace));
-        if self.last.seen.is_some()
-            && within.all(|source| mounts::has_no_link(&source))
-            && self.container.start().await.is_ok()
-            && let Some(door) = self.container.find().await?.map(|found| self.door(&found))
-        {
-            let _ = blocking(move || door.survey()).await;
+    async fn salvage(&self) -> Result<ContainerState> {
+        if self.last.seen.is_some() {
+            self.carry_out_will().await;
         }
         // One that the keeper never spoke from has run nothing.
         let state = self.store(None, |_| self.last.seen.is_some(), false).await?;

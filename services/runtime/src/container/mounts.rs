@@ -29,7 +29,8 @@ pub fn attachments(
         false => Err(Error::refused(format!(
             "cannot mount {} in the container: it is gone, or a part of it is a symlink",
             HostPath::new(path)?
-        ))),
+        ))
+        .hint("put the file or directory itself back there")),
     };
     let mut all = BTreeMap::new();
     let mut add = |target: &HostPath, what, read_only| {
@@ -42,7 +43,7 @@ pub fn attachments(
                 fill: !state.contents.volumes.contains_key(name),
             },
             Source::ForeignVolume(name) => Attach::ForeignVolume(name.clone()),
-            Source::Host(path) => Attach::Host(path.clone()),
+            Source::Host(path) => host(path.to_path_buf())?,
             Source::Workspace(path) => host(path.under(workspace))?,
             Source::Tmpfs => Attach::Tmpfs,
         };

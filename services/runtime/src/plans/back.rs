@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use sandkeep_protocol::plan::{Boundary, PlanId, PlanMoved, PlanStatus, RollBackPlan, State};
-use sandkeep_protocol::runtime::{Destroy, Redo, Restore, Sandbox, Steps, Undo};
+use sandkeep_protocol::runtime::{Destroy, Redo, Restore, Restored, Sandbox, Steps, Undo};
 use sandkeep_protocol::snapshot::Find;
 use sandkeep_rpc::Link;
 use sandkeep_service::blocking;
@@ -104,7 +104,15 @@ impl Turn<'_> {
         }
         match self.plan.status.state {
             State::RolledBack => return Ok(self.plan.status.clone()),
-            State::Executing | State::Executed | State::Applying => self.restore_reals().await?,
+            State::Executing | State::Executed | State::Applying => {
+                let shared = self.restore_reals().await?;
+                if let Err(conflict) = self.undo_execute(&shared).await {
+                    if conflict.kind == ErrorKind::Conflict && self.plan.is_under_way() {
+                        self.append(&PlanMoved { error, ..PlanMoved::to(State::Executed) }).await?;
+                    }
+                    return Err(conflict);
+                }
+            }
             State::Applied | State::RollingBack => self.undo_applied().await?,
         }
         let status = self.move_on(PlanMoved { error, ..PlanMoved::to(State::RolledBack) }).await?;
@@ -119,20 +127,32 @@ impl Turn<'_> {
         Arc::clone(self.runtime).restore(self.link.clone(), restore).await.map(drop)
     }
 
+    /// For a boundary that is worked on in place, its checkpoint after the last step of Execute.
+    fn executed(&self, index: usize) -> Option<Version> {
+        let mut steps = self.plan.status.steps.iter().rev();
+        self.boundaries().get(index)?.before?;
+        steps.find_map(|step| step.checkpoints.get(index).copied())
+    }
+
+    /// Whether the user worked in that boundary while the plan waited. A restore would take that too.
+    async fn was_worked_in(&self, index: usize, real: &Sandbox) -> Result<bool> {
+        match (self.executed(index), self.plan.status.state) {
+            (Some(executed), State::Executed | State::Applying) => {
+                self.has_changed(real, executed, self.plan.before_apply.get(index).copied()).await
+            }
+            _ => Ok(false),
+        }
+    }
+
     /// A resource that Apply never came to is left alone, with whatever the user did there since.
-    async fn restore_reals(&self) -> Result<()> {
+    /// Returns the boundaries in which Execute is yet to be undone.
+    async fn restore_reals(&self) -> Result<Vec<usize>> {
+        let mut shared = Vec::new();
         for (index, Boundary { real, before, .. }) in self.boundaries().iter().enumerate() {
+            let is_shared = self.was_worked_in(index, real).await?;
+            shared.extend(is_shared.then_some(index));
             let before_apply = self.plan.before_apply.get(index).copied();
-            let steps = self.plan.status.steps.iter().rev();
-            let executed = steps.filter_map(|step| step.checkpoints.get(index).copied()).next();
-            let waited = match (before.zip(executed), self.plan.status.state) {
-                (Some((from, to)), State::Executed | State::Applying) => {
-                    self.has_changed(real, to, before_apply).await?.then_some((from, to))
-                }
-                _ => None,
-            };
-            let back_to = before.filter(|_| waited.is_none()).or(before_apply);
-            if let Some(version) = back_to {
+            if let Some(version) = before.filter(|_| !is_shared).or(before_apply) {
                 let was_touched = |all: &crate::timeline::Timeline| {
                     all.pending.is_some()
                         || all.restores_since(version).next().is_some()
@@ -142,19 +162,40 @@ impl Turn<'_> {
                     self.restore(real.id, version).await?;
                 }
             }
-            // The user has worked there while the plan waited, and a restore would take that too.
-            if let Some((from, to)) = waited {
-                let (sandbox, steps) = (real.id, Steps::Between(from, to));
-                let force = before_apply.is_some();
-                let undo =
-                    Undo { sandbox, steps, paths: PathSet::ALL, all: true, force, dry_run: false };
-                Arc::clone(self.runtime).undo(self.link.clone(), undo).await?;
+        }
+        Ok(shared)
+    }
+
+    async fn undo_execute(&self, shared: &[usize]) -> Result<()> {
+        for (index, boundary) in self.boundaries().iter().enumerate() {
+            if let Some((from, to)) =
+                boundary.before.zip(self.executed(index)).filter(|_| shared.contains(&index))
+            {
+                self.undo(boundary, Steps::Between(from, to), true, false).await?;
             }
         }
         Ok(())
     }
 
-    /// Whether the workspace or the policy at `to`, or else now, differs from that at `from`.
+    async fn undo(
+        &self,
+        boundary: &Boundary,
+        steps: Steps,
+        all: bool,
+        dry_run: bool,
+    ) -> Result<Restored> {
+        let Boundary { real, resource, .. } = boundary;
+        let undo =
+            Undo { sandbox: real.id, steps, paths: PathSet::ALL, all, force: false, dry_run };
+        Arc::clone(self.runtime).undo(self.link.clone(), undo).await.map_err(|error| {
+            let cure =
+                format!("settle it, or undo your later runs: see `sandkeep -n {} log`", real.name);
+            let error = if error.kind == ErrorKind::Conflict { error.hint(cure) } else { error };
+            error.context(format!("cannot roll back {resource}"))
+        })
+    }
+
+    /// Whether the sandbox at `to`, or else now, differs from that at `from`.
     async fn has_changed(
         &self,
         real: &Sandbox,
@@ -167,7 +208,10 @@ impl Turn<'_> {
         };
         let state = async |version: Version| {
             let find = Find { sandbox: real.id, name: Some(version.to_string()) };
-            self.link.call(find).await.map(|found| (found.snapshot.tree, found.policy.digest))
+            self.link
+                .call(find)
+                .await
+                .map(|found| (found.snapshot.tree, found.policy.digest, found.snapshot.container))
         };
         Ok(state(from).await? != state(to).await?)
     }
@@ -176,23 +220,18 @@ impl Turn<'_> {
     async fn undo_applied(&self) -> Result<()> {
         let (runtime, link) = (self.runtime, self.link);
         let spans = self.plan.before_apply.iter().zip(&self.plan.after_apply);
-        let undos: Vec<_> = self.boundaries().iter().zip(spans).collect();
-        let undo = async |(boundary, (from, to)): &(&Boundary, (&Version, &Version)), dry_run| {
-            let (sandbox, steps) =
-                (boundary.real.id, Steps::Between(boundary.before.unwrap_or(**from), **to));
-            let undo =
-                Undo { sandbox, steps, paths: PathSet::ALL, all: false, force: false, dry_run };
-            let undone = Arc::clone(runtime).undo(link.clone(), undo).await;
-            undone.map_err(|error| {
-                match error.kind {
-                    ErrorKind::Conflict => error.hint(format!(
-                        "settle it, or `sandkeep -n {} undo --force`",
-                        boundary.real.name
-                    )),
-                    _ => error,
-                }
-                .context(format!("cannot roll back {}", boundary.resource))
-            })
+        let undos = self.boundaries().iter().zip(spans).enumerate().map(
+            |(index, (boundary, (from, to)))| {
+                let steps = match boundary.before.zip(self.executed(index)) {
+                    Some((before, executed)) => Steps::Around([before, executed, *from, *to]),
+                    None => Steps::Between(*from, *to),
+                };
+                (boundary, steps)
+            },
+        );
+        let undos: Vec<_> = undos.collect();
+        let undo = async |(boundary, steps): &(&Boundary, Steps), dry_run| {
+            self.undo(boundary, steps.clone(), false, dry_run).await
         };
         let mut done = Vec::new();
         let all = async {
@@ -229,8 +268,21 @@ impl Turn<'_> {
             Error::not_found(format!("the plan has done no step `{}`", printable(&step)))
                 .hint(format!("it has done {}", some_of(&names)))
         })?;
-        for (boundary, version) in self.boundaries().iter().zip(&found.checkpoints) {
-            self.restore(boundary.stage.id, *version).await?;
+        let (mut shared, stages) = (Vec::new(), self.boundaries().iter().zip(&found.checkpoints));
+        for (index, (boundary, version)) in stages.clone().enumerate() {
+            let is_shared = self.was_worked_in(index, &boundary.real).await?;
+            let steps =
+                self.executed(index).filter(|_| is_shared).map(|to| Steps::Between(*version, to));
+            if let Some(steps) = steps.clone() {
+                self.undo(boundary, steps, true, true).await?;
+            }
+            shared.push(steps);
+        }
+        for ((boundary, version), steps) in stages.zip(shared) {
+            match steps {
+                Some(steps) => drop(self.undo(boundary, steps, true, false).await?),
+                None => self.restore(boundary.stage.id, *version).await?,
+            }
         }
         self.move_on(PlanMoved { back_to: Some(step), ..PlanMoved::to(State::Executed) }).await
     }

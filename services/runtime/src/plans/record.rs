@@ -81,6 +81,7 @@ impl PlanRecord {
         self.driver = moved.driver.unwrap_or(self.driver.clone());
         match moved.state {
             State::Applying => self.before_apply = moved.checkpoints,
+            State::Executed => self.before_apply.clear(),
             State::Applied if self.after_apply.is_empty() => self.after_apply = moved.checkpoints,
             _ => {}
         }

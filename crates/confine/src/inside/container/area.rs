@@ -7,12 +7,12 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::fs::{self, File};
 use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::{MetadataExt, lchown};
+use std::os::unix::fs::{MetadataExt, chown, lchown};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use rustix::io::Errno;
-use sandkeep_types::{HostPath, IoContext, Result};
+use sandkeep_types::{HostPath, IoContext, Result, Timestamp};
 
 use crate::keeper::Charter;
 use crate::sys;
@@ -29,10 +29,20 @@ const CHANGES: WatchFlags = WatchFlags::CREATE
 /// More than the kernel queues by default, so that a flood cannot hold the keeper.
 const MAX_EVENTS: usize = 1 << 16;
 
+/// File times lag the clock by up to this.
+const TICK_MILLIS: i64 = 10;
+
 #[derive(Clone, Copy)]
 pub struct Owner {
     pub uid: u32,
     pub gid: u32,
+}
+
+impl Owner {
+    /// Root may work in anybody's directory, which is to stay theirs.
+    pub fn or_owner_of(self, found: &fs::Metadata) -> Self {
+        if self.uid == 0 { Self { uid: found.uid(), gid: found.gid() } } else { self }
+    }
 }
 
 pub struct Area {
@@ -43,7 +53,8 @@ pub struct Area {
     skipped: HashSet<PathBuf>,
     /// Who gets what is written here. Without one, changes are counted.
     heir: Option<Owner>,
-    since: i64,
+    /// What last changed before this is not the container's doing. Absent: nothing is.
+    pub since: Option<Timestamp>,
     /// Absent once the kernel has refused a watch: everything then counts as changed, always.
     inotify: Option<OwnedFd>,
     watched: HashMap<i32, PathBuf>,
@@ -53,7 +64,13 @@ pub struct Area {
 impl Area {
     pub fn open(place: &HostPath, heir: Option<Owner>, charter: &Charter) -> Result<Self> {
         let top = File::open(&**place).cannot(|| format!("open {place}"))?;
-        let base = PathBuf::from(format!("{}/.", sys::path_of(&top)));
+        let found = top.metadata().cannot(|| format!("open {place}"))?;
+        let heir = heir.map(|heir| heir.or_owner_of(&found));
+        let base = PathBuf::from(format!(
+            "{}{}",
+            sys::path_of(&top),
+            if found.is_dir() { "/." } else { "" }
+        ));
         let mounts = charter.counted.iter().chain(&charter.handed_over).chain(&charter.foreign);
         let skipped =
             mounts.filter_map(|mount| Some(base.join(mount.strip_prefix(&**place).ok()?)));
@@ -64,7 +81,9 @@ impl Area {
             base,
             heir,
             since: charter.since,
-            inotify: inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).ok(),
+            inotify: inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)
+                .ok()
+                .filter(|_| found.is_dir()),
             watched: HashMap::new(),
             count: 0,
         };
@@ -148,12 +167,24 @@ impl Area {
     }
 
     fn hand_over(&self, path: &Path) {
-        if let Some(Owner { uid, gid }) = self.heir
-            && let Ok(found) = path.symlink_metadata()
-            && found.uid() != uid
-            && found.ctime() >= self.since
+        let Some((Owner { uid, gid }, since)) = self.heir.zip(self.since) else { return };
+        // The top is reached through its descriptor's link.
+        let is_top = path == self.base;
+        let Ok(found) = (if is_top { path.metadata() } else { path.symlink_metadata() }) else {
+            return;
+        };
+        let changed = found.ctime() * 1000 + found.ctime_nsec() / 1_000_000;
+        let lends_group =
+            found.is_file() && found.mode() & libc::S_ISGID != 0 && found.gid() != gid;
+        // The kernel drops the set-id bits as the file changes hands.
+        if (found.uid() != uid || lends_group)
+            && changed + TICK_MILLIS >= since.millis().cast_signed()
         {
-            let _ = lchown(path, Some(uid), Some(gid));
+            let _ = if is_top {
+                chown(path, Some(uid), Some(gid))
+            } else {
+                lchown(path, Some(uid), Some(gid))
+            };
         }
     }
 }

@@ -15,7 +15,7 @@ use std::path::{Path, PathBuf};
 use rustix::event::{PollFd, PollFlags};
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 use rustix::process::{DumpableBehavior, Pid, Signal, WaitOptions, set_dumpable_behavior, wait};
-use sandkeep_types::{Error, HostPath, IoContext, Result, RunId};
+use sandkeep_types::{Error, HostPath, IoContext, Result, RunId, Timestamp};
 
 use self::area::{Area, Owner};
 use super::freezer::Freezer;
@@ -67,8 +67,11 @@ pub fn keep(charter: &Charter) -> Result<()> {
     let counted = [&root].into_iter().chain(&charter.counted).map(|place| (place, None));
     let places = counted.chain(charter.handed_over.iter().map(|place| (place, Some(owner))));
     let areas = places.map(|(place, owner)| Area::open(place, owner, charter));
+    let workspace = charter.handed_over.last().and_then(|place| place.metadata().ok());
+    let owner_inside = workspace.map_or(owner, |found| owner.or_owner_of(&found));
     let (answered, freezer, holds, desks, sessions) = Default::default();
     let (boot, areas) = (RunId::random()?, areas.collect::<Result<_>>()?);
+    let owner = owner_inside;
     Keeper { charter, blocked, boot, door, owner, answered, areas, freezer, holds, desks, sessions }
         .serve(&inbox, &bell)
 }
@@ -103,11 +106,13 @@ impl Keeper<'_> {
         }
     }
 
-    /// A session that was killed leaves its run's processes behind, and only our end is theirs too.
+    /// A session that was killed or stopped cannot end its run's processes. Our end is theirs too.
     fn reap(&mut self) -> Result<()> {
-        while let Ok(Some((pid, status))) = wait(WaitOptions::NOHANG) {
+        let mut options = WaitOptions::NOHANG;
+        options.set(WaitOptions::UNTRACED, self.holds.is_empty());
+        while let Ok(Some((pid, status))) = wait(options) {
             if self.sessions.remove(&pid) && status.exit_status() != Some(0) {
-                return Err(Error::failed("a run's first process was killed"));
+                return Err(Error::failed("a run's first process was killed or stopped"));
             }
         }
         Ok(())
@@ -144,6 +149,8 @@ impl Keeper<'_> {
                 self.desks.push(desk);
             }
             Errand::Visit => {
+                let now = Timestamp::now();
+                self.areas.iter_mut().for_each(|area| area.since = area.since.or(Some(now)));
                 let session = || session::main(&channel, self.charter, self.owner, &self.blocked);
                 // SAFETY: the keeper has one thread.
                 let forked = unsafe { sys::fork(0, session) };
@@ -154,17 +161,18 @@ impl Keeper<'_> {
     }
 
     fn marks(&mut self) -> Marks {
-        let counts = self.areas.iter_mut().filter_map(Area::look).collect();
         let all = sys::numbered_entries("/proc").into_iter();
         let all: HashMap<_, _> = all.filter_map(|pid| Some((pid, Stat::of(pid).ok()?))).collect();
         let is_ours = |pid: u32| self.sessions.iter().any(|one| one.as_raw_pid() == pid as i32);
         let counts_as_alive =
             |pid: &u32| *pid != 1 && !is_ours(*pid) && all.get(pid).is_some_and(|p| !p.is_dead());
-        Marks {
-            boot: self.boot,
-            counts,
-            busy: all.keys().any(counts_as_alive),
-            stayed: descendants(1).iter().any(counts_as_alive),
+        let (busy, stayed) =
+            (all.keys().any(counts_as_alive), descendants(1).iter().any(counts_as_alive));
+        let is_idle = !busy && self.sessions.is_empty();
+        let counts = self.areas.iter_mut().filter_map(Area::look).collect();
+        if is_idle {
+            self.areas.iter_mut().for_each(|area| area.since = None);
         }
+        Marks { boot: self.boot, counts, busy, stayed }
     }
 }
