@@ -137,6 +137,6 @@ fn the_hook_blocks_whatever_goes_wrong(w: &mut World) {
     w.sandkeep("guard hook --agent other").says("claude, codex, gemini").exits(2);
     if w.nats.is_some() {
         w.halt_services(Signal::TERM);
-        blocked(w, good, "", "no service answers");
+        blocked(w, good, "", "is not running");
     }
 }

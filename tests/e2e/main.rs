@@ -5,6 +5,7 @@
 mod agents;
 mod bad_input;
 mod calls;
+mod cluster;
 mod confinement;
 mod containers;
 mod crashes;
@@ -34,6 +35,7 @@ fn main() -> std::process::ExitCode {
         &agents::cases(),
         bad_input::CASES,
         calls::CASES,
+        &cluster::cases(),
         confinement::CASES,
         &containers::cases(),
         crashes::CASES,

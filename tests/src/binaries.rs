@@ -52,6 +52,13 @@ impl Binaries {
                 fs::copy(&program, self.directory().join(name)).expect("copying a binary");
             }
         }
+        let own = env::current_exe().unwrap();
+        for tool in
+            ["xtask", "examples/audit"].map(|name| own.ancestors().nth(2).unwrap().join(name))
+        {
+            // With prebuilt binaries it may be absent, and the tests that need it then say so.
+            let _ = fs::copy(&tool, self.directory().join(tool.file_name().unwrap()));
+        }
         assert!(self.directory().join("sandkeep").exists(), "there is no `sandkeep` to test");
     }
 }
@@ -65,7 +72,8 @@ fn prebuilt(directory: &Path) -> Vec<PathBuf> {
 /// Naming a test makes cargo pick the features that `cargo test --workspace` has built with.
 fn build() -> Vec<PathBuf> {
     let format = "--message-format=json-render-diagnostics";
-    let mut arguments = vec!["build", "--quiet", "--workspace", "--bins", "--test", "e2e", format];
+    let mut arguments =
+        vec!["build", "--quiet", "--workspace", "--bins", "--examples", "--test", "e2e", format];
     arguments.extend((!cfg!(debug_assertions)).then_some("--release"));
     let output = cargo(&arguments);
     let messages = serde_json::Deserializer::from_slice(&output).into_iter::<Value>();

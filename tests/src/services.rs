@@ -3,7 +3,7 @@
 use rustix::process::{Pid, Signal, kill_process};
 use sandkeep_testkit::wait_until;
 
-use crate::{Setup, World, is_running};
+use crate::{Process, Setup, World, is_running};
 
 const SERVICES: [&str; 4] = ["policy", "guard", "snapshot", "runtime"];
 
@@ -11,10 +11,22 @@ impl World {
     /// Needed only after [`World::halt_services`]. The daemon starts with the next command.
     pub fn start_services(&mut self) {
         if self.setup == Setup::Nats {
-            let start = |name| self.spawn(&format!("cd /; exec sandkeep-{name}"));
-            self.services = SERVICES.map(start).into();
+            self.services = SERVICES.map(|name| self.spawn_service(name, "")).into();
             self.services.iter_mut().for_each(|service| service.wait_for("is ready"));
         }
+    }
+
+    /// With its own user on NATS. `variables` are assignments for the shell.
+    pub fn spawn_service(&self, name: &str, variables: &str) -> Process {
+        let url = self.nats.as_ref().expect("a world on NATS").url_for(name);
+        self.spawn(&format!("cd /; SANDKEEP_NATS_URL={url} {variables} exec sandkeep-{name}"))
+    }
+
+    /// Ends one of the world's own services as a crash would.
+    pub fn kill_service(&mut self, name: &str) {
+        let service = &mut self.services[SERVICES.iter().position(|one| *one == name).unwrap()];
+        service.signal(Signal::KILL);
+        wait_until("the service has gone", || service.has_ended());
     }
 
     /// Sends `signal` to the daemon or to each service, and waits until they have gone.

@@ -38,7 +38,7 @@ pub fn quote(text: &str) -> String {
 impl World {
     /// `None` if the setup needs a program that is not installed.
     pub(crate) fn new(setup: Setup, binaries: &Path) -> Option<Self> {
-        let nats = if setup == Setup::Nats { Some(NatsServer::start()?) } else { None };
+        let nats = if setup == Setup::Nats { Some(NatsServer::as_shipped()?) } else { None };
         let temporary = std::env::temp_dir().canonicalize().unwrap();
         let top = tempfile::Builder::new().prefix("sandkeep-").tempdir_in(temporary).unwrap();
         let user = (geteuid().is_root() && setup != Setup::Root).then_some(ORDINARY_ID);
@@ -57,7 +57,7 @@ impl World {
         // Always set, or else the machine's own engine would be used.
         let docker = Docker::given().unwrap_or_else(|| Docker::at("$TOP/no-engine".as_ref()));
         world.set("DOCKER_HOST", docker.host());
-        if let Some(url) = world.nats.as_ref().map(NatsServer::url) {
+        if let Some(url) = world.nats.as_ref().map(|nats| nats.url_for("client")) {
             world.set("SANDKEEP_NATS_URL", &url);
         }
         let identity =
@@ -211,8 +211,10 @@ impl Drop for World {
     fn drop(&mut self) {
         if std::thread::panicking() {
             let log = fs::read_to_string(self.path("../../state/daemon/log")).unwrap_or_default();
-            let logs = self.services.iter().map(Process::output).collect::<String>() + &log;
-            logs.lines().filter(|line| !line.contains("INFO")).for_each(|line| eprintln!("{line}"));
+            let logs = self.services.iter().map(Process::output).collect::<String>()
+                + &log
+                + &self.nats.as_ref().map(NatsServer::log).unwrap_or_default();
+            logs.lines().filter(|line| !line.contains("INF")).for_each(|line| eprintln!("{line}"));
         }
         self.services.clear();
         // A second panic would abort the suite.

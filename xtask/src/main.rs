@@ -3,6 +3,7 @@
 //! It must not know any of Sandkeep's crates: it measures the binary as a user runs it.
 
 mod bench;
+mod cluster;
 mod test;
 
 use std::env;
@@ -18,6 +19,7 @@ type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 #[command(bin_name = "cargo xtask")]
 enum Task {
     Bench(bench::Options),
+    Cluster(cluster::Options),
     Test(test::Options),
     /// Keep a Docker engine with the test images until Ctrl-C, and print the variables that name it
     Engine,
@@ -44,6 +46,7 @@ fn cargo() -> Command {
 fn main() -> ExitCode {
     let outcome = match Task::parse() {
         Task::Bench(options) => options.run(),
+        Task::Cluster(options) => options.run(),
         Task::Test(_) => test::run(),
         Task::Engine => test::keep_engine(),
     };

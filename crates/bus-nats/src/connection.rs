@@ -1,19 +1,29 @@
 //! Reaching a server that is fit for the bus, without ever showing its credentials.
 
 use std::fmt::Display;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_nats::connection::State;
 use async_nats::{Client, ConnectErrorKind, ConnectOptions, ServerAddr};
 use percent_encoding::percent_decode_str;
-use sandkeep_types::{Error, Result};
+use sandkeep_types::{Error, IoContext, Result};
 use tokio::time::{Instant, sleep};
 
 const OLDEST_SERVER: (u32, u32) = (2, 10);
 const NEEDED_PAYLOAD: usize = 1 << 20;
 /// How long a call waits for a lost connection to come back.
 const RECONNECT_WAIT: Duration = Duration::from_secs(5);
+
+/// Files that a connection is made with.
+#[derive(Clone, Debug, Default)]
+pub struct Access {
+    pub credentials: Option<PathBuf>,
+    pub ca: Option<PathBuf>,
+    /// A certificate and its key.
+    pub identity: Option<[PathBuf; 2]>,
+}
 
 #[derive(Clone)]
 pub(crate) struct Connection {
@@ -23,15 +33,9 @@ pub(crate) struct Connection {
 }
 
 impl Connection {
-    pub async fn open(url: &str) -> Result<Self> {
+    pub async fn open(url: &str, access: &Access) -> Result<Self> {
         let (server, credentials) = split_credentials(url);
-        let address: ServerAddr = server.parse().map_err(|_| invalid_url())?;
-        // Without its `@`, a password would pass for a path or a query.
-        let parsed = address.clone().into_inner();
-        let has_more = parsed.path().len() > 1 || parsed.query().or(parsed.fragment()).is_some();
-        if has_more || address.is_websocket() || address.host().is_empty() {
-            return Err(invalid_url());
-        }
+        let addresses: Vec<_> = server.split(',').map(address).collect::<Result<_>>()?;
         let options = ConnectOptions::new()
             .name("sandkeep")
             .ping_interval(Duration::from_secs(10))
@@ -39,19 +43,42 @@ impl Connection {
                 Duration::from_millis(50 * attempt.saturating_sub(1).min(20) as u64)
             });
         let decode = |text| percent_decode_str(text).decode_utf8_lossy().into_owned();
-        let options = match credentials.map(|text| (text, text.split_once(':'))) {
+        let mut options = match credentials.map(|text| (text, text.split_once(':'))) {
             Some((_, Some((user, secret)))) => {
                 options.user_and_password(decode(user), decode(secret))
             }
             Some((token, None)) => options.token(decode(token)),
             None => options,
         };
-        let client = options.connect(address).await.map_err(|cause| match cause.kind() {
+        // Or a server that offers no TLS, or one that poses as it, would be told the password.
+        let wants_tls =
+            server.starts_with("tls:") || access.ca.is_some() || access.identity.is_some();
+        options = options.require_tls(wants_tls);
+        for path in access.ca.iter().chain(access.identity.iter().flatten()) {
+            std::fs::File::open(path).cannot(|| format!("read {}", path.display()))?;
+        }
+        if let Some(path) = &access.credentials {
+            options = options
+                .credentials_file(path)
+                .await
+                .cannot(|| format!("use {}", path.display()))?;
+        }
+        if let Some(path) = &access.ca {
+            options = options.add_root_certificates(path.clone());
+        }
+        if let Some([certificate, key]) = access.identity.clone() {
+            options = options.add_client_certificate(certificate, key);
+        }
+        let client = options.connect(addresses).await.map_err(|cause| match cause.kind() {
             ConnectErrorKind::Authentication | ConnectErrorKind::AuthorizationViolation => {
                 Error::refused(format!(
                     "the NATS server at {server} did not accept the credentials"
                 ))
-                .hint("put them in its URL, as in nats://USER:PASSWORD@HOST:4222")
+                .hint("put them in its URL, as in nats://USER:PASSWORD@HOST:4222, or set SANDKEEP_NATS_CREDS")
+            }
+            _ if cause.kind() == ConnectErrorKind::Tls || cause.to_string().to_lowercase().contains("certificate") => {
+                Error::refused(format!("cannot set up TLS with NATS at {server}: {cause}"))
+                    .hint("SANDKEEP_NATS_CA names the authority of its certificate, and SANDKEEP_NATS_CERT and SANDKEEP_NATS_KEY yours")
             }
             _ => Error::unavailable(format!("cannot connect to NATS at {server}: {cause}"))
                 .hint("check that nats-server runs there"),
@@ -80,6 +107,17 @@ impl Connection {
     }
 }
 
+fn address(server: &str) -> Result<ServerAddr> {
+    let address: ServerAddr = server.parse().map_err(|_| invalid_url())?;
+    // Without its `@`, a password would pass for a path or a query.
+    let parsed = address.clone().into_inner();
+    let has_more = parsed.path().len() > 1 || parsed.query().or(parsed.fragment()).is_some();
+    if has_more || address.is_websocket() || address.host().is_empty() {
+        return Err(invalid_url());
+    }
+    Ok(address)
+}
+
 /// Splits at the last `@`, so that no part of a badly escaped password stays in the URL.
 fn split_credentials(url: &str) -> (String, Option<&str>) {
     let (scheme, rest) = match url.split_once("://") {
@@ -94,7 +132,7 @@ fn split_credentials(url: &str) -> (String, Option<&str>) {
 
 fn invalid_url() -> Error {
     Error::usage("the NATS URL is not valid")
-        .hint("write one URL, as in nats://HOST:4222 or tls://USER:PASSWORD@HOST:4222")
+        .hint("write it as in nats://HOST:4222 or tls://USER:PASSWORD@HOST:4222,OTHER:4222")
 }
 
 fn check_server(server: &str, version: &str, max_payload: usize) -> Result<()> {

@@ -3,22 +3,27 @@
 //! It must not know Sandkeep's subjects or payloads. It speaks JetStream's JSON API itself, since
 //! the bus's promises rest on exactly which call is repeated and which error code means what.
 
+mod advert;
 mod api;
 mod connection;
 mod log;
 mod reader;
 mod rpc;
+mod shelf;
 
 use std::sync::Arc;
 
 use sandkeep_bus::{
-    BoxStream, Bus, Bytes, Expect, Filter, Progress, Record, Request, Seq, Subject, async_trait,
+    Advert, BoxStream, Bus, Bytes, Expect, Filter, Progress, Record, Request, Seq, Shelf, Subject,
+    async_trait,
 };
 use sandkeep_types::Result;
 
+pub use crate::connection::Access;
 use crate::connection::Connection;
 use crate::log::Log;
 use crate::reader::Mode;
+use crate::shelf::Bucket;
 
 /// The JetStream stream that holds the log.
 #[derive(Clone, Debug)]
@@ -26,6 +31,10 @@ pub struct Stream {
     pub name: String,
     /// Every event's subject matches this, and no request's may.
     pub subjects: Filter,
+    /// The object store beside it.
+    pub bucket: String,
+    /// On how many servers to make either, if it is missing. Absent: this user makes none.
+    pub replicas: Option<u8>,
 }
 
 /// It reconnects by itself. Its heartbeats need the runtime: a responder that blocks all of its
@@ -34,15 +43,17 @@ pub struct Stream {
 pub struct NatsBus {
     connection: Connection,
     log: Arc<Log>,
+    bucket: Arc<Bucket>,
 }
 
 impl NatsBus {
-    /// Connects to `nats://[user:password@ | token@]host[:port]`, or to `tls://…`, and creates
-    /// `stream` if it is missing. The other servers of a cluster are found through that one.
-    pub async fn connect(url: &str, stream: Stream) -> Result<Self> {
-        let connection = Connection::open(url).await?;
+    /// Connects to `nats://[user:password@ | token@]host[:port]`, or to `tls://…`. More of a
+    /// cluster's servers may follow after commas, and the rest are found through those.
+    pub async fn connect(url: &str, access: &Access, stream: Stream) -> Result<Self> {
+        let connection = Connection::open(url, access).await?;
+        let bucket = Arc::new(Bucket::new(connection.clone(), &stream));
         let log = Arc::new(Log::open(connection.clone(), stream).await?);
-        Ok(Self { connection, log })
+        Ok(Self { connection, log, bucket })
     }
 }
 
@@ -55,6 +66,14 @@ impl Bus for NatsBus {
         progress: Option<Progress>,
     ) -> Result<Bytes> {
         rpc::request(&self.connection, subject, payload, progress).await
+    }
+
+    fn shelf(&self) -> Option<&dyn Shelf> {
+        Some(&*self.bucket)
+    }
+
+    async fn advertise(&self, advert: Advert) -> Result<()> {
+        advert::serve(&self.connection, advert).await
     }
 
     async fn serve(&self, filter: &Filter, group: &str) -> Result<BoxStream<'static, Request>> {

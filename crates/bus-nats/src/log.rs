@@ -37,7 +37,15 @@ impl Log {
     }
 
     async fn create(&self) -> Result<StreamInfo> {
+        let replicas = self.stream.replicas.ok_or_else(|| {
+            Error::unavailable(format!(
+                "no service of Sandkeep's has used {} yet",
+                self.connection.server
+            ))
+            .hint("start them, or check that this user is in their account")
+        })?;
         let config = json!({
+            "num_replicas": replicas,
             "name": self.stream.name,
             "subjects": [self.stream.subjects],
             "storage": "file",
@@ -56,7 +64,7 @@ impl Log {
 
     /// Refuses a stream of an operator's that would lose events.
     fn check(&self, config: &StreamConfig) -> Result<()> {
-        let Stream { name, subjects } = &self.stream;
+        let Stream { name, subjects, .. } = &self.stream;
         let is_capped = config.max_msgs > 0 || config.max_bytes > 0;
         let fault = if !config.subjects.iter().any(|listed| listed == subjects.as_str()) {
             format!("does not list the subjects {subjects}")
@@ -156,7 +164,7 @@ impl Log {
     }
 }
 
-fn random_id() -> Result<String> {
+pub(crate) fn random_id() -> Result<String> {
     let mut id = [0; 16];
     getrandom::fill(&mut id)
         .map_err(|cause| Error::failed(format!("cannot get random bytes: {cause}")))?;

@@ -15,6 +15,7 @@ use sandkeep_bus::{
 };
 use sandkeep_types::{Error, Result};
 use tokio::sync::mpsc;
+use tokio::sync::mpsc::error::SendError;
 use tokio::time::timeout;
 
 use crate::connection::Connection;
@@ -79,9 +80,15 @@ pub(crate) async fn serve(
     let subscribed = client.queue_subscribe(filter.to_string(), group.to_owned());
     let subscriber = subscribed.await.map_err(|cause| connection.unreachable(cause))?;
     let (requests, mut queue) = mpsc::unbounded_channel();
-    tokio::spawn(receive(client.clone(), subscriber, requests));
+    tokio::spawn(receive(client.clone(), filter.clone(), subscriber, requests));
     round_trip(client).await.map_err(|cause| connection.unreachable(cause))?;
     Ok(stream::poll_fn(move |context| queue.poll_recv(context)).boxed())
+}
+
+/// A reply to any other subject would be published with our permissions, not the requester's.
+pub(crate) fn is_inbox(subject: &str) -> bool {
+    // The second is the server's own, for a request from another account.
+    subject.starts_with("_INBOX.") || subject.starts_with("_R_.")
 }
 
 /// Returns once the server has handled all that was sent before. `flush` only writes it out.
@@ -97,16 +104,23 @@ async fn round_trip(client: &Client) -> Result<(), async_nats::RequestError> {
 /// A task of its own, so that a request has heartbeats while it waits for a busy responder.
 async fn receive(
     client: Client,
+    filter: Filter,
     mut subscriber: Subscriber,
     requests: mpsc::UnboundedSender<Request>,
 ) {
     let take = |message: Message| {
         if let (Some(inbox), Ok(subject)) = (message.reply, Subject::new(message.subject.as_str()))
+            && is_inbox(&inbox)
+            // A consumer can be told to deliver here, and its messages keep their own subjects.
+            && filter.matches(&subject)
         {
             let (request, answers) = Request::relayed(subject, message.payload);
             tokio::spawn(relay(client.clone(), inbox, answers));
-            // If nobody takes it any more, dropping it tells the requester.
-            let _ = requests.send(request);
+            // Nothing has been done about it, so the requester may turn to another replica.
+            if let Err(SendError(request)) = requests.send(request) {
+                let unserved = no_responder(&request.subject);
+                tokio::spawn(request.finish(Err(unserved)));
+            }
         }
     };
     loop {

@@ -42,7 +42,13 @@ sandkeep_bus::conformance_tests!(Nats);
 sandkeep_bus::outage_tests!(Nats);
 
 async fn connect(url: &str) -> Result<NatsBus> {
-    NatsBus::connect(url, Stream { name: "LOG".to_owned(), subjects: filter(EVENTS) }).await
+    let (name, bucket) = ("LOG".to_owned(), "SHELF".to_owned());
+    NatsBus::connect(
+        url,
+        &Default::default(),
+        Stream { name, subjects: filter(EVENTS), bucket, replicas: Some(1) },
+    )
+    .await
 }
 
 async fn refusal(url: &str) -> Error {

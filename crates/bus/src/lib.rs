@@ -3,6 +3,7 @@
 //! This crate defines what every transport must do, and its `conformance` feature holds them to
 //! it. It must not know Sandkeep's subjects or payloads, or any transport: everything is bytes.
 
+mod cluster;
 #[cfg(feature = "conformance")]
 pub mod conformance;
 mod event;
@@ -11,6 +12,7 @@ mod subject;
 
 pub use async_trait::async_trait;
 pub use bytes::Bytes;
+pub use cluster::{Advert, Endpoint, Shelf};
 pub use event::{Expect, Record, Seq, log_replaced};
 pub use futures_util::stream::BoxStream;
 pub use request::{Answer, Answers, Progress, Request, is_no_responder, no_responder};
@@ -70,6 +72,16 @@ pub trait Bus: Send + Sync + 'static {
 
     /// Differs for another log, or one that was made again, so that a stale index is noticed.
     async fn log_id(&self) -> Result<String>;
+
+    /// Absent where there is only one node.
+    fn shelf(&self) -> Option<&dyn Shelf> {
+        None
+    }
+
+    /// Lets an operator's tools find this process for as long as it lives, where there are any.
+    async fn advertise(&self, _: Advert) -> Result<()> {
+        Ok(())
+    }
 }
 
 /// Refuses a payload above [`MAX_PAYLOAD`]. `what` is "request", "reply" or "event".

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use sandkeep_client::protocol::PathSet;
 use sandkeep_client::protocol::runtime::{Named, Sandbox};
 use sandkeep_client::{Client, Launch};
-use sandkeep_types::{Error, IoContext, RelPath, Result, SandboxName, printable};
+use sandkeep_types::{Error, IoContext, NodeName, RelPath, Result, SandboxName, printable};
 
 use crate::{Global, progress};
 
@@ -15,6 +15,7 @@ pub struct Context {
     pub client: Client,
     pub json: bool,
     pub name: Option<SandboxName>,
+    pub node: Option<NodeName>,
 }
 
 pub fn cwd() -> Result<PathBuf> {
@@ -22,13 +23,20 @@ pub fn cwd() -> Result<PathBuf> {
 }
 
 impl Context {
-    pub async fn connect(Global { name, json }: Global) -> Result<Self> {
+    pub async fn connect(Global { name, node, json }: Global) -> Result<Self> {
         let client = Client::connect(Launch::ThisProgram).await?;
-        Ok(Self { client: progress::shown(client), json, name })
+        let client = client.on_node(node.as_ref().unwrap_or(client.node()));
+        if let Some(node) =
+            node.as_ref().filter(|_| client.is_remote() && client.environment().nats_url.is_none())
+        {
+            return Err(Error::not_found(format!("there is no node named {node}, and no cluster"))
+                .hint("SANDKEEP_NATS_URL selects one"));
+        }
+        Ok(Self { client: progress::shown(client), json, name, node })
     }
 
     pub async fn named(&mut self, name: SandboxName) -> Result<Sandbox> {
-        let sandbox = self.client.call(Named { name }).await?;
+        let sandbox = self.client.on_any_node().await.call(Named { name }).await?;
         self.client = self.client.on_node(&sandbox.node);
         Ok(sandbox)
     }
@@ -56,9 +64,10 @@ impl Context {
 
     /// A command for the user to type, on the same sandbox.
     pub fn suggest(&self, arguments: impl std::fmt::Display) -> String {
-        match &self.name {
-            Some(name) => format!("`sandkeep -n {name} {arguments}`"),
-            None => format!("`sandkeep {arguments}`"),
+        match (&self.name, &self.node) {
+            (Some(name), _) => format!("`sandkeep -n {name} {arguments}`"),
+            (None, Some(node)) => format!("`sandkeep --node {node} {arguments}`"),
+            (None, None) => format!("`sandkeep {arguments}`"),
         }
     }
 }

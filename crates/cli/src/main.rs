@@ -4,6 +4,7 @@
 
 mod commands;
 mod context;
+mod forward;
 mod output;
 mod paths;
 mod progress;
@@ -11,7 +12,7 @@ mod progress;
 use std::process::ExitCode;
 
 use clap::{Args, Parser};
-use sandkeep_types::{ErrorKind, SandboxName};
+use sandkeep_types::{ErrorKind, NodeName, SandboxName};
 
 use crate::commands::Command;
 
@@ -39,6 +40,9 @@ struct Global {
     /// Act on this sandbox, not on the current directory's
     #[arg(short, long, global = true, value_name = "NAME")]
     name: Option<SandboxName>,
+    /// Act on this node of a cluster, not on this machine's
+    #[arg(long, global = true)]
+    node: Option<NodeName>,
     /// Print JSON on stdout
     #[arg(long, global = true)]
     json: bool,
@@ -46,6 +50,7 @@ struct Global {
 
 fn main() -> ExitCode {
     let Cli { global, command } = Cli::parse();
+    forward::end_with_the_node();
     let (failure, json) = (command.failure_status(), global.json);
     ExitCode::from(command.execute(global).unwrap_or_else(|error| {
         output::fail(&error, json);

@@ -15,7 +15,10 @@
 //! ```
 
 mod container;
+mod cursor;
 mod daemon;
+mod errand;
+mod nodes;
 mod pages;
 mod place;
 mod plan;
@@ -27,7 +30,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use sandkeep_bus::BoxStream;
-use sandkeep_config::Environment;
+use sandkeep_config::{Environment, TRACE};
 pub use sandkeep_protocol as protocol;
 use sandkeep_protocol::event::Event;
 use sandkeep_protocol::runtime::Sandbox;
@@ -35,11 +38,13 @@ use sandkeep_protocol::{Call, Progress, subject};
 use sandkeep_rpc::{Link, connect_nats};
 pub use sandkeep_rpc::{environment, read_config};
 pub use sandkeep_types as types;
-use sandkeep_types::{NodeName, Result, SandboxId};
+use sandkeep_types::{NodeName, Result, SandboxId, TraceId};
 use tokio::process::Command;
 
 pub use crate::container::{Maker, Place, Review, Wanted};
+pub use crate::cursor::Cursor;
 pub use crate::daemon::{Launch, daemon_greeting, own_greeting, stop_daemon};
+pub use crate::nodes::Node;
 pub use crate::pages::Changes;
 pub use crate::place::{home, new_workspace};
 pub use crate::plan::{Driver, PlanFile};
@@ -62,12 +67,12 @@ impl Client {
     }
 
     pub async fn connect_to(environment: Environment, launch: Launch) -> Result<Self> {
-        let link = match &environment.nats_url {
-            Some(url) => {
-                connect_nats(url, environment.node.clone()).await?.patient(SERVICE_RESTART)
-            }
+        let link = match connect_nats(&environment, false).await? {
+            Some(link) => link.patient(SERVICE_RESTART),
             None => daemon::connect(&environment, launch).await?.patient(DAEMON_DRAIN),
         };
+        let given = std::env::var(TRACE).ok().and_then(|trace| trace.parse().ok());
+        let link = link.traced(Some(given.map_or_else(TraceId::random, Ok)?));
         Ok(Self { link, environment: Arc::new(environment) })
     }
 
@@ -102,7 +107,12 @@ impl Client {
     }
 
     pub async fn call<C: Call>(&self, request: C) -> Result<C::Reply> {
-        self.link.call(request).await
+        match self.link.call(request).await {
+            Err(error) if self.is_unserved::<C>(&error) => {
+                Err(self.explain(C::SERVICE, error).await)
+            }
+            reply => reply,
+        }
     }
 
     /// `program` is the `sandkeep` binary. It has no stdin, and its output goes to our stderr.
@@ -110,6 +120,7 @@ impl Client {
         let (mut command, variables) = (Command::new(program), self.environment.variables());
         command.args(["--name", sandbox.name.as_str()]);
         command.envs(variables.into_iter().filter(|(name, _)| *name == "SANDKEEP_HOME"));
+        command.envs(self.link.trace().map(|trace| (TRACE, trace.to_string())));
         command.stdin(Stdio::null()).stdout(std::io::stderr()).kill_on_drop(true);
         command
     }

@@ -68,7 +68,9 @@ impl Client {
 
     /// On every node, destroyed ones too.
     pub async fn sandboxes(&self) -> Result<Vec<Sandbox>> {
-        self.all(|so_far: &[Sandbox]| runtime::List { after: so_far.last().map(|one| one.id) })
+        self.on_any_node()
+            .await
+            .all(|so_far: &[Sandbox]| runtime::List { after: so_far.last().map(|one| one.id) })
             .await
     }
 

@@ -5,13 +5,32 @@ use std::path::{Path, PathBuf};
 
 use sandkeep_types::{Error, HostPath, NodeName, Result, SandboxName};
 
+/// Set for a command that a node runs for a client elsewhere.
+pub const FORWARDED: &str = "SANDKEEP_FORWARDED";
+/// The trace id for a command's requests, in place of a new one.
+pub const TRACE: &str = "SANDKEEP_TRACE";
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Environment {
     pub state_dir: HostPath,
     pub config_dir: HostPath,
     /// Absent: the embedded bus.
     pub nats_url: Option<String>,
+    pub nats: NatsAccess,
     pub node: NodeName,
+}
+
+/// What it takes to use NATS, beside its URL.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct NatsAccess {
+    /// A `.creds` file.
+    pub credentials: Option<PathBuf>,
+    /// The roots that the server's certificate is checked against, in place of the system's.
+    pub ca: Option<PathBuf>,
+    /// A client's certificate and its key.
+    pub identity: Option<[PathBuf; 2]>,
+    /// How many servers hold a stream that this process has to make.
+    pub replicas: u8,
 }
 
 impl Environment {
@@ -40,7 +59,19 @@ impl Environment {
             None => (host_name.parse())
                 .or_else(|_| SandboxName::derive(host_name, 1).as_str().parse())?,
         };
+        let file = |name: &str| variable(name).map(|path| cwd.join(path));
+        let identity = match (file("SANDKEEP_NATS_CERT"), file("SANDKEEP_NATS_KEY")) {
+            (Some(certificate), Some(key)) => Some([certificate, key]),
+            (None, None) => None,
+            _ => return Err(Error::usage("set both of SANDKEEP_NATS_CERT and SANDKEEP_NATS_KEY")),
+        };
+        let replicas = text("SANDKEEP_NATS_REPLICAS").map_or(Some(1), |text| text.parse().ok());
+        let replicas = replicas.filter(|count| (1..=5).contains(count));
+        let replicas =
+            replicas.ok_or_else(|| Error::usage("SANDKEEP_NATS_REPLICAS must be 1 to 5"))?;
+        let (credentials, ca) = (file("SANDKEEP_NATS_CREDS"), file("SANDKEEP_NATS_CA"));
         Ok(Self {
+            nats: NatsAccess { credentials, ca, identity, replicas },
             state_dir: directory("XDG_DATA_HOME", ".local/share")?,
             config_dir: directory("XDG_CONFIG_HOME", ".config")?,
             nats_url: text("SANDKEEP_NATS_URL"),

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use sandkeep_agents::Wishes;
 use sandkeep_policy::PathPattern;
-use sandkeep_types::{Error, Result};
+use sandkeep_types::{Error, HostPath, Result};
 use serde::{Deserialize, Deserializer};
 
 pub const MAX_FILE: usize = 256 << 10;
@@ -23,6 +23,28 @@ pub struct Config {
     pub guard: Guard,
     #[serde(deserialize_with = "section")]
     pub agent: Wishes,
+    #[serde(deserialize_with = "section")]
+    pub node: Node,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Node {
+    /// Workspaces and `--write` paths must lie beneath one of these. With none, any will do.
+    #[serde(deserialize_with = "absolute")]
+    pub roots: Vec<HostPath>,
+    pub push: Push,
+}
+
+/// Which snapshots go to the cluster's object store unasked.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Push {
+    #[default]
+    Never,
+    Manual,
+    /// Also each run's closing checkpoint.
+    Runs,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
@@ -62,6 +84,11 @@ fn section<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
     from: D,
 ) -> Result<T, D::Error> {
     Option::deserialize(from).map(Option::unwrap_or_default)
+}
+
+fn absolute<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<HostPath>, D::Error> {
+    let paths = section::<D, Vec<String>>(from)?.into_iter();
+    paths.map(|path| HostPath::new(path).map_err(serde::de::Error::custom)).collect()
 }
 
 impl Default for Guard {

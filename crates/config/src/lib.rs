@@ -6,6 +6,6 @@ mod environment;
 mod file;
 mod prompt;
 
-pub use environment::Environment;
-pub use file::{Config, MAX_FILE};
+pub use environment::{Environment, FORWARDED, NatsAccess, TRACE};
+pub use file::{Config, MAX_FILE, Push};
 pub use prompt::{MAX_PROMPT, Prompt};

@@ -1,16 +1,20 @@
 //! Images: those of the user, which are only read, and those in one repository of our own.
 
 use std::collections::{HashMap, HashSet};
+use std::io;
+use std::path::Path;
 
 use bollard::errors::Error as Failure;
 use bollard::models::ContainerConfig;
 use bollard::query_parameters::{
-    CommitContainerOptions, CreateImageOptions, ListImagesOptions, RemoveImageOptions,
-    TagImageOptions,
+    CommitContainerOptions, CreateImageOptions, ImportImageOptions, ListImagesOptions,
+    RemoveImageOptions, TagImageOptions,
 };
 use futures_util::{StreamExt, TryStreamExt};
 use sandkeep_devcontainer::Image;
-use sandkeep_types::{Digest, Error, Result, SnapshotId, printable};
+use sandkeep_types::{Digest, Error, IoContext, Result, SnapshotId, printable};
+use tokio::fs::File;
+use tokio_util::io::{ReaderStream, StreamReader};
 
 use crate::{Container, Engine};
 
@@ -72,9 +76,34 @@ impl Engine {
 
     /// Makes an image that was built for a sandbox ours to remove.
     pub async fn adopt(&self, repository: &Repository, id: &str) -> Result<()> {
-        let (repo, tag) = (Some(repository.0.clone()), Some(format!("{BUILT}{}", short(id))));
-        let tagged = self.docker.tag_image(id, Some(TagImageOptions { repo, tag })).await;
-        tagged.map_err(|cause| self.fault("tag the image that was built", cause))
+        self.tag(repository, id, format!("{BUILT}{}", short(id))).await
+    }
+
+    pub async fn save_image(&self, id: &str, tar: &Path) -> Result<()> {
+        let mut bytes = StreamReader::new(self.docker.export_image(id).map_err(io::Error::other));
+        let copy = async { tokio::io::copy_buf(&mut bytes, &mut File::create(tar).await?).await };
+        copy.await.map(drop).cannot(|| format!("save the image {id:.19}"))
+    }
+
+    /// Takes what [`Self::save_image`] wrote.
+    pub async fn load_image(&self, tar: &Path) -> Result<()> {
+        let file = File::open(tar).await.cannot(|| format!("read {}", tar.display()))?;
+        let body = bollard::body_try_stream(ReaderStream::with_capacity(file, 256 << 10));
+        let load = self.docker.import_image(ImportImageOptions::default(), body, None);
+        load.try_for_each(async |_| Ok(()))
+            .await
+            .map_err(|cause| self.fault("load an image", cause))
+    }
+
+    /// Gives an image of another node's a name of ours.
+    pub async fn share(&self, repository: &Repository, id: &str) -> Result<()> {
+        self.tag(repository, id, short(id)).await
+    }
+
+    async fn tag(&self, repository: &Repository, id: &str, tag: String) -> Result<()> {
+        let options = TagImageOptions { repo: Some(repository.0.clone()), tag: Some(tag) };
+        let tagged = self.docker.tag_image(id, Some(options)).await;
+        tagged.map_err(|cause| self.fault("tag an image", cause))
     }
 
     /// The ids of our images.
@@ -184,7 +213,7 @@ impl Container {
             };
             let flatten = async |helper: &Container| {
                 let tar = engine.docker.export_container(&helper.name);
-                let tar = bollard::body_try_stream(tar.map_err(std::io::Error::other).boxed());
+                let tar = bollard::body_try_stream(tar.map_err(io::Error::other).boxed());
                 let import = engine.docker.create_image(Some(options), Some(tar), None);
                 let imported = import.try_for_each(async |_| Ok(())).await;
                 imported.map_err(|cause| engine.fault("flatten the root filesystem", cause))

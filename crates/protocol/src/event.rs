@@ -8,18 +8,20 @@ use sandkeep_timeline::Action;
 use sandkeep_tree::Dir;
 use sandkeep_types::{
     ApprovalId, Digest, Error, HostPath, NodeName, RelPath, RestoreId, Result, RunId, SandboxId,
-    SandboxName, Timestamp, Version,
+    SandboxName, Timestamp, TraceId, Version,
 };
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::container::{ContainerChanged, ContainerState};
 use crate::guard::{Approval, ToolUse};
+use crate::node::NodeStarted;
 use crate::plan::{PlanMoved, PlanStarted, PlanStepFinished, PlanStepStarted};
 use crate::policy::Revision;
 use crate::runtime::{Backend, Identity};
 use crate::snapshot::Manifest;
-use crate::{decode, encode, messages};
+use crate::transfer::SnapshotPushed;
+use crate::{Service, decode, encode, messages};
 
 /// The version of the envelope and of all data in it.
 pub const FORMAT: u32 = 1;
@@ -37,6 +39,8 @@ messages! {
         node: NodeName,
         #[serde(rename = "type")]
         kind: String,
+        /// The same for all that one command caused.
+        trace: Option<TraceId>,
     }
 
     NameClaimed {}
@@ -215,7 +219,10 @@ pub trait EventData: Serialize + DeserializeOwned + Send + Sync {
 }
 
 macro_rules! event_types {
-    ($($variant:ident($data:ty) = $name:literal,)*) => {
+    ($($variant:ident($data:ty) = $name:literal by $owner:ident,)*) => {
+        /// Each type, the only service that may write it, and the name of its data.
+        pub const TYPES: &[(&str, Service, &str)] = &[$(($name, Service::$owner, stringify!($data))),*];
+
         $(impl EventData for $data {
             const TYPE: &'static str = $name;
         })*
@@ -242,32 +249,34 @@ macro_rules! event_types {
 }
 
 event_types! {
-    NameClaimed(NameClaimed) = "name.claimed",
-    SandboxCreated(SandboxCreated) = "sandbox.created",
-    SandboxDestroyed(SandboxDestroyed) = "sandbox.destroyed",
-    WorkspaceAdopted(WorkspaceAdopted) = "workspace.adopted",
-    ContainerChanged(ContainerChanged) = "container.changed",
-    PolicyChanged(Revision) = "policy.changed",
-    PolicyTrusted(PolicyTrusted) = "policy.trusted",
-    EgressAllowed(EgressAllowed) = "egress.allowed",
-    EgressDenied(EgressDenied) = "egress.denied",
-    SnapshotCreated(Manifest) = "snapshot.created",
-    SnapshotPruned(SnapshotPruned) = "snapshot.pruned",
-    RunStarted(RunStarted) = "run.started",
-    RunFinished(RunFinished) = "run.finished",
-    StepStarted(StepStarted) = "step.started",
-    StepFinished(StepFinished) = "step.finished",
-    ToolAllowed(ToolAllowed) = "tool.allowed",
-    ToolDenied(ToolDenied) = "tool.denied",
-    ApprovalRequested(Approval) = "approval.requested",
-    ApprovalSettled(ApprovalSettled) = "approval.settled",
-    PlanStarted(PlanStarted) = "plan.started",
-    PlanMoved(PlanMoved) = "plan.moved",
-    PlanStepStarted(PlanStepStarted) = "plan.step_started",
-    PlanStepFinished(PlanStepFinished) = "plan.step_finished",
-    RestoreStarted(RestoreStarted) = "restore.started",
-    RestoreFailed(RestoreFailed) = "restore.failed",
-    SnapshotRestored(SnapshotRestored) = "snapshot.restored",
+    NameClaimed(NameClaimed) = "name.claimed" by Runtime,
+    NodeStarted(NodeStarted) = "node.started" by Runtime,
+    SandboxCreated(SandboxCreated) = "sandbox.created" by Runtime,
+    SandboxDestroyed(SandboxDestroyed) = "sandbox.destroyed" by Runtime,
+    WorkspaceAdopted(WorkspaceAdopted) = "workspace.adopted" by Runtime,
+    ContainerChanged(ContainerChanged) = "container.changed" by Runtime,
+    PolicyChanged(Revision) = "policy.changed" by Policy,
+    PolicyTrusted(PolicyTrusted) = "policy.trusted" by Policy,
+    EgressAllowed(EgressAllowed) = "egress.allowed" by Runtime,
+    EgressDenied(EgressDenied) = "egress.denied" by Runtime,
+    SnapshotCreated(Manifest) = "snapshot.created" by Snapshot,
+    SnapshotPushed(SnapshotPushed) = "snapshot.pushed" by Snapshot,
+    SnapshotPruned(SnapshotPruned) = "snapshot.pruned" by Snapshot,
+    RunStarted(RunStarted) = "run.started" by Runtime,
+    RunFinished(RunFinished) = "run.finished" by Runtime,
+    StepStarted(StepStarted) = "step.started" by Runtime,
+    StepFinished(StepFinished) = "step.finished" by Runtime,
+    ToolAllowed(ToolAllowed) = "tool.allowed" by Guard,
+    ToolDenied(ToolDenied) = "tool.denied" by Guard,
+    ApprovalRequested(Approval) = "approval.requested" by Guard,
+    ApprovalSettled(ApprovalSettled) = "approval.settled" by Guard,
+    PlanStarted(PlanStarted) = "plan.started" by Runtime,
+    PlanMoved(PlanMoved) = "plan.moved" by Runtime,
+    PlanStepStarted(PlanStepStarted) = "plan.step_started" by Runtime,
+    PlanStepFinished(PlanStepFinished) = "plan.step_finished" by Runtime,
+    RestoreStarted(RestoreStarted) = "restore.started" by Runtime,
+    RestoreFailed(RestoreFailed) = "restore.failed" by Runtime,
+    SnapshotRestored(SnapshotRestored) = "snapshot.restored" by Runtime,
 }
 
 /// An event as read from the log.
@@ -292,7 +301,12 @@ impl Event {
 }
 
 /// The payload of a new event.
-pub fn envelope<D: EventData>(about: &About, node: &NodeName, data: &D) -> Result<Vec<u8>> {
+pub fn envelope<D: EventData>(
+    about: &About,
+    node: &NodeName,
+    trace: Option<TraceId>,
+    data: &D,
+) -> Result<Vec<u8>> {
     #[derive(Serialize)]
     struct Envelope<'a, D> {
         #[serde(flatten)]
@@ -306,6 +320,7 @@ pub fn envelope<D: EventData>(about: &About, node: &NodeName, data: &D) -> Resul
         sandbox: about.name.clone(),
         node: node.clone(),
         kind: D::TYPE.to_owned(),
+        trace,
     };
     encode(&Envelope { header, data })
 }
@@ -325,7 +340,7 @@ mod tests {
 
     fn written<D: EventData>(data: &D) -> Event {
         let about = About { id: SandboxId([7; 12]), name: "app".parse().unwrap() };
-        Event::decode(5, &envelope(&about, &"n1".parse().unwrap(), data).unwrap()).unwrap()
+        Event::decode(5, &envelope(&about, &"n1".parse().unwrap(), None, data).unwrap()).unwrap()
     }
 
     #[test]

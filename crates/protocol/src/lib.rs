@@ -4,26 +4,36 @@
 //! types are only ever added, and a reader passes over those that it does not know. This crate must
 //! not know any transport or service.
 
+pub mod access;
 pub mod container;
 pub mod event;
 pub mod guard;
+pub mod node;
+pub mod ocsf;
 pub mod plan;
 pub mod policy;
+#[cfg(test)]
+mod reference;
 pub mod runtime;
 pub mod snapshot;
 pub mod subject;
 pub mod supervisor;
+pub mod transfer;
 mod wire;
 
 pub use sandkeep_timeline::{
     Action, Guard, GuardKind, Scope, SnapshotKind, Undone, git_dir_of, is_obeyed_by_git,
 };
 pub use sandkeep_tree::{Dir, Holds, PathSet, Skip};
-pub use wire::{Call, Doing, Greeting, Progress, Service, capped, decode, encode};
+pub use wire::{Call, Doing, Greeting, Progress, Service, Traced, capped, decode, encode};
 
 /// Declares requests of one service: each with its subject's last token and its reply.
 macro_rules! calls {
-    ($service:ident: $($request:ty = $name:literal -> $reply:ty;)*) => {$(
+    ($service:ident: $($request:ty = $name:literal -> $reply:ty;)*) => {
+        #[cfg(test)]
+        pub(crate) const CALLS: &[crate::reference::Request] =
+            &[$((crate::Service::$service, $name, stringify!($request), stringify!($reply))),*];
+    $(
         impl crate::Call for $request {
             const SERVICE: crate::Service = crate::Service::$service;
             const NAME: &'static str = $name;
@@ -35,7 +45,14 @@ pub(crate) use calls;
 
 /// Declares plain data with named fields, all public.
 macro_rules! messages {
-    ($($(#[$meta:meta])* $name:ident { $($(#[$about:meta])* $field:ident: $type:ty),* $(,)? })*) => {$(
+    ($($(#[$meta:meta])* $name:ident { $($(#[$about:meta])* $field:ident: $type:ty),* $(,)? })*) => {
+        #[cfg(test)]
+        pub(crate) const MESSAGES: &[crate::reference::Message] = &[$(crate::reference::Message {
+            name: stringify!($name),
+            attributes: &[$(stringify!($meta)),*],
+            fields: &[$((stringify!($field), stringify!($type), &[$(stringify!($about)),*])),*],
+        }),*];
+    $(
         $(#[$meta])*
         #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
         pub struct $name { $($(#[$about])* pub $field: $type),* }

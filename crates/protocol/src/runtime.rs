@@ -1,5 +1,6 @@
 //! Requests to a node's runtime service.
 
+use std::net::SocketAddr;
 use std::time::SystemTime;
 
 use sandkeep_confine::{End, ProcessId};
@@ -173,6 +174,9 @@ messages! {
     LiveRuns { sandbox: SandboxId }
     LiveRun { run: RunId, command: Vec<String>, service: bool }
 
+    /// Has a live run offer a port on a free one of the node's loopback.
+    PublishPort { run: RunId, port: u16 }
+
     /// Returns once each live run goes by the sandbox's newest layers, or has failed to.
     Enforce { sandbox: SandboxId }
     Enforced {
@@ -237,7 +241,7 @@ messages! {
 
     Restore { sandbox: SandboxId, snapshot: Option<String>, dry_run: bool }
 
-    /// Restores a snapshot of `sandbox` into another.
+    /// Restores a snapshot of `sandbox`, which may be another node's, into a sandbox on this node.
     Fork {
         sandbox: SandboxId,
         snapshot: Option<String>,
@@ -282,6 +286,9 @@ messages! {
         /// As for [`Step`].
         #[serde(default)]
         container: Vec<HostPath>,
+        /// What had to come from another node.
+        #[serde(default)]
+        moved_bytes: u64,
         /// The runs that were live while the policy changed.
         enforced: Vec<Enforced>,
         /// Snapshots of before and after. Absent if nothing was done.
@@ -304,6 +311,7 @@ calls! { Runtime:
     EndCall = "end_call" -> ();
     ReportEgress = "report_egress" -> ();
     LiveRuns = "live_runs" -> Vec<LiveRun>;
+    PublishPort = "publish_port" -> SocketAddr;
     Enforce = "enforce" -> Vec<Enforced>;
     TakeSnapshot = "take_snapshot" -> Snapshot;
     DeleteSnapshot = "delete_snapshot" -> Snapshot;
@@ -341,6 +349,7 @@ impl Restored {
             unclaimed: Vec::new(),
             policy: Difference::default(),
             container: Vec::new(),
+            moved_bytes: 0,
             enforced: Vec::new(),
             safety: None,
             version: None,

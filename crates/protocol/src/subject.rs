@@ -3,31 +3,51 @@
 use sandkeep_types::{NodeName, SandboxId, SandboxName};
 
 use crate::Service;
+use crate::event::{About, EventData, NameClaimed};
+use crate::node::NodeStarted;
 
 /// The JetStream stream that holds the events.
 pub const STREAM: &str = "SANDKEEP_EVENTS";
+/// The JetStream object store that holds snapshots which are pushed, or on their way to a node.
+pub const BUCKET: &str = "SANDKEEP_OBJECTS";
+pub const ALL_NODES: &str = "sandkeep.v1.evt.nodes.*";
 pub const ALL_EVENTS: &str = "sandkeep.v1.evt.>";
 pub const ALL_APPROVAL_EVENTS: &str = "sandkeep.v1.evt.*.approval.*";
 pub const ALL_SNAPSHOT_EVENTS: &str = "sandkeep.v1.evt.*.snapshot.*";
 
 /// Where `service` takes `operation`, or with `*` all of them. Policy and guard belong to no node.
 pub fn rpc(service: Service, node: &NodeName, operation: &str) -> String {
-    match service {
-        Service::Policy | Service::Guard => format!("sandkeep.v1.rpc.{service}.{operation}"),
-        Service::Snapshot | Service::Runtime | Service::Supervisor => {
-            format!("sandkeep.v1.rpc.{service}.{}.{operation}", token(node.as_str()))
-        }
+    rpc_at(service, &token(node.as_str()), operation)
+}
+
+pub(crate) fn rpc_at(service: Service, node: &str, operation: &str) -> String {
+    match service.is_per_node() {
+        true => format!("sandkeep.v1.rpc.{service}.{node}.{operation}"),
+        false => format!("sandkeep.v1.rpc.{service}.{operation}"),
+    }
+}
+
+/// Where an event is written.
+pub fn of_event(kind: &str, about: &About, node: &NodeName) -> String {
+    event_at(kind, &about.id.to_string(), &token(about.name.as_str()), &token(node.as_str()))
+}
+
+pub(crate) fn event_at(kind: &str, id: &str, name: &str, node: &str) -> String {
+    match kind {
+        NameClaimed::TYPE => format!("sandkeep.v1.evt.names.{name}"),
+        NodeStarted::TYPE => format!("sandkeep.v1.evt.nodes.{node}"),
+        _ => format!("sandkeep.v1.evt.{id}.{kind}"),
     }
 }
 
 /// Where the events of one type go, or with `>` all of the sandbox's.
 pub fn event(sandbox: SandboxId, kind: &str) -> String {
-    format!("sandkeep.v1.evt.{sandbox}.{kind}")
+    event_at(kind, &sandbox.to_string(), "", "")
 }
 
 /// Where a name is claimed.
 pub fn name(name: &SandboxName) -> String {
-    format!("sandkeep.v1.evt.names.{}", token(name.as_str()))
+    event_at(NameClaimed::TYPE, "", &token(name.as_str()), "")
 }
 
 /// A dot would end the token.

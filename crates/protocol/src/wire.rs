@@ -4,7 +4,7 @@ use std::fmt;
 use std::time::SystemTime;
 
 use sandkeep_confine::ProcessId;
-use sandkeep_types::{Error, NodeName, RelPath, Result};
+use sandkeep_types::{Error, NodeName, RelPath, Result, TraceId};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -54,6 +54,12 @@ messages! {
     }
 }
 
+impl Service {
+    pub fn is_per_node(self) -> bool {
+        !matches!(self, Self::Policy | Self::Guard)
+    }
+}
+
 impl fmt::Display for Service {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
@@ -64,6 +70,14 @@ impl fmt::Display for Service {
             Self::Supervisor => "supervisor",
         })
     }
+}
+
+/// Any request may have `trace` beside its own fields.
+#[derive(Serialize)]
+pub struct Traced<C> {
+    #[serde(flatten)]
+    pub request: C,
+    pub trace: Option<TraceId>,
 }
 
 /// MessagePack with named fields.

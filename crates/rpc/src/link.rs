@@ -3,10 +3,11 @@ use std::time::{Duration, Instant};
 
 use futures_util::StreamExt;
 use sandkeep_bus::{BoxStream, Bus, Bytes, Expect, Filter, Record, Seq, Subject, is_no_responder};
-use sandkeep_protocol::event::{About, Data, Event, EventData, NameClaimed, envelope};
+use sandkeep_protocol::event::{About, Data, Event, EventData, envelope};
+use sandkeep_protocol::node::{Health, NodeStatus};
 use sandkeep_protocol::policy::Revision;
-use sandkeep_protocol::{Call, Progress, decode, encode, subject};
-use sandkeep_types::{NodeName, Result, SandboxId};
+use sandkeep_protocol::{Call, Progress, Traced, decode, encode, subject};
+use sandkeep_types::{NodeName, Result, SandboxId, TraceId};
 
 /// Hears how far a request has come. It must not block.
 pub type Reporter = Arc<dyn Fn(Progress) + Send + Sync>;
@@ -18,11 +19,12 @@ pub struct Link {
     node: NodeName,
     reporter: Option<Reporter>,
     patience: Duration,
+    trace: Option<TraceId>,
 }
 
 impl Link {
     pub fn new(bus: Arc<dyn Bus>, node: NodeName) -> Self {
-        Self { bus, node, reporter: None, patience: Duration::ZERO }
+        Self { bus, node, reporter: None, patience: Duration::ZERO, trace: None }
     }
 
     pub fn bus(&self) -> &dyn Bus {
@@ -50,6 +52,16 @@ impl Link {
         Self { patience, ..self }
     }
 
+    /// Its requests and events carry `trace`.
+    #[must_use]
+    pub fn traced(self, trace: Option<TraceId>) -> Self {
+        Self { trace, ..self }
+    }
+
+    pub fn trace(&self) -> Option<TraceId> {
+        self.trace
+    }
+
     pub fn report(&self, progress: Progress) {
         self.reporter.iter().for_each(|reporter| reporter(progress.clone()));
     }
@@ -59,7 +71,8 @@ impl Link {
         let progress = self.reporter.clone().map(|reporter| -> sandkeep_bus::Progress {
             Arc::new(move |bytes| decode(&bytes).into_iter().for_each(&*reporter))
         });
-        let (payload, since) = (Bytes::from(encode(&request)?), Instant::now());
+        let payload = Bytes::from(encode(&Traced { request, trace: self.trace })?);
+        let since = Instant::now();
         loop {
             match self.bus.request(&subject, payload.clone(), progress.clone()).await {
                 Err(error) if is_no_responder(&error) && since.elapsed() < self.patience => {
@@ -70,17 +83,19 @@ impl Link {
         }
     }
 
+    /// Whether a node's runtime is there, and how it is.
+    pub async fn health(&self, node: &NodeName) -> Result<NodeStatus> {
+        self.on(node).patient(Duration::ZERO).call(Health {}).await
+    }
+
     pub async fn append<D: EventData>(
         &self,
         about: &About,
         data: &D,
         expect: Expect,
     ) -> Result<Event> {
-        let subject = Subject::new(match D::TYPE {
-            NameClaimed::TYPE => subject::name(&about.name),
-            kind => subject::event(about.id, kind),
-        })?;
-        let payload = envelope(about, &self.node, data)?;
+        let subject = Subject::new(subject::of_event(D::TYPE, about, &self.node))?;
+        let payload = envelope(about, &self.node, self.trace, data)?;
         let seq = self.bus.append(&subject, payload.clone().into(), expect).await?;
         Event::decode(seq.0, &payload)
     }

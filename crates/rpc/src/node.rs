@@ -5,10 +5,10 @@ use std::io::{ErrorKind, Read};
 use std::sync::Arc;
 
 use sandkeep_bus::Filter;
-use sandkeep_bus_nats::{NatsBus, Stream};
-use sandkeep_config::{Config, Environment, MAX_FILE};
+use sandkeep_bus_nats::{Access, NatsBus, Stream};
+use sandkeep_config::{Config, Environment, MAX_FILE, NatsAccess};
 use sandkeep_protocol::subject;
-use sandkeep_types::{IoContext, NodeName, Result};
+use sandkeep_types::{IoContext, Result};
 
 use crate::Link;
 
@@ -28,8 +28,16 @@ pub fn read_config(environment: &Environment) -> Result<Config> {
     Config::parse(&bytes).map_err(|error| error.context(format!("cannot use {}", path.display())))
 }
 
-pub async fn connect_nats(url: &str, node: NodeName) -> Result<Link> {
-    let subjects = Filter::new(subject::ALL_EVENTS)?;
-    let bus = NatsBus::connect(url, Stream { name: subject::STREAM.into(), subjects }).await?;
-    Ok(Link::new(Arc::new(bus), node))
+/// `None` if no cluster is named. Only a service makes the stream.
+pub async fn connect_nats(environment: &Environment, is_service: bool) -> Result<Option<Link>> {
+    let Some(url) = &environment.nats_url else { return Ok(None) };
+    let NatsAccess { credentials, ca, identity, replicas } = environment.nats.clone();
+    let stream = Stream {
+        name: subject::STREAM.into(),
+        subjects: Filter::new(subject::ALL_EVENTS)?,
+        bucket: subject::BUCKET.into(),
+        replicas: is_service.then_some(replicas),
+    };
+    let bus = NatsBus::connect(url, &Access { credentials, ca, identity }, stream).await?;
+    Ok(Some(Link::new(Arc::new(bus), environment.node.clone())))
 }

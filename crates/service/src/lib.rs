@@ -3,6 +3,7 @@
 //! It must not know any one service.
 
 mod index;
+mod metrics;
 mod process;
 mod router;
 

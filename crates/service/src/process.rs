@@ -4,17 +4,21 @@ use std::fs::DirBuilder;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Duration;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use sandkeep_bus::Advert;
 use sandkeep_config::Environment;
 use sandkeep_protocol::Service;
 use sandkeep_rpc::{Link, connect_nats, environment};
 use sandkeep_types::{Error, IoContext, Result};
+use tokio::net::TcpListener;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
-use crate::Serving;
+use crate::{Serving, metrics};
 
 /// Recursion over trees is bounded by their depth, which this leaves room for.
 const STACK: usize = 16 << 20;
@@ -43,6 +47,11 @@ pub fn start_logging(default: &str) -> Result<()> {
     let filter: Targets = (wanted.as_deref().unwrap_or(default).parse())
         .map_err(|cause| Error::usage(format!("SANDKEEP_LOG is no tracing filter: {cause}")))?;
     let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr);
+    let lines = match std::env::var("SANDKEEP_LOG_FORMAT").as_deref() {
+        Ok("json") => lines.json().flatten_event(true).with_span_list(false).boxed(),
+        Ok("text" | "") | Err(_) => lines.boxed(),
+        Ok(_) => return Err(Error::usage("SANDKEEP_LOG_FORMAT must be `text` or `json`")),
+    };
     let _ = tracing_subscriber::registry().with(lines).with(filter).try_init();
     Ok(())
 }
@@ -83,15 +92,32 @@ pub fn standalone(
     let serve = async {
         let mut termination = Termination::listen()?;
         let environment = environment()?;
-        let url = environment.nats_url.as_deref().ok_or_else(|| {
+        let link = connect_nats(&environment, true).await?.ok_or_else(|| {
             Error::usage("SANDKEEP_NATS_URL is not set")
                 .hint("set it; on one machine `sandkeep` starts the services by itself")
         })?;
-        let link = connect_nats(url, environment.node.clone()).await?;
         let serving = start(link.clone(), environment).await?;
+        let tally = Arc::clone(&serving.tally);
+        if let Some(address) = std::env::var("SANDKEEP_METRICS").ok().filter(|it| !it.is_empty()) {
+            let listener =
+                TcpListener::bind(&address).await.and_then(|it| Ok((it.local_addr()?, it)));
+            let (address, listener) =
+                listener.cannot(|| format!("listen at SANDKEEP_METRICS={address}"))?;
+            tracing::info!("health and metrics are at http://{address}");
+            tokio::spawn(metrics::serve(listener, link.clone(), Arc::clone(&tally)));
+        }
+        let advert = Advert {
+            name: format!("sandkeep-{service}"),
+            version: env!("CARGO_PKG_VERSION"),
+            metadata: [("node", link.node().to_string())].into(),
+            endpoints: Arc::new(move || tally.endpoints()),
+        };
+        link.bus().advertise(advert).await?;
         tracing::info!(node = %link.node(), "the {service} service is ready");
         termination.requested().await;
         serving.drain().await;
+        // Requests that were on their way are turned back meanwhile.
+        let _ = tokio::time::timeout(Duration::from_secs(1), link.bus().log_id()).await;
         Ok(())
     };
     let Err(error) = start_logging("info").and_then(|()| run_async(serve)) else {

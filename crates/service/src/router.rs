@@ -10,9 +10,12 @@ use parking_lot::Mutex;
 use sandkeep_bus::{Bytes, Filter, Request};
 use sandkeep_protocol::{Call, Service, decode, encode, subject};
 use sandkeep_rpc::{Link, Reporter};
-use sandkeep_types::{Error, Result};
+use sandkeep_types::{Error, Result, TraceId};
 use tokio::sync::oneshot;
 use tokio::task::{JoinHandle, JoinSet};
+use tracing::Instrument;
+
+use crate::metrics::Tally;
 
 const PROGRESS_EVERY: Duration = Duration::from_millis(100);
 
@@ -23,18 +26,24 @@ pub struct Router<S> {
     service: Service,
     state: Arc<S>,
     handlers: HashMap<&'static str, Handler<S>>,
-    drains: bool,
+    drain: Duration,
+}
+
+#[derive(serde::Deserialize)]
+struct Trace {
+    trace: Option<TraceId>,
 }
 
 /// A service at work.
 pub struct Serving {
     stop: oneshot::Sender<()>,
     task: JoinHandle<()>,
+    pub(crate) tally: Arc<Tally>,
 }
 
 impl<S: Send + Sync + 'static> Router<S> {
     pub fn new(service: Service, state: Arc<S>) -> Self {
-        Self { service, state, handlers: HashMap::new(), drains: true }
+        Self { service, state, handlers: HashMap::new(), drain: Duration::MAX }
     }
 
     #[must_use]
@@ -59,10 +68,10 @@ impl<S: Send + Sync + 'static> Router<S> {
         self.route(move |state, link, call| blocking(move || handle(&state, &link, call)))
     }
 
-    /// For a service whose requests wait for people: stopping cuts them off.
+    /// For a service whose requests wait for people: stopping cuts those off.
     #[must_use]
-    pub fn without_drain(self) -> Self {
-        Self { drains: false, ..self }
+    pub fn with_short_drain(self) -> Self {
+        Self { drain: Duration::from_secs(1), ..self }
     }
 
     /// `background` runs beside the requests, and must end when the receiver that it is given does.
@@ -76,6 +85,8 @@ impl<S: Send + Sync + 'static> Router<S> {
     {
         let filter = Filter::new(subject::rpc(self.service, link.node(), "*"))?;
         let mut requests = link.bus().serve(&filter, &self.service.to_string()).await?;
+        let tally = Arc::new(Tally::new(self.service, link.node(), self.handlers.keys().copied()));
+        let counting = Arc::clone(&tally);
         let (stop, mut stopped) = oneshot::channel();
         let (end_background, ended) = oneshot::channel();
         let background = tokio::spawn(background(ended));
@@ -85,21 +96,30 @@ impl<S: Send + Sync + 'static> Router<S> {
                 tokio::select! {
                     biased;
                     Some(_) = working.join_next() => {}
-                    Some(request) = requests.next() => drop(working.spawn(self.answer(&link, request))),
+                    Some(request) = requests.next() => drop(working.spawn(self.answer(&link, &counting, request))),
                     _ = &mut stopped => break,
                 }
             }
             drop(requests);
-            while self.drains && working.join_next().await.is_some() {}
+            let _ = tokio::time::timeout(self.drain, working.join_all()).await;
             drop(end_background);
             let _ = background.await;
         });
-        Ok(Serving { stop, task })
+        Ok(Serving { stop, task, tally })
     }
 
-    fn answer(&self, link: &Link, request: Request) -> impl Future<Output = ()> + use<S> {
+    fn answer(
+        &self,
+        link: &Link,
+        tally: &Arc<Tally>,
+        request: Request,
+    ) -> impl Future<Output = ()> + use<S> {
         let operation = request.subject.as_str().rsplit('.').next().unwrap_or_default();
-        let link = link.reporting(throttled(request.progress()));
+        let trace = decode::<Trace>(&request.payload).ok().and_then(|found| found.trace);
+        let link = link.reporting(throttled(request.progress())).traced(trace);
+        let (tally, counted) =
+            (Arc::clone(tally), self.handlers.get_key_value(operation).map(|(name, _)| *name));
+        let span = tracing::warn_span!("request", subject = %request.subject, trace = trace.map(tracing::field::display));
         let work = (self.handlers.get(operation))
             .map(|handle| handle(Arc::clone(&self.state), link, request.payload.clone()));
         async move {
@@ -109,16 +129,18 @@ impl<S: Send + Sync + 'static> Router<S> {
                 None => Err(Error::refused(format!("{} is not served here", request.subject))
                     .hint("upgrade the service to the version of this program")),
             };
-            let (subject, error) = (request.subject.clone(), answer.as_ref().err());
-            tracing::debug!(%subject, took = ?started.elapsed(), ?error);
+            let (took, error) = (started.elapsed(), answer.as_ref().err());
+            counted.inspect(|name| tally.note(name, took, error.is_some()));
+            tracing::debug!(?took, ?error, "answered");
             let sent = match answer.or_else(|error| encode(&Err::<(), _>(error))) {
                 Ok(answer) => request.reply(answer.into()).await,
                 Err(error) => Err(error),
             };
             if let Err(error) = sent {
-                tracing::warn!(%subject, "cannot reply: {error}");
+                tracing::warn!("cannot reply: {error}");
             }
         }
+        .instrument(span)
     }
 }
 

@@ -17,6 +17,7 @@ use sandkeep_protocol::runtime::Private;
 use sandkeep_types::{HostPath, Result};
 
 use crate::sentry::Sentry;
+use crate::view::opens_the_bus;
 use crate::{Audience, Job};
 
 /// A place in the sandbox's container, for one run.
@@ -36,6 +37,7 @@ pub struct Berth<'a> {
 fn local(policy: &Policy, name: &str) -> Option<String> {
     match policy.check_env(name.as_ref()) {
         Verdict::Deny(denial) if !denial.grantable => None,
+        _ if opens_the_bus(name.as_ref()) => None,
         _ => std::env::var(name).ok(),
     }
 }

@@ -1,5 +1,6 @@
 //! Putting together a run's policy, and what it will see.
 
+use std::ffi::OsStr;
 use std::path::Path;
 
 use sandkeep_client::{Client, Sources};
@@ -62,7 +63,7 @@ impl Ground {
             workspace: job.sandbox.workspace.clone(),
             cwd: job.cwd.clone(),
             argv: job.argv.clone(),
-            env: std::env::vars_os().collect(),
+            env: std::env::vars_os().filter(|(name, _)| !opens_the_bus(name)).collect(),
             home: self.sources.home.clone(),
             hidden: vec![environment.state_dir.clone(), environment.config_dir.clone(), state_dir],
             private_dir: path,
@@ -81,6 +82,11 @@ impl Ground {
         let denied = denies.filter(|deny| deny.could_match_beneath(workspace, roots)).cloned();
         WorkspaceRules { protected: rules.protect.clone(), denied: denied.collect(), home }
     }
+}
+
+/// No rule or flag passes these on.
+pub fn opens_the_bus(variable: &OsStr) -> bool {
+    variable.as_encoded_bytes().starts_with(b"SANDKEEP_NATS_")
 }
 
 /// A flag can lift neither a deny nor the ceiling, and one that tries is an error.

@@ -7,7 +7,10 @@ use tempfile::TempDir;
 use crate::{missing, wait_until};
 
 const SHIPPED_CONFIG: &str = include_str!("../../../deploy/nats-server.conf");
+const ACCOUNTS: &str = include_str!("../../../deploy/nats-accounts.conf");
 const PASSWORD: &str = "only-for-tests";
+const ONE_USER: &str = "authorization { user: sandkeep, password: only-for-tests }
+jetstream { sync_interval: always }";
 
 /// A real `nats-server` on a free loopback port, with a temporary store. It ends when dropped.
 pub struct NatsServer {
@@ -18,8 +21,16 @@ pub struct NatsServer {
 }
 
 impl NatsServer {
-    /// Starts one with `deploy/nats-server.conf`. `None`, after [`missing`], if none is installed.
+    /// Those of `deploy/nats-accounts.conf`.
+    pub const USERS: [&str; 6] = ["policy", "guard", "snapshot", "runtime", "client", "auditor"];
+
+    /// Starts one whose only user may do anything. `None`, after [`missing`], if none is installed.
     pub fn start() -> Option<Self> {
+        Self::start_with(ONE_USER)
+    }
+
+    /// The same with `deploy/nats-server.conf`.
+    pub fn as_shipped() -> Option<Self> {
         Self::start_with(SHIPPED_CONFIG)
     }
 
@@ -33,14 +44,23 @@ impl NatsServer {
         };
         let directory = tempfile::tempdir().expect("a directory for nats-server");
         fs::write(directory.path().join("config"), config).expect("writing the configuration");
+        fs::write(directory.path().join("nats-accounts.conf"), ACCOUNTS)
+            .expect("writing the accounts");
         let mut server = Self { program, directory, child: None, port: None };
         server.restart();
         Some(server)
     }
 
-    /// With the credentials that the shipped configuration asks for.
     pub fn url(&self) -> String {
-        format!("nats://sandkeep:{PASSWORD}@{}", self.address())
+        self.url_for("sandkeep")
+    }
+
+    pub fn url_for(&self, user: &str) -> String {
+        format!("nats://{user}:{PASSWORD}@{}", self.address())
+    }
+
+    pub fn log(&self) -> String {
+        fs::read_to_string(self.directory.path().join("log")).unwrap_or_default()
     }
 
     pub fn address(&self) -> String {
@@ -66,7 +86,10 @@ impl NatsServer {
             .args(["--store_dir", "store", "--ports_file_dir", "."])
             .current_dir(directory)
             .env_clear()
-            .env("SANDKEEP_NATS_PASSWORD", PASSWORD)
+            .envs(
+                Self::USERS
+                    .map(|user| (format!("SANDKEEP_{}_PASSWORD", user.to_uppercase()), PASSWORD)),
+            )
             .stdin(Stdio::null())
             .stdout(Stdio::null())
             .stderr(fs::File::create(directory.join("log")).expect("a log for nats-server"))

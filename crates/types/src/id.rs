@@ -71,6 +71,18 @@ random_id!(
 );
 
 random_id!(
+    /// One command of a user's, through all the services.
+    TraceId, 16
+);
+random_id!(
+    /// A command that a node runs for a client elsewhere.
+    ErrandId, 12
+);
+random_id!(
+    /// Some objects in the cluster's object store.
+    ParcelId, 12
+);
+random_id!(
     /// One tool call that waits for a person.
     ApprovalId, 6
 );

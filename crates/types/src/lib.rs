@@ -13,7 +13,9 @@ mod time;
 
 pub use digest::Digest;
 pub use error::{Error, ErrorKind, IoContext, Result};
-pub use id::{ApprovalId, RestoreId, RunId, SandboxId, SnapshotId, Version};
+pub use id::{
+    ApprovalId, ErrandId, ParcelId, RestoreId, RunId, SandboxId, SnapshotId, TraceId, Version,
+};
 pub use name::{Label, NodeName, SandboxName};
 pub use path::{HostPath, RelPath};
 pub use text::{count, printable, some_of};

@@ -11,6 +11,7 @@ use sandkeep_protocol::subject;
 use sandkeep_rpc::Link;
 use sandkeep_types::{ApprovalId, Error, Result, Timestamp, printable};
 
+use crate::Policies;
 use crate::verdict::Ask;
 
 const MAX_LISTED: usize = 200;
@@ -98,11 +99,11 @@ async fn waiting(link: &Link) -> Result<Vec<(u64, Approval)>> {
     Ok(waiting)
 }
 
-pub async fn list(_: Arc<()>, link: Link, _: Approvals) -> Result<Vec<Approval>> {
+pub async fn list(_: Arc<Policies>, link: Link, _: Approvals) -> Result<Vec<Approval>> {
     Ok(waiting(&link).await?.into_iter().map(|(_, approval)| approval).take(MAX_LISTED).collect())
 }
 
-pub async fn settle(_: Arc<()>, link: Link, call: Settle) -> Result<Approval> {
+pub async fn settle(_: Arc<Policies>, link: Link, call: Settle) -> Result<Approval> {
     let mut found = waiting(&link).await?;
     found.retain(|(_, approval)| approval.id.starts_with(&call.id));
     let id = printable(&call.id);

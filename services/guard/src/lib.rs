@@ -6,33 +6,58 @@
 mod approvals;
 mod verdict;
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use sandkeep_bus::Expect;
 use sandkeep_config::Environment;
-use sandkeep_policy::Denial;
-use sandkeep_policy_formats::compile_stack;
-use sandkeep_protocol::Service;
+use sandkeep_policy::{Denial, Policy};
+use sandkeep_policy_formats::{Stack, compile_stack};
 use sandkeep_protocol::event::{ToolAllowed, ToolDenied};
 use sandkeep_protocol::guard::{Judge, ToolUse};
+use sandkeep_protocol::policy::Revision;
+use sandkeep_protocol::{Service, encode};
 use sandkeep_rpc::Link;
 use sandkeep_service::{Router, Serving};
-use sandkeep_types::Result;
+use sandkeep_types::{Digest, Result};
 
 use crate::verdict::{Case, Ruling};
 
+const MAX_POLICIES: usize = 1024;
+
 pub async fn start(link: Link, _: Environment) -> Result<Serving> {
-    let router = Router::new(Service::Guard, Arc::new(()))
+    let router = Router::new(Service::Guard, Arc::new(Policies::default()))
         .route(judge)
         .route(approvals::list)
         .route(approvals::settle)
-        .without_drain();
+        .with_short_drain();
     router.serve(link, |_| async {}).await
 }
 
-async fn judge(_: Arc<()>, link: Link, mut request: Judge) -> Result<Option<Denial>> {
-    request.stack.layers.extend(link.policy_of(request.sandbox.id).await?.0.layers);
-    let policy = compile_stack(&request.stack)?;
+/// Those that were compiled lately, by all that they were made of.
+#[derive(Default)]
+struct Policies(Mutex<HashMap<[Digest; 2], Arc<Policy>>>);
+
+impl Policies {
+    fn of(&self, stack: &Stack, revision: Revision) -> Result<Arc<Policy>> {
+        let key = [Digest::of(&encode(stack)?), revision.digest];
+        if let Some(known) = self.0.lock().get(&key) {
+            return Ok(Arc::clone(known));
+        }
+        let layers = [stack.layers.clone(), revision.layers].concat();
+        let policy = Arc::new(compile_stack(&Stack { layers, ..stack.clone() })?);
+        let mut all = self.0.lock();
+        if all.len() >= MAX_POLICIES {
+            all.clear();
+        }
+        all.insert(key, Arc::clone(&policy));
+        Ok(policy)
+    }
+}
+
+async fn judge(policies: Arc<Policies>, link: Link, request: Judge) -> Result<Option<Denial>> {
+    let policy = policies.of(&request.stack, link.policy_of(request.sandbox.id).await?.0)?;
     let Judge { sandbox, call, stack, confined, .. } = &request;
     let (rule, denial, approval) = match Case::new(&policy, stack, confined.as_ref())?.judge(call) {
         Ruling::Allow(rule) => (rule, None, None),

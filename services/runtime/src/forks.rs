@@ -31,11 +31,19 @@ pub fn is_vacant(path: &Path) -> bool {
 
 impl Runtime {
     pub async fn fork(self: Arc<Self>, link: Link, call: Fork) -> Result<Restored> {
-        let source = self.entry(&link, call.sandbox).await?.sandbox;
         let taken = self.by_name(&link, &call.name).await?.map(|entry| entry.sandbox);
+        let source = self.entries(&link, |one| one.id == call.sandbox).await?.pop();
+        let source = source
+            .ok_or_else(|| Error::not_found(format!("there is no sandbox {}", call.sandbox)))?
+            .sandbox;
         let taken = taken.filter(|sandbox| !sandbox.destroyed);
         taken.iter().try_for_each(|taken| check_overwrite(taken, &source, &call))?;
-        let manifest = self.fork_point(&link, &call).await?;
+        let (mut manifest, mut moved_bytes) = (self.fork_point(&link, &call).await?, 0);
+        if !call.of_present {
+            let _no_prune =
+                self.locks.workspace(&HostPath::new(self.state_dir.join("transit"))?).await;
+            moved_bytes = self.bring(&link, &source, &mut manifest).await?;
+        }
         let target = match taken {
             Some(target) => target,
             None => {
@@ -45,7 +53,12 @@ impl Runtime {
                 let to = manifest.snapshot.tree;
                 let empty = write_dir(&Discard, to.mode, &[])?;
                 if call.dry_run {
-                    let sandbox = Sandbox { name: call.name, workspace: new.path, ..source };
+                    let sandbox = Sandbox {
+                        name: call.name,
+                        workspace: new.path,
+                        node: link.node().clone(),
+                        ..source
+                    };
                     return self.preview_fork(&link, sandbox, manifest, empty).await;
                 }
                 link.call(Check { from: empty, to }).await?;
@@ -69,7 +82,7 @@ impl Runtime {
             let digest = link.call(Trusted { sandbox: call.sandbox }).await?;
             link.call(Trust { sandbox: desk.about(), digest }).await?;
         }
-        Ok(forked)
+        Ok(Restored { moved_bytes, ..forked })
     }
 
     async fn fork_point(&self, link: &Link, call: &Fork) -> Result<Manifest> {
@@ -84,13 +97,17 @@ impl Runtime {
         Ok(Manifest { snapshot, exclusions, policy, creation })
     }
 
+    /// A path among the node's state where nothing is.
+    pub fn free_place(&self, name: &SandboxName) -> Result<HostPath> {
+        make_private_dir(&self.forks_dir())?;
+        let names = (1..u32::MAX).map(|n| SandboxName::derive(name.as_str(), n));
+        let mut paths = names.map(|name| self.forks_dir().join(name.as_str()));
+        HostPath::new(paths.find(|path| path.symlink_metadata().is_err()).unwrap_or_default())
+    }
+
     fn place_for(&self, call: &Fork) -> Result<NewWorkspace> {
         let Some(new) = call.workspace.clone() else {
-            make_private_dir(&self.forks_dir())?;
-            let names = (1..u32::MAX).map(|n| SandboxName::derive(call.name.as_str(), n));
-            let mut paths = names.map(|name| self.forks_dir().join(name.as_str()));
-            let path = paths.find(|path| path.symlink_metadata().is_err()).unwrap_or_default();
-            return Ok(NewWorkspace { path: HostPath::new(path)?, home: None });
+            return Ok(NewWorkspace { path: self.free_place(&call.name)?, home: None });
         };
         let path = new.path.canonicalize().map_or(Ok(new.path), HostPath::new)?;
         self.check_workspace(&path, new.home.as_deref())?;

@@ -6,10 +6,12 @@
 mod calls;
 mod container;
 mod desk;
+mod errands;
 mod forks;
 mod lifecycle;
 mod live;
 mod locks;
+mod node;
 mod plans;
 mod registry;
 mod reports;
@@ -17,6 +19,7 @@ mod restore;
 mod runs;
 mod snapshots;
 mod timeline;
+mod transfer;
 mod undo;
 mod upkeep;
 
@@ -41,6 +44,8 @@ use crate::timeline::Timeline;
 type Processes = [ProcessId; 2];
 
 struct Runtime {
+    environment: Environment,
+    errands: errands::Errands,
     /// With no link in it.
     state_dir: HostPath,
     /// On the embedded bus every sandbox is this node's, even after the host has been renamed.
@@ -67,6 +72,8 @@ pub async fn start(link: Link, environment: Environment) -> Result<Serving> {
     // A copy of the state directory, or one at this path on another machine, has its own images.
     let owner = Digest::of(&encode(&(&state_dir, identity_of(&state_dir)))?);
     let runtime = Arc::new(Runtime {
+        environment: environment.clone(),
+        errands: errands::Errands::default(),
         repository: Repository::of(owner),
         state_dir,
         is_only_node: environment.nats_url.is_none(),
@@ -80,7 +87,16 @@ pub async fn start(link: Link, environment: Environment) -> Result<Serving> {
         watched: Mutex::default(),
     });
     runtime.note_interrupted_plans(&link).await?;
+    runtime.announce(&link).await?;
     let router = Router::new(Service::Runtime, Arc::clone(&runtime))
+        .route(Runtime::health)
+        .route(Runtime::vacancy)
+        .route(Runtime::spawn)
+        .route(Runtime::feed)
+        .route(Runtime::listen)
+        .route(Runtime::signal)
+        .route(Runtime::push_snapshot)
+        .route(Runtime::export_image)
         .route(Runtime::named)
         .route(Runtime::locate)
         .route(Runtime::list)
@@ -97,6 +113,7 @@ pub async fn start(link: Link, environment: Environment) -> Result<Serving> {
         .route(Runtime::report_egress)
         .route(Runtime::live_runs)
         .route(Runtime::enforce)
+        .route(Runtime::publish_port)
         .route(Runtime::take_snapshot)
         .route(Runtime::delete_snapshot)
         .route(Runtime::restore)

@@ -120,7 +120,7 @@ impl Runtime {
             let why = format!("it overlaps Sandkeep's own state in {}", self.state_dir);
             refuse(&why, "set SANDKEEP_HOME to a directory outside the project")
         } else {
-            Ok(())
+            self.require_within_roots(path)
         }
     }
 
@@ -203,6 +203,11 @@ impl Runtime {
     }
 }
 
+pub fn name_taken(name: &SandboxName) -> Error {
+    Error::conflict(format!("there is already a sandbox named {name}"))
+        .hint(format!("pick another name, or `sandkeep destroy {name}`"))
+}
+
 async fn claim(link: &Link, about: &About) -> Result<()> {
     let (claim, expect) = link.last(subject::name(&about.name)).await?;
     if let Some(claim) = claim.map(|event| event.header) {
@@ -214,9 +219,7 @@ async fn claim(link: &Link, about: &About) -> Result<()> {
             }
         };
         if !is_free {
-            let name = &about.name;
-            return Err(Error::conflict(format!("there is already a sandbox named {name}"))
-                .hint(format!("pick another name, or `sandkeep destroy {name}`")));
+            return Err(name_taken(&about.name));
         }
     }
     link.append(about, &NameClaimed {}, expect).await.map(drop)

@@ -1,12 +1,13 @@
 //! Between runtime and the supervisors of live runs: policy goes out, and verdicts come in.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
 use sandkeep_bus::Expect;
 use sandkeep_protocol::event::{EgressAllowed, EgressDenied};
-use sandkeep_protocol::runtime::{Enforce, Enforced, LiveRun, LiveRuns, ReportEgress};
+use sandkeep_protocol::runtime::{Enforce, Enforced, LiveRun, LiveRuns, PublishPort, ReportEgress};
 use sandkeep_protocol::supervisor::{self, Reload};
 use sandkeep_rpc::Link;
 use sandkeep_types::{Error, Result, SandboxId};
@@ -32,6 +33,15 @@ impl Runtime {
 
     pub async fn live_runs(self: Arc<Self>, link: Link, call: LiveRuns) -> Result<Vec<LiveRun>> {
         self.live(&link, call.sandbox).await
+    }
+
+    pub async fn publish_port(
+        self: Arc<Self>,
+        link: Link,
+        call: PublishPort,
+    ) -> Result<SocketAddr> {
+        let supervisor = link.on(&supervisor::address(call.run)?).patient(RELOAD_DEADLINE);
+        supervisor.call(supervisor::Publish { port: call.port }).await
     }
 
     pub async fn enforce(self: Arc<Self>, link: Link, call: Enforce) -> Result<Vec<Enforced>> {

@@ -137,7 +137,7 @@ impl Runtime {
 
     pub async fn entry(&self, link: &Link, id: SandboxId) -> Result<Entry> {
         let entry = self.local_entries(link, |sandbox| sandbox.id == id).await?.pop();
-        entry.ok_or_else(|| Error::not_found(format!("node {} has no sandbox {id}", link.node())))
+        entry.ok_or_else(|| Error::not_found(format!("node {} has no sandbox {id}", link.node())).hint("`sandkeep list` shows each one's node; only `snapshot restore --to` crosses from one to another"))
     }
 
     /// Takes in what other nodes have done.

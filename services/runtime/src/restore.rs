@@ -122,6 +122,7 @@ impl Desk<'_> {
         beside: Beside,
         dry_run: bool,
     ) -> Result<Restored> {
+        self.runtime.require_within_roots(&self.sandbox().workspace)?;
         let (from, to) = (present.scanned.tree, planned.tree);
         let mut report = self.preview(&present, planned);
         if let Some(policy) = &beside.policy {

@@ -32,7 +32,9 @@ impl Runtime {
             return Err(Error::refused(format!("node {} cannot see this process", link.node()))
                 .hint("run the command on that node, in the same pid namespace as its services"));
         }
+        call.grants.write.iter().try_for_each(|path| self.require_within_roots(path))?;
         let desk = self.enter(&link, call.sandbox).await?;
+        self.require_within_roots(&desk.sandbox().workspace)?;
         let scan = async || {
             let present = desk.scan(false).await;
             present.map_err(|error| error.context("cannot take the opening checkpoint"))
@@ -98,7 +100,9 @@ impl Runtime {
             self.timelines.catch_up(&link).await?;
         }
         if let Some(open) = desk.open_runs().await?.into_iter().find(|o| o.started.run == run) {
-            return desk.close(open, call).await;
+            let finished = desk.close(open, call).await?;
+            self.push_later(&link, desk.sandbox().id, finished.event.version);
+            return Ok(finished);
         }
         let ended = |all: &Timeline| all.run(run)?.finished.clone();
         let event = desk.timeline(ended).await?;

@@ -4,6 +4,7 @@ use std::fs;
 use std::sync::Arc;
 
 use sandkeep_bus::Expect;
+use sandkeep_config::Push;
 use sandkeep_protocol::event::WorkspaceAdopted;
 use sandkeep_protocol::runtime::{DeleteSnapshot, Restore, Restored, TakeSnapshot};
 use sandkeep_protocol::snapshot::{Forget, Manifest, Merge, Record, Snapshot, Which};
@@ -26,7 +27,14 @@ impl Runtime {
         let desk = self.enter(&link, call.sandbox).await?;
         let present = desk.scan(true).await?;
         let record = desk.snapshot_of(&present, SnapshotKind::Manual, None);
-        link.call(Record { label: call.label, ..record }).await
+        let snapshot = link.call(Record { label: call.label, ..record }).await?;
+        if self.pushes(Push::Manual)? {
+            let (version, pushed) =
+                (snapshot.version, desk.push(Some(snapshot.version.to_string())).await);
+            pushed
+                .map_err(|error| error.context(format!("{version} was taken, but not pushed")))?;
+        }
+        Ok(snapshot)
     }
 
     pub async fn delete_snapshot(
@@ -59,12 +67,13 @@ impl Runtime {
 
     pub async fn restore(self: Arc<Self>, link: Link, call: Restore) -> Result<Restored> {
         let mut desk = self.hold(&link, call.sandbox).await?;
-        let manifest = desk.find(call.snapshot).await?;
+        let mut manifest = desk.find(call.snapshot).await?;
+        let moved_bytes = self.bring(&link, desk.sandbox(), &mut manifest).await?;
         if !call.dry_run {
             desk.adopt_if_vacant().await?;
         }
         let action = Action::Restore { version: manifest.snapshot.version };
-        desk.make_equal(action, manifest, call.dry_run).await
+        Ok(Restored { moved_bytes, ..desk.make_equal(action, manifest, call.dry_run).await? })
     }
 }
 
@@ -76,6 +85,7 @@ impl Desk<'_> {
             return Ok(());
         }
         self.require_no_live_run("move").await?;
+        self.runtime.require_within_roots(&workspace)?;
         fs::create_dir_all(&workspace).cannot(|| format!("create {workspace}"))?;
         if let Some(identity) = identity_of(&workspace) {
             let (about, adopted) = (self.about(), WorkspaceAdopted { identity, moved_to: None });

@@ -140,7 +140,7 @@ pub fn is_excluded(patterns: &[PathPattern], path: &RelPath) -> bool {
         })
 }
 
-fn is_whole(store: &Store, root: &Dir) -> bool {
+pub fn is_whole(store: &Store, root: &Dir) -> bool {
     let mut found = Reach::default();
     reach(store, &RelPath::root(), root, &mut found).is_ok()
         && found.unreadable.is_empty()

@@ -6,8 +6,10 @@
 mod capture;
 mod compare;
 mod manifests;
+mod parcel;
 mod protect;
 mod rewrite;
+mod transfer;
 mod upkeep;
 
 use std::sync::Arc;
@@ -32,6 +34,8 @@ struct Snapshots {
     trackers: Trackers,
     catalogs: Index<Catalog>,
     gitlinks: protect::Gitlinks,
+    /// Held while parcels are pushed or collected.
+    pushed: tokio::sync::Mutex<transfer::Contents>,
 }
 
 pub async fn start(link: Link, environment: Environment) -> Result<Serving> {
@@ -48,6 +52,7 @@ pub async fn start(link: Link, environment: Environment) -> Result<Serving> {
         trackers: Trackers::new(state.join("scans")),
         catalogs: Index::open(&database, &link).await?,
         gitlinks: protect::Gitlinks::default(),
+        pushed: tokio::sync::Mutex::default(),
         environment,
     });
     let router = Router::new(Service::Snapshot, Arc::clone(&snapshots))
@@ -61,6 +66,10 @@ pub async fn start(link: Link, environment: Environment) -> Result<Serving> {
         .route(Snapshots::forget)
         .route(Snapshots::collect)
         .route(Snapshots::verify)
+        .route(Snapshots::dispatch)
+        .route(Snapshots::receive)
+        .route(Snapshots::push)
+        .route_blocking(Snapshots::missing)
         .route_blocking(Snapshots::import)
         .route_blocking(Snapshots::diff)
         .route_blocking(Snapshots::count)

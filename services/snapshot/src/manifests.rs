@@ -163,7 +163,19 @@ impl Snapshots {
         }
     }
 
+    /// The index hears at once only of this node's own snapshots.
+    async fn hear_of(&self, link: &Link, sandbox: SandboxId) -> Result<()> {
+        let is_ours = |all: &Catalog| all.node.as_ref() == Some(link.node());
+        if self.environment.nats_url.is_some()
+            && !self.catalogs.read(link, sandbox, is_ours).await?
+        {
+            self.catalogs.catch_up(link).await?;
+        }
+        Ok(())
+    }
+
     pub async fn list(self: Arc<Self>, link: Link, call: List) -> Result<Vec<Snapshot>> {
+        self.hear_of(&link, call.sandbox).await?;
         let page = |all: &Catalog| {
             let later = all.snapshots.range((Excluded(call.after), Unbounded));
             later.take(PAGE).map(|(_, (_, snapshot))| snapshot.clone()).collect()
@@ -172,6 +184,7 @@ impl Snapshots {
     }
 
     pub async fn find(self: Arc<Self>, link: Link, call: Find) -> Result<Manifest> {
+        self.hear_of(&link, call.sandbox).await?;
         let resolve = |all: &Catalog| all.resolve(call.name.as_deref());
         let seq = self.catalogs.read(&link, call.sandbox, resolve).await??;
         let subject = subject::event(call.sandbox, Manifest::TYPE);

@@ -1,12 +1,14 @@
 //! Work on the whole store: freeing space, and looking for damage.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::fs;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use sandkeep_config::Environment;
-use sandkeep_protocol::snapshot::{Collect, Collected, Damage, Unneeded, Verified, Verify};
+use sandkeep_protocol::snapshot::{
+    Collect, Collected, Damage, Snapshot, Unneeded, Verified, Verify,
+};
 use sandkeep_protocol::{Doing, Progress, subject};
 use sandkeep_rpc::Link;
 use sandkeep_service::{blocking, fold_log, make_private_dir};
@@ -15,7 +17,9 @@ use sandkeep_tree::{Dir, Node, Reach, chunks, reach, read_dir};
 use sandkeep_types::{Digest, Error, IoContext, RelPath, Result, SandboxId, Version, some_of};
 
 use crate::Snapshots;
+use crate::capture::is_whole;
 use crate::manifests::Catalog;
+use crate::transfer::Pushed;
 
 const MAX_DAMAGED_SNAPSHOTS: usize = 200;
 const MAX_DAMAGED_PATHS: usize = 10;
@@ -54,11 +58,24 @@ impl Snapshots {
     /// Each tree of the snapshots whose objects are here, from the log itself.
     async fn held(&self, link: &Link) -> Result<Vec<(SandboxId, Version, Dir)>> {
         let catalogs = fold_log::<Catalog>(link, subject::ALL_SNAPSHOT_EVENTS).await?;
+        let pushed = fold_log::<Pushed>(link, subject::ALL_SNAPSHOT_EVENTS).await?;
         let (store, mut held) = (self.store.read(), Vec::new());
         for (sandbox, catalog) in catalogs {
             let is_ours = catalog.node.as_ref() == Some(link.node());
             let snapshots = catalog.snapshots.into_values().map(|(_, snapshot)| snapshot);
-            let here = snapshots.filter(|one| is_ours || store.contains(&one.tree.listing));
+            // A move from another node may have been cut short. A host that was renamed has none.
+            let is_here = |tree: &Dir| {
+                store.contains(&tree.listing)
+                    && (self.environment.nats_url.is_none() || is_whole(&store, tree))
+            };
+            // One that was pushed is not lost with this node's disk.
+            let is_pushed =
+                |version| pushed.get(&sandbox).is_some_and(|all| all.0.contains_key(&version));
+            let is_elsewhere =
+                |one: &Snapshot| is_pushed(one.version) && !store.contains(&one.tree.listing);
+            let here = snapshots.filter(|one| {
+                is_ours && !is_elsewhere(one) || one.trees().all(|tree| is_here(&tree))
+            });
             for snapshot in here {
                 held.extend(snapshot.trees().map(|tree| (sandbox, snapshot.version, tree)));
             }
@@ -69,6 +86,7 @@ impl Snapshots {
 
     pub async fn collect(self: Arc<Self>, link: Link, call: Collect) -> Result<Collected> {
         require_one_log(&self.environment, &link).await?;
+        self.collect_parcels(&link).await?;
         let held = self.held(&link).await?;
         blocking(move || {
             let store = self.store.write();
@@ -76,7 +94,7 @@ impl Snapshots {
             if !live.unreadable.is_empty() {
                 return Err(Error::damaged(format!(
                     "no space was freed: a snapshot's listing of {} is damaged",
-                    some_of(&live.unreadable)
+                    some_of(&Vec::from_iter(BTreeSet::from_iter(&live.unreadable)))
                 ))
                 .hint("`sandkeep snapshot verify` names the snapshots; delete them, then prune"));
             }

@@ -55,7 +55,7 @@ fn describe_a_volume(w: &World) {
 
 /// Makes `box` with a volume at `/data`, and [`write_all`]s `old` there.
 #[track_caller]
-fn create_with_a_volume(w: &World) -> bool {
+pub fn create_with_a_volume(w: &World) -> bool {
     if !has_engine() {
         return false;
     }

@@ -137,7 +137,7 @@ impl Hook {
         };
         block_on(async {
             let client = Client::connect(Launch::ThisProgram).await?;
-            let mut context = Context { client, json: false, name };
+            let mut context = Context { client, json: false, name, node: None };
             let named = match context.name.clone() {
                 Some(name) => Some(context.named(name).await?),
                 None => None,

@@ -9,6 +9,7 @@ mod events;
 mod guard;
 mod log;
 mod login;
+mod nodes;
 mod plan;
 mod policy;
 mod publish;
@@ -69,6 +70,7 @@ pub enum Request {
     #[command(subcommand)]
     Plan(plan::Plan),
     Events(events::Events),
+    Nodes(nodes::Nodes),
 }
 
 impl Command {
@@ -101,8 +103,27 @@ impl Command {
 }
 
 impl Request {
+    /// It reads the workspace, the node's own files or its engine.
+    fn needs_the_node(&self) -> bool {
+        use policy::Policy::{Check, List, Show, Suggest};
+        matches!(
+            self,
+            Self::Status(_)
+                | Self::Trust(_)
+                | Self::Rebuild(_)
+                | Self::Plan(_)
+                | Self::Policy(Check(_) | List(_) | Show(_) | Suggest(_))
+        )
+    }
+
     async fn execute(self, context: &mut Context) -> Result<u8> {
+        if self.needs_the_node()
+            && let Some(status) = context.forward(false).await?
+        {
+            return Ok(status);
+        }
         match self {
+            Self::Nodes(command) => command.execute(context).await,
             Self::Log(command) => command.execute(context).await,
             Self::Diff(command) => command.execute(context).await,
             Self::Undo(command) => command.execute(context).await,

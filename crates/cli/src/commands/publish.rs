@@ -1,13 +1,12 @@
 use clap::Args;
-use sandkeep_client::protocol::runtime::LiveRuns;
-use sandkeep_client::protocol::supervisor;
+use sandkeep_client::protocol::runtime::{LiveRuns, PublishPort};
 use sandkeep_types::{Error, Result};
 use serde_json::json;
 
 use crate::context::Context;
-use crate::output::answer;
+use crate::output::{answer, say};
 
-/// Make a port of a live run reachable on this machine's loopback, and print its URL
+/// Make a port of a live run reachable on its machine's loopback, and print its URL
 #[derive(Args)]
 #[command(
     after_help = "Example:\n  sandkeep run --service -- npm run dev &\n  sandkeep publish 3000"
@@ -30,8 +29,10 @@ impl Publish {
             Error::not_found(format!("no such run is live in {}", sandbox.name))
                 .hint(format!("start one with {}", context.suggest("run --service -- CMD")))
         })?;
-        let supervisor = context.client.on_node(&supervisor::address(run)?);
-        let address = supervisor.call(supervisor::Publish { port: self.port }).await?;
+        let address = context.client.call(PublishPort { run, port: self.port }).await?;
+        if context.client.is_remote() {
+            say(format!("that address is on the node {}", sandbox.node));
+        }
         let url = format!("http://{address}");
         let value =
             json!({ "run": run, "port": self.port, "host_port": address.port(), "url": url });

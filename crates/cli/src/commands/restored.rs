@@ -48,6 +48,8 @@ pub async fn print(context: &Context, restored: &Restored, wording: Wording) -> 
             "version": restored.version,
             "files": changed.iter().map(|one| &one.path).collect::<Vec<_>>(),
             "changes": changed,
+            "node": restored.sandbox.node,
+            "moved_bytes": restored.moved_bytes,
             "container": restored.container,
             "policy": restored.policy,
             "conflicts": notes.conflicts,

@@ -128,6 +128,9 @@ impl Run {
         let supervisor = Supervisor::fork();
         block_on(async {
             let mut context = Context::connect(global).await?;
+            if let Some(status) = context.forward(true).await? {
+                return Ok(status);
+            }
             let job = self.job(&mut context).await?;
             let report = {
                 let _diverted = context.json.then(DivertedStdout::new).transpose()?;

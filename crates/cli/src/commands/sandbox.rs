@@ -1,13 +1,15 @@
 use std::path::PathBuf;
 
 use clap::Args;
+use sandkeep_client::protocol::node::Vacancy;
 use sandkeep_client::protocol::runtime;
 use sandkeep_client::{Client, Maker, Wanted, new_workspace};
-use sandkeep_types::{IoContext, NodeName, Result, SandboxName};
+use sandkeep_types::{IoContext, Result, SandboxName};
 use serde_json::json;
 
 use super::restored::{self, Reverse, Wording};
 use crate::context::{Context, cwd};
+use crate::forward;
 use crate::output::{Out, answer, say, word};
 
 /// Make a sandbox with a name of your choice; `run` makes one by itself
@@ -20,7 +22,8 @@ Examples:
 pub struct Create {
     #[arg(value_name = "NAME")]
     sandbox: SandboxName,
-    /// The directory that it may write [default: this git checkout, or else this directory]
+    /// The directory that it may write [default: this git checkout, or else this directory; on
+    /// another node, a new one]
     #[arg(long, value_name = "DIR")]
     workspace: Option<PathBuf>,
     /// Make it a container of this image, which the Docker engine must have already
@@ -29,9 +32,6 @@ pub struct Create {
     /// Make it a container from a devcontainer.json [default: the workspace's]
     #[arg(long, value_name = "FILE", require_equals = true, conflicts_with = "image")]
     devcontainer: Option<Option<PathBuf>>,
-    /// The node of a cluster that has the workspace
-    #[arg(long)]
-    node: Option<NodeName>,
 }
 
 /// List the sandboxes
@@ -84,15 +84,25 @@ fn maker(client: &Client) -> Result<Maker<'_>> {
 
 impl Create {
     pub async fn execute(self, context: &mut Context) -> Result<u8> {
+        let is_placed = context.node.is_some() || self.workspace.is_some();
+        let client =
+            if is_placed { context.client.clone() } else { context.client.on_any_node().await };
         let workspace = match &self.workspace {
-            Some(path) => new_workspace(path)?,
+            Some(path) => forward::workspace_on(&client, path)?,
+            None if client.is_remote() => {
+                new_workspace(&client.call(Vacancy { name: self.sandbox.clone() }).await?)?
+            }
             None => Client::default_workspace(&cwd()?)?,
         };
-        let client = context.client.on_node(self.node.as_ref().unwrap_or(context.client.node()));
         let wanted = self.image.map(Wanted::Image).or(self.devcontainer.map(Wanted::Devcontainer));
         let name = self.sandbox;
         let made = match wanted {
             None => client.call(runtime::Create { name, workspace, container: None }).await?,
+            Some(_) if client.is_remote() => {
+                let new = ["--workspace".into(), workspace.path.as_os_str().into()];
+                let more = new.into_iter().filter(|_| self.workspace.is_none()).collect();
+                return forward::to(&client, more, Some(workspace.path), false).await;
+            }
             Some(wanted) => {
                 let maker = maker(&client)?;
                 let made = maker.create(name, workspace, &wanted).await?;
@@ -106,7 +116,8 @@ impl Create {
                 made
             }
         };
-        answer(context.json, &made, format!("Created {} for {}", made.name, made.workspace))
+        let node = if client.is_remote() { format!(" on {}", made.node) } else { String::new() };
+        answer(context.json, &made, format!("Created {} for {}{node}", made.name, made.workspace))
     }
 }
 

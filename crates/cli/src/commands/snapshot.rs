@@ -2,15 +2,16 @@ use std::collections::HashMap;
 use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
-use sandkeep_client::new_workspace;
+use sandkeep_client::protocol::node::PushSnapshot;
 use sandkeep_client::protocol::runtime::{self, DeleteSnapshot, Fork, Prune, TakeSnapshot};
 use sandkeep_client::protocol::snapshot::{self, Find, Manifest, Verify};
-use sandkeep_types::{Label, Result, SandboxName, count, some_of};
+use sandkeep_types::{Error, Label, Result, SandboxName, count, some_of};
 use serde_json::{Value, json};
 
 use super::container;
 use super::restored::{self, Reverse, Wording};
 use crate::context::Context;
+use crate::forward::workspace_on;
 use crate::output::{Out, age, answer, say, size, word};
 
 /// Take, list, restore and check snapshots
@@ -37,6 +38,11 @@ pub enum Snapshot {
         snapshot: Option<String>,
     },
     Restore(Restore),
+    /// Put a snapshot in the cluster's object store, where it outlives its node
+    #[command(after_help = "Example:\n  sandkeep snapshot push before-upgrade")]
+    Push {
+        snapshot: Option<String>,
+    },
     /// Delete a snapshot, and free what only it needed
     #[command(after_help = "Example:\n  sandkeep snapshot delete v3")]
     Delete {
@@ -55,7 +61,8 @@ pub enum Snapshot {
 #[command(after_help = "\
 Examples:
   sandkeep snapshot restore v3 --dry-run
-  sandkeep snapshot restore v3 --to old --workspace ../old")]
+  sandkeep snapshot restore v3 --to old --workspace ../old
+  sandkeep snapshot restore v3 --to copy --node other")]
 pub struct Restore {
     /// [default: the newest taken by hand, or else the newest]
     snapshot: Option<String>,
@@ -84,9 +91,19 @@ impl Snapshot {
             Self::List => list(context).await,
             Self::Show { snapshot: name } => {
                 let sandbox = context.existing().await?.id;
-                show(context.json, &context.client.call(Find { sandbox, name }).await?)
+                show(
+                    context.json,
+                    &context.client.on_any_node().await.call(Find { sandbox, name }).await?,
+                )
             }
             Self::Restore(restore) => restore.execute(context).await,
+            Self::Push { snapshot } => {
+                let sandbox = context.existing().await?.id;
+                let pushed = context.client.call(PushSnapshot { sandbox, snapshot }).await?;
+                let (version, bytes) = (pushed.version, pushed.sent_bytes);
+                let text = format!("Pushed {version}; {} was new", size(bytes));
+                answer(context.json, &json!({ "version": version, "sent_bytes": bytes }), text)
+            }
             Self::Delete { snapshot: name } => {
                 let sandbox = context.existing().await?.id;
                 let gone = context.client.call(DeleteSnapshot { sandbox, name }).await?;
@@ -108,12 +125,24 @@ impl Snapshot {
 impl Restore {
     async fn execute(self, context: &mut Context) -> Result<u8> {
         let Self { snapshot, dry_run, to, workspace, force } = self;
+        let (is_copy, node) = (to.is_some(), context.node.take());
+        if node.is_some() && !is_copy {
+            return Err(Error::usage("a sandbox stays on its node").hint("add `--to NAME`"));
+        }
+        // `--node` is where the copy goes, not where to look for the sandbox.
+        context.client = context.client.on_node(&context.client.environment().node);
         let sandbox = context.existing().await?.id;
-        let (is_copy, client) = (to.is_some(), &context.client);
+        context.client = match node {
+            Some(node) => context.client.on_node(&node),
+            None if is_copy && workspace.is_none() => context.client.on_any_node().await,
+            None => context.client.clone(),
+        };
+        let client = &context.client;
         let restored = match to {
             None => client.call(runtime::Restore { sandbox, snapshot, dry_run }).await?,
             Some(name) => {
-                let (workspace, of_present) = (workspace.as_deref().map(new_workspace), false);
+                let (workspace, of_present) =
+                    (workspace.map(|path| workspace_on(client, &path)), false);
                 let workspace = workspace.transpose()?;
                 let fork = Fork { sandbox, snapshot, of_present, name, workspace, force, dry_run };
                 client.call(fork).await?
@@ -122,6 +151,9 @@ impl Restore {
         let mut what = restored.snapshot.map(|version| version.to_string()).unwrap_or_default();
         if is_copy {
             what += &format!(" to {} in {}", restored.sandbox.name, restored.sandbox.workspace);
+            if context.client.is_remote() {
+                what += &format!(" on {}", restored.sandbox.node);
+            }
             context.name = Some(restored.sandbox.name.clone());
         }
         let reverse = if is_copy && !force { Reverse::Needless } else { Reverse::Safety };
@@ -149,7 +181,7 @@ fn item(snapshot: &snapshot::Snapshot) -> Value {
 
 async fn list(context: &mut Context) -> Result<u8> {
     let snapshots = match context.find().await? {
-        Some(sandbox) => context.client.snapshots(sandbox.id).await?,
+        Some(sandbox) => context.client.on_any_node().await.snapshots(sandbox.id).await?,
         None => Vec::new(),
     };
     let mut out = Out::new();

@@ -12,6 +12,8 @@ pub enum Image {
     Busybox,
     /// The same with glibc, bash and node, which is enough for the agent CLIs.
     Glibc,
+    /// Busybox and `nats-server`.
+    Nats,
 }
 
 /// Its arguments are busybox, then the dynamic programs to add.
@@ -26,7 +28,7 @@ const IMPORT: &str = r#"
     ln -s /bin/env usr/bin/env
     for program; do
         cp --remove-destination "$program" bin/
-        cp --parents -L $(ldd "$program" | grep -o '/[^ ]*') .
+        for library in $(ldd "$program" | grep -o '/[^ ]*'); do cp --parents -L "$library" .; done
     done
     if [ $# != 0 ]; then
         # Programs that are mounted in later may want the parts that glibc once had apart.
@@ -49,6 +51,7 @@ impl Image {
         match self {
             Self::Busybox => "fixture.test/busybox",
             Self::Glibc => "fixture.test/glibc",
+            Self::Nats => "fixture.test/nats",
         }
     }
 
@@ -57,6 +60,7 @@ impl Image {
         match self {
             Self::Busybox => &["busybox"],
             Self::Glibc => &["busybox", "bash", "node"],
+            Self::Nats => &["busybox", "bash", "nats-server"],
         }
     }
 }

@@ -57,6 +57,13 @@ pub struct Agent {
 
 impl Agent {
     pub fn execute(self, global: Global) -> Result<u8> {
+        if !self.dry_run
+            && (global.name.is_some() || global.node.is_some())
+            && let Some(status) =
+                block_on(async { Context::connect(global.clone()).await?.forward(true).await })?
+        {
+            return Ok(status);
+        }
         let (resolution, prompt) = self.read()?;
         if self.dry_run {
             let how = if resolution.sandbox { "in a sandbox" } else { "with no sandbox" };
@@ -67,9 +74,11 @@ impl Agent {
             return Err(Error::usage("there is no prompt")
                 .hint("give it as an argument, with `--file`, or on stdin"));
         }
-        if global.name.is_some() && !resolution.sandbox {
-            return Err(Error::usage("`--name` picks a sandbox, but sandboxing is off")
-                .hint("add `--sandbox`"));
+        if (global.name.is_some() || global.node.is_some()) && !resolution.sandbox {
+            return Err(Error::usage(
+                "`--name` and `--node` pick a sandbox, but sandboxing is off",
+            )
+            .hint("add `--sandbox`"));
         }
         block_on(ask(&resolution, &prompt, &global))
     }

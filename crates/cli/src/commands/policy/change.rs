@@ -116,8 +116,16 @@ impl Scope {
         remove: Vec<LayerName>,
     ) -> Result<u8> {
         // A sandbox that is made later gets the user-wide layers anyway.
-        let sandbox =
-            if self.user { context.find().await? } else { Some(context.find_or_create().await?) };
+        let sandbox = match self.user {
+            false => Some(context.find_or_create().await?),
+            // This machine is no node.
+            true if context.name.is_none()
+                && context.client.on_any_node().await.node() != context.client.node() =>
+            {
+                None
+            }
+            true => context.find().await?,
+        };
         let (client, dry_run) = (&context.client, self.dry_run);
         let apply = async |sandbox: About, remove, dry_run| -> Result<(Difference, Revision)> {
             let before = client.call(Get { sandbox: sandbox.id }).await?.layers;

@@ -1,0 +1,41 @@
+//! What only a transport between machines has.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use sandkeep_types::Result;
+
+/// Lasting blobs of a few megabytes, which every node can reach.
+#[async_trait]
+pub trait Shelf: Send + Sync {
+    /// It is durable when this returns.
+    async fn put(&self, name: &str, content: Bytes) -> Result<()>;
+
+    async fn get(&self, name: &str) -> Result<Vec<u8>>;
+
+    async fn names(&self) -> Result<Vec<String>>;
+
+    /// One that is not there is no error.
+    async fn delete(&self, name: &str) -> Result<()>;
+}
+
+pub struct Advert {
+    pub name: String,
+    pub version: &'static str,
+    pub metadata: BTreeMap<&'static str, String>,
+    pub endpoints: Arc<dyn Fn() -> Vec<Endpoint> + Send + Sync>,
+}
+
+/// One kind of request, and how those have gone.
+#[derive(Clone, Debug, Default)]
+pub struct Endpoint {
+    pub name: &'static str,
+    pub subject: String,
+    pub group: String,
+    pub requests: u64,
+    pub errors: u64,
+    pub took: Duration,
+}

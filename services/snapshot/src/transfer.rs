@@ -1,0 +1,279 @@
+//! Moving objects through the cluster's object store, and keeping pushed ones there.
+//!
+//! A node deletes only parcels of its own, and a push builds on no others. So nothing that one
+//! node does can take an object from another's snapshots.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use sandkeep_bus::{Expect, Shelf};
+use sandkeep_protocol::event::{Data, Event};
+use sandkeep_protocol::transfer::{
+    Dispatch, Missing, Parcels, Push, Receive, SnapshotPushed, Wanted,
+};
+use sandkeep_protocol::{Doing, Progress, subject};
+use sandkeep_rpc::Link;
+use sandkeep_service::{Projection, blocking, fold_log};
+use sandkeep_store::Store;
+use sandkeep_tree::{Class, Dir, Node, Sink, Source, chunks, read_dir, write_dir};
+use sandkeep_types::{Digest, Error, ErrorKind, ParcelId, Result, SandboxId, Version};
+use serde::{Deserialize, Serialize};
+
+use crate::{Snapshots, parcel};
+
+const DIGESTS_PER_MESSAGE: usize = 10_000;
+
+/// What is in each parcel that this node keeps, once it has been needed.
+#[derive(Default)]
+pub struct Contents(Option<HashMap<ParcelId, Vec<Digest>>>);
+
+/// The parcels of each pushed snapshot that has not been pruned.
+#[derive(Default)]
+pub struct Pushed(pub HashMap<Version, Parcels>);
+
+#[derive(Serialize, Deserialize)]
+pub enum Fact {
+    Pushed(Version, Parcels),
+    Pruned(Vec<Version>),
+}
+
+impl Projection for Pushed {
+    const NAME: &'static str = "pushed-1";
+    type Fact = Fact;
+
+    fn fact(Event { header, data, .. }: Event) -> Option<(SandboxId, Fact)> {
+        let fact = match data {
+            Data::SnapshotPushed(pushed) => Fact::Pushed(pushed.version, pushed.parcels),
+            Data::SnapshotPruned(pruned) => Fact::Pruned(pruned.versions),
+            _ => return None,
+        };
+        Some((header.sandbox_id, fact))
+    }
+
+    fn apply(&mut self, _: u64, fact: Fact) {
+        match fact {
+            Fact::Pushed(version, parcels) => drop(self.0.insert(version, parcels)),
+            Fact::Pruned(versions) => versions.iter().for_each(|one| drop(self.0.remove(one))),
+        }
+    }
+}
+
+/// The objects of some trees, each once and in the order of their paths.
+struct Survey<'a> {
+    store: &'a Store,
+    /// Those that were asked for, each with whether it is there.
+    listings: Mutex<Vec<(Digest, bool)>>,
+    entered: HashSet<Digest>,
+    known: HashSet<Digest>,
+    contents: Vec<Digest>,
+}
+
+impl Source for Survey<'_> {
+    fn get(&self, digest: &Digest) -> Result<Vec<u8>> {
+        let found = self.store.get(digest);
+        self.listings.lock().push((*digest, found.is_ok()));
+        found
+    }
+}
+
+impl<'a> Survey<'a> {
+    fn of(store: &'a Store, trees: &[Dir]) -> Result<Self> {
+        let (listings, entered, known, contents) = Default::default();
+        let mut survey = Self { store, listings, entered, known, contents };
+        trees.iter().try_for_each(|tree| survey.enter(tree))?;
+        let mut seen = HashSet::new();
+        survey.listings.get_mut().retain(|(digest, _)| seen.insert(*digest));
+        Ok(survey)
+    }
+
+    fn enter(&mut self, dir: &Dir) -> Result<()> {
+        if !self.entered.insert(dir.listing) {
+            return Ok(());
+        }
+        for entry in self.unless_missing(read_dir(self, dir))? {
+            match &entry.node {
+                Node::Dir(child) => self.enter(child)?,
+                Node::File(file) => {
+                    let chunks = self.unless_missing(chunks(self, file))?.into_iter();
+                    self.contents.extend(chunks.filter(|chunk| self.known.insert(*chunk)));
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn unless_missing<T>(&self, read: Result<Vec<T>>) -> Result<Vec<T>> {
+        let is_missing = || self.listings.lock().last().is_some_and(|(_, is_there)| !is_there);
+        read.or_else(|error| {
+            if error.kind == ErrorKind::Damaged && is_missing() {
+                Ok(Vec::new())
+            } else {
+                Err(error)
+            }
+        })
+    }
+}
+
+fn shelf(link: &Link) -> Result<&dyn Shelf> {
+    link.bus().shelf().ok_or_else(|| {
+        Error::refused("only a cluster has an object store").hint("SANDKEEP_NATS_URL selects one")
+    })
+}
+
+/// This node's parcels that a snapshot needs, from the log itself.
+async fn kept(link: &Link) -> Result<BTreeSet<ParcelId>> {
+    let all = fold_log::<Pushed>(link, subject::ALL_SNAPSHOT_EVENTS).await?.into_values();
+    let ours = all.flat_map(|one| one.0.into_values()).filter(|one| one.node == *link.node());
+    Ok(ours.flat_map(|parcels| parcels.ids).collect())
+}
+
+impl Snapshots {
+    pub fn missing(&self, _: &Link, call: Missing) -> Result<Wanted> {
+        let store = self.store.read();
+        let Survey { listings, contents, .. } = Survey::of(&store, &call.trees)?;
+        let listings = listings.into_inner().into_iter().filter(|(_, is_there)| !is_there);
+        let mut digests: Vec<_> = listings.map(|(digest, _)| digest).collect();
+        let are_listings = !digests.is_empty();
+        if !are_listings {
+            digests.extend(contents.into_iter().filter(|digest| !store.contains(digest)));
+        }
+        digests.truncate(DIGESTS_PER_MESSAGE);
+        Ok(Wanted { are_listings, digests })
+    }
+
+    pub async fn dispatch(self: Arc<Self>, link: Link, call: Dispatch) -> Result<Parcels> {
+        let class = if call.wanted.are_listings { Class::Listing } else { Class::Content };
+        let (sent, _) = self.send(&link, class, call.wanted.digests).await?;
+        Ok(Parcels { node: link.node().clone(), ids: sent.into_iter().map(|(id, _)| id).collect() })
+    }
+
+    /// Returns the new parcels, and their size.
+    async fn send(
+        self: &Arc<Self>,
+        link: &Link,
+        class: Class,
+        digests: Vec<Digest>,
+    ) -> Result<(Vec<(ParcelId, Vec<Digest>)>, u64)> {
+        let (shelf, digests) = (shelf(link)?, Arc::new(digests));
+        let (mut sent, mut done, mut bytes) = (Vec::new(), 0, 0);
+        while done < digests.len() {
+            let (snapshots, all) = (Arc::clone(self), Arc::clone(&digests));
+            let packing = blocking(move || {
+                let (store, mut objects, mut size) = (snapshots.store.read(), Vec::new(), 0);
+                while let Some(digest) =
+                    all.get(done + objects.len()).filter(|_| size < parcel::FULL)
+                {
+                    let object = store.get(digest)?;
+                    size += object.len() + 4;
+                    objects.push(object);
+                }
+                Ok((objects.len(), parcel::pack(class, &objects)?))
+            });
+            let ((count, packed), id) = (packing.await?, ParcelId::random()?);
+            let (inside, [name, index]) =
+                (&digests[done..done + count], parcel::names(link.node(), id));
+            (done, bytes) = (done + count, bytes + packed.len() as u64);
+            shelf.put(&name, packed.into()).await?;
+            shelf.put(&index, parcel::index(inside).into()).await?;
+            sent.push((id, inside.to_vec()));
+            link.report(Progress { doing: Doing::Working, items: done as u64, bytes });
+        }
+        Ok((sent, bytes))
+    }
+
+    pub async fn receive(self: Arc<Self>, link: Link, call: Receive) -> Result<u64> {
+        let (shelf, mut bytes) = (shelf(&link)?, 0);
+        let wanted: Arc<HashSet<_>> = Arc::new(call.wanted.digests.into_iter().collect());
+        for id in call.parcels.ids {
+            let [name, index] = parcel::names(&call.parcels.node, id);
+            if parcel::read_index(&shelf.get(&index).await?)?.iter().any(|one| wanted.contains(one))
+            {
+                let (packed, snapshots, wanted) =
+                    (shelf.get(&name).await?, Arc::clone(&self), Arc::clone(&wanted));
+                bytes += packed.len() as u64;
+                let storing = blocking(move || {
+                    let store = snapshots.store.read();
+                    let batch = store.batch();
+                    // A reader does without this one, so nobody asks for it.
+                    write_dir(&batch, 0, &[])?;
+                    // Listings that are not wanted yet are most likely those that are asked for next.
+                    parcel::unpack(&packed, |class, object| match class {
+                        Class::Content if !wanted.contains(&Digest::of(object)) => Ok(()),
+                        _ => batch.put(class, object).map(drop),
+                    })?;
+                    batch.commit()
+                });
+                storing.await?;
+                link.report(Progress { doing: Doing::Working, items: 0, bytes });
+            }
+            if call.discard {
+                shelf.delete(&name).await?;
+                shelf.delete(&index).await?;
+            }
+        }
+        Ok(bytes)
+    }
+
+    pub async fn push(self: Arc<Self>, link: Link, call: Push) -> Result<SnapshotPushed> {
+        let (shelf, mut contents) = (shelf(&link)?, self.pushed.lock().await);
+        if contents.0.is_none() {
+            let mut all = HashMap::new();
+            for id in kept(&link).await? {
+                let [_, index] = parcel::names(link.node(), id);
+                match shelf.get(&index).await {
+                    // What it held is sent again.
+                    Err(error) if error.kind == ErrorKind::NotFound => {}
+                    index => drop(all.insert(id, parcel::read_index(&index?)?)),
+                }
+            }
+            contents.0 = Some(all);
+        }
+        let all = contents.0.get_or_insert_default();
+        let (snapshots, trees) =
+            (Arc::clone(&self), call.snapshot.trees().chain(call.image).collect::<Vec<_>>());
+        let needed = blocking(move || {
+            let store = snapshots.store.read();
+            let Survey { listings, contents, .. } = Survey::of(&store, &trees)?;
+            let listings = listings.into_inner().into_iter().map(|(digest, _)| digest);
+            Ok([(Class::Listing, listings.collect::<Vec<_>>()), (Class::Content, contents)])
+        });
+        let (mut ids, mut sent_bytes) = (BTreeSet::new(), 0);
+        for (class, mut digests) in needed.await? {
+            let mut lacking: HashSet<_> = digests.iter().copied().collect();
+            for (id, inside) in &*all {
+                if inside.iter().filter(|digest| lacking.remove(digest)).count() > 0 {
+                    ids.insert(*id);
+                }
+            }
+            digests.retain(|digest| lacking.contains(digest));
+            let (sent, bytes) = self.send(&link, class, digests).await?;
+            ids.extend(sent.iter().map(|(id, _)| *id));
+            all.extend(sent);
+            sent_bytes += bytes;
+        }
+        let parcels = Parcels { node: link.node().clone(), ids: ids.into_iter().collect() };
+        let pushed = SnapshotPushed {
+            version: call.snapshot.version,
+            image: call.image,
+            parcels,
+            sent_bytes,
+        };
+        link.append(&call.sandbox, &pushed, Expect::Any).await.map(|_| pushed)
+    }
+
+    /// Also those of a move that was cut short. One that is under way fails, and can be tried again.
+    pub async fn collect_parcels(&self, link: &Link) -> Result<()> {
+        let Some(shelf) = link.bus().shelf() else { return Ok(()) };
+        let mut contents = self.pushed.lock().await;
+        contents.0 = None;
+        let kept = kept(link).await?;
+        for name in shelf.names().await? {
+            if parcel::id_of(link.node(), &name).is_some_and(|id| !kept.contains(&id)) {
+                shelf.delete(&name).await?;
+            }
+        }
+        Ok(())
+    }
+}
