@@ -236,7 +236,13 @@ impl Snapshots {
         let needed = blocking(move || {
             let store = snapshots.store.read();
             let Survey { listings, contents, .. } = Survey::of(&store, &trees)?;
-            let listings = listings.into_inner().into_iter().map(|(digest, _)| digest);
+            let listings = listings.into_inner();
+            // The new event would list too few parcels, and a prune would then delete the rest.
+            if listings.iter().any(|(_, is_there)| !is_there) {
+                return Err(Error::damaged("this node no longer has all of that snapshot")
+                    .hint("if it was pushed before, `snapshot restore` brings it back"));
+            }
+            let listings = listings.into_iter().map(|(digest, _)| digest);
             Ok([(Class::Listing, listings.collect::<Vec<_>>()), (Class::Content, contents)])
         });
         let (mut ids, mut sent_bytes) = (BTreeSet::new(), 0);
