@@ -8,7 +8,7 @@ cases![
     read_only_directories_are_written_through_and_stay_read_only,
     a_path_longer_than_the_kernel_takes_at_once_comes_back,
     more_changes_than_the_watchers_queue_holds_are_all_seen,
-    without_any_watch_it_stays_correct_by_scanning: EMBEDDED_ONLY,
+    at_the_limit_of_watches_it_says_so_once_and_stays_correct_by_scanning: EMBEDDED_ONLY,
     set_id_bits_and_odd_times_come_back,
     a_sparse_file_comes_back_without_filling_its_holes,
     a_running_program_can_be_replaced_by_undo,
@@ -45,12 +45,15 @@ fn more_changes_than_the_watchers_queue_holds_are_all_seen(w: &mut World) {
     assert_eq!(changed["files_changed"], 6000);
 }
 
-fn without_any_watch_it_stays_correct_by_scanning(w: &mut World) {
+fn at_the_limit_of_watches_it_says_so_once_and_stays_correct_by_scanning(w: &mut World) {
     let before = projects::plain(w);
-    // The daemon starts under a limit that belongs to the new namespace.
+    w.host("mkdir $(seq 199)");
+    // The daemon starts under a limit that belongs to the new namespace, and that a run shares.
     w.host(
         "unshare --user --map-current-user --keep-caps sh -ec '
-        echo 1 > /proc/sys/user/max_inotify_watches; exec sandkeep snapshot create'",
+        echo 100 > /proc/sys/user/max_inotify_watches
+        sandkeep run -- true 2> ../first; sandkeep run -- true 2> ../second'
+        grep -q max_user_watches ../first; test ! -s ../second; rmdir $(seq 199)",
     );
     assert_eq!(w.json("status")["watched"], false);
     w.run("echo new > src/deep/code");

@@ -16,6 +16,7 @@ cases![
     retention_bounds_the_space_and_keeps_labelled_snapshots,
     a_small_edit_of_a_large_file_stores_little,
     a_damaged_object_is_named_and_stops_a_restore_before_it_writes,
+    a_restore_stores_again_what_it_overwrites_if_that_copy_is_damaged,
     a_missing_pack_stops_an_undo_before_it_writes,
 ];
 
@@ -153,6 +154,16 @@ fn a_damaged_object_is_named_and_stops_a_restore_before_it_writes(w: &mut World)
     assert!(verified["damaged"][0]["paths"].as_array().unwrap().contains(&json!("large")));
     w.host("mv ../large .; echo old > a; sandkeep snapshot create; sandkeep snapshot verify");
     w.host("rm large a; sandkeep snapshot restore v1");
+    w.assert_tree(".", &before);
+}
+
+fn a_restore_stores_again_what_it_overwrites_if_that_copy_is_damaged(w: &mut World) {
+    w.host(&format!("sandkeep snapshot create; {}; sandkeep snapshot create", noise("large", 400)));
+    let before = w.tree(".");
+    w.host("echo damage | dd of=$SANDKEEP_HOME/store/00000001.pack bs=1K seek=200 conv=notrunc");
+    let safety = w.json("snapshot restore v1")["safety"].clone();
+    assert!(!w.exists("large"));
+    w.host(&format!("sandkeep snapshot restore v{safety}"));
     w.assert_tree(".", &before);
 }
 

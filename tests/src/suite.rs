@@ -65,7 +65,9 @@ fn keep_to_the_given_engine() {
 /// Runs the cases, and the `plain` tests, which need no world.
 pub fn main(cases: &[&[Case]], plain: &[(&str, fn())]) -> std::process::ExitCode {
     keep_to_the_given_engine();
-    let arguments = Arguments::from_args();
+    let mut arguments = Arguments::from_args();
+    // A test waits for other processes more than it computes.
+    arguments.test_threads.get_or_insert(2 * std::thread::available_parallelism().unwrap().get());
     let binaries = Binaries::new();
     let mut trials = Vec::new();
     for case in cases.concat() {

@@ -1,3 +1,4 @@
+use std::fmt::Display;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -6,13 +7,14 @@ use sandkeep_bus::{
     async_trait, check_size, log_replaced,
 };
 use sandkeep_types::{Error, Result};
-use tokio::sync::RwLock;
+use tokio::sync::{OwnedRwLockReadGuard, RwLock, oneshot};
+use tokio::task::JoinHandle;
 
 use crate::broker::Broker;
-use crate::log::Log;
+use crate::log::{Append, Log};
 use crate::pages::{self, Mode, Page, Pages, Query};
 
-/// The bus within one process. The log is closed when the last clone and stream are dropped.
+/// The bus within one process. The log is closed after the last clone and stream are dropped.
 #[derive(Clone)]
 pub struct LocalBus {
     pub(crate) broker: Arc<Broker>,
@@ -37,16 +39,30 @@ impl LocalBus {
         &self,
         work: impl FnOnce(&Log) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let working = Arc::clone(&self.working).read_owned().await;
+        self.start(self.admission().await, work).await.map_err(stopped)?
+    }
+
+    async fn admission(&self) -> OwnedRwLockReadGuard<()> {
+        Arc::clone(&self.working).read_owned().await
+    }
+
+    fn start<T: Send + 'static>(
+        &self,
+        admission: OwnedRwLockReadGuard<()>,
+        work: impl FnOnce(&Log) -> T + Send + 'static,
+    ) -> JoinHandle<T> {
         let log = Arc::clone(&self.log);
-        let task = tokio::task::spawn_blocking(move || {
+        tokio::task::spawn_blocking(move || {
             let outcome = work(&log);
             drop(log);
-            drop(working);
+            drop(admission);
             outcome
-        });
-        task.await.map_err(|cause| Error::unavailable(format!("the event log stopped: {cause}")))?
+        })
     }
+}
+
+fn stopped(cause: impl Display) -> Error {
+    Error::unavailable(format!("the event log stopped: {cause}"))
 }
 
 impl Pages for LocalBus {
@@ -96,11 +112,19 @@ impl Bus for LocalBus {
 
     async fn append(&self, subject: &Subject, payload: Bytes, expect: Expect) -> Result<Seq> {
         check_size("event", subject, &payload)?;
-        let subject = subject.clone();
-        self.blocking(move |log| log.append(&subject, &payload, expect)).await
+        let (admission, (done, outcome)) = (self.admission().await, oneshot::channel());
+        match self.log.enqueue(Append { subject: subject.clone(), payload, expect, done }) {
+            true => drop(self.start(admission, Log::write_queue)),
+            false => drop(admission),
+        }
+        outcome.await.map_err(stopped)?
     }
 
     async fn last(&self, filter: &Filter) -> Result<Option<Record>> {
+        let is_exact = filter.prefix() == filter.as_str();
+        if is_exact && let Some(last) = self.log.glance(|view| view.last(filter)) {
+            return Ok(last);
+        }
         let filter = filter.clone();
         self.blocking(move |log| log.read(|view| view.last(&filter))).await
     }

@@ -5,11 +5,11 @@ use std::io;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 use redb::{Database, WriteTransaction};
-use sandkeep_bus::{Expect, Seq, Subject, log_replaced};
+use sandkeep_bus::{Bytes, Expect, Seq, Subject, log_replaced};
 use sandkeep_types::{Error, IoContext, Result};
-use tokio::sync::watch;
+use tokio::sync::{oneshot, watch};
 
 use crate::tables::{self, FORMAT, View};
 
@@ -24,6 +24,15 @@ pub(crate) struct Log {
     /// `None` after an error: redb refuses all work from then on, until it is opened again.
     database: RwLock<Option<Database>>,
     head: watch::Sender<Seq>,
+    /// `None` while nobody is writing it out.
+    queue: Mutex<Option<Vec<Append>>>,
+}
+
+pub(crate) struct Append {
+    pub subject: Subject,
+    pub payload: Bytes,
+    pub expect: Expect,
+    pub done: oneshot::Sender<Result<Seq>>,
 }
 
 impl Log {
@@ -35,7 +44,13 @@ impl Log {
         let (database, id, head) = open_existing(&path)?;
         fs::set_permissions(&path, fs::Permissions::from_mode(0o600))
             .cannot(|| format!("make the event log {} private", path.display()))?;
-        Ok(Self { path, id, database: RwLock::new(Some(database)), head: watch::Sender::new(head) })
+        Ok(Self {
+            path,
+            id,
+            database: RwLock::new(Some(database)),
+            head: watch::Sender::new(head),
+            queue: Mutex::default(),
+        })
     }
 
     pub fn id(&self) -> &str {
@@ -47,19 +62,47 @@ impl Log {
         self.head.subscribe()
     }
 
-    pub fn append(&self, subject: &Subject, payload: &[u8], expect: Expect) -> Result<Seq> {
-        let seq = self.with_database("write", |database| {
-            let transaction = self.begin_write(database)?;
-            let seq = tables::append(&transaction, subject, payload, expect)?;
-            match seq {
-                Some(_) => transaction.commit()?,
-                None => transaction.abort()?,
+    /// Takes a place in the queue. If this returns true, the caller must [`Self::write_queue`].
+    pub fn enqueue(&self, append: Append) -> bool {
+        let mut queue = self.queue.lock();
+        let has_writer = queue.is_some();
+        queue.get_or_insert_default().push(append);
+        !has_writer
+    }
+
+    /// All that gathers during one commit shares the next.
+    pub fn write_queue(&self) {
+        loop {
+            let appends = {
+                let mut queue = self.queue.lock();
+                let Some(appends) = queue.take().filter(|appends| !appends.is_empty()) else {
+                    return;
+                };
+                *queue = Some(Vec::new());
+                appends
+            };
+            let seqs = self.commit(&appends);
+            seqs.iter().flatten().flatten().max().inspect(|seq| self.advance(**seq));
+            for (at, Append { subject, expect, done, .. }) in appends.into_iter().enumerate() {
+                let seq = seqs.as_ref().map_err(Clone::clone);
+                let _ =
+                    done.send(seq.and_then(|all| all[at].ok_or_else(|| expect.conflict(&subject))));
             }
-            Ok(seq)
-        })?;
-        let seq = seq.ok_or_else(|| expect.conflict(subject))?;
-        self.advance(seq);
-        Ok(seq)
+        }
+    }
+
+    fn commit(&self, appends: &[Append]) -> Result<Vec<Option<Seq>>> {
+        self.with_database("write", |database| {
+            let transaction = self.begin_write(database)?;
+            let add =
+                |one: &Append| tables::append(&transaction, &one.subject, &one.payload, one.expect);
+            let seqs = appends.iter().map(add).collect::<Result<Vec<_>, _>>()?;
+            match seqs.iter().any(Option::is_some) {
+                true => transaction.commit()?,
+                false => transaction.abort()?,
+            }
+            Ok(seqs)
+        })
     }
 
     pub fn delete(&self, seqs: &[Seq]) -> Result<()> {
@@ -72,6 +115,12 @@ impl Log {
 
     pub fn read<T>(&self, read: impl FnOnce(&View) -> Result<T, redb::Error>) -> Result<T> {
         self.with_database("read", |database| read(&View::of(database)?))
+    }
+
+    /// For a few seeks, which cost less than a move to another thread. `None` where it would have
+    /// to wait for the log, or after an error, which [`Self::read`] then deals with.
+    pub fn glance<T>(&self, read: impl FnOnce(&View) -> Result<T, redb::Error>) -> Option<T> {
+        read(&View::of(self.database.try_read()?.as_ref()?).ok()?).ok()
     }
 
     fn begin_write(&self, database: &Database) -> Result<WriteTransaction, redb::Error> {

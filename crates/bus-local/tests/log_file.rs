@@ -123,5 +123,8 @@ async fn fill_and_free(disk: PathBuf) {
     fs::remove_file(disk.join("filler")).unwrap();
     bus.append(&on, vec![1; 500_000].into(), Expect::Any).await.unwrap();
     drop(bus);
+    sandkeep_testkit::wait_until("the writer lets go", || {
+        LocalBus::open(&disk.join("log")).is_ok()
+    });
     assert_eq!(replayed(&LocalBus::open(&disk.join("log")).unwrap(), EVENTS, 1).await, [1, 2]);
 }

@@ -1,17 +1,20 @@
 //! Reaching a server that is fit for the bus, without ever showing its credentials.
 
+use std::collections::VecDeque;
 use std::fmt::Display;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_nats::connection::State;
-use async_nats::{Client, ConnectErrorKind, ConnectOptions, ServerAddr};
+use async_nats::{Client, ConnectErrorKind, ConnectOptions, Event, ServerAddr, ServerError};
+use parking_lot::Mutex;
 use percent_encoding::percent_decode_str;
 use sandkeep_types::{Error, IoContext, Result};
 use tokio::time::{Instant, sleep};
 
 const OLDEST_SERVER: (u32, u32) = (2, 10);
+const MAX_VIOLATIONS: usize = 256;
 const NEEDED_PAYLOAD: usize = 1 << 20;
 /// How long a call waits for a lost connection to come back.
 const RECONNECT_WAIT: Duration = Duration::from_secs(5);
@@ -30,13 +33,25 @@ pub(crate) struct Connection {
     pub client: Client,
     /// The URL without its credentials.
     pub server: Arc<str>,
+    /// What the server said of the latest messages that this user may not send.
+    violations: Arc<Mutex<VecDeque<String>>>,
 }
 
 impl Connection {
     pub async fn open(url: &str, access: &Access) -> Result<Self> {
         let (server, credentials) = split_credentials(url);
         let addresses: Vec<_> = server.split(',').map(address).collect::<Result<_>>()?;
+        let violations = Arc::new(Mutex::new(VecDeque::new()));
+        let noted = Arc::clone(&violations);
         let options = ConnectOptions::new()
+            .event_callback(move |event| {
+                if let Event::ServerError(ServerError::Other(words)) = event {
+                    let mut noted = noted.lock();
+                    noted.push_front(words.to_lowercase());
+                    noted.truncate(MAX_VIOLATIONS);
+                }
+                std::future::ready(())
+            })
             .name("sandkeep")
             .ping_interval(Duration::from_secs(10))
             .reconnect_delay_callback(|attempt| {
@@ -85,7 +100,7 @@ impl Connection {
         })?;
         let info = client.server_info();
         check_server(&server, &info.version, info.max_payload)?;
-        Ok(Self { client, server: server.into() })
+        Ok(Self { client, server: server.into(), violations })
     }
 
     /// Waits a little for a lost connection. The client would otherwise queue a message and send it
@@ -99,6 +114,21 @@ impl Connection {
             sleep(Duration::from_millis(20)).await;
         }
         Ok(&self.client)
+    }
+
+    /// The server tells of a forbidden message apart from any reply, so ask after a silence.
+    pub fn check_permitted(&self, subject: &str) -> Result<()> {
+        let words = format!("violation for publish to \"{subject}\"").to_lowercase();
+        let mut violations = self.violations.lock();
+        let at = violations.iter().position(|said| said.contains(&words));
+        match at.and_then(|at| violations.remove(at)) {
+            None => Ok(()),
+            Some(_) => Err(Error::refused(format!(
+                "this user of {} may not use {subject}",
+                self.server
+            ))
+            .hint("use a client's credentials; an auditor's are only for `sandkeep events --all`")),
+        }
     }
 
     pub fn unreachable(&self, cause: impl Display) -> Error {

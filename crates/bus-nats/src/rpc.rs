@@ -46,6 +46,7 @@ pub(crate) async fn request(
     let mut missed = 0;
     while missed < MISSED_BEATS {
         let Ok(message) = timeout(HEARTBEAT, inbox.next()).await else {
+            connection.check_permitted(subject.as_str())?;
             missed += 1;
             continue;
         };

@@ -67,9 +67,11 @@ mod tests {
         fn check(command: &clap::Command) {
             let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();
             assert!(help.contains("Example") && help.contains("sandkeep "), "{command}");
-            command.get_subcommands().filter(|sub| !sub.is_hide_set()).for_each(check);
+            let ours = |sub: &&clap::Command| !sub.is_hide_set() && sub.get_name() != "help";
+            command.get_subcommands().filter(ours).for_each(check);
         }
-        super::Cli::command().debug_assert();
-        check(&super::Cli::command());
+        let mut command = super::Cli::command();
+        command.build();
+        check(&command);
     }
 }

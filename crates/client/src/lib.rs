@@ -38,7 +38,7 @@ use sandkeep_protocol::{Call, Progress, subject};
 use sandkeep_rpc::{Link, connect_nats};
 pub use sandkeep_rpc::{environment, read_config};
 pub use sandkeep_types as types;
-use sandkeep_types::{NodeName, Result, SandboxId, TraceId};
+use sandkeep_types::{Error, NodeName, Result, SandboxId, TraceId};
 use tokio::process::Command;
 
 pub use crate::container::{Maker, Place, Review, Wanted};
@@ -71,8 +71,11 @@ impl Client {
             Some(link) => link.patient(SERVICE_RESTART),
             None => daemon::connect(&environment, launch).await?.patient(DAEMON_DRAIN),
         };
-        let given = std::env::var(TRACE).ok().and_then(|trace| trace.parse().ok());
-        let link = link.traced(Some(given.map_or_else(TraceId::random, Ok)?));
+        let trace = match std::env::var(TRACE).ok().filter(|text| !text.is_empty()) {
+            Some(text) => text.parse().map_err(|error: Error| error.context(TRACE))?,
+            None => TraceId::random()?,
+        };
+        let link = link.traced(Some(trace));
         Ok(Self { link, environment: Arc::new(environment) })
     }
 

@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 
 use futures_util::TryStreamExt;
-use futures_util::future::join_all;
+use futures_util::future::try_join_all;
 use sandkeep_bus::is_no_responder;
 use sandkeep_protocol::node::NodeStatus;
 use sandkeep_protocol::{Call, Service, subject};
-use sandkeep_types::{Error, NodeName, Result, Timestamp, some_of};
+use sandkeep_types::{Error, ErrorKind, NodeName, Result, Timestamp, some_of};
 
 use crate::Client;
 
@@ -39,12 +39,11 @@ impl Client {
     }
 
     pub async fn nodes(&self) -> Result<Vec<Node>> {
-        let ask = async |(name, started_at)| Node {
-            status: self.link.health(&name).await.ok(),
-            name,
-            started_at,
+        let ask = async |(name, started_at)| match self.link.health(&name).await {
+            Err(error) if error.kind == ErrorKind::Refused => Err(error),
+            status => Ok(Node { status: status.ok(), name, started_at }),
         };
-        Ok(join_all(self.announced().await?.into_iter().map(ask)).await)
+        try_join_all(self.announced().await?.into_iter().map(ask)).await
     }
 
     /// This client if its node is up, and else one for the least loaded node that is. Any node

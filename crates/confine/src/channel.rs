@@ -15,7 +15,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::keeper::Entry;
-use crate::{Outcome, Plan};
+use crate::{Guard, Outcome, Plan};
 
 /// From the supervisor.
 #[derive(Debug, Serialize, Deserialize)]
@@ -39,6 +39,8 @@ pub(crate) enum Order {
     },
     Signal(i32),
     HangUp,
+    /// Follows `Prepare`, whose plan's own guards do not count.
+    Guard(Vec<Guard>),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -13,7 +13,7 @@ use crate::channel::{Channel, Order, Report};
 use crate::signals::Blocked;
 use crate::terminal::Terminal;
 use crate::userns::IdMaps;
-use crate::{Network, Outcome, Plan, ProcessId, inside, probe, supervise, sys, userns};
+use crate::{Guard, Network, Outcome, Plan, ProcessId, inside, probe, supervise, sys, userns};
 
 /// An empty sandbox that waits for its plan. Dropping it kills the sandbox, as does the death of
 /// the thread that made it.
@@ -59,7 +59,13 @@ impl Launcher {
     }
 
     /// Builds the sandbox around this process's standard streams. The command does not start yet.
-    pub fn prepare(self, plan: Plan) -> Result<Prepared> {
+    pub fn prepare(self, mut plan: Plan) -> Result<Prepared> {
+        let guards = std::mem::take(&mut plan.guards);
+        self.build(plan)?.guard(guards)
+    }
+
+    /// The first half of [`Self::prepare`]: all but the guards. It goes on in the background.
+    pub fn build(self, plan: Plan) -> Result<Building> {
         if plan.argv.is_empty() {
             return Err(Error::usage("there is no command to run"));
         }
@@ -69,15 +75,31 @@ impl Launcher {
         let plain = streams.into_iter().zip(is_terminal).filter(|(_, is_terminal)| !is_terminal);
         let fds: Vec<_> = plain.map(|(fd, _)| fd).chain(cgroup.iter().map(AsFd::as_fd)).collect();
         self.channel.order(&Order::Prepare { plan: Box::new(plan), is_terminal }, &fds)?;
+        Ok(Building { launcher: self, cgroup, is_terminal })
+    }
+}
 
+/// A sandbox that waits for its guards.
+pub struct Building {
+    // Dropped first: a cgroup can be removed only when it is empty.
+    launcher: Launcher,
+    cgroup: Option<Cgroup>,
+    is_terminal: [bool; 3],
+}
+
+impl Building {
+    pub fn guard(self, guards: Vec<Guard>) -> Result<Prepared> {
+        self.launcher.channel.order(&Order::Guard(guards), &[])?;
         let mut scratches = Vec::new();
         loop {
-            let (report, mut fds) = self.channel.report()?;
+            let (report, mut fds) = self.launcher.channel.report()?;
             match (report, fds.pop()) {
                 (Report::Scratch(target), Some(directory)) => scratches.push((target, directory)),
                 (Report::Ready { notes }, master) => {
-                    let terminal = master.map(|fd| Terminal::new(fd, is_terminal)).transpose()?;
-                    return Ok(Prepared { launcher: self, cgroup, terminal, scratches, notes });
+                    let terminal =
+                        master.map(|fd| Terminal::new(fd, self.is_terminal)).transpose()?;
+                    let Self { launcher, cgroup, .. } = self;
+                    return Ok(Prepared { launcher, cgroup, terminal, scratches, notes });
                 }
                 (report, _) => return Err(unexpected(&report)),
             }

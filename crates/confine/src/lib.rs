@@ -37,7 +37,7 @@ mod terminal;
 mod userns;
 mod visit;
 
-pub use launcher::{Launcher, Prepared};
+pub use launcher::{Building, Launcher, Prepared};
 pub use lease::is_open_for_writing;
 pub use network::{Network, SocketKind};
 pub use outcome::{End, Outcome};
@@ -45,5 +45,5 @@ pub use pause::{pause, resume};
 pub use plan::{Access, Fallback, Fittings, Guard, GuardKind, Limits, Mount, MountKind, Plan};
 pub use probe::{Enforcement, Support, probe};
 pub use process::ProcessId;
-pub use sys::close_inherited_fds;
+pub use sys::{close_inherited_fds, release_memory};
 pub use userns::gain_owner_access;

@@ -23,6 +23,15 @@ pub fn close_inherited_fds() {
     close_range(3, RawFd::MAX);
 }
 
+/// Gives the kernel the pages that the allocator has free.
+pub fn release_memory() {
+    // SAFETY: takes no pointer, and any thread may call it at any time.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::malloc_trim(0)
+    };
+}
+
 /// Nothing that will run again may own a descriptor in the range.
 fn close_range(first: RawFd, last: RawFd) {
     // SAFETY: takes no pointer, and the callers see to it that nothing uses these descriptors.

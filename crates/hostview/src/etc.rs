@@ -8,12 +8,15 @@ use std::ffi::OsStr;
 use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::thread::{self, JoinHandle};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use rustix::fs::{AtFlags, FileType, Mode, Stat, statat};
 use rustix::process::geteuid;
 use sandkeep_confine::GuardKind;
+use sandkeep_types::{Error, IoContext, Result};
 
+use crate::Spec;
 use crate::host::{entries, read_small};
 use crate::layout::{Item, Layout};
 
@@ -21,19 +24,42 @@ use crate::layout::{Item, Layout};
 pub const LISTING: &str = "etc-listing";
 /// A directory that changed this recently could change again without its time showing it.
 const SETTLED_SECONDS: i64 = 2;
+const ETC: &str = "/etc";
 
-/// Returns a new listing to keep, if the old one would not do.
-pub fn hide_secrets(private: &Path, layout: &mut Layout) -> Option<Vec<u8>> {
-    let etc = Path::new("/etc");
-    if !geteuid().is_root() || layout.source_of(etc).is_none() {
-        return None;
+/// The secrets, and a new listing to keep if the old one would not do.
+type Found = (Vec<PathBuf>, Option<Vec<u8>>);
+
+/// It takes as long as all the rest of a survey, and so has a thread of its own.
+pub struct Search(Option<JoinHandle<Found>>);
+
+impl Search {
+    pub fn start(spec: &Spec) -> Result<Self> {
+        let private = spec.private_dir.clone();
+        let start = || thread::Builder::new().spawn(move || find(&private));
+        Ok(Self(geteuid().is_root().then(start).transpose().cannot(|| "start a thread")?))
     }
+
+    /// Returns the listing to keep.
+    pub fn hide_secrets(self, layout: &mut Layout) -> Result<Option<Vec<u8>>> {
+        let found = self.0.map(JoinHandle::join).transpose();
+        let found = found.map_err(|_| Error::failed("cannot search /etc for secrets"))?;
+        let found = found.filter(|_| layout.source_of(Path::new(ETC)).is_some());
+        let (secrets, listing) = found.unwrap_or_default();
+        hide(secrets, layout);
+        Ok(listing)
+    }
+}
+
+fn find(private: &Path) -> Found {
     let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
     let kept = read_small(&private.join(LISTING)).unwrap_or_default();
-    let (secrets, listing) = match recheck(etc, &kept) {
+    match recheck(Path::new(ETC), &kept) {
         Some(secrets) => (secrets, None),
-        None => search(etc, now.cast_signed() - SETTLED_SECONDS),
-    };
+        None => search(Path::new(ETC), now.cast_signed() - SETTLED_SECONDS),
+    }
+}
+
+fn hide(secrets: Vec<PathBuf>, layout: &mut Layout) {
     for secret in secrets {
         if layout.is_granted(&secret) {
             continue;
@@ -44,7 +70,6 @@ pub fn hide_secrets(private: &Path, layout: &mut Layout) -> Option<Vec<u8>> {
             layout.guard(secret, GuardKind::Hidden);
         }
     }
-    listing
 }
 
 fn is_directory(stat: &Stat) -> bool {
@@ -65,7 +90,7 @@ fn stamp(stat: &Stat) -> String {
 }
 
 /// The listing has a relative path and a stamp for each entry but links, each ended by a NUL.
-fn search(top: &Path, settled: i64) -> (Vec<PathBuf>, Option<Vec<u8>>) {
+fn search(top: &Path, settled: i64) -> Found {
     let (mut secrets, mut listing, mut is_settled) = (Vec::new(), Vec::new(), true);
     let mut pending = vec![top.to_owned()];
     while let Some(path) = pending.pop() {

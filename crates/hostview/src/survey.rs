@@ -37,6 +37,7 @@ pub struct Survey {
 }
 
 pub fn survey(spec: &Spec, furnisher: Option<Furnisher>) -> Result<Survey> {
+    let etc = etc::Search::start(spec)?;
     let home = spec.home.as_deref().filter(|home| home.parent().is_some());
     let home = home.filter(|home| !home.starts_with("/dev")).unwrap_or(Path::new(STAND_IN_HOME));
     let (mut host, mut layout) = (Host::new(&spec.env, home), Layout::default());
@@ -87,7 +88,7 @@ pub fn survey(spec: &Spec, furnisher: Option<Furnisher>) -> Result<Survey> {
     layout.reduce();
     let private =
         host.route(&spec.private_dir).cannot(|| format!("look up {}", spec.private_dir))?;
-    let etc_listing = etc::hide_secrets(&private.end, &mut layout);
+    let etc_listing = etc.hide_secrets(&mut layout)?;
     let missing = denies.apply(&mut layout);
     furnishings.place_files(&host, &mut layout)?;
     if layout.source_of(&cwd.end).is_none() {

@@ -33,8 +33,7 @@ fn reading() -> Vec<String> {
 
 fn service(service: Service) -> String {
     let events = TYPES.iter().filter(|(_, owner, _)| *owner == service);
-    let mut publish: Vec<_> =
-        events.map(|(kind, ..)| subject::event_at(kind, "*", "*", "*")).collect();
+    let mut publish: Vec<_> = events.map(|(kind, ..)| subject::everyones(kind)).collect();
     publish.extend(reading().into_iter().chain(api(&["STREAM.CREATE.%"], STREAM)));
     publish.extend([INBOXES, REPLIES].map(String::from));
     let mut subscribe = vec![rpc(service), INBOXES.into(), DISCOVERY.into()];

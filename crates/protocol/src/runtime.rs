@@ -126,7 +126,14 @@ messages! {
         init: ProcessId,
         container: Option<Needs>,
     }
-    Started { version: Version, guards: Vec<Guard>, container: Option<Boarding> }
+    Started {
+        version: Version,
+        guards: Vec<Guard>,
+        container: Option<Boarding>,
+        /// Each checkpoint has to look at every file.
+        #[serde(default)]
+        unwatched: bool,
+    }
 
     /// Takes the closing checkpoint. It may be sent again.
     FinishRun {

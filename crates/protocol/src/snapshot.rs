@@ -146,7 +146,7 @@ messages! {
         withheld: Vec<RelPath>,
     }
 
-    /// Reads every object that writing `to` over `from` needs, and fails if one is damaged.
+    /// Reads every object that writing `to` over `from` brings or displaces, and fails if one is damaged.
     Check { from: Dir, to: Dir }
 
     /// After an error of the kind `unavailable` the workspace may be half written.

@@ -45,6 +45,11 @@ pub fn event(sandbox: SandboxId, kind: &str) -> String {
     event_at(kind, &sandbox.to_string(), "", "")
 }
 
+/// Those of one type, or with `FAMILY.*` of several, of every sandbox.
+pub fn everyones(kind: &str) -> String {
+    event_at(kind, "*", "*", "*")
+}
+
 /// Where a name is claimed.
 pub fn name(name: &SandboxName) -> String {
     event_at(NameClaimed::TYPE, "", &token(name.as_str()), "")

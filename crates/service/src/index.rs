@@ -5,10 +5,12 @@
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::ops::RangeInclusive;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use futures_util::TryStreamExt;
+use futures_util::future::try_join_all;
 use parking_lot::Mutex;
 use sandkeep_bus::Expect;
 use sandkeep_protocol::event::{About, Event, EventData};
@@ -24,10 +26,15 @@ use crate::make_private_dir;
 const CURSOR: &[u8] = b"cursor";
 const CACHE_BYTES: u64 = 1 << 20;
 const MAX_FOLDED: usize = 64;
+/// Up to this many events are quicker to read than to filter.
+const SHORT_REPLAY: u64 = 64;
 
 pub trait Projection: Default + Send + 'static {
     /// A change to `Fact` needs a new name, which starts a new index.
     const NAME: &'static str;
+    /// The types of event that can give a fact, or with `*` their families. A long replay reads
+    /// only these.
+    const TYPES: &'static [&'static str];
     type Fact: Serialize + DeserializeOwned;
 
     /// What `event` says, and to whose state.
@@ -104,11 +111,9 @@ impl<P: Projection> Index<P> {
 
     async fn replay(&self, link: &Link) -> Result<()> {
         let log = link.bus().log_id().await?;
-        let saved = self.facts.get(CURSOR).map_err(broken)?;
-        let saved = saved.and_then(|bytes| decode::<Cursor>(&bytes).ok());
         let (newest, _) = link.last(subject::ALL_EVENTS.into()).await?;
         let end = newest.map_or(0, |event| event.seq);
-        let mut cursor = match saved {
+        let mut cursor = match self.cursor()? {
             Some(cursor) if cursor.log == log && cursor.seq <= end => cursor,
             _ => {
                 let mut folded = self.folded.lock();
@@ -117,14 +122,47 @@ impl<P: Projection> Index<P> {
                 Cursor { log, seq: 0 }
             }
         };
-        if cursor.seq < end {
-            let mut events = link.events(subject::ALL_EVENTS, cursor.seq + 1, false).await?;
-            while let Some(event) = events.try_next().await? {
-                cursor.seq = event.seq;
-                self.note(event)?;
-            }
-        }
+        let filters = match end - cursor.seq {
+            0 => Vec::new(),
+            1..=SHORT_REPLAY => vec![subject::ALL_EVENTS.to_owned()],
+            _ => P::TYPES.iter().map(|kind| subject::everyones(kind)).collect(),
+        };
+        self.note_in_order(link, &filters, cursor.seq + 1..=end).await?;
+        cursor.seq = end;
         self.facts.insert(CURSOR, encode(&cursor)?).map(drop).map_err(broken)
+    }
+
+    async fn note_in_order(
+        &self,
+        link: &Link,
+        filters: &[String],
+        wanted: RangeInclusive<u64>,
+    ) -> Result<()> {
+        let from = *wanted.start();
+        let opening = filters.iter().map(|filter| async move {
+            let mut events = link.events(filter, from, false).await?;
+            Ok::<_, Error>((events.try_next().await?, events))
+        });
+        let mut streams = try_join_all(opening.collect::<Vec<_>>()).await?;
+        loop {
+            let seq = |next: &Option<Event>| next.as_ref().map_or(u64::MAX, |event| event.seq);
+            let oldest = streams.iter_mut().min_by_key(|(next, _)| seq(next));
+            let Some((next, events)) = oldest.filter(|(next, _)| seq(next) <= *wanted.end()) else {
+                return Ok(());
+            };
+            next.take().map(|event| self.note(event)).transpose()?;
+            *next = events.try_next().await?;
+        }
+    }
+
+    /// Notes one type of a sandbox's events, which another service writes.
+    pub async fn hear_of<D: EventData>(&self, link: &Link, sandbox: SandboxId) -> Result<()> {
+        let from = self.cursor()?.map_or(0, |cursor| cursor.seq) + 1;
+        self.note_in_order(link, &[subject::event(sandbox, D::TYPE)], from..=u64::MAX - 1).await
+    }
+
+    fn cursor(&self) -> Result<Option<Cursor>> {
+        Ok(self.facts.get(CURSOR).map_err(broken)?.and_then(|bytes| decode(&bytes).ok()))
     }
 
     /// Adds an event to the log and notes it.
@@ -145,12 +183,16 @@ impl<P: Projection> Index<P> {
 
     fn note(&self, event: Event) -> Result<()> {
         let seq = event.seq;
+        let is_named = |kind: &&str| event.header.kind.starts_with(kind.trim_end_matches('*'));
+        let is_listed = P::TYPES.iter().any(is_named);
         let Some((scope, fact)) = P::fact(event) else { return Ok(()) };
+        debug_assert!(is_listed, "{} lacks the type of event {seq}", P::NAME);
         let key = [&scope.0[..], &seq.to_be_bytes()].concat();
         let mut folded = self.folded.lock();
-        if self.facts.insert(key, encode(&fact)?).map_err(broken)?.is_some() {
+        if self.facts.contains_key(&key).map_err(broken)? {
             return Ok(());
         }
+        self.facts.insert(key, encode(&fact)?).map_err(broken)?;
         match folded.get_mut(&scope) {
             Some((newest, state)) if *newest < seq => {
                 *newest = seq;

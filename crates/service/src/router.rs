@@ -17,6 +17,7 @@ use tracing::Instrument;
 
 use crate::metrics::Tally;
 
+const IDLE_AFTER: Duration = Duration::from_secs(1);
 const PROGRESS_EVERY: Duration = Duration::from_millis(100);
 
 type Handler<S> = Box<dyn Fn(Arc<S>, Link, Bytes) -> BoxFuture<'static, Result<Vec<u8>>> + Send>;
@@ -27,6 +28,7 @@ pub struct Router<S> {
     state: Arc<S>,
     handlers: HashMap<&'static str, Handler<S>>,
     drain: Duration,
+    rest: fn(&S),
 }
 
 #[derive(serde::Deserialize)]
@@ -43,7 +45,7 @@ pub struct Serving {
 
 impl<S: Send + Sync + 'static> Router<S> {
     pub fn new(service: Service, state: Arc<S>) -> Self {
-        Self { service, state, handlers: HashMap::new(), drain: Duration::MAX }
+        Self { service, state, handlers: HashMap::new(), drain: Duration::MAX, rest: |_| () }
     }
 
     #[must_use]
@@ -74,6 +76,12 @@ impl<S: Send + Sync + 'static> Router<S> {
         Self { drain: Duration::from_secs(1), ..self }
     }
 
+    /// `rest` is called each time that the service has become idle.
+    #[must_use]
+    pub fn resting(self, rest: fn(&S)) -> Self {
+        Self { rest, ..self }
+    }
+
     /// `background` runs beside the requests, and must end when the receiver that it is given does.
     pub async fn serve<F>(
         self,
@@ -91,13 +99,17 @@ impl<S: Send + Sync + 'static> Router<S> {
         let (end_background, ended) = oneshot::channel();
         let background = tokio::spawn(background(ended));
         let task = tokio::spawn(async move {
-            let mut working = JoinSet::new();
+            let (mut working, mut has_worked) = (JoinSet::new(), false);
             loop {
                 tokio::select! {
                     biased;
-                    Some(_) = working.join_next() => {}
+                    Some(_) = working.join_next() => has_worked = true,
                     Some(request) = requests.next() => drop(working.spawn(self.answer(&link, &counting, request))),
                     _ = &mut stopped => break,
+                    () = tokio::time::sleep(IDLE_AFTER), if has_worked && working.is_empty() => {
+                        has_worked = false;
+                        (self.rest)(&self.state);
+                    }
                 }
             }
             drop(requests);

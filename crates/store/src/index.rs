@@ -5,6 +5,8 @@ use std::collections::HashMap;
 use sandkeep_tree::Class;
 use sandkeep_types::Digest;
 
+use crate::pack::Checksum;
+
 /// Packs are numbered in the order of their making.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct PackId(pub u32);
@@ -16,6 +18,8 @@ pub struct Frame {
     pub payload_at: u64,
     pub payload_len: u32,
     pub plain_len: u32,
+    /// Of the payload.
+    pub checksum: Checksum,
 }
 
 #[derive(Clone, Copy)]
@@ -67,8 +71,8 @@ impl Index {
         &self.frames
     }
 
-    pub fn forget(&mut self, digest: &Digest) {
-        self.slots.remove(digest);
+    pub fn forget(&mut self, digest: &Digest) -> Option<Place> {
+        self.slots.remove(digest).map(|slot| self.resolve(&slot))
     }
 
     pub fn forget_frames(&mut self, lost: impl Fn(&Frame) -> bool) {
@@ -82,6 +86,12 @@ impl Index {
 }
 
 impl Place {
+    /// The object within its frame's `plain` bytes, if it is whole.
+    pub fn cut<'a>(&self, plain: &'a [u8], digest: &Digest) -> Option<&'a [u8]> {
+        let bytes = plain.get(self.offset as usize..)?.get(..self.len as usize)?;
+        (Digest::of(bytes) == *digest).then_some(bytes)
+    }
+
     /// Sorts places into the order in which they lie on the disk.
     pub fn order(&self) -> (PackId, u64, u32) {
         (self.frame.pack, self.frame.payload_at, self.offset)

@@ -22,23 +22,30 @@ pub struct Header {
     pub objects: Vec<(Digest, u32)>,
     pub payload_at: u64,
     pub payload_len: u32,
-    checksum: [u8; CHECKSUM],
+    pub checksum: Checksum,
 }
 
-fn checksum(bytes: &[u8]) -> [u8; CHECKSUM] {
+pub type Checksum = [u8; CHECKSUM];
+
+pub fn checksum(bytes: &[u8]) -> Checksum {
     let mut sum = [0; CHECKSUM];
     sum.copy_from_slice(&blake3::hash(bytes).as_bytes()[..CHECKSUM]);
     sum
 }
 
-/// The bytes that go in front of `payload`.
-pub fn encode_header(class: Class, objects: &[(Digest, u32)], payload: &[u8]) -> Vec<u8> {
+/// The bytes that go in front of `payload`, whose checksum is `sum`.
+pub fn encode_header(
+    class: Class,
+    objects: &[(Digest, u32)],
+    payload: &[u8],
+    sum: Checksum,
+) -> Vec<u8> {
     let mut out = Vec::with_capacity(FIXED + objects.len() * ROW + CHECKSUM);
     out.extend(FRAME_MAGIC);
     out.push(u8::from(class == Class::Listing));
     out.extend((objects.len() as u32).to_le_bytes());
     out.extend((payload.len() as u32).to_le_bytes());
-    out.extend(checksum(payload));
+    out.extend(sum);
     for (digest, len) in objects {
         out.extend(digest.0);
         out.extend(len.to_le_bytes());
@@ -49,7 +56,7 @@ pub fn encode_header(class: Class, objects: &[(Digest, u32)], payload: &[u8]) ->
 
 /// A frame with no objects, written after a sync: all that precedes it reached the disk.
 pub fn seal() -> Vec<u8> {
-    encode_header(Class::Content, &[], &[])
+    encode_header(Class::Content, &[], &[], checksum(&[]))
 }
 
 /// The whole frames of a pack, in order. Damage costs only the frames that it hit.

@@ -6,14 +6,15 @@ use std::io;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use sandkeep_tree::Source;
+use sandkeep_tree::{Class, Source};
 use sandkeep_types::{Digest, Error, Result};
 
-use crate::index::{Frame, Place};
+use crate::index::{Frame, PackId, Place};
 use crate::{Store, pack};
 
 const CACHE_BYTES: usize = 8 << 20;
 const CACHE_FRAMES: usize = 64;
+const RESTING_FRAMES: usize = 16;
 
 /// The frames read last, newest first. Neighbouring files share a frame.
 #[derive(Default)]
@@ -43,6 +44,46 @@ impl FrameCache {
 }
 
 impl Store {
+    /// Like [`Self::verify`], but it unpacks no frame whose bytes are still as they were written.
+    pub fn check(
+        &self,
+        digests: impl IntoIterator<Item = Digest>,
+        progress: &dyn Fn(u64),
+    ) -> Result<Vec<Digest>> {
+        let (wanted, mut doubtful, mut done) = (self.in_disk_order(digests), Vec::new(), 0);
+        let frame = |(place, _): &(Option<Place>, Digest)| place.map(|place| place.frame);
+        for group in wanted.chunk_by(|a, b| frame(a) == frame(b)) {
+            let is_intact = match frame(&group[0]) {
+                Some(frame) => {
+                    self.payload(&frame)?.is_some_and(|it| pack::checksum(&it) == frame.checksum)
+                }
+                None => false,
+            };
+            doubtful.extend(group.iter().filter(|_| !is_intact).map(|(_, digest)| *digest));
+            done += group.len() as u64;
+            progress(done);
+        }
+        if doubtful.is_empty() { Ok(doubtful) } else { self.verify(doubtful, &|_| ()) }
+    }
+
+    fn in_disk_order(
+        &self,
+        digests: impl IntoIterator<Item = Digest>,
+    ) -> Vec<(Option<Place>, Digest)> {
+        let index = self.index.read();
+        let mut wanted: Vec<_> = digests.into_iter().map(|d| (index.place(&d), d)).collect();
+        drop(index);
+        wanted.sort_unstable_by_key(|(place, _)| place.map(|place| place.order()));
+        wanted
+    }
+
+    /// Frees what only a stream of reads has a use for.
+    pub fn rest(&self) {
+        let mut frames = self.cache.0.lock();
+        frames.retain(|(frame, _)| frame.class == Class::Listing);
+        frames.truncate(RESTING_FRAMES);
+    }
+
     /// Reads `digests` from the disk, in the order in which they lie there, and returns those that
     /// are missing or damaged. `progress` hears how many are done.
     pub fn verify(
@@ -51,12 +92,8 @@ impl Store {
         progress: &dyn Fn(u64),
     ) -> Result<Vec<Digest>> {
         self.cache.clear();
-        let index = self.index.read();
-        let mut wanted: Vec<_> = digests.into_iter().map(|d| (index.place(&d), d)).collect();
-        drop(index);
-        wanted.sort_unstable_by_key(|(place, _)| place.map(|place| place.order()));
         let mut bad = Vec::new();
-        for (done, (place, digest)) in (1..).zip(wanted) {
+        for (done, (place, digest)) in (1..).zip(self.in_disk_order(digests)) {
             if self.read(&digest, place)?.is_none() {
                 bad.push(digest);
             }
@@ -68,45 +105,63 @@ impl Store {
     /// `None` if the object is missing or damaged. The store then forgets it, so that the same
     /// content is stored again when it is next seen.
     pub(crate) fn read(&self, digest: &Digest, place: Option<Place>) -> Result<Option<Vec<u8>>> {
-        let bytes = match place {
-            Some(place) => self.plain(&place.frame)?.and_then(|plain| {
-                let bytes = plain.get(place.offset as usize..)?.get(..place.len as usize)?;
-                (Digest::of(bytes) == *digest).then(|| bytes.to_vec())
-            }),
-            None => None,
-        };
+        let bytes = place.map(|place| self.object(digest, place)).transpose()?.flatten();
         if bytes.is_none() {
             tracing::warn!(%digest, "an object is missing or damaged");
-            self.index.write().forget(digest);
+            let believed = self.index.write().forget(digest);
+            let examined = believed.map(|place| self.examine(place.frame.pack)).transpose();
             self.note_loss();
-            if place.is_some() {
-                // It may be the open pack that is damaged or gone.
-                self.close_pack()?;
-            }
+            examined?;
         }
         Ok(bytes)
+    }
+
+    /// Damage seldom keeps to one object, so all else in that pack is read before it is believed.
+    fn examine(&self, pack: PackId) -> Result<()> {
+        // It may be the open pack that is damaged or gone.
+        self.close_pack()?;
+        self.cache.clear();
+        let mut held: Vec<_> =
+            self.index.read().places().filter(|(_, place)| place.frame.pack == pack).collect();
+        held.sort_unstable_by_key(|(_, place)| place.order());
+        for group in held.chunk_by(|(_, a), (_, b)| a.frame == b.frame) {
+            let plain = self.plain(&group[0].1.frame)?.unwrap_or_default();
+            for (digest, place) in group {
+                if place.cut(&plain, digest).is_none() {
+                    self.index.write().forget(digest);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn object(&self, digest: &Digest, place: Place) -> Result<Option<Vec<u8>>> {
+        Ok(self.plain(&place.frame)?.and_then(|plain| Some(place.cut(&plain, digest)?.to_vec())))
     }
 
     fn plain(&self, frame: &Frame) -> Result<Option<Arc<Vec<u8>>>> {
         if let Some(plain) = self.cache.get(frame) {
             return Ok(Some(plain));
         }
-        let path = self.path(frame.pack);
-        let payload = File::open(&path)
-            .and_then(|file| pack::read_at(&file, frame.payload_at, frame.payload_len as usize));
-        let payload = match payload {
-            Ok(payload) => payload,
-            Err(cause) => match cause.kind() {
-                io::ErrorKind::NotFound | io::ErrorKind::UnexpectedEof => return Ok(None),
-                _ => return Err(Error::io(format!("read {}", path.display()), cause)),
-            },
-        };
+        let Some(payload) = self.payload(frame)? else { return Ok(None) };
         let Ok(plain) = zstd::bulk::decompress(&payload, frame.plain_len as usize) else {
             return Ok(None);
         };
         let plain = Arc::new(plain);
         self.cache.insert(*frame, Arc::clone(&plain));
         Ok(Some(plain))
+    }
+
+    fn payload(&self, frame: &Frame) -> Result<Option<Vec<u8>>> {
+        let path = self.path(frame.pack);
+        let read = |file| pack::read_at(&file, frame.payload_at, frame.payload_len as usize);
+        match File::open(&path).and_then(read) {
+            Ok(payload) => Ok(Some(payload)),
+            Err(cause) => match cause.kind() {
+                io::ErrorKind::NotFound | io::ErrorKind::UnexpectedEof => Ok(None),
+                _ => Err(Error::io(format!("read {}", path.display()), cause)),
+            },
+        }
     }
 }
 

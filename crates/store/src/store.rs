@@ -123,8 +123,11 @@ impl Store {
                 .hint("upgrade Sandkeep"));
         }
         let mut index = self.index.write();
-        for pack::Header { class, objects, payload_at, payload_len, .. } in headers {
-            index.add(Frame { pack, class, payload_at, payload_len, plain_len: 0 }, &objects);
+        for pack::Header { class, objects, payload_at, payload_len, checksum } in headers {
+            index.add(
+                Frame { pack, class, payload_at, payload_len, plain_len: 0, checksum },
+                &objects,
+            );
         }
         Ok(())
     }
@@ -135,7 +138,8 @@ impl Store {
         objects: &[(Digest, u32)],
         payload: &[u8],
     ) -> Result<()> {
-        let header = pack::encode_header(class, objects, payload);
+        let checksum = pack::checksum(payload);
+        let header = pack::encode_header(class, objects, payload, checksum);
         let mut tail = self.tail.lock();
         if tail.open.as_ref().is_some_and(|open| open.len >= FULL_PACK) {
             self.sync_tail(&mut tail)?;
@@ -156,7 +160,7 @@ impl Store {
         }
         open.len = payload_at + payload.len() as u64;
         let payload_len = payload.len() as u32;
-        let frame = Frame { pack: open.id, class, payload_at, payload_len, plain_len: 0 };
+        let frame = Frame { pack: open.id, class, payload_at, payload_len, plain_len: 0, checksum };
         self.index.write().add(frame, objects);
         Ok(())
     }

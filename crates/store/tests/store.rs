@@ -67,7 +67,8 @@ fn a_flipped_byte_costs_at_most_its_own_frame_and_heals_when_the_content_comes_a
         edit(&first_pack(dir.path()), |bytes| bytes[at] ^= 0x40);
 
         let store = Store::open(dir.path()).unwrap();
-        let bad = store.verify([hit, spared], &|_| ()).unwrap();
+        let bad = store.check([hit, spared], &|_| ()).unwrap();
+        assert_eq!(store.verify([hit, spared], &|_| ()).unwrap(), bad);
         assert_eq!(bad, if at < 8 { vec![] } else { vec![hit] }, "byte {at}");
         commit(&store, 1);
         drop(store);

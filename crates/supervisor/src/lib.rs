@@ -13,13 +13,16 @@ mod sentry;
 mod sights;
 mod view;
 
+use std::fs;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use sandkeep_client::Client;
-use sandkeep_confine::{self as confine, End, Launcher, Network, Outcome, Plan, ProcessId};
+use sandkeep_confine::{
+    self as confine, Building, End, Launcher, Network, Outcome, Plan, ProcessId,
+};
 use sandkeep_egress::{Egress, Proxy, Site};
 pub use sandkeep_egress::{Pin, Publish};
 pub use sandkeep_hostview::{Grants, Uncovered, View, Why};
@@ -140,11 +143,22 @@ impl Supervisor {
             init: launcher.as_ref().map_or_else(ProcessId::current, Launcher::init)?,
             container: berth.as_ref().map(|berth| berth.needs(&view.plan)).transpose()?,
         };
-        let started = client.call(start).await?;
+        // The mounts are made while the opening checkpoint is taken.
+        let building = launcher.map(|launcher| launcher.build(view.plan.clone()));
+        let started = match client.call(start).await {
+            Ok(started) => started,
+            Err(error) => {
+                // If the mounts failed, runtime has seen only that pid 1 is gone.
+                let built = building.map(|building| building?.guard(Vec::new()));
+                return Err(built.and_then(Result::err).unwrap_or(error));
+            }
+        };
+        tell_once_if_unwatched(&started, &ground.private.path, audience);
         let opened =
             Opened { client, job, run, ground: &ground, guards: &started.guards, audience };
-        let ran = match (launcher, berth.zip(started.container.as_ref())) {
-            (Some(launcher), _) => opened.confine(launcher, view.plan.clone(), egress).await,
+        let ran = match (building, berth.zip(started.container.as_ref())) {
+            (Some(Ok(building)), _) => opened.confine(building, view.plan.clone(), egress).await,
+            (Some(Err(error)), _) => Err(error),
             (None, Some((berth, boarding))) => {
                 opened.visit(berth, boarding, &view.plan, egress).await
             }
@@ -170,12 +184,12 @@ impl Supervisor {
 }
 
 impl Opened<'_> {
-    async fn confine(&self, launcher: Launcher, mut plan: Plan, egress: Egress) -> Result<Ran> {
+    async fn confine(&self, building: Building, mut plan: Plan, egress: Egress) -> Result<Ran> {
         let Self { job, guards, audience, .. } = *self;
         let workspace = &job.sandbox.workspace;
         add_guards(&mut plan, workspace, guards)?;
         let sights = Sights::native(&plan);
-        let prepared = launcher.prepare(plan)?;
+        let prepared = building.guard(plan.guards)?;
         prepared.notes().iter().for_each(|note| audience.note(note));
         let mut copies = Vec::new();
         for guard in guards.iter().filter(|guard| guard.kind == GuardKind::Copy) {
@@ -272,6 +286,19 @@ impl Opened<'_> {
         }
         let had_tool_denied = live.had_tool_denied.load(Ordering::Relaxed);
         Ok(Ran { outcome: outcome?, staged: Vec::new(), had_tool_denied })
+    }
+}
+
+/// It is said again only after the workspace has been watched in between.
+fn tell_once_if_unwatched(started: &Started, private: &HostPath, audience: &dyn Audience) {
+    let told = private.join("told-unwatched");
+    if !started.unwatched {
+        let _ = fs::remove_file(told);
+    } else if fs::File::create_new(told).is_ok() {
+        audience.note(
+            "this workspace cannot be watched, so each checkpoint looks at every file. Unless it is \
+             on a network, raise the limit: `sudo sysctl fs.inotify.max_user_watches=1048576`",
+        );
     }
 }
 

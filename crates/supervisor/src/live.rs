@@ -18,12 +18,14 @@ use sandkeep_service::Router;
 use sandkeep_types::{Result, RunId, SandboxId};
 use tokio::sync::Mutex;
 use tokio::sync::mpsc::Receiver;
+use tokio::time::{Instant, timeout_at};
 
 use crate::sights::Sights;
 
 /// Many runs are over before this, and so never pay for subscribing. Runtime asks again meanwhile.
 const SUBSCRIBE_AFTER: Duration = Duration::from_millis(20);
 const TRY_AGAIN: Duration = Duration::from_millis(100);
+const GATHER: Duration = Duration::from_millis(20);
 const VERDICTS_PER_REPORT: usize = 128;
 
 pub struct Live {
@@ -83,11 +85,24 @@ impl Live {
 pub async fn report(client: Client, sandbox: SandboxId, run: RunId, mut queue: Receiver<Decision>) {
     let mut decisions = Vec::new();
     while queue.recv_many(&mut decisions, VERDICTS_PER_REPORT).await > 0 {
+        gather(&mut queue, &mut decisions).await;
         let verdicts = decisions.drain(..).map(|decision| on_record(run, decision)).collect();
         let report = ReportEgress { sandbox, verdicts };
         while client.call(report.clone()).await.is_err() {
             tokio::time::sleep(TRY_AGAIN).await;
         }
+    }
+}
+
+/// Waits a moment for more, so that a stream of requests does not cost a sync each. A denial does
+/// not wait, since it belongs to the step that is open.
+async fn gather(queue: &mut Receiver<Decision>, decisions: &mut Vec<Decision>) {
+    let deadline = Instant::now() + GATHER;
+    while decisions.len() < VERDICTS_PER_REPORT
+        && !decisions.iter().any(|one| matches!(one.verdict, Verdict::Deny(_)))
+        && let Ok(Some(decision)) = timeout_at(deadline, queue.recv()).await
+    {
+        decisions.push(decision);
     }
 }
 

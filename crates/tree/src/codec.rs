@@ -1,11 +1,12 @@
 //! The stored form of a directory. `docs/formats.md` describes it.
 
+use std::collections::HashSet;
 use std::num::NonZeroU64;
 use std::sync::LazyLock;
 
 use sandkeep_types::{Digest, Error, RelPath, Result};
 
-use crate::{Class, Dir, Entry, File, Holds, Mtime, Node, Sink, Skip, Source};
+use crate::{Class, Dir, Entry, File, Holds, Mtime, Node, Sink, Skip, Source, find};
 
 /// The first byte of a listing says what it is and doubles as its format version.
 const ENTRIES_V1: u8 = 1;
@@ -50,26 +51,76 @@ pub fn read_dir(source: &dyn Source, dir: &Dir) -> Result<Vec<Entry>> {
 
 /// The entries, and the pages that they came from.
 pub(crate) fn read_listing(source: &dyn Source, dir: &Dir) -> Result<(Vec<Entry>, Vec<Digest>)> {
-    let malformed = || {
-        Error::damaged(format!("the directory listing {} cannot be read", dir.listing))
+    let mut listing = Listing::open(source, dir)?;
+    let pages = std::mem::take(&mut listing.pages);
+    Ok((listing.with(&pages)?, pages))
+}
+
+/// The entries of two directories, less the pages that both have.
+pub(crate) fn read_unshared(source: &dyn Source, [a, b]: [&Dir; 2]) -> Result<[Vec<Entry>; 2]> {
+    let (a, b) = (Listing::open(source, a)?, Listing::open(source, b)?);
+    let [only_a, only_b] = [(&a, &b), (&b, &a)].map(|(own, other)| -> Vec<_> {
+        let shared: HashSet<_> = other.pages.iter().collect();
+        own.pages.iter().filter(|page| !shared.contains(page)).copied().collect()
+    });
+    Ok([a.with(&only_a)?, b.with(&only_b)?])
+}
+
+/// One entry of a directory. Of a large one it reads a few pages.
+pub(crate) fn read_entry(source: &dyn Source, dir: &Dir, name: &[u8]) -> Result<Option<Node>> {
+    let listing = Listing::open(source, dir)?;
+    let mut pages = &listing.pages[..];
+    while let Some((before, [page, after @ ..])) = pages.split_at_checked(pages.len() / 2) {
+        let mut entries = Vec::new();
+        listing.decode(&source.get(page)?, &mut entries)?;
+        pages = match (entries.first(), entries.last()) {
+            (Some(first), _) if name < &*first.name => before,
+            (_, Some(last)) if name <= &*last.name => return Ok(find(&entries, name).cloned()),
+            _ => after,
+        };
+    }
+    Ok(find(&listing.entries, name).cloned())
+}
+
+/// A directory's first object, which has either its entries or the digests of its pages.
+struct Listing<'a> {
+    source: &'a dyn Source,
+    digest: Digest,
+    entries: Vec<Entry>,
+    pages: Vec<Digest>,
+}
+
+impl<'a> Listing<'a> {
+    fn open(source: &'a dyn Source, dir: &Dir) -> Result<Self> {
+        let listing = Self { source, digest: dir.listing, entries: Vec::new(), pages: Vec::new() };
+        // Callers start from an empty directory that was never stored.
+        static EMPTY: LazyLock<Digest> = LazyLock::new(|| Digest::of(&[ENTRIES_V1]));
+        if dir.listing == *EMPTY {
+            return Ok(listing);
+        }
+        let (bytes, mut entries) = (source.get(&dir.listing)?, Vec::new());
+        match bytes.strip_prefix(&[PAGES_V1]) {
+            Some(list) => {
+                Ok(Self { pages: digest_list(list).ok_or_else(|| listing.malformed())?, ..listing })
+            }
+            None => listing.decode(&bytes, &mut entries).map(|()| Self { entries, ..listing }),
+        }
+    }
+
+    fn with(mut self, pages: &[Digest]) -> Result<Vec<Entry>> {
+        let mut entries = std::mem::take(&mut self.entries);
+        pages.iter().try_for_each(|page| self.decode(&self.source.get(page)?, &mut entries))?;
+        Ok(entries)
+    }
+
+    fn decode(&self, page: &[u8], entries: &mut Vec<Entry>) -> Result<()> {
+        decode_page(page, entries).ok_or_else(|| self.malformed())
+    }
+
+    fn malformed(&self) -> Error {
+        Error::damaged(format!("the directory listing {} cannot be read", self.digest))
             .hint("if a newer Sandkeep wrote it, upgrade; otherwise run `sandkeep snapshot verify`")
-    };
-    // Callers start from an empty directory that was never stored.
-    static EMPTY: LazyLock<Digest> = LazyLock::new(|| Digest::of(&[ENTRIES_V1]));
-    if dir.listing == *EMPTY {
-        return Ok(Default::default());
     }
-    let bytes = source.get(&dir.listing)?;
-    let mut entries = Vec::new();
-    let Some(list) = bytes.strip_prefix(&[PAGES_V1]) else {
-        decode_page(&bytes, &mut entries).ok_or_else(malformed)?;
-        return Ok((entries, Vec::new()));
-    };
-    let pages = digest_list(list).ok_or_else(malformed)?;
-    for page in &pages {
-        decode_page(&source.get(page)?, &mut entries).ok_or_else(malformed)?;
-    }
-    Ok((entries, pages))
 }
 
 pub(crate) fn digest_list(bytes: &[u8]) -> Option<Vec<Digest>> {
@@ -175,6 +226,9 @@ impl Input<'_> {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::atomic::AtomicUsize;
+    use std::sync::atomic::Ordering::Relaxed;
+
     use super::*;
     use crate::Draft;
 
@@ -220,6 +274,42 @@ mod tests {
         let new = pages(&entries).into_iter().filter(|page| !before.contains(page)).count();
         assert!(before.len() > 10);
         assert_eq!(new, 1);
+    }
+
+    #[test]
+    fn a_lookup_and_a_diff_in_a_large_directory_read_a_few_pages() {
+        struct Counting<'a>(&'a Draft<'a>, AtomicUsize);
+        impl Source for Counting<'_> {
+            fn get(&self, digest: &Digest) -> Result<Vec<u8>> {
+                self.1.fetch_add(1, Relaxed);
+                self.0.get(digest)
+            }
+        }
+        let (objects, fifo) = (Draft::default(), |mode| Node::Fifo { mode });
+        let mut entries: Vec<_> = (0..50_000).map(|n| entry(format!("f{n:05}"), fifo(n))).collect();
+        let before = write_dir(&objects, 0, &entries).unwrap();
+        entries.remove(30_000);
+        entries[5].node = fifo(0);
+        let after = write_dir(&objects, 0, &entries).unwrap();
+
+        let counting = Counting(&objects, AtomicUsize::new(0));
+        let changes = crate::changes(&counting, [&before, &after], &crate::PathSet::ALL).unwrap();
+        assert_eq!(
+            Vec::from_iter(changes.iter().map(|one| one.path.name())),
+            [b"f00005", b"f30000"]
+        );
+        assert_eq!(counting.1.swap(0, Relaxed), 6);
+        for number in (0..50_000).step_by(999).chain([49_999]) {
+            let name = format!("f{number:05}");
+            assert_eq!(
+                read_entry(&counting, &before, name.as_bytes()).unwrap(),
+                Some(fifo(number))
+            );
+            assert!(counting.1.swap(0, Relaxed) <= 9);
+        }
+        for absent in ["a", "f30000", "z"] {
+            assert_eq!(read_entry(&objects, &after, absent.as_bytes()).unwrap(), None);
+        }
     }
 
     #[test]

@@ -3,6 +3,7 @@ use std::ops::ControlFlow;
 use sandkeep_types::{RelPath, Result};
 use serde::{Deserialize, Serialize};
 
+use crate::codec::read_unshared;
 use crate::{Dir, Entry, Node, Source, read_dir};
 
 /// Some paths and all beneath them. With none it is the whole workspace.
@@ -99,7 +100,10 @@ impl Differ<'_> {
             Some(Node::Dir(dir)) => read_dir(self.source, dir),
             _ => Ok(Vec::new()),
         };
-        let (old_entries, new_entries) = (list(old)?, list(new)?);
+        let [old_entries, new_entries] = match (old, new) {
+            (Some(Node::Dir(old)), Some(Node::Dir(new))) => read_unshared(self.source, [old, new])?,
+            _ => [list(old)?, list(new)?],
+        };
         let is_change = match (old, new) {
             (Some(Node::Dir(old)), Some(Node::Dir(new))) => old.mode != new.mode,
             (Some(Node::Dir(_)), None) => old_entries.is_empty(),

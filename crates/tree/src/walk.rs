@@ -4,15 +4,15 @@ use std::collections::HashSet;
 
 use sandkeep_types::{Digest, Error, ErrorKind, RelPath, Result};
 
-use crate::codec::read_listing;
-use crate::{Dir, Draft, Entry, Holds, Node, Source, chunks, find, read_dir, write_dir};
+use crate::codec::{read_entry, read_listing};
+use crate::{Dir, Draft, Entry, Holds, Node, Source, chunks, read_dir, write_dir};
 
 /// The node at `path`. No symlink is followed.
 pub fn lookup(source: &dyn Source, root: &Dir, path: &RelPath) -> Result<Option<Node>> {
     let mut node = Some(Node::Dir(*root));
     for name in path.names() {
         let Some(Node::Dir(dir)) = node else { return Ok(None) };
-        node = find(&read_dir(source, &dir)?, name).cloned();
+        node = read_entry(source, &dir, name)?;
     }
     Ok(node)
 }

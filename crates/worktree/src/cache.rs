@@ -1,27 +1,41 @@
 //! What the last scan saw, so that the next can pass over what is unchanged.
 //!
-//! It is saved across restarts, but is disposable: without it every file is read again.
+//! It is saved across restarts, but is disposable: without it every file is read again. Names and
+//! digests are in the store already, so little but a stamp for each file is held here.
 
 use std::collections::HashSet;
 use std::fs;
+use std::io::Write;
 use std::path::Path;
 
 use sandkeep_tree::{Dir, Entry, Mtime, Node, Skip, Source, read_dir};
 use sandkeep_types::Digest;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, Serializer};
 
 use crate::Totals;
 use crate::watcher::Watch;
 
-const MAGIC: &[u8] = b"SKSTAT\0\x01";
+const MAGIC: &[u8] = b"SKSTAT\0\x02";
+/// A directory with more entries takes too long to read back for one change.
+const MAX_LEFT_IN_STORE: usize = 1024;
 
+#[derive(Serialize, Deserialize)]
 pub struct KnownDir {
     pub dir: Dir,
+    #[serde(skip)]
     pub watch: Option<Watch>,
-    pub entries: Vec<Known>,
+    contents: Contents,
     pub totals: Totals,
     /// Something beneath can change without an event.
     pub needs_look: bool,
+}
+
+#[derive(Deserialize)]
+#[serde(from = "Box<[Detail]>")]
+enum Contents {
+    /// In the order of the directory's listing.
+    Details(Box<[Detail]>),
+    Whole(Vec<Known>),
 }
 
 pub struct Known {
@@ -29,14 +43,17 @@ pub struct Known {
     pub detail: Detail,
 }
 
+#[derive(Serialize, Deserialize)]
 pub enum Detail {
     File(Stamp),
     Dir(Box<KnownDir>),
     None,
+    /// Only within a scan: the name has not been looked at yet, or is gone. Its node means nothing.
+    Absent,
 }
 
 /// With the size, mode and mtime in the file's node, what tells that a file is unchanged.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Stamp {
     pub inode: u64,
     pub ctime: Mtime,
@@ -54,6 +71,10 @@ pub enum Trust {
 }
 
 impl Known {
+    pub fn absent(name: Box<[u8]>) -> Self {
+        Self { entry: Entry { name, node: Node::Skipped(Skip::Special) }, detail: Detail::Absent }
+    }
+
     /// Whether it can change without the watcher hearing of it.
     pub fn needs_look(&self) -> bool {
         match (&self.entry.node, &self.detail) {
@@ -67,11 +88,25 @@ impl Known {
     }
 }
 
-/// The tree itself is in the store, so only the stamps are saved, in the tree's order.
-#[derive(Serialize, Deserialize)]
-struct Saved {
-    root: Dir,
-    stamps: Vec<(u64, i64, u32, Trust)>,
+impl Contents {
+    fn details(&self) -> Vec<&Detail> {
+        match self {
+            Self::Details(details) => details.iter().collect(),
+            Self::Whole(entries) => entries.iter().map(|known| &known.detail).collect(),
+        }
+    }
+}
+
+impl From<Box<[Detail]>> for Contents {
+    fn from(details: Box<[Detail]>) -> Self {
+        Self::Details(details)
+    }
+}
+
+impl Serialize for Contents {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(self.details())
+    }
 }
 
 impl KnownDir {
@@ -85,71 +120,61 @@ impl KnownDir {
                 totals.bytes = totals.bytes.saturating_add(file.size);
             }
         }
-        Self { dir, watch, needs_look: entries.iter().any(Known::needs_look), entries, totals }
+        let needs_look = entries.iter().any(Known::needs_look);
+        let contents = match entries.len() > MAX_LEFT_IN_STORE {
+            true => Contents::Whole(entries),
+            false => {
+                // Not in place, which would leave the larger allocation behind in pieces.
+                let mut details = Vec::with_capacity(entries.len());
+                details.extend(entries.into_iter().map(|known| known.detail));
+                Contents::Details(details.into())
+            }
+        };
+        Self { dir, watch, contents, totals, needs_look }
+    }
+
+    /// `None` if the store has lost the listing.
+    pub fn into_entries(self, source: &dyn Source) -> Option<Vec<Known>> {
+        let details = match self.contents {
+            Contents::Whole(entries) => return Some(entries),
+            Contents::Details(details) => details,
+        };
+        let entries = read_dir(source, &self.dir).ok().filter(|all| all.len() == details.len())?;
+        Some(
+            entries
+                .into_iter()
+                .zip(details)
+                .map(|(entry, detail)| Known { entry, detail })
+                .collect(),
+        )
     }
 
     pub fn watches(&self) -> HashSet<Watch> {
-        let mut watches = HashSet::from_iter(self.watch);
-        self.visit(&mut |detail| {
-            if let Detail::Dir(dir) = detail {
-                watches.extend(dir.watch);
+        let (mut watches, mut pending) = (HashSet::new(), vec![self]);
+        while let Some(dir) = pending.pop() {
+            watches.extend(dir.watch);
+            for detail in dir.contents.details() {
+                if let Detail::Dir(below) = detail {
+                    pending.push(below);
+                }
             }
-        });
+        }
         watches
     }
 
-    fn visit(&self, visit: &mut impl FnMut(&Detail)) {
-        for known in &self.entries {
-            visit(&known.detail);
-            if let Detail::Dir(dir) = &known.detail {
-                dir.visit(visit);
-            }
-        }
-    }
-
     pub fn save(&self, path: &Path) -> std::io::Result<()> {
-        let mut stamps = Vec::new();
-        self.visit(&mut |detail| {
-            if let Detail::File(Stamp { inode, ctime, trust }) = *detail {
-                stamps.push((inode, ctime.secs, ctime.nanos, trust));
-            }
-        });
-        let body =
-            rmp_serde::to_vec(&Saved { root: self.dir, stamps }).map_err(std::io::Error::other)?;
-        fs::write(path, [MAGIC, &Digest::of(&body).0, &body].concat())
+        let body = rmp_serde::to_vec(self).map_err(std::io::Error::other)?;
+        let mut file = fs::File::create(path)?;
+        [MAGIC, &Digest::of(&body).0, &body].into_iter().try_for_each(|part| file.write_all(part))
     }
 
     /// `is_kept` says whether a tree is still whole in the store.
-    pub fn load(path: &Path, source: &dyn Source, is_kept: &dyn Fn(&Dir) -> bool) -> Option<Self> {
+    pub fn load(path: &Path, is_kept: &dyn Fn(&Dir) -> bool) -> Option<Self> {
         let bytes = fs::read(path).ok()?;
         let (sum, body) = bytes.strip_prefix(MAGIC)?.split_first_chunk()?;
         if Digest::of(body).0 != *sum {
             return None;
         }
-        let saved: Saved = rmp_serde::from_slice(body).ok().filter(|s: &Saved| is_kept(&s.root))?;
-        let mut stamps = saved.stamps.into_iter().map(|(inode, secs, nanos, trust)| Stamp {
-            inode,
-            ctime: Mtime { secs, nanos },
-            trust,
-        });
-        Self::rebuild(source, saved.root, &mut stamps)
-    }
-
-    fn rebuild(
-        source: &dyn Source,
-        dir: Dir,
-        stamps: &mut impl Iterator<Item = Stamp>,
-    ) -> Option<Self> {
-        let entries = read_dir(source, &dir).ok()?;
-        let mut known = Vec::with_capacity(entries.len());
-        for entry in entries {
-            let detail = match &entry.node {
-                Node::File(_) => Detail::File(stamps.next()?),
-                Node::Dir(below) => Detail::Dir(Box::new(Self::rebuild(source, *below, stamps)?)),
-                _ => Detail::None,
-            };
-            known.push(Known { entry, detail });
-        }
-        Some(Self::new(dir, None, known))
+        rmp_serde::from_slice(body).ok().filter(|saved: &Self| is_kept(&saved.dir))
     }
 }

@@ -7,6 +7,7 @@
 mod aside;
 mod cache;
 mod fsutil;
+mod pool;
 mod scan;
 mod tracker;
 mod watcher;

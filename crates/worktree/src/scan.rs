@@ -1,11 +1,12 @@
 //! One pass over a workspace, or over the parts of it that may have changed.
 
 use std::fs::File;
-use std::io::Read;
+use std::io::{ErrorKind, Read};
 use std::num::NonZeroU64;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::time::Duration;
 
 use rayon::prelude::*;
 use rustix::fs::{AtFlags, FileType, Stat, fstat, fstatfs, readlinkat, statat};
@@ -19,11 +20,13 @@ use sandkeep_types::{Error, RelPath, Result};
 use crate::cache::{Detail, Known, KnownDir, Stamp, Trust};
 use crate::fsutil::{self, open_dir, open_file};
 use crate::watcher::{Touch, Touched, Watch, Watcher};
-use crate::{Progress, is_staging_name};
+use crate::{Progress, is_staging_name, pool};
 
 const CACHE_TAG: &[u8; 43] = b"Signature: 8a477f597d28d172789f06886806bc55";
 /// How often to look again at a name that is swapped between two calls.
 const ATTEMPTS: usize = 8;
+/// A file that is read in the tick of its last change must be read again, unless it is waited out.
+const WORTH_A_TICK: i64 = 16 << 20;
 /// File systems that others write to without this kernel hearing of it, by `statfs` type: NFS,
 /// FUSE, 9P, SMB in three versions, Ceph, AFS, Lustre and VirtualBox's shares.
 const SHARED_FILE_SYSTEMS: [u32; 10] = [
@@ -50,7 +53,7 @@ pub struct Rules<'a> {
     pub max_entries: u64,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Totals {
     pub entries: u64,
     pub bytes: u64,
@@ -61,10 +64,12 @@ pub struct Totals {
 pub struct Findings {
     /// A directory cannot be watched, or its watch would miss writes.
     pub blind: AtomicBool,
+    pub out_of_watches: AtomicBool,
     /// A file has gained a name, and the watcher does not say which other names it has.
     pub new_links: AtomicBool,
     pub dropped_dirs: AtomicBool,
     pub files_read: AtomicU64,
+    pub examined: AtomicU64,
     bytes_read: AtomicU64,
     listed: AtomicU64,
 }
@@ -144,9 +149,19 @@ impl Scan<'_> {
         all: bool,
     ) -> Result<KnownDir> {
         let stat = fstat(fd).map_err(|cause| unreadable(path, cause))?;
+        let mode = fsutil::permissions(&stat);
+        let is_quiet = !all && touched.is_none_or(|touched| touched.below.is_empty());
+        let old = match old {
+            Some(mut old) if is_quiet && !old.needs_look => {
+                old.dir.mode = mode;
+                return Ok(old);
+            }
+            old => {
+                old.and_then(|old| Some((Some(old.dir), old.watch, old.into_entries(self.store)?)))
+            }
+        };
         let all = all || old.is_none();
-        let (old_dir, mut watch, old_entries) =
-            old.map_or((None, None, Vec::new()), |old| (Some(old.dir), old.watch, old.entries));
+        let (old_dir, mut watch, mut entries) = old.unwrap_or_default();
         let names = if all {
             watch = self.watch(fd, path, parent_device != Some(stat.st_dev));
             self.list(fd, path)?
@@ -155,22 +170,22 @@ impl Scan<'_> {
         };
         let at = At { fd, path, device: stat.st_dev, watch, all };
 
-        let (jobs, mut changed) = self.pair(names, old_entries, all);
-        let look = |(name, old): Job| {
-            let touched = touched.and_then(|touched| touched.below.get(&name));
-            self.entry(at, name, old, touched)
+        let is_wide = all || names.len() > pool::NOT_WORTH_SHARING;
+        let mut changed = self.admit(names, &mut entries, all);
+        let look = |known: &mut Known| {
+            let touched = touched.and_then(|touched| touched.below.get(&known.entry.name));
+            self.entry(at, known, touched)
         };
-        let looked: Vec<_> = if all || touched.is_some_and(|touched| touched.below.len() > 8) {
-            jobs.into_par_iter().map(look).collect::<Result<_>>()?
-        } else {
-            jobs.into_iter().map(look).collect::<Result<_>>()?
+        changed |= match is_wide {
+            true => pool::shared(|| {
+                entries.par_iter_mut().map(look).try_reduce(|| false, |a, b| Ok(a | b))
+            })?,
+            false => entries
+                .iter_mut()
+                .try_fold(false, |any, known| Ok::<_, Error>(look(known)? | any))?,
         };
-        let mut entries = Vec::with_capacity(looked.len());
-        for (known, differs) in looked {
-            entries.extend(known);
-            changed |= differs;
-        }
-        let mode = fsutil::permissions(&stat);
+        entries.retain(|known| !matches!(known.detail, Detail::Absent));
+        entries.shrink_to_fit();
         let dir = match old_dir {
             Some(old) if !changed => Dir { mode, ..old },
             _ => tree::write_dir(self.batch, mode, entries.iter().map(|known| &known.entry))?,
@@ -181,7 +196,13 @@ impl Scan<'_> {
     fn watch(&self, fd: BorrowedFd, path: &RelPath, new_device: bool) -> Option<Watch> {
         let shared = new_device
             && fstatfs(fd).map_or(true, |fs| SHARED_FILE_SYSTEMS.contains(&(fs.f_type as u32)));
-        let watch = self.watcher.and_then(|watcher| watcher.add(fd, path).ok());
+        let add = |watcher: &Watcher| {
+            watcher.add(fd, path).inspect_err(|cause| {
+                let is_limit = cause.kind() == ErrorKind::StorageFull;
+                self.findings.out_of_watches.fetch_or(is_limit, Relaxed);
+            })
+        };
+        let watch = self.watcher.and_then(|watcher| add(watcher).ok());
         if shared || watch.is_none() {
             self.findings.blind.store(true, Relaxed);
         }
@@ -200,59 +221,55 @@ impl Scan<'_> {
         Ok(names)
     }
 
-    /// Pairs sorted names with what was known of them, and says whether any known one is gone.
-    fn pair(&self, names: Vec<Box<[u8]>>, old: Vec<Known>, complete: bool) -> (Vec<Job>, bool) {
-        let mut jobs = Vec::with_capacity(names.len().max(old.len()));
-        let mut names = names.into_iter().peekable();
-        let mut lost = false;
-        for mut known in old {
-            while let Some(name) = names.next_if(|name| *name < known.entry.name) {
-                jobs.push((name, None));
+    /// Gives each of the sorted names an entry. If they are `complete`, it drops the others, and says
+    /// whether there were any.
+    fn admit(&self, names: Vec<Box<[u8]>>, entries: &mut Vec<Known>, complete: bool) -> bool {
+        let (mut names, mut new, count) = (names.into_iter().peekable(), Vec::new(), entries.len());
+        entries.retain(|Known { entry, .. }| {
+            new.extend(std::iter::from_fn(|| names.next_if(|name| *name < entry.name)));
+            let stays = names.next_if_eq(&entry.name).is_some() || !complete;
+            if !stays && entry.node.as_dir().is_some() {
+                self.findings.dropped_dirs.store(true, Relaxed);
             }
-            if names.next_if_eq(&known.entry.name).is_some() || !complete {
-                jobs.push((std::mem::take(&mut known.entry.name), Some(known)));
-            } else {
-                lost = true;
-                self.findings.dropped_dirs.fetch_or(known.entry.node.as_dir().is_some(), Relaxed);
-            }
+            stays
+        });
+        let lost = entries.len() < count;
+        new.extend(names);
+        if !new.is_empty() {
+            entries.reserve_exact(new.len());
+            entries.extend(new.into_iter().map(Known::absent));
+            entries.sort_by(|a, b| a.entry.name.cmp(&b.entry.name));
         }
-        jobs.extend(names.map(|name| (name, None)));
-        (jobs, lost)
+        lost
     }
 
-    /// The entry as it is now, and whether that differs from `old`.
-    fn entry(
-        &self,
-        at: At,
-        name: Box<[u8]>,
-        old: Option<Known>,
-        touched: Option<&Touched>,
-    ) -> Result<(Option<Known>, bool)> {
-        let (old_node, mut detail) = match old {
-            Some(mut known) if !at.all && touched.is_none() && !known.needs_look() => {
-                known.entry.name = name;
-                return Ok((Some(known), false));
-            }
-            Some(Known { entry, detail }) => (Some(entry.node), detail),
-            None => (None, Detail::None),
-        };
+    /// Brings an entry up to date, and says whether it has changed.
+    fn entry(&self, at: At, known: &mut Known, touched: Option<&Touched>) -> Result<bool> {
+        if !at.all && touched.is_none() && !known.needs_look() {
+            return Ok(false);
+        }
+        self.findings.examined.fetch_add(1, Relaxed);
+        let mut detail = std::mem::replace(&mut known.detail, Detail::Absent);
+        let Entry { name, node: old } = &known.entry;
+        let old = Some(old).filter(|_| !matches!(detail, Detail::Absent));
         let was_dir = matches!(detail, Detail::Dir(_));
         if was_dir && touched.is_some_and(|touched| touched.touch == Touch::Replaced) {
             self.findings.dropped_dirs.store(true, Relaxed);
         }
         for _ in 0..ATTEMPTS {
             let old_detail = std::mem::replace(&mut detail, Detail::None);
-            match self.node(at, &name, old_node.as_ref(), old_detail, touched) {
+            match self.node(at, name, old, old_detail, touched) {
                 Ok((node, detail)) => {
-                    let differs = old_node.as_ref() != Some(&node);
-                    return Ok((Some(Known { entry: Entry { name, node }, detail }), differs));
+                    let differs = old != Some(&node);
+                    (known.entry.node, known.detail) = (node, detail);
+                    return Ok(differs);
                 }
-                Err(Miss::Gone) => return Ok((None, old_node.is_some())),
+                Err(Miss::Gone) => return Ok(old.is_some()),
                 Err(Miss::Failed(error)) => return Err(error),
                 Err(Miss::Swapped) => {}
             }
         }
-        Err(Error::conflict(format!("{} keeps changing its type", at.path.join(&name)))
+        Err(Error::conflict(format!("{} keeps changing its type", at.path.join(name)))
             .hint("stop the program that is replacing it, and try again"))
     }
 
@@ -350,7 +367,10 @@ impl Scan<'_> {
         if let Some((watcher, watch)) = self.watcher.zip(at.watch) {
             watcher.expect_open(watch, name);
         }
-        let now = clock_gettime(ClockId::RealtimeCoarse);
+        let now = match stat.st_size > WORTH_A_TICK {
+            true => tick_past(fsutil::ctime(stat)),
+            false => coarse_time(),
+        };
         let fd = open_file(at.fd, name).map_err(|cause| at.miss(name, cause))?;
         let busy = is_open_for_writing(fd.as_fd());
         if let (Some(known), false) = (unchanged, busy) {
@@ -376,7 +396,7 @@ impl Scan<'_> {
         let ctime = fsutil::ctime(&stat);
         // Whole seconds suggest a file system that keeps nothing finer, and FAT keeps even ones.
         let tick = if ctime.nanos == 0 { 2 } else { 0 };
-        let settled = ctime < Mtime { secs: now.tv_sec - tick, nanos: now.tv_nsec as u32 };
+        let settled = ctime < Mtime { secs: now.secs - tick, ..now };
         let trust = match (busy, settled) {
             (true, _) => Trust::Busy,
             (false, true) => Trust::Settled,
@@ -386,7 +406,19 @@ impl Scan<'_> {
     }
 }
 
-type Job = (Box<[u8]>, Option<Known>);
+/// The clock that file times come from.
+fn coarse_time() -> Mtime {
+    let now = clock_gettime(ClockId::RealtimeCoarse);
+    Mtime { secs: now.tv_sec, nanos: now.tv_nsec as u32 }
+}
+
+/// Waits for that clock to pass `time`, but for no longer than its longest tick.
+fn tick_past(time: Mtime) -> Mtime {
+    for _ in (0..12).take_while(|_| coarse_time() <= time) {
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    coarse_time()
+}
 
 fn describe(stat: &Stat, content: sandkeep_types::Digest, size: u64) -> tree::File {
     let link = NonZeroU64::new(stat.st_ino).filter(|_| stat.st_nlink > 1);

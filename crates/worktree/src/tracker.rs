@@ -1,14 +1,15 @@
 //! Keeping one workspace's tree up to date.
 
+use std::collections::HashSet;
 use std::os::fd::AsFd;
 use std::path::PathBuf;
-use std::sync::LazyLock;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
 
 use rustix::fs::{fstat, fstatfs};
 use sandkeep_store::Store;
 use sandkeep_tree::Dir;
-use sandkeep_types::{Error, HostPath, IoContext, RelPath, Result};
+use sandkeep_types::{HostPath, IoContext, RelPath, Result};
 
 use crate::cache::KnownDir;
 use crate::scan::{Findings, Scan, too_many_entries};
@@ -17,20 +18,10 @@ use crate::{Progress, Rules, Totals, fsutil};
 
 /// A scan that read this many files is worth saving at once, in case of a crash.
 const WORTH_SAVING: u64 = 2000;
-const MAX_THREADS: usize = 8;
+/// How long the watches stay given up, once the kernel has refused one.
+const WITHOUT_WATCHES: Duration = Duration::from_secs(600);
 /// Write times are not kept for mapped files there, so stamps hold only while we watch.
 const TMPFS: u32 = 0x0102_1994;
-
-/// Scans recurse, and a waiting thread takes on other work, so their stacks are large.
-static POOL: LazyLock<Result<rayon::ThreadPool>> = LazyLock::new(|| {
-    let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    rayon::ThreadPoolBuilder::new()
-        .num_threads(cores.min(MAX_THREADS))
-        .stack_size(64 << 20)
-        .thread_name(|_| "scan".into())
-        .build()
-        .map_err(|cause| Error::failed(format!("cannot start threads: {cause}")))
-});
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Depth {
@@ -45,6 +36,8 @@ pub struct Captured {
     pub root: Dir,
     pub totals: Totals,
     pub files_read: u64,
+    /// How many entries were looked at on the disk.
+    pub examined: u64,
     /// False when each capture has to look at every entry.
     pub watched: bool,
 }
@@ -53,6 +46,8 @@ pub struct Tracker {
     workspace: HostPath,
     cache_file: PathBuf,
     watcher: Option<Watcher>,
+    /// When the kernel refused a watch.
+    refused_at: Option<Instant>,
     known: Option<KnownDir>,
     /// The device and inode whose every directory has a watch that misses nothing.
     watching: Option<(u64, u64)>,
@@ -70,12 +65,22 @@ impl Tracker {
         is_kept: &dyn Fn(&Dir) -> bool,
     ) -> Self {
         let losses = store.losses();
-        let known = (losses == 0).then(|| KnownDir::load(&cache_file, store, is_kept)).flatten();
+        let known = (losses == 0).then(|| KnownDir::load(&cache_file, is_kept)).flatten();
         let watcher = Watcher::start()
             .inspect_err(|cause| tracing::warn!(%workspace, "cannot watch: {cause}"))
             .ok();
-        let (watching, unsaved_reads, can_save) = Default::default();
-        Self { workspace, cache_file, watcher, known, watching, losses, unsaved_reads, can_save }
+        let (refused_at, watching, unsaved_reads, can_save) = Default::default();
+        Self {
+            workspace,
+            cache_file,
+            watcher,
+            refused_at,
+            known,
+            watching,
+            losses,
+            unsaved_reads,
+            can_save,
+        }
     }
 
     /// The tree of the last capture, whose objects must stay in the store.
@@ -91,13 +96,16 @@ impl Tracker {
         depth: Depth,
         progress: Progress,
     ) -> Result<Captured> {
-        let pool = POOL.as_ref().map_err(Clone::clone)?;
-        let (mut captured, new_links) =
-            pool.install(|| self.scan(store, rules, depth, progress))?;
+        let (mut captured, new_links) = match self.scan(store, rules, depth, progress) {
+            // It met damage. Nothing is believed now, so all that is lost is stored again.
+            Err(_) if self.losses != store.losses() => self.scan(store, rules, depth, progress)?,
+            scanned => scanned?,
+        };
         if new_links {
-            let first_reads = captured.files_read;
-            (captured, _) = pool.install(|| self.scan(store, rules, Depth::Full, progress))?;
-            captured.files_read += first_reads;
+            let first = captured;
+            (captured, _) = self.scan(store, rules, Depth::Full, progress)?;
+            captured.files_read += first.files_read;
+            captured.examined += first.examined;
         }
         self.unsaved_reads += captured.files_read;
         if self.unsaved_reads >= WORTH_SAVING {
@@ -133,7 +141,8 @@ impl Tracker {
         // Taken, not borrowed: after an error nothing of a half-stored scan may be believed.
         let losses = std::mem::replace(&mut self.losses, store.losses());
         let old = self.known.take().filter(|_| losses == self.losses);
-        let watcher = self.watcher.as_ref();
+        self.refused_at.take_if(|at| at.elapsed() > WITHOUT_WATCHES);
+        let watcher = self.watcher.as_ref().filter(|_| self.refused_at.is_none());
         let (touched, overflowed) = watcher.map(Watcher::take).unwrap_or_default();
         let root_watch = watcher.zip(old.as_ref().and_then(|old| old.watch));
         let all = self.watching.take() != Some(place)
@@ -151,13 +160,20 @@ impl Tracker {
             return Err(too_many_entries(rules.max_entries));
         }
 
-        if let Some(watcher) = watcher.filter(|_| all || findings.dropped_dirs.load(Relaxed)) {
+        // The limit is the user's, so to hold on to them would leave none for a run or an editor.
+        if let Some(watcher) = watcher.filter(|_| findings.out_of_watches.load(Relaxed)) {
+            watcher.keep_only(&HashSet::new());
+            self.refused_at = Some(Instant::now());
+        } else if let Some(watcher) = watcher.filter(|_| all || findings.dropped_dirs.load(Relaxed))
+        {
             watcher.keep_only(&known.watches());
         }
         let watched = !findings.blind.load(Relaxed);
         self.watching = watched.then_some(place);
-        let files_read = findings.files_read.load(Relaxed);
-        let captured = Captured { root: known.dir, totals: known.totals, files_read, watched };
+        let [files_read, examined] =
+            [&findings.files_read, &findings.examined].map(|n| n.load(Relaxed));
+        let captured =
+            Captured { root: known.dir, totals: known.totals, files_read, examined, watched };
         self.known = Some(known);
         Ok((captured, !all && findings.new_links.load(Relaxed)))
     }

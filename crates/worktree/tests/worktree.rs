@@ -141,14 +141,44 @@ fn a_hundred_rewrites_of_one_size_are_each_seen_even_across_restarts() {
 fn one_edit_reads_one_file_and_a_restart_reads_none() {
     let mut f = Fixture::new();
     (0..300).for_each(|n| f.write(&format!("d{}/f{n}", n % 10), "x"));
+    (0..8000).for_each(|n| f.write(&format!("d3/wide/f{n}"), ""));
     f.settle();
-    f.write("d3/f3", "y");
-    assert_eq!(f.capture().files_read, 1);
+    let stored = f.store.size().unwrap();
+    f.write("d3/wide/f3", "y");
+    let captured = f.capture();
+    assert_eq!((captured.files_read, captured.examined), (1, 3));
+    assert!(f.store.size().unwrap() - stored < stored / 4, "more than a page was stored");
+    assert_eq!(f.capture().examined, 0);
     let root = f.settle();
     f.tracker.save();
     f.restart();
     let captured = f.capture();
     assert_eq!((captured.files_read, captured.root), (0, root));
+}
+
+#[test]
+fn a_capture_that_finds_the_store_damaged_stores_everything_again() {
+    let mut f = Fixture::new();
+    f.write("d/kept", "x");
+    f.settle();
+    fs::write(f.temp.path().join("store/00000001.pack"), "").unwrap();
+    f.store.verify([], &|_| ()).unwrap();
+    f.write("d/new", "y");
+    assert_eq!([f.content("d/kept"), f.content("d/new")], ["x", "y"]);
+}
+
+#[test]
+fn the_deepest_tree_resumes_from_its_saved_scan() {
+    let mut f = Fixture::new();
+    f.write(&format!("{}file", "d/".repeat(sandkeep_tree::MAX_DEPTH)), "x");
+    // As much as a service's threads have.
+    let resume = std::thread::Builder::new().stack_size(16 << 20).spawn(move || {
+        f.settle();
+        f.tracker.save();
+        f.restart();
+        f.capture().files_read
+    });
+    assert_eq!(resume.unwrap().join().unwrap(), 0);
 }
 
 #[test]

@@ -14,13 +14,15 @@ use sandkeep_rpc::Link;
 use sandkeep_service::blocking;
 use sandkeep_timeline::{SnapshotKind, Span};
 use sandkeep_tree::Dir;
-use sandkeep_types::{Error, Result, RunId, SandboxId, Version};
+use sandkeep_types::{Error, RelPath, Result, RunId, SandboxId, Version};
 
 use crate::Runtime;
 use crate::container::Depth;
 use crate::locks::{WorkspaceLock, overlap};
 use crate::registry::{Entry, identity_of};
 use crate::timeline::{OpenRun, Timeline};
+
+const MAX_POLICIES: usize = 1024;
 
 pub struct Desk<'a> {
     pub runtime: &'a Runtime,
@@ -42,6 +44,20 @@ pub struct Present {
 pub struct Paused(Vec<ProcessId>, Vec<Hold>);
 
 impl Runtime {
+    /// Remembered, since to read the layers takes longer than most scans.
+    pub fn protected_by(&self, policy: &Revision) -> Result<Vec<RelPath>> {
+        if let Some(known) = self.protected.lock().get(&policy.digest) {
+            return Ok(known.clone());
+        }
+        let paths = sandkeep_policy_formats::compile(&policy.layers)?.filesystem().protect.clone();
+        let mut all = self.protected.lock();
+        if all.len() >= MAX_POLICIES {
+            all.clear();
+        }
+        all.insert(policy.digest, paths.clone());
+        Ok(paths)
+    }
+
     /// Only takes the lock.
     pub async fn hold<'a>(&'a self, link: &'a Link, id: SandboxId) -> Result<Desk<'a>> {
         let workspace = self.entry(link, id).await?.sandbox.workspace;
@@ -161,8 +177,7 @@ impl Desk<'_> {
     pub async fn scan_after(&self, written: Option<Dir>, full: bool) -> Result<Present> {
         let container = self.capture_container(if full { Depth::Full } else { Depth::Watched });
         let (container, policy) = (container.await?, self.policy().await?);
-        let compiled = sandkeep_policy_formats::compile(&policy.layers)?;
-        let protected = compiled.filesystem().protect.clone();
+        let protected = self.runtime.protected_by(&policy)?;
         let scan = Scan {
             sandbox: self.sandbox().id,
             workspace: self.sandbox().workspace.clone(),

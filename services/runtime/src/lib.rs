@@ -34,7 +34,7 @@ use sandkeep_protocol::plan::PlanId;
 use sandkeep_protocol::{Service, encode};
 use sandkeep_rpc::Link;
 use sandkeep_service::{Index, Router, Serving, blocking, make_private_dir, open_database};
-use sandkeep_types::{Digest, HostPath, IoContext, Result, RunId, SandboxId};
+use sandkeep_types::{Digest, HostPath, IoContext, RelPath, Result, RunId, SandboxId};
 
 use crate::locks::Locks;
 use crate::plans::Plans;
@@ -58,6 +58,8 @@ struct Runtime {
     /// The plans that a stop of this service cut short. They can only be rolled back.
     interrupted: Mutex<Vec<PlanId>>,
     locks: Locks,
+    /// What each policy protects, by its digest.
+    protected: Mutex<HashMap<Digest, Vec<RelPath>>>,
     creating: tokio::sync::Mutex<()>,
     /// The supervisor and pid 1 of each run that is to be closed if both die, until they have.
     watched: Mutex<HashMap<(SandboxId, RunId), Option<Processes>>>,
@@ -83,6 +85,7 @@ pub async fn start(link: Link, environment: Environment) -> Result<Serving> {
         planning: tokio::sync::Mutex::default(),
         interrupted: Mutex::default(),
         locks: Locks::default(),
+        protected: Mutex::default(),
         creating: tokio::sync::Mutex::default(),
         watched: Mutex::default(),
     });

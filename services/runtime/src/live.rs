@@ -6,11 +6,12 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use sandkeep_bus::Expect;
-use sandkeep_protocol::event::{EgressAllowed, EgressDenied};
+use sandkeep_protocol::event::{Egress, EgressAllowed, EgressDenied};
 use sandkeep_protocol::runtime::{Enforce, Enforced, LiveRun, LiveRuns, PublishPort, ReportEgress};
 use sandkeep_protocol::supervisor::{self, Reload};
 use sandkeep_rpc::Link;
 use sandkeep_types::{Error, Result, SandboxId};
+use tokio::task::unconstrained;
 
 use crate::Runtime;
 use crate::timeline::{OpenRun, Timeline};
@@ -76,13 +77,16 @@ impl Runtime {
 
     pub async fn report_egress(self: Arc<Self>, link: Link, call: ReportEgress) -> Result<()> {
         let about = self.entry(&link, call.sandbox).await?.sandbox.about();
-        for egress in call.verdicts {
-            if egress.is_denied() {
-                self.timelines.append(&link, &about, &EgressDenied(egress), Expect::Any).await?;
-            } else {
-                link.append(&about, &EgressAllowed(egress), Expect::Any).await?;
+        let append = |egress: Egress| async {
+            match egress.is_denied() {
+                true => {
+                    self.timelines.append(&link, &about, &EgressDenied(egress), Expect::Any).await
+                }
+                false => link.append(&about, &EgressAllowed(egress), Expect::Any).await.map(drop),
             }
-        }
-        Ok(())
+        };
+        // All at once, to share a sync. They keep their order as long as none is made to yield.
+        let appended = unconstrained(join_all(call.verdicts.into_iter().map(append))).await;
+        appended.into_iter().collect()
     }
 }

@@ -43,6 +43,7 @@ pub enum Fact {
 
 impl Projection for Registry {
     const NAME: &'static str = "registry-2";
+    const TYPES: &'static [&'static str] = &["sandbox.*", "workspace.*"];
     type Fact = Fact;
 
     fn fact(Event { header, data, .. }: Event) -> Option<(SandboxId, Fact)> {

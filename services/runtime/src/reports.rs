@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use sandkeep_protocol::event::ToolDenied;
 use sandkeep_protocol::runtime::{Between, Compare, Compared, Condition, Log, Status, Step};
 use sandkeep_protocol::snapshot::{Guards, Inspect};
 use sandkeep_protocol::{capped, encode};
@@ -13,9 +14,10 @@ use sandkeep_types::{Result, RunId, SandboxId, Version};
 
 use crate::Runtime;
 use crate::desk::Desk;
-use crate::timeline::{CallRecord, Timeline};
+use crate::timeline::{CallRecord, RunRecord, Timeline};
 
-const PAGE_STEPS: usize = 1000;
+/// The first pages are small, so that they come at once.
+const PAGE_STEPS: [usize; 2] = [32, 1000];
 const PAGE_BYTES: usize = 512 << 10;
 
 impl Runtime {
@@ -30,13 +32,12 @@ impl Runtime {
 
     pub async fn log(self: Arc<Self>, link: Link, call: Log) -> Result<Vec<Step>> {
         let desk = self.look(&link, call.sandbox).await?;
-        // The guard writes its own events.
         if call.skip == 0 {
-            self.timelines.catch_up(&link).await?;
+            self.timelines.hear_of::<ToolDenied>(&link, call.sandbox).await?;
         }
         let page = |timeline: &Timeline| -> Result<_> {
             let run = call.run.as_deref().map(|id| timeline.run_by_prefix(id)).transpose()?;
-            Ok(steps(timeline, run).skip(call.skip as usize).take(PAGE_STEPS).collect::<Vec<_>>())
+            Ok(page(timeline, run, call.skip as usize))
         };
         let mut steps = desk.timeline(page).await??;
         let span = |step: &Step| Span { from: step.from, to: step.version.unwrap_or(Version::NOW) };
@@ -107,24 +108,40 @@ impl Desk<'_> {
     }
 }
 
+/// No run has a bearing on a step that ended before it began, so an early page needs only early runs.
+fn page(timeline: &Timeline, only: Option<RunId>, skip: usize) -> Vec<Step> {
+    let size = skip.clamp(PAGE_STEPS[0], PAGE_STEPS[1]);
+    let mut count = if only.is_some() { usize::MAX } else { skip.saturating_add(2 * size) };
+    loop {
+        let (early, later) = timeline.runs.split_at(count.min(timeline.runs.len()));
+        let is_final = |step: &Step| {
+            later.first().is_none_or(|next| step.version.is_some_and(|to| to < next.opening))
+        };
+        let page: Vec<_> =
+            steps(timeline, early, only).take_while(is_final).skip(skip).take(size).collect();
+        if page.len() == size || later.is_empty() {
+            return page;
+        }
+        count = count.saturating_mul(4);
+    }
+}
+
 /// Without their trees. What an agent's run did beside its calls comes in a last, empty step.
-fn steps(timeline: &Timeline, only: Option<RunId>) -> impl Iterator<Item = Step> {
-    let runs: HashMap<_, _> = timeline.runs.iter().map(|run| (run.id, run)).collect();
+fn steps(timeline: &Timeline, of: &[RunRecord], only: Option<RunId>) -> impl Iterator<Item = Step> {
+    let runs: HashMap<_, _> = of.iter().map(|run| (run.id, run)).collect();
     let applies: HashMap<_, _> = (timeline.restores.iter())
         .filter_map(|one| match &one.restore.action {
             Action::Apply { name, .. } => Some((one.restore.as_run()?, (one.time, name))),
             _ => None,
         })
         .collect();
-    let mut all = timeline.history().steps();
-    all.extend(timeline.runs.iter().filter(|run| run.service || !run.calls.is_empty()).map(
-        |run| {
-            let span = Span { from: run.span().to, to: run.span().to };
-            let (id, stretch) =
-                (StepId { run: run.id, call: None }, Stretch { span, scope: Scope::default() });
-            sandkeep_timeline::Step { id, stretch, claimed: false, undone: Undone::No }
-        },
-    ));
+    let mut all = timeline.history_of(of).steps();
+    all.extend(of.iter().filter(|run| run.service || !run.calls.is_empty()).map(|run| {
+        let span = Span { from: run.span().to, to: run.span().to };
+        let (id, stretch) =
+            (StepId { run: run.id, call: None }, Stretch { span, scope: Scope::default() });
+        sandkeep_timeline::Step { id, stretch, claimed: false, undone: Undone::No }
+    }));
     all.sort_by_key(|step| (step.stretch.span.to, step.stretch.span.from));
     all.retain(|step| only.is_none_or(|run| run == step.id.run));
     all.into_iter().filter_map(move |step| {
@@ -173,4 +190,78 @@ fn steps(timeline: &Timeline, only: Option<RunId>) -> impl Iterator<Item = Step>
         }
         Some(described)
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use sandkeep_protocol::event::{RunFinished, StepStarted};
+    use sandkeep_types::{RelPath, Timestamp};
+
+    use super::*;
+
+    /// Services, plain runs and agents' runs, up to three at a time. The last ones are still open.
+    fn random_timeline(seed: u64) -> Timeline {
+        let (mut random, mut timeline) = (fastrand::Rng::with_seed(seed), Timeline::default());
+        let (mut open, time) = (Vec::new(), Timestamp::now());
+        for version in (1..1200).map(Version) {
+            let chosen = random.usize(..3);
+            let Some(run) = open.get(chosen).map(|at: &usize| &mut timeline.runs[*at]) else {
+                open.push(timeline.runs.len());
+                let (command, calls, denied, denied_tools, finished) = Default::default();
+                let (id, service, opening) =
+                    (RunId::random().unwrap(), random.u8(..9) == 0, version);
+                timeline.runs.push(RunRecord {
+                    id,
+                    command,
+                    time,
+                    service,
+                    opening,
+                    finished,
+                    calls,
+                    denied,
+                    denied_tools,
+                });
+                continue;
+            };
+            if random.bool() && !run.service {
+                let (key, tool, argument, closing, denied) = Default::default();
+                let paths = random.bool().then(|| vec![RelPath::root().join("edited")]);
+                let call = run.calls.len() as u32;
+                let started =
+                    StepStarted { run: run.id, call, key, tool, argument, paths, version };
+                run.calls.push(CallRecord { started, time, closing, denied });
+            } else if !run.service || random.u8(..30) == 0 {
+                let (end, exit_code, duration, files, git_files) = Default::default();
+                let (set_aside, shared, late, container) = Default::default();
+                run.finished = Some(RunFinished {
+                    run: run.id,
+                    end,
+                    exit_code,
+                    duration,
+                    version,
+                    files,
+                    git_files,
+                    set_aside,
+                    shared,
+                    late,
+                    container,
+                });
+                open.remove(chosen);
+            }
+        }
+        timeline
+    }
+
+    #[test]
+    fn the_pages_add_up_to_the_log_of_the_whole_history() {
+        for timeline in (0..8).map(random_timeline) {
+            let mut paged = Vec::new();
+            while let next @ [_, ..] = &*page(&timeline, None, paged.len()) {
+                paged.extend_from_slice(next);
+            }
+            let whole: Vec<_> = steps(&timeline, &timeline.runs, None).collect();
+            assert!(timeline.runs.len() > 4 * PAGE_STEPS[0]);
+            assert!(encode(&paged).unwrap() == encode(&whole).unwrap());
+        }
+    }
 }

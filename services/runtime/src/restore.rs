@@ -3,7 +3,6 @@
 //! The objects are checked, a safety snapshot is taken and the intent is recorded before a file is
 //! touched. From then on the restore ends, in this process or the next, as done or as rolled back.
 
-use sandkeep_policy_formats::compile;
 use sandkeep_protocol::container::ContainerState;
 use sandkeep_protocol::encode;
 use sandkeep_protocol::event::{RestoreFailed, RestoreStarted, SnapshotRestored};
@@ -92,7 +91,7 @@ impl Desk<'_> {
     ) -> Result<Planned> {
         let vet = Vet {
             workspace: self.sandbox().workspace.clone(),
-            protected: compile(&present.policy.layers)?.filesystem().protect.clone(),
+            protected: self.runtime.protected_by(&present.policy)?,
             baselines,
             accepted,
             present: present.scanned.tree,
@@ -133,7 +132,7 @@ impl Desk<'_> {
             report.container = now.contents.differences(&wanted.contents);
         }
         if dry_run {
-            self.link.call(Check { from, to }).await?;
+            self.check(from, to).await?;
             return Ok(report);
         }
         let safety = self.snapshot_of(&present, SnapshotKind::Safety, None);
@@ -144,11 +143,22 @@ impl Desk<'_> {
         Ok(Restored { safety: Some(safety), version: Some(result.version), ..report })
     }
 
+    /// A scan after damage was found stores again what the workspace still has.
+    async fn check(&self, from: Dir, to: Dir) -> Result<()> {
+        match self.link.call(Check { from, to }).await {
+            Err(error) if error.kind == ErrorKind::Damaged => {
+                self.scan(true).await?;
+                self.link.call(Check { from, to }).await
+            }
+            checked => checked,
+        }
+    }
+
     /// Returns the number of the safety snapshot, and the snapshot of the result.
     pub async fn rewrite(&self, rewrite: Rewrite) -> Result<(Version, Snapshot)> {
         let Rewrite { action, safety, from, to, beside: Beside { policy, container } } = rewrite;
         let container = safety.container.clone().zip(container).map(|both| Box::new(both.into()));
-        self.link.call(Check { from, to }).await?;
+        self.check(from, to).await?;
         let (run, old_policy) = (safety.run, safety.policy.clone());
         let safety = self.link.call(safety).await?.version;
         let restore = RestoreId::random()?;
@@ -255,7 +265,7 @@ impl Desk<'_> {
         if from == to && present.container.as_ref().is_none_or(is_kept) {
             return Ok(());
         }
-        self.link.call(Check { from, to }).await?;
+        self.check(from, to).await?;
         self.record(&present, SnapshotKind::Safety, None).await?;
         self.write(intent, [from, to]).await
     }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use sandkeep_protocol::event::{RunFinished, RunStarted};
+use sandkeep_protocol::event::{RunFinished, RunStarted, ToolDenied};
 use sandkeep_protocol::runtime::{FinishRun, Finished, StartRun, Started};
 use sandkeep_protocol::snapshot::{Count, Counted, Guards, RenameAside, Snapshot, Sweep};
 use sandkeep_rpc::Link;
@@ -89,15 +89,19 @@ impl Runtime {
         };
         self.watched.lock().insert((call.sandbox, run), Some(processes));
         desk.append(&started).await?;
-        Ok(Started { version: opening.version, guards, container })
+        Ok(Started {
+            version: opening.version,
+            guards,
+            container,
+            unwatched: !present.scanned.watched,
+        })
     }
 
     pub async fn finish_run(self: Arc<Self>, link: Link, call: FinishRun) -> Result<Finished> {
         let desk = self.enter(&link, call.sandbox).await?;
         let run = call.run;
-        // The guard writes those events.
         if call.had_tool_denied {
-            self.timelines.catch_up(&link).await?;
+            self.timelines.hear_of::<ToolDenied>(&link, call.sandbox).await?;
         }
         if let Some(open) = desk.open_runs().await?.into_iter().find(|o| o.started.run == run) {
             let finished = desk.close(open, call).await?;

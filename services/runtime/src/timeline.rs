@@ -79,6 +79,15 @@ pub enum Fact {
 
 impl Projection for Timeline {
     const NAME: &'static str = "timelines-2";
+    const TYPES: &'static [&'static str] = &[
+        "run.*",
+        "step.*",
+        "restore.*",
+        "snapshot.restored",
+        "container.*",
+        "egress.denied",
+        "tool.denied",
+    ];
     type Fact = Fact;
 
     fn fact(Event { header, data, .. }: Event) -> Option<(SandboxId, Fact)> {
@@ -230,7 +239,11 @@ impl OpenRun {
 
 impl Timeline {
     pub fn history(&self) -> History {
-        let runs = self.runs.iter().map(|run| Run {
+        self.history_of(&self.runs)
+    }
+
+    pub fn history_of(&self, runs: &[RunRecord]) -> History {
+        let runs = runs.iter().map(|run| Run {
             id: run.id,
             span: run.span(),
             service: run.service,

@@ -81,7 +81,11 @@ pub async fn start(link: Link, environment: Environment) -> Result<Serving> {
         .route_blocking(Snapshots::guards)
         .route_blocking(Snapshots::sweep)
         .route_blocking(Snapshots::rename_aside)
-        .route_blocking(Snapshots::vet);
+        .route_blocking(Snapshots::vet)
+        .resting(|snapshots| {
+            snapshots.store.read().rest();
+            sandkeep_confine::release_memory();
+        });
     router
         .serve(link.clone(), |stopping| async move {
             let _ = stopping.await;

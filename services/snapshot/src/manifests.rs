@@ -43,6 +43,7 @@ pub enum Fact {
 
 impl Projection for Catalog {
     const NAME: &'static str = "catalogs-1";
+    const TYPES: &'static [&'static str] = &["snapshot.created", "snapshot.pruned"];
     type Fact = Fact;
 
     fn fact(Event { header, data, .. }: Event) -> Option<(SandboxId, Fact)> {

@@ -56,11 +56,13 @@ impl Snapshots {
         let draft = draft(store)?;
         let each_file = |visit: &mut dyn FnMut(RelPath, Vec<Digest>)| {
             diff(&draft, [&call.from, &call.to], &PathSet::ALL, None, &mut |change| {
-                if let Some(Node::File(file)) = &change.new {
-                    let chunks =
-                        chunks(store, file).map_err(|error| error.context(&change.path))?;
-                    visit(change.path, chunks);
+                // What is overwritten has no other copy afterwards, so that is checked too.
+                let mut all = Vec::new();
+                for file in [&change.old, &change.new].into_iter().flatten().flat_map(Node::as_file)
+                {
+                    all.extend(chunks(store, file).map_err(|error| error.context(&change.path))?);
                 }
+                visit(change.path, all);
                 Ok(ControlFlow::Continue(()))
             })
             .map_err(refused_if_damaged)
@@ -68,7 +70,7 @@ impl Snapshots {
         let mut needed = HashSet::new();
         each_file(&mut |_, chunks| needed.extend(chunks))?;
         let progress = |items| link.report(Progress { doing: Doing::Checking, items, bytes: 0 });
-        let bad: HashSet<_> = store.verify(needed, &progress)?.into_iter().collect();
+        let bad: HashSet<_> = store.check(needed, &progress)?.into_iter().collect();
         if bad.is_empty() {
             return Ok(());
         }

@@ -40,6 +40,7 @@ pub enum Fact {
 
 impl Projection for Pushed {
     const NAME: &'static str = "pushed-1";
+    const TYPES: &'static [&'static str] = &["snapshot.pushed", "snapshot.pruned"];
     type Fact = Fact;
 
     fn fact(Event { header, data, .. }: Event) -> Option<(SandboxId, Fact)> {

@@ -97,6 +97,8 @@ fn nobody_but_its_owner_writes_an_event_or_changes_the_stream(w: &mut World) {
     w.json("policy list");
     w.set("SANDKEEP_NATS_URL", &url(w, "auditor"));
     assert_eq!(w.events("--all"), before);
+    w.try_host("sandkeep nodes").exits(1).says("may not use");
+    w.try_host("SANDKEEP_TRACE=zz sandkeep events --all").exits(2).says("SANDKEEP_TRACE");
     assert!(Raw::connect(w, "policy").request("policy", &event, "").contains("\"seq\""));
 }
 

@@ -10,6 +10,7 @@ use crate::output::answer;
 /// Look at the daemon, which starts by itself and exits when idle
 #[derive(Subcommand)]
 #[command(after_help = "Example:\n  sandkeep daemon status")]
+#[command(defer = true)]
 pub enum Daemon {
     /// Say whether it is running
     #[command(after_help = "Example:\n  sandkeep daemon status --json")]

@@ -29,7 +29,9 @@ const MARGIN: Duration = Duration::from_secs(3);
 /// Judge an agent's tool calls
 #[derive(Subcommand)]
 #[command(after_help = "Example:\n  sandkeep guard hook --agent claude < payload.json")]
+#[command(defer = true)]
 pub enum Guard {
+    /// Read a vendor's hook payload on stdin, and print its reply if the call is denied
     Hook(Hook),
 }
 
@@ -60,6 +62,7 @@ pub struct Hook {
 /// Answer the tool calls that a policy's `tools.ask` holds back
 #[derive(Subcommand)]
 #[command(after_help = "Example:\n  sandkeep approvals list\n  sandkeep approvals allow 3fa2")]
+#[command(defer = true)]
 pub enum Approvals {
     /// List the calls that wait, in every sandbox unless -n names one
     #[command(after_help = "Example:\n  sandkeep approvals list")]

@@ -1,9 +1,9 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use sandkeep_client::protocol::Undone;
 use sandkeep_client::protocol::guard::ToolUse;
-use sandkeep_client::protocol::runtime::Step;
+use sandkeep_client::protocol::runtime::{self, Step};
+use sandkeep_client::protocol::{PathSet, Undone};
 use sandkeep_types::{Result, Version};
 use serde_json::{Value, json};
 
@@ -12,7 +12,6 @@ use super::policy::denials;
 use crate::context::{Context, resolve};
 use crate::output::{BOLD, DIM, Out, RED, YELLOW, age, quoted, say};
 
-/// List the steps, oldest first, with the files that each changed and what it was denied
 #[derive(Args)]
 #[command(after_help = "Examples:\n  sandkeep log\n  sandkeep log -- src/main.rs")]
 pub struct Log {
@@ -32,31 +31,26 @@ impl Log {
         let (mut out, mut items, mut shown) = (Out::new(), Vec::new(), 0);
         if let Some(sandbox) = context.find().await? {
             let paths = resolve(&sandbox, &self.paths)?;
-            for step in context.client.steps(sandbox.id, self.run.clone()).await? {
-                let was_denied = step.denied.len() + step.denied_tools.len() > 0;
-                if self.denied && !was_denied {
-                    continue;
+            let mut skip = 0;
+            loop {
+                let log = runtime::Log { sandbox: sandbox.id, run: self.run.clone(), skip };
+                let page = context.client.call(log).await?;
+                if page.is_empty() {
+                    break;
                 }
-                let changed = match step.trees {
-                    Some(trees) => {
-                        let all = context.client.changes(trees, paths.clone(), false);
-                        changes::list(all.within(step.scope.clone())).await?
+                skip += page.len() as u64;
+                for step in page {
+                    let Some(changed) = self.changes_to_show(context, &step, &paths).await? else {
+                        continue;
+                    };
+                    shown += 1;
+                    match context.json {
+                        true => items.push(item(&step, &changed)),
+                        false if self.denied => print_denials(&mut out, context, &step)?,
+                        false => print(&mut out, &step, &changed)?,
                     }
-                    None => Vec::new(),
-                };
-                let is_eventful = step.claimed
-                    || was_denied
-                    || !step.set_aside.is_empty()
-                    || !step.container.is_empty();
-                if changed.is_empty() && !(is_eventful && self.paths.is_empty()) {
-                    continue;
                 }
-                shown += 1;
-                match context.json {
-                    true => items.push(item(&step, &changed)),
-                    false if self.denied => print_denials(&mut out, context, &step)?,
-                    false => print(&mut out, &step, &changed)?,
-                }
+                out.flush()?;
             }
         }
         if context.json {
@@ -67,6 +61,30 @@ impl Log {
             say(format!("there is no step to show; {} makes one", context.suggest("run -- CMD")));
         }
         out.finish()
+    }
+
+    /// `None` for a step that is not to be shown.
+    async fn changes_to_show(
+        &self,
+        context: &Context,
+        step: &Step,
+        paths: &PathSet,
+    ) -> Result<Option<Vec<Changed>>> {
+        let was_denied = step.denied.len() + step.denied_tools.len() > 0;
+        if self.denied && !was_denied {
+            return Ok(None);
+        }
+        let changed = match step.trees {
+            Some(trees) => {
+                let all = context.client.changes(trees, paths.clone(), false);
+                changes::list(all.within(step.scope.clone())).await?
+            }
+            None => Vec::new(),
+        };
+        let is_eventful =
+            step.claimed || was_denied || !step.set_aside.is_empty() || !step.container.is_empty();
+        Ok(Some(changed)
+            .filter(|changed| !changed.is_empty() || is_eventful && self.paths.is_empty()))
     }
 }
 

@@ -28,9 +28,13 @@ use crate::Global;
 use crate::context::Context;
 
 #[derive(Subcommand)]
+#[command(defer = true)]
 pub enum Command {
+    /// Run a command confined to this project, with a checkpoint before and after
     Run(Box<run::Run>),
+    /// Put one prompt to an agent, and stream its answer
     Agent(agent::Agent),
+    /// Log in to a subscription once, for every sandbox
     Login(login::Login),
     #[command(flatten)]
     Request(Request),
@@ -40,36 +44,50 @@ pub enum Command {
     Daemon(daemon::Daemon),
     /// Be a container's first process
     #[command(name = keeper::COMMAND, hide = true)]
-    Keep {
-        charter: String,
-    },
+    Keep { charter: String },
 }
 
 /// The commands that only talk to the services.
 #[derive(Subcommand)]
+#[command(defer = true)]
 pub enum Request {
+    /// List the steps, oldest first, with the files that each changed and what it was denied
     Log(log::Log),
+    /// Show what the last run changed, as a patch that `git apply` takes
     Diff(diff::Diff),
+    /// Revert what the last run changed, and keep your own later edits and commits
     Undo(undo::Undo),
+    /// Bring back what the last undo reverted
     Redo(undo::Redo),
+    /// Bring in a protected file that a run wrote, such as a git hook or an .envrc
     Accept(undo::Accept),
+    /// Show what is enforced, what snapshots cover, and what they do not
     Status(status::Status),
     #[command(subcommand)]
     Policy(policy::Policy),
+    /// Let this project's sandkeep.yaml and devcontainer have what they ask for, until they change
     Trust(policy::Trust),
+    /// Make a port of a live run reachable on its machine's loopback, and print its URL
     Publish(publish::Publish),
     #[command(subcommand)]
     Approvals(guard::Approvals),
+    /// Make a sandbox with a name of your choice; `run` makes one by itself
     Create(sandbox::Create),
+    /// List the sandboxes
     List(sandbox::List),
+    /// End a sandbox and delete its private home. The workspace stays
     Destroy(sandbox::Destroy),
+    /// Take a snapshot, then reset the sandbox's package caches, or make its container anew
     Rebuild(sandbox::Rebuild),
+    /// Merge a fork back into the sandbox that it came from
     Apply(sandbox::Apply),
     #[command(subcommand)]
     Snapshot(snapshot::Snapshot),
     #[command(subcommand)]
     Plan(plan::Plan),
+    /// Print the event log: as JSON lines, or briefly on a terminal
     Events(events::Events),
+    /// List the nodes of the cluster, and how busy each is
     Nodes(nodes::Nodes),
 }
 

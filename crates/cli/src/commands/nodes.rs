@@ -6,7 +6,6 @@ use serde_json::json;
 use crate::context::Context;
 use crate::output::{Out, age};
 
-/// List the nodes of the cluster, and how busy each is
 #[derive(Args)]
 #[command(after_help = "Example:\n  sandkeep nodes")]
 pub struct Nodes {}

@@ -20,6 +20,7 @@ use crate::output::{Out, say, word};
 Example:
   sandkeep plan run upgrade.yaml --no-apply
   sandkeep plan apply upgrade")]
+#[command(defer = true)]
 pub enum Plan {
     /// Execute, verify and apply it. If anything fails, roll it all back and exit with 1
     #[command(after_help = "Example:\n  sandkeep plan run upgrade.yaml")]

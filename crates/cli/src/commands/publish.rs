@@ -6,7 +6,6 @@ use serde_json::json;
 use crate::context::Context;
 use crate::output::{answer, say};
 
-/// Make a port of a live run reachable on its machine's loopback, and print its URL
 #[derive(Args)]
 #[command(
     after_help = "Example:\n  sandkeep run --service -- npm run dev &\n  sandkeep publish 3000"

@@ -12,7 +12,6 @@ use crate::context::{Context, cwd};
 use crate::forward;
 use crate::output::{Out, answer, say, word};
 
-/// Make a sandbox with a name of your choice; `run` makes one by itself
 #[derive(Args)]
 #[command(after_help = "\
 Examples:
@@ -34,7 +33,6 @@ pub struct Create {
     devcontainer: Option<Option<PathBuf>>,
 }
 
-/// List the sandboxes
 #[derive(Args)]
 #[command(after_help = "Example:\n  sandkeep list --json")]
 pub struct List {
@@ -43,7 +41,6 @@ pub struct List {
     all: bool,
 }
 
-/// End a sandbox and delete its private home. The workspace stays
 #[derive(Args)]
 #[command(after_help = "Example:\n  sandkeep destroy api --purge")]
 pub struct Destroy {
@@ -62,7 +59,6 @@ pub struct Destroy {
 #[command(after_help = "Example:\n  sandkeep rebuild")]
 pub struct Rebuild {}
 
-/// Merge a fork back into the sandbox that it came from
 #[derive(Args)]
 #[command(
     after_help = "Example:\n  sandkeep run --fork try -- ./refactor.sh\n  sandkeep apply try"

@@ -22,6 +22,7 @@ use crate::output::{Out, age, answer, say, size, word};
 Example:
   sandkeep snapshot create --label before-upgrade
   sandkeep snapshot restore before-upgrade")]
+#[command(defer = true)]
 pub enum Snapshot {
     /// Snapshot the workspace and the policy. It is kept until you delete it
     #[command(after_help = "Example:\n  sandkeep snapshot create --label before-upgrade")]
@@ -34,20 +35,15 @@ pub enum Snapshot {
     List,
     /// Show what a snapshot holds beside its files
     #[command(after_help = "Example:\n  sandkeep snapshot show v3")]
-    Show {
-        snapshot: Option<String>,
-    },
+    Show { snapshot: Option<String> },
+    /// Make the workspace and the policy equal to a snapshot, after a safety snapshot
     Restore(Restore),
     /// Put a snapshot in the cluster's object store, where it outlives its node
     #[command(after_help = "Example:\n  sandkeep snapshot push before-upgrade")]
-    Push {
-        snapshot: Option<String>,
-    },
+    Push { snapshot: Option<String> },
     /// Delete a snapshot, and free what only it needed
     #[command(after_help = "Example:\n  sandkeep snapshot delete v3")]
-    Delete {
-        snapshot: String,
-    },
+    Delete { snapshot: String },
     /// Drop every sandbox's expired snapshots now, and free the space
     #[command(after_help = "Example:\n  sandkeep snapshot prune")]
     Prune,
@@ -56,7 +52,6 @@ pub enum Snapshot {
     Verify,
 }
 
-/// Make the workspace and the policy equal to a snapshot, after a safety snapshot
 #[derive(Args)]
 #[command(after_help = "\
 Examples:

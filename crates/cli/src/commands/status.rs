@@ -15,7 +15,6 @@ use super::container;
 use crate::context::Context;
 use crate::output::{BOLD, Out, size, word};
 
-/// Show what is enforced, what snapshots cover, and what they do not
 #[derive(Args)]
 #[command(after_help = "Example:\n  sandkeep status --mounts")]
 pub struct Status {

@@ -41,7 +41,6 @@ pub struct Undo {
     paths: Vec<PathBuf>,
 }
 
-/// Bring back what the last undo reverted
 #[derive(Args)]
 #[command(after_help = "Example:\n  sandkeep undo && sandkeep redo")]
 pub struct Redo {

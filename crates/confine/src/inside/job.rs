@@ -73,7 +73,8 @@ impl Job {
                 self.signal_group(Signal::CONT);
             }
             Order::HangUp => self.wind_up(Signal::HUP),
-            Order::Prepare { .. } | Order::Enter { .. } | Order::Start { .. } => {}
+            Order::Prepare { .. } | Order::Guard(_) | Order::Enter { .. } | Order::Start { .. } => {
+            }
         }
     }
 

@@ -155,7 +155,10 @@ impl<'a> Init<'a> {
         let mut streams = Streams::new(is_terminal, &mut fds, &root)?;
         let cgroup = fds.next();
         root.build(&plan)?;
-        let guards = live.insert(Guards::new(&plan.guards, &mut root)?);
+        let (Order::Guard(guards), _) = self.next_order()? else {
+            return Err(out_of_turn());
+        };
+        let guards = live.insert(Guards::new(&guards, &mut root)?);
         root.enter()?;
         let rules = Rules::new(abi, &root, &streams)?;
         let watchdog = Watchdog::new(plan.limits, cgroup, &root)?;

@@ -67,10 +67,10 @@ pub fn write_back(
     let prefix = format!("{STAGING_PREFIX}{restore}-{:.6}-", RestoreId::random()?);
     let mut plan = Plan::new(source, from, to, &prefix)?;
 
-    let mut stage = Stage::new(source, root, times, std::mem::take(&mut plan.links), progress);
+    let stage = Stage::new(source, root, times, std::mem::take(&mut plan.links), progress);
     let (mut swapped, mut chmodded) = (0, 0);
     let mut apply = || -> Result<()> {
-        plan.swaps.iter().try_for_each(|swap| stage.swap(swap))?;
+        stage.swaps(&plan.swaps)?;
         stage.sync()?;
         for swap in &plan.swaps {
             swap.check_in_place(root)?;

@@ -4,29 +4,36 @@ use std::collections::HashMap;
 use std::fs;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileExt;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread;
+use std::time::Duration;
 
+use parking_lot::Mutex;
+use rayon::prelude::*;
 use rustix::fs::{
     AtFlags, FileType, Mode, OFlags, Timespec, Timestamps, UTIME_OMIT, fchmod, fsync, futimens,
     linkat, mkdirat, mknodat, openat, symlinkat, syncfs,
 };
 use sandkeep_tree::{File, Node, Source, chunks, read_dir};
-use sandkeep_types::{IoContext, RelPath, Result};
+use sandkeep_types::{Error, IoContext, RelPath, Result};
 
 use super::plan::{Group, group};
 use super::swap::Swap;
 use super::{FEW, Times};
 use crate::fsutil::{open_beneath, open_dir, open_file};
-use crate::{Progress, Totals};
+use crate::{Progress, Totals, pool};
+
+const SYNC_EVERY: Duration = Duration::from_millis(300);
 
 pub struct Stage<'a> {
     source: &'a dyn Source,
     root: BorrowedFd<'a>,
     times: Times,
-    links: HashMap<Group, RelPath>,
+    links: Mutex<HashMap<Group, RelPath>>,
     progress: Progress<'a>,
-    done: Totals,
+    done: Mutex<Totals>,
     /// What must be synced; `None` once that is too much to do one by one.
-    unsynced: Option<Vec<OwnedFd>>,
+    unsynced: Mutex<Option<Vec<OwnedFd>>>,
 }
 
 /// A name being made: where it is now, and where the user will know it.
@@ -34,6 +41,17 @@ struct Place<'a> {
     parent: BorrowedFd<'a>,
     actual: RelPath,
     shown: RelPath,
+}
+
+fn each<T: Sync>(
+    items: &[T],
+    is_wide: bool,
+    work: impl Fn(&T) -> Result<()> + Send + Sync,
+) -> Result<()> {
+    match is_wide {
+        true => pool::shared(|| items.par_iter().try_for_each(work)),
+        false => items.iter().try_for_each(work),
+    }
 }
 
 fn mode(bits: u16) -> Mode {
@@ -48,11 +66,35 @@ impl<'a> Stage<'a> {
         links: HashMap<Group, RelPath>,
         progress: Progress<'a>,
     ) -> Self {
-        let (done, unsynced) = (Totals::default(), Some(Vec::new()));
-        Self { source, root, times, links, progress, done, unsynced }
+        let (done, unsynced) = (Mutex::default(), Mutex::new(Some(Vec::new())));
+        Self { source, root, times, links: Mutex::new(links), progress, done, unsynced }
     }
 
-    pub fn swap(&mut self, swap: &Swap) -> Result<()> {
+    pub fn swaps(&self, swaps: &[Swap]) -> Result<()> {
+        let is_wide = swaps.len() > pool::NOT_WORTH_SHARING;
+        let stage = || each(swaps, is_wide, |swap| self.swap(swap));
+        let is_dir = |swap: &Swap| matches!(swap.new, Some(Node::Dir(_)));
+        if is_wide || swaps.iter().any(is_dir) { self.syncing_meanwhile(stage) } else { stage() }
+    }
+
+    /// Keeps the disk at work, so that the last sync has little left to do.
+    fn syncing_meanwhile(&self, work: impl FnOnce() -> Result<()>) -> Result<()> {
+        thread::scope(|scope| {
+            let (working, ended) = mpsc::channel::<()>();
+            let syncing = thread::Builder::new().spawn_scoped(scope, move || {
+                while ended.recv_timeout(SYNC_EVERY) == Err(RecvTimeoutError::Timeout) {
+                    syncfs(self.root).cannot(|| "sync the workspace")?;
+                }
+                Ok(())
+            });
+            let (syncing, worked) = (syncing.cannot(|| "start a thread")?, work());
+            drop(working);
+            // The kernel reports a failed write only once.
+            worked.and(syncing.join().unwrap_or_else(|_| Err(Error::failed("a thread stopped"))))
+        })
+    }
+
+    fn swap(&self, swap: &Swap) -> Result<()> {
         let Some(new) = &swap.new else { return Ok(()) };
         let parent = swap.open_parent(self.root)?;
         let (actual, shown) = (swap.dir.join(&swap.temporary), swap.path());
@@ -60,15 +102,15 @@ impl<'a> Stage<'a> {
     }
 
     /// A rename must not reach the disk before the content that it brings in.
-    pub fn sync(&mut self) -> Result<()> {
-        match self.unsynced.take() {
+    pub fn sync(&self) -> Result<()> {
+        match self.unsynced.lock().take() {
             Some(few) => few.iter().try_for_each(fsync),
             None => syncfs(self.root),
         }
         .cannot(|| "sync the workspace")
     }
 
-    fn node(&mut self, place: &Place, node: &Node) -> Result<()> {
+    fn node(&self, place: &Place, node: &Node) -> Result<()> {
         let (parent, name) = (place.parent, place.actual.name());
         let write = || format!("write {}", place.shown);
         match node {
@@ -76,11 +118,11 @@ impl<'a> Stage<'a> {
             Node::Dir(dir) => {
                 mkdirat(parent, name, Mode::RWXU).cannot(write)?;
                 let fd = open_dir(parent, name).cannot(write)?;
-                for entry in read_dir(self.source, dir)? {
+                each(&read_dir(self.source, dir)?, true, |entry| {
                     let (actual, shown) =
                         (place.actual.join(&entry.name), place.shown.join(&entry.name));
-                    self.node(&Place { parent: fd.as_fd(), actual, shown }, &entry.node)?;
-                }
+                    self.node(&Place { parent: fd.as_fd(), actual, shown }, &entry.node)
+                })?;
                 fchmod(&fd, mode(dir.mode)).cannot(write)?;
                 self.must_sync(fd);
             }
@@ -91,15 +133,19 @@ impl<'a> Stage<'a> {
             }
             Node::Skipped(_) => {}
         }
-        self.done.entries += 1;
-        (self.progress)(self.done);
+        let mut done = self.done.lock();
+        done.entries += 1;
+        done.bytes += node.as_file().map_or(0, |file| file.size);
+        (self.progress)(*done);
         Ok(())
     }
 
-    fn file(&mut self, place: &Place, file: &File) -> Result<()> {
+    fn file(&self, place: &Place, file: &File) -> Result<()> {
         let name = place.actual.name();
+        // Held to the end, so that the next name of this file finds it written.
+        let mut links = group(file).map(|group| (group, self.links.lock()));
         // Where the file system refuses the link, a copy still has the content.
-        if let Some(other) = group(file).and_then(|group| self.links.get(&group))
+        if let Some(other) = links.as_ref().and_then(|(group, links)| links.get(group))
             && let Ok(dir) = open_beneath(self.root, &other.parent().unwrap_or_default())
             && linkat(dir, other.name(), place.parent, name, AtFlags::empty()).is_ok()
         {
@@ -133,15 +179,17 @@ impl<'a> Stage<'a> {
             };
             futimens(&out, &times).cannot(write)?;
         }
-        self.links.extend(group(file).map(|group| (group, place.actual.clone())));
-        self.done.bytes += at;
+        if let Some((group, links)) = &mut links {
+            links.insert(*group, place.actual.clone());
+        }
         self.must_sync(out.into());
         Ok(())
     }
 
-    fn must_sync(&mut self, fd: OwnedFd) {
-        self.unsynced = self.unsynced.take().filter(|few| few.len() < FEW);
-        if let Some(few) = &mut self.unsynced {
+    fn must_sync(&self, fd: OwnedFd) {
+        let mut unsynced = self.unsynced.lock();
+        unsynced.take_if(|few| few.len() == FEW);
+        if let Some(few) = &mut *unsynced {
             few.push(fd);
         }
     }

@@ -38,6 +38,7 @@ pub enum Change {
 
 impl Projection for Plans {
     const NAME: &'static str = "plans-1";
+    const TYPES: &'static [&'static str] = &["plan.*"];
     type Fact = (PlanId, Change);
 
     fn fact(Event { header, data, .. }: Event) -> Option<(SandboxId, Self::Fact)> {

@@ -37,7 +37,6 @@ pub struct Add {
     scope: Scope,
 }
 
-/// Allow any traffic to one host and port, until you remove that layer
 #[derive(Args)]
 #[command(after_help = "\
 Examples:
@@ -51,7 +50,6 @@ pub struct Allow {
     scope: Scope,
 }
 
-/// Remove layers. All are removed or none
 #[derive(Args)]
 #[command(after_help = "Example:\n  sandkeep policy remove npm")]
 pub struct Remove {

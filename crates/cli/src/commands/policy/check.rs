@@ -13,7 +13,6 @@ use crate::context::Context;
 use crate::output::answer;
 use crate::paths::resolve;
 
-/// Say whether something is allowed, and which rule decides. Exits with 1 if it is not
 #[derive(Args)]
 #[command(group = ArgGroup::new("what").required(true), after_help = "\
 Examples:

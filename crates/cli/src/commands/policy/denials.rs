@@ -17,7 +17,6 @@ use crate::output::{Out, explain_denial, say};
 /// After a run, more than this many are left to `log --denied`.
 const TOLD: usize = 5;
 
-/// Print a preset that would allow what the last run was denied
 #[derive(Args)]
 #[command(after_help = "\
 Example:

@@ -23,13 +23,21 @@ Examples:
   sandkeep policy add npm github
   sandkeep policy allow api.example.com
   sandkeep policy check https://registry.npmjs.org/left-pad")]
+#[command(defer = true)]
 pub enum Policy {
+    /// Add built-in presets, or your own. All are added or none
     Add(change::Add),
+    /// Allow any traffic to one host and port, until you remove that layer
     Allow(change::Allow),
+    /// Remove layers. All are removed or none
     Remove(change::Remove),
+    /// List the sandbox's layers
     List(show::List),
+    /// Show the rules in force, or the text of one layer
     Show(show::Show),
+    /// Say whether something is allowed, and which rule decides. Exits with 1 if it is not
     Check(check::Check),
+    /// Print a preset that would allow what the last run was denied
     Suggest(denials::Suggest),
 }
 

@@ -10,7 +10,6 @@ use serde_json::json;
 use crate::context::Context;
 use crate::output::{BOLD, DIM, Out, word};
 
-/// List the sandbox's layers
 #[derive(Args)]
 #[command(after_help = "Example:\n  sandkeep policy list --available")]
 pub struct List {
@@ -22,7 +21,6 @@ pub struct List {
     user: bool,
 }
 
-/// Show the rules in force, or the text of one layer
 #[derive(Args)]
 #[command(
     after_help = "Examples:\n  sandkeep policy show\n  sandkeep policy show npm > my-npm.yaml"
