@@ -4,9 +4,8 @@ use std::collections::BTreeSet;
 
 use sandkeep_testkit::Image;
 
-use super::lab::{Desk, Lab};
+use super::lab::{Desk, Lab, check};
 use super::sample::{Pair, Side, Summary, turns};
-use super::work::check;
 use crate::Result;
 
 /// A sandbox and a plain container, both live. They last until the lab's engine ends.

@@ -2,15 +2,16 @@
 
 use std::ffi::OsString;
 use std::fmt::Display;
+use std::fs;
 use std::io::{BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Child, ChildStdout, Command, Stdio};
 use std::time::Instant;
-use std::{env, fs};
 
 use sandkeep_testkit::{Docker, Engine};
 use tempfile::TempDir;
 
+use super::peers::find;
 use crate::Result;
 
 const PATH: &str = "/usr/local/bin:/usr/bin:/bin";
@@ -72,10 +73,21 @@ pub fn memory_of(process: impl Display, field: &str) -> Result<f64> {
     Ok(value.trim_end_matches("kB").trim().parse::<f64>()? * 1024.0)
 }
 
-/// On the caller's `PATH`, since peers are installed in many places.
-pub fn find(program: &str) -> Option<PathBuf> {
-    let path = env::var_os("PATH")?;
-    env::split_paths(&path).map(|directory| directory.join(program)).find(|file| file.is_file())
+pub fn check(holds: bool, claim: &str) -> Result<()> {
+    if holds { Ok(()) } else { Err(format!("the work was not done: expected that {claim}").into()) }
+}
+
+/// `files` small files, spread over `directories`. The same numbers give the same tree.
+pub fn plant(tree: &Path, files: u32, directories: u32) -> Result<()> {
+    for number in 0..files {
+        let place = number % directories;
+        let directory = tree.join(format!("{}/{place}", place / 100));
+        if number < directories {
+            fs::create_dir_all(&directory)?;
+        }
+        fs::write(directory.join(number.to_string()), format!("line {number}\n").repeat(100))?;
+    }
+    Ok(())
 }
 
 impl Lab {
@@ -103,7 +115,7 @@ impl Lab {
 
     /// With a new, empty home, and so with no snapshot, daemon or cache.
     pub fn desk(&self, directory: &Path) -> Result<Desk> {
-        let (home, mut desk) = (tempfile::tempdir_in(&self.top)?, self.anywhere());
+        let (home, mut desk) = (self.directory()?, self.anywhere());
         (desk.directory, desk.home) = (directory.to_owned(), home.path().to_owned());
         desk.owned_home = Some(home);
         Ok(desk)
@@ -118,12 +130,16 @@ impl Lab {
     /// 1,000 small files in 50 directories.
     pub fn small_tree(&mut self) -> Result<PathBuf> {
         let tree = self.top.path().join("small");
-        for number in 0..1000 {
-            let directory = tree.join((number % 50).to_string());
-            fs::create_dir_all(&directory)?;
-            fs::write(directory.join(number.to_string()), format!("line {number}\n").repeat(100))?;
-        }
-        Ok(tree)
+        plant(&tree, 1000, 50).map(|()| tree)
+    }
+
+    /// An empty directory, until it is dropped.
+    pub fn directory(&self) -> Result<TempDir> {
+        Ok(tempfile::tempdir_in(&self.top)?)
+    }
+
+    pub fn raise_loopback(&self) -> Result<()> {
+        self.anywhere().run(&["ip", "link", "set", "lo", "up"]).map(drop)
     }
 
     /// Made on first use, which leaves it in the page cache.
@@ -132,7 +148,7 @@ impl Lab {
         if !tree.exists() {
             eprintln!("unpacking {}", self.source.display());
             fs::create_dir(&tree)?;
-            let source = self.source.to_str().ok_or("the tree's path is not UTF-8")?;
+            let source = text(&self.source)?;
             self.anywhere().run(&match self.source.is_dir() {
                 true => vec!["cp", "-aT", source, "large"],
                 false => {
@@ -150,6 +166,10 @@ impl Lab {
     }
 }
 
+pub fn text(path: &Path) -> Result<&str> {
+    Ok(path.to_str().ok_or_else(|| format!("{} is not UTF-8", path.display()))?)
+}
+
 impl Desk {
     pub fn with(mut self, name: &'static str, value: impl Into<OsString>) -> Self {
         self.variables.push((name, value.into()));
@@ -157,7 +177,7 @@ impl Desk {
     }
 
     pub fn binary(&self) -> Result<&str> {
-        Ok(self.binary.to_str().ok_or("the binary's path is not UTF-8")?)
+        text(&self.binary)
     }
 
     fn command(&self, words: &[&str]) -> Result<Command> {
@@ -194,6 +214,36 @@ impl Desk {
 
     pub fn json(&self, words: &[&str]) -> Result<serde_json::Value> {
         Ok(serde_json::from_str(&self.run(words)?.stdout)?)
+    }
+
+    /// Times a command until it has printed `lines` lines, as `head` would see it.
+    pub fn head(&self, words: &[&str], lines: usize) -> Result<Ran> {
+        let mut command = self.command(words)?;
+        let start = Instant::now();
+        let mut child = command.stdout(Stdio::piped()).spawn()?;
+        let output = BufReader::new(child.stdout.take().ok_or("it has no stdout")?);
+        let lines = output.lines().take(lines).collect::<std::io::Result<Vec<_>>>()?;
+        let seconds = start.elapsed().as_secs_f64();
+        child.kill().and_then(|()| child.wait())?;
+        Ok(Ran { seconds, stdout: lines.join("\n") })
+    }
+
+    /// The daemon's process id.
+    pub fn daemon(&self) -> Result<u64> {
+        let status = self.json(&["sandkeep", "daemon", "status", "--json"])?;
+        Ok(status["pid"].as_u64().ok_or("no daemon is running")?)
+    }
+
+    /// How many bytes of the workspace a snapshot holds.
+    pub fn covered(&self) -> Result<Option<u64>> {
+        Ok(self.json(&["sandkeep", "status", "--json"])?["covered"]["bytes"].as_u64())
+    }
+
+    /// The files of the newest step.
+    pub fn last_changes(&self) -> Result<usize> {
+        let log = self.json(&["sandkeep", "log", "--json"])?;
+        let files = log.as_array().and_then(|steps| steps.last()?["files"].as_array());
+        Ok(files.map_or(0, Vec::len))
     }
 
     /// The blocks that the home takes, with all state, indexes and caches.

@@ -1,12 +1,18 @@
 //! The benchmark: the release binary beside its peers, taking turns in one run.
 
+mod builds;
+mod chart;
 mod containers;
+mod edits;
+mod growth;
 mod lab;
+mod peers;
 mod report;
 mod rows;
 mod sample;
+mod starts;
 mod traffic;
-mod work;
+mod trees;
 
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -19,7 +25,7 @@ use sandkeep_testkit::Engine;
 
 use self::lab::Lab;
 use self::report::Report;
-use self::rows::{JOBS, Job};
+use self::rows::{GROWTH, Job, USUAL};
 use crate::{Result, cargo, repository};
 
 /// Measure the release binary beside its peers
@@ -29,7 +35,10 @@ pub struct Options {
     /// Only these rows, and any that are measured along with them
     #[arg(value_name = "ROW", value_parser = PossibleValuesParser::new(rows::names()))]
     rows: Vec<String>,
-    /// Print JSON, not the table. It is also written to target/bench.json
+    /// Measure at ten times the usual sizes, beside those sizes. It needs 25 GB
+    #[arg(long, conflicts_with = "rows")]
+    growth: bool,
+    /// Print JSON, not the table. It is also written to target/bench.json, beside bench.svg
     #[arg(long)]
     json: bool,
     /// Exit with 1 if a row misses its target
@@ -38,13 +47,13 @@ pub struct Options {
     /// Take this many samples of each row, not its usual number
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     samples: Option<u32>,
-    /// Measure this binary, and build none
+    /// Measure this binary, and not a new build
     #[arg(long, value_name = "FILE")]
     binary: Option<PathBuf>,
-    /// The large tree: an archive with one directory at its top, or a directory to copy
+    /// The large tree, which `build` needs to be Linux: an archive with one directory at its top, or a directory to copy
     #[arg(long, value_name = "PATH", default_value = "/usr/src/linux-source-6.1.tar.xz")]
     tree: PathBuf,
-    /// Work beneath this directory, which needs 4 GB on the kind of disk that projects are on
+    /// Work beneath this directory, which needs 15 GB on the kind of disk that projects are on
     #[arg(long, value_name = "DIR", default_value = "/var/tmp")]
     scratch: PathBuf,
     /// Set by the first process for the second, which has only loopback: the binary to measure
@@ -54,15 +63,24 @@ pub struct Options {
 
 impl Options {
     pub fn run(self) -> Result<ExitCode> {
-        let is_chosen = |job: &&Job| {
-            self.rows.is_empty()
-                || job.rows.iter().any(|row| self.rows.iter().any(|n| n == row.name))
+        let is_named =
+            |job: &&Job| job.rows.iter().any(|row| self.rows.iter().any(|name| name == row.name));
+        let jobs: Vec<_> = match (self.rows.is_empty(), self.growth) {
+            (true, false) => USUAL.iter().collect(),
+            (true, true) => GROWTH.iter().collect(),
+            (false, _) => USUAL.iter().chain(GROWTH).filter(is_named).collect(),
         };
-        let jobs: Vec<_> = JOBS.iter().filter(is_chosen).collect();
         let Some(binary) = &self.isolated else {
             self.find_what_is_needed(&jobs)?;
-            let binary = self.binary.clone().map_or_else(build, Ok)?;
-            return Err(isolate(&binary.canonicalize()?));
+            let binary =
+                self.binary.clone().map_or_else(|| build(&["--release", "--bin=sandkeep"]), Ok)?;
+            // A slow server in this process would flatter the proxy.
+            let this = if cfg!(debug_assertions) {
+                build(&["--profile=tool", "--package=xtask"])?
+            } else {
+                env::current_exe()?
+            };
+            return Err(isolate(&this, &binary.canonicalize()?));
         };
         let mut lab = Lab::new(binary, &self.tree, &self.scratch)?;
         let mut report = Report::new(&lab, &jobs)?;
@@ -77,19 +95,19 @@ impl Options {
         println!("{}", if self.json { json.clone() } else { report.to_string() });
         fs::create_dir_all(repository().join("target"))?;
         fs::write(repository().join("target/bench.json"), json)?;
+        fs::write(repository().join("target/bench.svg"), chart::draw(&report))?;
         Ok(ExitCode::from(u8::from(self.check && !report.meets_every_target())))
     }
 
     fn find_what_is_needed(&self, jobs: &[&Job]) -> Result<()> {
-        let peers = jobs.iter().flat_map(|job| job.peers).chain(rows::ALWAYS_NEEDED);
-        let absent = peers.filter(|peer| lab::find(peer.program).is_none());
+        let needed = jobs.iter().flat_map(|job| job.peers).chain([&peers::UNSHARE]);
         let mut cures: Vec<_> =
-            absent.map(|peer| format!("{}: {}", peer.program, peer.install)).collect();
+            needed.filter_map(|peer| Some(peer.provide().err()?.to_string())).collect();
         if jobs.iter().any(|job| job.needs_tree) && !self.tree.exists() {
             let cure = "apt-get install linux-source-6.1, or name another with --tree";
             cures.push(format!("{}: {cure}", self.tree.display()));
         }
-        if jobs.iter().flat_map(|job| job.peers).any(|peer| peer.program == rows::DOCKER.program) {
+        if jobs.iter().flat_map(|job| job.peers).any(|peer| peer.program == peers::DOCKER.program) {
             cures.extend(Engine::lacks());
         }
         cures.sort();
@@ -101,10 +119,10 @@ impl Options {
     }
 }
 
-fn build() -> Result<PathBuf> {
+fn build(what: &[&str]) -> Result<PathBuf> {
     let format = "--message-format=json-render-diagnostics";
     let mut cargo = cargo();
-    cargo.args(["build", "--release", "--locked", "--bin", "sandkeep", format]);
+    cargo.args(["build", "--locked", format]).args(what);
     let output = cargo.stderr(std::io::stderr()).output()?;
     let messages = serde_json::Deserializer::from_slice(&output.stdout).into_iter();
     let mut built = messages.filter_map(|message: serde_json::Result<serde_json::Value>| {
@@ -114,14 +132,11 @@ fn build() -> Result<PathBuf> {
 }
 
 /// Starts this task again in a network namespace of its own. It returns only if that fails.
-fn isolate(binary: &Path) -> Box<dyn std::error::Error> {
+fn isolate(this: &Path, binary: &Path) -> Box<dyn std::error::Error> {
     let mut unshare = Command::new("unshare");
     if !rustix::process::geteuid().is_root() {
         unshare.args(["--user", "--map-current-user", "--keep-caps"]);
     }
-    let again = env::current_exe().map(|this| {
-        unshare.arg("--net").arg(this).args(env::args_os().skip(1));
-        unshare.arg("--isolated").arg(binary).exec()
-    });
-    format!("cannot leave the network with unshare: {}", again.unwrap_or_else(|cause| cause)).into()
+    unshare.arg("--net").arg(this).args(env::args_os().skip(1)).arg("--isolated").arg(binary);
+    format!("cannot leave the network with unshare: {}", unshare.exec()).into()
 }

@@ -14,18 +14,19 @@ use crate::Result;
 pub struct Report {
     machine: String,
     versions: BTreeSet<String>,
-    rows: Vec<Measured>,
+    pub rows: Vec<Measured>,
 }
 
 #[derive(Serialize)]
-struct Measured {
+pub struct Measured {
     #[serde(flatten)]
-    row: &'static Row,
+    pub row: &'static Row,
     sandkeep: Summary,
     peer: Option<Summary>,
     /// Of the medians.
-    ratio: Option<f64>,
+    pub ratio: Option<f64>,
     met: Option<bool>,
+    met_aim: Option<bool>,
 }
 
 impl Report {
@@ -39,11 +40,14 @@ impl Report {
             rustix::system::uname().release().to_string_lossy(),
             fs::read_to_string("/proc/loadavg")?.split(' ').next().unwrap_or_default(),
         );
-        let peers = jobs.iter().flat_map(|job| job.peers).map(|peer| [peer.program, peer.version]);
+        let peers = jobs.iter().flat_map(|job| job.peers);
+        let peers = peers.filter_map(|peer| Some([peer.program, peer.version?]));
         let versions = [["sandkeep", "--version"]].into_iter().chain(peers);
         let versions = versions.map(|words| {
             let said = lab.anywhere().run(&words)?.stdout;
-            Ok(said.split(['\n', '(']).next().unwrap_or_default().trim().to_owned())
+            let mut numbers = said.split([' ', '\n', ',']).filter(|word| word.contains('.'));
+            let number = numbers.find(|word| word.starts_with(|c: char| c.is_ascii_digit()));
+            Ok(format!("{} {}", words[0], number.unwrap_or_default().trim_end_matches(')')))
         });
         Ok(Self { machine, versions: versions.collect::<Result<_>>()?, rows: Vec::new() })
     }
@@ -52,8 +56,9 @@ impl Report {
         self.rows.extend(rows.iter().zip(pairs).filter_map(|(row, pair)| {
             let (sandkeep, peer) = (Summary::of(&pair.ours)?, Summary::of(&pair.theirs));
             let ratio = peer.map(|peer| sandkeep.median / peer.median);
-            let met = row.target.map(|target| ratio.unwrap_or(sandkeep.median) <= target);
-            Some(Measured { row, sandkeep, peer, ratio, met })
+            let [met, met_aim] = [row.target, row.aim]
+                .map(|bound| bound.map(|bound| ratio.unwrap_or(sandkeep.median) <= bound));
+            Some(Measured { row, sandkeep, peer, ratio, met, met_aim })
         }));
     }
 
@@ -71,6 +76,10 @@ fn scale(unit: Unit, figure: f64) -> (f64, &'static str) {
     }
 }
 
+pub fn shown(ratio: f64) -> String {
+    format!("{ratio:.*}", if ratio < 0.1 { 3 } else { 2 })
+}
+
 fn with_spread(unit: Unit, Summary { median, quartiles, .. }: Summary) -> String {
     let (factor, symbol) = scale(unit, median);
     let [median, low, high] = [median, quartiles[0], quartiles[1]].map(|figure| figure * factor);
@@ -80,22 +89,23 @@ fn with_spread(unit: Unit, Summary { median, quartiles, .. }: Summary) -> String
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "| Work | Sandkeep | Beside | Peer | Ratio | Target | Samples |")?;
-        writeln!(f, "|---|---|---|---|---|---|---|")?;
-        for Measured { row, sandkeep, peer, ratio, met } in &self.rows {
-            let target = row.target.map(|target| {
+        writeln!(f, "| Work | Sandkeep | Beside | Peer | Ratio | Must | Aim | Samples |")?;
+        writeln!(f, "|---|---|---|---|---|---|---|---|")?;
+        for Measured { row, sandkeep, peer, ratio, met, met_aim } in &self.rows {
+            let bound = |bound: Option<f64>, met: &Option<bool>, missed: &str| {
                 let (factor, symbol) =
-                    if ratio.is_some() { (1.0, "times") } else { scale(row.unit, target) };
-                let verdict = if *met == Some(true) { "met" } else { "MISSED" };
-                format!("{} {symbol}: {verdict}", (target * factor * 1e3).round() / 1e3)
-            });
+                    if ratio.is_some() { (1.0, "") } else { scale(row.unit, bound?) };
+                let figure = format!("{} {symbol}", (bound? * factor * 1e3).round() / 1e3);
+                Some(format!("{}: {}", figure.trim_end(), if (*met)? { "met" } else { missed }))
+            };
             let cells = [
                 Some(row.work.to_owned()),
                 Some(with_spread(row.unit, *sandkeep)),
                 row.beside.map(str::to_owned),
                 peer.map(|peer| with_spread(row.unit, peer)),
-                ratio.map(|ratio| format!("{ratio:.*}", if ratio < 0.1 { 3 } else { 2 })),
-                target,
+                ratio.map(shown),
+                bound(row.target, met, "**missed**"),
+                bound(row.aim, met_aim, "not met"),
                 Some(sandkeep.samples.to_string()),
             ];
             writeln!(f, "| {} |", cells.map(Option::unwrap_or_default).join(" | "))?;

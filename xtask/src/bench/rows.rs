@@ -1,12 +1,16 @@
-//! What is measured, beside what, and the targets. A new row is an entry here and a function in
-//! `work`, `traffic` or `containers`.
+//! What is measured, beside what, and the targets. A new row is an entry here and a function in one
+//! of the modules that it imports.
 
 use serde::Serialize;
 
 use super::lab::Lab;
+use super::peers::{BWRAP, CURL, DOCKER, GIT, IP, KERNEL_BUILD, NPM, Peer, RESTIC, SRT};
 use super::sample::Pair;
-use super::{containers, traffic, work};
+use super::{builds, containers, edits, growth, starts, traffic, trees};
 use crate::Result;
+
+/// Takes that many samples, and returns one pair for each row.
+type Measure = fn(&mut Lab, u32) -> Result<Vec<Pair>>;
 
 /// Rows that are measured together, since each is a side of the same work.
 pub struct Job {
@@ -14,8 +18,7 @@ pub struct Job {
     pub peers: &'static [Peer],
     pub needs_tree: bool,
     pub samples: u32,
-    /// Takes that many samples, and returns one pair for each row.
-    pub measure: fn(&mut Lab, u32) -> Result<Vec<Pair>>,
+    pub measure: Measure,
 }
 
 #[derive(Serialize)]
@@ -26,6 +29,11 @@ pub struct Row {
     pub unit: Unit,
     /// The most that the ratio to the peer may be, or with no peer the figure itself.
     pub target: Option<f64>,
+    /// The same, for what it is hoped to reach.
+    pub aim: Option<f64>,
+    /// Its name in the chart, if it is in it.
+    #[serde(skip)]
+    pub label: Option<&'static str>,
 }
 
 #[derive(Clone, Copy, Serialize)]
@@ -35,209 +43,154 @@ pub enum Unit {
     Bytes,
 }
 
-pub struct Peer {
-    pub program: &'static str,
-    pub install: &'static str,
-    /// The argument that prints its version.
-    pub version: &'static str,
+const fn time(name: &'static str, work: &'static str) -> Row {
+    Row { name, work, beside: None, unit: Unit::Seconds, target: None, aim: None, label: None }
 }
 
-const BWRAP: Peer =
-    Peer { program: "bwrap", install: "apt-get install bubblewrap", version: "--version" };
-const GIT: Peer = Peer { program: "git", install: "apt-get install git", version: "--version" };
-const CURL: Peer = Peer { program: "curl", install: "apt-get install curl", version: "--version" };
-const IP: Peer = Peer { program: "ip", install: "apt-get install iproute2", version: "-V" };
-const RESTIC: Peer =
-    Peer { program: "restic", install: "apt-get install restic", version: "version" };
-/// A job that has this peer starts an engine.
-pub const DOCKER: Peer =
-    Peer { program: "docker", install: "apt-get install docker.io", version: "--version" };
+const fn size(name: &'static str, work: &'static str) -> Row {
+    Row { unit: Unit::Bytes, ..time(name, work) }
+}
 
-pub const ALWAYS_NEEDED: &[Peer] =
-    &[Peer { program: "unshare", install: "apt-get install util-linux", version: "--version" }];
+impl Row {
+    const fn beside(self, peer: &'static str) -> Self {
+        Self { beside: Some(peer), ..self }
+    }
 
-pub const JOBS: &[Job] = &[
-    Job {
-        rows: &[Row {
-            name: "run",
-            work: "`run -- true` among 1,000 files, net of spawning",
-            beside: Some("`bwrap --unshare-all`"),
-            unit: Unit::Seconds,
-            target: None,
-        }],
-        peers: &[BWRAP],
-        needs_tree: false,
-        samples: 200,
-        measure: work::empty_run,
-    },
-    Job {
-        rows: &[
-            Row {
-                name: "snapshot",
-                work: "First snapshot of the large tree",
-                beside: Some("restic"),
-                unit: Unit::Seconds,
-                target: Some(0.5),
-            },
-            Row {
-                name: "size",
-                work: "Its size on disk",
-                beside: Some("restic"),
-                unit: Unit::Bytes,
-                target: None,
-            },
-        ],
-        peers: &[RESTIC],
-        needs_tree: true,
-        samples: 3,
-        measure: work::first_snapshot,
-    },
-    Job {
-        rows: &[
-            Row {
-                name: "edit",
-                work: "A whole run that edits one file there",
-                beside: Some("a shadow git commit"),
-                unit: Unit::Seconds,
-                target: Some(0.2),
-            },
-            Row {
-                name: "undo",
-                work: "Its `undo`",
-                beside: Some("a shadow git reset"),
-                unit: Unit::Seconds,
-                target: None,
-            },
-        ],
-        peers: &[GIT],
-        needs_tree: true,
-        samples: 21,
-        measure: work::edit_and_undo,
-    },
-    Job {
-        rows: &[Row {
-            name: "tool-call",
-            work: "Verdict and checkpoints for a tool call that edits one file there",
-            beside: Some("a shadow git commit"),
-            unit: Unit::Seconds,
-            target: None,
-        }],
-        peers: &[GIT],
-        needs_tree: true,
-        samples: 21,
-        measure: work::tool_call,
-    },
-    Job {
-        rows: &[
-            Row {
-                name: "idle-memory",
-                work: "The daemon's memory on that tree, idle",
-                beside: None,
-                unit: Unit::Bytes,
-                target: Some(80e6),
-            },
-            Row {
-                name: "peak-memory",
-                work: "The same at its peak",
-                beside: None,
-                unit: Unit::Bytes,
-                target: Some(80e6),
-            },
-        ],
-        peers: &[],
-        needs_tree: true,
-        samples: 3,
-        measure: work::memory,
-    },
-    Job {
-        rows: &[Row {
-            name: "tunnel",
-            work: "1 GiB through a tunnel",
-            beside: Some("a direct connection"),
-            unit: Unit::Seconds,
-            target: Some(2.0),
-        }],
-        peers: &[CURL, IP],
-        needs_tree: false,
-        samples: 9,
-        measure: traffic::tunnel,
-    },
-    Job {
-        rows: &[
-            Row {
-                name: "tunnel-memory",
-                work: "The supervisor's peak memory, with 1 GiB each way through a tunnel",
-                beside: None,
-                unit: Unit::Bytes,
-                target: Some(30e6),
-            },
-            Row {
-                name: "inspected-memory",
-                work: "The same, inspected",
-                beside: None,
-                unit: Unit::Bytes,
-                target: Some(30e6),
-            },
-        ],
-        peers: &[CURL, IP],
-        needs_tree: false,
-        samples: 1,
-        measure: traffic::body_memory,
-    },
-    Job {
-        rows: &[Row {
-            name: "policy-change",
-            work: "A change of policy, until a live run goes by it",
-            beside: None,
-            unit: Unit::Seconds,
-            target: None,
-        }],
-        peers: &[CURL, IP],
-        needs_tree: false,
-        samples: 40,
-        measure: traffic::policy_change,
-    },
-    Job {
-        rows: &[Row {
-            name: "container-run",
-            work: "`run -- true` in a live container, among 1,000 files",
-            beside: Some("`docker exec`"),
-            unit: Unit::Seconds,
-            target: Some(1.5),
-        }],
-        peers: &[DOCKER],
-        needs_tree: false,
-        samples: 50,
-        measure: containers::empty_run,
-    },
-    Job {
-        rows: &[Row {
-            name: "container-unchanged",
-            work: "A snapshot of that container, unchanged, which makes no image",
-            beside: None,
-            unit: Unit::Seconds,
-            target: None,
-        }],
-        peers: &[DOCKER],
-        needs_tree: false,
-        samples: 21,
-        measure: containers::unchanged,
-    },
-    Job {
-        rows: &[Row {
-            name: "container-changed",
-            work: "A run there that writes one file in `/etc`, net of `run -- true`",
-            beside: Some("`docker commit`"),
-            unit: Unit::Seconds,
-            target: Some(1.5),
-        }],
-        peers: &[DOCKER],
-        needs_tree: false,
-        samples: 21,
-        measure: containers::changed,
-    },
+    const fn must(self, target: f64) -> Self {
+        Self { target: Some(target), ..self }
+    }
+
+    const fn aim(self, aim: f64) -> Self {
+        Self { aim: Some(aim), ..self }
+    }
+
+    const fn charted(self, label: &'static str) -> Self {
+        Self { label: Some(label), ..self }
+    }
+
+    const fn doubled_at_most(self, usual: &'static str) -> Self {
+        self.beside(usual).must(2.0)
+    }
+}
+
+const fn job(measure: Measure, samples: u32, peers: &'static [Peer], rows: &'static [Row]) -> Job {
+    Job { rows, peers, needs_tree: false, samples, measure }
+}
+
+impl Job {
+    const fn in_the_large_tree(self) -> Self {
+        Self { needs_tree: true, ..self }
+    }
+}
+
+const SHADOW_COMMIT: &str = "a shadow git commit";
+const DIRECT: &str = "a direct connection";
+const OUTSIDE: &str = "the same outside";
+
+#[rustfmt::skip]
+pub const USUAL: &[Job] = &[
+    job(starts::warm, 200, &[BWRAP], &[
+        time("run", "`run -- true` among 1,000 files, net of spawning")
+            .beside("`bwrap --unshare-all`").must(2.5).aim(1.5).charted("run -- true"),
+    ]),
+    job(starts::cold, 21, SRT, &[
+        time("cold-run", "The same with no daemon running")
+            .beside("srt").must(1.0 / 3.0).aim(0.1).charted("The same, with no daemon"),
+    ]),
+    job(trees::first_snapshot, 3, &[RESTIC], &[
+        time("snapshot", "First snapshot of the large tree")
+            .beside("restic").must(1.0 / 3.0).aim(0.25).charted("First snapshot"),
+        size("size", "Its size on disk").beside("restic").must(0.85).aim(0.8).charted("Its size"),
+    ]).in_the_large_tree(),
+    job(edits::edit_and_undo, 21, &[GIT], &[
+        time("edit", "A whole run that edits one file there")
+            .beside(SHADOW_COMMIT).must(1.0 / 20.0).aim(1.0 / 40.0).charted("A run that edits a file"),
+        time("undo", "Its `undo`")
+            .beside("a shadow git reset").must(1.0 / 20.0).aim(1.0 / 40.0).charted("Its undo"),
+    ]).in_the_large_tree(),
+    job(edits::tool_call, 21, &[GIT], &[
+        time("tool-call", "Verdict and checkpoints for a tool call that edits one file there")
+            .beside(SHADOW_COMMIT).must(1.0 / 25.0).aim(1.0 / 50.0).charted("A tool call"),
+    ]).in_the_large_tree(),
+    job(starts::after_exit, 11, &[], &[
+        time("restart", "The first run there after the daemon has exited")
+            .beside("a bare stat walk").must(2.0).aim(1.2).charted("First run after a restart"),
+    ]).in_the_large_tree(),
+    job(trees::fork, 3, &[], &[
+        time("fork", "A fork of that tree").beside("`cp -a`").must(1.0).aim(0.5).charted("A fork"),
+    ]).in_the_large_tree(),
+    job(trees::memory, 3, &[], &[
+        size("idle-memory", "The daemon's memory on that tree, idle").must(40e6).aim(25e6),
+        size("peak-memory", "The same at its peak").must(80e6).aim(50e6),
+    ]).in_the_large_tree(),
+    job(builds::kernel, 7, KERNEL_BUILD, &[
+        time("build", "Building the kernel's `mm/` there, with both checkpoints")
+            .beside(OUTSIDE).must(1.05).aim(1.02).charted("A real build"),
+    ]).in_the_large_tree(),
+    job(builds::npm_install, 5, &[NPM, IP], &[
+        time("npm", "`npm install` of 30,000 files, with both checkpoints")
+            .beside(OUTSIDE).must(1.25).aim(1.1).charted("npm install"),
+    ]),
+    job(traffic::tunnel, 9, &[CURL, IP], &[
+        time("tunnel", "1 GiB through a tunnel")
+            .beside(DIRECT).must(2.0).aim(1.25).charted("1 GiB through a tunnel"),
+    ]),
+    job(traffic::requests, 15, &[CURL, IP], &[
+        time("requests", "1,000 small inspected HTTPS requests on one connection")
+            .beside(DIRECT).must(3.0).aim(2.0).charted("1,000 inspected requests"),
+    ]),
+    job(traffic::body_memory, 1, &[CURL, IP], &[
+        size("tunnel-memory", "The supervisor's peak memory, with 1 GiB each way through a tunnel")
+            .must(30e6),
+        size("inspected-memory", "The same, inspected").must(30e6),
+    ]),
+    job(traffic::policy_change, 40, &[CURL, IP], &[
+        time("policy-change", "A change of policy, until a live run goes by it"),
+    ]),
+    job(containers::empty_run, 50, &[DOCKER], &[
+        time("container-run", "`run -- true` in a live container, among 1,000 files")
+            .beside("`docker exec`").must(1.5).charted("run -- true in a container"),
+    ]),
+    job(containers::unchanged, 21, &[DOCKER], &[
+        time("container-unchanged", "A snapshot of that container, unchanged, which makes no image"),
+    ]),
+    job(containers::changed, 21, &[DOCKER], &[
+        time("container-changed", "A run there that writes one file in `/etc`, net of `run -- true`")
+            .beside("`docker commit`").must(1.5).charted("A container's checkpoint"),
+    ]),
+];
+
+/// Each is beside Sandkeep itself at the usual size.
+#[rustfmt::skip]
+pub const GROWTH: &[Job] = &[
+    job(growth::many_files, 41, &[], &[
+        time("files-run", "`run -- true` among 800,000 files").doubled_at_most("80,000"),
+        time("files-edit", "A run that edits one of them").doubled_at_most("80,000"),
+        time("files-log", "The first page of `log` there").doubled_at_most("80,000"),
+        time("files-scan", "A full scan of them").beside("80,000").must(12.0),
+    ]),
+    job(growth::wide_directory, 41, &[], &[
+        time("wide-run", "`run -- true` with 50,000 files in one directory").doubled_at_most("5,000"),
+        time("wide-edit", "A run that edits one of them").doubled_at_most("5,000"),
+        time("wide-log", "The first page of `log` there").doubled_at_most("5,000"),
+    ]),
+    job(growth::many_rules, 41, &[], &[
+        time("rules-run", "`run -- true` under 1,000 network rules").doubled_at_most("100"),
+        time("rules-edit", "A run that edits one file under them").doubled_at_most("100"),
+        time("rules-log", "The first page of `log` there").doubled_at_most("100"),
+    ]),
+    job(growth::long_history, 41, &[], &[
+        time("history-run", "`run -- true` after 100,000 checkpoints").doubled_at_most("10,000"),
+        time("history-edit", "A run that edits one file then").doubled_at_most("10,000"),
+        time("history-log", "The first page of `log` then").doubled_at_most("10,000"),
+    ]),
+    job(growth::large_file, 3, &[], &[
+        time("large-edit", "A run that changes one block of a 10 GB file").beside("`cat` of the file"),
+        size("large-read", "What the daemon reads for it").beside("the file's size").must(1.01),
+        size("large-stored", "What it stores").must(3e6),
+    ]),
 ];
 
 pub fn names() -> impl Iterator<Item = &'static str> {
-    JOBS.iter().flat_map(|job| job.rows).map(|row| row.name)
+    USUAL.iter().chain(GROWTH).flat_map(|job| job.rows).map(|row| row.name)
 }

@@ -1,17 +1,20 @@
 //! The work that goes through a run's proxy, to a server in this process.
 
+use std::time::Instant;
+
 use sandkeep_testkit::WebServer;
 
-use super::lab::{Desk, Lab, Shell, memory_of};
+use super::lab::{Desk, Lab, Shell, check, memory_of, text};
 use super::sample::{Pair, Side, turns};
-use super::work::check;
 use crate::Result;
 
 const GIB: u64 = 1 << 30;
+const INSPECTED: &str = ", protocol: rest, access: full";
+const REQUESTS: usize = 1000;
 const PIN: [&str; 2] = ["--add-host", "a.test=127.0.0.1"];
 
 fn serve(lab: &mut Lab) -> Result<(WebServer, Desk)> {
-    lab.anywhere().run(&["ip", "link", "set", "lo", "up"])?;
+    lab.raise_loopback()?;
     let (server, tree) = (WebServer::start(&["a.test"]), lab.small_tree()?);
     let desk = lab.desk(&tree)?.with("SSL_CERT_FILE", server.ca_file());
     Ok((server, desk))
@@ -45,20 +48,51 @@ pub fn tunnel(lab: &mut Lab, rounds: u32) -> Result<Vec<Pair>> {
     Ok(vec![pair])
 }
 
+/// A live run that may reach `server`. `rules` are more fields of that endpoint.
+fn run_under(desk: &Desk, server: &WebServer, rules: &str) -> Result<Shell> {
+    let (port, preset) = (server.port(), desk.home.join("preset.yaml"));
+    let endpoint = format!("{{host: a.test, port: {port}{rules}}}");
+    let policy =
+        format!("preset: {{name: a}}\nnetwork_policies: {{a: {{endpoints: [{endpoint}]}}}}");
+    std::fs::write(&preset, policy)?;
+    desk.shell(&[&["sandkeep", "run", "--preset", text(&preset)?], &PIN[..], &["--"]].concat())
+}
+
+/// The verdicts go on record beside the requests, and the next side waits until they all are.
+pub fn requests(lab: &mut Lab, rounds: u32) -> Result<Vec<Pair>> {
+    let (server, desk) = serve(lab)?;
+    let (mut inside, mut outside) = (run_under(&desk, &server, INSPECTED)?, desk.shell(&[])?);
+    let at = format!("a.test:{}", server.port());
+    let fetch = format!("curl -sf --resolve {at}:127.0.0.1 'https://{at}/[1-{REQUESTS}]'; echo");
+    let verdicts = || -> Result<usize> {
+        let events = desk.run(&["sandkeep", "events", "--type", "egress.allowed"])?.stdout;
+        Ok(events.lines().filter(|event| event.contains("GET")).count())
+    };
+    let mut pair = Pair::default();
+    for side in turns(rounds) {
+        let (connections, start) = (server.connections(), Instant::now());
+        let bodies = match side {
+            Side::Ours => inside.ask(&fetch)?,
+            Side::Theirs => outside.ask(&fetch)?,
+        };
+        pair.push(side, start.elapsed().as_secs_f64());
+        check(bodies == "ok".repeat(REQUESTS), "every request was answered")?;
+        check(server.connections() == connections + 1, "they shared one connection")?;
+        while verdicts()? < pair.ours.len() * REQUESTS {
+            check(start.elapsed().as_secs() < 60, "every request is on record")?;
+        }
+    }
+    Ok(vec![pair])
+}
+
 /// Of the supervisor, after a GiB each way: through a tunnel, and then with TLS opened.
 pub fn body_memory(lab: &mut Lab, rounds: u32) -> Result<Vec<Pair>> {
     let (server, desk) = serve(lab)?;
-    let (port, preset) = (server.port(), desk.home.join("preset.yaml"));
-    let origin = format!("https://a.test:{port}");
+    let origin = format!("https://a.test:{}", server.port());
     let measure = |rules: &str| {
-        let endpoint = format!("{{host: a.test, port: {port}{rules}}}");
-        let text =
-            format!("preset: {{name: a}}\nnetwork_policies: {{a: {{endpoints: [{endpoint}]}}}}");
-        std::fs::write(&preset, text)?;
-        let (preset, mut pair) = (preset.to_string_lossy(), Pair::default());
+        let mut pair = Pair::default();
         for _ in 0..rounds {
-            let mut run = desk
-                .shell(&[&["sandkeep", "run", "--preset", &preset], &PIN[..], &["--"]].concat())?;
+            let mut run = run_under(&desk, &server, rules)?;
             download(&mut run, "", &origin)?;
             let sent =
                 run.ask(&format!("head -c {GIB} /dev/zero | curl -sfT - {origin}/count; echo"))?;
@@ -67,7 +101,7 @@ pub fn body_memory(lab: &mut Lab, rounds: u32) -> Result<Vec<Pair>> {
         }
         Ok(pair)
     };
-    ["", ", protocol: rest, access: full"].into_iter().map(measure).collect()
+    ["", INSPECTED].into_iter().map(measure).collect()
 }
 
 /// The live run tries the server as soon as each command has returned.

@@ -1,86 +1,15 @@
-//! The work of each job. Outside the timed part, each checks that both sides really did it.
+//! Changing one file, and taking that back.
 
 use std::fs;
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use super::lab::{Desk, Lab, memory_of};
-use super::sample::{Pair, Side, Summary, turns};
+use super::lab::{Desk, Lab, check};
+use super::sample::{Pair, Side, turns};
 use crate::Result;
 
-/// Long enough for the daemon to finish what it does after a command.
-const BECOME_IDLE: Duration = Duration::from_secs(2);
-
-pub fn check(holds: bool, claim: &str) -> Result<()> {
-    if holds { Ok(()) } else { Err(format!("the work was not done: expected that {claim}").into()) }
-}
-
-pub fn empty_run(lab: &mut Lab, rounds: u32) -> Result<Vec<Pair>> {
-    let tree = lab.small_tree()?;
-    let desk = lab.desk(&tree)?;
-    let tree = tree.to_str().ok_or("the scratch path is not UTF-8")?;
-    let mounts = ["--ro-bind", "/", "/", "--bind", tree, tree, "--dev", "/dev", "--proc", "/proc"];
-    let bwrap = [&["bwrap", "--unshare-all"], &mounts[..], &["--"]].concat();
-    let inside = |side, command: &[&str]| match side {
-        Side::Ours => desk.run(&[&["sandkeep", "run", "--"], command].concat()),
-        Side::Theirs => desk.run(&[&bwrap, command].concat()),
-    };
-    let namespace = ["readlink", "/proc/self/ns/pid"];
-    for side in turns(1) {
-        let is_confined = inside(side, &namespace)?.stdout != desk.run(&namespace)?.stdout;
-        check(is_confined, "the command has namespaces of its own")?;
-    }
-    lab.settle()?;
-
-    let (mut pair, mut bare) = (Pair::default(), Vec::new());
-    for side in turns(rounds) {
-        pair.push(side, inside(side, &["true"])?.seconds);
-        bare.push(desk.run(&["true"])?.seconds);
-    }
-    let checkpoints = desk.json(&["sandkeep", "snapshot", "list", "--json"])?;
-    let checkpoints = checkpoints.as_array().map_or(0, Vec::len);
-    check(checkpoints > 2 * rounds as usize, "each run took two checkpoints")?;
-    let spawning = Summary::of(&bare).map_or(0.0, |bare| bare.median);
-    pair.ours.iter_mut().chain(&mut pair.theirs).for_each(|seconds| *seconds -= spawning);
-    Ok(vec![pair])
-}
-
-pub fn first_snapshot(lab: &mut Lab, rounds: u32) -> Result<Vec<Pair>> {
-    let tree = lab.large_tree()?;
-    let sizes = lab.desk(&tree)?.run(&["find", ".", "-type", "f", "-printf", "%s\n"])?.stdout;
-    let bytes: u64 = sizes.lines().map(str::parse::<u64>).sum::<std::result::Result<_, _>>()?;
-    let (mut time, mut size) = (Pair::default(), Pair::default());
-    for side in turns(rounds) {
-        let desk = lab.desk(&tree)?;
-        let repository = desk.home.join("restic");
-        let desk = desk.with("RESTIC_REPOSITORY", repository).with("RESTIC_PASSWORD", "dummy");
-        lab.settle()?;
-        let (seconds, stored) = match side {
-            Side::Ours => {
-                let seconds = desk.run(&["sandkeep", "snapshot", "create"])?.seconds;
-                desk.run(&["sandkeep", "snapshot", "verify"])?;
-                (
-                    seconds,
-                    desk.json(&["sandkeep", "status", "--json"])?["covered"]["bytes"].as_u64(),
-                )
-            }
-            Side::Theirs => {
-                desk.run(&["restic", "init", "--no-cache"])?;
-                let seconds =
-                    desk.run(&["restic", "backup", "--no-cache", "--quiet", "."])?.seconds;
-                let stats = desk.json(&["restic", "stats", "--no-cache", "--quiet", "--json"])?;
-                (seconds, stats["total_size"].as_u64())
-            }
-        };
-        check(stored == Some(bytes), &format!("a snapshot of {stored:?} bytes has all {bytes}"))?;
-        time.push(side, seconds);
-        size.push(side, desk.bytes_on_disk()?);
-    }
-    Ok(vec![time, size])
-}
-
-/// One file of the large tree, and the command that changes it.
-struct Edit {
+/// One file of a tree, and the command that changes it.
+pub struct Edit {
     name: String,
     path: PathBuf,
     original: Vec<u8>,
@@ -88,7 +17,7 @@ struct Edit {
 
 impl Edit {
     /// Of the middle file in the order of names, whatever the tree.
-    fn choose(desk: &Desk) -> Result<Self> {
+    pub fn choose(desk: &Desk) -> Result<Self> {
         let listing =
             desk.run(&["find", ".", "-name", ".?*", "-prune", "-o", "-type", "f", "-print"])?;
         let mut names: Vec<_> = listing.stdout.lines().collect();
@@ -99,7 +28,7 @@ impl Edit {
     }
 
     /// The line differs each time, so that no side has the result stored already.
-    fn make(&self, desk: &Desk, prefix: &[&str]) -> Result<f64> {
+    pub fn make(&self, desk: &Desk, prefix: &[&str]) -> Result<f64> {
         let line = format!("{:?}", std::time::SystemTime::now());
         let append = ["sh", "-c", r#"echo "$1" >> "$0""#, &self.name, &line];
         let seconds = desk.run(&[prefix, &append].concat())?.seconds;
@@ -111,7 +40,7 @@ impl Edit {
         check(fs::read(&self.path)? == self.original, "the file is as it was")
     }
 
-    fn run_and_undo(&self, desk: &Desk) -> Result<[f64; 2]> {
+    pub fn run_and_undo(&self, desk: &Desk) -> Result<[f64; 2]> {
         let edit = self.make(desk, &["sandkeep", "run", "--"])?;
         let undo = desk.run(&["sandkeep", "undo"])?.seconds;
         self.check_reverted().map(|()| [edit, undo])
@@ -212,23 +141,4 @@ pub fn tool_call(lab: &mut Lab, rounds: u32) -> Result<Vec<Pair>> {
     check(edits == rounds as usize, "each call is a step with its file")?;
     fs::write(&edit.path, &edit.original)?;
     Ok(vec![pair])
-}
-
-/// Of a daemon that has taken the first snapshot, scanned again, and served runs and undos.
-pub fn memory(lab: &mut Lab, rounds: u32) -> Result<Vec<Pair>> {
-    let tree = lab.large_tree()?;
-    let (mut idle, mut peak) = (Pair::default(), Pair::default());
-    for _ in 0..rounds {
-        let desk = lab.desk(&tree)?;
-        let edit = Edit::choose(&desk)?;
-        for _ in 0..10 {
-            edit.run_and_undo(&desk)?;
-        }
-        desk.run(&["sandkeep", "snapshot", "create"])?;
-        let daemon = &desk.json(&["sandkeep", "daemon", "status", "--json"])?["pid"];
-        std::thread::sleep(BECOME_IDLE);
-        idle.ours.push(memory_of(daemon, "VmRSS:")?);
-        peak.ours.push(memory_of(daemon, "VmHWM:")?);
-    }
-    Ok(vec![idle, peak])
 }

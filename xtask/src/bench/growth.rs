@@ -1,0 +1,150 @@
+//! The everyday commands at ten times the usual size, beside the same at that size.
+
+use std::fs::{self, File};
+use std::io::Write;
+
+use tempfile::TempDir;
+
+use super::edits::Edit;
+use super::lab::{Desk, Lab, check, plant};
+use super::sample::{Pair, Side, turns};
+use crate::Result;
+
+const RUN: [&str; 3] = ["sandkeep", "run", "--"];
+/// The lines of a terminal.
+const PAGE: usize = 50;
+const LARGE_FILE: u64 = 10_000_000_000;
+
+struct Project {
+    desk: Desk,
+    edit: Edit,
+    _tree: TempDir,
+}
+
+/// The larger project, and the usual one.
+struct Sizes([Project; 2]);
+
+impl Sizes {
+    /// `fill` gets a new directory's desk, and 10 or 1.
+    fn of(lab: &Lab, fill: impl Fn(&Desk, u32) -> Result<()>) -> Result<Self> {
+        let project = |times| -> Result<_> {
+            let tree = lab.directory()?;
+            let desk = lab.desk(tree.path())?;
+            fill(&desk, times)?;
+            let edit = Edit::choose(&desk)?;
+            edit.make(&desk, &RUN)?;
+            Ok(Project { desk, edit, _tree: tree })
+        };
+        let both = Self([project(10)?, project(1)?]);
+        lab.settle().map(|()| both)
+    }
+
+    fn compare(&self, rounds: u32, work: impl Fn(&Project) -> Result<f64>) -> Result<Pair> {
+        let mut pair = Pair::default();
+        for side in turns(rounds) {
+            pair.push(side, work(&self.0[usize::from(matches!(side, Side::Theirs))])?);
+        }
+        Ok(pair)
+    }
+
+    fn everyday(&self, rounds: u32) -> Result<Vec<Pair>> {
+        let edits = self.compare(rounds, |one| one.edit.make(&one.desk, &RUN))?;
+        let runs =
+            self.compare(rounds, |one| Ok(one.desk.run(&[&RUN[..], &["true"]].concat())?.seconds))?;
+        let logs = self.compare(rounds, |Project { desk, edit, .. }| {
+            // Nothing that was worked out for the last `log` may serve this one.
+            edit.make(desk, &RUN)?;
+            let page = desk.head(&["sandkeep", "log"], PAGE)?;
+            check(page.stdout.contains("  M "), "the page has a step with its file")?;
+            Ok(page.seconds)
+        })?;
+        Ok(vec![runs, edits, logs])
+    }
+}
+
+pub fn many_files(lab: &mut Lab, rounds: u32) -> Result<Vec<Pair>> {
+    let sizes = Sizes::of(lab, |desk, times| plant(&desk.directory, 80_000 * times, 4000 * times))?;
+    let mut pairs = sizes.everyday(rounds)?;
+    let scan = |one: &Project| Ok(one.desk.run(&["sandkeep", "snapshot", "create"])?.seconds);
+    pairs.push(sizes.compare(rounds.min(7), scan)?);
+    Ok(pairs)
+}
+
+pub fn wide_directory(lab: &mut Lab, rounds: u32) -> Result<Vec<Pair>> {
+    Sizes::of(lab, |desk, times| plant(&desk.directory, 5000 * times, 1))?.everyday(rounds)
+}
+
+pub fn many_rules(lab: &mut Lab, rounds: u32) -> Result<Vec<Pair>> {
+    let fill = |desk: &Desk, times| {
+        plant(&desk.directory, 1000, 50)?;
+        let rule = |number| format!("      - {{host: host-{number}.test, port: 443}}\n");
+        let rules: String = (0..100 * times).map(rule).collect();
+        let preset =
+            format!("preset: {{name: many}}\nnetwork_policies:\n  many:\n    endpoints:\n{rules}");
+        fs::write(desk.directory.join(".many.yaml"), preset)?;
+        desk.run(&["sandkeep", "policy", "add", "--from-file", ".many.yaml", "--yes"]).map(drop)
+    };
+    Sizes::of(lab, fill)?.everyday(rounds)
+}
+
+/// Made by real runs, two checkpoints each, which takes minutes.
+pub fn long_history(lab: &mut Lab, rounds: u32) -> Result<Vec<Pair>> {
+    let fill = |desk: &Desk, times| {
+        plant(&desk.directory, 1000, 50)?;
+        // The first project's daemon must outlast the filling of the second.
+        fs::create_dir_all(desk.home.join(".config/sandkeep"))?;
+        fs::write(desk.home.join(".config/sandkeep/config.yaml"), "daemon: {idle: 1h}")?;
+        for number in 0..5000 * times {
+            let file = format!("0/{0}/{0}", number % 50);
+            desk.run(
+                &[&RUN[..], &["sh", "-c", r#"echo "$1" > "$0""#, &file, &number.to_string()]]
+                    .concat(),
+            )?;
+        }
+        Ok(())
+    };
+    Sizes::of(lab, fill)?.everyday(rounds)
+}
+
+/// No two blocks of the file are alike, and an eighth of each does not compress.
+pub fn large_file(lab: &mut Lab, rounds: u32) -> Result<Vec<Pair>> {
+    let tree = lab.directory()?;
+    let (desk, mut file) = (lab.desk(tree.path())?, File::create(tree.path().join("large"))?);
+    let (mut random, mut blocks) = (fastrand::Rng::with_seed(1), vec![b'.'; 1_000_000]);
+    for _ in 0..LARGE_FILE / blocks.len() as u64 {
+        blocks.chunks_mut(4000).for_each(|block| random.fill(&mut block[..500]));
+        file.write_all(&blocks)?;
+    }
+    drop(file);
+    lab.settle()?;
+    desk.run(&["sandkeep", "snapshot", "create"])?;
+    let daemon = desk.daemon()?;
+    let read = || -> Result<f64> {
+        let counts = fs::read_to_string(format!("/proc/{daemon}/io"))?;
+        Ok(counts
+            .lines()
+            .find_map(|line| line.strip_prefix("rchar: "))
+            .ok_or("no rchar")?
+            .parse()?)
+    };
+    let [mut time, mut reads, mut stored] = std::array::from_fn(|_| Pair::default());
+    for (number, side) in turns(rounds).enumerate() {
+        if let Side::Theirs = side {
+            time.push(side, desk.run(&["sh", "-c", "cat large > /dev/null"])?.seconds);
+            reads.push(side, LARGE_FILE as f64);
+            continue;
+        }
+        let (before, size) = (read()?, desk.bytes_on_disk()?);
+        let seek = format!("seek={}", 1_000_000 + number * 10_000);
+        let change =
+            ["dd", "if=/dev/urandom", "of=large", "bs=4096", "count=1", "conv=notrunc", &seek];
+        time.push(side, desk.run(&[&RUN[..], &change].concat())?.seconds);
+        // The next checkpoint counts too, should it read the file again.
+        desk.run(&[&RUN[..], &["true"]].concat())?;
+        reads.push(side, read()? - before);
+        stored.push(side, desk.bytes_on_disk()? - size);
+    }
+    let log = desk.run(&["sandkeep", "log", "large"])?.stdout;
+    check(log.matches("  M large").count() == rounds as usize, "each run changed the file")?;
+    Ok(vec![time, reads, stored])
+}
