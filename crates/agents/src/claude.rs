@@ -118,7 +118,20 @@ pub(crate) fn describe(tool: &str, call: &mut Reading) -> Result<()> {
         "NotebookEdit" => call.file(Access::Write, "notebook_path")?,
         "Glob" => call.glob(Access::Read, call.optional("path")?, Some(call.text("pattern")?))?,
         "Grep" => call.glob(Access::Search, call.optional("path")?, call.optional("glob")?)?,
+        "Monitor" if let Some(url) = call.input()["ws"]["url"].as_str() => {
+            call.url(url)?;
+            call.optional("command")?.map(|_| call.shell("command")).transpose()?;
+        }
         "Bash" | "Monitor" => call.shell("command")?,
+        "Artifact" | "Projects" | "Workflow" => {
+            let input = call.input();
+            let several = input["file_paths"].as_array().into_iter().flatten();
+            let named = ["file_path", "local_path", "scriptPath"].map(|field| &input[field]);
+            let mut read = several.chain(named).filter_map(Value::as_str);
+            read.try_for_each(|path| call.path(Access::Read, path))?;
+            call.optional("out_dir")?.map(|path| call.path(Access::Write, path)).transpose()?;
+            call.set_effect(Effect::Anything);
+        }
         "WebFetch" => call.url(call.text("url")?)?,
         "WebSearch" | "ToolSearch" | "TodoWrite" | "AskUserQuestion" => {}
         "Agent" | "Task" => call.set_effect(Effect::Delegated),

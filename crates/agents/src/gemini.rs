@@ -137,7 +137,7 @@ pub(crate) fn describe(tool: &str, call: &mut Reading) -> Result<()> {
         "glob" => {
             call.glob(Access::Read, call.optional("dir_path")?, Some(call.text("pattern")?))?
         }
-        "grep_search" => {
+        "grep_search" | "search_file_content" => {
             call.glob(
                 Access::Search,
                 call.optional("dir_path")?,
@@ -167,11 +167,13 @@ pub(crate) fn describe(tool: &str, call: &mut Reading) -> Result<()> {
     Ok(())
 }
 
-/// After the hook, Gemini takes `@` or `file://` off a path and decodes its escapes.
+/// After the hook, Gemini takes `file://`, or `@` and any slashes, off a path and decodes its escapes.
 fn file(call: &mut Reading, access: Access, field: &str) -> Result<()> {
     call.file(access, field)?;
     let spelt = call.text(field)?.trim();
-    for bare in [spelt, spelt.trim_start_matches('@').trim_start_matches("file://")] {
+    let mention = spelt.strip_prefix('@').map(|rest| rest.trim_start_matches(['/', '\\']));
+    let url = spelt.trim_start_matches('@').strip_prefix("file://");
+    for bare in [Some(spelt), mention, url].into_iter().flatten() {
         let decoded = percent_decode_str(bare).decode_utf8_lossy();
         [bare, &decoded].into_iter().try_for_each(|path| call.also(access, path))?;
     }

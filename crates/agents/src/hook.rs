@@ -61,10 +61,13 @@ impl Agent {
         let payload = payload.strip_prefix("\u{feff}".as_bytes()).unwrap_or(payload);
         let payload: Payload = serde_json::from_slice(payload)
             .map_err(|cause| Error::failed(format!("the hook's payload is malformed: {cause}")))?;
-        // Gemini gives a call no id.
-        let identity = match &payload.tool_use_id {
-            Some(id) => json!([payload.agent_id, id]),
-            None => json!([payload.tool_name, payload.tool_input]),
+        // Gemini gives a call no id, and its search may set `context` between the two hooks.
+        let identity = match (&payload.tool_use_id, payload.tool_input.as_object()) {
+            (Some(id), _) => json!([payload.agent_id, id]),
+            (None, input) => {
+                let fields = input.into_iter().flatten().filter(|(name, _)| *name != "context");
+                json!([payload.tool_name, fields.collect::<Vec<_>>()])
+            }
         };
         let key = format!("{:.16}", Digest::of(identity.to_string().as_bytes()));
         let event = payload.hook_event_name.as_deref();
@@ -241,7 +244,11 @@ impl<'a> Reading<'a> {
     fn count(&mut self, bytes: usize) -> Result<()> {
         self.named_bytes += bytes + 32;
         if self.named_bytes > MAX_NAMED_BYTES {
-            return Err(Error::refused("this call names too many paths or URLs").hint("split it"));
+            return Err(Error::refused(format!(
+                "this call names over {} KiB of paths and URLs",
+                MAX_NAMED_BYTES >> 10
+            ))
+            .hint("split it"));
         }
         Ok(())
     }
@@ -322,14 +329,29 @@ mod tests {
 
     #[test]
     fn a_path_that_gemini_would_tidy_is_judged_as_it_would_take_it() {
-        for (path, meant) in
-            [("@sec/k", "/w/sec/k"), ("%73ec/k", "/w/sec/k"), ("file:///out/k", "/out/k")]
-        {
+        let ways = ["@sec/k", "@/sec/k", "@\\sec/k", "%73ec/k", "file:///w/sec/k"];
+        for path in ways {
             let reals = reals(Agent::Gemini, "read_file", json!({ "file_path": path }));
-            assert!(reals.iter().any(|real| real == meant), "{reals:?}");
+            assert!(
+                reals.contains(&"/w/sec/k".into()) && !reals.contains(&"/sec/k".into()),
+                "{reals:?}"
+            );
         }
         let short = read(Agent::Gemini, "replace", json!({ "file_path": "absent" })).unwrap();
         assert_eq!((short.effect, short.targets[1].access), (Effect::Anything, Access::Find));
+    }
+
+    #[test]
+    fn the_less_common_tools_are_read_too() {
+        let search = json!({ "pattern": "x", "dir_path": "/out" });
+        assert_eq!(reals(Agent::Gemini, "search_file_content", search), ["/out"]);
+        let files = json!({ "file_paths": ["a"], "file_path": "b", "out_dir": "/out" });
+        assert_eq!(reals(Agent::Claude, "Artifact", files), ["/w/a", "/w/b", "/out"]);
+        let socket = read(Agent::Claude, "Monitor", json!({ "ws": { "url": "wss://a.test/" } }));
+        assert_eq!(socket.unwrap().urls, ["wss://a.test/"]);
+        let key = |input| read(Agent::Gemini, "grep_search", input).unwrap().key;
+        assert_eq!(key(json!({ "pattern": "x" })), key(json!({ "pattern": "x", "context": 9 })));
+        assert_ne!(key(json!({ "pattern": "x" })), key(json!({ "pattern": "y" })));
     }
 
     #[test]

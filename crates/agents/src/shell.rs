@@ -67,7 +67,10 @@ fn program(word: &str) -> &str {
 impl Reader {
     fn script(&mut self, text: &str) -> Outcome {
         if text.len() > MAX_LINE || self.depth + nesting(text) > MAX_DEPTH {
-            return Err("it is too long, or nested too deep".into());
+            return Err(format!(
+                "it is over {} KiB, or nested more than {MAX_DEPTH} deep",
+                MAX_LINE >> 10
+            ));
         }
         let parsed = Parser::new(text.as_bytes(), &ParserOptions::default()).parse_program();
         let lists =

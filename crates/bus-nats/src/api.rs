@@ -17,6 +17,7 @@ use crate::connection::Connection;
 const ATTEMPT: Duration = Duration::from_secs(3);
 /// Long enough for a cluster to elect a leader, and far within the stream's duplicate window.
 const PATIENCE: Duration = Duration::from_secs(10);
+pub(crate) const SHORTEST_DUPLICATE_WINDOW: Duration = Duration::from_secs(30);
 
 pub(crate) const MESSAGE_ID: &str = "Nats-Msg-Id";
 /// The key in the stream's metadata.
@@ -35,6 +36,7 @@ pub(crate) mod code {
     pub const DUPLICATE_IN_FLIGHT: u32 = 10158;
     /// In a cluster: another append to the subject is still being agreed on.
     pub const EXPECTATION_IN_FLIGHT: u32 = 10164;
+    pub const TOO_MANY_REQUESTS: u32 = 10167;
 }
 
 #[derive(Debug, Deserialize)]
@@ -66,6 +68,12 @@ pub(crate) struct StreamConfig {
     pub max_bytes: i64,
     pub max_msgs_per_subject: i64,
     pub discard: String,
+    pub num_replicas: u8,
+    /// In nanoseconds.
+    #[serde(default)]
+    pub duplicate_window: u64,
+    #[serde(default)]
+    pub persist_mode: String,
     #[serde(default)]
     metadata: HashMap<String, String>,
 }
@@ -167,10 +175,16 @@ fn parse<T: DeserializeOwned>(connection: &Connection, answer: &[u8]) -> Result<
     #[derive(Deserialize)]
     struct Failure {
         error: Option<Refusal>,
+        seq: Option<u64>,
     }
 
-    let verdict = serde_json::from_slice(answer).and_then(|Failure { error }| match error {
+    let verdict = serde_json::from_slice(answer).and_then(|Failure { error, seq }| match error {
         Some(refusal) => Ok(Err(refusal)),
+        // Before 2.11, that is how a cluster reports a duplicate whose first is still in flight.
+        None if seq == Some(0) => Ok(Err(Refusal {
+            err_code: code::DUPLICATE_IN_FLIGHT,
+            description: "no leader confirmed".into(),
+        })),
         None => serde_json::from_slice(answer).map(Ok),
     });
     verdict.map_err(|cause| {
@@ -187,6 +201,7 @@ impl Refusal {
                 | code::STREAM_OFFLINE
                 | code::DUPLICATE_IN_FLIGHT
                 | code::EXPECTATION_IN_FLIGHT
+                | code::TOO_MANY_REQUESTS
         )
     }
 

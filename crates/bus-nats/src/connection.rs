@@ -13,7 +13,9 @@ use percent_encoding::percent_decode_str;
 use sandkeep_types::{Error, IoContext, Result};
 use tokio::time::{Instant, sleep};
 
-const OLDEST_SERVER: (u32, u32) = (2, 10);
+const OLDEST_SERVER: [u32; 2] = [2, 10];
+/// Earlier ones do not sync Raft's log, whatever `sync_interval` says.
+const OLDEST_WITH_REPLICAS: [u32; 3] = [2, 10, 23];
 const MAX_VIOLATIONS: usize = 256;
 const NEEDED_PAYLOAD: usize = 1 << 20;
 /// How long a call waits for a lost connection to come back.
@@ -38,6 +40,10 @@ pub(crate) struct Connection {
 }
 
 impl Connection {
+    pub fn check_for_replicas(&self) -> Result<()> {
+        check_version(&self.server, &self.client.server_info().version, &OLDEST_WITH_REPLICAS)
+    }
+
     pub async fn open(url: &str, access: &Access) -> Result<Self> {
         let (server, credentials) = split_credentials(url);
         let addresses: Vec<_> = server.split(',').map(address).collect::<Result<_>>()?;
@@ -165,13 +171,21 @@ fn invalid_url() -> Error {
         .hint("write it as in nats://HOST:4222 or tls://USER:PASSWORD@HOST:4222,OTHER:4222")
 }
 
-fn check_server(server: &str, version: &str, max_payload: usize) -> Result<()> {
-    let mut numbers = version.split(['.', '-']).map(|number| number.parse().unwrap_or(0));
-    let (major, minor) = OLDEST_SERVER;
-    if (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0)) < OLDEST_SERVER {
-        return Err(Error::refused(format!("the NATS server at {server} is version {version}"))
-            .hint(format!("upgrade it: Sandkeep needs {major}.{minor} or newer")));
+fn check_version(server: &str, version: &str, oldest: &[u32]) -> Result<()> {
+    if version
+        .split(['.', '-'])
+        .map(|number| number.parse().unwrap_or(0))
+        .ge(oldest.iter().copied())
+    {
+        return Ok(());
     }
+    let oldest: Vec<_> = oldest.iter().map(u32::to_string).collect();
+    Err(Error::refused(format!("the NATS server at {server} is version {version}"))
+        .hint(format!("upgrade it: Sandkeep needs {} or newer for this", oldest.join("."))))
+}
+
+fn check_server(server: &str, version: &str, max_payload: usize) -> Result<()> {
+    check_version(server, version, &OLDEST_SERVER)?;
     if max_payload < NEEDED_PAYLOAD {
         return Err(Error::refused(format!(
             "the NATS server at {server} takes messages of only {max_payload} bytes"
@@ -192,6 +206,8 @@ mod tests {
         for version in ["2.10.0", "2.12.1-RC.1", "3.0.0"] {
             check_server("nats://a", version, NEEDED_PAYLOAD).unwrap();
         }
+        let takes_replicas = |version| check_version("a", version, &OLDEST_WITH_REPLICAS).is_ok();
+        assert_eq!(["2.10.22", "2.10.23", "2.11.0"].map(takes_replicas), [false, true, true]);
     }
 
     #[test]

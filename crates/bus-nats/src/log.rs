@@ -1,5 +1,7 @@
 //! The stream: making it, and everything on it but reading in order.
 
+use std::time::Duration;
+
 use async_nats::HeaderMap;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use sandkeep_bus::{Bytes, Expect, Filter, Record, Seq, Subject, check_size};
@@ -76,6 +78,12 @@ impl Log {
             || (is_capped && config.discard != "new")
         {
             "drops old events by itself".to_owned()
+        } else if config.persist_mode == "async" {
+            "acknowledges an event before it is synced".to_owned()
+        } else if Duration::from_nanos(config.duplicate_window) < api::SHORTEST_DUPLICATE_WINDOW {
+            format!("has a duplicate window under {:?}", api::SHORTEST_DUPLICATE_WINDOW)
+        } else if config.num_replicas > 1 {
+            return self.connection.check_for_replicas();
         } else {
             return Ok(());
         };
@@ -100,8 +108,6 @@ impl Log {
             headers.insert("Nats-Expected-Last-Subject-Sequence", seq.to_string());
         }
         match api::exchange(&self.connection, subject.as_str(), Some(headers), payload).await? {
-            // Before 2.11, a cluster can report a duplicate that has no sequence yet.
-            (Ok(Ack { seq: Seq(0) }), _) => Err(self.connection.unreachable("no leader confirmed")),
             (Ok(Ack { seq }), _) => Ok(seq),
             (Err(refusal), repeated) if refusal.err_code == code::WRONG_LAST_SEQUENCE => {
                 // From 2.12 on the sequence is checked before the id, so what is in the way may be

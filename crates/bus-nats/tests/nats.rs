@@ -90,6 +90,7 @@ async fn an_operators_stream_is_used_only_if_it_keeps_every_event() {
         ("storage", json!("memory"), false),
         ("max_msgs", json!(10), false),
         ("max_age", json!(3_600_000_000_000_u64), false),
+        ("duplicate_window", json!(1_000_000_000), false),
         ("subjects", json!(["other.>"]), false),
     ] {
         let Some(server) = NatsServer::start_with("jetstream {}") else { return };

@@ -295,13 +295,29 @@ impl Container {
     }
 }
 
-/// `HOST[:INSIDE[:PERMISSIONS]]`
+/// `HOST[:INSIDE][:PERMISSIONS]`
 fn device(text: &str) -> DeviceMapping {
-    let mut parts = text.splitn(3, ':').map(str::to_owned);
+    let mut parts = text.splitn(3, ':').map(str::to_owned).peekable();
     let path_on_host = parts.next();
     DeviceMapping {
-        path_in_container: parts.next().or(path_on_host.clone()),
+        path_in_container: parts.next_if(|part| part.starts_with('/')).or(path_on_host.clone()),
         cgroup_permissions: parts.next().or(Some("rwm".into())),
         path_on_host,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_devices_second_part_may_be_its_permissions() {
+        for (text, expected) in
+            [("/a", "/a rwm"), ("/a:r", "/a r"), ("/a:/b", "/b rwm"), ("/a:/b:w", "/b w")]
+        {
+            let device = super::device(text);
+            assert_eq!(
+                [device.path_in_container, device.cgroup_permissions].map(Option::unwrap).join(" "),
+                expected
+            );
+        }
     }
 }

@@ -28,8 +28,8 @@ const ATTEMPTS: usize = 8;
 /// A file that is read in the tick of its last change must be read again, unless it is waited out.
 const WORTH_A_TICK: i64 = 16 << 20;
 /// File systems that others write to without this kernel hearing of it, by `statfs` type: NFS,
-/// FUSE, 9P, SMB in three versions, Ceph, AFS, Lustre and VirtualBox's shares.
-const SHARED_FILE_SYSTEMS: [u32; 10] = [
+/// FUSE, 9P, SMB in three versions, Ceph, AFS, Lustre, VirtualBox's shares, GFS2 and OCFS2.
+const SHARED_FILE_SYSTEMS: [u32; 12] = [
     0x6969,
     0x6573_5546,
     0x0102_1997,
@@ -40,6 +40,8 @@ const SHARED_FILE_SYSTEMS: [u32; 10] = [
     0x5346_414f,
     0x0bd0_0bd0,
     0x786f_4256,
+    0x0116_1970,
+    0x7461_636f,
 ];
 
 /// What a capture leaves out, and how much it may take in.

@@ -143,7 +143,9 @@ impl Runtime {
             };
             self.with_transit(load).await?;
         }
-        engine.share(&self.repository, &contents.image).await.map(|()| bytes)
+        let unlike = "both nodes' engines must keep their images alike: in containerd, or not";
+        let shared = engine.share(&self.repository, &contents.image).await;
+        shared.map(|()| bytes).map_err(|error| error.hint(unlike))
     }
 }
 

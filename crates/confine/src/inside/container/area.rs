@@ -91,6 +91,19 @@ impl Area {
         Ok(area)
     }
 
+    /// A file that is mapped for writing counts as changed at every look.
+    pub fn note_mapping(&mut self, file: &Path) {
+        let Ok(file) = file.strip_prefix(&*self.place).map(|rest| self.base.join(rest)) else {
+            return;
+        };
+        let device = |path: &Path| path.metadata().ok().map(|found| found.dev());
+        let is_skipped =
+            file.ancestors().any(|above| above != self.base && self.skipped.contains(above));
+        // On an overlay only directories have the device of the mount.
+        self.count +=
+            u64::from(!is_skipped && file.parent().and_then(device) == device(&self.base));
+    }
+
     /// Returns the count, if it is kept.
     pub fn look(&mut self) -> Option<(HostPath, u64)> {
         match self.dirty() {

@@ -1,6 +1,7 @@
 //! The keeper: a container's pid 1. It has one thread, and forks a session for each visit.
 
 mod area;
+mod mappings;
 mod session;
 mod user;
 
@@ -169,6 +170,10 @@ impl Keeper<'_> {
         let (busy, stayed) =
             (all.keys().any(counts_as_alive), descendants(1).iter().any(counts_as_alive));
         let is_idle = !busy && self.sessions.is_empty();
+        let mapped = all.keys().copied().filter(counts_as_alive).flat_map(mappings::of);
+        for file in mapped.collect::<HashSet<_>>() {
+            self.areas.iter_mut().for_each(|area| area.note_mapping(&file));
+        }
         let counts = self.areas.iter_mut().filter_map(Area::look).collect();
         if is_idle {
             self.areas.iter_mut().for_each(|area| area.since = None);
