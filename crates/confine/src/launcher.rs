@@ -59,12 +59,11 @@ impl Launcher {
     }
 
     /// Builds the sandbox around this process's standard streams. The command does not start yet.
-    pub fn prepare(self, mut plan: Plan) -> Result<Prepared> {
-        let guards = std::mem::take(&mut plan.guards);
-        self.build(plan)?.guard(guards)
+    pub fn prepare(self, plan: Plan) -> Result<Prepared> {
+        self.build(plan)?.guard(Vec::new())
     }
 
-    /// The first half of [`Self::prepare`]: all but the guards. It goes on in the background.
+    /// The first half of [`Self::prepare`]. It goes on in the background.
     pub fn build(self, plan: Plan) -> Result<Building> {
         if plan.argv.is_empty() {
             return Err(Error::usage("there is no command to run"));
@@ -79,7 +78,7 @@ impl Launcher {
     }
 }
 
-/// A sandbox that waits for its guards.
+/// A sandbox that waits for its last guards.
 pub struct Building {
     // Dropped first: a cgroup can be removed only when it is empty.
     launcher: Launcher,
@@ -88,6 +87,7 @@ pub struct Building {
 }
 
 impl Building {
+    /// None of these may be at or above one of the plan's.
     pub fn guard(self, guards: Vec<Guard>) -> Result<Prepared> {
         self.launcher.channel.order(&Order::Guard(guards), &[])?;
         let mut scratches = Vec::new();

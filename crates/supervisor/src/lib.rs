@@ -144,7 +144,9 @@ impl Supervisor {
             container: berth.as_ref().map(|berth| berth.needs(&view.plan)).transpose()?,
         };
         // The mounts are made while the opening checkpoint is taken.
-        let building = launcher.map(|launcher| launcher.build(view.plan.clone()));
+        let mut outside = view.plan.clone();
+        outside.guards.retain(|guard| !guard.path.starts_with(workspace));
+        let building = launcher.map(|launcher| launcher.build(outside));
         let started = match client.call(start).await {
             Ok(started) => started,
             Err(error) => {
@@ -189,6 +191,7 @@ impl Opened<'_> {
         let workspace = &job.sandbox.workspace;
         add_guards(&mut plan, workspace, guards)?;
         let sights = Sights::native(&plan);
+        plan.guards.retain(|guard| guard.path.starts_with(workspace));
         let prepared = building.guard(plan.guards)?;
         prepared.notes().iter().for_each(|note| audience.note(note));
         let mut copies = Vec::new();

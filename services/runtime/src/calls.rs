@@ -2,12 +2,14 @@
 
 use std::sync::Arc;
 
+use futures_util::TryFutureExt;
 use sandkeep_protocol::event::{StepFinished, StepStarted};
 use sandkeep_protocol::runtime::{BeginCall, EndCall};
 use sandkeep_protocol::snapshot::Record;
 use sandkeep_rpc::Link;
 use sandkeep_timeline::SnapshotKind;
-use sandkeep_types::{Error, Result};
+use sandkeep_types::{Error, IoContext, Result};
+use tokio::sync::oneshot;
 
 use crate::Runtime;
 use crate::timeline::Timeline;
@@ -27,16 +29,33 @@ impl Runtime {
         desk.append(&StepStarted { run, call, key, tool, argument, paths, version }).await
     }
 
+    /// Answers once the files are stored. The events follow before anything else has the workspace.
     pub async fn end_call(self: Arc<Self>, link: Link, end: EndCall) -> Result<()> {
-        let (desk, run) = (self.enter(&link, end.sandbox).await?, end.run);
+        let (stored, is_stored) = oneshot::channel();
+        let closing = async move { self.close_call(&link, end, stored).await };
+        let closing = tokio::spawn(closing.inspect_err(|error| tracing::warn!("{error}")));
+        match is_stored.await {
+            Ok(()) => Ok(()),
+            Err(_) => closing.await.cannot(|| "close the step")?,
+        }
+    }
+
+    async fn close_call(
+        &self,
+        link: &Link,
+        end: EndCall,
+        stored: oneshot::Sender<()>,
+    ) -> Result<()> {
+        let (desk, run) = (self.enter(link, end.sandbox).await?, end.run);
         // A call that was repeated, after one whose end nobody told, is the newer of the two.
         let open = |all: &Timeline| {
             let calls = &all.run(run).filter(|run| run.finished.is_none())?.calls;
             calls.iter().rposition(|call| call.closing.is_none() && call.started.key == end.key)
         };
         let Some(call) = desk.timeline(open).await? else { return Ok(()) };
-        let closing =
-            desk.record(&desk.scan(false).await?, SnapshotKind::Checkpoint, Some(run)).await?;
+        let present = desk.scan(false).await?;
+        let _ = stored.send(());
+        let closing = desk.record(&present, SnapshotKind::Checkpoint, Some(run)).await?;
         desk.append(&StepFinished { run, call: call as u32, version: closing.version }).await
     }
 }

@@ -16,6 +16,7 @@ use super::mount::{self, Attic, READ_ONLY, WRITABLE};
 use super::root::{Role, Root, names_beneath};
 use crate::{Guard, GuardKind, sys};
 
+#[derive(Default)]
 pub struct Guards {
     /// Parents first.
     held: Vec<Held>,
@@ -52,24 +53,24 @@ struct Watches {
 }
 
 impl Guards {
-    pub fn new(guards: &[Guard], root: &mut Root) -> Result<Self> {
+    /// None may be at or above one that is in place already.
+    pub fn place(&mut self, guards: &[Guard], root: &mut Root) -> Result<()> {
         let mut strictest = BTreeMap::new();
         for Guard { path, kind } in guards {
             let known = strictest.entry(path).or_insert(*kind);
             *known = (*known).max(*kind);
         }
-        let mut this = Self { held: Vec::new(), watches: Watches::default() };
-        if !guards.is_empty() {
+        if !guards.is_empty() && self.watches.inotify.is_none() {
             let inotify = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK);
-            this.watches.inotify = Some(inotify.map_err(|cause| {
+            self.watches.inotify = Some(inotify.map_err(|cause| {
                 Error::io("watch the protected files", cause)
                     .hint("raise the limit: `sudo sysctl fs.inotify.max_user_instances=1024`")
             })?);
         }
         for (path, kind) in strictest {
-            this.add(path, kind, root).map_err(|cause| failure(path, cause))?;
+            self.add(path, kind, root).map_err(|cause| failure(path, cause))?;
         }
-        Ok(this)
+        Ok(())
     }
 
     fn add(&mut self, path: &HostPath, kind: GuardKind, root: &mut Root) -> io::Result<()> {

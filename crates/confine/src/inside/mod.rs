@@ -155,10 +155,12 @@ impl<'a> Init<'a> {
         let mut streams = Streams::new(is_terminal, &mut fds, &root)?;
         let cgroup = fds.next();
         root.build(&plan)?;
-        let (Order::Guard(guards), _) = self.next_order()? else {
+        let guards = live.insert(Guards::default());
+        guards.place(&plan.guards, &mut root)?;
+        let (Order::Guard(more), _) = self.next_order()? else {
             return Err(out_of_turn());
         };
-        let guards = live.insert(Guards::new(&guards, &mut root)?);
+        guards.place(&more, &mut root)?;
         root.enter()?;
         let rules = Rules::new(abi, &root, &streams)?;
         let watchdog = Watchdog::new(plan.limits, cgroup, &root)?;
