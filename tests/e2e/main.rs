@@ -10,21 +10,25 @@ mod confinement;
 mod containers;
 mod crashes;
 mod edges;
+mod endurance;
 mod everyday;
 mod forks;
 mod git;
 mod history;
+mod limits;
 mod network;
 mod plans;
 mod policy;
 mod projects;
 mod protected;
-mod random;
 mod rules;
 mod sandboxes;
+mod saved;
+mod scripts;
 mod snapshots;
 mod stored;
 mod terminal;
+mod threats;
 mod tricks;
 mod undo;
 mod web;
@@ -40,18 +44,22 @@ fn main() -> std::process::ExitCode {
         &containers::cases(),
         crashes::CASES,
         edges::CASES,
+        &endurance::cases(),
         forks::CASES,
         git::CASES,
         history::CASES,
+        limits::CASES,
         network::CASES,
         plans::CASES,
         policy::CASES,
         protected::CASES,
-        random::CASES,
         sandboxes::CASES,
+        saved::CASES,
+        scripts::CASES,
         snapshots::CASES,
         stored::CASES,
         terminal::CASES,
+        &threats::cases(),
         tricks::CASES,
         undo::CASES,
     ];

@@ -37,11 +37,11 @@ const MAP: &[&str] = &[
     "protocol",
     "completion confine container egress hostview store worktree",
     PURE,
-    "types",
+    "fault types",
 ];
 
 /// No part of the product.
-const TOOLS: &str = "testkit tests xtask";
+const TOOLS: &str = "fuzz testkit tests xtask";
 
 struct Crate {
     name: String,

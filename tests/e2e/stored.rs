@@ -2,10 +2,13 @@
 
 use std::fs;
 
-use sandkeep_tests::{World, cases, column, json, repository};
+use sandkeep_tests::{Setup, Signal, World, cases, column, json, repository};
 
 // The archives hold the embedded log.
-cases![the_state_of_the_first_release_opens_lists_verifies_and_restores: EMBEDDED_ONLY];
+cases![
+    the_state_of_the_first_release_opens_lists_verifies_and_restores: EMBEDDED_ONLY,
+    the_state_of_a_later_release_is_refused_untouched,
+];
 
 fn the_state_of_the_first_release_opens_lists_verifies_and_restores(w: &mut World) {
     if !w.has("xz") {
@@ -31,4 +34,23 @@ fn the_state_of_the_first_release_opens_lists_verifies_and_restores(w: &mut Worl
         assert_eq!(restored["policy_digest"], stored["policy_digest"]);
         w.try_run(&format!("-n {label}"), "test -e src/lines").exits(0);
     }
+}
+
+fn the_state_of_a_later_release_is_refused_untouched(w: &mut World) {
+    w.run("touch file");
+    w.halt_services(Signal::TERM);
+    w.write("../../state/format", "2\n");
+    let before = w.tree("../../state");
+    if w.setup == Setup::Nats {
+        for service in ["snapshot", "runtime"] {
+            w.spawn_service(service, "").finish().refuses(1, "format 2");
+        }
+    } else {
+        w.try_run("", "rm file").refuses(125, "format 2");
+        w.sandkeep("snapshot prune").refuses(1, "newer Sandkeep");
+    }
+    w.assert_tree("../../state", &before);
+    w.write("../../state/format", "1\n");
+    w.start_services();
+    assert_eq!(w.json("undo")["files"], json!(["file"]));
 }

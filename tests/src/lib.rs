@@ -27,6 +27,7 @@
 
 mod binaries;
 mod docker;
+mod effort;
 mod process;
 mod services;
 mod suite;
@@ -35,6 +36,7 @@ mod tree;
 mod world;
 
 pub use binaries::{cargo, repository};
+pub use effort::{effort, is_long, report, seeded};
 pub use process::{Process, Ran, is_running};
 pub use rustix::process::Signal;
 pub use sandkeep_testkit::{missing, wait_until};

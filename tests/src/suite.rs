@@ -28,6 +28,7 @@ pub mod setups {
     pub const BOTH_BUSES: &[Setup] = &[Embedded, Nats];
     pub const AS_ROOT_TOO: &[Setup] = &[Embedded, Nats, Root];
     pub const EMBEDDED_ONLY: &[Setup] = &[Embedded];
+    pub const AS_USER_AND_ROOT: &[Setup] = &[Embedded, Root];
     pub const ROOT_ONLY: &[Setup] = &[Root];
     pub const NATS_ONLY: &[Setup] = &[Nats];
 }

@@ -50,13 +50,34 @@ impl Tree {
         Self(entries)
     }
 
+    /// `self` with what changed from `base` to `theirs`, path by path. `None` if a path changed on
+    /// both sides, or an entry would be left without its directory.
+    pub fn merged(&self, base: &Self, theirs: &Self) -> Option<Self> {
+        let mut merged = self.0.clone();
+        for path in base.changed(theirs) {
+            match (self.0.get(path), theirs.0.get(path)) {
+                (ours, wanted) if ours == wanted => {}
+                (ours, _) if ours != base.0.get(path) => return None,
+                (_, Some(wanted)) => drop(merged.insert(path.clone(), wanted.clone())),
+                (_, None) => drop(merged.remove(path)),
+            }
+        }
+        let is_directory = |path| merged.get(path).is_some_and(|it| it.mode.starts_with('4'));
+        let is_whole = merged.keys().flat_map(|path| path.parent()).all(is_directory);
+        is_whole.then_some(Self(merged))
+    }
+
+    /// The paths at which the two differ.
+    pub fn changed<'a>(&'a self, other: &'a Self) -> BTreeSet<&'a PathBuf> {
+        let paths = self.0.keys().chain(other.0.keys());
+        paths.filter(|path| self.0.get(*path) != other.0.get(*path)).collect()
+    }
+
     /// One line for each path at which the two differ.
     pub fn differences(&self, expected: &Self) -> Vec<String> {
-        let paths: BTreeSet<_> = self.0.keys().chain(expected.0.keys()).collect();
-        let pairs = paths.into_iter().map(|path| (path, self.0.get(path), expected.0.get(path)));
-        (pairs.filter(|(_, found, expected)| found != expected))
-            .map(|(path, found, expected)| format!("{path:?} is {found:?}, not {expected:?}"))
-            .collect()
+        let line =
+            |path| format!("{path:?} is {:?}, not {:?}", self.0.get(path), expected.0.get(path));
+        self.changed(expected).into_iter().map(line).collect()
     }
 }
 

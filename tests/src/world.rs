@@ -121,7 +121,10 @@ impl World {
         let mut command = Command::new("/usr/bin/env");
         if let Some(holder) = &self.namespaces {
             let target = format!("--target={}", holder.id());
-            command.args(["nsenter", &target, "--user", "--mount", "--preserve-credentials"]);
+            command.args(["nsenter", &target, "--mount"]);
+            if self.setup != Setup::Root {
+                command.args(["--user", "--preserve-credentials"]);
+            }
         }
         command.args(["sh", "-ec", &format!("umask 022; cd $TOP/home/project\n{script}")]);
         command.env_clear().envs(&self.environment).current_dir("/");
@@ -196,11 +199,13 @@ impl World {
         self.mount(&format!("-t overlay -o lowerdir={name}:{directory} overlay {directory}"));
     }
 
-    fn mount(&mut self, arguments: &str) {
+    /// For this world's commands alone. Root's may mount and unmount more afterwards.
+    pub fn mount(&mut self, arguments: &str) {
         self.halt_services(Signal::TERM);
         let mount = quote(&format!("mount {arguments}; echo mounted; exec cat"));
-        let unshare = "unshare --user --map-current-user --keep-caps --mount";
-        let mut holder = self.spawn(&format!("exec {unshare} sh -ec {mount}"));
+        let user =
+            if self.setup == Setup::Root { "" } else { "--user --map-current-user --keep-caps" };
+        let mut holder = self.spawn(&format!("exec unshare {user} --mount sh -ec {mount}"));
         holder.wait_for("mounted\n");
         self.namespaces = Some(holder);
         self.start_services();

@@ -153,6 +153,10 @@ impl Bus for LocalBus {
         self.blocking(move |log| log.delete(&seqs)).await
     }
 
+    async fn check_log(&self) -> Result<()> {
+        self.blocking(Log::check).await
+    }
+
     async fn log_id(&self) -> Result<String> {
         Ok(self.log.id().to_owned())
     }

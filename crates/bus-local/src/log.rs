@@ -14,9 +14,10 @@ use tokio::sync::{oneshot, watch};
 use crate::tables::{self, FORMAT, View};
 
 const CACHE_BYTES: usize = 4 << 20;
-/// After a crash redb checks the whole file, unless every commit pays for a second sync and a copy
-/// of the allocator's state. Up to this size the check is quick, so the commits are spared.
-const QUICK_REPAIR_ABOVE: u64 = 32 << 20;
+/// redb believes the pages that it reads. Up to this size a check of the whole file is quick, and
+/// is made at each start. Above it, each commit pays for a second sync and a copy of the allocator's
+/// state, so that a crash calls for no such check.
+const LARGE: u64 = 32 << 20;
 
 pub(crate) struct Log {
     path: PathBuf,
@@ -41,7 +42,7 @@ impl Log {
         if !path.try_exists().cannot(|| format!("look for the event log {}", path.display()))? {
             create(&path)?;
         }
-        let (database, id, head) = open_existing(&path)?;
+        let (database, id, head) = open_existing(&path, !is_large(&path))?;
         fs::set_permissions(&path, fs::Permissions::from_mode(0o600))
             .cannot(|| format!("make the event log {} private", path.display()))?;
         Ok(Self {
@@ -113,6 +114,12 @@ impl Log {
         })
     }
 
+    /// Reads the whole file. If it is damaged, all work fails from then on.
+    pub fn check(&self) -> Result<()> {
+        *self.database.write() = None;
+        self.reopen()
+    }
+
     pub fn read<T>(&self, read: impl FnOnce(&View) -> Result<T, redb::Error>) -> Result<T> {
         self.with_database("read", |database| read(&View::of(database)?))
     }
@@ -125,8 +132,7 @@ impl Log {
 
     fn begin_write(&self, database: &Database) -> Result<WriteTransaction, redb::Error> {
         let mut transaction = database.begin_write()?;
-        let is_large = fs::metadata(&self.path).is_ok_and(|file| file.len() > QUICK_REPAIR_ABOVE);
-        transaction.set_quick_repair(is_large);
+        transaction.set_quick_repair(is_large(&self.path));
         Ok(transaction)
     }
 
@@ -154,7 +160,7 @@ impl Log {
     fn reopen(&self) -> Result<()> {
         let mut slot = self.database.write();
         if slot.is_none() {
-            let (database, id, head) = open_existing(&self.path)?;
+            let (database, id, head) = open_existing(&self.path, true)?;
             if id != self.id {
                 return Err(log_replaced());
             }
@@ -188,9 +194,15 @@ fn create(path: &Path) -> Result<()> {
     }
 }
 
-fn open_existing(path: &Path) -> Result<(Database, String, Seq)> {
+fn is_large(path: &Path) -> bool {
+    fs::metadata(path).is_ok_and(|file| file.len() > LARGE)
+}
+
+fn open_existing(path: &Path, check: bool) -> Result<(Database, String, Seq)> {
     let failed = |cause| explain("open", path, cause);
-    let database = Database::builder().set_cache_size(CACHE_BYTES).open(path);
+    let mut builder = Database::builder();
+    let database =
+        builder.set_cache_size(CACHE_BYTES).set_check_integrity_on_open(check).open(path);
     let database = database.map_err(|cause| failed(cause.into()))?;
     let view = View::of(&database).map_err(failed)?;
     let format = view.format().map_err(failed)?;

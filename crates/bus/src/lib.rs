@@ -73,6 +73,12 @@ pub trait Bus: Send + Sync + 'static {
     /// Differs for another log, or one that was made again, so that a stale index is noticed.
     async fn log_id(&self) -> Result<String>;
 
+    /// Fails if the log is damaged. It is for a process that keeps the log itself, and whose reads
+    /// would not notice.
+    async fn check_log(&self) -> Result<()> {
+        Ok(())
+    }
+
     /// Absent where there is only one node.
     fn shelf(&self) -> Option<&dyn Shelf> {
         None

@@ -13,7 +13,7 @@ use sandkeep_bus_local::{LocalBus, Server};
 use sandkeep_client::{daemon_greeting, own_greeting};
 use sandkeep_config::Environment;
 use sandkeep_protocol::encode;
-use sandkeep_rpc::{Link, environment, read_config};
+use sandkeep_rpc::{Link, environment, read_config, refuse_newer_state};
 use sandkeep_service::{Serving, Termination, make_private_dir, run_async, start_logging};
 use sandkeep_types::{Error, IoContext, Result};
 
@@ -28,6 +28,7 @@ pub fn serve() -> Result<()> {
     sandkeep_confine::close_inherited_fds();
     let _ = rustix::process::setsid();
     let served = environment().and_then(|environment| {
+        refuse_newer_state(&environment)?;
         std::env::set_current_dir("/").cannot(|| "leave the working directory")?;
         make_private_dir(&environment.daemon_dir())?;
         open_log(&environment);

@@ -19,7 +19,7 @@ use crate::container::{Boarding, Needs, NewContainer};
 use crate::event::{About, Egress, Grants, RunFinished, WorkspaceRules};
 use crate::guard::ToolUse;
 use crate::policy::Revision;
-use crate::snapshot::{Counted, Inspected, Notes, Planned, Scanned, Snapshot, Staged};
+use crate::snapshot::{Counted, Inspected, Notes, Planned, Scanned, Snapshot, Staged, Verified};
 use crate::{calls, encode, messages};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -107,7 +107,13 @@ messages! {
 
     /// Where this node keeps a sandbox's private home and caches.
     PrivateDir { sandbox: SandboxId }
-    Private { path: HostPath, state_dir: HostPath }
+    Private {
+        path: HostPath,
+        state_dir: HostPath,
+        /// The answer waited for a restore, which may have changed the policy.
+        #[serde(default)]
+        waited: bool,
+    }
 
     /// Takes the opening checkpoint. The caller is a supervisor on this node.
     StartRun {
@@ -199,6 +205,9 @@ messages! {
     /// Applies retention to every sandbox on the node, and frees the space.
     Prune {}
     Pruned { snapshots: u64, freed_bytes: u64, stored_bytes: u64 }
+
+    /// Verifies the store, and stores again what is damaged and a workspace still has.
+    Heal { sandbox: Option<SandboxId> }
 
     /// One page of steps, oldest first. An empty one is the end.
     Log { sandbox: SandboxId, run: Option<String>, skip: u64 }
@@ -323,6 +332,7 @@ calls! { Runtime:
     TakeSnapshot = "take_snapshot" -> Snapshot;
     DeleteSnapshot = "delete_snapshot" -> Snapshot;
     Prune = "prune" -> Pruned;
+    Heal = "heal" -> Verified;
     Log = "log" -> Vec<Step>;
     Compare = "compare" -> Option<Compared>;
     Status = "status" -> Condition;

@@ -213,7 +213,15 @@ messages! {
 
     /// Reads every object of a sandbox's snapshots, or of all on the node.
     Verify { sandbox: Option<SandboxId> }
-    Verified { snapshots: u64, objects: u64, damaged_objects: u64, damaged: Vec<Damage> }
+    Verified {
+        snapshots: u64,
+        objects: u64,
+        damaged_objects: u64,
+        damaged: Vec<Damage>,
+        /// Those that were damaged, and that runtime has stored again from a workspace.
+        #[serde(default)]
+        healed_objects: u64,
+    }
     /// Long lists are cut short.
     Damage { sandbox: SandboxId, version: Version, paths: Vec<RelPath> }
 }

@@ -3,11 +3,12 @@ use std::time::{Duration, Instant};
 
 use futures_util::StreamExt;
 use sandkeep_bus::{BoxStream, Bus, Bytes, Expect, Filter, Record, Seq, Subject, is_no_responder};
+use sandkeep_fault::point;
 use sandkeep_protocol::event::{About, Data, Event, EventData, envelope};
 use sandkeep_protocol::node::{Health, NodeStatus};
 use sandkeep_protocol::policy::Revision;
 use sandkeep_protocol::{Call, Progress, Traced, decode, encode, subject};
-use sandkeep_types::{NodeName, Result, SandboxId, TraceId};
+use sandkeep_types::{IoContext, NodeName, Result, SandboxId, TraceId};
 
 /// Hears how far a request has come. It must not block.
 pub type Reporter = Arc<dyn Fn(Progress) + Send + Sync>;
@@ -96,7 +97,11 @@ impl Link {
     ) -> Result<Event> {
         let subject = Subject::new(subject::of_event(D::TYPE, about, &self.node))?;
         let payload = envelope(about, &self.node, self.trace, data)?;
+        let fault =
+            |when| point(format_args!("{when} {}", D::TYPE)).cannot(|| "write the event log");
+        fault("publish")?;
         let seq = self.bus.append(&subject, payload.clone().into(), expect).await?;
+        fault("acknowledge")?;
         Event::decode(seq.0, &payload)
     }
 

@@ -8,14 +8,33 @@ use sandkeep_bus::Filter;
 use sandkeep_bus_nats::{Access, NatsBus, Stream};
 use sandkeep_config::{Config, Environment, MAX_FILE, NatsAccess};
 use sandkeep_protocol::subject;
-use sandkeep_types::{IoContext, Result};
+use sandkeep_types::{Error, IoContext, Result, printable};
 
 use crate::Link;
+
+const STATE_FORMAT: &str = "1";
 
 pub fn environment() -> Result<Environment> {
     let cwd = std::env::current_dir().unwrap_or_default();
     let system = rustix::system::uname();
     Environment::parse(&|name| std::env::var_os(name), &cwd, &system.nodename().to_string_lossy())
+}
+
+/// Call it before anything is written there. Without the file `format`, the state has the first.
+pub fn refuse_newer_state(environment: &Environment) -> Result<()> {
+    let path = environment.state_dir.join("format");
+    let format = match std::fs::read_to_string(&path) {
+        Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(()),
+        read => read.cannot(|| format!("read {}", path.display()))?,
+    };
+    if format.trim() == STATE_FORMAT {
+        return Ok(());
+    }
+    let (format, state) = (printable(format.trim()), &environment.state_dir);
+    Err(Error::refused(format!(
+        "the state in {state} has format {format:.20}, and this Sandkeep reads only {STATE_FORMAT}"
+    ))
+    .hint("use the newer Sandkeep that wrote it, or give this one its own SANDKEEP_HOME"))
 }
 
 pub fn read_config(environment: &Environment) -> Result<Config> {

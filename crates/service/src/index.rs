@@ -13,6 +13,7 @@ use futures_util::TryStreamExt;
 use futures_util::future::try_join_all;
 use parking_lot::Mutex;
 use sandkeep_bus::Expect;
+use sandkeep_fault::point;
 use sandkeep_protocol::event::{About, Event, EventData};
 use sandkeep_protocol::{decode, encode, subject};
 use sandkeep_rpc::Link;
@@ -192,6 +193,7 @@ impl<P: Projection> Index<P> {
         if self.facts.contains_key(&key).map_err(broken)? {
             return Ok(());
         }
+        point("index an event").map_err(|cause| broken(std::io::Error::from(cause).into()))?;
         self.facts.insert(key, encode(&fact)?).map_err(broken)?;
         match folded.get_mut(&scope) {
             Some((newest, state)) if *newest < seq => {

@@ -11,7 +11,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sandkeep_bus::Advert;
 use sandkeep_config::Environment;
 use sandkeep_protocol::Service;
-use sandkeep_rpc::{Link, connect_nats, environment};
+use sandkeep_rpc::{Link, connect_nats, environment, refuse_newer_state};
 use sandkeep_types::{Error, IoContext, Result};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{Signal, SignalKind, signal};
@@ -92,6 +92,7 @@ pub fn standalone(
     let serve = async {
         let mut termination = Termination::listen()?;
         let environment = environment()?;
+        refuse_newer_state(&environment)?;
         let link = connect_nats(&environment, true).await?.ok_or_else(|| {
             Error::usage("SANDKEEP_NATS_URL is not set")
                 .hint("set it; on one machine `sandkeep` starts the services by itself")

@@ -3,6 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::fs;
 
+use sandkeep_fault::point;
 use sandkeep_types::{Digest, IoContext, Result};
 
 use crate::Store;
@@ -81,8 +82,9 @@ impl Store {
     fn remove(&self, packs: &[PackId]) -> Result<()> {
         self.index.write().forget_frames(|frame| packs.contains(&frame.pack));
         packs.iter().try_for_each(|pack| {
-            let path = self.path(*pack);
-            fs::remove_file(&path).cannot(|| format!("remove {}", path.display()))
+            let remove = || format!("remove {}", self.path(*pack).display());
+            point("remove a pack").cannot(remove)?;
+            fs::remove_file(self.path(*pack)).cannot(remove)
         })
     }
 }

@@ -125,9 +125,9 @@ impl Store {
             self.index.read().places().filter(|(_, place)| place.frame.pack == pack).collect();
         held.sort_unstable_by_key(|(_, place)| place.order());
         for group in held.chunk_by(|(_, a), (_, b)| a.frame == b.frame) {
-            let plain = self.plain(&group[0].1.frame)?.unwrap_or_default();
+            let plain = self.plain(&group[0].1.frame)?;
             for (digest, place) in group {
-                if place.cut(&plain, digest).is_none() {
+                if plain.as_ref().and_then(|plain| place.cut(plain, digest)).is_none() {
                     self.index.write().forget(digest);
                 }
             }

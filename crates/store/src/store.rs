@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::{Mutex, RwLock};
 use rustix::fs::{FlockOperation, flock};
+use sandkeep_fault::point;
 use sandkeep_tree::Class;
 use sandkeep_types::{Digest, Error, IoContext, Result};
 
@@ -152,6 +153,7 @@ impl Store {
         let open = tail.open.insert(open);
         let payload_at = open.len + header.len() as u64;
         let written = (open.file.write_all_at(&header, open.len))
+            .and_then(|()| Ok(point("write a frame")?))
             .and_then(|()| open.file.write_all_at(payload, payload_at));
         if let Err(cause) = written {
             // Give the space back. If this fails too, the next frame overwrites the torn one.
@@ -181,7 +183,9 @@ impl Store {
         let Some(open) = tail.open.as_mut().filter(|open| open.len > open.synced) else {
             return Ok(());
         };
-        if let Err(cause) = open.file.sync_data() {
+        let sync =
+            || point("sync a pack").map_err(io::Error::from).and_then(|()| open.file.sync_data());
+        if let Err(cause) = sync() {
             // The kernel may have dropped those pages, and a second sync would claim success.
             let (id, synced) = (open.id, open.synced);
             let _ = open.file.set_len(synced);
@@ -192,7 +196,7 @@ impl Store {
         }
         // Without its seal a frame is only slower to load.
         let seal = pack::seal();
-        if open.file.write_all_at(&seal, open.len).is_ok() {
+        if point("seal a pack").is_ok() && open.file.write_all_at(&seal, open.len).is_ok() {
             open.len += seal.len() as u64;
         }
         open.synced = open.len;
@@ -205,9 +209,13 @@ impl Store {
         let create = || format!("create {}", path.display());
         let mut options = OpenOptions::new();
         let file = options.write(true).create_new(true).mode(0o600).open(&path).cannot(create)?;
-        if let Err(cause) =
-            file.write_all_at(&PACK_MAGIC, 0).and_then(|()| self.dir_file.sync_all())
-        {
+        let begin = || {
+            point("begin a pack")?;
+            file.write_all_at(&PACK_MAGIC, 0)?;
+            point("sync the store's directory")?;
+            self.dir_file.sync_all()
+        };
+        if let Err(cause) = begin() {
             let _ = fs::remove_file(&path);
             return Err(Error::io(create(), cause));
         }

@@ -37,6 +37,9 @@ impl Ground {
         let private = client.call(PrivateDir { sandbox: job.sandbox.id });
         let (mut sources, private, container) =
             tokio::try_join!(client.policy_sources(&job.sandbox), private, describe)?;
+        if private.waited {
+            sources = client.policy_sources(&job.sandbox).await?;
+        }
         sources.this_run.clone_from(&job.layers);
         let mut policy = sources.compile()?;
         if !job.secrets.is_empty() {
@@ -57,7 +60,7 @@ impl Ground {
     }
 
     pub fn spec(&self, client: &Client, job: &Job) -> Spec<'_> {
-        let (environment, Private { path, state_dir }) =
+        let (environment, Private { path, state_dir, .. }) =
             (client.environment(), self.private.clone());
         Spec {
             workspace: job.sandbox.workspace.clone(),

@@ -4,6 +4,7 @@ use std::os::fd::AsFd;
 
 use rustix::fs::renameat;
 use rustix::io::Errno;
+use sandkeep_fault::point;
 use sandkeep_types::{HostPath, IoContext, RelPath, RestoreId, Result};
 
 use crate::fsutil::{open_beneath, open_workspace};
@@ -18,6 +19,7 @@ pub fn rename_aside(workspace: &HostPath, path: &RelPath) -> Result<Option<RelPa
     let rename = || {
         let root = open_workspace(workspace)?;
         let [from, to] = [&parent, &place].map(|dir| open_beneath(root.as_fd(), dir));
+        point("rename aside")?;
         renameat(from?, path.name(), to?, &*name)
     };
     match rename() {

@@ -8,6 +8,7 @@ use std::fs;
 use std::io::Write;
 use std::path::Path;
 
+use sandkeep_fault::point;
 use sandkeep_tree::{Dir, Entry, Mtime, Node, Skip, Source, read_dir};
 use sandkeep_types::Digest;
 use serde::{Deserialize, Serialize, Serializer};
@@ -165,6 +166,7 @@ impl KnownDir {
     pub fn save(&self, path: &Path) -> std::io::Result<()> {
         let body = rmp_serde::to_vec(self).map_err(std::io::Error::other)?;
         let mut file = fs::File::create(path)?;
+        point("save a scan")?;
         [MAGIC, &Digest::of(&body).0, &body].into_iter().try_for_each(|part| file.write_all(part))
     }
 

@@ -121,6 +121,7 @@ pub async fn start(link: Link, environment: Environment) -> Result<Serving> {
         .route(Runtime::delete_snapshot)
         .route(Runtime::restore)
         .route(Runtime::prune)
+        .route(Runtime::heal)
         .route(Runtime::log)
         .route(Runtime::compare)
         .route(Runtime::status)
@@ -140,6 +141,8 @@ pub async fn start(link: Link, environment: Environment) -> Result<Serving> {
     router
         .serve(link.clone(), |stopping| async move {
             runtime.keep_up(&link, stopping).await;
+            // A step may still be going on record.
+            drop(runtime.locks.whole_node().await);
             let _ = runtime.registry.catch_up(&link).await;
             let _ = runtime.timelines.catch_up(&link).await;
             let _ = runtime.plans.catch_up(&link).await;

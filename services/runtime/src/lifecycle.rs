@@ -132,9 +132,13 @@ impl Runtime {
         self.state_dir.join(format!("sandboxes/{sandbox}"))
     }
 
-    pub async fn private_dir(self: Arc<Self>, _: Link, call: PrivateDir) -> Result<Private> {
+    pub async fn private_dir(self: Arc<Self>, link: Link, call: PrivateDir) -> Result<Private> {
+        let waited = self.timelines.read(&link, call.sandbox, |all| all.pending.is_some()).await?;
+        if waited {
+            self.look(&link, call.sandbox).await?;
+        }
         let path = HostPath::new(self.private_dir_of(call.sandbox))?;
-        Ok(Private { path, state_dir: self.state_dir.clone() })
+        Ok(Private { path, state_dir: self.state_dir.clone(), waited })
     }
 
     pub async fn destroy(self: Arc<Self>, link: Link, call: Destroy) -> Result<()> {

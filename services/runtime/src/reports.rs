@@ -22,7 +22,7 @@ const PAGE_BYTES: usize = 512 << 10;
 
 impl Runtime {
     /// The past can be read whatever has become of the workspace.
-    async fn look<'a>(&'a self, link: &'a Link, sandbox: SandboxId) -> Result<Desk<'a>> {
+    pub async fn look<'a>(&'a self, link: &'a Link, sandbox: SandboxId) -> Result<Desk<'a>> {
         let desk = self.hold(link, sandbox).await?;
         if let Err(error) = desk.settle().await {
             tracing::warn!(%sandbox, "{error}");

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use sandkeep_confine::{ProcessId, resume};
-use sandkeep_protocol::runtime::{Backend, Prune, Pruned};
-use sandkeep_protocol::snapshot::{Collect, Collected, Forget, Which};
+use sandkeep_protocol::runtime::{Backend, Heal, Prune, Pruned, Sandbox};
+use sandkeep_protocol::snapshot::{Collect, Collected, Forget, Verified, Verify, Which};
 use sandkeep_rpc::Link;
 use sandkeep_timeline::Action;
 use sandkeep_types::{ErrorKind, Result, SandboxId};
@@ -97,6 +97,25 @@ impl Runtime {
         let snapshots = self.expire(&link).await?;
         let Collected { freed_bytes, stored_bytes } = self.free_space(&link, None).await?;
         Ok(Pruned { snapshots, freed_bytes, stored_bytes })
+    }
+
+    pub async fn heal(self: Arc<Self>, link: Link, Heal { sandbox }: Heal) -> Result<Verified> {
+        let found = link.call(Verify { sandbox }).await?;
+        if found.damaged_objects == 0 {
+            return Ok(found);
+        }
+        let is_hit = |one: &Sandbox| found.damaged.iter().any(|damage| damage.sandbox == one.id);
+        for entry in self.local_entries(&link, |one| !one.destroyed && is_hit(one)).await? {
+            let desk = self.hold(&link, entry.sandbox.id).await?;
+            if desk.entry.is_in_place()
+                && let Err(error) = desk.scan(true).await
+            {
+                tracing::warn!("cannot heal {}: {error}", entry.sandbox.name);
+            }
+        }
+        let left = link.call(Verify { sandbox }).await?;
+        let healed_objects = found.damaged_objects.saturating_sub(left.damaged_objects);
+        Ok(Verified { healed_objects, ..left })
     }
 
     async fn expire(&self, link: &Link) -> Result<u64> {

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use futures_util::TryStreamExt;
 use sandkeep_bus::{Expect, Seq};
+use sandkeep_fault::point;
 use sandkeep_protocol::container::Contents;
 use sandkeep_protocol::event::{Data, Event, EventData, SnapshotPruned};
 use sandkeep_protocol::snapshot::{
@@ -17,7 +18,8 @@ use sandkeep_service::{CONFLICT_RETRIES, Projection};
 use sandkeep_timeline::{Retention, SnapshotKind, Stored};
 use sandkeep_tree::Dir;
 use sandkeep_types::{
-    Error, ErrorKind, NodeName, Result, SandboxId, SnapshotId, Timestamp, Version, printable,
+    Error, ErrorKind, IoContext, NodeName, Result, SandboxId, SnapshotId, Timestamp, Version,
+    printable,
 };
 use serde::{Deserialize, Serialize};
 
@@ -237,6 +239,7 @@ impl Snapshots {
             let tombstone = SnapshotPruned { versions };
             self.catalogs.append(&link, &call.sandbox, &tombstone, Expect::Any).await?;
             let seqs = some.iter().map(|(_, seq)| *seq).filter(|seq| Some(*seq) != newest);
+            point("delete manifests").cannot(|| "write the event log")?;
             link.bus().delete(&seqs.map(Seq).collect::<Vec<_>>()).await?;
         }
         Ok(doomed.len() as u64)

@@ -57,6 +57,7 @@ async fn require_one_log(environment: &Environment, link: &Link) -> Result<()> {
 impl Snapshots {
     /// Each tree of the snapshots whose objects are here, from the log itself.
     async fn held(&self, link: &Link) -> Result<Vec<(SandboxId, Version, Dir)>> {
+        link.bus().check_log().await?;
         let catalogs = fold_log::<Catalog>(link, subject::ALL_SNAPSHOT_EVENTS).await?;
         let pushed = fold_log::<Pushed>(link, subject::ALL_SNAPSHOT_EVENTS).await?;
         let (store, mut held) = (self.store.read(), Vec::new());
@@ -138,6 +139,7 @@ impl Snapshots {
                 objects,
                 damaged_objects: bad.len() as u64,
                 damaged: damaged.take(MAX_DAMAGED_SNAPSHOTS).collect(),
+                healed_objects: 0,
             })
         })
         .await

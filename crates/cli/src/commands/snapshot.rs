@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use clap::{Args, Subcommand};
 use sandkeep_client::protocol::node::PushSnapshot;
 use sandkeep_client::protocol::runtime::{self, DeleteSnapshot, Fork, Prune, TakeSnapshot};
-use sandkeep_client::protocol::snapshot::{self, Find, Manifest, Verify};
+use sandkeep_client::protocol::snapshot::{self, Find, Manifest};
 use sandkeep_types::{Error, Label, Result, SandboxName, count, some_of};
 use serde_json::{Value, json};
 
@@ -47,7 +47,7 @@ pub enum Snapshot {
     /// Drop every sandbox's expired snapshots now, and free the space
     #[command(after_help = "Example:\n  sandkeep snapshot prune")]
     Prune,
-    /// Read back every stored object, and name what is damaged. With -n, of that sandbox only
+    /// Read back every stored object, and heal or name what is damaged. With -n, of that sandbox only
     #[command(after_help = "Example:\n  sandkeep snapshot verify")]
     Verify,
 }
@@ -226,7 +226,11 @@ async fn verify(context: &mut Context) -> Result<u8> {
         Some(name) => Some(context.named(name).await?.id),
         None => None,
     };
-    let verified = context.client.call(Verify { sandbox }).await?;
+    let verified = context.client.call(runtime::Heal { sandbox }).await?;
+    if verified.healed_objects > 0 {
+        let healed = count(verified.healed_objects, "damaged object");
+        say(format!("stored {healed} again from the workspace; check the disk"));
+    }
     let (snapshots, objects) = (count(verified.snapshots, "snapshot"), verified.objects);
     if verified.damaged_objects == 0 {
         let text = format!("Checked {snapshots} with {}; all are whole", count(objects, "object"));
@@ -242,7 +246,7 @@ async fn verify(context: &mut Context) -> Result<u8> {
         format!("  {name} {}: {}", damage.version, some_of(&damage.paths))
     }));
     answer(context.json, &verified, lines.join("\n"))?;
-    say("those paths cannot be restored; `sandkeep snapshot create` stores again what the \
-         workspace still has");
+    say("those paths cannot be restored; if you have a copy of one, put it in the workspace and \
+         verify again");
     Ok(1)
 }

@@ -12,6 +12,7 @@ use std::collections::BTreeSet;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use rustix::fs::{Mode, fchmod, fsync, syncfs};
+use sandkeep_fault::point;
 use sandkeep_tree::{Dir, Source};
 use sandkeep_types::{Error, HostPath, IoContext, RelPath, RestoreId, Result};
 
@@ -114,12 +115,14 @@ fn roll_back(
 }
 
 fn chmod(root: BorrowedFd, path: &RelPath, mode: u16) -> Result<()> {
-    open_beneath(root, path)
+    point("change a mode")
+        .and_then(|()| open_beneath(root, path))
         .and_then(|dir| fchmod(dir, Mode::from_raw_mode(mode.into())))
         .cannot(|| format!("change the mode of {path}"))
 }
 
 fn sync_dirs(root: BorrowedFd, plan: &Plan) -> Result<()> {
+    point("sync the swaps").cannot(|| "sync the workspace")?;
     let parents = plan.swaps.iter().map(|swap| &swap.dir);
     let dirs: BTreeSet<_> = parents.chain(plan.modes.iter().map(|(path, _)| path)).collect();
     let one_by_one = || dirs.iter().try_for_each(|dir| fsync(open_beneath(root, dir)?));

@@ -14,6 +14,7 @@ use rustix::fs::{
     AtFlags, FileType, Mode, OFlags, Timespec, Timestamps, UTIME_OMIT, fchmod, fsync, futimens,
     linkat, mkdirat, mknodat, openat, symlinkat, syncfs,
 };
+use sandkeep_fault::point;
 use sandkeep_tree::{File, Node, Source, chunks, read_dir};
 use sandkeep_types::{Error, IoContext, RelPath, Result};
 
@@ -103,6 +104,7 @@ impl<'a> Stage<'a> {
 
     /// A rename must not reach the disk before the content that it brings in.
     pub fn sync(&self) -> Result<()> {
+        point("sync what is staged").cannot(|| "sync the workspace")?;
         match self.unsynced.lock().take() {
             Some(few) => few.iter().try_for_each(fsync),
             None => syncfs(self.root),
@@ -113,6 +115,7 @@ impl<'a> Stage<'a> {
     fn node(&self, place: &Place, node: &Node) -> Result<()> {
         let (parent, name) = (place.parent, place.actual.name());
         let write = || format!("write {}", place.shown);
+        point("stage an entry").cannot(write)?;
         match node {
             Node::File(file) => self.file(place, file)?,
             Node::Dir(dir) => {
@@ -160,6 +163,7 @@ impl<'a> Stage<'a> {
             let end = at + bytes.len() as u64;
             // Chunks of zeros become holes, so that a sparse file stays sparse.
             if bytes.iter().any(|byte| *byte != 0) {
+                point("write a chunk").cannot(write)?;
                 out.write_all_at(&bytes, at).cannot(write)?;
                 written = end;
             }

@@ -7,6 +7,7 @@ use rustix::fs::{
     AtFlags, FileType, RenameFlags, Stat, readlinkat, renameat, renameat_with, statat, unlinkat,
 };
 use rustix::io::Errno;
+use sandkeep_fault::point;
 use sandkeep_tree::{Discard, Node, Source, read_dir, write_file};
 use sandkeep_types::{Error, IoContext, RelPath, Result};
 
@@ -67,12 +68,14 @@ impl Swap {
     fn exchange(&self, root: BorrowedFd, [at_name, at_temporary]: [bool; 2]) -> Result<()> {
         let dir = self.open_parent(root)?;
         let (dir, name, temporary) = (dir.as_fd(), &*self.name, &*self.temporary);
-        match (at_name, at_temporary) {
+        let swap = |()| match (at_name, at_temporary) {
             (true, true) => exchange(dir, name, temporary),
             (true, false) => rename_to_free(dir, name, temporary),
             (false, _) => rename_to_free(dir, temporary, name),
-        }
-        .map_err(|cause| failed(&self.path(), "replace", cause))
+        };
+        point("swap an entry")
+            .and_then(swap)
+            .map_err(|cause| failed(&self.path(), "replace", cause))
     }
 
     /// Removes what `node` describes from under the temporary name, and nothing else.
@@ -177,6 +180,7 @@ fn check(
 }
 
 fn remove(source: &dyn Source, parent: BorrowedFd, path: &RelPath, node: &Node) -> Result<()> {
+    point("remove an entry").cannot(|| format!("remove {path}"))?;
     let removed = match node {
         Node::Dir(dir) => match open_dir(parent, path.name()) {
             Ok(fd) => {

@@ -1,0 +1,174 @@
+//! Each kind of stored file, with a byte flipped, cut short, or gone.
+
+use std::fs;
+
+use fastrand::Rng;
+use sandkeep_tests::{Signal, Tree, Value, World, cases, effort, json, report, seeded, text};
+
+use super::scenarios::Context;
+use crate::projects::{self, noise};
+
+cases![
+    an_index_or_a_saved_scan_is_rebuilt: EMBEDDED_ONLY,
+    a_damaged_object_is_named_and_never_restored: EMBEDDED_ONLY,
+    what_the_workspace_still_has_is_healed,
+    a_damaged_log_is_named_and_costs_no_object: EMBEDDED_ONLY,
+];
+
+#[derive(Clone, Copy, Debug)]
+enum Harm {
+    Flip,
+    Truncate,
+    Delete,
+}
+
+/// A state with two labelled snapshots and a run between them.
+struct Subject {
+    trees: [(&'static str, Tree); 2],
+    answers: [Value; 3],
+    random: Rng,
+}
+
+fn answers(w: &World) -> [Value; 3] {
+    ["list", "log", "snapshot list"].map(|command| w.json(command))
+}
+
+impl Subject {
+    fn new(w: &mut World) -> Self {
+        w.host(&noise("large", 600));
+        let first = projects::plain(w);
+        w.host("sandkeep snapshot create --label first; sandkeep policy allow a.test");
+        w.restart_services(Signal::TERM);
+        w.run(&format!("rm -r src large; {}", noise("other", 100)));
+        w.host("sandkeep snapshot create --label second");
+        let trees = [("first", first), ("second", w.tree("."))];
+        let subject = Self { trees, answers: answers(w), random: seeded(w) };
+        w.halt_services(Signal::TERM);
+        w.host("cp -a $SANDKEEP_HOME $TOP/whole; cp -a . $TOP/workspace");
+        subject
+    }
+
+    /// Calls `check` for each harm to each file that `find` lists, always from the whole state.
+    fn each(&mut self, w: &mut World, find: &str, flips: usize, check: impl Fn(&World, &Self)) {
+        let files = w.host(&format!("cd $SANDKEEP_HOME; find {find} -type f | sort"));
+        let harms =
+            [vec![Harm::Flip; flips], vec![Harm::Truncate; flips.div_ceil(4)], vec![Harm::Delete]];
+        let mut trials: Vec<_> = files
+            .lines()
+            .flat_map(|file| harms.concat().into_iter().map(move |harm| (file, harm)))
+            .collect();
+        assert!(!trials.is_empty());
+        self.random.shuffle(&mut trials);
+        trials.truncate(effort(6, usize::MAX));
+        for &(file, harm) in &trials {
+            let path = w.path(&format!("../../state/{file}"));
+            let mut bytes = fs::read(&path).unwrap();
+            // Most of a database is room that it has not used.
+            let used: Vec<_> = (0..bytes.len()).filter(|at| bytes[*at] != 0).collect();
+            let at = self.random.choice(used).unwrap_or(0);
+            let _context = Context(format!("{harm:?} of {file} at {at}"));
+            match harm {
+                Harm::Flip => bytes
+                    .iter_mut()
+                    .skip(at)
+                    .take(1)
+                    .for_each(|byte| *byte ^= 1 << self.random.u8(..8)),
+                Harm::Truncate => bytes.truncate(at),
+                Harm::Delete => {}
+            }
+            match harm {
+                Harm::Delete => fs::remove_file(&path).unwrap(),
+                _ => fs::write(&path, bytes).unwrap(),
+            }
+            w.start_services();
+            check(w, self);
+            w.halt_services(Signal::KILL);
+            w.host(
+                "rm -rf $SANDKEEP_HOME; cp -a $TOP/whole $SANDKEEP_HOME
+                find . -mindepth 1 -delete; cp -a $TOP/workspace/. .",
+            );
+        }
+        report(format!("{find}: {} trials", trials.len()));
+    }
+
+    fn assert_whole(&self, w: &World) {
+        assert_eq!(answers(w), self.answers);
+        w.host("sandkeep undo");
+        w.assert_tree(".", &self.trees[0].1);
+        w.host("sandkeep snapshot verify; sandkeep snapshot restore second");
+        w.assert_tree(".", &self.trees[1].1);
+    }
+}
+
+fn an_index_or_a_saved_scan_is_rebuilt(w: &mut World) {
+    Subject::new(w).each(w, "index scans store/logs", 24, |w, subject| subject.assert_whole(w));
+}
+
+fn a_damaged_object_is_named_and_never_restored(w: &mut World) {
+    Subject::new(w).each(w, "store -name '*.pack'", 40, |w, subject| {
+        // With nothing to heal from.
+        w.host("find . -mindepth 1 -delete");
+        let verified = w.sandkeep("snapshot verify --json");
+        let damaged = verified.json()["damaged"].as_array().unwrap().clone();
+        verified.exits(i32::from(!damaged.is_empty()));
+        for (label, tree) in &subject.trees {
+            let (version, before) =
+                (&w.json(&format!("snapshot show {label}"))["version"], w.tree("."));
+            let ran = w.sandkeep(&format!("snapshot restore {label}"));
+            match damaged.iter().find(|damage| damage["version"] == *version) {
+                // The first one, once restored, can heal the second.
+                Some(damage) if ran.code != 0 => {
+                    assert!(
+                        !text(&damage["paths"][0]).is_empty() || damage["paths"] == json!([""])
+                    );
+                    ran.refuses(1, "damaged");
+                    w.assert_tree(".", &before);
+                }
+                _ => {
+                    ran.exits(0);
+                    w.assert_tree(".", tree);
+                }
+            }
+        }
+    });
+}
+
+fn what_the_workspace_still_has_is_healed(w: &mut World) {
+    w.host(&noise("large", 600));
+    let before = projects::plain(w);
+    w.host("sandkeep snapshot create");
+    let packs = "$(ls $SANDKEEP_HOME/store/*.pack | tail -1)";
+    for harm in [
+        "echo damage | dd of=$pack bs=1K seek=300 conv=notrunc",
+        "truncate -s 9K $pack",
+        "rm $pack",
+    ] {
+        w.host(&format!("pack={packs}; {harm}"));
+        let verified = w.json("snapshot verify");
+        assert!(verified["healed_objects"].as_u64() > Some(0), "{harm}: {verified}");
+        w.restart_services(Signal::KILL);
+        w.host("rm -r ./*; sandkeep snapshot restore v1; sandkeep snapshot verify");
+        w.assert_tree(".", &before);
+        // A restored file has a new time, and so its directory another listing.
+        w.host("sandkeep destroy --purge project; sandkeep snapshot create");
+    }
+}
+
+fn a_damaged_log_is_named_and_costs_no_object(w: &mut World) {
+    Subject::new(w).each(w, "daemon/events.redb", 160, |w, subject| {
+        let listed = w.sandkeep("list --json");
+        if listed.code == 0 && listed.json() != json!([]) {
+            return subject.assert_whole(w);
+        }
+        if listed.code != 0 {
+            listed.refuses(1, "events.redb");
+            w.try_run("", "touch ran").refuses(125, "events.redb");
+            w.host("mv $SANDKEEP_HOME/daemon/events.redb $TOP/damaged");
+        }
+        // A new history begins, which frees nothing that the old one needs.
+        w.run("true");
+        w.sandkeep("snapshot prune").refuses(1, "another event log");
+        w.host("sandkeep daemon stop; cp $TOP/whole/daemon/events.redb $SANDKEEP_HOME/daemon");
+        subject.assert_whole(w);
+    });
+}

@@ -1,0 +1,14 @@
+//! Nothing is lost, whatever happens. The suite runs a slice, and `cargo xtask endure` the whole.
+
+mod damage;
+mod faults;
+mod kills;
+mod model;
+mod scenarios;
+mod soak;
+
+pub use self::scenarios::Context;
+
+pub fn cases() -> Vec<sandkeep_tests::Case> {
+    [damage::CASES, faults::CASES, kills::CASES, model::CASES, soak::CASES].concat()
+}
