@@ -4,10 +4,12 @@
 
 mod bench;
 mod cluster;
+mod coverage;
+mod search;
 mod test;
 
 use std::env;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 
 use clap::Parser;
@@ -21,6 +23,11 @@ enum Task {
     Bench(bench::Options),
     Cluster(cluster::Options),
     Test(test::Options),
+    /// Run the tests, and count the lines of each crate that they reach, in any process
+    Coverage,
+    Endure(search::Endure),
+    Fuzz(search::Fuzz),
+    Mutants(search::Mutants),
     /// Keep a Docker engine with the test images until Ctrl-C, and print the variables that name it
     Engine,
 }
@@ -43,11 +50,40 @@ fn cargo() -> Command {
     cargo
 }
 
+/// The programs that `cargo` has built.
+fn built(cargo: &mut Command) -> Result<Vec<PathBuf>> {
+    cargo.args(["--locked", "--message-format=json-render-diagnostics"]);
+    let output = cargo.stderr(std::io::stderr()).output()?;
+    if !output.status.success() {
+        return Err("the build failed".into());
+    }
+    let messages =
+        serde_json::Deserializer::from_slice(&output.stdout).into_iter::<serde_json::Value>();
+    Ok(messages
+        .filter_map(|message| message.ok()?["executable"].as_str().map(PathBuf::from))
+        .collect())
+}
+
+/// `cure` says how to get it.
+fn require(program: &mut Command, cure: &str) -> Result<()> {
+    match program.arg("--version").output() {
+        Ok(output) if output.status.success() => Ok(()),
+        _ => Err(format!("a tool is missing: {cure}").into()),
+    }
+}
+
 fn main() -> ExitCode {
     let outcome = match Task::parse() {
         Task::Bench(options) => options.run(),
         Task::Cluster(options) => options.run(),
-        Task::Test(_) => test::run(),
+        // As they were typed, since the parser would drop a leading `--`.
+        Task::Test(_) => {
+            test::run(cargo().args(["test", "--workspace"]).args(env::args_os().skip(2)))
+        }
+        Task::Coverage => coverage::run(),
+        Task::Endure(options) => options.run(),
+        Task::Fuzz(options) => options.run(),
+        Task::Mutants(options) => options.run(),
         Task::Engine => test::keep_engine(),
     };
     outcome.unwrap_or_else(|error| {

@@ -2,14 +2,14 @@
 
 use std::ffi::OsString;
 use std::os::unix::process::ExitStatusExt;
-use std::process::ExitCode;
+use std::process::{Command, ExitCode};
 
 use clap::Args;
 use rustix::process::{Pid, Signal, kill_process};
 use sandkeep_testkit::{Docker, Engine, Image};
 use tokio::signal::unix::{self, SignalKind};
 
-use crate::{Result, cargo};
+use crate::Result;
 
 /// Run `cargo test --workspace` with a Docker engine that is started for it
 #[derive(Args)]
@@ -49,14 +49,11 @@ fn start_engine() -> Result<Engine> {
 }
 
 #[tokio::main(flavor = "current_thread")]
-pub async fn run() -> Result<ExitCode> {
+pub async fn run(tests: &mut Command) -> Result<ExitCode> {
     let mut endings = Endings::catch()?;
     let engine = Docker::given().is_none().then(start_engine).and_then(|started| {
         started.inspect_err(|cause| eprintln!("xtask: no engine for the tests: {cause}")).ok()
     });
-    let mut tests = cargo();
-    // As they were typed, since the parser would drop a leading `--`.
-    tests.args(["test", "--workspace"]).args(std::env::args_os().skip(2));
     tests.envs(engine.iter().map(|engine| (Docker::VARIABLE, engine.socket())));
     let mut exits = unix::signal(SignalKind::child())?;
     let mut tests = tests.spawn()?;

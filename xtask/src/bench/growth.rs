@@ -82,7 +82,7 @@ pub fn many_rules(lab: &mut Lab, rounds: u32) -> Result<Vec<Pair>> {
         let preset =
             format!("preset: {{name: many}}\nnetwork_policies:\n  many:\n    endpoints:\n{rules}");
         fs::write(desk.directory.join(".many.yaml"), preset)?;
-        desk.run(&["sandkeep", "policy", "add", "--from-file", ".many.yaml", "--yes"]).map(drop)
+        desk.run(&["sandkeep", "policy", "add", "--from-file", ".many.yaml"]).map(drop)
     };
     Sizes::of(lab, fill)?.everyday(rounds)
 }

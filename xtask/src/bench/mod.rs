@@ -26,7 +26,7 @@ use sandkeep_testkit::Engine;
 use self::lab::Lab;
 use self::report::Report;
 use self::rows::{GROWTH, Job, USUAL};
-use crate::{Result, cargo, repository};
+use crate::{Result, built, cargo, repository};
 
 /// Measure the release binary beside its peers
 #[derive(Args)]
@@ -84,17 +84,23 @@ impl Options {
         };
         let mut lab = Lab::new(binary, &self.tree, &self.scratch)?;
         let mut report = Report::new(&lab, &jobs)?;
+        fs::create_dir_all(repository().join("target"))?;
         for job in jobs {
             eprintln!(
                 "measuring: {}",
                 job.rows.iter().map(|row| row.name).collect::<Vec<_>>().join(", ")
             );
             report.add(job.rows, (job.measure)(&mut lab, self.samples.unwrap_or(job.samples))?);
+            // After each job, so that one which fails costs only its own rows.
+            fs::write(
+                repository().join("target/bench.json"),
+                serde_json::to_string_pretty(&report)?,
+            )?;
         }
-        let json = serde_json::to_string_pretty(&report)?;
-        println!("{}", if self.json { json.clone() } else { report.to_string() });
-        fs::create_dir_all(repository().join("target"))?;
-        fs::write(repository().join("target/bench.json"), json)?;
+        println!(
+            "{}",
+            if self.json { serde_json::to_string_pretty(&report)? } else { report.to_string() }
+        );
         fs::write(repository().join("target/bench.svg"), chart::draw(&report))?;
         Ok(ExitCode::from(u8::from(self.check && !report.meets_every_target())))
     }
@@ -120,15 +126,7 @@ impl Options {
 }
 
 fn build(what: &[&str]) -> Result<PathBuf> {
-    let format = "--message-format=json-render-diagnostics";
-    let mut cargo = cargo();
-    cargo.args(["build", "--locked", format]).args(what);
-    let output = cargo.stderr(std::io::stderr()).output()?;
-    let messages = serde_json::Deserializer::from_slice(&output.stdout).into_iter();
-    let mut built = messages.filter_map(|message: serde_json::Result<serde_json::Value>| {
-        message.ok()?["executable"].as_str().map(PathBuf::from)
-    });
-    Ok(built.next().filter(|_| output.status.success()).ok_or("the release build failed")?)
+    Ok(built(cargo().arg("build").args(what))?.pop().ok_or("no program was built")?)
 }
 
 /// Starts this task again in a network namespace of its own. It returns only if that fails.
