@@ -104,6 +104,8 @@ impl Shared {
 }
 
 fn listen(socket: TcpSocket, address: SocketAddrV4) -> io::Result<TcpListener> {
+    // Loopback has no congestion, and BBR's pacing would slow it. Reno is always allowed.
+    let _ = rustix::net::sockopt::set_tcp_congestion(&socket, "reno");
     socket.set_reuseaddr(true)?;
     socket.bind(address.into())?;
     socket.listen(BACKLOG)
