@@ -15,6 +15,7 @@ cases![
     a_bad_config_is_named_with_its_fault,
     a_full_store_stops_the_run_before_it_starts,
     a_store_that_fills_during_a_run_loses_nothing,
+    a_prune_on_a_full_disk_frees_what_a_failed_snapshot_wrote,
     a_full_workspace_rolls_the_restore_back,
     a_deleted_workspace_is_named_and_its_snapshots_restore,
     a_cluster_that_is_down_is_named: NATS_ONLY,
@@ -123,6 +124,17 @@ fn a_store_that_fills_during_a_run_loses_nothing(w: &mut World) {
     w.host(FILL_STATE);
     run.finish().refuses(125, "No space");
     w.host("test -s large; rm $SANDKEEP_HOME/filler; sandkeep undo");
+    w.assert_tree(".", &before);
+}
+
+fn a_prune_on_a_full_disk_frees_what_a_failed_snapshot_wrote(w: &mut World) {
+    w.small_disk("$SANDKEEP_HOME", "12M");
+    let before = projects::plain(w);
+    w.host(&format!("sandkeep snapshot create; {}", noise("large", 20_000)));
+    w.sandkeep("snapshot create").refuses(1, "No space");
+    w.host(&format!("rm -r large src; {FILL_STATE}"));
+    assert!(w.json("snapshot prune")["freed_bytes"].as_u64() > Some(4_000_000));
+    w.host("sandkeep snapshot restore v1");
     w.assert_tree(".", &before);
 }
 

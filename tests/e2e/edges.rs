@@ -9,6 +9,7 @@ cases![
     a_path_longer_than_the_kernel_takes_at_once_comes_back,
     more_changes_than_the_watchers_queue_holds_are_all_seen,
     at_the_limit_of_watches_it_says_so_once_and_stays_correct_by_scanning: EMBEDDED_ONLY,
+    on_tmpfs_without_watches_a_mapped_write_is_seen: EMBEDDED_ONLY,
     set_id_bits_and_odd_times_come_back,
     a_sparse_file_comes_back_without_filling_its_holes,
     a_running_program_can_be_replaced_by_undo,
@@ -59,6 +60,21 @@ fn at_the_limit_of_watches_it_says_so_once_and_stays_correct_by_scanning(w: &mut
     w.run("echo new > src/deep/code");
     assert_eq!(w.json("undo")["files"], json!(["src/deep/code"]));
     w.assert_tree(".", &before);
+}
+
+/// There a write to a page that was read first moves no time.
+fn on_tmpfs_without_watches_a_mapped_write_is_seen(w: &mut World) {
+    if !w.has("python3") {
+        return;
+    }
+    w.small_disk("$PWD", "8M");
+    let write = r#"python3 -c "import mmap; m = mmap.mmap(3, 0); m[0]; m[:3] = b'new'" 3<> file"#;
+    w.host(
+        "mkdir $(seq 199); echo old > file; unshare --user --map-current-user --keep-caps sh -ec '
+        echo 100 > /proc/sys/user/max_inotify_watches; sandkeep run -- true'",
+    );
+    assert_eq!(w.run(&format!("{write}; cat file")), "new");
+    assert_eq!(w.host("sandkeep undo >&2; cat file"), "old");
 }
 
 fn set_id_bits_and_odd_times_come_back(w: &mut World) {

@@ -17,6 +17,7 @@ cases![
     a_small_edit_of_a_large_file_stores_little,
     a_damaged_object_is_named_and_stops_a_restore_before_it_writes,
     a_restore_stores_again_what_it_overwrites_if_that_copy_is_damaged,
+    so_does_an_undo_if_a_listing_is_whole_only_in_memory,
     a_missing_pack_stops_an_undo_before_it_writes,
 ];
 
@@ -165,6 +166,18 @@ fn a_restore_stores_again_what_it_overwrites_if_that_copy_is_damaged(w: &mut Wor
     assert!(!w.exists("large"));
     w.host(&format!("sandkeep snapshot restore v{safety}"));
     w.assert_tree(".", &before);
+}
+
+fn so_does_an_undo_if_a_listing_is_whole_only_in_memory(w: &mut World) {
+    w.host("echo old > file; sandkeep run -- sh -c 'echo precious > file'; sandkeep log");
+    let pack = w.path("../../state/store/00000001.pack");
+    let mut bytes = std::fs::read(&pack).unwrap();
+    // The newest frame is that listing, and the seal after it has 29 bytes.
+    *bytes.iter_mut().nth_back(35).unwrap() ^= 1;
+    std::fs::write(pack, bytes).unwrap();
+    w.host("sandkeep undo");
+    w.restart_services(Signal::TERM);
+    assert_eq!(w.host("sandkeep redo >&2; cat file"), "precious");
 }
 
 fn a_missing_pack_stops_an_undo_before_it_writes(w: &mut World) {

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use parking_lot::{Mutex, RwLock};
 use redb::{Database, WriteTransaction};
 use sandkeep_bus::{Bytes, Expect, Seq, Subject, log_replaced};
-use sandkeep_types::{Error, IoContext, Result};
+use sandkeep_types::{Error, ErrorKind, IoContext, Result};
 use tokio::sync::{oneshot, watch};
 
 use crate::tables::{self, FORMAT, View};
@@ -198,7 +198,19 @@ fn is_large(path: &Path) -> bool {
     fs::metadata(path).is_ok_and(|file| file.len() > LARGE)
 }
 
+/// Damage is remembered in a file beside the log, since a write would give it a new checksum.
 fn open_existing(path: &Path, check: bool) -> Result<(Database, String, Seq)> {
+    let marker = path.with_added_extension("damaged");
+    let opened = open_database(path, check || marker.exists());
+    let _ = match &opened {
+        Ok(_) => fs::remove_file(marker),
+        Err(error) if error.kind == ErrorKind::Damaged => fs::write(marker, ""),
+        Err(_) => Ok(()),
+    };
+    opened
+}
+
+fn open_database(path: &Path, check: bool) -> Result<(Database, String, Seq)> {
     let failed = |cause| explain("open", path, cause);
     let mut builder = Database::builder();
     let database =

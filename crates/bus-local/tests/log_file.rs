@@ -3,7 +3,7 @@
 #![cfg(test)]
 
 use std::io::{BufRead, BufReader};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::{env, fs};
@@ -64,6 +64,26 @@ fn a_damaged_log_is_reported_and_left_as_it_is() {
         assert_eq!(error.kind, ErrorKind::Damaged, "{} bytes: {error}", damaged.len());
         assert!(fs::read(&log).unwrap() == damaged);
     }
+}
+
+#[tokio::test]
+async fn a_large_log_that_was_found_damaged_stays_refused() {
+    let directory = tempfile::tempdir().unwrap();
+    let log = directory.path().join("log");
+    let bus = LocalBus::open(&log).unwrap();
+    for _ in 0..34 {
+        bus.append(&subject("evt.a"), vec![b'x'; 1_000_000].into(), Expect::Any).await.unwrap();
+    }
+    bus.check_log().await.unwrap();
+    let whole = fs::read(&log).unwrap();
+    let at = whole.chunks(4096).position(|page| page == [b'x'; 4096]).unwrap() * 4096;
+    let write =
+        |byte| fs::File::options().write(true).open(&log).unwrap().write_at(byte, at as u64);
+    write(b"y").unwrap();
+    assert_eq!(bus.check_log().await.unwrap_err().kind, ErrorKind::Damaged);
+    assert_eq!(refusal(&log).kind, ErrorKind::Damaged);
+    write(b"x").unwrap();
+    LocalBus::open(&log).unwrap();
 }
 
 #[tokio::test]

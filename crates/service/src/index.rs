@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::ops::RangeInclusive;
 use std::path::Path;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use futures_util::TryStreamExt;
 use futures_util::future::try_join_all;
@@ -55,8 +55,10 @@ pub struct Index<P> {
     facts: sled::Tree,
     /// Each state with the sequence of its newest fact.
     folded: Mutex<HashMap<SandboxId, (u64, P)>>,
-    /// An event of ours may be in the log and not here.
-    stale: AtomicBool,
+    /// How often an event of ours may have gone into the log and not here, and how many of those
+    /// times a finished replay has made good.
+    doubts: AtomicU64,
+    settled: AtomicU64,
     catching_up: tokio::sync::Mutex<()>,
 }
 
@@ -97,8 +99,8 @@ pub async fn fold_log<P: Projection>(link: &Link, filter: &str) -> Result<HashMa
 impl<P: Projection> Index<P> {
     pub async fn open(database: &sled::Db, link: &Link) -> Result<Self> {
         let facts = database.open_tree(P::NAME).map_err(broken)?;
-        let (folded, stale, catching_up) = Default::default();
-        let index = Self { facts, folded, stale, catching_up };
+        let (folded, doubts, settled, catching_up) = Default::default();
+        let index = Self { facts, folded, doubts, settled, catching_up };
         index.catch_up(link).await?;
         Ok(index)
     }
@@ -106,8 +108,14 @@ impl<P: Projection> Index<P> {
     /// Notes all events so far, those of other nodes too.
     pub async fn catch_up(&self, link: &Link) -> Result<()> {
         let _one_at_a_time = self.catching_up.lock().await;
-        self.stale.store(false, Ordering::SeqCst);
-        self.replay(link).await.inspect_err(|_| self.stale.store(true, Ordering::SeqCst))
+        let doubts = self.doubts.load(Ordering::SeqCst);
+        self.replay(link).await.inspect_err(|_| self.doubt())?;
+        self.settled.store(doubts, Ordering::SeqCst);
+        Ok(())
+    }
+
+    fn doubt(&self) {
+        self.doubts.fetch_add(1, Ordering::SeqCst);
     }
 
     async fn replay(&self, link: &Link) -> Result<()> {
@@ -177,7 +185,7 @@ impl<P: Projection> Index<P> {
         let appended = link.append(about, data, expect).await;
         let noted = appended.map(|event| self.note(event));
         if !matches!(noted, Ok(Ok(())) | Err(Error { kind: ErrorKind::Conflict, .. })) {
-            self.stale.store(true, Ordering::SeqCst);
+            self.doubt();
         }
         noted.map(drop)
     }
@@ -211,7 +219,7 @@ impl<P: Projection> Index<P> {
         scope: SandboxId,
         look: impl FnOnce(&P) -> T,
     ) -> Result<T> {
-        if self.stale.load(Ordering::SeqCst) {
+        if self.doubts.load(Ordering::SeqCst) != self.settled.load(Ordering::SeqCst) {
             self.catch_up(link).await?;
         }
         let mut folded = self.folded.lock();
@@ -222,7 +230,7 @@ impl<P: Projection> Index<P> {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(room) => room.insert(self.fold(scope).inspect_err(|_| {
                 let _ = self.facts.remove(CURSOR);
-                self.stale.store(true, Ordering::SeqCst);
+                self.doubt();
             })?),
         };
         Ok(look(state))

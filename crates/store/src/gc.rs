@@ -2,12 +2,13 @@
 
 use std::collections::{HashMap, HashSet};
 use std::fs;
+use std::os::unix::fs::FileExt;
 
 use sandkeep_fault::point;
 use sandkeep_types::{Digest, IoContext, Result};
 
-use crate::Store;
-use crate::index::{PackId, Place};
+use crate::index::{Index, PackId, Place};
+use crate::{Store, pack};
 
 /// Smaller packs are merged once there are enough of them, since each start of the store makes one.
 const SMALL_PACK: u64 = 4 << 20;
@@ -29,13 +30,22 @@ impl Store {
     pub fn collect(&self, live: &HashSet<Digest>) -> Result<Collected> {
         self.close_pack()?;
         let packs = self.packs()?;
+        // The index has only an object's newest copy. If that was lost, an older one may be all.
+        if !live.iter().all(|digest| self.contains(digest)) {
+            self.reload(packs.iter().map(|(pack, _)| *pack))?;
+        }
         let mut needed: HashMap<PackId, Vec<(Digest, Place)>> = HashMap::new();
         let mut held: HashMap<PackId, u64> = HashMap::new();
         let index = self.index.read();
         for (digest, place) in index.places().filter(|(digest, _)| live.contains(digest)) {
             needed.entry(place.frame.pack).or_default().push((digest, place));
         }
-        for frame in index.frames() {
+        let end = |place: &Place| place.frame.payload_at + u64::from(place.frame.payload_len);
+        let ends: HashMap<_, _> = needed
+            .iter()
+            .filter_map(|(pack, all)| Some((*pack, all.iter().map(|(_, place)| end(place)).max()?)))
+            .collect();
+        for frame in index.frames().iter().filter(|it| ends.get(&it.pack) > Some(&it.payload_at)) {
             *held.entry(frame.pack).or_default() += u64::from(frame.plain_len);
         }
         drop(index);
@@ -44,11 +54,14 @@ impl Store {
             packs.iter().filter(|(_, size)| *size < SMALL_PACK).count() >= SMALL_PACKS_TO_MERGE;
         let mut rewrite = Vec::new();
         for (pack, size) in &packs {
-            // Wholly dead packs go first: on a full disk they make the room for the copying.
-            let Some(objects) = needed.remove(pack) else {
+            // Dead packs and dead ends go first: on a full disk they make the room for the copying.
+            let Some((objects, end)) = needed.remove(pack).zip(ends.get(pack)) else {
                 self.remove(&[*pack])?;
                 continue;
             };
+            if *size > end + pack::seal().len() as u64 {
+                self.shorten(*pack, *end)?;
+            }
             let used: u64 = objects.iter().map(|(_, place)| u64::from(place.len)).sum();
             let held = held.get(pack).copied().unwrap_or(0);
             if held.saturating_sub(used) * WASTE_RATIO > held || (merge && *size < SMALL_PACK) {
@@ -56,12 +69,23 @@ impl Store {
             }
         }
         for group in rewrite.chunks_mut(SMALL_PACKS_TO_MERGE) {
-            self.rewrite(group)?;
+            if let Err(error) = self.rewrite(group) {
+                let _ = self.reload(group.iter().map(|(pack, _)| *pack));
+                return Err(error);
+            }
         }
         self.cache.clear();
         let (before, stored_bytes) =
             (packs.iter().map(|(_, size)| size).sum::<u64>(), self.size()?);
         Ok(Collected { freed_bytes: before.saturating_sub(stored_bytes), stored_bytes })
+    }
+
+    fn reload(&self, mut packs: impl Iterator<Item = PackId>) -> Result<()> {
+        // If this fails, the copies that it loses must be gone before the others are looked for.
+        let _ = self.close_pack();
+        packs.try_for_each(|pack| {
+            self.load(pack, Index::add_missing).and_then(|()| self.examine(pack))
+        })
     }
 
     fn rewrite(&self, packs: &mut [(PackId, Vec<(Digest, Place)>)]) -> Result<()> {
@@ -77,6 +101,19 @@ impl Store {
         // This fails if any of those reads met damage.
         batch.commit()?;
         self.remove(&packs.iter().map(|(pack, _)| *pack).collect::<Vec<_>>())
+    }
+
+    fn shorten(&self, pack: PackId, end: u64) -> Result<()> {
+        self.index.write().forget_frames(|frame| frame.pack == pack && frame.payload_at >= end);
+        let shorten = || {
+            point("shorten a pack")?;
+            let file = fs::File::options().write(true).open(self.path(pack))?;
+            file.set_len(end)?;
+            // Without its seal a frame is only slower to load.
+            let _ = file.write_all_at(&pack::seal(), end);
+            std::io::Result::Ok(())
+        };
+        shorten().cannot(|| format!("shorten {}", self.path(pack).display()))
     }
 
     fn remove(&self, packs: &[PackId]) -> Result<()> {

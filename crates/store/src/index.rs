@@ -45,14 +45,29 @@ pub struct Index {
 
 impl Index {
     /// A later copy of an object takes the place of an earlier one, which is how damage heals.
-    pub fn add(&mut self, mut frame: Frame, objects: &[(Digest, u32)]) {
-        frame.plain_len = 0;
-        for (digest, len) in objects {
-            let slot = Slot { frame: self.frames.len() as u32, offset: frame.plain_len, len: *len };
-            self.slots.insert(*digest, slot);
-            frame.plain_len = frame.plain_len.saturating_add(*len);
+    pub fn add(&mut self, frame: Frame, objects: &[(Digest, u32)]) {
+        let slots = self.slots_of(frame, objects);
+        self.slots.extend(slots);
+    }
+
+    pub fn add_missing(&mut self, frame: Frame, objects: &[(Digest, u32)]) {
+        if !objects.iter().all(|(digest, _)| self.contains(digest)) {
+            for (digest, slot) in self.slots_of(frame, objects) {
+                self.slots.entry(digest).or_insert(slot);
+            }
         }
+    }
+
+    fn slots_of(&mut self, mut frame: Frame, objects: &[(Digest, u32)]) -> Vec<(Digest, Slot)> {
+        frame.plain_len = 0;
+        let slot = |(digest, len): &(Digest, u32)| {
+            let slot = Slot { frame: self.frames.len() as u32, offset: frame.plain_len, len: *len };
+            frame.plain_len = frame.plain_len.saturating_add(*len);
+            (*digest, slot)
+        };
+        let slots = objects.iter().map(slot).collect();
         self.frames.push(frame);
+        slots
     }
 
     pub fn contains(&self, digest: &Digest) -> bool {

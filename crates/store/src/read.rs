@@ -77,6 +77,11 @@ impl Store {
         wanted
     }
 
+    /// So that the next reads show what the disk holds.
+    pub fn drop_cache(&self) {
+        self.cache.clear();
+    }
+
     /// Frees what only a stream of reads has a use for.
     pub fn rest(&self) {
         let mut frames = self.cache.0.lock();
@@ -117,7 +122,7 @@ impl Store {
     }
 
     /// Damage seldom keeps to one object, so all else in that pack is read before it is believed.
-    fn examine(&self, pack: PackId) -> Result<()> {
+    pub(crate) fn examine(&self, pack: PackId) -> Result<()> {
         // It may be the open pack that is damaged or gone.
         self.close_pack()?;
         self.cache.clear();

@@ -66,7 +66,7 @@ impl Store {
             }
         }
         for (id, _) in packs {
-            store.load(id)?;
+            store.load(id, Index::add)?;
             store.tail.lock().next = PackId(id.0.saturating_add(1));
         }
         Ok(store)
@@ -112,7 +112,11 @@ impl Store {
         list().cannot(|| format!("list the object store {}", self.dir.display()))
     }
 
-    fn load(&self, pack: PackId) -> Result<()> {
+    pub(crate) fn load(
+        &self,
+        pack: PackId,
+        add: fn(&mut Index, Frame, &[(Digest, u32)]),
+    ) -> Result<()> {
         let path = self.path(pack);
         let read = || format!("read {}", path.display());
         let file = File::open(&path).cannot(read)?;
@@ -125,7 +129,8 @@ impl Store {
         }
         let mut index = self.index.write();
         for pack::Header { class, objects, payload_at, payload_len, checksum } in headers {
-            index.add(
+            add(
+                &mut index,
                 Frame { pack, class, payload_at, payload_len, plain_len: 0, checksum },
                 &objects,
             );

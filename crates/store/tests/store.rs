@@ -94,3 +94,16 @@ fn collecting_keeps_the_live_objects_and_frees_the_rest() {
     drop(store);
     assert_eq!(Store::open(dir.path()).unwrap().get(&all[3]).unwrap(), noise(3));
 }
+
+#[test]
+fn collecting_keeps_an_older_copy_when_the_newest_is_lost() {
+    let dir = tempfile::tempdir().unwrap();
+    let digest = commit(&Store::open(dir.path()).unwrap(), 1);
+    let newest = dir.path().join("00000002.pack");
+    fs::copy(first_pack(dir.path()), &newest).unwrap();
+    edit(&newest, |bytes| bytes[10_000] ^= 1);
+    let store = Store::open(dir.path()).unwrap();
+    assert_eq!(store.get(&digest).unwrap_err().kind, ErrorKind::Damaged);
+    store.collect(&HashSet::from([digest])).unwrap();
+    assert_eq!(store.get(&digest).unwrap(), noise(1));
+}

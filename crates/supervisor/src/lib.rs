@@ -21,7 +21,7 @@ use std::time::{Duration, Instant};
 
 use sandkeep_client::Client;
 use sandkeep_confine::{
-    self as confine, Building, End, Launcher, Network, Outcome, Plan, ProcessId,
+    self as confine, Building, End, Launcher, Mount, MountKind, Network, Outcome, Plan, ProcessId,
 };
 use sandkeep_egress::{Egress, Proxy, Site};
 pub use sandkeep_egress::{Pin, Publish};
@@ -189,6 +189,12 @@ impl Opened<'_> {
     async fn confine(&self, building: Building, mut plan: Plan, egress: Egress) -> Result<Ran> {
         let Self { job, guards, audience, .. } = *self;
         let workspace = &job.sandbox.workspace;
+        // They were mounted before the run was on record, when nothing kept a rebuild away.
+        let is_gone = |mount: &Mount| matches!(&mount.kind, MountKind::Overlay { upper, .. } if !upper.exists());
+        if plan.mounts.iter().any(is_gone) {
+            return Err(Error::conflict("the sandbox was rebuilt while the run was starting")
+                .hint("run the command again"));
+        }
         add_guards(&mut plan, workspace, guards)?;
         let sights = Sights::native(&plan);
         plan.guards.retain(|guard| guard.path.starts_with(workspace));

@@ -144,10 +144,11 @@ impl Tracker {
         self.refused_at.take_if(|at| at.elapsed() > WITHOUT_WATCHES);
         let watcher = self.watcher.as_ref().filter(|_| self.refused_at.is_none());
         let (touched, overflowed) = watcher.map(Watcher::take).unwrap_or_default();
+        let has_missed = self.watching.take() != Some(place) || overflowed;
+        let old = old.filter(|_| self.can_save || !has_missed);
         let root_watch = watcher.zip(old.as_ref().and_then(|old| old.watch));
-        let all = self.watching.take() != Some(place)
+        let all = has_missed
             || depth == Depth::Full
-            || overflowed
             || !root_watch.is_some_and(|(watcher, watch)| watcher.is_watching(watch));
 
         let (batch, findings) = (store.batch(), Findings::default());

@@ -163,7 +163,10 @@ impl Desk<'_> {
         let safety = self.link.call(safety).await?.version;
         let restore = RestoreId::random()?;
         let intent = RestoreStarted { restore, action, safety, from, to, policy, container, run };
-        self.append(&intent).await?;
+        if let Err(error) = self.append(&intent).await {
+            // It may be on record all the same, and would then be carried out later.
+            return Err(self.give_up(restore, error.context("nothing was changed")).await);
+        }
 
         let error = match self.write(&intent, [from, to]).await {
             Ok(()) => match self.complete(&intent).await {

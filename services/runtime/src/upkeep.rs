@@ -104,8 +104,8 @@ impl Runtime {
         if found.damaged_objects == 0 {
             return Ok(found);
         }
-        let is_hit = |one: &Sandbox| found.damaged.iter().any(|damage| damage.sandbox == one.id);
-        for entry in self.local_entries(&link, |one| !one.destroyed && is_hit(one)).await? {
+        let is_meant = |one: &Sandbox| !one.destroyed && sandbox.is_none_or(|id| id == one.id);
+        for entry in self.local_entries(&link, is_meant).await? {
             let desk = self.hold(&link, entry.sandbox.id).await?;
             if desk.entry.is_in_place()
                 && let Err(error) = desk.scan(true).await

@@ -234,6 +234,10 @@ impl Snapshots {
             (doomed.collect::<Vec<_>>(), all.newest.map(|(_, seq)| seq))
         };
         let (doomed, newest) = self.catalogs.read(&link, call.sandbox.id, select).await?;
+        if !doomed.is_empty() {
+            // To delete from a damaged page would hide the damage.
+            link.bus().check_log().await?;
+        }
         for some in doomed.chunks(VERSIONS_PER_TOMBSTONE) {
             let versions = some.iter().map(|(version, _)| *version).collect();
             let tombstone = SnapshotPruned { versions };

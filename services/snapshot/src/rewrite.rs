@@ -53,6 +53,7 @@ impl Snapshots {
 
     pub fn check(&self, link: &Link, call: Check) -> Result<()> {
         let store = &*self.store.read();
+        store.drop_cache();
         let draft = draft(store)?;
         let each_file = |visit: &mut dyn FnMut(RelPath, Vec<Digest>)| {
             diff(&draft, [&call.from, &call.to], &PathSet::ALL, None, &mut |change| {
