@@ -1,5 +1,6 @@
 //! The limits of `docs/limits.md`, each at its figure and past it.
 
+use sandkeep_testkit::{Docker, Image};
 use sandkeep_tests::{Ran, World, cases, column, json};
 
 use crate::web::{PINS, Web};
@@ -13,6 +14,9 @@ cases![
     protection_holds_past_what_is_mounted_or_copied: EMBEDDED_ONLY,
     a_workspace_that_has_lost_its_watches_misses_nothing: EMBEDDED_ONLY,
     what_is_too_long_for_the_record_is_cut_short: EMBEDDED_ONLY,
+    an_index_with_too_many_submodules_is_set_aside: EMBEDDED_ONLY,
+    past_the_proxys_connections_one_waits_and_past_its_names_the_oldest_goes: EMBEDDED_ONLY,
+    a_container_has_limits_on_its_build_and_its_runs: EMBEDDED_ONLY,
 ];
 
 /// With 600 MB of memory, most of it the threads' stacks, and 20 seconds of the processor.
@@ -200,4 +204,78 @@ fn what_is_too_long_for_the_record_is_cut_short(w: &mut World) {
     w.sandkeep("undo").refuses(1, "more");
     w.assert_tree(".", &before);
     w.host("sandkeep undo --force; test -z \"$(ls)\"");
+}
+
+fn an_index_with_too_many_submodules_is_set_aside(w: &mut World) {
+    w.host("git init -q");
+    for (count, stays) in [(4096, true), (4097, false)] {
+        let links = format!(
+            "seq -f '160000 {}\tm%g' {count} | git update-index --index-info",
+            "1".repeat(40)
+        );
+        assert_eq!(!w.try_run("", &links).exits(0).stderr.contains("set aside"), stays);
+        assert_eq!(w.host("git ls-files | wc -l"), "4096");
+    }
+}
+
+const CROWD: &str = r#"
+import os, resource, select, socket
+resource.setrlimit(resource.RLIMIT_NOFILE, (2000, 2000))
+proxy = ("127.0.0.1", int(os.environ["http_proxy"].rstrip("/").split(":")[-1]))
+def ask():
+    one = socket.create_connection(proxy)
+    one.sendall(b"GET http://denied.test/ HTTP/1.1\r\nHost: denied.test\r\n\r\n")
+    return one
+held = [socket.create_connection(proxy) for _ in range(1023)]
+with ask() as last: print(last.recv(12)[9:].decode())
+held.append(socket.create_connection(proxy))
+past = ask()
+waiting = select.poll(); waiting.register(past, select.POLLIN)
+print(len(waiting.poll(200)))
+for one in held: one.close()
+print(past.recv(12)[9:].decode())
+
+addresses = [socket.gethostbyname(f"h{n}.a.test") for n in range(512)]
+print(socket.gethostbyname("h0.a.test") == addresses[0])
+socket.gethostbyname("more.a.test")
+print(socket.gethostbyname("h1.a.test") == addresses[1])
+"#;
+
+fn past_the_proxys_connections_one_waits_and_past_its_names_the_oldest_goes(w: &mut World) {
+    if w.has("python3") {
+        w.write("crowd.py", CROWD);
+        assert_eq!(
+            w.try_run("--allow '*.a.test'", "python3 crowd.py | xargs").ok(),
+            "403 0 403 True False"
+        );
+    }
+}
+
+fn a_container_has_limits_on_its_build_and_its_runs(w: &mut World) {
+    if Docker::with(Image::Busybox).is_none() {
+        return;
+    }
+    let image = Image::Busybox.name();
+    w.host("mkdir -p .devcontainer/tool; echo '{\"id\": \"tool\"}' > .devcontainer/tool/devcontainer-feature.json");
+    w.write(".devcontainer/tool/install.sh", "");
+    let settings = json!({ "image": image, "features": { "./tool": {} } });
+    w.write(".devcontainer/devcontainer.json", settings.to_string());
+    for (within, past, cause) in [
+        ("truncate -s 63M large", "truncate -s 100G large", "64 MiB"),
+        ("rm large; seq 9997 | xargs touch", "touch more", "10000 entries"),
+    ] {
+        for (fill, said) in [(within, "trust"), (past, cause)] {
+            capped(
+                w,
+                &format!("(cd .devcontainer/tool; {fill}); sandkeep create box --devcontainer"),
+            )
+            .exits(1)
+            .says(said);
+        }
+    }
+    w.host(&format!("rm -r .devcontainer; sandkeep create box --image {image}"));
+    let live: Vec<_> = (0..64).map(|_| w.start_run("--service", "", "")).collect();
+    w.try_run("", "true").exits(125).says("runs");
+    live.into_iter().for_each(|run| _ = run.finish().exits(0));
+    w.run("true");
 }

@@ -107,3 +107,43 @@ fn is_position(path: &RelPath) -> bool {
         _ => false,
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use sandkeep_tree::{Draft, read_dir};
+
+    use super::*;
+    use crate::testing::tree;
+
+    fn path(text: &str) -> RelPath {
+        RelPath::new(text).unwrap()
+    }
+
+    #[test]
+    fn only_what_somebody_did_moves_a_repository() {
+        let moves = "HEAD ORIG_HEAD index packed-refs shallow refs/tags/a reftable/a rebase-merge/a \
+            rebase-apply/a sequencer/a logs/refs/stash worktrees/w/HEAD";
+        let stays = "FETCH_HEAD refs/remotes/o/a refs/prefetch/a logs/HEAD config objects/a \
+            worktrees/w/FETCH_HEAD";
+        let objects = Draft::default();
+        for (names, expected) in [(moves, true), (stays, false)] {
+            for name in names.split(' ') {
+                let trees =
+                    ["z=1".into(), format!("{name}=1 z=2")].map(|text| tree(&objects, &text));
+                assert_eq!(has_moved(&objects, trees.each_ref()).unwrap(), expected, "{name}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_git_directory_is_known_by_its_name_or_its_entries() {
+        assert_eq!(git_dir_of(&path("a/.git/b/.git/c")), Some(path("a/.git")));
+        assert_eq!(git_dir_of(&path("a/b")), None);
+        let obeyed = ["a/.git/config", ".git/hooks/x", ".git/HEAD", "hooks"];
+        assert_eq!(obeyed.map(|one| is_obeyed_by_git(&path(one))), [true, true, false, false]);
+        let objects = Draft::default();
+        let is_one = |text| is_git_dir(&read_dir(&objects, &tree(&objects, text)).unwrap());
+        assert!(is_one("HEAD=a commondir=b") && is_one("HEAD=a objects/ refs/"));
+        assert!(!is_one("HEAD=a objects/") && !is_one("HEAD=a refs/") && !is_one("commondir=b"));
+    }
+}

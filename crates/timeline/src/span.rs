@@ -68,3 +68,44 @@ impl Spans {
         parts
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Every span within 0 to 5, the empty ones too.
+    fn all() -> impl Iterator<Item = Span> + Clone {
+        (0..6)
+            .flat_map(|from| (from..6).map(move |to| Span { from: Version(from), to: Version(to) }))
+    }
+
+    /// A bit for each step from one version to the next.
+    fn bits<'a>(spans: impl IntoIterator<Item = &'a Span>) -> u64 {
+        spans.into_iter().fold(0, |bits, span| bits | ((1 << span.to.0) - (1 << span.from.0)))
+    }
+
+    fn is_tidy(spans: &[Span]) -> bool {
+        spans.iter().all(|span| span.from < span.to) && spans.is_sorted_by(|a, b| a.to <= b.from)
+    }
+
+    #[test]
+    fn spans_work_as_sets_of_steps() {
+        for (a, b) in all().flat_map(|a| all().map(move |b| (a, b))) {
+            let shared = bits([&a]) & bits([&b]);
+            assert_eq!(a.overlap(b).map(|both| bits([&both])), Some(shared).filter(|it| *it != 0));
+            assert!(b.from == b.to || a.contains(b) == (shared == bits([&b])));
+            let both = Spans::from_iter([a, b]);
+            assert!(is_tidy(&both.0) && bits(&both.0) == bits([&a, &b]));
+            let apart = [a, b].iter().filter(|span| span.from < span.to).count();
+            assert_eq!(both.0.len(), if shared == 0 { apart } else { 1 });
+            let pieces = a.cut_at([b.to, b.from].into_iter());
+            assert!(is_tidy(&pieces) && bits(&pieces) == bits([&a]));
+            assert!(pieces.iter().all(|piece| b.contains(*piece) || b.overlap(*piece).is_none()));
+            for c in all().filter(|c| c.from < c.to) {
+                let rest = both.cut_from(c);
+                assert!(is_tidy(&rest) && bits(&rest) == bits([&c]) & !bits(&both.0));
+                assert!(both.during(c).eq(both.0.iter().filter(|one| one.overlap(c).is_some())));
+            }
+        }
+    }
+}

@@ -43,7 +43,9 @@ fn at_each_point(w: &mut World, action: &str, react: impl Fn(&mut World, Disturb
     w.restart_services(Signal::TERM);
     let (mut random, mut names, mut trials) = (seeded(w), BTreeSet::new(), 0);
     random.seed(random.get_seed() ^ u64::from(action.as_bytes()[0]));
-    for scenario in &SCENARIOS {
+    let only = std::env::var("SANDKEEP_TEST_SCENARIO").ok();
+    for scenario in SCENARIOS.iter().filter(|one| only.as_ref().is_none_or(|name| name == one.name))
+    {
         let mut points = Vec::new();
         let trial = scenario.rehearse(w, |w, start| {
             w.write(FILE, "0 nothing\n");
@@ -55,7 +57,7 @@ fn at_each_point(w: &mut World, action: &str, react: impl Fn(&mut World, Disturb
         if points.is_empty() {
             return missing("a debug build, for its fault points");
         }
-        let all = 1..=points.len();
+        let (all, before) = (1..=points.len(), trials);
         for number in effort(vec![random.usize(all.clone())], all.collect()) {
             let what = format!("{action} at point {number}, about `{}`", points[number - 1]);
             trial.check(w, &what, |w, start: Start| {
@@ -75,6 +77,7 @@ fn at_each_point(w: &mut World, action: &str, react: impl Fn(&mut World, Disturb
                 react(w, Disturbed { operation, daemon })
             });
         }
+        report(format!("{:?}, {action}, {}: {} trials", w.setup, scenario.name, trials - before));
     }
     report(format!("{:?}, {action}: {trials} trials at {} named points", w.setup, names.len()));
 }

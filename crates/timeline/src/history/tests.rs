@@ -1,4 +1,4 @@
-use sandkeep_tree::PathSet;
+use sandkeep_tree::{Discard, PathSet, write_dir};
 use sandkeep_types::RestoreId;
 
 use super::*;
@@ -150,4 +150,129 @@ fn a_call_with_no_closing_hook_ends_at_the_next_call_or_with_the_run() {
     let history = History::new(agent(4, &[call(1, None, ""), call(2, None, "")]), &[]);
     let steps = history.steps().into_iter().map(|step| step.stretch);
     assert_eq!(shown(&steps.collect::<Vec<_>>()), ["1-2 *", "2-4 *"]);
+}
+
+fn states(history: &History) -> Vec<Undone> {
+    history.steps().iter().map(|step| step.undone).collect()
+}
+
+#[test]
+fn a_step_is_undone_wholly_or_in_part() {
+    let paths = PathSet(vec![RelPath::new("a").unwrap()]);
+    let some = restore(9, Action::Undo { spans: vec![span(3, 4)], edits: vec![], paths });
+    let runs = vec![run(1, 2), run(3, 4), run(5, 6)];
+    let history = History::new(runs, &[undo(7, span(1, 2)), some]);
+    assert_eq!(states(&history), [Undone::Yes, Undone::Partly, Undone::No]);
+    assert_eq!(shown(&first(&history, Selection::Step(Version(4)), false).reversals), ["3-4 * -a"]);
+
+    // It went on after the undo.
+    let history = History::new(vec![run(1, 5)], &[undo(2, span(1, u64::MAX))]);
+    assert_eq!(states(&history), [Undone::Partly]);
+    assert_eq!(reverted(&history, Selection::Newest, false), [span(3, 5)]);
+}
+
+#[test]
+fn an_edit_that_was_undone_is_not_chosen_again() {
+    let runs = agent(4, &[call(1, 2, "a"), call(2, 3, "b")]);
+    let edits = first(&History::new(runs.clone(), &[]), Selection::Step(Version(2)), false).edits;
+    assert_eq!(edits, [StepId { run: runs[0].id, call: Some(0) }]);
+    let whole = Action::Undo { spans: vec![], edits, paths: PathSet::ALL };
+    let history = History::new(runs.clone(), &[restore(5, whole)]);
+    let claimed = history.steps().into_iter().filter(|step| step.claimed);
+    assert!(claimed.map(|step| step.undone).eq([Undone::Yes, Undone::No]));
+    let rest = first(&history, Selection::Newest, false);
+    assert_eq!(shown(&rest.reversals), ["2-3 b"]);
+    assert_eq!(rest.edits, [StepId { run: runs[0].id, call: Some(1) }]);
+
+    let reading = Call { paths: Some(Vec::new()), ..call(1, 2, "") };
+    let only_read =
+        first(&History::new(agent(2, &[reading]), &[]), Selection::Step(Version(2)), false);
+    assert_eq!((only_read.reversals, only_read.edits), (vec![], vec![]));
+}
+
+#[test]
+fn each_selection_takes_its_own_steps() {
+    let history = History::new(vec![run(1, 2), run(3, 4), run(5, 6)], &[]);
+    for (selection, starts) in [
+        (Selection::Run(run(3, 4).id), vec![3]),
+        (Selection::Step(Version(2)), vec![1]),
+        (Selection::Since(Version(2)), vec![3, 5]),
+        (Selection::Since(Version(6)), vec![]),
+        (Selection::Within(span(2, 5)), vec![3]),
+        (Selection::Around(span(1, 6), span(3, 4)), vec![1, 5]),
+    ] {
+        let found = first(&history, selection, false);
+        assert!(
+            found.runs.into_iter().eq(starts.iter().map(|from| run(*from, 0).id)),
+            "{selection:?}"
+        );
+        assert!(found.spans.into_iter().eq(starts.iter().map(|from| span(*from, from + 1))));
+    }
+    for absent in [Selection::Run(run(9, 9).id), Selection::Step(Version(3))] {
+        assert!(history.candidates(absent, false).is_err());
+    }
+}
+
+#[test]
+fn the_newest_run_is_one_that_changed_something() {
+    let idle = Run { idle: true, ..run(3, 4) };
+    let service = Run { service: true, ..run(5, 6) };
+    let history = History::new(vec![run(1, 2), idle.clone(), service.clone()], &[]);
+    assert_eq!(reverted(&history, Selection::Newest, false), [span(1, 2)]);
+    assert_eq!(history.last_run(), Some(idle.span));
+
+    let history = History::new(vec![service.clone()], &[]);
+    let nothing = first(&history, Selection::Newest, false);
+    assert_eq!((nothing.reversals, spans(&nothing.unclaimed)), (vec![], vec![span(5, 6)]));
+    assert_eq!(history.last_run(), Some(service.span));
+    let history = History::new(vec![Run { idle: true, ..service }], &[]);
+    assert_eq!(first(&history, Selection::Newest, false), Candidate::default());
+}
+
+#[test]
+fn only_the_gaps_after_a_step_are_named_beside_it() {
+    let history = History::new(agent(6, &[call(2, 3, ""), call(4, 5, "")]), &[]);
+    assert_eq!(spans(&first(&history, Selection::Step(Version(5)), false).unclaimed), [span(5, 6)]);
+    assert!(history.steps().iter().map(|step| step.claimed).eq([false, true, false, true, false]));
+}
+
+#[test]
+fn of_the_steps_that_end_together_the_one_that_took_time_and_is_claimed_is_meant() {
+    let history = History::new(agent(2, &[call(1, 2, "a"), call(2, 2, "")]), &[]);
+    assert_eq!(history.step_ending_at(Version(2)).unwrap().id.call, Some(0));
+}
+
+#[test]
+fn a_run_that_shared_its_workspace_is_in_doubt() {
+    let history = History::new(vec![Run { shared: true, ..run(1, 2) }], &[]);
+    assert_eq!(spans(&first(&history, Selection::Newest, false).doubts), [span(1, 2)]);
+}
+
+#[test]
+fn a_merged_fork_is_undone_like_a_run_and_a_fork_begins_a_new_history() {
+    let (fork, tree) = (SandboxId([1; 12]), write_dir(&Discard, 0o755, &[]).unwrap());
+    let apply = restore(3, Action::Apply { fork, name: "fork".parse().unwrap(), tree });
+    let history = History::new(vec![run(1, 2)], std::slice::from_ref(&apply));
+    assert_eq!(reverted(&history, Selection::Newest, false), [span(3, 4)]);
+    assert_eq!([fork, SandboxId([2; 12])].map(|one| history.last_applied(one)), [Some(tree), None]);
+    assert!(history.last_undo().is_none());
+    assert_eq!(History::new(vec![], &[apply, undo(5, span(3, 4))]).last_applied(fork), None);
+
+    let over = restore(3, Action::Fork { source: fork, version: Version(9), tree });
+    assert_eq!(reverted(&History::new(vec![run(1, 2)], &[over]), Selection::Newest, false), []);
+}
+
+#[test]
+fn a_restore_to_the_result_of_an_undo_leaves_that_undo_standing() {
+    let back =
+        |version| [undo(3, span(1, 2)), restore(5, Action::Restore { version: Version(version) })];
+    assert_eq!(states(&History::new(vec![run(1, 2)], &back(4))), [Undone::Yes]);
+    assert_eq!(states(&History::new(vec![run(1, 2)], &back(3))), [Undone::No]);
+}
+
+#[test]
+fn a_scope_covers_what_is_beneath_its_paths_and_not_beneath_its_exceptions() {
+    let path = |text: &str| RelPath::new(text).unwrap();
+    let scope = Scope { only: Some(vec![path("a")]), except: vec![path("a/b")] };
+    assert_eq!(["a/c", "a/b/c", "b"].map(|one| scope.covers(&path(one))), [true, false, false]);
 }
