@@ -31,8 +31,9 @@ impl Edit {
     pub fn make(&self, desk: &Desk, prefix: &[&str]) -> Result<f64> {
         let line = format!("{:?}", std::time::SystemTime::now());
         let append = ["sh", "-c", r#"echo "$1" >> "$0""#, &self.name, &line];
+        let before = fs::read(&self.path)?;
         let seconds = desk.run(&[prefix, &append].concat())?.seconds;
-        check(fs::read(&self.path)? != self.original, "the file is edited")?;
+        check(fs::read(&self.path)? != before, "the file is edited")?;
         Ok(seconds)
     }
 
@@ -132,6 +133,8 @@ pub fn tool_call(lab: &mut Lab, rounds: u32) -> Result<Vec<Pair>> {
             Side::Theirs => edit.make(&shadow.0, &[]).and_then(|_| shadow.commit())?,
         };
         pair.push(side, seconds);
+        // It waits for the step's events, which must not fall in the peer's turn.
+        desk.last_changes()?;
     }
     drop(run);
     let log = desk.json(&["sandkeep", "log", "--json"])?;

@@ -48,7 +48,12 @@ impl Sizes {
     }
 
     fn everyday(&self, rounds: u32) -> Result<Vec<Pair>> {
-        let edits = self.compare(rounds, |one| one.edit.make(&one.desk, &RUN))?;
+        let edits = self.compare(rounds, |Project { desk, edit, .. }| {
+            let seconds = edit.make(desk, &RUN)?;
+            let changed = desk.json(&["sandkeep", "diff", "--stat", "--json"])?;
+            check(changed["files"][0]["added"] == 1, "the checkpoint has the new line")?;
+            Ok(seconds)
+        })?;
         let runs =
             self.compare(rounds, |one| Ok(one.desk.run(&[&RUN[..], &["true"]].concat())?.seconds))?;
         let logs = self.compare(rounds, |Project { desk, edit, .. }| {
@@ -65,7 +70,13 @@ impl Sizes {
 pub fn many_files(lab: &mut Lab, rounds: u32) -> Result<Vec<Pair>> {
     let sizes = Sizes::of(lab, |desk, times| plant(&desk.directory, 80_000 * times, 4000 * times))?;
     let mut pairs = sizes.everyday(rounds)?;
-    let scan = |one: &Project| Ok(one.desk.run(&["sandkeep", "snapshot", "create"])?.seconds);
+    let scan = |Project { desk, edit, .. }: &Project| {
+        let before = desk.covered()?;
+        edit.make(desk, &[])?;
+        let seconds = desk.run(&["sandkeep", "snapshot", "create"])?.seconds;
+        check(desk.covered()? > before, "the whole tree is covered, with the edit")
+            .map(|()| seconds)
+    };
     pairs.push(sizes.compare(rounds.min(7), scan)?);
     Ok(pairs)
 }

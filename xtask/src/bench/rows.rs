@@ -109,7 +109,7 @@ pub const USUAL: &[Job] = &[
             .beside("a shadow git reset").must(1.0 / 20.0).aim(1.0 / 40.0).charted("Its undo"),
     ]).in_the_large_tree(),
     job(edits::tool_call, 21, &[GIT], &[
-        time("tool-call", "Verdict and checkpoints for a tool call that edits one file there")
+        time("tool-call", "What a tool call that edits one file there waits for its verdict and checkpoints")
             .beside(SHADOW_COMMIT).must(1.0 / 25.0).aim(1.0 / 50.0).charted("A tool call"),
     ]).in_the_large_tree(),
     job(starts::after_exit, 11, &[], &[
