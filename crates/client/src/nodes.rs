@@ -7,7 +7,7 @@ use futures_util::future::try_join_all;
 use sandkeep_bus::is_no_responder;
 use sandkeep_protocol::node::NodeStatus;
 use sandkeep_protocol::{Call, Service, subject};
-use sandkeep_types::{Error, ErrorKind, NodeName, Result, Timestamp, some_of};
+use sandkeep_types::{Error, ErrorKind, NodeName, Result, Timestamp, did_you_mean, some_of};
 
 use crate::Client;
 
@@ -74,8 +74,9 @@ impl Client {
             Error::unavailable(format!("the {service} service of the node {node} is not running"))
                 .hint(start)
         } else {
+            let guess = did_you_mean(node.as_str(), known.keys());
             let known = some_of(&known.keys().collect::<Vec<_>>());
-            Error::not_found(format!("there is no node named {node}")).hint(format!(
+            Error::not_found(format!("there is no node named {node}{guess}")).hint(format!(
                 "the cluster has {known}; `-n NAME` picks a sandbox on any, `--node` picks a node, \
                  and SANDKEEP_NODE says which this machine is"
             ))

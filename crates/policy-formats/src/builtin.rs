@@ -1,9 +1,7 @@
 //! The presets that come with Sandkeep.
 
 use sandkeep_policy::{Format, Layer, LayerName, Origin};
-use sandkeep_types::{Error, Result};
-
-use crate::node::nearest;
+use sandkeep_types::{Error, Result, did_you_mean};
 
 macro_rules! presets {
     ($($name:literal),*) => {
@@ -69,8 +67,7 @@ pub fn builtin(name: &str) -> Result<Layer> {
     }
     let names = || PRESETS.iter().map(|(name, _)| *name);
     let guess = GUESSES.iter().find(|(words, _)| words.contains(&&*word)).map(|(_, name)| *name);
-    let guess = guess.or_else(|| nearest(name, names()));
-    let guess = guess.map(|near| format!("; did you mean `{near}`?")).unwrap_or_default();
+    let guess = did_you_mean(guess.unwrap_or(name), names());
     Err(Error::not_found(format!("there is no built-in preset {name:?}{guess}")).hint(format!(
         "the built-in ones are {}; add a file with `sandkeep policy add --from-file FILE`",
         names().collect::<Vec<_>>().join(", ")

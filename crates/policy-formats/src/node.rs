@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::fmt::Display;
 use std::str::FromStr;
 
-use sandkeep_types::{Error, Result, printable};
+use sandkeep_types::{Error, Result, did_you_mean, printable};
 
 pub(crate) type Parsed<T> = Result<T, Fault>;
 
@@ -149,9 +149,7 @@ impl Node {
     }
 
     pub(crate) fn unknown(&self, what: &str, word: &str, known: &[&str]) -> Fault {
-        let guess = nearest(word, known.iter().copied())
-            .map(|near| format!("; did you mean `{near}`?"))
-            .unwrap_or_default();
+        let guess = did_you_mean(word, known);
         self.fault(format!("unknown {what} {word:?}{guess}"))
             .hint(format!("what may stand here: {}", known.join(", ")))
     }
@@ -217,14 +215,4 @@ impl<'a> Fields<'a> {
     pub(crate) fn require(self, key: &str) -> Parsed<&'a Node> {
         self.get(key).ok_or_else(|| self.node.fault(format!("the key `{key}` is missing")))
     }
-}
-
-/// The candidate that `word` is most likely a misspelling of.
-pub(crate) fn nearest<'a>(word: &str, known: impl Iterator<Item = &'a str>) -> Option<&'a str> {
-    let word: String = word.chars().take(64).flat_map(char::to_lowercase).collect();
-    known
-        .map(|near| (strsim::normalized_damerau_levenshtein(&word, &near.to_lowercase()), near))
-        .filter(|(likeness, _)| *likeness >= 0.4)
-        .max_by(|a, b| a.0.total_cmp(&b.0))
-        .map(|(_, near)| near)
 }

@@ -35,8 +35,26 @@ pub fn some_of(items: &[impl Display]) -> String {
     }
 }
 
+/// The end of a message: which of `known` `word` is most likely a misspelling of, if any.
+pub fn did_you_mean(word: &str, known: impl IntoIterator<Item = impl Display>) -> String {
+    let word: String = word.chars().take(64).flat_map(char::to_lowercase).collect();
+    (known.into_iter().map(|near| near.to_string()))
+        .map(|near| (strsim::normalized_damerau_levenshtein(&word, &near.to_lowercase()), near))
+        .filter(|(likeness, _)| *likeness >= 0.4)
+        .max_by(|a, b| a.0.total_cmp(&b.0))
+        .map(|(_, near)| format!("; did you mean `{}`?", printable(near)))
+        .unwrap_or_default()
+}
+
 #[cfg(test)]
 mod tests {
+    #[test]
+    fn only_a_name_that_is_alike_is_proposed() {
+        let guess = |word| super::did_you_mean(word, ["npm", "pypi", "python"]);
+        assert_eq!(guess("PYIP"), "; did you mean `pypi`?");
+        assert_eq!(guess("cargo"), "");
+    }
+
     #[test]
     fn a_name_cannot_drive_the_terminal() {
         assert_eq!(super::printable(b"\x1b[2J\n\xff\xc3\xa9"), r"\u{1b}[2J\n\xffé");

@@ -14,7 +14,7 @@ use sandkeep_protocol::policy::{Change, Get, Init, Replace, Revision, Trust, Tru
 use sandkeep_protocol::{Service, subject};
 use sandkeep_rpc::Link;
 use sandkeep_service::{CONFLICT_RETRIES, Router, Serving};
-use sandkeep_types::{Digest, Error, ErrorKind, Result, SandboxId, some_of};
+use sandkeep_types::{Digest, Error, ErrorKind, Result, SandboxId, did_you_mean, some_of};
 
 pub async fn start(link: Link, _: Environment) -> Result<Serving> {
     let router = Router::new(Service::Policy, Arc::new(()))
@@ -59,7 +59,8 @@ fn changed(mut layers: Vec<Layer>, call: &Change) -> Result<Vec<Layer>> {
         }
         if layers.iter().all(|layer| layer.name != *name) {
             let names: Vec<_> = layers.iter().map(|layer| &layer.name).collect();
-            return Err(Error::not_found(format!("{} has no layer {name}", call.sandbox.name))
+            let (sandbox, guess) = (&call.sandbox.name, did_you_mean(name.as_str(), &names));
+            return Err(Error::not_found(format!("{sandbox} has no layer {name}{guess}"))
                 .hint(format!("it has {}", some_of(&names))));
         }
     }

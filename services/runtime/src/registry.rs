@@ -12,7 +12,7 @@ use sandkeep_protocol::runtime::{
 };
 use sandkeep_rpc::Link;
 use sandkeep_service::Projection;
-use sandkeep_types::{Error, HostPath, Result, SandboxId, SandboxName};
+use sandkeep_types::{Error, HostPath, Result, SandboxId, SandboxName, did_you_mean};
 use serde::{Deserialize, Serialize};
 
 use crate::Runtime;
@@ -156,13 +156,15 @@ impl Runtime {
     }
 
     pub async fn named(self: Arc<Self>, link: Link, call: Named) -> Result<Sandbox> {
-        let entry = self.by_name(&link, &call.name).await?;
-        entry.map(|entry| entry.sandbox).ok_or_else(|| {
-            Error::not_found(format!("there is no sandbox named {}", call.name)).hint(format!(
-                "`sandkeep list` shows the sandboxes, and `sandkeep create {}` makes this one",
-                call.name
-            ))
-        })
+        let name = call.name;
+        if let Some(entry) = self.by_name(&link, &name).await? {
+            return Ok(entry.sandbox);
+        }
+        let all = self.entries(&link, |sandbox| !sandbox.destroyed).await?;
+        let guess = did_you_mean(name.as_str(), all.iter().map(|entry| &entry.sandbox.name));
+        Err(Error::not_found(format!("there is no sandbox named {name}{guess}")).hint(format!(
+            "`sandkeep list` shows the sandboxes, and `sandkeep create {name}` makes this one"
+        )))
     }
 
     pub async fn locate(self: Arc<Self>, link: Link, call: Locate) -> Result<Option<Sandbox>> {

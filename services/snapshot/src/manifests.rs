@@ -19,7 +19,7 @@ use sandkeep_timeline::{Retention, SnapshotKind, Stored};
 use sandkeep_tree::Dir;
 use sandkeep_types::{
     Error, ErrorKind, IoContext, NodeName, Result, SandboxId, SnapshotId, Timestamp, Version,
-    printable,
+    did_you_mean, printable,
 };
 use serde::{Deserialize, Serialize};
 
@@ -100,7 +100,9 @@ impl Catalog {
         match (self.labelled(name), by_id.next(), by_id.next()) {
             (Some((seq, _)), ..) | (None, Some((seq, _)), None) => Ok(*seq),
             (None, None, _) => {
-                let message = format!("no snapshot has the label or id `{}`", printable(name));
+                let guess = did_you_mean(name, all().flat_map(|(_, snapshot)| &snapshot.label));
+                let message =
+                    format!("no snapshot has the label or id `{}`{guess}", printable(name));
                 Err(Error::not_found(message).hint(listed))
             }
             _ => Err(Error::refused(format!("several snapshots have ids that start with {name}"))

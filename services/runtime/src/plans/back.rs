@@ -9,7 +9,9 @@ use sandkeep_rpc::Link;
 use sandkeep_service::blocking;
 use sandkeep_timeline::SnapshotKind;
 use sandkeep_tree::PathSet;
-use sandkeep_types::{Error, ErrorKind, Result, SandboxId, Version, printable, some_of};
+use sandkeep_types::{
+    Error, ErrorKind, Result, SandboxId, Version, did_you_mean, printable, some_of,
+};
 
 use super::Turn;
 use super::record::PlanRecord;
@@ -265,7 +267,8 @@ impl Turn<'_> {
         let steps = &self.plan.status.steps;
         let found = steps.iter().find(|one| one.step == step).ok_or_else(|| {
             let names: Vec<_> = steps.iter().map(|one| &one.step).collect();
-            Error::not_found(format!("the plan has done no step `{}`", printable(&step)))
+            let guess = did_you_mean(&step, &names);
+            Error::not_found(format!("the plan has done no step `{}`{guess}", printable(&step)))
                 .hint(format!("it has done {}", some_of(&names)))
         })?;
         let (mut shared, stages) = (Vec::new(), self.boundaries().iter().zip(&found.checkpoints));

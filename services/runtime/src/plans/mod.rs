@@ -15,7 +15,7 @@ use sandkeep_protocol::plan::{
 use sandkeep_protocol::runtime::{Apply, Backend, Fork, Locate, NewWorkspace, Sandbox};
 use sandkeep_rpc::Link;
 use sandkeep_timeline::SnapshotKind;
-use sandkeep_types::{Error, Result, SandboxName, Version, printable};
+use sandkeep_types::{Error, Result, SandboxName, Version, did_you_mean, printable};
 use tokio::sync::MutexGuard;
 
 pub use self::record::Plans;
@@ -59,10 +59,14 @@ impl Runtime {
             self.plans_where(&link, |plan| plan.status.id.starts_with(&call.name)).await?;
         let only = by_id.pop().filter(|_| by_id.is_empty());
         let found = named.into_iter().max_by_key(|plan| plan.status.started_at).or(only);
-        found.map(|plan| plan.status).ok_or_else(|| {
-            Error::not_found(format!("no one plan has the name or id `{}`", printable(&call.name)))
-                .hint("give the `name` in its file, or the id that `plan run` printed")
-        })
+        if let Some(plan) = found {
+            return Ok(plan.status);
+        }
+        let all = self.plans_where(&link, |_| true).await?;
+        let guess = did_you_mean(&call.name, all.iter().map(|plan| &plan.status.name));
+        let name = printable(&call.name);
+        Err(Error::not_found(format!("no one plan has the name or id `{name}`{guess}"))
+            .hint("give the `name` in its file, or the id that `plan run` printed"))
     }
 
     pub async fn begin_plan(self: Arc<Self>, link: Link, call: BeginPlan) -> Result<PlanStatus> {
