@@ -11,6 +11,7 @@ cases![
     a_commit_in_a_fork_reaches_the_project,
     apply_brings_no_protected_file,
     a_fork_outlives_a_prune_and_its_name_is_taken,
+    attempts_run_side_by_side_and_are_compared,
 ];
 
 fn a_fork_leaves_the_project_alone_until_it_is_applied(w: &mut World) {
@@ -69,4 +70,24 @@ fn a_fork_outlives_a_prune_and_its_name_is_taken(w: &mut World) {
     w.host("sandkeep snapshot prune; sandkeep apply try");
     assert_eq!(w.host("xargs < lines"), "fork 2 3 4 mine");
     w.sandkeep("apply project").exits(1).says("fork");
+}
+
+fn attempts_run_side_by_side_and_are_compared(w: &mut World) {
+    w.write("file", "old\n");
+    let attempts = ["a", "b"]
+        .map(|name| w.start_run(&format!("--fork {name}"), &format!("echo {name} > file"), ""));
+    let changed =
+        |between: &str| w.host(&format!("sandkeep diff {between} | grep '^[-+][a-z]' | xargs"));
+    assert_eq!(changed("a b"), "-a +b");
+    for attempt in attempts {
+        attempt.finish().exits(0).says("`sandkeep diff ");
+    }
+    w.try_run("-n b", "echo more >> file").exits(0);
+    w.host("echo mine > own; sandkeep snapshot create --label start");
+    assert_eq!(changed("b"), "-old +b +more");
+    assert_eq!(changed("start a"), "-old +a -mine");
+    w.host("sandkeep snapshot create --label a; sandkeep apply b");
+    assert_eq!(changed("a"), "-old +b +more");
+    w.sandkeep("diff strat").refuses(1, "did you mean `start`?");
+    w.sandkeep("-n porject log").refuses(1, "did you mean `project`?");
 }

@@ -11,6 +11,7 @@ cases![
     closing_the_terminal_ends_the_run_with_its_checkpoint,
     a_shell_inside_has_job_control,
     colour_shows_on_a_terminal_unless_declined,
+    long_output_is_paged_and_short_output_is_not,
 ];
 
 fn a_full_screen_editor_follows_a_resize_survives_ctrl_c_and_saves(w: &mut World) {
@@ -86,9 +87,24 @@ fn a_shell_inside_has_job_control(w: &mut World) {
 fn colour_shows_on_a_terminal_unless_declined(w: &mut World) {
     if w.has("script") {
         w.run("echo text > file");
-        let shown =
-            |prefix| w.host(&format!("TERM=xterm {prefix} script -qec 'sandkeep diff' /dev/null"));
+        let shown = |prefix| {
+            w.host(&format!("TERM=xterm PAGER= {prefix} script -qec 'sandkeep diff' /dev/null"))
+        };
         assert!(shown("").contains("\x1b["));
         assert!(!shown("NO_COLOR=1").contains('\x1b') && !w.host("sandkeep diff").contains('\x1b'));
     }
+}
+
+fn long_output_is_paged_and_short_output_is_not(w: &mut World) {
+    let (true, Some(terminal)) = (w.has("less"), w.terminal()) else { return };
+    w.run("seq 1000 1999 > file");
+    terminal.enter("sandkeep log; echo short$?; sandkeep diff; echo long$?");
+    terminal.wait_for("+1010");
+    terminal.press("C-c Space");
+    terminal.wait_for("+1030");
+    assert!(!terminal.screen().contains("+1999"));
+    terminal.press("q");
+    terminal.wait_for("long0");
+    terminal.enter("PAGER=false SANDKEEP_PAGER='wc -l | sed s/^/lines/' sandkeep diff");
+    terminal.wait_for("lines100");
 }

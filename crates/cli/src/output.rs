@@ -1,5 +1,7 @@
 //! Results on stdout, and messages on stderr.
 
+mod pager;
+
 use std::fmt::Display;
 use std::io::{self, BufWriter, IsTerminal, Write};
 
@@ -26,9 +28,14 @@ pub struct Out {
     colour: bool,
 }
 
+fn is_capable() -> bool {
+    std::env::var_os("TERM").is_some_and(|term| !term.is_empty() && term != "dumb")
+}
+
 fn wants_colour(stream: &impl IsTerminal) -> bool {
-    let set = |name| std::env::var_os(name).filter(|value| !value.is_empty());
-    stream.is_terminal() && set("NO_COLOR").is_none() && set("TERM").is_some_and(|t| t != "dumb")
+    stream.is_terminal()
+        && std::env::var_os("NO_COLOR").is_none_or(|it| it.is_empty())
+        && is_capable()
 }
 
 fn paint(colour: bool, style: Style, text: impl Display) -> String {
@@ -38,6 +45,15 @@ fn paint(colour: bool, style: Style, text: impl Display) -> String {
 impl Out {
     pub fn new() -> Self {
         Self::to(io::stdout())
+    }
+
+    /// Through the pager, if someone is at a terminal and this is not JSON.
+    pub fn paged(json: bool) -> Self {
+        let mut out = Self::new();
+        if !json && out.is_terminal && io::stdin().is_terminal() && is_capable() {
+            out.writer = BufWriter::new(Box::new(pager::Pager::default()));
+        }
+        out
     }
 
     pub fn to(stream: impl Write + IsTerminal + 'static) -> Self {

@@ -47,7 +47,8 @@ pub enum Steps {
     OfRun(String),
 }
 
-/// Two states of a workspace. Snapshots are named as for [`crate::snapshot::Find`].
+/// Two states of a workspace. Snapshots are named as for [`crate::snapshot::Find`]. The name of a
+/// fork on the same node stands for its present state, and alone for all that changed in it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Between {

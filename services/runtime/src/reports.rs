@@ -4,8 +4,10 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use sandkeep_protocol::event::ToolDenied;
-use sandkeep_protocol::runtime::{Between, Compare, Compared, Condition, Log, Status, Step};
-use sandkeep_protocol::snapshot::{Guards, Inspect};
+use sandkeep_protocol::runtime::{
+    Between, Compare, Compared, Condition, Log, Sandbox, Status, Step,
+};
+use sandkeep_protocol::snapshot::{Find, Guards, Inspect};
 use sandkeep_protocol::{capped, encode};
 use sandkeep_rpc::Link;
 use sandkeep_timeline::{Action, Scope, Span, StepId, Stretch, Undone};
@@ -58,26 +60,52 @@ impl Runtime {
     }
 
     pub async fn compare(self: Arc<Self>, link: Link, call: Compare) -> Result<Option<Compared>> {
-        let desk = self.look(&link, call.sandbox).await?;
-        let (history, mut scope) = (desk.timeline(Timeline::history).await?, Scope::default());
-        let version = async |name| desk.find(Some(name)).await.map(|found| found.snapshot.version);
-        let span = match call.between {
-            Between::LastRun => match history.last_run() {
-                Some(span) => span,
-                None => return Ok(None),
-            },
-            Between::StepEndingAt(name) => {
-                let stretch = history.step_ending_at(desk.version_named(name).await?)?.stretch;
-                scope = stretch.scope;
-                stretch.span
+        let Compare { sandbox, between } = call;
+        let whole = |trees| Ok(Some(Compared { trees, scope: Scope::default() }));
+        let named = async |name: String| match self.fork_named(&link, sandbox, &name).await? {
+            Some([_, present]) => Ok(present),
+            None => link.call(Find { sandbox, name: Some(name) }).await.map(|it| it.snapshot.tree),
+        };
+        let step = match between {
+            Between::Snapshots(from, to) => return whole([named(from).await?, named(to).await?]),
+            Between::SnapshotAndNow(from) => {
+                if let Some(trees) = self.fork_named(&link, sandbox, &from).await? {
+                    return whole(trees);
+                }
+                let desk = self.look(&link, sandbox).await?;
+                return whole([desk.find(Some(from)).await?.snapshot.tree, desk.now().await?]);
             }
-            Between::SnapshotAndNow(from) => Span { from: version(from).await?, to: Version::NOW },
-            Between::Snapshots(from, to) => {
-                Span { from: version(from).await?, to: version(to).await? }
-            }
+            Between::StepEndingAt(name) => Some(name),
+            Between::LastRun => None,
+        };
+        let desk = self.look(&link, sandbox).await?;
+        let history = desk.timeline(Timeline::history).await?;
+        let Stretch { span, scope } = match (step, history.last_run()) {
+            (Some(name), _) => history.step_ending_at(desk.version_named(name).await?)?.stretch,
+            (None, Some(span)) => Stretch { span, scope: Scope::default() },
+            (None, None) => return Ok(None),
         };
         let now = desk.now_if_needed(&[span]).await?;
         Ok(desk.kept_trees(&[span], now).await?.pop().map(|trees| Compared { trees, scope }))
+    }
+
+    /// The trees that a fork began with and has now. A snapshot's number or label comes first, but
+    /// not the start of its id, which a fork named `a` would be one time in sixteen.
+    async fn fork_named(&self, link: &Link, of: SandboxId, name: &str) -> Result<Option<[Dir; 2]>> {
+        let is_it = |one: &Sandbox| !one.destroyed && one.name.as_str() == name;
+        let Some(fork) = self.local_entries(link, is_it).await?.pop() else { return Ok(None) };
+        let found = link.call(Find { sandbox: of, name: Some(name.into()) }).await;
+        if found.is_ok_and(|it| {
+            name.parse::<Version>().is_ok()
+                || it.snapshot.label.is_some_and(|label| label.as_str() == name)
+        }) {
+            return Ok(None);
+        }
+        let desk = self.look(link, fork.sandbox.id).await?;
+        match desk.timeline(Timeline::origin).await? {
+            Some((_, first)) => Ok(Some([first, desk.now().await?])),
+            None => Ok(None),
+        }
     }
 
     pub async fn status(self: Arc<Self>, link: Link, call: Status) -> Result<Condition> {
@@ -103,8 +131,12 @@ impl Desk<'_> {
         if spans.iter().all(|span| span.to != Version::NOW) {
             return Ok(None);
         }
+        self.now().await.map(Some)
+    }
+
+    async fn now(&self) -> Result<Dir> {
         self.require_in_place()?;
-        Ok(Some(self.scan(false).await?.scanned.tree))
+        Ok(self.scan(false).await?.scanned.tree)
     }
 }
 

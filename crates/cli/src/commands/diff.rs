@@ -26,9 +26,11 @@ const MAX_PATCHED: u64 = 64 << 20;
 Examples:
   sandkeep diff
   sandkeep diff --step v4 --stat
-  sandkeep diff v2 -- src    # from v2 to the workspace as it is now")]
+  sandkeep diff v2 -- src    # from v2 to the workspace as it is now
+  sandkeep diff try          # all that changed in the fork `try`
+  sandkeep diff try other    # from one fork to another")]
 pub struct Diff {
-    /// Compare from this snapshot
+    /// Compare from this snapshot or fork
     from: Option<String>,
     /// To this one, not to the workspace as it is now
     to: Option<String>,
@@ -67,7 +69,8 @@ impl Diff {
         };
         let trees = client.call(Compare { sandbox: sandbox.id, between }).await?;
         let mut changes = trees.map(|two| client.changes(two.trees, paths, true).within(two.scope));
-        let (mut out, mut stats, mut patch, mut too_large) = (Out::new(), vec![], vec![], vec![]);
+        let (mut out, mut stats, mut patch, mut too_large) =
+            (Out::paged(context.json), vec![], vec![], vec![]);
         while let Some(changes) = &mut changes
             && let Some(change) = changes.next().await?
         {
@@ -95,12 +98,12 @@ impl Diff {
         } else if self.stat {
             print_stats(&mut out, &stats)?;
         }
-        out.flush()?;
+        let status = out.finish();
         if !too_large.is_empty() {
             let (paths, limit) = (some_of(&too_large), MAX_PATCHED >> 20);
             say(format!("the patch leaves out what is larger than {limit} MiB: {paths}"));
         }
-        out.finish()
+        status
     }
 }
 

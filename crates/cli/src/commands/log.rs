@@ -28,7 +28,7 @@ pub struct Log {
 
 impl Log {
     pub async fn execute(self, context: &mut Context) -> Result<u8> {
-        let (mut out, mut items, mut shown) = (Out::new(), Vec::new(), 0);
+        let (mut out, mut items, mut shown) = (Out::paged(context.json), Vec::new(), 0);
         if let Some(sandbox) = context.find().await? {
             let paths = resolve(&sandbox, &self.paths)?;
             let mut skip = 0;

@@ -226,7 +226,8 @@ impl Run {
             _ if self.set_up => {}
             (None, Some(fork)) => say(format!("the fork {fork} is in {}", sandbox.workspace)),
             (Some(changed), Some(fork)) => say(format!(
-                "changed {changed} in the fork {fork}; {see} to see, `sandkeep apply {fork}` to merge"
+                "changed {changed} in the fork {fork}; {} to see, `sandkeep apply {fork}` to merge",
+                if event.files == 0 { see } else { format!("`sandkeep diff {fork}`") }
             )),
             (Some(changed), None) if self.service => {
                 say(format!("{changed} changed meanwhile; {} to see", context.suggest("log")));
