@@ -63,6 +63,12 @@ fn npm_and_pip_reach_an_allowed_registry_and_no_other(w: &mut World) {
             "npm install {flags} --registry https://$AT/files/ {name}; ls node_modules/@own"
         );
         assert_eq!(fetches(w, &script), "lib");
+
+        w.set("NPM_TOKEN", "real");
+        w.write(".npmrc", web.fill("//a.test:PORT/:_authToken=${NPM_TOKEN}\n"));
+        let flags = format!("{PINS} --env AT=a.test:$PORT --secret NPM_TOKEN@a.test:$PORT");
+        w.try_run(&flags, &format!("rm -r node_modules ~/.npm package-lock.json; {script}")).ok();
+        assert_eq!(web.seen().pop().unwrap().headers["authorization"], "Bearer real");
     }
     if w.try_host("python3 -m venv env").code != 0 {
         return sandkeep_tests::missing("python3-venv");

@@ -100,8 +100,11 @@ fn long_output_is_paged_and_short_output_is_not(w: &mut World) {
     w.run("seq 1000 1999 > file");
     terminal.enter("sandkeep log; echo short$?; sandkeep diff; echo long$?");
     terminal.wait_for("+1010");
-    terminal.press("C-c Space");
-    terminal.wait_for("+1030");
+    terminal.press("C-c");
+    wait_until("the pager still has the keys", || {
+        terminal.press("j");
+        terminal.screen().contains("+1030")
+    });
     assert!(!terminal.screen().contains("+1999"));
     terminal.press("q");
     terminal.wait_for("long0");
