@@ -81,6 +81,8 @@ fn the_config_a_prompt_or_a_plan(w: &mut World) {
             assert!(answer.contains(shown), "{answer}");
             json!(answer.replace(r#"two\n""#, r#"two""#))
         });
+        w.write(file, clean.replacen(": ", ":\u{a0}", 1));
+        w.sandkeep(command).says("no-break spaces");
         w.write(file, wide(clean));
         let ran = w.sandkeep(&format!("--json {command}"));
         ran.says(if ran.code == 0 { shown } else { "UTF-8" });

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use sandkeep_agents::Wishes;
 use sandkeep_policy::PathPattern;
-use sandkeep_types::{Error, HostPath, Result};
+use sandkeep_types::{Error, HostPath, Result, hidden_cause};
 use serde::{Deserialize, Deserializer};
 
 pub const MAX_FILE: usize = 256 << 10;
@@ -120,8 +120,10 @@ impl Config {
         if bytes.len() > MAX_FILE {
             return Err(Error::refused(format!("it is larger than {} KiB", MAX_FILE >> 10)));
         }
-        let config: Option<Self> =
-            serde_saphyr::from_slice(bytes).map_err(|cause| Error::failed(cause.to_string()))?;
+        let config: Option<Self> = serde_saphyr::from_slice(bytes).map_err(|cause| Error {
+            hint: hidden_cause(bytes),
+            ..Error::failed(cause.to_string())
+        })?;
         Ok(config.unwrap_or_default())
     }
 }

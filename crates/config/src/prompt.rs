@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use sandkeep_agents::{Mode, Selector, Wishes};
-use sandkeep_types::{Error, Result, printable};
+use sandkeep_types::{Error, Result, hidden_cause, printable};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
@@ -59,7 +59,10 @@ fn wishes(yaml: &str) -> Result<Wishes> {
     if yaml.len() > MAX_FILE {
         return Err(Error::refused(format!("its front matter is over {} KiB", MAX_FILE >> 10)));
     }
-    let fault = |cause: serde_saphyr::Error| Error::usage(cause.to_string());
+    let fault = |cause: serde_saphyr::Error| Error {
+        hint: hidden_cause(yaml.as_bytes()),
+        ..Error::usage(cause.to_string())
+    };
     let keys: Option<BTreeMap<String, IgnoredAny>> = serde_saphyr::from_str(yaml).map_err(fault)?;
     // A misspelt `sandbox` must not run the agent bare.
     for key in keys.iter().flat_map(BTreeMap::keys).filter(|key| !KEYS.contains(&key.as_str())) {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::path::PathBuf;
 
-use sandkeep_types::{Error, Result, SandboxName, printable, some_of};
+use sandkeep_types::{Digest, Error, Result, SandboxName, hidden_cause, printable, some_of};
 use serde::{Deserialize, Serialize};
 use serde_saphyr::Spanned;
 
@@ -85,18 +85,35 @@ fn fault<T>(at: &Spanned<T>, what: impl fmt::Display) -> Error {
 }
 
 impl Plan {
+    /// What a plan is kept and found under. Where that would drop letters of `text`, it ends in a
+    /// digest, since a rollback by name must not find another plan.
+    pub fn name_for(text: &str) -> SandboxName {
+        if let Ok(name) = text.parse() {
+            return name;
+        }
+        let name = SandboxName::derive(text, 1);
+        let letters = |text: &str| text.chars().filter(|c| c.is_alphanumeric()).count();
+        if letters(name.as_str()) == letters(text) && text.is_ascii() {
+            return name;
+        }
+        let marked = format!("{name}-{:.8}", Digest::of(text.as_bytes()));
+        marked.parse().unwrap_or(name)
+    }
+
     pub fn parse(bytes: &[u8]) -> Result<Self> {
         if bytes.len() > MAX_FILE {
             return Err(Error::refused(format!("it is larger than {} KiB", MAX_FILE >> 10)));
         }
-        let file: File =
-            serde_saphyr::from_slice(bytes).map_err(|cause| Error::failed(cause.to_string()))?;
+        let file: File = serde_saphyr::from_slice(bytes).map_err(|cause| Error {
+            hint: hidden_cause(bytes),
+            ..Error::failed(cause.to_string())
+        })?;
         if !(1..=MAX_RESOURCES).contains(&file.resources.len()) {
             return Err(Error::refused(format!("a plan has from 1 to {MAX_RESOURCES} resources")));
         }
         let resources =
             file.resources.iter().map(|(name, entry)| Ok((name.clone(), resource(entry)?)));
-        let name = SandboxName::derive(&file.name, 1);
+        let name = Self::name_for(&file.name);
         let mut plan =
             Self { name, resources: resources.collect::<Result<_>>()?, steps: Vec::new() };
         for (phase, prefix, entries) in [
@@ -169,6 +186,16 @@ mod tests {
         );
         let saved = format!("\u{feff}# mine\n\n{text}verify:\n").replace('\n', "\r\n");
         assert_eq!(Plan::parse(saved.as_bytes()).unwrap(), plan);
+    }
+
+    #[test]
+    fn names_in_any_script_and_of_any_length_stay_apart() {
+        let long = "a".repeat(60);
+        for pair in [["更新", "回滚"], ["é", "è"], [&format!("{long}1"), &format!("{long}2")]]
+        {
+            assert_ne!(Plan::name_for(pair[0]), Plan::name_for(pair[1]));
+        }
+        assert_eq!(Plan::name_for("up grade").as_str(), "up-grade");
     }
 
     #[test]

@@ -3,6 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use granit_parser::{ErrorKind, Event, Parser, ScalarStyle, ScanError};
+use sandkeep_types::hidden_cause;
 
 use crate::node::{Fault, Node, Parsed, Value};
 
@@ -112,10 +113,9 @@ fn malformed(text: &str, cause: &ScanError) -> Fault {
         // The parser looks ahead, so it can meet its own, higher limit before we meet ours.
         ErrorKind::RecursionLimitExceeded => too_deep(line),
         _ if is_json(text) => Fault::new(line, cause.info()).hint(JSON_HINT),
-        _ if text.contains('\u{a0}') => Fault::new(line, cause.info())
-            .hint("the file has no-break spaces, as pasted text may; replace them with plain ones"),
-        _ => Fault::new(line, cause.info())
-            .hint("indent with spaces, and quote a value that starts with `*`, `{` or `[`"),
+        _ => Fault::new(line, cause.info()).hint(hidden_cause(text.as_bytes()).unwrap_or(
+            "indent with spaces, and quote a value that starts with `*`, `{` or `[`".into(),
+        )),
     }
 }
 

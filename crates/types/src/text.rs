@@ -1,5 +1,7 @@
 use std::fmt::{Display, Write};
 
+use bstr::ByteSlice;
+
 /// `bytes` as text that is safe on a terminal: control characters, marks that reorder text, and
 /// bytes that are not UTF-8 become escapes.
 pub fn printable(bytes: impl AsRef<[u8]>) -> String {
@@ -33,6 +35,13 @@ pub fn some_of(items: &[impl Display]) -> String {
         0 => shown.join(", "),
         rest => format!("{} and {rest} more", shown.join(", ")),
     }
+}
+
+/// For a file that does not parse: the cure for a cause that no editor shows.
+pub fn hidden_cause(text: &[u8]) -> Option<String> {
+    text.contains_str("\u{a0}").then(|| {
+        "the file has no-break spaces, as pasted text may; replace them with plain ones".into()
+    })
 }
 
 /// The end of a message: which of `known` `word` is most likely a misspelling of, if any.

@@ -53,7 +53,7 @@ impl Runtime {
 
     pub async fn find_plan(self: Arc<Self>, link: Link, call: FindPlan) -> Result<PlanStatus> {
         self.roll_back_abandoned(&link).await?;
-        let name = SandboxName::derive(&call.name, 1);
+        let name = Plan::name_for(&call.name);
         let named = self.plans_where(&link, |plan| plan.status.name == name).await?;
         let mut by_id =
             self.plans_where(&link, |plan| plan.status.id.starts_with(&call.name)).await?;
