@@ -16,15 +16,15 @@ fn hook(event: &str, id: u32, tool: &str, input: Value) -> String {
     format!("echo {} | sandkeep guard hook --agent claude\n", quote(&payload.to_string()))
 }
 
-fn before(id: u32, tool: &str, field: &str, value: &str) -> String {
+pub fn before(id: u32, tool: &str, field: &str, value: &str) -> String {
     hook("PreToolUse", id, tool, json!({ field: value }))
 }
 
-fn after(id: u32) -> String {
+pub fn after(id: u32) -> String {
     hook("PostToolUse", id, "any", json!({}))
 }
 
-fn bash(id: u32, command: &str) -> String {
+pub fn bash(id: u32, command: &str) -> String {
     format!("{}{command}\n{}", before(id, "Bash", "command", command), after(id))
 }
 

@@ -16,6 +16,7 @@ mod forks;
 mod git;
 mod history;
 mod limits;
+mod mcp;
 mod network;
 mod plans;
 mod policy;
@@ -30,6 +31,7 @@ mod stored;
 mod terminal;
 mod threats;
 mod tricks;
+mod ui;
 mod undo;
 mod web;
 
@@ -49,6 +51,7 @@ fn main() -> std::process::ExitCode {
         git::CASES,
         history::CASES,
         limits::CASES,
+        mcp::CASES,
         network::CASES,
         plans::CASES,
         policy::CASES,
@@ -61,6 +64,7 @@ fn main() -> std::process::ExitCode {
         terminal::CASES,
         &threats::cases(),
         tricks::CASES,
+        ui::CASES,
         undo::CASES,
     ];
     sandkeep_tests::main(&cases, rules::TESTS)

@@ -1,7 +1,7 @@
 //! A child process that cannot hang or outlive its test, and what it printed.
 
 use std::fmt;
-use std::io::Read;
+use std::io::{Read, Write};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, Stdio};
 use std::sync::{Arc, Mutex};
@@ -77,6 +77,11 @@ impl Process {
             self.is_over() || self.output().contains(text)
         });
         assert!(self.output().contains(text), "`{}` ended early:\n{}", self.what, self.output());
+    }
+
+    /// Writes a line to its stdin.
+    pub fn send(&mut self, line: &str) {
+        writeln!(self.child.stdin.as_ref().unwrap(), "{line}").expect(&self.what);
     }
 
     pub fn signal(&mut self, signal: Signal) {

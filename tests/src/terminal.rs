@@ -47,6 +47,16 @@ impl Terminal<'_> {
         self.tmux("capture-pane -p -J")
     }
 
+    /// With the escapes for its colours.
+    pub fn painted(&self) -> String {
+        self.tmux("capture-pane -p -e")
+    }
+
+    /// One of tmux's formats, such as `#{cursor_flag}`.
+    pub fn show(&self, format: &str) -> String {
+        self.tmux(&format!("display-message -p {}", quote(format)))
+    }
+
     /// What was typed shows too, so wait for text that only the output has.
     #[track_caller]
     pub fn wait_for(&self, text: &str) {

@@ -3,7 +3,7 @@
 use sandkeep_protocol::runtime::{self, Log, Sandbox, Step};
 use sandkeep_protocol::snapshot::{self, Change, Diff, Read, Side, Snapshot};
 use sandkeep_protocol::{Call, Dir, PathSet, Scope};
-use sandkeep_types::{Error, Result, SandboxId, Version};
+use sandkeep_types::{Error, RelPath, Result, SandboxId, Version};
 
 use crate::Client;
 
@@ -20,6 +20,12 @@ impl Changes<'_> {
     #[must_use]
     pub fn within(self, scope: Scope) -> Self {
         Self { scope, ..self }
+    }
+
+    /// Only those that come after `path`, where an earlier listing stopped.
+    #[must_use]
+    pub fn after(self, path: Option<RelPath>) -> Self {
+        Self { request: self.request.map(|request| Diff { after: path, ..request }), ..self }
     }
 
     pub async fn next(&mut self) -> Result<Option<Change>> {

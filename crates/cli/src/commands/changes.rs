@@ -1,5 +1,6 @@
 //! Lists of changed paths, as `log` and every restore show them.
 
+use anstyle::Style;
 use sandkeep_client::Changes;
 use sandkeep_client::protocol::git_dir_of;
 use sandkeep_client::protocol::snapshot::Change;
@@ -17,6 +18,22 @@ pub enum Fate {
     Added,
     Modified,
     Deleted,
+}
+
+impl Fate {
+    pub fn mark(self) -> (Style, char) {
+        match self {
+            Self::Added => (GREEN, 'A'),
+            Self::Modified => (YELLOW, 'M'),
+            Self::Deleted => (RED, 'D'),
+        }
+    }
+
+    /// Of several paths that are shown as one.
+    #[must_use]
+    pub fn and(self, other: Self) -> Self {
+        if self == other { self } else { Self::Modified }
+    }
 }
 
 #[derive(Serialize)]
@@ -51,15 +68,8 @@ pub fn print(out: &mut Out, changes: &[Changed]) -> Result<()> {
     let mut groups = changes.chunk_by(one_repository);
     for group in groups.by_ref().take(if out.is_terminal { SHOWN } else { usize::MAX }) {
         let [first, rest @ ..] = group else { continue };
-        let mark = match first.status {
-            Fate::Added if rest.iter().all(|one| one.status == Fate::Added) => {
-                out.paint(GREEN, 'A')
-            }
-            Fate::Deleted if rest.iter().all(|one| one.status == Fate::Deleted) => {
-                out.paint(RED, 'D')
-            }
-            _ => out.paint(YELLOW, 'M'),
-        };
+        let (style, mark) = rest.iter().fold(first.status, |all, one| all.and(one.status)).mark();
+        let mark = out.paint(style, mark);
         match git_dir_of(&first.path).filter(|_| !rest.is_empty()) {
             Some(git) => out.line(format!("  {mark} {git}/ ({})", count(group.len(), "file")))?,
             None => out.line(format!("  {mark} {}", first.path))?,

@@ -77,7 +77,7 @@ impl Diff {
             if git_dir_of(&change.path).is_some() {
                 continue;
             }
-            let blobs = blobs(client, &change).await?;
+            let blobs = blobs(client, &change, MAX_PATCHED).await?;
             if self.stat || context.json {
                 stats.push(stat(&change, blobs.as_ref()));
             }
@@ -111,21 +111,26 @@ impl Diff {
 pub async fn print_all(client: &Client, trees: [Dir; 2]) -> Result<u8> {
     let (mut out, mut changes) = (Out::new(), client.changes(trees, PathSet::ALL, true));
     while let Some(change) = changes.next().await? {
-        let mut patch = Vec::new();
-        match &blobs(client, &change).await? {
-            Some([old, new]) => {
-                write_patch(&mut patch, change.path.as_bytes(), side(old), side(new))
-            }
+        match patch_of(client, &change, MAX_PATCHED).await? {
+            Some(patch) => print_patch(&mut out, &patch)?,
             None => say(format!("{} is too large to show", change.path)),
         }
-        print_patch(&mut out, &patch)?;
     }
     out.finish()
 }
 
+/// One file's part of a patch. `None` if either side has more than `limit` bytes.
+pub async fn patch_of(client: &Client, change: &Change, limit: u64) -> Result<Option<Vec<u8>>> {
+    Ok(blobs(client, change, limit).await?.map(|[old, new]| {
+        let mut patch = Vec::new();
+        write_patch(&mut patch, change.path.as_bytes(), side(&old), side(&new));
+        patch
+    }))
+}
+
 /// `None` if either side is too large.
-async fn blobs(client: &Client, change: &Change) -> Result<Option<[Blob; 2]>> {
-    if change.old.iter().chain(&change.new).any(|side| side.size > MAX_PATCHED) {
+async fn blobs(client: &Client, change: &Change, limit: u64) -> Result<Option<[Blob; 2]>> {
+    if change.old.iter().chain(&change.new).any(|side| side.size > limit) {
         return Ok(None);
     }
     let blob = async |side: &Option<Side>| -> Result<Blob> {
@@ -159,9 +164,17 @@ fn print_patch(out: &mut Out, patch: &[u8]) -> Result<()> {
     if !out.is_terminal {
         return out.bytes(patch);
     }
-    let mut in_hunks = false;
-    for line in patch.split_inclusive(|byte| *byte == b'\n') {
+    lines(patch).try_for_each(|(style, line)| out.line(out.paint(style, line)))
+}
+
+/// One file's patch for reading: printable but for tabs, and without binary data.
+pub fn lines(patch: &[u8]) -> impl Iterator<Item = (Style, String)> {
+    let (mut in_hunks, mut is_binary) = (false, false);
+    patch.split_inclusive(|byte| *byte == b'\n').map_while(move |line| {
         let line = line.strip_suffix(b"\n").unwrap_or(line);
+        if std::mem::replace(&mut is_binary, line == b"GIT binary patch") {
+            return None;
+        }
         in_hunks = line.starts_with(b"@@") || (in_hunks && !line.starts_with(b"diff "));
         let style = match line.first() {
             _ if !in_hunks => BOLD,
@@ -171,12 +184,8 @@ fn print_patch(out: &mut Out, patch: &[u8]) -> Result<()> {
             _ => Style::new(),
         };
         let columns: Vec<_> = line.split(|byte| *byte == b'\t').map(printable).collect();
-        out.line(out.paint(style, columns.join("\t")))?;
-        if line == b"GIT binary patch" {
-            break;
-        }
-    }
-    Ok(())
+        Some((style, columns.join("\t")))
+    })
 }
 
 fn print_stats(out: &mut Out, stats: &[Stat]) -> Result<()> {

@@ -192,19 +192,20 @@ async fn list(context: &Context) -> Result<u8> {
     if waiting.is_empty() {
         say("no call waits for approval");
     }
-    for Approval {
-        id, sandbox, agent, tool, argument, commands, rule, reason, expires_at, ..
-    } in waiting
-    {
+    for approval in waiting {
+        let Approval { id, sandbox, agent, tool, argument, expires_at, .. } = &approval;
         let (id, call) = (out.paint(YELLOW, id), out.paint(BOLD, format!("{tool} {argument}")));
         let left = expires_at.since(Timestamp::now()).as_secs();
         out.line(format!("{id} {call}  ({agent} in {sandbox}, {left} s left)"))?;
-        commands
-            .iter()
-            .filter(|one| **one != argument)
-            .try_for_each(|one| out.line(format!("  runs {one}")))?;
-        let reason = reason.map(|reason| format!(": {reason}")).unwrap_or_default();
-        out.line(format!("  {}", printable(format!("{rule}{reason}"))))?;
+        particulars(&approval).try_for_each(|line| out.line(format!("  {line}")))?;
     }
     out.finish()
+}
+
+/// What the call runs, and the rule that asks about it.
+pub fn particulars(approval: &Approval) -> impl Iterator<Item = String> {
+    let Approval { argument, commands, rule, reason, .. } = approval;
+    let reason = reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
+    let runs = commands.iter().filter(move |one| *one != argument).map(|one| format!("runs {one}"));
+    runs.chain([printable(format!("{rule}{reason}"))])
 }

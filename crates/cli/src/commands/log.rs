@@ -134,6 +134,17 @@ fn print_denials(out: &mut Out, context: &Context, step: &Step) -> Result<()> {
 }
 
 fn print_heading(out: &mut Out, step: &Step) -> Result<()> {
+    let [version, command, facts] = heading(step);
+    out.line(format!(
+        "{} {}  {}",
+        out.paint(YELLOW, version),
+        out.paint(BOLD, command),
+        out.paint(DIM, format!("({facts})"))
+    ))
+}
+
+/// Its version, its command or call, and what else there is to say of it.
+pub fn heading(step: &Step) -> [String; 3] {
     let mut facts = vec![format!("run {}", step.run), age(step.started_at)];
     facts.extend(match (step.version, step.exit_code) {
         (None, _) => Some("running".to_owned()),
@@ -156,10 +167,5 @@ fn print_heading(out: &mut Out, step: &Step) -> Result<()> {
         Some(tool) => [tool].into_iter().chain(&step.argument).cloned().collect(),
         None => step.command.iter().map(quoted).collect(),
     };
-    out.line(format!(
-        "{} {}  {}",
-        out.paint(YELLOW, version),
-        out.paint(BOLD, command.join(" ")),
-        out.paint(DIM, format!("({})", facts.join(", ")))
-    ))
+    [version, command.join(" "), facts.join(", ")]
 }

@@ -9,6 +9,7 @@ mod events;
 mod guard;
 mod log;
 mod login;
+mod mcp;
 mod nodes;
 mod plan;
 mod policy;
@@ -18,6 +19,7 @@ mod run;
 mod sandbox;
 mod snapshot;
 mod status;
+mod ui;
 mod undo;
 
 use clap::Subcommand;
@@ -36,6 +38,10 @@ pub enum Command {
     Agent(agent::Agent),
     /// Log in to a subscription once, for every sandbox
     Login(login::Login),
+    /// Browse the steps beside their diffs; undo, allow and approve with one key
+    Ui(ui::Ui),
+    /// Give an MCP client this project's sandbox, over stdin and stdout
+    Mcp(mcp::Mcp),
     #[command(flatten)]
     Request(Request),
     #[command(subcommand)]
@@ -107,6 +113,8 @@ impl Command {
             Self::Run(run) => run.execute(global),
             Self::Agent(agent) => agent.execute(global),
             Self::Login(login) => login.execute(&global),
+            Self::Ui(ui) => ui.execute(global),
+            Self::Mcp(mcp) => mcp.execute(global),
             Self::Guard(guard) => guard.execute(global),
             Self::Daemon(daemon) => daemon.execute(&global),
             Self::Keep { charter } => {

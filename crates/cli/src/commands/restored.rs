@@ -73,32 +73,7 @@ pub async fn print(context: &Context, restored: &Restored, wording: Wording) -> 
     out.flush()?;
 
     report_enforced(&restored.enforced, restored.policy.is_live())?;
-    let all = context.suggest("undo --all");
-    for (paths, remark) in [
-        (&notes.conflicts, "--force overrides later changes in".to_owned()),
-        (&notes.kept_repositories, "refs and index stay, as they have moved since, in".to_owned()),
-        (&notes.withheld, "left as it is, since your own tools would run it:".to_owned()),
-        (&notes.not_covered, "left as it is, since no snapshot has its content:".to_owned()),
-        (&restored.unclaimed, format!("no step claims these changes, so only {all} reverts them:")),
-    ] {
-        if !paths.is_empty() {
-            say(format!("{remark} {}", some_of(paths)));
-        }
-    }
-    if !notes.kept_repositories.is_empty() {
-        say(match restored.snapshot {
-            Some(version) => format!(
-                "{} makes a copy with them as they were",
-                context.suggest(format!("snapshot restore {version} --to NAME"))
-            ),
-            None => "`git fetch` can bring their branches over from the other directory".to_owned(),
-        });
-    }
-    if !restored.runs.is_empty() && restored.sandbox.workspace.join(".git").is_file() {
-        say(
-            "this checkout's git directory is outside it, so commits and branches stay as they are",
-        );
-    }
+    remarks(context, restored).iter().for_each(say);
     if let Some(safety) = safety.filter(|_| !is_unchanged) {
         let reverse = context.suggest(match wording.reverse {
             Reverse::Command(command) => command.to_owned(),
@@ -108,4 +83,37 @@ pub async fn print(context: &Context, restored: &Restored, wording: Wording) -> 
         say(format!("{safety} has the state from before; {reverse} goes back"));
     }
     out.finish()
+}
+
+/// What it leaves as it is, or overrides.
+pub fn remarks(context: &Context, restored: &Restored) -> Vec<String> {
+    let (notes, mut remarks) = (&restored.notes, Vec::new());
+    let all = context.suggest("undo --all");
+    for (paths, remark) in [
+        (&notes.conflicts, "--force overrides later changes in".to_owned()),
+        (&notes.kept_repositories, "refs and index stay, as they have moved since, in".to_owned()),
+        (&notes.withheld, "left as it is, since your own tools would run it:".to_owned()),
+        (&notes.not_covered, "left as it is, since no snapshot has its content:".to_owned()),
+        (&restored.unclaimed, format!("no step claims these changes, so only {all} reverts them:")),
+    ] {
+        if !paths.is_empty() {
+            remarks.push(format!("{remark} {}", some_of(paths)));
+        }
+    }
+    if !notes.kept_repositories.is_empty() {
+        remarks.push(match restored.snapshot {
+            Some(version) => format!(
+                "{} makes a copy with them as they were",
+                context.suggest(format!("snapshot restore {version} --to NAME"))
+            ),
+            None => "`git fetch` can bring their branches over from the other directory".to_owned(),
+        });
+    }
+    if !restored.runs.is_empty() && restored.sandbox.workspace.join(".git").is_file() {
+        remarks.push(
+            "this checkout's git directory is outside it, so commits and branches stay as they are"
+                .into(),
+        );
+    }
+    remarks
 }

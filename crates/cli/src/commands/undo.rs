@@ -1,7 +1,7 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use sandkeep_client::protocol::runtime::{self, Steps};
+use sandkeep_client::protocol::runtime::{self, Restored, Steps};
 use sandkeep_types::{Error, Result, count, some_of};
 
 use super::restored::{self, Reverse, Wording};
@@ -81,18 +81,7 @@ impl Undo {
         let undo = runtime::Undo { sandbox: sandbox.id, steps, paths, all, force, dry_run };
         let undone = context.client.call(undo).await?;
         if undone.runs.is_empty() {
-            return Err(Error::not_found("there is nothing to undo").hint(
-                match &*undone.unclaimed {
-                    [] => format!(
-                        "{} lists the steps, and {} what can be restored",
-                        context.suggest("log"),
-                        context.suggest("snapshot list")
-                    ),
-                    paths => {
-                        format!("no step claims the changes to {}; add `--all`", some_of(paths))
-                    }
-                },
-            ));
+            return Err(nothing_to_undo(context, &undone));
         }
         let runs = match (&*undone.runs, &*undone.command) {
             ([run], command @ [_, ..]) => {
@@ -106,6 +95,18 @@ impl Undo {
         let wording = Wording::new(["Reverted", "revert"], runs, Reverse::Command("redo"));
         restored::print(context, &undone, wording).await
     }
+}
+
+/// For an undo that names no run.
+pub fn nothing_to_undo(context: &Context, undone: &Restored) -> Error {
+    Error::not_found("there is nothing to undo").hint(match &*undone.unclaimed {
+        [] => format!(
+            "{} lists the steps, and {} what can be restored",
+            context.suggest("log"),
+            context.suggest("snapshot list")
+        ),
+        paths => format!("no step claims the changes to {}; add `--all`", some_of(paths)),
+    })
 }
 
 impl Redo {

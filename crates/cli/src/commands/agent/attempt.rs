@@ -35,7 +35,7 @@ impl Interrupts {
         Ok(Self([a?, b?, c?]))
     }
 
-    async fn next(&mut self) -> Signal {
+    pub async fn next(&mut self) -> Signal {
         let [interrupt, terminate, hangup] = &mut self.0;
         tokio::select! {
             _ = interrupt.recv() => Signal::INT,
@@ -45,7 +45,7 @@ impl Interrupts {
     }
 }
 
-fn status_after(signal: i32) -> u8 {
+pub fn status_after(signal: i32) -> u8 {
     u8::try_from(signal + 128).unwrap_or(u8::MAX)
 }
 

@@ -15,7 +15,8 @@ use sandkeep_config::{MAX_PROMPT, Prompt};
 use sandkeep_types::{Error, ErrorKind, IoContext, Result, RunId, printable, some_of};
 use serde_json::json;
 
-use self::attempt::{Attempt, Interrupts, Outcome};
+use self::attempt::{Attempt, Outcome};
+pub use self::attempt::{Interrupts, status_after};
 use super::block_on;
 use super::changes;
 use crate::Global;

@@ -6,7 +6,7 @@ use clap::Args;
 use sandkeep_client::protocol::event::Egress;
 use sandkeep_client::protocol::guard::ToolUse;
 use sandkeep_client::protocol::runtime::Denied;
-use sandkeep_policy::LayerName;
+use sandkeep_policy::{Destination, LayerName};
 use sandkeep_policy_formats::{self as formats, builtins_allowing, suggest};
 use sandkeep_types::{Result, count, printable, some_of};
 use serde_json::json;
@@ -68,6 +68,11 @@ fn grantable(egress: &Egress) -> Option<formats::Denied> {
     let request =
         request.and_then(|(method, path)| Some((method.parse().ok()?, path.parse().ok()?)));
     Some(formats::Denied { host: egress.host.parse().ok()?, port: egress.port, request })
+}
+
+/// What `policy allow` would be given to let it pass, unless no grant can.
+pub fn destination(egress: &Egress) -> Option<Destination> {
+    grantable(egress).map(|one| Destination { host: one.host.into(), port: one.port }.or_https())
 }
 
 /// Such as `GET example.com:443/a (3 times)`.

@@ -1,0 +1,123 @@
+//! What a key can ask of the services.
+
+use sandkeep_client::Client;
+use sandkeep_client::protocol::guard::Settle;
+use sandkeep_client::protocol::policy::Change;
+use sandkeep_client::protocol::runtime::{Enforce, Redo, Restored, Steps, Undo};
+use sandkeep_client::protocol::{Dir, PathSet};
+use sandkeep_types::{ApprovalId, Error, RelPath, Result, Version, count};
+
+use super::Source;
+use super::alerts::Grant;
+use super::state::News;
+use crate::commands::changes::place;
+use crate::commands::policy::report_enforced;
+use crate::commands::restored::remarks;
+
+pub enum Order {
+    Preview(Reversal),
+    Confirm(Plan),
+    Allow(Grant),
+    Settle { id: ApprovalId, allow: bool },
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Reversal {
+    /// `unclaimed`: the step is a gap, which takes `--all`.
+    Undo {
+        step: Version,
+        file: Option<RelPath>,
+        unclaimed: bool,
+    },
+    Redo,
+}
+
+/// What a dry run has found.
+#[derive(Clone)]
+pub struct Plan {
+    pub reversal: Reversal,
+    pub trees: [Dir; 2],
+    pub remarks: Vec<String>,
+}
+
+impl std::fmt::Display for Reversal {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Undo { step, file: None, .. } => write!(f, "Undo {step}"),
+            Self::Undo { step, file: Some(file), .. } => write!(f, "Undo {step} in {file}"),
+            Self::Redo => write!(f, "Redo"),
+        }
+    }
+}
+
+pub async fn carry_out(source: &Source, order: Order) -> News {
+    let (client, sandbox) = (&source.context.client, &source.sandbox);
+    let done = async {
+        Ok(match order {
+            Order::Preview(reversal) => News::Planned(plan(source, reversal).await?),
+            Order::Confirm(seen) => confirm(source, seen).await?,
+            Order::Allow(Grant { to, layer }) => {
+                let (add, remove) = (vec![layer], Vec::new());
+                client
+                    .call(Change { sandbox: sandbox.about(), add, remove, dry_run: false })
+                    .await?;
+                report_enforced(&client.call(Enforce { sandbox: sandbox.id }).await?, true)?;
+                News::Done(format!("Allowed {to}"))
+            }
+            Order::Settle { id, allow } => {
+                let call = client.call(Settle { id: id.to_string(), allow }).await?;
+                let verb = if allow { "Allowed" } else { "Denied" };
+                News::Done(format!("{verb} {} {}", call.tool, call.argument))
+            }
+        })
+    };
+    done.await.unwrap_or_else(News::Failed)
+}
+
+async fn reverse(source: &Source, reversal: &Reversal, dry_run: bool) -> Result<Restored> {
+    let (client, sandbox, force) = (&source.context.client, source.sandbox.id, false);
+    let Reversal::Undo { step, file, unclaimed: all } = reversal.clone() else {
+        return client.call(Redo { sandbox, force, dry_run }).await;
+    };
+    let (steps, paths) = (Steps::EndingAt(step.to_string()), PathSet(Vec::from_iter(file)));
+    let undone = client.call(Undo { sandbox, steps, paths, all, force, dry_run }).await?;
+    Some(undone)
+        .filter(|undone| !undone.runs.is_empty())
+        .ok_or_else(|| Error::not_found("nothing of that is left to undo"))
+}
+
+async fn plan(source: &Source, reversal: Reversal) -> Result<Plan> {
+    let planned = reverse(source, &reversal, true).await.map_err(|e| e.context(&reversal))?;
+    let places = planned.container.iter().map(|path| format!("this also changes {}", place(path)));
+    let remarks = places.chain(remarks(&source.context, &planned)).collect();
+    Ok(Plan { reversal, trees: planned.trees, remarks })
+}
+
+/// The workspace may have changed while the preview was on the screen.
+async fn confirm(source: &Source, seen: Plan) -> Result<News> {
+    let now = plan(source, seen.reversal).await?;
+    if !is_same_change(&source.context.client, seen.trees, now.trees).await? {
+        return Ok(News::Planned(now));
+    }
+    let Restored { changed, safety, .. } = reverse(source, &now.reversal, false).await?;
+    let files = count(changed.files + changed.git_files, "file");
+    let before = safety.map(|safety| format!("; {safety} has the state from before"));
+    Ok(News::Done(format!("{}: changed {files}{}", now.reversal, before.unwrap_or_default())))
+}
+
+async fn is_same_change(client: &Client, a: [Dir; 2], b: [Dir; 2]) -> Result<bool> {
+    let mut both = [a, b].map(|trees| client.changes(trees, PathSet::ALL, false));
+    let mut next = async |side: usize| -> Result<_> {
+        Ok(both[side].next().await?.map(|change| {
+            let sides = [change.old, change.new];
+            (change.path, sides.map(|one| one.map(|it| (it.kind, it.mode, it.digest, it.content))))
+        }))
+    };
+    loop {
+        match (next(0).await?, next(1).await?) {
+            (None, None) => return Ok(true),
+            (a, b) if a != b => return Ok(false),
+            _ => {}
+        }
+    }
+}
