@@ -14,7 +14,6 @@ cases![
     events_tell_the_story_and_hold_no_variables_value,
     events_can_be_followed,
     reading_commands_make_no_sandbox,
-    every_command_has_help_with_an_example: EMBEDDED_ONLY,
 ];
 
 fn a_run_that_changed_files_says_so_in_one_line(w: &mut World) {
@@ -115,19 +114,4 @@ fn reading_commands_make_no_sandbox(w: &mut World) {
     assert_eq!(w.sandkeep("events").ok(), "");
     w.sandkeep("undo").refuses(1, "no sandbox");
     assert_eq!(w.json("list"), json!([]));
-}
-
-fn every_command_has_help_with_an_example(w: &mut World) {
-    let (mut pending, mut seen) = (vec![String::new()], 0);
-    while let Some(command) = pending.pop() {
-        let help = w.sandkeep(&format!("{command} --help")).says("Example").says("--json").ok();
-        let listed = help.lines().skip_while(|line| *line != "Commands:").skip(1);
-        let listed = listed.take_while(|line| !line.is_empty()).filter(|l| !l.starts_with("   "));
-        let names = listed.filter_map(|line| line.split_whitespace().next());
-        pending
-            .extend(names.filter(|name| *name != "help").map(|name| format!("{command} {name}")));
-        seen += 1;
-    }
-    assert!(seen > 20);
-    assert_eq!(w.daemon(), None);
 }

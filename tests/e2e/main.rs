@@ -9,12 +9,15 @@ mod cluster;
 mod confinement;
 mod containers;
 mod crashes;
+mod doctor;
 mod edges;
 mod endurance;
 mod everyday;
 mod forks;
 mod git;
+mod habits;
 mod history;
+mod install;
 mod limits;
 mod mcp;
 mod network;
@@ -45,11 +48,14 @@ fn main() -> std::process::ExitCode {
         confinement::CASES,
         &containers::cases(),
         crashes::CASES,
+        doctor::CASES,
         edges::CASES,
         &endurance::cases(),
         forks::CASES,
         git::CASES,
+        &habits::cases(),
         history::CASES,
+        install::CASES,
         limits::CASES,
         mcp::CASES,
         network::CASES,

@@ -9,7 +9,10 @@ use sandkeep_tests::{Value, World, cases, json, repository};
 cases![every_command_prints_the_fields_that_it_always_has: EMBEDDED_ONLY];
 
 /// In the order in which they are run.
-const COMMANDS: [(&str, &str); 39] = [
+const COMMANDS: &[(&str, &str)] = &[
+    ("doctor", "doctor"),
+    ("doctor-apparmor-profile", "doctor --apparmor-profile"),
+    ("init", "init"),
     ("create", "create project"),
     ("policy-add", "policy add npm"),
     ("policy-allow", "policy allow a.test"),
@@ -88,10 +91,11 @@ fn every_command_prints_the_fields_that_it_always_has(w: &mut World) {
         return;
     }
     w.write("file", "old\n");
+    w.write("Cargo.lock", "");
     w.write("sandkeep.yaml", "env: {allow: [WORD]}");
     let plan = "{name: a, resources: {r: {type: fs-directory, path: project}}, steps: [{on: r, run: touch planned}]}";
     w.write("../plan.yaml", plan);
-    for (name, command) in COMMANDS {
+    for &(name, command) in COMMANDS {
         let ran = w.sandkeep(&format!("--json {command}"));
         let found =
             shape(&ran.exits(i32::from(matches!(name, "error" | "policy-check-denied"))).json());

@@ -15,7 +15,7 @@ use std::time::Duration;
 
 use rustix::fs::{XattrFlags, setxattr};
 
-use crate::{Result, built, cargo, repository, require, test};
+use crate::{Result, built, cargo, output, repository, require, test};
 
 const COUNTERS: &str = "/dev/shm/sandkeep-coverage";
 const LOOK_EVERY: Duration = Duration::from_millis(100);
@@ -67,14 +67,6 @@ pub fn run() -> Result<ExitCode> {
     fs::write(directory.join("missed.txt"), report(&output(&mut export)?)?)?;
     eprintln!("the lines that were missed are in target/coverage/missed.txt");
     Ok(status)
-}
-
-fn output(command: &mut Command) -> Result<String> {
-    let output = command.stderr(std::io::stderr()).output()?;
-    match output.status.success() {
-        true => Ok(String::from_utf8(output.stdout)?),
-        false => Err(format!("{} failed", command.get_program().display()).into()),
-    }
 }
 
 /// Tests clear the environment, so each program names the file itself, before it starts counting.

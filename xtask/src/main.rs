@@ -5,6 +5,7 @@
 mod bench;
 mod cluster;
 mod coverage;
+mod dist;
 mod search;
 mod test;
 
@@ -22,6 +23,7 @@ type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 enum Task {
     Bench(bench::Options),
     Cluster(cluster::Options),
+    Dist(dist::Options),
     Test(test::Options),
     /// Run the tests, and count the lines of each crate that they reach, in any process
     Coverage,
@@ -64,6 +66,16 @@ fn built(cargo: &mut Command) -> Result<Vec<PathBuf>> {
         .collect())
 }
 
+/// Its stdout, if it succeeds.
+fn output(command: &mut Command) -> Result<String> {
+    let program = command.get_program().display().to_string();
+    match command.stderr(std::io::stderr()).output() {
+        Ok(ran) if ran.status.success() => Ok(String::from_utf8(ran.stdout)?),
+        Ok(ran) => Err(format!("{program} ended with {}", ran.status).into()),
+        Err(cause) => Err(format!("cannot start {program}: {cause}").into()),
+    }
+}
+
 /// `cure` says how to get it.
 fn require(program: &mut Command, cure: &str) -> Result<()> {
     match program.arg("--version").output() {
@@ -76,6 +88,7 @@ fn main() -> ExitCode {
     let outcome = match Task::parse() {
         Task::Bench(options) => options.run(),
         Task::Cluster(options) => options.run(),
+        Task::Dist(options) => options.run(),
         // As they were typed, since the parser would drop a leading `--`.
         Task::Test(_) => {
             test::run(cargo().args(["test", "--workspace"]).args(env::args_os().skip(2)))

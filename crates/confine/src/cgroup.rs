@@ -10,7 +10,8 @@ use sandkeep_types::{Error, IoContext, Result};
 use crate::process::Stat;
 use crate::{Limits, probe};
 
-pub(crate) const CURE: &str = "run it in a delegated cgroup v2, for example under `systemd-run \
+/// What gives `--memory` and `--pids` a cgroup.
+pub const CURE: &str = "run it in a delegated cgroup v2, for example under `systemd-run \
     --user --scope`";
 const PREFIX: &str = "sandkeep-";
 

@@ -3,9 +3,11 @@
 use std::{env, fmt, io};
 
 use rustix::process::geteuid;
+use rustix::thread::set_no_new_privs;
 use sandkeep_types::{Error, Result};
 use serde::{Deserialize, Serialize};
 
+use crate::inside::seccomp;
 use crate::{cgroup, sys, userns};
 
 /// Caps the Landlock ABI, for tests. 0 acts as a kernel without Landlock.
@@ -67,7 +69,7 @@ pub fn probe() -> Support {
         (geteuid().is_root(), "run as root, a command's files are root's and may be set-uid"),
     ];
     Support {
-        refusal: userns::try_in_child().and(abi).err(),
+        refusal: userns::try_user_namespace().and(abi).err(),
         landlock_abi,
         memory_limit,
         process_limit: enforcement("pids", rlimit),
@@ -78,7 +80,21 @@ pub fn probe() -> Support {
     }
 }
 
-pub(crate) fn landlock_abi() -> Result<u32> {
+/// Installs a run's filter in a child. Call it while there is one thread.
+pub fn try_seccomp() -> Result<()> {
+    sys::require_one_thread("try the seccomp filter")?;
+    let attempt = || set_no_new_privs(true).map_err(Into::into).and_then(|()| seccomp::enforce());
+    // SAFETY: there is one thread, as checked above.
+    unsafe { sys::try_in_child(0, attempt) }.map_err(|cause| {
+        Error::refused(format!("cannot install a seccomp filter: {cause}")).hint(
+            "it takes a kernel built with CONFIG_SECCOMP_FILTER, and in a container a profile that \
+             allows it",
+        )
+    })
+}
+
+/// The version of Landlock that the kernel offers.
+pub fn landlock_abi() -> Result<u32> {
     let query = LANDLOCK_CREATE_RULESET_VERSION;
     // SAFETY: with this flag the call takes a null pointer and only returns a number.
     let kernel = unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, 0usize, 0usize, query) };

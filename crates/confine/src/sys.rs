@@ -32,6 +32,21 @@ pub fn release_memory() {
     };
 }
 
+/// In a static build, looks hosts and users up in files and the DNS alone. Call it first thing.
+///
+/// For any other source in `nsswitch.conf`, a static glibc loads the machine's module and with it a
+/// second C library, which is safe only if that is the very version that was linked.
+pub fn keep_to_built_in_lookups() {
+    #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
+    for (database, sources) in [(c"hosts", c"files dns"), (c"passwd", c"files")] {
+        unsafe extern "C" {
+            fn __nss_configure_lookup(_: *const libc::c_char, _: *const libc::c_char) -> i32;
+        }
+        // SAFETY: both strings end in NUL and last for good.
+        unsafe { __nss_configure_lookup(database.as_ptr(), sources.as_ptr()) };
+    }
+}
+
 /// Nothing that will run again may own a descriptor in the range.
 fn close_range(first: RawFd, last: RawFd) {
     // SAFETY: takes no pointer, and the callers see to it that nothing uses these descriptors.
@@ -78,6 +93,23 @@ pub(crate) unsafe fn fork(namespaces: libc::c_int, child: impl FnOnce() -> i32) 
     let status = std::panic::catch_unwind(std::panic::AssertUnwindSafe(child)).unwrap_or(125);
     // SAFETY: ends the process, and skips the exit handlers, which are the parent's.
     unsafe { libc::_exit(status) }
+}
+
+/// How `attempt` fares in a child that has the new `namespaces`.
+///
+/// # Safety
+///
+/// As for [`fork`].
+pub(crate) unsafe fn try_in_child(
+    namespaces: libc::c_int,
+    attempt: impl FnOnce() -> io::Result<()>,
+) -> io::Result<()> {
+    let errno = || attempt().map_or_else(|e| e.raw_os_error().unwrap_or(libc::EPERM), |()| 0);
+    // SAFETY: the caller answers for it.
+    match wait_for(unsafe { fork(namespaces, errno) }?)?.exit_status() {
+        Some(0) => Ok(()),
+        errno => Err(io::Error::from_raw_os_error(errno.unwrap_or(libc::EPERM))),
+    }
 }
 
 pub(crate) fn wait_for(pid: Pid) -> io::Result<WaitStatus> {

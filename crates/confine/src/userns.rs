@@ -10,6 +10,9 @@ use sandkeep_types::{Error, IoContext, Result};
 
 use crate::sys;
 
+/// What Ubuntu 24.04 and later need before they give Sandkeep a user namespace.
+pub const APPARMOR_PROFILE: &str = include_str!("../../../deploy/apparmor/sandkeep");
+
 /// Maps the user's uid and gid to themselves. Made outside the namespace, where they still show.
 pub(crate) struct IdMaps {
     uid: String,
@@ -38,19 +41,12 @@ fn write(path: &CStr, text: &str) -> io::Result<()> {
 }
 
 /// Tries a user namespace in a child, since a process cannot leave one that proves useless.
-pub(crate) fn try_in_child() -> Result<()> {
+pub fn try_user_namespace() -> Result<()> {
     let maps = IdMaps::of_this_user();
     // AppArmor can grant the namespace and withhold its capabilities, so use one.
-    let attempt = || match maps.write().and_then(|()| sys::unshare(libc::CLONE_NEWUTS)) {
-        Ok(()) => 0,
-        Err(error) => error.raw_os_error().unwrap_or(libc::EPERM),
-    };
+    let attempt = || maps.write().and_then(|()| sys::unshare(libc::CLONE_NEWUTS));
     // SAFETY: the child makes system calls only.
-    let child = unsafe { sys::fork(libc::CLONE_NEWUSER, attempt) }.map_err(refusal)?;
-    match sys::wait_for(child).cannot(|| "wait for a child process")?.exit_status() {
-        Some(0) => Ok(()),
-        errno => Err(refusal(io::Error::from_raw_os_error(errno.unwrap_or(libc::EPERM)))),
-    }
+    unsafe { sys::try_in_child(libc::CLONE_NEWUSER, attempt) }.map_err(refusal)
 }
 
 /// Lets this process read and write the user's own files whatever their mode, with no `chmod`.
@@ -63,7 +59,7 @@ pub fn gain_owner_access() -> Result<()> {
         return Ok(());
     }
     sys::require_one_thread("enter a user namespace")?;
-    try_in_child()?;
+    try_user_namespace()?;
     let maps = IdMaps::of_this_user();
     sys::unshare(libc::CLONE_NEWUSER).and_then(|()| maps.write()).map_err(refusal)?;
     keep_capabilities(CapabilitySet::DAC_OVERRIDE | CapabilitySet::DAC_READ_SEARCH)
@@ -94,9 +90,9 @@ fn cure(errno: Option<i32>, read: impl Fn(&str) -> Option<String>) -> &'static s
     } else if read("/.dockerenv").or_else(|| read("/run/.containerenv")).is_some() {
         CONTAINER_CURE
     } else if is("kernel/apparmor_restrict_unprivileged_userns", "1") {
-        "AppArmor withholds user namespaces (Ubuntu 24.04 and later): copy \
-         deploy/apparmor/sandkeep from Sandkeep's source to /etc/apparmor.d/ and run \
-         `sudo apparmor_parser -r /etc/apparmor.d/sandkeep`"
+        "AppArmor withholds user namespaces (Ubuntu 24.04 and later): `sandkeep doctor \
+         --apparmor-profile | sudo tee /etc/apparmor.d/sandkeep`, then `sudo apparmor_parser -r \
+         /etc/apparmor.d/sandkeep`; the program must be at a path that the profile lists"
     } else {
         "Sandkeep needs unprivileged user namespaces, which a kernel without CONFIG_USER_NS, a \
          chroot, another sandbox or Docker's default seccomp profile withholds; run it outside \

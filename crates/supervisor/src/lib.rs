@@ -304,10 +304,11 @@ fn tell_once_if_unwatched(started: &Started, private: &HostPath, audience: &dyn 
     if !started.unwatched {
         let _ = fs::remove_file(told);
     } else if fs::File::create_new(told).is_ok() {
-        audience.note(
+        audience.note(&format!(
             "this workspace cannot be watched, so each checkpoint looks at every file. Unless it is \
-             on a network, raise the limit: `sudo sysctl fs.inotify.max_user_watches=1048576`",
-        );
+             on a network, {}",
+            confine::MORE_WATCHES
+        ));
     }
 }
 

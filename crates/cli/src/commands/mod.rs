@@ -2,11 +2,14 @@
 
 mod agent;
 mod changes;
+mod completions;
 mod container;
 mod daemon;
 mod diff;
+mod doctor;
 mod events;
 mod guard;
+mod init;
 mod log;
 mod login;
 mod mcp;
@@ -21,11 +24,14 @@ mod snapshot;
 mod status;
 mod ui;
 mod undo;
+mod welcome;
 
 use clap::Subcommand;
 use sandkeep_confine::keeper;
 use sandkeep_types::{Error, IoContext, Result};
 
+pub use self::completions::complete_if_asked;
+pub use self::welcome::welcome;
 use crate::Global;
 use crate::context::Context;
 
@@ -48,6 +54,10 @@ pub enum Command {
     Guard(guard::Guard),
     #[command(subcommand)]
     Daemon(daemon::Daemon),
+    /// Try each thing that Sandkeep relies on, and print the cure for what is missing
+    Doctor(doctor::Doctor),
+    /// Print the script that makes a shell complete commands and names
+    Completions(completions::Completions),
     /// Be a container's first process
     #[command(name = keeper::COMMAND, hide = true)]
     Keep { charter: String },
@@ -77,6 +87,8 @@ pub enum Request {
     Publish(publish::Publish),
     #[command(subcommand)]
     Approvals(guard::Approvals),
+    /// Propose presets for this project, from its lock files
+    Init(init::Init),
     /// Make a sandbox with a name of your choice; `run` makes one by itself
     Create(sandbox::Create),
     /// List the sandboxes
@@ -117,6 +129,8 @@ impl Command {
             Self::Mcp(mcp) => mcp.execute(global),
             Self::Guard(guard) => guard.execute(global),
             Self::Daemon(daemon) => daemon.execute(&global),
+            Self::Doctor(doctor) => doctor.execute(global),
+            Self::Completions(completions) => completions.execute(),
             Self::Keep { charter } => {
                 let charter = serde_json::from_str(&charter);
                 keeper::keep(&charter.map_err(|cause| Error::usage(cause.to_string()))?).map(|()| 0)
@@ -135,6 +149,7 @@ impl Request {
         matches!(
             self,
             Self::Status(_)
+                | Self::Init(_)
                 | Self::Trust(_)
                 | Self::Rebuild(_)
                 | Self::Plan(_)
@@ -160,6 +175,7 @@ impl Request {
             Self::Trust(command) => command.execute(context).await,
             Self::Publish(command) => command.execute(context).await,
             Self::Approvals(command) => command.execute(context).await,
+            Self::Init(command) => command.execute(context).await,
             Self::Create(command) => command.execute(context).await,
             Self::List(command) => command.execute(context).await,
             Self::Destroy(command) => command.execute(context).await,

@@ -15,7 +15,7 @@ use super::container;
 use crate::context::Context;
 use crate::output::{BOLD, Out, size, word};
 
-#[derive(Args)]
+#[derive(Args, Default)]
 #[command(after_help = "Example:\n  sandkeep status --mounts")]
 pub struct Status {
     /// Also list everything that a run would see

@@ -7,14 +7,14 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 
-use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
+use rustix::fs::inotify::{self, ReadFlags, WatchFlags};
 use rustix::fs::{FileType, fstat};
 use rustix::io::Errno;
 use sandkeep_types::{Error, HostPath, IoContext, Result};
 
 use super::mount::{self, Attic, READ_ONLY, WRITABLE};
 use super::root::{Role, Root, names_beneath};
-use crate::{Guard, GuardKind, sys};
+use crate::{Guard, GuardKind, sys, watches};
 
 #[derive(Default)]
 pub struct Guards {
@@ -61,11 +61,7 @@ impl Guards {
             *known = (*known).max(*kind);
         }
         if !guards.is_empty() && self.watches.inotify.is_none() {
-            let inotify = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK);
-            self.watches.inotify = Some(inotify.map_err(|cause| {
-                Error::io("watch the protected files", cause)
-                    .hint("raise the limit: `sudo sysctl fs.inotify.max_user_instances=1024`")
-            })?);
+            self.watches.inotify = Some(watches::instance("the protected files")?);
         }
         for (path, kind) in strictest {
             self.add(path, kind, root).map_err(|cause| failure(path, cause))?;

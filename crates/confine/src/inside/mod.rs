@@ -17,7 +17,7 @@ mod overlay;
 mod place;
 mod pseudo;
 mod root;
-mod seccomp;
+pub(crate) mod seccomp;
 mod streams;
 
 use std::collections::VecDeque;

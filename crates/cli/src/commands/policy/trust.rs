@@ -7,13 +7,14 @@ use clap::Args;
 use sandkeep_client::protocol::policy;
 use sandkeep_client::protocol::runtime::{Enforce, Enforced, Sandbox};
 use sandkeep_client::{Client, Place, Review};
-use sandkeep_types::{Digest, Error, IoContext, Result, printable};
+use sandkeep_types::{Digest, Error, Result, printable};
 use serde_json::{Value, json};
 
 use super::change::{report_enforced, warn_about};
 use super::show::print_statements;
 use crate::context::{Context, cwd};
 use crate::output::{Out, answer, say};
+use crate::question::agrees;
 
 /// Let this project's sandkeep.yaml and devcontainer have what they ask for, until they change
 ///
@@ -176,12 +177,9 @@ impl Trust {
         if self.digest.is_some() || context.json || !stdin().is_terminal() {
             return Ok(());
         }
-        say("trust it? [y/N]");
-        let mut reply = String::new();
-        stdin().read_line(&mut reply).cannot(|| "read your answer")?;
-        match &*reply.trim().to_lowercase() {
-            "y" | "yes" => Ok(()),
-            _ => Err(Error::refused(format!("{what} stays untrusted"))),
+        match agrees("trust it?")? {
+            true => Ok(()),
+            false => Err(Error::refused(format!("{what} stays untrusted"))),
         }
     }
 }
