@@ -6,6 +6,7 @@ mod bench;
 mod cluster;
 mod coverage;
 mod dist;
+mod picture;
 mod search;
 mod test;
 
@@ -24,6 +25,7 @@ enum Task {
     Bench(bench::Options),
     Cluster(cluster::Options),
     Dist(dist::Options),
+    Picture(picture::Options),
     Test(test::Options),
     /// Run the tests, and count the lines of each crate that they reach, in any process
     Coverage,
@@ -89,6 +91,7 @@ fn main() -> ExitCode {
         Task::Bench(options) => options.run(),
         Task::Cluster(options) => options.run(),
         Task::Dist(options) => options.run(),
+        Task::Picture(options) => options.run(),
         // As they were typed, since the parser would drop a leading `--`.
         Task::Test(_) => {
             test::run(cargo().args(["test", "--workspace"]).args(env::args_os().skip(2)))

@@ -23,7 +23,7 @@ use clap::Args;
 use clap::builder::PossibleValuesParser;
 use sandkeep_testkit::Engine;
 
-use self::lab::Lab;
+pub use self::lab::Lab;
 use self::report::Report;
 use self::rows::{GROWTH, Job, USUAL};
 use crate::{Result, built, cargo, repository};
