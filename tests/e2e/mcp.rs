@@ -225,7 +225,7 @@ fn only_forks_that_it_made_are_within_reach_and_only_until_the_policy_narrows(w:
     w.host("sandkeep policy allow b.test");
     server.ok("run", touch("try"));
     assert!(server.ok("diff", json!({ "fork": "try" })).contains("b/tried") && !w.exists("tried"));
-    w.host("sandkeep policy remove a.test");
+    w.host("sandkeep policy remove allow-a.test-443");
     server.fails("run", touch("try"), "a.test");
     assert_eq!(w.json("apply try")["files"], json!(["tried"]));
 

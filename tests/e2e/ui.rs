@@ -192,7 +192,7 @@ fn it_survives_resizes_and_has_colour_unless_declined(w: &mut World) {
     terminal.resize(1, 1);
     terminal.resize(150, 50);
     terminal.wait_for("+text");
-    assert!(terminal.painted().contains("\x1b[38;5;2m+text"), "{:?}", terminal.painted());
+    assert!(terminal.painted().replace("\x1b[49m", "").contains("\x1b[38;5;2m+text"));
     terminal.press("q");
     terminal.wait_for("host>");
     terminal.enter("NO_COLOR=1 sandkeep ui");

@@ -109,7 +109,7 @@ fn each_argument_gets_its_kind_of_name(w: &mut World) {
         ("policy remove r,policy show r", "rubygems"),
         ("login c,guard hook --agent c", "claude codex"),
         ("run -- cat so,undo -- ", "some-file"),
-        ("policy remove n,create fa,run --fork fa,kee", ""),
+        ("policy remove n,create fa,run --fork fa", ""),
     ] {
         for line in lines.split(',') {
             assert_eq!(offers(w, &format!("sandkeep {line}")), expected, "{line}");

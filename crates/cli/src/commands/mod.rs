@@ -194,6 +194,7 @@ fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
         tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build();
     let runtime = runtime.cannot(|| "start a thread")?;
     let status = runtime.block_on(work);
-    runtime.shutdown_background();
+    // Work on other threads may go on to the last, and a timer panics once its runtime is shut down.
+    std::mem::forget(runtime);
     status
 }

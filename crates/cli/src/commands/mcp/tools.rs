@@ -81,12 +81,13 @@ impl Tools {
                 return run(sandbox, command, stdin, seconds, stop).await;
             }
             Action::Diff { step, from, to, paths } => {
-                let paths = resolve(sandbox, &from_top(paths))?;
+                let (paths, between) =
+                    (resolve(sandbox, &from_top(paths))?, between(step, from, to)?);
                 // A number that no snapshot has would be taken for a fork's name.
                 for name in [from, to].iter().flatten().map(ToString::to_string) {
                     self.client.call(Find { sandbox: sandbox.id, name: Some(name) }).await?;
                 }
-                return self.diff(sandbox, between(step, from, to)?, paths).await;
+                return self.diff(sandbox, between, paths).await;
             }
             Action::Fork { name } => return self.fork(sandbox, name).await,
             Action::Log { run, paths } => {
