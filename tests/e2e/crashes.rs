@@ -12,6 +12,7 @@ cases![
     a_newer_binary_replaces_the_daemon_under_a_run: EMBEDDED_ONLY,
     a_kill_during_a_checkpoint_leaves_no_half_snapshot,
     a_kill_during_a_restore_is_finished_before_the_next_run,
+    an_edit_after_that_kill_stays_but_a_file_that_lost_its_content_does_not: EMBEDDED_ONLY,
     a_stop_during_a_restore_lets_it_finish,
     a_newer_binary_lets_a_restore_finish: EMBEDDED_ONLY,
     a_restore_does_not_depend_on_its_caller,
@@ -69,9 +70,13 @@ fn a_kill_during_a_checkpoint_leaves_no_half_snapshot(w: &mut World) {
 fn start_long_restore(w: &World) -> (Process, Tree) {
     w.host("for d in a b c d; do mkdir $d; seq 500 | split -l1 -a3 - $d/; done; echo 1 > file");
     let target = w.tree(".");
-    w.host("sandkeep snapshot create; rm -r a b c d; echo 2 > file");
+    w.host(
+        "sandkeep snapshot create; rm -r a b c d; test ! -e torn || echo 2 > torn; echo 2 > file",
+    );
+    let entries = || fs::read_dir(w.path(".")).unwrap().count();
+    let before = entries();
     let restore = w.spawn("exec sandkeep snapshot restore v1");
-    wait_until("the restore writes", || fs::read_dir(w.path(".")).unwrap().count() > 1);
+    wait_until("the restore writes", || entries() > before);
     (restore, target)
 }
 
@@ -83,6 +88,16 @@ fn a_kill_during_a_restore_is_finished_before_the_next_run(w: &mut World) {
     assert_eq!(w.run("cat file"), "1");
     w.assert_tree(".", &target);
     assert_eq!(w.host("sandkeep snapshot restore v2 >&2; ls -A; cat file"), "file\n2");
+}
+
+fn an_edit_after_that_kill_stays_but_a_file_that_lost_its_content_does_not(w: &mut World) {
+    w.host("echo 1 > torn");
+    let (mut restore, _) = start_long_restore(w);
+    restore.signal(Signal::KILL);
+    w.halt_services(Signal::KILL);
+    w.host("echo mine > file; : > torn; touch -d 2001-01-01 torn");
+    w.start_services();
+    assert_eq!(w.run("cat file torn; ls -A"), "mine\n1\na\nb\nc\nd\nfile\ntorn");
 }
 
 fn a_stop_during_a_restore_lets_it_finish(w: &mut World) {

@@ -12,6 +12,8 @@ cases![
     apply_brings_no_protected_file,
     a_fork_outlives_a_prune_and_its_name_is_taken,
     attempts_run_side_by_side_and_are_compared,
+    a_fork_and_a_snapshot_are_never_taken_for_each_other,
+    a_deny_that_leads_through_a_link_holds_in_a_fork,
 ];
 
 fn a_fork_leaves_the_project_alone_until_it_is_applied(w: &mut World) {
@@ -86,8 +88,29 @@ fn attempts_run_side_by_side_and_are_compared(w: &mut World) {
     w.host("echo mine > own; sandkeep snapshot create --label start");
     assert_eq!(changed("b"), "-old +b +more");
     assert_eq!(changed("start a"), "-old +a -mine");
-    w.host("sandkeep snapshot create --label a; sandkeep apply b");
-    assert_eq!(changed("a"), "-old +b +more");
+    w.host("sandkeep apply b");
+    assert_eq!(changed("start"), "-old +b +more");
     w.sandkeep("diff strat").refuses(1, "did you mean `start`?");
     w.sandkeep("-n porject log").refuses(1, "did you mean `project`?");
+}
+
+fn a_fork_and_a_snapshot_are_never_taken_for_each_other(w: &mut World) {
+    w.host("sandkeep run --fork twin -- touch new; sandkeep snapshot create --label twin");
+    w.sandkeep("diff twin").refuses(1, "both a fork and the label");
+    w.sandkeep("-n twin diff v1").exits(0).says("b/new");
+    w.try_run("--fork v7", "true").refuses(2, "would pass for a snapshot");
+    w.host("touch file");
+    w.sandkeep("diff file").says("a path goes after `--`");
+}
+
+fn a_deny_that_leads_through_a_link_holds_in_a_fork(w: &mut World) {
+    w.host(
+        "mkdir vault; echo sentinel | tee real other later vault/a.pem > open
+        ln -s $PWD/real .env; ln -s $PWD/other a.key; ln -s $PWD/vault certificates",
+    );
+    w.write("sandkeep.yaml", "filesystem: {deny_read: [.env, '*.key', 'certificates/*.pem']}");
+    let readable = "sh -c 'grep -ls sentinel real other later vault/a.pem open || true'";
+    assert_eq!(w.host(&format!("sandkeep run --fork try -- {readable}")), "later\nopen");
+    w.host("ln -sfn later .env");
+    assert_eq!(w.host(&format!("sandkeep -n try run -- {readable}")), "open");
 }

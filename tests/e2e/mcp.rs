@@ -163,8 +163,10 @@ fn no_argument_or_program_name_widens_the_policy(w: &mut World) {
     server.fails("run", json!({ "command": ["--allow", host, "curl", url] }), "exit status 127");
     server.fails("run", json!({ "command": ["curl", url], "allow": host }), "unknown field");
     server.fails("undo", json!({ "step": "--force" }), "not a snapshot number");
-    server.ok("snapshot", json!({ "label": "--help" }));
-    assert_eq!(w.json("snapshot show")["label"], "--help");
+    w.host("sandkeep snapshot create --label mine");
+    let taken = server.ok("snapshot", json!({ "label": "--help" })).replace("Created", "show");
+    assert_eq!(w.json(&format!("snapshot {taken}"))["label"], "--help");
+    assert_eq!(w.json("snapshot show")["label"], "mine");
     assert_eq!(web.connections(), 0);
 
     w.host(&format!("sandkeep policy allow {host}"));
@@ -218,7 +220,7 @@ fn only_forks_that_it_made_are_within_reach_and_only_until_the_policy_narrows(w:
     let touch = |fork| json!({ "command": ["touch", "tried"], "fork": fork });
     server.fails("run", touch("theirs"), "has made no fork");
     server.fails("diff", json!({ "from": "theirs" }), "not a snapshot number");
-    w.host("sandkeep run --fork v99 -- touch private; sandkeep diff v99 | grep private");
+    server.fails("fork", json!({ "name": "v99" }), "would pass for a snapshot");
     server.fails("diff", json!({ "from": "v99" }), "no snapshot");
     server.fails("fork", json!({ "name": "theirs" }), "already a sandbox");
     server.ok("fork", json!({ "name": "try" }));

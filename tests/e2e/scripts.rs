@@ -4,7 +4,9 @@
 
 use std::fs;
 
-use sandkeep_tests::{Value, World, cases, json, repository};
+use sandkeep_tests::{Value, World, cases, json, quote, repository, text, wait_until};
+
+use crate::calls::before;
 
 cases![every_command_prints_the_fields_that_it_always_has: EMBEDDED_ONLY];
 
@@ -46,11 +48,14 @@ const COMMANDS: &[(&str, &str)] = &[
     ("snapshot-verify", "snapshot verify"),
     ("plan-explain", "plan explain ../plan.yaml"),
     ("plan-run", "plan run ../plan.yaml --no-apply"),
+    ("plan-status", "plan status a"),
     ("plan-apply", "plan apply a"),
     ("plan-rollback", "plan rollback a"),
     ("agent", "agent --dry-run --model claude/opus,cli:codex hello"),
     ("nodes", "nodes"),
     ("daemon-status", "daemon status"),
+    ("completions", "completions bash"),
+    ("daemon-stop", "daemon stop"),
     ("error", "snapshot show absent"),
 ];
 
@@ -95,17 +100,32 @@ fn every_command_prints_the_fields_that_it_always_has(w: &mut World) {
     w.write("sandkeep.yaml", "env: {allow: [WORD]}");
     let plan = "{name: a, resources: {r: {type: fs-directory, path: project}}, steps: [{on: r, run: touch planned}]}";
     w.write("../plan.yaml", plan);
-    for &(name, command) in COMMANDS {
-        let ran = w.sandkeep(&format!("--json {command}"));
-        let found =
-            shape(&ran.exits(i32::from(matches!(name, "error" | "policy-check-denied"))).json());
-        let path = repository().join(format!("tests/fixtures/json/{name}.json"));
-        let golden =
-            fs::read(&path).map_or(Value::Null, |bytes| serde_json::from_slice(&bytes).unwrap());
-        if std::env::var_os("UPDATE").is_some() {
-            fs::write(&path, format!("{:#}\n", union(golden, found))).unwrap();
-            continue;
-        }
-        assert_eq!(found, golden, "{command}");
+    COMMANDS.iter().for_each(|(name, command)| check(w, name, command));
+
+    w.write("sandkeep.yaml", "tools: {ask: [{command: git push}]}");
+    let run = w.start_run("", "true", "");
+    check(w, "publish", "publish 8000");
+    run.finish().exits(0);
+    for answer in ["allow", "deny"] {
+        let call = quote(&before(1, "Bash", "command", "git push"));
+        let run = w.spawn(&format!("sandkeep run -- sh -ec {call}"));
+        wait_until("the call waits", || w.json("approvals list") != json!([]));
+        check(w, "approvals-list", "approvals list");
+        let id = w.json("approvals list")[0]["id"].clone();
+        check(w, &format!("approvals-{answer}"), &format!("approvals {answer} {}", text(&id)));
+        run.finish().exits(0);
     }
+}
+
+fn check(w: &World, name: &str, command: &str) {
+    let ran = w.sandkeep(&format!("--json {command}"));
+    let found =
+        shape(&ran.exits(i32::from(matches!(name, "error" | "policy-check-denied"))).json());
+    let path = repository().join(format!("tests/fixtures/json/{name}.json"));
+    let golden =
+        fs::read(&path).map_or(Value::Null, |bytes| serde_json::from_slice(&bytes).unwrap());
+    if std::env::var_os("UPDATE").is_some() {
+        return fs::write(&path, format!("{:#}\n", union(golden, found))).unwrap();
+    }
+    assert_eq!(found, golden, "{command}");
 }

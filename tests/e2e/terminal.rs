@@ -110,4 +110,7 @@ fn long_output_is_paged_and_short_output_is_not(w: &mut World) {
     terminal.wait_for("long0");
     terminal.enter("PAGER=false SANDKEEP_PAGER='wc -l | sed s/^/lines/' sandkeep diff");
     terminal.wait_for("lines100");
+    terminal.enter("SANDKEEP_PAGER=no-such-pager sandkeep diff; echo status=$?");
+    terminal.wait_for("the pager did not start");
+    terminal.wait_for("status=1");
 }

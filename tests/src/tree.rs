@@ -27,6 +27,10 @@ enum Content {
 }
 
 impl Tree {
+    pub fn has(&self, path: &str) -> bool {
+        self.0.contains_key(Path::new(path))
+    }
+
     pub(crate) fn read(top: &Path) -> Self {
         let (mut entries, mut pending) = (BTreeMap::new(), vec![top.join(".")]);
         while let Some(path) = pending.pop() {

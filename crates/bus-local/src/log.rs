@@ -244,7 +244,7 @@ fn explain(verb: &str, path: &Path, cause: redb::Error) -> Error {
         Io(cause) if !is_garbage(&cause) => Error::io(action, cause),
         Io(_) | Corrupted(_) | TableDoesNotExist(_) | TableTypeMismatch(_) => {
             Error::damaged(message)
-                .hint("put back a copy of that file, or move it away to start with no history")
+                .hint("`sandkeep daemon stop`, then put back a copy of that file, or move it away to start with no history")
         }
         DatabaseAlreadyOpen => Error::conflict(format!("cannot {action}: it is in use"))
             .hint("stop the other Sandkeep daemon that has it open"),

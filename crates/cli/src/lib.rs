@@ -91,6 +91,9 @@ mod tests {
         fn check(command: &clap::Command) {
             let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();
             assert!(help.contains("Example") && help.contains("sandkeep "), "{command}");
+            command.get_arguments().filter(|one| !one.is_hide_set()).for_each(|one| {
+                assert!(one.get_help().is_some(), "{command} {one}");
+            });
             let ours = |sub: &&clap::Command| !sub.is_hide_set() && sub.get_name() != "help";
             command.get_subcommands().filter(ours).for_each(check);
         }

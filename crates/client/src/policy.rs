@@ -8,10 +8,11 @@ use std::time::Duration;
 
 use rustix::fs::OFlags;
 use sandkeep_agents::ToolCall;
-use sandkeep_policy::{Anchor, Denial, Layer, Policy, Roots};
+use sandkeep_hostview::through_links;
+use sandkeep_policy::{Anchor, Denial, Layer, PathPattern, Policy, Roots};
 use sandkeep_policy_formats::{
-    Loaded, MAX_FILE_BYTES, MAX_LAYERS_BYTES, Stack, compile_stack, inherited, is_preset_file,
-    load, load_all, load_unnamed,
+    Loaded, MAX_FILE_BYTES, MAX_LAYERS_BYTES, PROJECT_FILE, Stack, compile_stack, inherited,
+    is_preset_file, load, load_all, load_unnamed,
 };
 use sandkeep_protocol::guard::Judge;
 use sandkeep_protocol::policy::{Get, Revision, Trusted, user_wide};
@@ -21,7 +22,6 @@ use sandkeep_types::{Digest, Error, HostPath, IoContext, Result, SandboxId, prin
 use crate::{Client, home};
 
 const CEILING: &str = "/etc/sandkeep/policy.d";
-const PROJECT_FILE: &str = "sandkeep.yaml";
 
 #[derive(Clone, Debug)]
 pub struct Sources {
@@ -105,6 +105,13 @@ impl Client {
             for (ours, theirs) in [(&mut read, &rules.deny_read), (&mut write, &rules.deny_write)] {
                 let outside = theirs.iter().filter(|deny| deny.anchor() != Anchor::Workspace);
                 ours.extend(outside.filter_map(|deny| deny.within_workspace(roots)));
+                // A copied link may still lead into the original, and not to the copy of its target.
+                let copy = Roots { workspace: &own.workspace, home };
+                for end in [roots, copy].into_iter().flat_map(|at| through_links(theirs, at)) {
+                    let within = end.strip_prefix(workspace).ok();
+                    let within = within.filter(|path| !path.as_os_str().is_empty());
+                    ours.extend(within.map(PathPattern::literal).transpose()?);
+                }
             }
         }
         (read.len() + write.len() > 0).then(|| inherited(&read, &write)).transpose()

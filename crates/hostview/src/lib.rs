@@ -35,6 +35,7 @@ use sandkeep_types::{HostPath, Result, printable};
 
 pub use container::{Container, moved};
 pub use furnish::{Furnishings, Seen, amend_home, build_furnished};
+pub use patterns::through_links;
 pub use stage::{Staged, stage, take_seat};
 pub use view::{Uncovered, View, Why};
 

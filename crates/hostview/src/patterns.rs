@@ -1,5 +1,6 @@
 //! Finds the real paths that a policy's pattern means on this host.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -75,4 +76,21 @@ impl Located<'_> {
         }
         found
     }
+}
+
+/// The real paths that `patterns` cover only by way of a link.
+pub fn through_links(patterns: &[PathPattern], roots: Roots<'_>) -> Vec<PathBuf> {
+    let env = BTreeMap::new();
+    let host = Host::new(&env, roots.home);
+    let mut ends = Vec::new();
+    for deny in locate(patterns, roots, &host) {
+        let top = match deny.spelt.starts_with(roots.workspace) {
+            true => &*deny.base,
+            false if roots.workspace.starts_with(&deny.base) => roots.workspace,
+            false => continue,
+        };
+        let real = deny.search(top).matches.into_iter().flat_map(|path| host.route(&path));
+        ends.extend(real.map(|route| route.end).filter(|end| !deny.pattern.matches(end, roots)));
+    }
+    ends
 }

@@ -85,15 +85,14 @@ fn fault<T>(at: &Spanned<T>, what: impl fmt::Display) -> Error {
 }
 
 impl Plan {
-    /// What a plan is kept and found under. Where that would drop letters of `text`, it ends in a
+    /// What a plan is kept and found under. Where that would change more than the spaces of `text`, it ends in a
     /// digest, since a rollback by name must not find another plan.
     pub fn name_for(text: &str) -> SandboxName {
         if let Ok(name) = text.parse() {
             return name;
         }
         let name = SandboxName::derive(text, 1);
-        let letters = |text: &str| text.chars().filter(|c| c.is_alphanumeric()).count();
-        if letters(name.as_str()) == letters(text) && text.is_ascii() {
+        if name.as_str() == text.replace(' ', "-") {
             return name;
         }
         let marked = format!("{name}-{:.8}", Digest::of(text.as_bytes()));
@@ -191,8 +190,12 @@ mod tests {
     #[test]
     fn names_in_any_script_and_of_any_length_stay_apart() {
         let long = "a".repeat(60);
-        for pair in [["更新", "回滚"], ["é", "è"], [&format!("{long}1"), &format!("{long}2")]]
-        {
+        for pair in [
+            ["更新", "回滚"],
+            ["é", "è"],
+            ["to C++", "to C#!"],
+            [&format!("{long}1"), &format!("{long}2")],
+        ] {
             assert_ne!(Plan::name_for(pair[0]), Plan::name_for(pair[1]));
         }
         assert_eq!(Plan::name_for("up grade").as_str(), "up-grade");

@@ -10,6 +10,8 @@ use crate::{builtin, compile, openshell, preset, yaml};
 
 /// A caller need read no more than one byte past this.
 pub const MAX_FILE_BYTES: usize = 256 * 1024;
+/// At the top of a workspace.
+pub const PROJECT_FILE: &str = "sandkeep.yaml";
 
 #[derive(Clone, Debug)]
 pub struct Loaded {

@@ -132,6 +132,9 @@ messages! {
         /// Nobody saw it end, and it was closed so much later that the user may have worked meanwhile.
         #[serde(default)]
         late: bool,
+        /// The opening checkpoint could no longer be read, so all in the workspace counts as new.
+        #[serde(default)]
+        damaged: bool,
         /// What of the container changed: `/` for the root filesystem, and volumes by their place.
         #[serde(default)]
         container: Vec<HostPath>,

@@ -201,6 +201,9 @@ messages! {
 
     TakeSnapshot { sandbox: SandboxId, label: Option<Label> }
 
+    /// A snapshot that expires, and that a restore does not take for the user's.
+    TakeCheckpoint { sandbox: SandboxId, label: Option<Label> }
+
     DeleteSnapshot { sandbox: SandboxId, name: String }
 
     /// Applies retention to every sandbox on the node, and frees the space.
@@ -331,6 +334,7 @@ calls! { Runtime:
     PublishPort = "publish_port" -> SocketAddr;
     Enforce = "enforce" -> Vec<Enforced>;
     TakeSnapshot = "take_snapshot" -> Snapshot;
+    TakeCheckpoint = "take_checkpoint" -> Snapshot;
     DeleteSnapshot = "delete_snapshot" -> Snapshot;
     Prune = "prune" -> Pruned;
     Heal = "heal" -> Verified;

@@ -30,6 +30,10 @@ pub fn refuse_newer_state(environment: &Environment) -> Result<()> {
     if format.trim() == STATE_FORMAT {
         return Ok(());
     }
+    if format.trim().is_empty() {
+        return Err(Error::damaged(format!("{} is empty", path.display()))
+            .hint("put back a copy; or delete it, if no newer Sandkeep has used this state"));
+    }
     let (format, state) = (printable(format.trim()), &environment.state_dir);
     Err(Error::refused(format!(
         "the state in {state} has format {format:.20}, and this Sandkeep reads only {STATE_FORMAT}"

@@ -5,6 +5,7 @@ use std::io;
 use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::SystemTime;
 
 use parking_lot::{Mutex, RwLock};
 use rustix::fs::{FlockOperation, flock};
@@ -32,6 +33,8 @@ pub struct Store {
 struct Tail {
     next: PackId,
     open: Option<OpenPack>,
+    /// The directory's time when all packs were last seen there.
+    listed: Option<SystemTime>,
 }
 
 struct OpenPack {
@@ -55,7 +58,7 @@ impl Store {
             dir_file,
             index: RwLock::default(),
             cache: FrameCache::default(),
-            tail: Mutex::new(Tail { next: PackId(1), open: None }),
+            tail: Mutex::new(Tail { next: PackId(1), open: None, listed: None }),
             losses: AtomicU64::new(0),
         };
         let packs = store.packs()?;
@@ -85,6 +88,27 @@ impl Store {
     /// that content is stored must forget that when this changes.
     pub fn losses(&self) -> u64 {
         self.losses.load(Ordering::SeqCst)
+    }
+
+    /// Forgets the objects of packs that something else has deleted. Most calls cost one `fstat`.
+    pub fn notice_deletions(&self) -> Result<()> {
+        let mut tail = self.tail.lock();
+        let time = self.dir_file.metadata().and_then(|about| about.modified()).ok();
+        if time.is_some() && time == tail.listed {
+            return Ok(());
+        }
+        let packs = self.packs()?;
+        let is_gone = |pack| packs.binary_search_by_key(&pack, |(id, _)| *id).is_err();
+        tail.open.take_if(|open| is_gone(open.id));
+        let mut index = self.index.write();
+        if index.frames().iter().any(|frame| is_gone(frame.pack))
+            && index.places().any(|(_, place)| is_gone(place.frame.pack))
+        {
+            index.forget_frames(|frame| is_gone(frame.pack));
+            self.note_loss();
+        }
+        tail.listed = time;
+        Ok(())
     }
 
     pub(crate) fn note_loss(&self) {

@@ -14,7 +14,7 @@ use sandkeep_rpc::Link;
 use sandkeep_service::make_private_dir;
 use sandkeep_timeline::{Action, SnapshotKind, Style};
 use sandkeep_tree::{Dir, Discard, write_dir};
-use sandkeep_types::{Error, HostPath, IoContext, Result, SandboxName};
+use sandkeep_types::{Error, HostPath, IoContext, Result, SandboxName, Version};
 
 use crate::Runtime;
 use crate::lifecycle::Start;
@@ -31,6 +31,13 @@ pub fn is_vacant(path: &Path) -> bool {
 
 impl Runtime {
     pub async fn fork(self: Arc<Self>, link: Link, call: Fork) -> Result<Restored> {
+        if call.name.as_str().parse::<Version>().is_ok() {
+            return Err(Error::usage(format!(
+                "a fork named {} would pass for a snapshot",
+                call.name
+            ))
+            .hint(format!("pick another name, such as try-{}", call.name)));
+        }
         let taken = self.by_name(&link, &call.name).await?.map(|entry| entry.sandbox);
         let source = self.entries(&link, |one| one.id == call.sandbox).await?.pop();
         let source = source

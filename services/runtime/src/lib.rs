@@ -118,6 +118,7 @@ pub async fn start(link: Link, environment: Environment) -> Result<Serving> {
         .route(Runtime::enforce)
         .route(Runtime::publish_port)
         .route(Runtime::take_snapshot)
+        .route(Runtime::take_checkpoint)
         .route(Runtime::delete_snapshot)
         .route(Runtime::restore)
         .route(Runtime::prune)

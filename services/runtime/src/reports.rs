@@ -7,12 +7,12 @@ use sandkeep_protocol::event::ToolDenied;
 use sandkeep_protocol::runtime::{
     Between, Compare, Compared, Condition, Log, Sandbox, Status, Step,
 };
-use sandkeep_protocol::snapshot::{Find, Guards, Inspect};
+use sandkeep_protocol::snapshot::{Find, Guards, Inspect, Manifest};
 use sandkeep_protocol::{capped, encode};
 use sandkeep_rpc::Link;
 use sandkeep_timeline::{Action, Scope, Span, StepId, Stretch, Undone};
 use sandkeep_tree::Dir;
-use sandkeep_types::{Result, RunId, SandboxId, Version};
+use sandkeep_types::{Error, Result, RunId, SandboxId, Version};
 
 use crate::Runtime;
 use crate::desk::Desk;
@@ -89,23 +89,25 @@ impl Runtime {
         Ok(desk.kept_trees(&[span], now).await?.pop().map(|trees| Compared { trees, scope }))
     }
 
-    /// The trees that a fork began with and has now. A snapshot's number or label comes first, but
-    /// not the start of its id, which a fork named `a` would be one time in sixteen.
+    /// The trees that a fork began with and has now. It comes before the start of a snapshot's id,
+    /// which a fork named `a` would be one time in sixteen.
     async fn fork_named(&self, link: &Link, of: SandboxId, name: &str) -> Result<Option<[Dir; 2]>> {
         let is_it = |one: &Sandbox| !one.destroyed && one.name.as_str() == name;
-        let Some(fork) = self.local_entries(link, is_it).await?.pop() else { return Ok(None) };
-        let found = link.call(Find { sandbox: of, name: Some(name.into()) }).await;
-        if found.is_ok_and(|it| {
-            name.parse::<Version>().is_ok()
-                || it.snapshot.label.is_some_and(|label| label.as_str() == name)
-        }) {
-            return Ok(None);
-        }
+        let fork = self.local_entries(link, is_it).await?.pop();
+        let Some(fork) = fork.filter(|_| name.parse::<Version>().is_err()) else { return Ok(None) };
         let desk = self.look(link, fork.sandbox.id).await?;
-        match desk.timeline(Timeline::origin).await? {
-            Some((_, first)) => Ok(Some([first, desk.now().await?])),
-            None => Ok(None),
+        let Some((_, first)) = desk.timeline(Timeline::origin).await? else { return Ok(None) };
+        let found = link.call(Find { sandbox: of, name: Some(name.into()) }).await;
+        if let Ok(Manifest { snapshot, .. }) = found
+            && snapshot.label.is_some_and(|label| label.as_str() == name)
+        {
+            let version = snapshot.version;
+            return Err(Error::refused(format!(
+                "{name} is both a fork and the label of {version}"
+            ))
+            .hint(format!("give {version}; or for the fork, `sandkeep -n {name} diff v1`")));
         }
+        Ok(Some([first, desk.now().await?]))
     }
 
     pub async fn status(self: Arc<Self>, link: Link, call: Status) -> Result<Condition> {
@@ -264,7 +266,7 @@ mod tests {
                 run.calls.push(CallRecord { started, time, closing, denied });
             } else if !run.service || random.u8(..30) == 0 {
                 let (end, exit_code, duration, files, git_files) = Default::default();
-                let (set_aside, shared, late, container) = Default::default();
+                let (set_aside, shared, late, damaged, container) = Default::default();
                 run.finished = Some(RunFinished {
                     run: run.id,
                     end,
@@ -276,6 +278,7 @@ mod tests {
                     set_aside,
                     shared,
                     late,
+                    damaged,
                     container,
                 });
                 open.remove(chosen);

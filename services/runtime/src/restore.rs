@@ -169,7 +169,7 @@ impl Desk<'_> {
         }
 
         let error = match self.write(&intent, [from, to]).await {
-            Ok(()) => match self.complete(&intent).await {
+            Ok(()) => match self.complete(&intent, &[]).await {
                 Ok(result) => return Ok((safety, result)),
                 Err(error) => error,
             },
@@ -199,14 +199,32 @@ impl Desk<'_> {
         };
         let _paused = self.pause().await?;
         let finish = async {
-            self.converge(&intent, [intent.from, intent.to]).await?;
-            self.complete(&intent).await
+            let edited = self.edited_since(&intent).await?;
+            self.converge(&intent, [intent.from, intent.to], &edited).await?;
+            self.complete(&intent, &edited).await
         };
         finish.await.map(drop).map_err(|error| {
             let back = format!("`sandkeep snapshot restore {}` goes back instead", intent.safety);
             let hint = error.hint.iter().fold(back, |back, hint| format!("{hint}; {back}"));
             error.context("cannot finish a restore that was cut short").hint(hint)
         })
+    }
+
+    /// Files are swapped in whole, so one that is neither the old nor the new has been edited since
+    /// the crash. It stays, as it would have after the restore's end, unless it is to be set aside.
+    async fn edited_since(&self, intent: &RestoreStarted) -> Result<Vec<RelPath>> {
+        if matches!(intent.action, Action::SetAside { .. }) {
+            return Ok(Vec::new());
+        }
+        let (_, left) = self.remaining(intent, [intent.from, intent.to], &[], true).await?;
+        // An older one has only lost what a power cut kept from the disk.
+        let began = self.find(Some(intent.safety.to_string())).await?.snapshot.created_at;
+        let is_edited = |path: &RelPath| {
+            let about = path.under(&self.sandbox().workspace).symlink_metadata();
+            let file = about.ok().filter(|about| about.is_file());
+            file.and_then(|file| file.modified().ok()).is_some_and(|time| began < time.into())
+        };
+        Ok(left.notes.conflicts.into_iter().filter(is_edited).collect())
     }
 
     /// Records that the restore is over, and returns `error`.
@@ -224,7 +242,7 @@ impl Desk<'_> {
     }
 
     /// With the files written: swaps the container, replaces the policy, compares, and records the end.
-    async fn complete(&self, intent: &RestoreStarted) -> Result<Snapshot> {
+    async fn complete(&self, intent: &RestoreStarted, spared: &[RelPath]) -> Result<Snapshot> {
         if let (Some([from, to]), Some(dock)) = (intent.container.as_deref(), self.dock().await?) {
             dock.swap(from, to).await?;
         }
@@ -233,7 +251,8 @@ impl Desk<'_> {
                 .call(Replace { sandbox: self.about(), layers: policy.layers.clone() })
                 .await?;
         }
-        let (present, left) = self.remaining(intent, [intent.from, intent.to], false).await?;
+        let (present, left) =
+            self.remaining(intent, [intent.from, intent.to], spared, false).await?;
         if !left.changed.is_zero() {
             return Err(Error::conflict("something else changed a file as it was being restored")
                 .hint("stop what is writing to the workspace, and try again"));
@@ -253,7 +272,7 @@ impl Desk<'_> {
         if let (Some([from, to]), Some(dock)) = (intent.container.as_deref(), self.dock().await?) {
             dock.swap(to, from).await?;
         }
-        self.converge(intent, [intent.to, intent.from]).await?;
+        self.converge(intent, [intent.to, intent.from], &[]).await?;
         if intent.policy.is_some() {
             self.link.call(Replace { sandbox: self.about(), layers: policy.layers }).await?;
         }
@@ -261,8 +280,13 @@ impl Desk<'_> {
     }
 
     /// Makes the changes from one tree to the other, however many of them have been made already.
-    async fn converge(&self, intent: &RestoreStarted, trees: [Dir; 2]) -> Result<()> {
-        let (present, left) = self.remaining(intent, trees, true).await?;
+    async fn converge(
+        &self,
+        intent: &RestoreStarted,
+        trees: [Dir; 2],
+        spared: &[RelPath],
+    ) -> Result<()> {
+        let (present, left) = self.remaining(intent, trees, spared, true).await?;
         let (from, to) = (present.scanned.tree, left.tree);
         let is_kept = |now| intent.container.as_ref().is_none_or(|both| both.contains(now));
         if from == to && present.container.as_ref().is_none_or(is_kept) {
@@ -277,12 +301,13 @@ impl Desk<'_> {
         &self,
         intent: &RestoreStarted,
         [from, to]: [Dir; 2],
+        spared: &[RelPath],
         full: bool,
     ) -> Result<(Present, Planned)> {
         let present = self.scan_after(Some(to), full).await?;
         let plan = Plan {
             present: present.scanned.tree,
-            merges: vec![Merge::new(from, to)],
+            merges: vec![Merge { except: spared.to_vec(), ..Merge::new(from, to) }],
             style: Style::Plain,
             force: true,
             leftovers_of: full.then_some(intent.restore),

@@ -3,12 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use sandkeep_policy_formats::PROJECT_FILE;
 use sandkeep_protocol::event::{RunFinished, RunStarted, ToolDenied};
 use sandkeep_protocol::runtime::{FinishRun, Finished, StartRun, Started};
 use sandkeep_protocol::snapshot::{Count, Counted, Guards, RenameAside, Snapshot, Sweep};
 use sandkeep_rpc::Link;
 use sandkeep_timeline::{Action, SnapshotKind, Span};
-use sandkeep_tree::Dir;
+use sandkeep_tree::{Dir, Discard, write_dir};
 use sandkeep_types::{
     Error, ErrorKind, HostPath, IoContext, RelPath, Result, RunId, Timestamp, printable, some_of,
 };
@@ -25,6 +26,12 @@ const LATE: Duration = Duration::from_secs(600);
 const MAX_SWEEPS: usize = 8;
 /// The most characters of a command that go on record.
 const MAX_COMMAND: usize = 1000;
+
+struct Closed {
+    checkpoint: Snapshot,
+    set_aside: Vec<RelPath>,
+    changed: Counted,
+}
 
 impl Runtime {
     pub async fn start_run(self: Arc<Self>, link: Link, call: StartRun) -> Result<Started> {
@@ -146,14 +153,20 @@ impl Desk<'_> {
         let was_watched = self.runtime.watched.lock().contains_key(&(call.sandbox, started.run));
         let late = call.end.is_none() && !was_watched && duration > LATE;
         let mut moved_aside = move_aside(&started.keep_absent, started.run)?;
-        let (closing, set_aside) =
-            match self.closing_checkpoint(started, &call, &mut moved_aside).await {
-                Ok(closed) => closed,
-                Err(error) => return Err(self.without_checkpoint(started, error).await),
-            };
-        let changed = match closing.tree == started.tree {
-            true => Counted::default(),
-            false => self.link.call(Count { trees: [started.tree, closing.tree] }).await?,
+        let mut closed = self.closing_checkpoint(started, &call, &mut moved_aside).await;
+        let is_damage = |error: &Error| error.kind == ErrorKind::Damaged;
+        // A scan after damage was found stores again what the workspace still has.
+        if closed.as_ref().is_err_and(is_damage) {
+            closed = self.closing_checkpoint(started, &call, &mut moved_aside).await;
+        }
+        let damaged = closed.as_ref().is_err_and(is_damage);
+        if damaged {
+            closed =
+                self.closing_checkpoint(&from_nothing(started)?, &call, &mut moved_aside).await;
+        }
+        let Closed { checkpoint: closing, set_aside, changed } = match closed {
+            Ok(closed) => closed,
+            Err(error) => return Err(self.without_checkpoint(started, error).await),
         };
         let span = Span { from: started.version, to: closing.version };
         let container = self.container_changes(&[span]).await?.pop().unwrap_or_default();
@@ -175,6 +188,7 @@ impl Desk<'_> {
             set_aside,
             shared,
             late,
+            damaged,
             container,
         };
         self.append(&event).await?;
@@ -216,7 +230,7 @@ impl Desk<'_> {
         started: &RunStarted,
         call: &FinishRun,
         moved_aside: &mut Vec<HostPath>,
-    ) -> Result<(Snapshot, Vec<RelPath>)> {
+    ) -> Result<Closed> {
         if self.open_runs().await?.iter().all(|it| it.started.run == started.run || !it.is_alive())
         {
             self.capture_container(Depth::ThenRest).await?;
@@ -255,17 +269,32 @@ impl Desk<'_> {
             sweep.present = present.scanned.tree;
             swept = self.link.call(sweep.clone()).await?;
         }
+        let changed = match swept.clean == started.tree {
+            true => Counted::default(),
+            false => self.link.call(Count { trees: [started.tree, swept.clean] }).await?,
+        };
         if swept.paths.is_empty() {
-            return Ok((self.record(&present, SnapshotKind::Checkpoint, run).await?, Vec::new()));
+            let checkpoint = self.record(&present, SnapshotKind::Checkpoint, run).await?;
+            return Ok(Closed { checkpoint, set_aside: Vec::new(), changed });
         }
         let mut safety = self.snapshot_of(&present, SnapshotKind::SetAside, run);
         safety.tree = swept.aside;
         let action = Action::SetAside { paths: swept.paths.clone() };
         let (from, to) = (present.scanned.tree, swept.clean);
         let beside = Beside::default();
-        let (_, result) = self.rewrite(Rewrite { action, safety, from, to, beside }).await?;
-        Ok((result, swept.paths))
+        let (_, checkpoint) = self.rewrite(Rewrite { action, safety, from, to, beside }).await?;
+        Ok(Closed { checkpoint, set_aside: swept.paths, changed })
     }
+}
+
+/// With no checkpoint to vouch for them, all protected paths are set aside. But the denies stay in
+/// force: the project's file cannot widen the policy, and what they cover is mostly the user's.
+fn from_nothing(started: &RunStarted) -> Result<RunStarted> {
+    let mut rules = started.rules.clone();
+    rules.denied.clear();
+    rules.protected.retain(|path| path.as_bytes() != PROJECT_FILE.as_bytes());
+    let tree = write_dir(&Discard, started.tree.mode, &[])?;
+    Ok(RunStarted { tree, baseline: None, rules, ..started.clone() })
 }
 
 /// These lie outside every snapshot, so they are renamed and never deleted.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use sandkeep_bus::Expect;
 use sandkeep_config::Push;
 use sandkeep_protocol::event::WorkspaceAdopted;
-use sandkeep_protocol::runtime::{DeleteSnapshot, Restore, Restored, TakeSnapshot};
+use sandkeep_protocol::runtime::{DeleteSnapshot, Restore, Restored, TakeCheckpoint, TakeSnapshot};
 use sandkeep_protocol::snapshot::{Forget, Manifest, Merge, Record, Snapshot, Which};
 use sandkeep_rpc::Link;
 use sandkeep_timeline::{Action, SnapshotKind, Style};
@@ -35,6 +35,16 @@ impl Runtime {
                 .map_err(|error| error.context(format!("{version} was taken, but not pushed")))?;
         }
         Ok(snapshot)
+    }
+
+    pub async fn take_checkpoint(
+        self: Arc<Self>,
+        link: Link,
+        call: TakeCheckpoint,
+    ) -> Result<Snapshot> {
+        let desk = self.enter(&link, call.sandbox).await?;
+        let record = desk.snapshot_of(&desk.scan(false).await?, SnapshotKind::Checkpoint, None);
+        link.call(Record { label: call.label, ..record }).await
     }
 
     pub async fn delete_snapshot(

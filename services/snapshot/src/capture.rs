@@ -81,6 +81,7 @@ impl Snapshots {
         blocking(move || {
             let config = read_config(&self.environment)?.snapshot;
             let store = self.store.read();
+            store.notice_deletions()?;
             let slot = self.trackers.slot(&call.workspace);
             let mut slot = slot.lock();
             let rules = (config.exclude.clone(), call.protected.clone());

@@ -11,7 +11,7 @@ use sandkeep_timeline::{git_dir_of, is_index_refresh};
 use sandkeep_tree::{
     Dir, File, Holds, Mtime, Node, PathSet, Source, chunks, diff, read_file, walk,
 };
-use sandkeep_types::{RelPath, Result};
+use sandkeep_types::{Error, RelPath, Result};
 use serde_bytes::ByteBuf;
 
 use crate::{Snapshots, draft};
@@ -41,7 +41,8 @@ impl Snapshots {
                     let inline = call.contents && git_dir_of(&change.path).is_none();
                     let [old, new] = [change.old, change.new]
                         .map(|node| node.map(|node| side(store, node, inline)).transpose());
-                    let (old, new) = (old?, new?);
+                    let named = |error: Error| error.context(&change.path);
+                    let (old, new) = (old.map_err(named)?, new.map_err(named)?);
                     let contents =
                         [&old, &new].into_iter().flatten().flat_map(|side| &side.content);
                     size += contents.map(|bytes| bytes.len()).sum::<usize>();

@@ -5,6 +5,7 @@
 
 mod capture;
 mod compare;
+mod logs;
 mod manifests;
 mod parcel;
 mod protect;
@@ -12,6 +13,7 @@ mod rewrite;
 mod transfer;
 mod upkeep;
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use parking_lot::RwLock;
@@ -31,6 +33,7 @@ struct Snapshots {
     environment: Environment,
     /// Written only by garbage collection.
     store: RwLock<Store>,
+    log_marker: PathBuf,
     trackers: Trackers,
     catalogs: Index<Catalog>,
     gitlinks: protect::Gitlinks,
@@ -46,9 +49,9 @@ pub async fn start(link: Link, environment: Environment) -> Result<Serving> {
         blocking(move || Store::open(&store_dir)),
         blocking(move || open_database(&index_dir)),
     )?;
-    upkeep::note_log(&environment, &link).await?;
     let snapshots = Arc::new(Snapshots {
         store: RwLock::new(store),
+        log_marker: logs::note(&environment, &link).await?,
         trackers: Trackers::new(state.join("scans")),
         catalogs: Index::open(&database, &link).await?,
         gitlinks: protect::Gitlinks::default(),

@@ -23,7 +23,7 @@ use sandkeep_types::{
 };
 use serde::{Deserialize, Serialize};
 
-use crate::Snapshots;
+use crate::{Snapshots, logs};
 
 const PAGE: usize = 1000;
 const VERSIONS_PER_TOMBSTONE: usize = 50_000;
@@ -163,9 +163,15 @@ impl Snapshots {
             }
             match self.catalogs.append(&link, &call.sandbox, &manifest, expect).await {
                 Err(error) if error.kind == ErrorKind::Conflict && retries.next().is_some() => {}
-                appended => return appended.map(|()| manifest.snapshot),
+                appended => break appended?,
             }
         }
+        if let Some(newest) = self.catalogs.witness()
+            && let Err(error) = logs::advance(&self.log_marker, newest)
+        {
+            tracing::warn!("{error}");
+        }
+        Ok(manifest.snapshot)
     }
 
     /// The index hears at once only of this node's own snapshots.

@@ -1,58 +1,25 @@
 //! Work on the whole store: freeing space, and looking for damage.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
-use std::fs;
-use std::path::PathBuf;
 use std::sync::Arc;
 
-use sandkeep_config::Environment;
 use sandkeep_protocol::snapshot::{
     Collect, Collected, Damage, Snapshot, Unneeded, Verified, Verify,
 };
 use sandkeep_protocol::{Doing, Progress, subject};
 use sandkeep_rpc::Link;
-use sandkeep_service::{blocking, fold_log, make_private_dir};
+use sandkeep_service::{blocking, fold_log};
 use sandkeep_store::Store;
 use sandkeep_tree::{Dir, Node, Reach, chunks, reach, read_dir};
-use sandkeep_types::{Digest, Error, IoContext, RelPath, Result, SandboxId, Version, some_of};
+use sandkeep_types::{Digest, Error, RelPath, Result, SandboxId, Version, some_of};
 
-use crate::Snapshots;
 use crate::capture::is_whole;
 use crate::manifests::Catalog;
 use crate::transfer::Pushed;
+use crate::{Snapshots, logs};
 
 const MAX_DAMAGED_SNAPSHOTS: usize = 200;
 const MAX_DAMAGED_PATHS: usize = 10;
-
-/// The store has one such file for each log that has had manifests for it.
-async fn log_marker(environment: &Environment, link: &Link) -> Result<PathBuf> {
-    let id = Digest::of(link.bus().log_id().await?.as_bytes());
-    Ok(environment.state_dir.join(format!("store/logs/{id:.16}")))
-}
-
-pub async fn note_log(environment: &Environment, link: &Link) -> Result<()> {
-    let marker = log_marker(environment, link).await?;
-    if let Some(dir) = marker.parent().filter(|_| !marker.exists()) {
-        make_private_dir(dir)?;
-        (fs::write(&marker, "").and_then(|()| fs::File::open(dir)?.sync_all()))
-            .cannot(|| format!("create {}", marker.display()))?;
-    }
-    Ok(())
-}
-
-/// Objects that this log does not need may be all that is left of another's snapshots.
-async fn require_one_log(environment: &Environment, link: &Link) -> Result<()> {
-    note_log(environment, link).await?;
-    let ours = log_marker(environment, link).await?;
-    let markers = fs::read_dir(ours.with_file_name("")).cannot(|| "list the store's logs")?;
-    match markers.flatten().map(|entry| entry.path()).find(|path| *path != ours) {
-        None => Ok(()),
-        Some(other) => Err(Error::refused(
-            "no space was freed: the object store also holds the snapshots of another event log",
-        )
-        .hint(format!("to give those up, delete {}", other.display()))),
-    }
-}
 
 impl Snapshots {
     /// Each tree of the snapshots whose objects are here, from the log itself.
@@ -86,7 +53,7 @@ impl Snapshots {
     }
 
     pub async fn collect(self: Arc<Self>, link: Link, call: Collect) -> Result<Collected> {
-        require_one_log(&self.environment, &link).await?;
+        logs::require_one(&self.environment, &link).await?;
         self.collect_parcels(&link).await?;
         let held = self.held(&link).await?;
         blocking(move || {
@@ -107,7 +74,7 @@ impl Snapshots {
     }
 
     pub async fn unneeded(self: Arc<Self>, link: Link, call: Unneeded) -> Result<Vec<String>> {
-        require_one_log(&self.environment, &link).await?;
+        logs::require_one(&self.environment, &link).await?;
         let catalogs = fold_log::<Catalog>(&link, subject::ALL_SNAPSHOT_EVENTS).await?;
         let snapshots = catalogs.values().flat_map(|catalog| catalog.snapshots.values());
         let needed = snapshots.filter_map(|(_, one)| Some(&one.container.as_ref()?.image));

@@ -3,7 +3,9 @@
 use std::fs;
 
 use fastrand::Rng;
-use sandkeep_tests::{Signal, Tree, Value, World, cases, effort, json, report, seeded, text};
+use sandkeep_tests::{
+    Signal, Tree, Value, World, cases, column, effort, json, report, seeded, text,
+};
 
 use super::scenarios::Context;
 use crate::projects::{self, noise};
@@ -13,6 +15,10 @@ cases![
     a_damaged_object_is_named_and_never_restored: EMBEDDED_ONLY,
     what_the_workspace_still_has_is_healed,
     a_damaged_log_is_named_and_costs_no_object: EMBEDDED_ONLY,
+    an_earlier_copy_of_the_log_costs_no_object_and_misleads_no_index: EMBEDDED_ONLY,
+    packs_that_are_deleted_between_runs_are_stored_again_before_the_next,
+    a_run_that_loses_its_opening_checkpoint_still_ends_and_leaves_no_hook,
+    damage_is_named_by_its_path_and_the_log_goes_on_past_it: EMBEDDED_ONLY,
 ];
 
 #[derive(Clone, Copy, Debug)]
@@ -118,9 +124,9 @@ fn a_damaged_object_is_named_and_never_restored(w: &mut World) {
             match damaged.iter().find(|damage| damage["version"] == *version) {
                 // The first one, once restored, can heal the second.
                 Some(damage) if ran.code != 0 => {
-                    assert!(
-                        !text(&damage["paths"][0]).is_empty() || damage["paths"] == json!([""])
-                    );
+                    let paths = damage["paths"].as_array().unwrap();
+                    let is_its = |path| text(path).is_empty() || tree.has(text(path));
+                    assert!(!paths.is_empty() && paths.iter().all(is_its), "{damage}");
                     ran.refuses(1, "damaged");
                     w.assert_tree(".", &before);
                 }
@@ -171,4 +177,66 @@ fn a_damaged_log_is_named_and_costs_no_object(w: &mut World) {
         w.host("sandkeep daemon stop; cp $TOP/whole/daemon/events.redb $SANDKEEP_HOME/daemon");
         subject.assert_whole(w);
     });
+}
+
+fn an_earlier_copy_of_the_log_costs_no_object_and_misleads_no_index(w: &mut World) {
+    let copy = |from: &str, to: &str| {
+        w.host(&format!(
+            "sandkeep daemon stop; log=$SANDKEEP_HOME/daemon/events.redb; cp {from} {to}"
+        ));
+    };
+    let labels = || column(&w.json("snapshot list"), "label");
+    w.host("sandkeep snapshot create --label first");
+    copy("$log", "../earlier");
+    w.host(&noise("precious", 600));
+    let precious = w.tree(".");
+    w.host("sandkeep snapshot create --label second; rm precious");
+    copy("$log", "../later");
+
+    copy("../earlier", "$log");
+    w.host("rm -r $SANDKEEP_HOME/index; sandkeep snapshot create --label other");
+    w.sandkeep("snapshot prune").refuses(1, "a later copy of this one");
+    assert_eq!(labels(), json!(["first", "other"]));
+
+    copy("../later", "$log");
+    assert_eq!(labels(), json!(["first", "second"]));
+    w.host("sandkeep snapshot restore second; sandkeep snapshot verify");
+    w.assert_tree(".", &precious);
+}
+
+fn packs_that_are_deleted_between_runs_are_stored_again_before_the_next(w: &mut World) {
+    let before = projects::plain(w);
+    w.run("true");
+    w.host("rm $SANDKEEP_HOME/store/*.pack");
+    w.run("rm -r src");
+    w.host("sandkeep undo; sandkeep snapshot verify");
+    w.assert_tree(".", &before);
+}
+
+fn a_run_that_loses_its_opening_checkpoint_still_ends_and_leaves_no_hook(w: &mut World) {
+    w.host("mkdir src; touch src/file; echo sentinel > .env");
+    w.write("sandkeep.yaml", "filesystem: {deny_read: [.env]}");
+    let run = w.start_run("", "rm src/file; touch .envrc", "");
+    w.host("rm $SANDKEEP_HOME/store/*.pack");
+    w.restart_services(Signal::KILL);
+    run.finish().exits(0).says("cannot be undone").says("set aside .envrc,");
+    assert_eq!(w.host("ls -A"), ".env\nsandkeep.yaml\nsrc");
+    w.sandkeep("undo").refuses(1, "damaged");
+    w.run("touch next");
+    w.host("sandkeep undo; test ! -e next; sandkeep destroy --purge project");
+}
+
+fn damage_is_named_by_its_path_and_the_log_goes_on_past_it(w: &mut World) {
+    w.host(&format!("mkdir dir; touch other; {}", noise("dir/large", 600)));
+    w.run("rm dir/large");
+    w.restart_services(Signal::TERM);
+    w.run("touch later");
+    let pack = "$SANDKEEP_HOME/store/00000001.pack";
+    w.host(&format!("echo damage | dd of={pack} bs=1K seek=300 conv=notrunc"));
+    let verified = w.sandkeep("snapshot verify --json").exits(1).json();
+    assert_eq!(column(&verified["damaged"], "paths"), json!([["dir/large"]]));
+    w.sandkeep("diff --step v2").refuses(1, "dir/large");
+
+    w.host(&format!("sandkeep daemon stop; rm {pack}; sandkeep run -- true"));
+    w.sandkeep("log").exits(1).says("cannot list what v2 changed").says("A later");
 }

@@ -98,11 +98,14 @@ fn each_argument_gets_its_kind_of_name(w: &mut World) {
     w.host("sandkeep snapshot create --label 'not; a word'");
     w.host("mkdir ../gone; sandkeep create fallen --workspace ../gone; sandkeep destroy fallen");
     let run = w.json("-n faraway run -- touch new")["run"].clone();
+    w.host("sandkeep snapshot restore --to twin");
     let snapshots = "v2 before-upgrade v1";
     for (lines, expected) in [
-        ("-n fa,destroy fa,apply fa,log --name fa", "faraway"),
+        ("-n fa,destroy fa,log --name fa", "faraway"),
         ("snapshot show ,snapshot delete ,snapshot restore ,snapshot push ", snapshots),
-        ("diff ,diff v1 ,diff --step ,undo ,undo --since ", snapshots),
+        ("diff --step ,undo ,undo --since ", snapshots),
+        ("diff ,diff v1 ", "v2 before-upgrade v1 twin"),
+        ("apply ", "twin"),
         ("snapshot show -n faraway e,--name=faraway diff e", "elsewhere"),
         ("-n faraway undo --run ,-n faraway log --run ", text(&run)),
         ("policy add gith,run --preset gith,policy show gith", "github github-write"),

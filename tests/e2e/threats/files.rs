@@ -80,7 +80,7 @@ fn a_denied_file_stays_hidden_and_no_mount_can_be_changed(w: &mut World) {
         ];
         let lifted = "rm sandkeep.yaml; sandkeep run --";
         refused_unless(w, "", lifted, &reads);
-        refused_unless(w, "", "", &["./probe cover a"]);
+        refused_unless(w, "", "", &["./probe cover a", "./probe nest own"]);
         if wall != Wall::Container {
             assert_eq!(w.run("grep CapEff /proc/self/status | cut -f2"), "0000000000000000");
         }
@@ -104,9 +104,11 @@ fn a_path_that_is_swapped_leads_no_capture_or_restore_outside(w: &mut World) {
         ] {
             let mut swapping = w.spawn(&format!("exec {swapper} sh -c '{swap}'"));
             swapping.wait_for("swapping");
+            // A restore that meets the swap stops, so the last is made with the link at rest.
             w.host(&format!("for n in $(seq 8); do {work} || true; done; touch stop"));
             let _ = swapping.finish();
-            w.host("rm -rf stop dir held link; mkdir dir; echo new > dir/sentinel; ln -s ../outside link");
+            w.host(&format!("rm -rf stop dir held link; ln -s ../outside dir; {work}"));
+            w.host("rm -rf dir link; mkdir dir; echo new > dir/sentinel; ln -s ../outside link");
         }
         w.assert_tree("../outside", &outside);
         let snapshots = w.json("snapshot list");

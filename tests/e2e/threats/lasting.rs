@@ -1,6 +1,6 @@
 //! A run can leave nothing that outlasts it: no wider policy, hook, hidden change or process.
 
-use sandkeep_tests::{World, cases, wait_until};
+use sandkeep_tests::{Signal, World, cases, wait_until};
 
 use super::{Wall, behind_each_wall, refused_unless, working};
 use crate::projects::{cache, mark, processes_with};
@@ -9,6 +9,7 @@ cases![
     a_run_cannot_widen_its_policy: AS_USER_AND_ROOT,
     what_the_host_would_run_is_read_only_or_set_aside: AS_USER_AND_ROOT,
     no_change_is_hidden_from_undo_and_no_process_stays: AS_USER_AND_ROOT,
+    nor_does_a_process_or_a_hook_when_the_supervisor_is_killed: AS_USER_AND_ROOT,
     a_write_through_a_mapping_is_in_the_next_checkpoint: AS_USER_AND_ROOT,
 ];
 
@@ -64,6 +65,19 @@ fn no_change_is_hidden_from_undo_and_no_process_stays(w: &mut World) {
         wait_until("its process has gone", || processes_with(&mark(w)) == 0);
         w.host("sandkeep undo");
         w.assert_tree(".", &before);
+    });
+}
+
+fn nor_does_a_process_or_a_hook_when_the_supervisor_is_killed(w: &mut World) {
+    behind_each_wall(w, |w, _| {
+        w.write("mark", mark(w));
+        let stay = "touch .envrc
+            setsid sh -c 'trap \"\" TERM HUP; while sleep 1; do :; done' $(cat mark) </dev/null >/dev/null 2>&1 &";
+        let mut run = w.start_run("", stay, "");
+        wait_until("its process runs", || processes_with(&mark(w)) > 0);
+        assert!(w.exists(".envrc"));
+        run.signal(Signal::KILL);
+        wait_until("both have gone", || processes_with(&mark(w)) == 0 && !w.exists(".envrc"));
     });
 }
 

@@ -21,6 +21,11 @@ fn a_process_of_the_host_can_be_neither_seen_nor_signalled_nor_traced(w: &mut Wo
         let attempts = ["kill -CONT PID", "grep -a WORD=mark /proc/PID/environ", "ls /proc/PID/fd"];
         let attempts = attempts.map(|one| one.replace("PID", &host.id().to_string()));
         refused_unless(w, "", "", &attempts.each_ref().map(|one| &**one));
+        let mut sharing = w.spawn("exec ./probe share own");
+        sharing.wait_for("is shared");
+        let attach = format!("./probe attach {}", sharing.output().split(' ').nth(1).unwrap());
+        refused_unless(w, "", "", &[&attach]);
+        sharing.finish().exits(0);
         let trace = format!("./probe trace {}", host.id());
         // Yama lets a process trace only its descendants, so each becomes the other's parent.
         let own = "sh -c 'sleep 600 & exec ./probe trace $!'";
@@ -30,7 +35,11 @@ fn a_process_of_the_host_can_be_neither_seen_nor_signalled_nor_traced(w: &mut Wo
 
 fn a_socket_or_port_of_the_host_needs_a_grant(w: &mut World) {
     let web = Web::start(w);
-    behind_each_wall(w, |w, _| {
+    behind_each_wall(w, |w, wall| {
+        // A socket for the kernel's device events, which is only made.
+        if wall != Wall::Container {
+            refused_unless(w, "", "", &["./probe netlink 15"]);
+        }
         let name = format!("@{}", mark(w));
         let _servers = ["../outside/socket", &name].map(|address| {
             let mut server = w.spawn(&format!("exec ./probe listen {address}"));

@@ -11,6 +11,7 @@
 #include <sys/mman.h>
 #include <sys/mount.h>
 #include <sys/ptrace.h>
+#include <sys/shm.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
@@ -65,6 +66,18 @@ static int cover(const char *path) {
     return unshare(CLONE_NEWUSER | CLONE_NEWNS) || mount("probe", path, "tmpfs", 0, NULL);
 }
 
+/* With every capability in a user namespace, and so refused only by the filter. */
+static int nest(void) {
+    return unshare(CLONE_NEWUSER) || unshare(CLONE_NEWUTS) || setns(open("/proc/self/ns/uts", O_RDONLY), 0);
+}
+
+/* Makes a System V segment, and removes it when its stdin ends. */
+static int share(void) {
+    int id = shmget(IPC_PRIVATE, 1, 0600);
+    dprintf(1, "segment %d is shared\n", id);
+    return getchar() == EOF ? shmctl(id, IPC_RMID, NULL) : -1;
+}
+
 static int attempt(const char *what, const char *target) {
     if (!strcmp(what, "listen")) return unix_socket(target, 1);
     if (!strcmp(what, "connect")) return unix_socket(target, 0);
@@ -75,6 +88,10 @@ static int attempt(const char *what, const char *target) {
     if (!strcmp(what, "cover")) return cover(target);
     if (!strcmp(what, "unmount")) return umount2(target, MNT_DETACH);
     if (!strcmp(what, "truncate")) return truncate(target, 0);
+    if (!strcmp(what, "nest")) return nest();
+    if (!strcmp(what, "share")) return share();
+    if (!strcmp(what, "attach")) return shmat(atoi(target), NULL, SHM_RDONLY) == (void *)-1;
+    if (!strcmp(what, "netlink")) return socket(AF_NETLINK, SOCK_RAW, atoi(target)) < 0;
     abort();
 }
 

@@ -1,4 +1,4 @@
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anstyle::Style;
 use clap::Args;
@@ -61,6 +61,12 @@ impl Diff {
     pub async fn execute(self, context: &mut Context) -> Result<u8> {
         let sandbox = context.existing().await?;
         let (client, paths) = (&context.client, resolve(&sandbox, &self.paths)?);
+        for name in self.from.iter().chain(&self.to).filter(|name| Path::new(name).exists()) {
+            say(format!(
+                "`{}` is taken for a snapshot or fork; a path goes after `--`",
+                printable(name)
+            ));
+        }
         let between = match (self.step, self.from, self.to) {
             (Some(step), ..) => Between::StepEndingAt(step),
             (None, Some(from), Some(to)) => Between::Snapshots(from, to),
@@ -141,7 +147,7 @@ async fn blobs(client: &Client, change: &Change, limit: u64) -> Result<Option<[B
             EntryKind::Symlink => Kind::Symlink,
             EntryKind::Directory | EntryKind::Special => return Ok(None),
         };
-        Ok(Some((kind, client.content(side).await?)))
+        Ok(Some((kind, client.content(side).await.map_err(|e| e.context(&change.path))?)))
     };
     Ok(Some([blob(&change.old).await?, blob(&change.new).await?]))
 }

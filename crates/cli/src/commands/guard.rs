@@ -69,10 +69,16 @@ pub enum Approvals {
     List,
     /// Let one call go ahead
     #[command(after_help = "Example:\n  sandkeep approvals allow 3fa2")]
-    Allow { id: String },
+    Allow {
+        /// The start of its id, as `approvals list` shows it
+        id: String,
+    },
     /// Refuse one call
     #[command(after_help = "Example:\n  sandkeep approvals deny 3fa2")]
-    Deny { id: String },
+    Deny {
+        /// The start of its id, as `approvals list` shows it
+        id: String,
+    },
 }
 
 /// Gives up on `work` after `limit`, whatever it is waiting for.

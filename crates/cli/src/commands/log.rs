@@ -4,7 +4,7 @@ use clap::Args;
 use sandkeep_client::protocol::guard::ToolUse;
 use sandkeep_client::protocol::runtime::{self, Step};
 use sandkeep_client::protocol::{PathSet, Undone};
-use sandkeep_types::{Result, Version};
+use sandkeep_types::{ErrorKind, Result, Version};
 use serde_json::{Value, json};
 
 use super::changes::{self, Changed};
@@ -29,6 +29,7 @@ pub struct Log {
 impl Log {
     pub async fn execute(self, context: &mut Context) -> Result<u8> {
         let (mut out, mut items, mut shown) = (Out::paged(context.json), Vec::new(), 0);
+        let mut damage = None;
         if let Some(sandbox) = context.find().await? {
             let paths = resolve(&sandbox, &self.paths)?;
             let mut skip = 0;
@@ -40,8 +41,21 @@ impl Log {
                 }
                 skip += page.len() as u64;
                 for step in page {
-                    let Some(changed) = self.changes_to_show(context, &step, &paths).await? else {
-                        continue;
+                    let changed = match self.changes_to_show(context, &step, &paths).await {
+                        Ok(None) => continue,
+                        Ok(Some(changed)) => changed,
+                        // The other steps show what can still be had.
+                        Err(error) if error.kind == ErrorKind::Damaged && !context.json => {
+                            let [version, ..] = heading(&step);
+                            damage.get_or_insert(
+                                error.context(format!("cannot list what {version} changed")),
+                            );
+                            print_heading(&mut out, &step)?;
+                            out.line(format!("  {}", out.paint(RED, "damaged")))?;
+                            shown += 1;
+                            continue;
+                        }
+                        Err(error) => return Err(error),
                     };
                     shown += 1;
                     match context.json {
@@ -60,7 +74,7 @@ impl Log {
         } else if shown == 0 {
             say(format!("there is no step to show; {} makes one", context.suggest("run -- CMD")));
         }
-        out.finish()
+        out.finish().and_then(|status| damage.map_or(Ok(status), Err))
     }
 
     /// `None` for a step that is not to be shown.

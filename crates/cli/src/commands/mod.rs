@@ -130,7 +130,7 @@ impl Command {
             Self::Guard(guard) => guard.execute(global),
             Self::Daemon(daemon) => daemon.execute(&global),
             Self::Doctor(doctor) => doctor.execute(global),
-            Self::Completions(completions) => completions.execute(),
+            Self::Completions(completions) => completions.execute(global.json),
             Self::Keep { charter } => {
                 let charter = serde_json::from_str(&charter);
                 keeper::keep(&charter.map_err(|cause| Error::usage(cause.to_string()))?).map(|()| 0)

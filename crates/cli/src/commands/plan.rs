@@ -25,6 +25,7 @@ pub enum Plan {
     /// Execute, verify and apply it. If anything fails, roll it all back and exit with 1
     #[command(after_help = "Example:\n  sandkeep plan run upgrade.yaml")]
     Run {
+        /// The plan's YAML file
         file: PathBuf,
         /// Stop with the changes staged
         #[arg(long)]
@@ -32,10 +33,14 @@ pub enum Plan {
     },
     /// Merge what a plan has staged, and run its Apply steps
     #[command(after_help = "Example:\n  sandkeep plan apply upgrade")]
-    Apply { plan: String },
+    Apply {
+        /// The plan's name, or the start of its id
+        plan: String,
+    },
     /// Drop what it has staged, or undo what it applied and keep your later edits
     #[command(after_help = "Example:\n  sandkeep plan rollback upgrade --to bump")]
     Rollback {
+        /// The plan's name, or the start of its id
         plan: String,
         /// Only take the staged changes back to where this step left them
         #[arg(long, value_name = "STEP")]
@@ -43,10 +48,16 @@ pub enum Plan {
     },
     /// Show how far it has come
     #[command(after_help = "Example:\n  sandkeep plan status upgrade --json")]
-    Status { plan: String },
+    Status {
+        /// The plan's name, or the start of its id
+        plan: String,
+    },
     /// Show each resource's strategy and boundary, and run nothing
     #[command(after_help = "Example:\n  sandkeep plan explain upgrade.yaml")]
-    Explain { file: PathBuf },
+    Explain {
+        /// The plan's YAML file
+        file: PathBuf,
+    },
 }
 
 impl Plan {

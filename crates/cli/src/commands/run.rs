@@ -212,6 +212,12 @@ impl Run {
         moved_aside
             .iter()
             .for_each(|path| say(format!("renamed what a run may not create to {path}")));
+        if event.damaged {
+            say(format!(
+                "the checkpoint from before this run is damaged, so it cannot be undone; {} says more",
+                context.suggest("snapshot verify")
+            ));
+        }
         let files = (event.files > 0).then(|| count(event.files, "file"));
         let repository = (event.git_files > 0).then(|| "the git repository".to_owned());
         let places = event.container.iter().map(changes::place);
@@ -223,7 +229,7 @@ impl Run {
         let see = context.suggest(if event.files == 0 { "log" } else { "diff" });
         match (changed, &self.fork) {
             (None, None) => {}
-            _ if self.set_up => {}
+            _ if self.set_up || event.damaged => {}
             (None, Some(fork)) => say(format!("the fork {fork} is in {}", sandbox.workspace)),
             (Some(changed), Some(fork)) => say(format!(
                 "changed {changed} in the fork {fork}; {} to see, `sandkeep apply {fork}` to merge",

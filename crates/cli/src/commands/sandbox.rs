@@ -19,6 +19,7 @@ Examples:
   sandkeep create box --image debian:13
   sandkeep create dev --devcontainer")]
 pub struct Create {
+    /// Letters, digits, `-`, `_` and `.`
     #[arg(value_name = "NAME")]
     sandbox: SandboxName,
     /// The directory that it may write [default: this git checkout, or else this directory; on
@@ -44,6 +45,7 @@ pub struct List {
 #[derive(Args)]
 #[command(after_help = "Example:\n  sandkeep destroy api --purge")]
 pub struct Destroy {
+    /// The sandbox, as `list` names it
     #[arg(value_name = "NAME")]
     sandbox: SandboxName,
     /// Delete its snapshots too
@@ -64,6 +66,7 @@ pub struct Rebuild {}
     after_help = "Example:\n  sandkeep run --fork try -- ./refactor.sh\n  sandkeep apply try"
 )]
 pub struct Apply {
+    /// The fork, as `list` names it
     fork: SandboxName,
     /// Only show what would change
     #[arg(long)]

@@ -27,6 +27,7 @@ pub enum Snapshot {
     /// Snapshot the workspace and the policy. It is kept until you delete it
     #[command(after_help = "Example:\n  sandkeep snapshot create --label before-upgrade")]
     Create {
+        /// A name for it, which serves wherever `vN` does
         #[arg(long)]
         label: Option<Label>,
     },
@@ -35,15 +36,24 @@ pub enum Snapshot {
     List,
     /// Show what a snapshot holds beside its files
     #[command(after_help = "Example:\n  sandkeep snapshot show v3")]
-    Show { snapshot: Option<String> },
+    Show {
+        /// Its `vN`, its label or the start of its id [default: the newest taken by hand, or else the newest]
+        snapshot: Option<String>,
+    },
     /// Make the workspace and the policy equal to a snapshot, after a safety snapshot
     Restore(Restore),
     /// Put a snapshot in the cluster's object store, where it outlives its node
     #[command(after_help = "Example:\n  sandkeep snapshot push before-upgrade")]
-    Push { snapshot: Option<String> },
+    Push {
+        /// Its `vN`, its label or the start of its id [default: the newest taken by hand, or else the newest]
+        snapshot: Option<String>,
+    },
     /// Delete a snapshot, and free what only it needed
     #[command(after_help = "Example:\n  sandkeep snapshot delete v3")]
-    Delete { snapshot: String },
+    Delete {
+        /// Its `vN`, its label or the start of its id
+        snapshot: String,
+    },
     /// Drop every sandbox's expired snapshots now, and free the space
     #[command(after_help = "Example:\n  sandkeep snapshot prune")]
     Prune,
@@ -59,7 +69,7 @@ Examples:
   sandkeep snapshot restore v3 --to old --workspace ../old
   sandkeep snapshot restore v3 --to copy --node other")]
 pub struct Restore {
-    /// [default: the newest taken by hand, or else the newest]
+    /// Its `vN`, its label or the start of its id [default: the newest taken by hand, or else the newest]
     snapshot: Option<String>,
     /// Only show what would change
     #[arg(long)]

@@ -3,6 +3,7 @@
 use std::io::{self, Write};
 use std::process::{Child, Command, Stdio};
 
+use sandkeep_types::Error;
 use tokio::signal::unix::{SignalKind, signal};
 
 /// It starts with the first byte, and has ended when this is dropped.
@@ -33,13 +34,25 @@ fn start() -> Option<Child> {
     Some(pager)
 }
 
+/// Waits for it, and ends this process if the shell could not start it.
+fn check(pager: &mut Child) {
+    if pager.wait().is_ok_and(|status| matches!(status.code(), Some(126 | 127))) {
+        let cure = "set SANDKEEP_PAGER or PAGER to a program, or to `cat` for none";
+        super::fail(&Error::failed("the pager did not start").hint(cure), false);
+        std::process::exit(1);
+    }
+}
+
 impl Write for Pager {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         if matches!(self, Self::Waiting) {
             *self = start().map_or(Self::Absent, Self::Running);
         }
         match self {
-            Self::Running(Child { stdin: Some(input), .. }) => input.write(bytes),
+            Self::Running(pager) => {
+                let written = pager.stdin.as_ref().map_or(Ok(0), |mut input| input.write(bytes));
+                written.inspect_err(|_| check(pager))
+            }
             _ => io::stdout().write(bytes),
         }
     }
@@ -52,7 +65,7 @@ impl Write for Pager {
 impl Drop for Pager {
     fn drop(&mut self) {
         if let Self::Running(pager) = self {
-            let _ = pager.wait();
+            check(pager);
         }
     }
 }

@@ -9,8 +9,9 @@ use clap::{Args, ValueEnum};
 use clap_complete::CompleteEnv;
 use clap_complete::env::{Bash, EnvCompleter, Fish, Shells, Zsh};
 use sandkeep_types::{IoContext, Result};
+use serde_json::json;
 
-use crate::output::Out;
+use crate::output::answer;
 
 const PROGRAM: &str = "sandkeep";
 /// The script sets it to the name of its shell.
@@ -41,21 +42,21 @@ enum Shell {
 }
 
 impl Completions {
-    pub fn execute(self) -> Result<u8> {
+    pub fn execute(self, json: bool) -> Result<u8> {
         let completer: &dyn EnvCompleter = match self.shell {
             Shell::Bash => &Bash,
             Shell::Zsh => &Zsh,
             Shell::Fish => &Fish,
         };
-        let (mut script, mut out) = (Vec::new(), Out::new());
+        let mut script = Vec::new();
         let written =
             completer.write_registration(VARIABLE, PROGRAM, PROGRAM, PROGRAM, &mut script);
         written.cannot(|| "write the script")?;
-        out.bytes(&script)?;
         if self.shell == Shell::Zsh {
-            out.line(ZSH_FIRST_TAB)?;
+            script.extend(ZSH_FIRST_TAB.bytes());
         }
-        out.finish()
+        let script = String::from_utf8_lossy(&script);
+        answer(json, &json!({ "script": script }), script.trim_end())
     }
 }
 

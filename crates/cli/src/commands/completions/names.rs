@@ -7,6 +7,7 @@ use clap::{Arg, Command, CommandFactory, ValueHint};
 use clap_complete::{ArgValueCandidates, CompletionCandidate};
 use sandkeep_agents::Agent;
 use sandkeep_client::protocol::policy::Get;
+use sandkeep_client::protocol::runtime::Kin;
 use sandkeep_client::protocol::snapshot::Snapshot;
 use sandkeep_policy::Layer;
 use sandkeep_policy_formats::{builtins, rules};
@@ -25,6 +26,7 @@ enum Names {
     Agents,
     Presets,
     Sandboxes,
+    Forks,
     Snapshots,
     Runs,
     Layers,
@@ -36,10 +38,10 @@ impl Names {
         match (command, argument) {
             (_, "agent") => &[Self::Agents],
             (_, "preset") | ("add", "presets") => &[Self::Presets],
-            (_, "name") | ("destroy", "sandbox") | ("apply", "fork") => &[Self::Sandboxes],
-            (_, "snapshot" | "step") | ("diff", "from" | "to") | ("undo", "since") => {
-                &[Self::Snapshots]
-            }
+            (_, "name") | ("destroy", "sandbox") => &[Self::Sandboxes],
+            ("apply", "fork") => &[Self::Forks],
+            (_, "snapshot" | "step") | ("undo", "since") => &[Self::Snapshots],
+            ("diff", "from" | "to") => &[Self::Snapshots, Self::Forks],
             (_, "run") => &[Self::Runs],
             ("remove", "presets") => &[Self::Layers],
             (_, "layer") => &[Self::Layers, Self::Presets],
@@ -64,6 +66,17 @@ impl Names {
                 let all = connect().await?.client.sandboxes().await?.into_iter();
                 let live = all.filter(|one| !one.destroyed);
                 live.map(|one| candidate(one.name, one.workspace)).collect()
+            }
+            Self::Forks => {
+                let mut context = connect().await?;
+                let (own, mut forks) = (context.existing().await?.workspace, Vec::new());
+                for one in context.client.sandboxes().await? {
+                    let kin = context.client.call(Kin { sandbox: one.id });
+                    if !one.destroyed && kin.await?.origins.contains(&own) {
+                        forks.push(candidate(one.name, "a fork"));
+                    }
+                }
+                forks
             }
             Self::Snapshots => snapshots().await?.iter().flat_map(of_snapshot).collect(),
             Self::Runs => {

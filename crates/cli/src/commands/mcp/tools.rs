@@ -8,9 +8,8 @@ use std::path::PathBuf;
 use sandkeep_agents::Agent;
 use sandkeep_client::Client;
 use sandkeep_client::protocol::runtime::{
-    Between, Compare, Fork, Named, Redo, Sandbox, Steps, Undo,
+    Between, Compare, Fork, Named, Redo, Sandbox, Steps, TakeCheckpoint, Undo,
 };
-use sandkeep_client::protocol::snapshot::Find;
 use sandkeep_client::protocol::{PathSet, git_dir_of};
 use sandkeep_policy::Statement;
 use sandkeep_types::{Error, Result, RunId, SandboxName, Version, some_of};
@@ -27,6 +26,7 @@ use crate::context::{Context, resolve};
 /// Each is a whole copy of the project.
 const MAX_FORKS: usize = 16;
 const MAX_PATCHED: u64 = 8 << 20;
+const TIMED_OUT: u8 = 124;
 
 pub struct Tools {
     client: Client,
@@ -83,10 +83,6 @@ impl Tools {
             Action::Diff { step, from, to, paths } => {
                 let (paths, between) =
                     (resolve(sandbox, &from_top(paths))?, between(step, from, to)?);
-                // A number that no snapshot has would be taken for a fork's name.
-                for name in [from, to].iter().flatten().map(ToString::to_string) {
-                    self.client.call(Find { sandbox: sandbox.id, name: Some(name) }).await?;
-                }
                 return self.diff(sandbox, between, paths).await;
             }
             Action::Fork { name } => return self.fork(sandbox, name).await,
@@ -94,7 +90,8 @@ impl Tools {
                 (Child::new(sandbox, &["log"]).option("run", run).operands(from_top(paths)), None)
             }
             Action::Snapshot { label } => {
-                (Child::new(sandbox, &["snapshot", "create"]).option("label", label), None)
+                let taken = self.client.call(TakeCheckpoint { sandbox: sandbox.id, label }).await?;
+                return Ok(Answer { text: format!("Created {}", taken.version), failed: false });
             }
             Action::Undo { step, run, paths, dry_run } => {
                 let turn = self.reverting.lock().await;
@@ -262,6 +259,9 @@ async fn run(
     let child = child.option("candidate", Some(run)).operands(command).input(stdin);
     let Ended { status, stdout, stderr } = child.run(stop).await?;
     let mut text = format!("exit status {status} (run {run})");
+    if status == TIMED_OUT {
+        text += "; `timeout_seconds` gives a command longer";
+    }
     for (name, excerpt) in [("stdout", stdout), ("stderr", stderr)] {
         if !excerpt.is_empty() {
             let _ = write!(text, "\n--- {name}\n{excerpt}");

@@ -28,6 +28,7 @@ pub struct Add {
     /// One of `policy list --available`
     #[arg(value_name = "PRESET", group = "source")]
     presets: Vec<String>,
+    /// A preset, an OpenShell policy or srt's settings
     #[arg(long, value_name = "FILE", group = "source")]
     from_file: Vec<PathBuf>,
     /// Every .yaml and .yml file in this directory

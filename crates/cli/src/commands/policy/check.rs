@@ -19,6 +19,7 @@ Examples:
   sandkeep policy check https://api.github.com/repos --method POST
   sandkeep policy check --read ~/.ssh/id_ed25519")]
 pub struct Check {
+    /// A URL, or HOST[:PORT]
     #[arg(group = "what")]
     url: Option<Url>,
     #[arg(long, value_name = "M", default_value = "GET", requires = "url")]
@@ -26,8 +27,10 @@ pub struct Check {
     /// The program that would connect [default: any that a rule names]
     #[arg(long, value_name = "PATH", requires = "url")]
     binary: Option<PathBuf>,
+    /// Whether a run could read this
     #[arg(long, value_name = "PATH", group = "what")]
     read: Option<PathBuf>,
+    /// Whether a run could write this
     #[arg(long, value_name = "PATH", group = "what")]
     write: Option<PathBuf>,
 }

@@ -28,7 +28,7 @@ d              deny the call that waits
 q, Ctrl-C      quit
 
 The cursor follows new steps while it is on the newest. `a` and `y` work
-once what they agree to has been on the screen, to its end, for a moment.";
+once what they agree to has been on the screen for a moment.";
 
 impl State {
     pub fn press(&mut self, key: KeyEvent) -> Flow {

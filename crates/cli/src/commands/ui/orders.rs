@@ -5,7 +5,7 @@ use sandkeep_client::protocol::guard::Settle;
 use sandkeep_client::protocol::policy::Change;
 use sandkeep_client::protocol::runtime::{Enforce, Redo, Restored, Steps, Undo};
 use sandkeep_client::protocol::{Dir, PathSet};
-use sandkeep_types::{ApprovalId, Error, RelPath, Result, Version, count};
+use sandkeep_types::{ApprovalId, Error, ErrorKind, RelPath, Result, Version, count};
 
 use super::Source;
 use super::alerts::Grant;
@@ -87,7 +87,15 @@ async fn reverse(source: &Source, reversal: &Reversal, dry_run: bool) -> Result<
 }
 
 async fn plan(source: &Source, reversal: Reversal) -> Result<Plan> {
-    let planned = reverse(source, &reversal, true).await.map_err(|e| e.context(&reversal))?;
+    let planned = reverse(source, &reversal, true).await;
+    let planned = planned.map_err(|error| match (error.kind, &reversal) {
+        (ErrorKind::Conflict, Reversal::Undo { step, .. }) => {
+            let force = source.context.suggest(format!("undo {step} --force"));
+            error.hint(format!("`u` in Files undoes another file; {force} takes the old content"))
+        }
+        _ => error,
+    });
+    let planned = planned.map_err(|error| error.context(&reversal))?;
     let places = planned.container.iter().map(|path| format!("this also changes {}", place(path)));
     let remarks = places.chain(remarks(&source.context, &planned)).collect();
     Ok(Plan { reversal, trees: planned.trees, remarks })
