@@ -237,6 +237,6 @@ fn damage_is_named_by_its_path_and_the_log_goes_on_past_it(w: &mut World) {
     assert_eq!(column(&verified["damaged"], "paths"), json!([["dir/large"]]));
     w.sandkeep("diff --step v2").refuses(1, "dir/large");
 
-    w.host(&format!("sandkeep daemon stop; rm {pack}; sandkeep run -- true"));
-    w.sandkeep("log").exits(1).says("cannot list what v2 changed").says("A later");
+    w.host(&format!("sandkeep daemon stop; rm {pack}; sandkeep run -- touch last"));
+    w.sandkeep("log").exits(1).says("cannot list what v2 changed").says("A last");
 }
