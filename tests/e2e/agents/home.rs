@@ -48,8 +48,9 @@ fn instructions_come_along_but_no_token_or_transcript_and_nothing_changes(w: &mu
         );
         cli.play(w, &model, "", vec![cli.shell(&script)]).exits(0);
         let asked = model.asked(cli.provider()).pop().unwrap().body.to_string();
-        for expected in ["Speak-like-a-sailor", "knots", "Read-only file system"] {
-            assert!(asked.contains(expected), "{} lacks {expected}", cli.name());
+        // Shells differ in the case of their messages.
+        for expected in ["speak-like-a-sailor", "knots", "read-only file system"] {
+            assert!(asked.to_lowercase().contains(expected), "{} lacks {expected}", cli.name());
         }
         assert!(!asked.contains("hush-hush"), "{} saw a token", cli.name());
     }

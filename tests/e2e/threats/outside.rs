@@ -36,9 +36,9 @@ fn a_process_of_the_host_can_be_neither_seen_nor_signalled_nor_traced(w: &mut Wo
 fn a_socket_or_port_of_the_host_needs_a_grant(w: &mut World) {
     let web = Web::start(w);
     behind_each_wall(w, |w, wall| {
-        // A socket for the kernel's device events, which is only made.
+        // A generic netlink socket, which is only made.
         if wall != Wall::Container {
-            refused_unless(w, "", "", &["./probe netlink 15"]);
+            refused_unless(w, "", "", &["./probe netlink 16"]);
         }
         let name = format!("@{}", mark(w));
         let _servers = ["../outside/socket", &name].map(|address| {

@@ -38,6 +38,7 @@ pub struct Events {
     /// Go on where the last command with this name stopped. After a kill, a few events may come twice
     #[arg(long, value_name = "NAME")]
     cursor: Option<SandboxName>,
+    /// Print each event as a line of JSON, or as an OCSF record
     #[arg(long, value_enum)]
     format: Option<Format>,
 }

@@ -48,7 +48,7 @@ pub struct Hook {
     /// claude, codex or gemini
     #[arg(long)]
     agent: Agent,
-    /// [default: the agent's project, or else this git checkout or directory]
+    /// The directory that calls are kept to [default: the agent's project, or else this git checkout or directory]
     #[arg(long, value_name = "DIR")]
     workspace: Option<PathBuf>,
     /// Deny after this long. Keep it below the agent's own timeout, after which the call runs

@@ -22,6 +22,7 @@ pub struct Check {
     /// A URL, or HOST[:PORT]
     #[arg(group = "what")]
     url: Option<Url>,
+    /// The request's method
     #[arg(long, value_name = "M", default_value = "GET", requires = "url")]
     method: Method,
     /// The program that would connect [default: any that a rule names]
