@@ -41,10 +41,12 @@ impl Options {
         let mut screen = String::new();
         for line in TYPED {
             let printed = desk.run(&["script", "-qec", line, "/dev/null"])?.stdout;
-            screen += &format!("\x1b[1;34m$\x1b[39m {line}\x1b[0m\n{}", printed.replace('\r', ""));
+            screen += &format!("\x1b[1;94m$\x1b[39m {line}\x1b[0m\n{}", printed.replace('\r', ""));
         }
         print!("{screen}");
-        let picture = anstyle_svg::Term::new().render_svg(screen.trim_end());
+        let picture = anstyle_svg::Term::new()
+            .palette(anstyle_svg::WIN10_CONSOLE)
+            .render_svg(screen.trim_end());
         fs::write(repository().join("docs/run.svg"), picture)?;
         Ok(ExitCode::SUCCESS)
     }
