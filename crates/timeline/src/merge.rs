@@ -141,6 +141,13 @@ impl Merger<'_> {
                 Ok(self.dirs(path, [None, None, dirs[2]], zone)?.map(Node::Dir).or(kept))
             }
             _ if !covered => Ok(kept),
+            // Ours has replaced the directory, and so has deleted all that theirs would.
+            (true, false) if dirs[0].is_some() && dirs[2].is_some() => {
+                let earlier = self.notes.conflicts.len();
+                let left = self.dirs(path, dirs, zone)?;
+                let inside = self.notes.conflicts.drain(earlier..).count();
+                Ok(if left.is_none() && inside == 0 { kept } else { self.conflict(path, sides) })
+            }
             (false, true) if dirs[0].is_some() && dirs[1].is_some() => {
                 match self.dirs(path, dirs, zone)? {
                     None => Ok(theirs.cloned()),
@@ -316,6 +323,14 @@ mod tests {
         let (after, before) = ("a/x=1 b->/etc c/", "a=1 b/y=2 c=3");
         check([after, after, before], before);
         check([before, before, after], after);
+    }
+
+    #[test]
+    fn a_file_in_a_directorys_place_conflicts_only_with_what_would_come_back_there() {
+        assert_eq!(check(["d/x=1 d/y=1", "d=mine", "d/y=1"], "d=mine").conflicts, []);
+        for before in ["d/x=old", "d/x=1 d/y=1"] {
+            assert_eq!(names(&check(["d/x=1", "d=mine", before], "d=mine").conflicts), ["d"]);
+        }
     }
 
     #[test]
