@@ -19,6 +19,7 @@ cases![
     the_host_sees_nothing_of_ours_during_a_run_or_after_a_kill,
     hundreds_of_worktrees_do_not_keep_it_from_starting,
     links_for_dotfiles_and_for_the_workspace_do_not_either,
+    what_a_run_plants_in_a_git_directory_outside_is_moved_aside: EMBEDDED_ONLY,
 ];
 
 fn a_commit_has_the_users_name_and_undo_takes_it_back(w: &mut World) {
@@ -167,4 +168,22 @@ fn links_for_dotfiles_and_for_the_workspace_do_not_either(w: &mut World) {
     assert_eq!(w.host(inside), "Tester");
     w.host("cd ~/link; sandkeep undo -- ~/link/new; test ! -e new");
     assert_eq!(w.json("list").as_array().unwrap().len(), 1);
+}
+
+fn what_a_run_plants_in_a_git_directory_outside_is_moved_aside(w: &mut World) {
+    if !w.has("git") {
+        return;
+    }
+    w.host(
+        "git init -q ../main; cd ../main
+        git -c user.name=Tester -c user.email=a@a.test commit -qm first --allow-empty
+        git worktree add -q ../project",
+    );
+    let planted = "../main/.git/worktrees/project/config.worktree";
+    w.try_run("", &format!("echo '[core] pager = x' > {planted}; touch file"))
+        .exits(0)
+        .says("aside");
+    assert!(!w.exists(planted));
+    assert_eq!(w.host(&format!("cat {planted}.set-aside-*")), "[core] pager = x");
+    w.sandkeep("undo").exits(0).says("git directory is outside it");
 }

@@ -20,6 +20,7 @@ mod history;
 mod install;
 mod limits;
 mod mcp;
+mod messages;
 mod network;
 mod plans;
 mod policy;
@@ -58,6 +59,7 @@ fn main() -> std::process::ExitCode {
         install::CASES,
         limits::CASES,
         mcp::CASES,
+        messages::CASES,
         network::CASES,
         plans::CASES,
         policy::CASES,

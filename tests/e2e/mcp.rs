@@ -17,6 +17,7 @@ cases![
     undo_and_redo_change_nothing_that_a_run_cannot_write,
     only_forks_that_it_made_are_within_reach_and_only_until_the_policy_narrows,
     a_run_ends_when_it_is_cancelled_or_stdin_closes_or_the_server_is_killed: EMBEDDED_ONLY,
+    a_step_or_a_run_is_chosen_and_a_long_diff_names_the_rest: EMBEDDED_ONLY,
 ];
 
 struct Server {
@@ -260,4 +261,22 @@ fn a_run_ends_when_it_is_cancelled_or_stdin_closes_or_the_server_is_killed(w: &m
         assert_eq!(server.process.has_ended(), ending == "kill");
         assert_eq!(w.json("undo")["files"], json!([ending]));
     }
+}
+
+fn a_step_or_a_run_is_chosen_and_a_long_diff_names_the_rest(w: &mut World) {
+    w.run("touch first");
+    w.run("for n in 1 2 3; do seq 9000 > long$n; done; yes | head -c 9M > huge");
+    let (log, mut server) = (w.json("log"), Server::start(w));
+    let [first, second] = [0, 1].map(|step| format!("v{}", log[step]["version"]));
+    let diff = server.ok("diff", json!({ "step": second }));
+    assert!(diff.contains("huge") && diff.contains("long3") && diff.len() < 70_000, "{diff:.500}");
+    server.call("undo", json!({ "step": first, "run": log[0]["run"] }), true);
+    server.ok("undo", json!({ "step": first }));
+    assert!(!w.exists("first") && w.exists("huge"));
+    server.ok("undo", json!({ "run": log[1]["run"] }));
+    assert_eq!(w.host("ls"), "");
+    for number in 0..=16 {
+        server.call("fork", json!({ "name": format!("fork{number}") }), number == 16);
+    }
+    w.host("sandkeep mcp < /dev/null");
 }

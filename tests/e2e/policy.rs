@@ -18,6 +18,7 @@ cases![
     thousands_of_denied_files_cost_one_mount: EMBEDDED_ONLY,
     srt_settings_keep_their_meaning: EMBEDDED_ONLY,
     check_names_the_rule_that_decides: EMBEDDED_ONLY,
+    a_change_that_a_suspended_run_cannot_confirm_holds_once_it_goes_on: EMBEDDED_ONLY,
 ];
 
 fn names(w: &World, flags: &str) -> serde_json::Value {
@@ -235,4 +236,15 @@ fn check_names_the_rule_that_decides(w: &mut World) {
     w.sandkeep("policy check --write new/file").exits(0);
     w.sandkeep("policy check --read link/key").says(".ssh/key").exits(1);
     w.sandkeep("policy check --write .git/hooks/x").says("protected").exits(1);
+}
+
+fn a_change_that_a_suspended_run_cannot_confirm_holds_once_it_goes_on(w: &mut World) {
+    let web = Web::start(w);
+    let mut run = w.start_run(crate::web::PINS, "true", &web.probe());
+    run.signal(sandkeep_tests::Signal::STOP);
+    w.sandkeep("policy allow a.test:$PORT").says("has not confirmed it").exits(1);
+    run.signal(sandkeep_tests::Signal::CONT);
+    w.host("sandkeep policy allow b.test:$PORT");
+    let ran = run.finish();
+    assert_eq!(ran.stdout.split_whitespace().collect::<String>(), "is-waitingab", "{ran}");
 }

@@ -18,6 +18,7 @@ cases![
     the_daemon_exits_when_idle_but_not_under_a_run: EMBEDDED_ONLY,
     with_no_variable_the_state_is_in_the_home_and_hidden: EMBEDDED_ONLY,
     a_state_directory_may_have_a_long_path: EMBEDDED_ONLY,
+    a_workspace_that_was_deleted_whole_comes_back_by_a_restore,
 ];
 
 fn the_first_run_makes_a_sandbox_for_the_top_of_the_checkout(w: &mut World) {
@@ -140,4 +141,17 @@ fn a_state_directory_may_have_a_long_path(w: &mut World) {
     w.set("SANDKEEP_HOME", &format!("$TOP/state/{}", "long ".repeat(40)));
     w.run("touch file");
     assert_eq!(w.json("undo")["files"], json!(["file"]));
+}
+
+fn a_workspace_that_was_deleted_whole_comes_back_by_a_restore(w: &mut World) {
+    w.host(
+        "mkdir -p ../app/src; echo text > ../app/src/file; sandkeep create app --workspace ../app",
+    );
+    let before = w.tree("../app");
+    w.host("sandkeep -n app snapshot create; rm -r ../app");
+    w.sandkeep("-n app snapshot create").refuses(1, "is gone").says("snapshot restore");
+    w.host("sandkeep -n app snapshot restore");
+    w.assert_tree("../app", &before);
+    w.host("cd ../app; sandkeep run -- rm src/file; sandkeep undo");
+    w.assert_tree("../app", &before);
 }

@@ -12,6 +12,9 @@ cases![
     a_shell_inside_has_job_control,
     colour_shows_on_a_terminal_unless_declined,
     long_output_is_paged_and_short_output_is_not,
+    a_run_in_the_background_stops_for_input_and_takes_it_after_fg: EMBEDDED_ONLY,
+    in_a_pipeline_a_run_has_the_keyboard_only_once_it_reads: EMBEDDED_ONLY,
+    long_work_shows_its_progress_and_a_terminal_gets_short_forms: EMBEDDED_ONLY,
 ];
 
 fn a_full_screen_editor_follows_a_resize_survives_ctrl_c_and_saves(w: &mut World) {
@@ -113,4 +116,46 @@ fn long_output_is_paged_and_short_output_is_not(w: &mut World) {
     terminal.enter("SANDKEEP_PAGER=no-such-pager sandkeep diff; echo status=$?");
     terminal.wait_for("the pager did not start");
     terminal.wait_for("status=1");
+}
+
+fn a_run_in_the_background_stops_for_input_and_takes_it_after_fg(w: &mut World) {
+    let Some(terminal) = w.terminal() else { return };
+    terminal.enter("set -b; sandkeep run -- sh -c 'echo up$((1+1)); read a; echo $a > file' &");
+    terminal.wait_for("up2");
+    terminal.wait_for("Stopped");
+    terminal.enter("fg");
+    terminal.enter("typed");
+    terminal.wait_for("changed 1 file");
+    assert_eq!(w.read("file"), "typed");
+}
+
+fn in_a_pipeline_a_run_has_the_keyboard_only_once_it_reads(w: &mut World) {
+    let Some(terminal) = w.terminal() else { return };
+    let script = "echo up$((1+1)) >&2; until test -e go; do sleep 0.05; done; read a; echo got-$a";
+    terminal.enter(&format!("sandkeep run -- sh -c '{script}; read a; echo $a-too' | tr a-z A-Z"));
+    terminal.wait_for("up2");
+    terminal.enter("early");
+    w.write("go", "");
+    terminal.enter("late");
+    terminal.wait_for("GOT-EARLY");
+    terminal.wait_for("LATE-TOO");
+}
+
+fn long_work_shows_its_progress_and_a_terminal_gets_short_forms(w: &mut World) {
+    let Some(terminal) = w.terminal() else { return };
+    w.host("truncate -s 100M large");
+    let seen = w.host("script -qec 'sandkeep snapshot create' /dev/null");
+    let last = seen.rsplit("\r\x1b[K").next().unwrap();
+    assert!(seen.contains("taking a snapshot: ") && !last.contains("taking"), "{seen:?}");
+    w.host("rm large");
+    w.run("touch $(seq 100)");
+    for (command, shown) in [
+        ("log", "more; pipe this to see them all"),
+        ("events --type run.finished", " run.finished\n"),
+        ("policy show npm", "registry.npmjs.org"),
+        ("mcp", "Ctrl-D ends it"),
+    ] {
+        terminal.enter(&format!("clear; PAGER=cat sandkeep {command}"));
+        terminal.wait_for(shown);
+    }
 }

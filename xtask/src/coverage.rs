@@ -28,14 +28,12 @@ pub fn run() -> Result<ExitCode> {
     }
     let directory = repository().canonicalize()?.join("target/coverage");
     let wrapper = write_wrapper(&directory)?;
-    let tests = || {
-        let mut tests = cargo();
-        tests
-            .args(["test", "--workspace", "--no-fail-fast"])
-            .env("RUSTC_WORKSPACE_WRAPPER", &wrapper);
-        tests
+    let counting = |arguments: [&str; 4]| {
+        let mut cargo = cargo();
+        cargo.args(arguments).env("RUSTC_WORKSPACE_WRAPPER", &wrapper);
+        cargo
     };
-    let programs = built(tests().arg("--no-run"))?;
+    let programs = built(&mut counting(["build", "--workspace", "--tests", "--bins"]))?;
     let _ = fs::remove_dir_all(COUNTERS);
     fs::create_dir(COUNTERS)?;
     fs::set_permissions(COUNTERS, PermissionsExt::from_mode(0o777))?;
@@ -49,7 +47,7 @@ pub fn run() -> Result<ExitCode> {
         }
         held
     });
-    let status = test::run(tests().arg("--tests"))?;
+    let status = test::run(&mut counting(["test", "--workspace", "--tests", "--no-fail-fast"]))?;
     drop(testing);
     let (ours, held) = (fs::metadata(COUNTERS)?.dev(), picking_up.join());
     for ((device, inode), mut file) in held.map_err(|_| "a thread stopped")? {

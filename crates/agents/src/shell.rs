@@ -295,6 +295,18 @@ mod tests {
             "bash -c -o pipefail 'git push'",
             "trap 'git push' EXIT",
             "echo | xargs -n1 git push",
+            "(( $(git push) + 1 ))",
+            "for ((i = $(git push); i < 1; i++)); do :; done",
+            "for ((i = 0; i < 1; i++)); do git push; done",
+            "case $(git push) in a) ;; esac",
+            "case a in $(git push)) ;; esac",
+            "case a in a) git push ;; esac",
+            "while git push; do :; done",
+            "until a; do git push; done",
+            "coproc git push",
+            "a 2>&1 > >(git push)",
+            "cat <<< $(git push)",
+            "sh <<< 'git push'",
         ] {
             assert!(runs(line, "git push"), "{line}");
         }

@@ -110,3 +110,32 @@ async fn an_event_outside_the_streams_subjects_is_a_usage_error() {
     let error = bus.append(&subject("rpc.a"), Bytes::new(), Expect::Any).await.unwrap_err();
     assert_eq!(error.kind, ErrorKind::Usage);
 }
+
+#[tokio::test]
+async fn a_stream_that_was_deleted_under_the_bus_is_named_as_damage() {
+    let Some(server) = NatsServer::start_with("jetstream {}") else { return };
+    let bus = connect(&server.address()).await.unwrap();
+    let operator = async_nats::connect(server.address()).await.unwrap();
+    operator.request("$JS.API.STREAM.DELETE.LOG", Bytes::new()).await.unwrap();
+    let error = bus.last(&subject("evt.a").into()).await.unwrap_err();
+    assert!(error.kind == ErrorKind::Damaged && error.message.contains("LOG"), "{error}");
+}
+
+#[tokio::test]
+async fn only_a_service_makes_the_stream_and_only_under_a_name_that_nats_takes() {
+    let Some(server) = NatsServer::start_with("jetstream {}\nauthorization { token: a-b }") else {
+        return;
+    };
+    let url = format!("nats://a%2Db@{}", server.address());
+    for (name, replicas, cause) in [
+        ("LOG", None, "no service of Sandkeep's has used"),
+        ("A.B", Some(1), "cannot name a stream"),
+        ("LOG", Some(3), "cannot create the stream LOG"),
+    ] {
+        let (name, bucket) = (name.to_owned(), "SHELF".to_owned());
+        let stream = Stream { name, subjects: filter(EVENTS), bucket, replicas };
+        let error = NatsBus::connect(&url, &Default::default(), stream).await.err().unwrap();
+        assert!(error.message.contains(cause), "{error}");
+    }
+    connect(&url).await.unwrap();
+}

@@ -146,7 +146,7 @@ mod tests {
 
     #[test]
     fn a_registry_stays_and_its_credentials_go() {
-        let cases: [(Filter, &str, &str); 5] = [
+        let cases: [(Filter, &str, &str); 7] = [
             (
                 npm,
                 "registry=https://me:SECRET@r.test/\n//r.test/:_authToken=SECRET\n_auth=SECRET\n\
@@ -169,6 +169,12 @@ mod tests {
                  token = 'SECRET' }",
                 "[registries.c]\nindex = \"sparse+https://c.test/\"\n",
             ),
+            (
+                uv,
+                "publish-url = 'SECRET'\n[[index]]\nurl = 'https://SECRET@a.test'\ntoken = 'SECRET'",
+                "[[index]]\nurl = \"https://a.test\"\n",
+            ),
+            (mise, "env.KEY = 'SECRET'\ntools.node = '22'", "[tools]\nnode = \"22\"\n"),
             (cargo, "not toml: SECRET", ""),
         ];
         for (filter, text, expected) in cases {

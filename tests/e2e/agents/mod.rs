@@ -4,7 +4,7 @@
 
 mod ask;
 mod each;
-mod home;
+pub mod home;
 
 use std::path::PathBuf;
 

@@ -16,6 +16,8 @@ cases![
     a_containers_snapshot_moves_with_its_image_and_volume: NATS_ONLY,
     a_node_keeps_to_its_roots: NATS_ONLY,
     without_a_cluster_there_is_one_node: EMBEDDED_ONLY,
+    a_pushed_container_outlives_its_node_and_its_engine: NATS_ONLY,
+    a_service_explains_itself_and_refuses_wrong_settings: NATS_ONLY,
 ];
 
 fn nodes_are_listed_and_a_new_sandbox_goes_to_the_least_loaded(w: &mut World) {
@@ -193,4 +195,34 @@ fn without_a_cluster_there_is_one_node(w: &mut World) {
     w.sandkeep("create far --node other").refuses(1, "no node named other");
     w.host("sandkeep snapshot create");
     w.sandkeep("snapshot push").refuses(1, "only a cluster");
+}
+
+fn a_pushed_container_outlives_its_node_and_its_engine(w: &mut World) {
+    if !crate::containers::create_with_a_volume(w) {
+        return;
+    }
+    if let Some(lack) = Engine::lacks().first() {
+        return sandkeep_tests::missing(lack);
+    }
+    let engine = Engine::start(&std::env::temp_dir()).unwrap();
+    let _other = start_node(w, "other", &format!("DOCKER_HOST={}", engine.docker().host()));
+    w.configure("node: {push: manual}");
+    w.host("sandkeep snapshot create --label safe");
+    w.kill_service("runtime");
+    w.kill_service("snapshot");
+    w.sandkeep("nodes").exits(0).says("test   down");
+    w.host("sandkeep -n box snapshot restore safe --to far --node other");
+    assert_eq!(w.try_run("-n far", "cat file /etc/file /data/file | xargs").ok(), "old old old");
+}
+
+fn a_service_explains_itself_and_refuses_wrong_settings(w: &mut World) {
+    w.try_host("sandkeep-policy --help").exits(0).says("It takes no arguments");
+    w.try_host("sandkeep-policy start").exits(2);
+    for (variables, cause) in [
+        ("SANDKEEP_NATS_URL=", "SANDKEEP_NATS_URL is not set"),
+        ("SANDKEEP_LOG_FORMAT=xml", "must be `text` or `json`"),
+        ("SANDKEEP_METRICS=nonsense", "SANDKEEP_METRICS=nonsense"),
+    ] {
+        w.spawn_service("policy", variables).finish().says(cause).exits(1);
+    }
 }

@@ -2,6 +2,7 @@
 
 mod agents;
 mod bad_input;
+mod definitions;
 mod devcontainers;
 mod network;
 mod plans;
@@ -20,6 +21,7 @@ pub fn cases() -> Vec<Case> {
         network::CASES,
         agents::CASES,
         devcontainers::CASES,
+        definitions::CASES,
         plans::CASES,
         bad_input::CASES,
     ]

@@ -85,6 +85,17 @@ fn a_mistake_is_shown_with_its_line() {
         (r#""runArgs": ["--\u001b[2J"]"#, r"`--\u{1b}[2J`"),
         (r#""workspaceMount": "source=a,target=/w""#, "must be the workspace"),
         (r#""workspaceMount": "type=bind,src=${localWorkspaceFolder}/..,dst=/w""#, "must be the"),
+        (r#""mounts": [null, true]"#, "expected a string or an object"),
+        (r#""mounts": ["type=tmpfs,src=a,dst=/b"]"#, "a tmpfs has no `source`"),
+        (r#""mounts": ["src=a,dst=/"]"#, "nothing can be mounted at /"),
+        (r#""mounts": ["src=${containerEnv:A},dst=/b"]"#, "has no value yet"),
+        (r#""containerEnv": []"#, "expected an object, found a list"),
+        (r#""remoteUser": true"#, "found true or false"),
+        (r#""features": {"a": 1}"#, "an object of options"),
+        (r#""features": {"/a": {}}"#, "starts with `./`"),
+        (r#""runArgs": ["--privileged=maybe"]"#, "is true or false"),
+        (r#""securityOpt": ["seccomp=mine.json"]"#, "seccomp profile"),
+        (r#""workspaceMount": "type=bind,src=${localWorkspaceFolder},dst=/w,ro""#, "be read-only"),
         (r#""dockerComposeFile": "a.yml""#, "Docker Compose is not supported"),
     ] {
         let message = merge_over(&Image::default(), keys).unwrap_err().message;
@@ -219,4 +230,57 @@ fn what_a_label_or_a_link_brings_in_is_asked_for() {
 fn a_broken_label_is_not_taken_for_none() {
     let message = merge_over(&labelled("[{"), "").unwrap_err().message;
     assert!(message.contains("devcontainer.metadata"), "{message}");
+}
+
+#[test]
+fn what_needs_trust_is_worded_and_what_only_narrows_needs_none() {
+    let harmless = r#""securityOpt": ["no-new-privileges"], "postAttachCommand": "a",
+        "containerEnv": {"A": true}, "postStartCommand": {"a": null},
+        "runArgs": ["--tmpfs", "/t", "-p", "53:53/udp", "--privileged=0"]"#;
+    let merged = merge(harmless);
+    assert_eq!(asks(&merged), [""; 0]);
+    assert_eq!(merged.definition.mounts[0].source, Source::Tmpfs);
+
+    let reaching = r#""securityOpt": ["label=disable"],
+        "initializeCommand": "a ${localEnv:A:b} ${containerEnv:C}",
+        "mounts": ["type=bind,src=${localWorkspaceFolder}/a,dst=/a,ro"],
+        "runArgs": ["--ipc=host", "--device=/dev/kvm", "--group-add=kvm"]"#;
+    let asked = asks(&merge(reaching)).join("\n");
+    for wording in [
+        "set the security option label=disable",
+        "(initializeCommand): a ${localEnv:A:b} ${containerEnv:C}",
+        "read a of the workspace at /a too",
+        "use the IPC namespace host",
+        "use the device /dev/kvm",
+        "be in the group kvm",
+    ] {
+        assert!(asked.contains(wording), "{asked}");
+    }
+    let hiding = merge_over(&Image::default(), r#""mounts": ["src=a,dst=/workspaces/app"]"#);
+    assert!(hiding.unwrap_err().message.contains("would hide the workspace"));
+}
+
+#[test]
+fn the_reference_cli_is_given_the_features_and_the_users_and_no_variable() {
+    let text = r#"{"image": "a", "features": {"f": "1", "g": {"on": true}}, "remoteUser": "me",
+        "overrideFeatureInstallOrder": ["g"], "containerEnv": {"A": "${localEnv:TOKEN}"}}"#;
+    let given: serde_json::Value = parse(text).unwrap().features.file_for("base").parse().unwrap();
+    let features = serde_json::json!({ "f": "1", "g": { "on": true } });
+    assert_eq!(
+        given,
+        serde_json::json!({
+            "image": "base", "features": features, "remoteUser": "me",
+            "overrideFeatureInstallOrder": ["g"],
+        })
+    );
+}
+
+#[test]
+fn the_volumes_that_a_plain_image_declares_are_the_sandboxs() {
+    let image = Image { volumes: ["/data".to_owned()].into(), ..Image::default() };
+    let at = HostPath::new("/w").unwrap();
+    let [mount] = &sandkeep_devcontainer::Definition::of_image("a", &image, &at).mounts[..] else {
+        panic!("one mount")
+    };
+    assert!(matches!(mount.source, Source::Volume(_)) && mount.target.to_string() == "/data");
 }

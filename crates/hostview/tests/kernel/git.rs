@@ -9,6 +9,8 @@ crate::tests![
     a_submodule_commits_and_cannot_plant_code,
     a_pointer_that_is_not_returned_shows_nothing,
     worktrees_within_a_bare_repository_do_not_see_each_other,
+    each_kind_of_conditional_include_holds_as_it_does_for_git,
+    a_linked_worktree_cannot_plant_code_in_the_main_ones_submodules_or_scripts,
 ];
 
 /// Makes the repository `home/main` with one commit.
@@ -115,4 +117,45 @@ fn worktrees_within_a_bare_repository_do_not_see_each_other(world: &mut World) {
     world.wishes.workspace = "bare/a".into();
     world.allows("cat source; touch new; git add new; git commit -qm second");
     world.denies("cat ../b/source");
+}
+
+fn each_kind_of_conditional_include_holds_as_it_does_for_git(world: &mut World) {
+    if !repository(world) {
+        return;
+    }
+    world.host(
+        "git init -q -b topic/a home/project; put home/in.cfg '[user]\\nname = Included'
+        git -C home/project remote add origin https://git.test/team/app",
+    );
+    for (condition, name) in [
+        ("onbranch:topic/", "Included\n"),
+        ("onbranch:topic", "Plain\n"),
+        ("hasconfig:remote.*.url:https://git.test/**", "Included\n"),
+        ("hasconfig:remote.*.url:https://other.test/**", "Plain\n"),
+        ("unknown:x", "Plain\n"),
+    ] {
+        let config = format!("[user]\\nname = Plain\\n[includeIf \"{condition}\"]\\npath = in.cfg");
+        world.host(&format!("put home/.gitconfig '{config}'"));
+        assert_eq!(world.host("git -C home/project config user.name"), name, "{condition}");
+        assert_eq!(world.allows("git config user.name"), name, "{condition}");
+    }
+    world.host(r#"put home/own.cfg '[filter "lfs"]\nclean = git-lfs clean\nsmudge = SECRET'"#);
+    world.set("GIT_CONFIG_GLOBAL", world.path("home/own.cfg").to_str().unwrap());
+    assert_eq!(world.allows("git config --get-regexp filter"), "filter.lfs.clean git-lfs clean\n");
+}
+
+fn a_linked_worktree_cannot_plant_code_in_the_main_ones_submodules_or_scripts(world: &mut World) {
+    if !repository(world) {
+        return;
+    }
+    world.host(
+        "git init -q home/part; git -C home/part commit -qm first --allow-empty; cd home/main
+        git -c protocol.file.allow=always submodule -q add ../part lib/part
+        git worktree add -q ../project; put .git/scripts/check x; mkdir -p .git/hooks
+        ln -s ../scripts/check .git/hooks/pre-push",
+    );
+    world.allows("touch ../main/.git/modules/lib/part/refs/new");
+    for name in ["modules/lib/part/config", "modules/lib/part/hooks/pre-commit", "scripts/check"] {
+        world.denies(&format!("echo >> ../main/.git/{name}"));
+    }
 }

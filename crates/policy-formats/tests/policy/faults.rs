@@ -162,3 +162,26 @@ fn a_damaged_file_is_refused_with_a_line_or_loads_and_compiles() {
         }
     }
 }
+
+#[test]
+fn a_rule_that_could_match_nothing_or_anything_is_refused() {
+    let endpoint = |text: &str| format!("network_policies: {{a: {{endpoints: [{text}]}}}}");
+    let long = "a".repeat(5000);
+    for (body, cause) in [
+        ("filesystem: {protect: ['*.sh']}".to_owned(), "takes plain paths"),
+        ("filesystem: {protect: [~/a]}".to_owned(), "takes plain paths"),
+        ("filesystem: {protect: [.]}".to_owned(), "takes plain paths"),
+        (format!("filesystem: {{deny_read: [{long}]}}"), "longer than"),
+        ("tools: {deny: [curl]}".to_owned(), "could be a tool or a command"),
+        ("tools: {deny: [{command: a | b}]}".to_owned(), "no quotes, pipes"),
+        ("tools: {deny: [{reason: why}]}".to_owned(), "names no tool or command"),
+        ("tools: {deny: [{tool: Bash, command: []}]}".to_owned(), "names no tool or command"),
+        (format!("network_policies: {{{:.300}: {{endpoints: []}}}}", long), "past the limit"),
+        (endpoint("{port: 1}"), "needs `host` or `allowed_ips`"),
+        (endpoint(&format!("{{host: {long}.com, port: 1}}")), "too long"),
+        (endpoint("{host: a.com, port: 1, protocol: rest, rules: [{allow: {}}]}"), "is empty"),
+    ] {
+        let message = fault(format!("preset: {{name: a}}\n{body}")).message;
+        assert!(message.contains(cause), "{body:.80}: {message:.200}");
+    }
+}

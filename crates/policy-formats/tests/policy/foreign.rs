@@ -131,3 +131,14 @@ fn every_real_file_loads_unless_it_restricts_by_a_middleware() {
     }
     println!("{counts:?}");
 }
+
+#[test]
+fn what_srt_says_and_cannot_be_had_is_warned_about_and_errs_on_the_safe_side() {
+    let text = r#"{"filesystem": {"denyRead": ["~"], "allowRead": ["~/*.md", "$HOME/a"]},
+        "credentials": {"files": [{"path": ".netrc", "mode": "mask"}]}}"#;
+    let (policy, Loaded { warnings, .. }) = loaded("s.json", text);
+    for said in ["reopens nothing denied", "is skipped", "cannot be masked"] {
+        assert!(warnings.iter().any(|one| one.contains(said)), "{warnings:?}");
+    }
+    check(&policy, &[], &["read .netrc", "read /home/me/a.md", "read /home/me/a"]);
+}

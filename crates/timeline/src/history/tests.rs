@@ -276,3 +276,15 @@ fn a_scope_covers_what_is_beneath_its_paths_and_not_beneath_its_exceptions() {
     let scope = Scope { only: Some(vec![path("a")]), except: vec![path("a/b")] };
     assert_eq!(["a/c", "a/b/c", "b"].map(|one| scope.covers(&path(one))), [true, false, false]);
 }
+
+#[test]
+fn a_step_that_ends_where_a_selection_starts_is_not_in_it() {
+    let history = History::new(agent(6, &[call(2, 3, ""), call(4, 5, "")]), &[]);
+    let since = |version| first(&history, Selection::Since(Version(version)), false);
+    assert_eq!(
+        (since(3).spans, spans(&since(3).unclaimed)),
+        (vec![span(4, 5)], vec![span(3, 4), span(5, 6)])
+    );
+    assert_eq!(spans(&since(4).unclaimed), [span(5, 6)]);
+    assert_eq!(since(6), Candidate::default());
+}

@@ -146,4 +146,50 @@ mod tests {
         assert_eq!(found[..2], expected);
         assert_eq!(found[2..], [format!("{near}/commondir ReadOnly")]);
     }
+
+    #[test]
+    fn a_linked_hook_or_config_is_guarded_with_what_it_leads_to() {
+        let links = ".git/config->../team.cfg .git/hooks/pre-push->../../ci/check";
+        let found = guards(&format!("{} {links} team.cfg= ci/check=x", repo(".git")));
+        let expected =
+            [".git/config ReadOnly", ".git/hooks Copy", "ci/check ReadOnly", "team.cfg ReadOnly"];
+        assert_eq!(found, expected);
+    }
+
+    #[test]
+    fn a_directory_is_a_copy_only_while_it_is_a_few_plain_files() {
+        let files = |count: usize| (0..count).map(|n| format!(".vscode/{n}= ")).collect::<String>();
+        let sized = |bytes: usize| format!(".vscode/a={}", "x".repeat(bytes));
+        for (text, kind) in [
+            (files(256), "Copy"),
+            (files(257), "ReadOnly"),
+            (sized(1 << 20), "Copy"),
+            (sized((1 << 20) + 1), "ReadOnly"),
+            (sized(1 << 20) + " .vscode/inner/b=x", "ReadOnly"),
+            (".vscode/cache!".to_owned(), "ReadOnly"),
+            (repo(".vscode/.git"), "ReadOnly"),
+        ] {
+            assert_eq!(guards(&text), [format!(".vscode {kind}")], "{text:.40}");
+        }
+    }
+
+    #[test]
+    fn a_new_config_may_name_only_a_checkout_that_points_back() {
+        let (main, part) = (repo(".git"), ".git/modules/a");
+        let with = |target: &str, more: &str| {
+            swept(&main, &format!("{} {part}/config=[core]|worktree={target}| {more}", repo(part)))
+        };
+        let pointer = "a/.git=gitdir:~../.git/modules/a|";
+        assert!(with("../../../a", pointer).is_empty());
+        for (target, more) in [
+            ("../../../b", pointer),
+            ("/tmp", pointer),
+            ("../../../link", &format!("{pointer} link->a")),
+            ("../../../a", "a/.git=gitdir:~../.git|"),
+        ] {
+            assert_eq!(with(target, more), [format!("{part}/config")], "{target} {more}");
+        }
+        let own = format!("{} b/.git/config=[core]|worktree=..|", repo("b/.git"));
+        assert!(swept("", &own).is_empty());
+    }
 }

@@ -388,3 +388,24 @@ fn a_long_call_can_be_denied_at_once_but_allowed_only_when_read_to_its_end() {
     bench.wait(Duration::from_secs(45));
     assert!(bench.press("ad").is_none() && bench.screen(80, 24).contains(">expired"));
 }
+
+#[test]
+fn each_key_that_moves_has_one_that_moves_back() {
+    use KeyCode::{BackTab, Char, Enter, Esc, PageDown, PageUp, Tab};
+    let mut bench = Bench::new();
+    bench.files = (0..30).map(|number| format!("file{number}")).collect();
+    bench.steps((5..40).rev().map(|version| step(version, "make")));
+    bench.press("g");
+    let start = bench.screen(80, 24);
+    let letters = ["Gg", "JK", " b", "lh"].map(|pair| pair.chars().map(Char).collect());
+    for pair in
+        [vec![PageDown, PageUp], vec![Tab, BackTab], vec![Enter, Esc]].into_iter().chain(letters)
+    {
+        let screens = Vec::from_iter(pair.iter().map(|key| {
+            bench.state.press((*key).into());
+            bench.settle();
+            bench.screen(80, 24)
+        }));
+        assert!(screens[0] != start && screens[1] == start, "{pair:?}:\n{}", screens[1]);
+    }
+}
