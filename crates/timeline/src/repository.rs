@@ -110,7 +110,7 @@ fn is_position(path: &RelPath) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use sandkeep_tree::{Draft, read_dir};
+    use sandkeep_tree::{Draft, read_dir, write_file};
 
     use super::*;
     use crate::testing::tree;
@@ -145,5 +145,38 @@ mod tests {
         let is_one = |text| is_git_dir(&read_dir(&objects, &tree(&objects, text)).unwrap());
         assert!(is_one("HEAD=a commondir=b") && is_one("HEAD=a objects/ refs/"));
         assert!(!is_one("HEAD=a objects/") && !is_one("HEAD=a refs/") && !is_one("commondir=b"));
+    }
+
+    /// An index that stages the submodule `part` at the commit `id`, as it was seen at `time`.
+    fn index(objects: &Draft, id: u8, time: u8) -> File {
+        let parts: [&[u8]; 7] = [
+            b"DIRC\0\0\0\x02\0\0\0\x01",
+            &[time; 24],
+            &0o160000_u32.to_be_bytes(),
+            &[0; 12],
+            &[id; 20],
+            b"\0\x04part\0\0\0\0\0\0",
+            &[0; 20],
+        ];
+        let (content, size) = write_file(objects, &*parts.concat(), 0).unwrap();
+        File { mode: 0o644, size, mtime: Default::default(), content, link: None }
+    }
+
+    #[test]
+    fn an_index_is_read_up_to_its_limit_and_new_times_in_it_stage_nothing() {
+        let objects = Draft::default();
+        let old = index(&objects, 1, 1);
+        let is_refresh = |name, new| {
+            let [old, new] = [old, new].map(|file| Some(Node::File(file)));
+            is_index_refresh(&objects, &Change { path: path(name), old, new }).unwrap()
+        };
+        let later = index(&objects, 1, 2);
+        assert!(is_refresh(".git/index", later) && !is_refresh(".git/other", later));
+        assert!(!is_refresh(".git/index", index(&objects, 2, 1)));
+        assert_eq!(gitlinks(&objects, &old).unwrap(), Some(vec![path("part")]));
+
+        let large = File { size: (32 << 20) + 1, ..later };
+        assert!(!is_refresh(".git/index", large));
+        assert_eq!(gitlinks(&objects, &large).unwrap(), None);
     }
 }

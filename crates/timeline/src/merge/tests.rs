@@ -238,3 +238,44 @@ fn in_a_repository_nothing_merges_by_line_and_what_else_the_user_changed_stays()
     );
     check_with(revert(&only(".git/refs")), [&after, &after, &before], &after);
 }
+
+#[test]
+fn a_directory_goes_with_the_named_paths_only_if_it_was_made_for_them() {
+    table(
+        revert(&only("d/e/x")),
+        &[
+            (["d/e/x=1", "d/e/x=1", ""], "", ""),
+            (["d/e/x=1", "d/e/x=1", "d/e/"], "d/e/", ""),
+            (["d/e/", "d/e/", ""], "d/e/", ""),
+            (["", "", "d/e/y=1"], "", ""),
+        ],
+    );
+}
+
+#[test]
+fn a_directorys_mode_that_the_user_changed_stays_unless_it_is_forced_and_named() {
+    let (objects, inner) = (Draft::default(), only("x"));
+    let mode_after = |modes: [u16; 3], paths, force| {
+        let trees = modes.map(|mode| write_dir(&objects, mode, &[]).unwrap());
+        let rules = MergeRules { force, ..revert(paths) };
+        merge(&objects, trees.each_ref(), rules, &mut Default::default()).unwrap().mode
+    };
+    assert_eq!(mode_after([0o700, 0o700, 0o755], &ALL, false), 0o755);
+    assert_eq!(mode_after([0o700, 0o750, 0o755], &ALL, false), 0o750);
+    assert_eq!(mode_after([0o700, 0o750, 0o755], &ALL, true), 0o755);
+    assert_eq!(mode_after([0o700, 0o750, 0o755], &inner, true), 0o750);
+}
+
+#[test]
+fn a_repository_that_is_planted_at_the_top_does_not_hold_the_project_back() {
+    let after = "HEAD=main objects/a=1 refs/ f=run";
+    check([after, &after.replace("main", "moved"), "f=old"], "HEAD=moved f=old");
+}
+
+#[test]
+fn a_repository_is_named_as_kept_only_if_the_run_moved_it_too() {
+    let at = |n: u8| format!("{REPO} .git/refs/heads/main={n} .git/logs/HEAD=");
+    let before = at(1) + "old";
+    assert_eq!(check([&at(1), &at(2), &before], &at(2)).kept_repositories, []);
+    assert_eq!(check([&at(2), &at(1), &before], &at(1)).kept_repositories, []);
+}
