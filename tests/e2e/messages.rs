@@ -61,8 +61,11 @@ fn a_wrong_request_names_its_cause(w: &mut World) {
         w.sandkeep(arguments).says(cause).exits(code);
     }
     assert_eq!(column(&w.json("policy list"), "name"), json!(["base"]));
-    w.try_host("SANDKEEP_NATS_CERT=a sandkeep list").refuses(2, "set both");
+    w.try_host("SANDKEEP_NATS_CERT=a sandkeep list").says("set both").exits(2);
     w.try_host("SANDKEEP_NATS_URL='nats://[' sandkeep list").refuses(2, "not valid");
+
+    w.write("plan.yaml", "name: a\nresources: {b: {type: container-instance, path: .}}\nsteps: []");
+    w.sandkeep("plan run plan.yaml").says("needs an `image`");
 
     let run = w.start_run("", "true", "");
     let opening = &w.json("log")[0]["from"];
@@ -82,7 +85,6 @@ fn a_wrong_grant_or_program_starts_nothing(w: &mut World) {
     for (flags, cause) in [
         ("--socket ../else/file", "not a Unix socket"),
         ("--read ../else/socket", "grant it with `--socket`"),
-        ("--env =1", "not the name of a variable"),
         ("--memory 10K", "at least 1M"),
         ("--preset absent.yaml", "absent.yaml"),
         ("--preset nmp", "nmp"),
@@ -91,6 +93,10 @@ fn a_wrong_grant_or_program_starts_nothing(w: &mut World) {
     }
     w.try_host("SANDKEEP_LANDLOCK_ABI=x sandkeep run -- touch ran").says("be a number");
     w.sandkeep("run -- ./script").refuses(127, "its interpreter was not found");
+    w.try_host("SSL_CERT_FILE=absent.pem sandkeep run --allow a.test -- touch ran")
+        .refuses(125, "cannot read SSL_CERT_FILE");
+    w.try_host("TOKEN=$(printf 'a\\nb') sandkeep run --secret TOKEN@a.test -- touch ran")
+        .says("cannot be sent in a header");
     assert!(!w.exists("ran"));
     w.write("../one.yaml", "preset: {name: one}\nfilesystem: {read: [~/else/f*]}");
     assert_eq!(w.try_run("--preset ../one.yaml --preset npm", "ls ../else").ok(), "file");

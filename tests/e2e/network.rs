@@ -16,6 +16,8 @@ cases![
     a_secret_reaches_its_endpoint_and_appears_nowhere_else: AS_ROOT_TOO,
     a_push_works_and_says_why_its_setting_was_not_saved: EMBEDDED_ONLY,
     a_port_is_published_out_and_one_is_allowed_in,
+    an_inspected_request_keeps_its_cookies_and_can_be_no_tunnel: EMBEDDED_ONLY,
+    a_server_with_only_tls_1_2_is_reached_through_inspection: EMBEDDED_ONLY,
 ];
 
 const READ_ONLY: &str = ", protocol: rest, access: read-only, allow_encoded_slash: true";
@@ -232,4 +234,46 @@ fn a_port_is_published_out_and_one_is_allowed_in(w: &mut World) {
         "hello"
     );
     assert_eq!(column(&w.json("log --denied")[0]["denied"], "host"), json!(["a.test"]));
+}
+
+fn an_inspected_request_keeps_its_cookies_and_can_be_no_tunnel(w: &mut World) {
+    let web = Web::start(w);
+    web.add(w, "inspected", "a.test", ", protocol: rest, access: full");
+    let curl = |more: &str| {
+        w.try_run(PINS, &web.fill(&format!("curl -s {more} https://a.test:PORT/echo")))
+    };
+    curl("--http2 -H 'Cookie: a=1' -H 'Cookie: b=2' -H 'TE: trailers'").exits(0);
+    assert_eq!(web.seen().pop().unwrap().headers["cookie"], "a=1; b=2");
+    curl("--http1.1 -X CONNECT").says("CONNECT cannot be used");
+    assert_eq!(web.seen().len(), 1);
+}
+
+fn a_server_with_only_tls_1_2_is_reached_through_inspection(w: &mut World) {
+    if !w.has("python3 openssl") {
+        return;
+    }
+    w.host(
+        "cd ..; openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=a.test \
+        -addext subjectAltName=DNS:a.test -keyout key.pem -out own.pem 2>/dev/null",
+    );
+    let mut server = w.spawn(
+        r#"cd ..; echo served > file; exec python3 -uc 'import http.server as h, ssl
+tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER); tls.maximum_version = ssl.TLSVersion.TLSv1_2
+tls.load_cert_chain("own.pem", "key.pem")
+server = h.HTTPServer(("127.0.0.1", 0), h.SimpleHTTPRequestHandler)
+server.socket = tls.wrap_socket(server.socket, server_side=True)
+print(server.server_port, "listening"); server.serve_forever()'"#,
+    );
+    server.wait_for("listening");
+    let port = server.output().split(' ').next().unwrap().to_owned();
+    let endpoint = format!("{{host: a.test, port: {port}, protocol: rest, access: read-only}}");
+    w.write(
+        "../a.yaml",
+        format!("preset: {{name: a}}\nnetwork_policies: {{a: {{endpoints: [{endpoint}]}}}}"),
+    );
+    let fetch = format!("curl -sf https://a.test:{port}/file");
+    let flags = format!("--preset ../a.yaml {PINS}");
+    w.try_run(&flags, &fetch).exits(22);
+    w.set("SSL_CERT_FILE", "$TOP/home/own.pem");
+    assert_eq!(w.try_run(&flags, &fetch).ok(), "served");
 }

@@ -14,6 +14,7 @@ cases![
     a_new_repository_loses_only_the_settings_that_run_programs,
     an_overlapping_run_does_not_bless_what_another_planted,
     one_that_is_a_link_protects_its_target,
+    a_link_and_a_directory_in_a_protected_one_are_set_aside_and_accepted_whole: EMBEDDED_ONLY,
 ];
 
 fn a_new_hook_or_envrc_is_set_aside_until_it_is_accepted(w: &mut World) {
@@ -110,4 +111,13 @@ fn one_that_is_a_link_protects_its_target(w: &mut World) {
     w.try_run("", "echo x > settings").exits(2).says("Read-only");
     w.run("ln -sf other .envrc || true");
     w.assert_tree(".", &before);
+}
+
+fn a_link_and_a_directory_in_a_protected_one_are_set_aside_and_accepted_whole(w: &mut World) {
+    w.host("mkdir .vscode; touch .vscode/a; ln -s a .vscode/old");
+    let before = w.tree(".");
+    w.run("test -L .vscode/old; mkdir .vscode/inner; echo text > .vscode/inner/b; ln -s inner/b .vscode/new");
+    w.assert_tree(".", &before);
+    w.host("sandkeep accept .vscode");
+    assert_eq!(w.host("readlink .vscode/old .vscode/new; cat .vscode/new"), "a\ninner/b\ntext");
 }

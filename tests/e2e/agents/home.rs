@@ -13,6 +13,7 @@ cases![
     one_login_serves_every_sandbox: EMBEDDED_ONLY,
     subcommands_work_and_a_missing_cli_names_its_install_command: EMBEDDED_ONLY,
     making_room_in_etc_shows_root_no_more_of_it: AS_ROOT_TOO,
+    a_linked_instruction_comes_along_and_a_dotenv_beside_it_does_not: EMBEDDED_ONLY,
 ];
 
 /// A program in the place of a CLI.
@@ -154,4 +155,17 @@ fn making_room_in_etc_shows_root_no_more_of_it(w: &mut World) {
                   2>/dev/null | sort; ! touch /etc/new /etc/claude-code/new 2>/dev/null";
     stand_in(w, "claude", script);
     assert_eq!(w.sandkeep("run -- claude").ok(), w.run(script));
+}
+
+fn a_linked_instruction_comes_along_and_a_dotenv_beside_it_does_not(w: &mut World) {
+    w.host(
+        "cd; mkdir -p .claude/commands notes; echo Be-brief > notes/a.md; echo hush > notes/b.md
+        ln -s ../../notes/a.md .claude/commands; echo hush > .claude/commands/.env",
+    );
+    stand_in(
+        w,
+        "claude",
+        "cd; cat .claude/commands/a.md; ! grep -s hush .claude/commands/.env notes/b.md",
+    );
+    assert_eq!(w.sandkeep("run -- claude").ok(), "Be-brief");
 }

@@ -11,6 +11,9 @@ cases![
     a_file_elsewhere_is_named_in_the_command_that_trusts_it: EMBEDDED_ONLY,
     a_sandbox_is_found_by_its_image_and_rebuilt_from_it: EMBEDDED_ONLY,
     a_container_that_cannot_start_says_why: EMBEDDED_ONLY,
+    a_grant_is_refused_if_a_container_would_get_more_by_it_than_the_user_has: EMBEDDED_ONLY,
+    a_build_that_lacks_its_tool_or_fails_in_a_feature_says_so: EMBEDDED_ONLY,
+    a_volume_is_captured_after_its_container_was_removed: EMBEDDED_ONLY,
 ];
 
 const CREATE: &str = "create box --devcontainer";
@@ -96,4 +99,54 @@ fn a_container_that_cannot_start_says_why(w: &mut World) {
     w.host("sandkeep destroy --purge box");
     describe(w, json!({ "remoteUser": "nobody-at-all" }));
     w.try_host(&format!("sandkeep {CREATE}; sandkeep run -- true")).says("has no `nobody-at-all`");
+}
+
+fn a_grant_is_refused_if_a_container_would_get_more_by_it_than_the_user_has(w: &mut World) {
+    if !create(w, Image::Busybox) {
+        return;
+    }
+    w.host("mkdir -p ../data/inner; echo text > ../data/inner/file; chmod 555 ../data");
+    w.try_run("--write ../data", "true").refuses(125, "you lack that access");
+    w.host("chmod 755 ../data; ln -s data ../link");
+    w.try_run("--write ../data", "true").exits(0);
+    assert_eq!(
+        w.try_run(
+            "--read ../link",
+            &format!(
+                "cat {}/home/data/inner/file ~/data/inner/file 2>/dev/null || true",
+                w.top().display()
+            )
+        )
+        .ok(),
+        "text"
+    );
+}
+
+fn a_build_that_lacks_its_tool_or_fails_in_a_feature_says_so(w: &mut World) {
+    if !has_engine() {
+        return;
+    }
+    describe(w, json!({ "build": { "dockerfile": "Dockerfile" } }));
+    w.write(".devcontainer/Dockerfile", format!("FROM {BUSYBOX}\n"));
+    w.try_host(&format!("sandkeep trust; own=$(command -v sandkeep); PATH=/none $own {CREATE}"))
+        .refuses(1, "cannot start `docker build`");
+    let Some(_building) = super::devcontainers::write_feature(w, json!({})) else { return };
+    describe(w, json!({ "features": { "./tool": {} } }));
+    w.host("echo 'exit 3' > .devcontainer/tool/install.sh; sandkeep trust");
+    w.sandkeep(CREATE).says("`devcontainer build` failed").exits(1);
+    assert_nothing_is_made(w);
+}
+
+fn a_volume_is_captured_after_its_container_was_removed(w: &mut World) {
+    if !super::create_with_a_volume(w) {
+        return;
+    }
+    w.host(&format!(
+        "docker exec {0} sh -c 'echo late > /data/file'; docker rm -f {0}",
+        super::only_container(w)
+    ));
+    w.host("sandkeep snapshot create --label late");
+    w.run("rm /data/file");
+    w.host("sandkeep snapshot restore late");
+    assert_eq!(w.run("cat /data/file"), "late");
 }

@@ -120,7 +120,7 @@ fn a_volume_that_exists_needs_trust_and_is_neither_restored_nor_removed(w: &mut 
 const SYS_PTRACE: u32 = 19;
 
 /// What a test holds while it builds with the reference CLI.
-struct Building {
+pub struct Building {
     /// The CLI gives every build's scratch image the same name.
     _turn: MutexGuard<'static, ()>,
     /// It looks online for a list of banned features, and gets no further than this.
@@ -128,7 +128,7 @@ struct Building {
 }
 
 /// Writes the feature `./tool`, which installs a program that prints its option `word`.
-fn write_feature(w: &mut World, mut feature: Value) -> Option<Building> {
+pub fn write_feature(w: &mut World, mut feature: Value) -> Option<Building> {
     static TURN: Mutex<()> = Mutex::new(());
     let programs = installed().join("node_modules/.bin");
     if !programs.join("devcontainer").exists() {

@@ -15,6 +15,7 @@ cases![
     a_rollback_to_a_step_keeps_what_that_step_did: EMBEDDED_ONLY,
     what_the_user_did_while_it_waited_is_not_rolled_back: EMBEDDED_ONLY,
     a_container_resource_is_made_if_there_is_none: EMBEDDED_ONLY,
+    a_container_that_is_there_is_used_with_a_note_if_it_is_another_kind: EMBEDDED_ONLY,
     an_agents_step_in_a_container_is_rolled_back: EMBEDDED_ONLY,
 ];
 
@@ -211,4 +212,26 @@ fn what_the_user_did_while_it_waited_is_not_rolled_back(w: &mut World) {
     w.host("sandkeep plan apply upgrade; sandkeep plan rollback upgrade");
     assert_rolled_back(w);
     assert!(w.exists("by-hand") && w.exists("by-a-run"));
+}
+
+fn a_container_that_is_there_is_used_with_a_note_if_it_is_another_kind(w: &mut World) {
+    if !super::create(w, sandkeep_testkit::Image::Busybox) {
+        return;
+    }
+    for (resource, note) in [
+        (format!("container-instance, image: {BUSYBOX}"), None),
+        ("container-instance, image: other".to_owned(), Some("not made from the image other")),
+        ("devcontainer-instance".to_owned(), Some("not made from a devcontainer")),
+    ] {
+        let resources = format!("resources: {{dev: {{path: project, type: {resource}}}}}");
+        let steps = "steps: [{name: count, on: dev, run: echo >> /etc/count}]";
+        w.write("../plan.yaml", format!("name: count\n{resources}\n{steps}"));
+        let ran = w.sandkeep(RUN);
+        assert_eq!(
+            ran.exits(0).stderr.contains(note.unwrap_or("not made")),
+            note.is_some(),
+            "{ran}"
+        );
+    }
+    assert_eq!(w.run("wc -l < /etc/count"), "3");
 }

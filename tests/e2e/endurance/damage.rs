@@ -19,6 +19,7 @@ cases![
     packs_that_are_deleted_between_runs_are_stored_again_before_the_next,
     a_run_that_loses_its_opening_checkpoint_still_ends_and_leaves_no_hook,
     damage_is_named_by_its_path_and_the_log_goes_on_past_it: EMBEDDED_ONLY,
+    a_prune_frees_nothing_while_a_listing_is_damaged: EMBEDDED_ONLY,
 ];
 
 #[derive(Clone, Copy, Debug)]
@@ -239,4 +240,11 @@ fn damage_is_named_by_its_path_and_the_log_goes_on_past_it(w: &mut World) {
 
     w.host(&format!("sandkeep daemon stop; rm {pack}; sandkeep run -- touch last"));
     w.sandkeep("log").exits(1).says("cannot list what v2 changed").says("A last");
+}
+
+fn a_prune_frees_nothing_while_a_listing_is_damaged(w: &mut World) {
+    w.host("mkdir dir; touch dir/file; sandkeep snapshot create; sandkeep daemon stop; rm -r dir");
+    w.host("rm $SANDKEEP_HOME/store/*.pack; touch new; sandkeep snapshot create");
+    w.sandkeep("snapshot prune").refuses(1, "no space was freed");
+    w.host("sandkeep snapshot delete v1; sandkeep snapshot prune; sandkeep snapshot verify");
 }

@@ -10,7 +10,7 @@ crate::tests![
     a_pointer_that_is_not_returned_shows_nothing,
     worktrees_within_a_bare_repository_do_not_see_each_other,
     each_kind_of_conditional_include_holds_as_it_does_for_git,
-    a_linked_worktree_cannot_plant_code_in_the_main_ones_submodules_or_scripts,
+    a_submodules_own_submodule_commits_and_cannot_plant_code,
 ];
 
 /// Makes the repository `home/main` with one commit.
@@ -144,18 +144,22 @@ fn each_kind_of_conditional_include_holds_as_it_does_for_git(world: &mut World) 
     assert_eq!(world.allows("git config --get-regexp filter"), "filter.lfs.clean git-lfs clean\n");
 }
 
-fn a_linked_worktree_cannot_plant_code_in_the_main_ones_submodules_or_scripts(world: &mut World) {
+fn a_submodules_own_submodule_commits_and_cannot_plant_code(world: &mut World) {
     if !repository(world) {
         return;
     }
     world.host(
-        "git init -q home/part; git -C home/part commit -qm first --allow-empty; cd home/main
-        git -c protocol.file.allow=always submodule -q add ../part lib/part
-        git worktree add -q ../project; put .git/scripts/check x; mkdir -p .git/hooks
-        ln -s ../scripts/check .git/hooks/pre-push",
+        "git init -q home/super; cd home/super
+        git -c protocol.file.allow=always submodule -q add ../main part; cd part
+        git -c protocol.file.allow=always submodule -q add ~/main deep/inner
+        cd ../.git/modules/part; put scripts/check x; mkdir -p hooks
+        ln -s ../scripts/check hooks/pre-push",
     );
-    world.allows("touch ../main/.git/modules/lib/part/refs/new");
-    for name in ["modules/lib/part/config", "modules/lib/part/hooks/pre-commit", "scripts/check"] {
-        world.denies(&format!("echo >> ../main/.git/{name}"));
+    world.wishes.workspace = "home/super/part".into();
+    world.allows("cd deep/inner; touch a; git add a; git commit -qm second");
+    for name in
+        ["modules/deep/inner/config", "modules/deep/inner/hooks/pre-commit", "scripts/check"]
+    {
+        world.denies(&format!("echo >> ~/super/.git/modules/part/{name}"));
     }
 }

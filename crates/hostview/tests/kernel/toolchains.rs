@@ -14,6 +14,7 @@ crate::tests![
     two_runs_at_once_each_have_a_cache,
     a_tools_home_elsewhere_is_writable_and_keeps_its_token,
     settings_follow_the_host_and_can_be_edited_inside,
+    node_modules_and_a_java_home_are_shown_without_what_lies_beside_them,
 ];
 
 fn a_version_manager_shows_whole_less_its_credentials(world: &mut World) {
@@ -126,4 +127,21 @@ fn settings_follow_the_host_and_can_be_edited_inside(world: &mut World) {
     world.wishes.policy = "filesystem: {deny_read: [~/.npmrc]}".into();
     world.denies("cat ~/.npmrc");
     assert_eq!(world.host("cat victim; test ! -e pip.conf"), "intact\n");
+}
+
+fn node_modules_and_a_java_home_are_shown_without_what_lies_beside_them(world: &mut World) {
+    world.host(
+        "cd home; for top in app/lib/node_modules/b/bin own/bin own/lib/node_modules/a jdk/bin; do
+            put $top/tool x; put ${top%%/*}/.git/HEAD SECRET
+        done; put app/lib/node_modules/a/tool x",
+    );
+    let path = |name: &str| world.path(name).display().to_string();
+    let (bins, java) =
+        (["home/app/lib/node_modules/b/bin", "home/own/bin"].map(path), path("home/jdk"));
+    world.set("PATH", &format!("{}:/usr/bin:/bin", bins.join(":")));
+    world.set("JAVA_HOME", &java);
+    world.allows("cd; cat app/lib/node_modules/a/tool own/lib/node_modules/a/tool jdk/bin/tool");
+    for top in ["app", "own", "jdk"] {
+        world.denies(&format!("cat ~/{top}/.git/HEAD"));
+    }
 }

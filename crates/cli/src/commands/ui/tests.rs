@@ -396,7 +396,9 @@ fn each_key_that_moves_has_one_that_moves_back() {
     bench.files = (0..30).map(|number| format!("file{number}")).collect();
     bench.steps((5..40).rev().map(|version| step(version, "make")));
     bench.press("g");
-    let start = bench.screen(80, 24);
+    // The top row counts the lines that have been loaded so far.
+    let look = |bench: &mut Bench| bench.screen(80, 24).split_once('\n').unwrap().1.to_owned();
+    let start = look(&mut bench);
     let letters = ["Gg", "JK", " b", "lh"].map(|pair| pair.chars().map(Char).collect());
     for pair in
         [vec![PageDown, PageUp], vec![Tab, BackTab], vec![Enter, Esc]].into_iter().chain(letters)
@@ -404,7 +406,7 @@ fn each_key_that_moves_has_one_that_moves_back() {
         let screens = Vec::from_iter(pair.iter().map(|key| {
             bench.state.press((*key).into());
             bench.settle();
-            bench.screen(80, 24)
+            look(&mut bench)
         }));
         assert!(screens[0] != start && screens[1] == start, "{pair:?}:\n{}", screens[1]);
     }
