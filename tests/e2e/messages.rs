@@ -1,5 +1,6 @@
 //! What commands say when there is nothing to show, or when a request cannot be met.
 
+use sandkeep_testkit::{Docker, Image};
 use sandkeep_tests::{World, cases, column, json, text};
 
 use crate::calls::{after, bash, before};
@@ -139,7 +140,13 @@ fn trust_is_taken_back_and_a_broken_devcontainer_is_not_in_its_way(w: &mut World
     w.sandkeep("trust").exits(0).says("the devcontainer is left as it was");
     w.run("cat ../else/file");
 
-    w.write(".devcontainer/devcontainer.json", r#"{"image": "a", "privileged": true}"#);
+    if Docker::with(Image::Busybox).is_none() {
+        return;
+    }
+    w.write(
+        ".devcontainer/devcontainer.json",
+        json!({ "image": Image::Busybox.name(), "privileged": true }).to_string(),
+    );
     w.sandkeep("-n project trust").exits(0).says("It grants").says("be privileged");
     let revoked = w.sandkeep("trust --revoke --devcontainer --workspace .");
     revoked.exits(0).says("devcontainer.json is not trusted");

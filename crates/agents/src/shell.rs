@@ -8,7 +8,7 @@ use brush_parser::ast::{
     IoFileRedirectTarget, IoRedirect, RedirectList, SimpleCommand, Word,
 };
 use brush_parser::word::{self, WordPiece, WordPieceWithSource};
-use brush_parser::{Parser, ParserOptions};
+use brush_parser::{ParserOptions, Token, TokenizerOptions, parse_tokens, uncached_tokenize_str};
 
 const MAX_LINE: usize = 64 << 10;
 /// Of brackets, and of scripts within scripts. The parser backtracks, so depth costs dearly.
@@ -60,6 +60,25 @@ fn nesting(text: &str) -> usize {
     depths.max().unwrap_or(0)
 }
 
+/// The parser would panic on it.
+fn has_huge_number(tokens: &[Token]) -> bool {
+    let is_descriptor = |pair: &[Token]| match pair {
+        [Token::Word(word, at), Token::Operator(operator, next)] => {
+            let redirects = operator.starts_with(['<', '>']) && at.end.index == next.start.index;
+            redirects
+                && word.bytes().all(|byte| byte.is_ascii_digit())
+                && word.parse::<i32>().is_err()
+        }
+        _ => false,
+    };
+    let is_directory = |rest: &str| {
+        let mut parts = rest.trim_start_matches(['+', '-']).split(|c: char| !c.is_ascii_digit());
+        parts.next().is_some_and(|digits| !digits.is_empty() && digits.parse::<usize>().is_err())
+    };
+    tokens.windows(2).any(is_descriptor)
+        || tokens.iter().any(|token| token.to_str().split('~').skip(1).any(is_directory))
+}
+
 fn program(word: &str) -> &str {
     word.rsplit('/').next().unwrap_or(word)
 }
@@ -72,7 +91,12 @@ impl Reader {
                 MAX_LINE >> 10
             ));
         }
-        let parsed = Parser::new(text.as_bytes(), &ParserOptions::default()).parse_program();
+        let tokens = uncached_tokenize_str(text, &TokenizerOptions::default())
+            .map_err(|cause| format!("{:.200}", cause.to_string()))?;
+        if has_huge_number(&tokens) {
+            return Err("a number before a redirection or after a `~` is too large".into());
+        }
+        let parsed = parse_tokens(&tokens, &ParserOptions::default());
         let lists =
             parsed.map_err(|cause| format!("{:.200}", cause.to_string()))?.complete_commands;
         self.depth += 1;
@@ -325,6 +349,17 @@ mod tests {
     fn a_line_that_cannot_be_read_says_so() {
         for line in ["echo 'open", "if a; then", &"$(".repeat(500), &"eval ".repeat(40)] {
             assert!(Script::parse(line).unreadable.is_some(), "{line}");
+        }
+    }
+
+    #[test]
+    fn a_huge_number_is_unreadable_only_where_the_shell_takes_it_for_one() {
+        let with = |line: &str| line.replace('N', &"9".repeat(30));
+        for line in ["a N>b", "a $(b N<c)", "a 9\\\nN>b", "cd ~N", "cd ~-N/a", "a ${b:-~+N}"] {
+            assert!(Script::parse(&with(line)).unreadable.is_some(), "{line}");
+        }
+        for line in ["a N >b", "a '<t>N</t>' 2>b", "a N|b", "cd ~ ~+ ~- ~1 ~/N"] {
+            assert_eq!(Script::parse(&with(line)).unreadable, None, "{line}");
         }
     }
 }
