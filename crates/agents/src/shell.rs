@@ -3,12 +3,14 @@
 //! This runs in the hook and not in the guard service, so that a line which is hard to parse can
 //! cost only its own call.
 
+mod tokens;
+
 use brush_parser::ast::{
     AndOr, Command, CommandPrefixOrSuffixItem as Item, CompoundCommand, CompoundList,
     IoFileRedirectTarget, IoRedirect, RedirectList, SimpleCommand, Word,
 };
 use brush_parser::word::{self, WordPiece, WordPieceWithSource};
-use brush_parser::{ParserOptions, Token, TokenizerOptions, parse_tokens, uncached_tokenize_str};
+use brush_parser::{ParserOptions, parse_tokens};
 
 const MAX_LINE: usize = 64 << 10;
 /// Of brackets, and of scripts within scripts. The parser backtracks, so depth costs dearly.
@@ -60,23 +62,8 @@ fn nesting(text: &str) -> usize {
     depths.max().unwrap_or(0)
 }
 
-/// The parser would panic on it.
-fn has_huge_number(tokens: &[Token]) -> bool {
-    let is_descriptor = |pair: &[Token]| match pair {
-        [Token::Word(word, at), Token::Operator(operator, next)] => {
-            let redirects = operator.starts_with(['<', '>']) && at.end.index == next.start.index;
-            redirects
-                && word.bytes().all(|byte| byte.is_ascii_digit())
-                && word.parse::<i32>().is_err()
-        }
-        _ => false,
-    };
-    let is_directory = |rest: &str| {
-        let mut parts = rest.trim_start_matches(['+', '-']).split(|c: char| !c.is_ascii_digit());
-        parts.next().is_some_and(|digits| !digits.is_empty() && digits.parse::<usize>().is_err())
-    };
-    tokens.windows(2).any(is_descriptor)
-        || tokens.iter().any(|token| token.to_str().split('~').skip(1).any(is_directory))
+fn brief(cause: impl ToString) -> String {
+    format!("{:.200}", cause.to_string())
 }
 
 fn program(word: &str) -> &str {
@@ -91,14 +78,8 @@ impl Reader {
                 MAX_LINE >> 10
             ));
         }
-        let tokens = uncached_tokenize_str(text, &TokenizerOptions::default())
-            .map_err(|cause| format!("{:.200}", cause.to_string()))?;
-        if has_huge_number(&tokens) {
-            return Err("a number before a redirection or after a `~` is too large".into());
-        }
-        let parsed = parse_tokens(&tokens, &ParserOptions::default());
-        let lists =
-            parsed.map_err(|cause| format!("{:.200}", cause.to_string()))?.complete_commands;
+        let parsed = parse_tokens(&tokens::of(text)?, &ParserOptions::default());
+        let lists = parsed.map_err(brief)?.complete_commands;
         self.depth += 1;
         lists.iter().try_for_each(|list| self.list(list))?;
         self.depth -= 1;
@@ -331,6 +312,10 @@ mod tests {
             "a 2>&1 > >(git push)",
             "cat <<< $(git push)",
             "sh <<< 'git push'",
+            "cat <<E > $(git push)\na\nE",
+            "cat <<E é\"${a:-$(git  push)}\"/b ${c}\nE\n",
+            "cat <<E > ${a}/b && git push\nE",
+            "git push <<'' ",
         ] {
             assert!(runs(line, "git push"), "{line}");
         }
@@ -350,6 +335,19 @@ mod tests {
         for line in ["echo 'open", "if a; then", &"$(".repeat(500), &"eval ".repeat(40)] {
             assert!(Script::parse(line).unreadable.is_some(), "{line}");
         }
+    }
+
+    #[test]
+    fn an_expansion_left_open_before_a_here_document_hides_no_command() {
+        for open in ["${c", "$(c", "$[c", "$((c", "${c}${d", "$(c)$(d", "${c${d}", "$(c $(d) $(e)"]
+        {
+            for line in ["a <<E @\nE", "a <<E @\nE\n", "a <<'' @", "a <<E <<F @\nE\nF"] {
+                let Script { commands, unreadable, .. } = Script::parse(&line.replace('@', open));
+                let has_a = commands.iter().any(|words| words[0] == "a");
+                assert!(has_a || unreadable.is_some(), "{line} {open}");
+            }
+        }
+        assert!(Script::parse("a <<E ${c\nE").unreadable.is_some());
     }
 
     #[test]
