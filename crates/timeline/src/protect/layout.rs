@@ -95,13 +95,17 @@ impl Protection<'_> {
                 None => return Ok(Route { end: Some(at), ..route }),
                 Some(b".") => {}
                 Some(b"..") if !at.is_root() => at = at.parent().unwrap_or_default(),
-                Some(name) if RelPath::is_name(name) && route.links.len() < MAX_LINKS => {
+                Some(name) if RelPath::is_name(name) => {
                     let path = at.join(name);
-                    if let Some(Node::Symlink(target)) = lookup(self.objects, root, &path)? {
-                        route.links.push(path);
-                        next = Some(target.into());
-                    } else {
-                        at = path;
+                    match lookup(self.objects, root, &path)? {
+                        Some(Node::Symlink(_)) if route.links.len() == MAX_LINKS => {
+                            return Ok(route);
+                        }
+                        Some(Node::Symlink(target)) => {
+                            route.links.push(path);
+                            next = Some(target.into());
+                        }
+                        _ => at = path,
                     }
                 }
                 Some(_) => return Ok(route),

@@ -192,4 +192,59 @@ mod tests {
         let own = format!("{} b/.git/config=[core]|worktree=..|", repo("b/.git"));
         assert!(swept("", &own).is_empty());
     }
+
+    #[test]
+    fn the_shallowest_repositories_are_mounted_and_the_rest_are_swept() {
+        let one = |top: &str| {
+            let git = format!("{top}/.git");
+            format!("{} {git}/config= {git}/hooks/pre-push->../../check {top}/check=1 ", repo(&git))
+        };
+        let opening = one("a/deep") + &(0..64).map(|n| one(&format!("r{n}"))).collect::<String>();
+        let found = guards(&opening);
+        assert_eq!(found.len(), 64 * 3);
+        assert!(found.iter().all(|guard| guard.starts_with('r')), "{found:?}");
+        let edits = |top: &str| format!("{top}/.git/config=[core]|pager=x| {top}/check=2");
+        assert!(swept(&opening, &edits("r63")).is_empty());
+        assert_eq!(swept(&opening, &edits("a/deep")), ["a/deep/.git/config", "a/deep/check"]);
+        assert!(swept(&opening, "a/deep/.git/config=[core]|bare=false|").is_empty());
+    }
+
+    #[test]
+    fn a_link_is_followed_as_far_as_the_kernel_would_and_not_out_of_the_workspace() {
+        let chain = |links: usize| {
+            let middle: String = (2..links).map(|n| format!("l{n}->l{} ", n + 1)).collect();
+            guards(&format!(".envrc->l2 {middle} l{links}->end end=x"))
+        };
+        assert!(chain(40).contains(&"end ReadOnly".to_owned()));
+        assert!(!chain(41).contains(&"end ReadOnly".to_owned()));
+        assert_eq!(guards(".envrc->../env env=x"), [".envrc ReadOnly"]);
+    }
+
+    #[test]
+    fn includes_are_followed_as_deep_as_git_follows_them() {
+        let files: String = (0..13).map(|n| format!("c{n}=[include]|path=c{}| ", n + 1)).collect();
+        let found = guards(&format!("{} .git/config=[include]|path=../c1| {files}", repo(".git")));
+        assert!(found.contains(&"c11 ReadOnly".to_owned()), "{found:?}");
+        assert!(!found.contains(&"c12 ReadOnly".to_owned()), "{found:?}");
+    }
+
+    #[test]
+    fn a_config_too_large_to_read_is_not_let_through() {
+        let with = |bytes: usize| {
+            swept("", &format!("{} a/.git/config=#{}", repo("a/.git"), "x".repeat(bytes - 1)))
+        };
+        assert!(with(1 << 20).is_empty());
+        assert_eq!(with((1 << 20) + 1), ["a/.git/config"]);
+    }
+
+    #[test]
+    fn each_checkout_is_paired_with_its_own_index() {
+        let (main, part, bare) = (repo(".git"), repo(".git/modules/a"), repo("bare"));
+        let indexes = ".git/index=1 .git/modules/a/index=22 bare/index=333";
+        let text = format!("{main} {part} {bare} {indexes} a/.git->../.git/modules/a");
+        let found =
+            with(|protection| protection.indexes(&tree(protection.objects, &text)).unwrap());
+        let found: Vec<_> = found.into_iter().map(|(top, index)| (top, index.size)).collect();
+        assert_eq!(found, [(RelPath::root(), 1), (RelPath::new("a").unwrap(), 2)]);
+    }
 }
