@@ -16,7 +16,7 @@ fn unnamed(text: &str) -> Layer {
 }
 
 /// Compiles as a supervisor does, from what crossed the bus.
-fn stack(layers: &[Layer], untrusted: Option<&str>, ceiling: &[&str]) -> Policy {
+pub fn stack(layers: &[Layer], untrusted: Option<&str>, ceiling: &[&str]) -> Policy {
     let stack = Stack {
         layers: [&[base()], layers].concat(),
         untrusted: untrusted.map(unnamed),

@@ -3,6 +3,7 @@
 
 mod builtin;
 mod composition;
+mod edges;
 mod faults;
 mod foreign;
 mod generated;
