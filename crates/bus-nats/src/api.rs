@@ -25,6 +25,8 @@ pub(crate) const LOG_ID: &str = "sandkeep.log_id";
 
 /// JetStream's `err_code`s.
 pub(crate) mod code {
+    /// Also while a cluster starts, and its leader has not heard from the other servers yet.
+    pub const NO_PEERS: u32 = 10005;
     pub const TEMPORARILY_UNAVAILABLE: u32 = 10008;
     pub const NO_MESSAGE: u32 = 10037;
     pub const NOT_ENABLED_FOR_ACCOUNT: u32 = 10039;
@@ -197,7 +199,8 @@ impl Refusal {
     fn passes(&self) -> bool {
         matches!(
             self.err_code,
-            code::TEMPORARILY_UNAVAILABLE
+            code::NO_PEERS
+                | code::TEMPORARILY_UNAVAILABLE
                 | code::STREAM_OFFLINE
                 | code::DUPLICATE_IN_FLIGHT
                 | code::EXPECTATION_IN_FLIGHT

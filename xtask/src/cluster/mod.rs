@@ -119,8 +119,10 @@ impl Cluster {
         let exports;
         (self.members, exports) = shape.lay_out(&self.dir, &binaries)?;
         let servers = usize::from(shape.nats_replicas);
-        // The first service makes the stream, once the servers have a leader.
-        for group in [0..servers, servers..servers + 1, servers + 1..self.members.len()] {
+        // Of NATS 2.10 servers that start at the same moment, one may never join the others. The
+        // first service makes the stream, once they have a leader.
+        let singly = (0..=servers).map(|at| at..at + 1);
+        for group in singly.chain(std::iter::once(servers + 1..self.members.len())) {
             if let Err(error) = self.start(group) {
                 return self.down().and(Err(error));
             }
