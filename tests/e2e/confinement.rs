@@ -105,6 +105,7 @@ fn the_environment_is_an_allowlist_and_descriptors_are_closed(w: &mut World) {
         w.try_run("--env TOKEN --env NEW=a=b", "echo $TZ $TOKEN $NEW").ok(),
         "UTC dummy a=b"
     );
+    w.try_run("--env =1", "true").exits(2).says("lacks a name");
     let inherit = |prefix| w.try_host(&format!("{prefix} sh -c 'cat <&7' 7< ~/.gitconfig"));
     inherit("").exits(0).says("Tester");
     inherit("sandkeep run --").exits(2).says("Bad file descriptor");

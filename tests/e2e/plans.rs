@@ -48,7 +48,10 @@ fn a_plan_that_passes_changes_every_resource_and_can_be_rolled_back(w: &mut Worl
     write_plan(w, ["echo noise", "true", "true"]);
     let code = json!({ "type": "fs-file", "strategy": "copy_on_write", "boundary": "repo" });
     assert_eq!(w.json("plan explain ../plan.yaml")["resources"]["code"], code);
-    let ran = w.json("plan run ../plan.yaml");
+    let ran = w.sandkeep("--json plan run ../plan.yaml");
+    // The fork in which a step ran is gone, so no command is offered for it.
+    assert!(!ran.says("changed 1 file\n").stderr.contains("undo"));
+    let ran = ran.exits(0).json();
     assert_eq!(ran["state"], "applied");
     let firsts = "head -qn1 src/code ../docs/page; ls";
     assert_eq!(w.host(firsts), "one\none\nmigrated\nsrc");

@@ -198,7 +198,7 @@ impl Driver<'_> {
             if resource.kind == ResourceType::FsFile { within.parent() } else { Some(within) };
         let mut command = self.client.own_command(&self.program, sandbox);
         command.args(match &step.work {
-            Work::Run(script) => ["run", "--", "sh", "-ec", script].to_vec(),
+            Work::Run(script) => ["run", "--in-plan", "--", "sh", "-ec", script].to_vec(),
             Work::Agent(prompt) => ["agent", "--sandbox", "--", prompt].to_vec(),
         });
         command.current_dir(directory.unwrap_or_default().under(&sandbox.workspace));

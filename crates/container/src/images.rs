@@ -46,7 +46,8 @@ impl Engine {
     async fn image_with_layers(&self, name: &str) -> Result<Option<(Image, Vec<String>)>> {
         let is_allowed = |c: char| c.is_ascii_alphanumeric() || "_.-/:@".contains(c);
         if name.is_empty() || name.contains("..") || !name.chars().all(is_allowed) {
-            return Err(Error::usage(format!("`{}` is no name of an image", printable(name))));
+            let error = Error::usage(format!("`{}` is no name of an image", printable(name)));
+            return Err(error.hint("give one as Docker spells it, such as `debian:13`"));
         }
         let found = self.docker.inspect_image(name).await;
         let Some(found) = self.if_there(&format!("look up the image {name}"), found)? else {

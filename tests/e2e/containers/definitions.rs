@@ -95,7 +95,10 @@ fn a_container_that_cannot_start_says_why(w: &mut World) {
     if !create(w, Image::Busybox) {
         return;
     }
-    w.sandkeep("create other --image 'No Image'").says("is no name of an image").exits(2);
+    w.sandkeep("create other --image 'No Image'")
+        .says("is no name of an image")
+        .says("debian:13")
+        .exits(2);
     w.host("sandkeep destroy --purge box");
     describe(w, json!({ "remoteUser": "nobody-at-all" }));
     w.try_host(&format!("sandkeep {CREATE}; sandkeep run -- true")).says("has no `nobody-at-all`");

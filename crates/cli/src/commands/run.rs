@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 use clap::Args;
+use clap::builder::{OsStringValueParser, TypedValueParser};
 use rustix::process::{Signal, set_parent_process_death_signal};
 use sandkeep_client::protocol::runtime::{Finished, Fork, Sandbox};
 use sandkeep_client::read_preset;
@@ -49,8 +50,8 @@ pub struct Run {
     #[arg(long, value_name = "PATH")]
     write: Vec<PathBuf>,
     /// Pass on this variable, or set it
-    #[arg(long, value_name = "NAME[=VALUE]")]
-    env: Vec<OsString>,
+    #[arg(long, value_name = "NAME[=VALUE]", value_parser = OsStringValueParser::new().try_map(variable))]
+    env: Vec<(OsString, Option<OsString>)>,
     /// Add this built-in preset, or this preset file
     #[arg(long, value_name = "NAME")]
     preset: Vec<String>,
@@ -96,6 +97,9 @@ pub struct Run {
     /// First run the lifecycle commands of a new devcontainer
     #[arg(long, hide = true)]
     set_up: bool,
+    /// It is a step of a plan, which is taken back as a whole
+    #[arg(long, hide = true)]
+    in_plan: bool,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
     command: Vec<OsString>,
@@ -115,9 +119,11 @@ fn size(text: &str) -> Result<u64, String> {
     }
 }
 
-fn variable(text: &OsStr) -> (OsString, Option<OsString>) {
+fn variable(text: OsString) -> Result<(OsString, Option<OsString>), &'static str> {
     let mut parts = text.as_bytes().splitn(2, |byte| *byte == b'=').map(OsStr::from_bytes);
-    (parts.next().unwrap_or_default().into(), parts.next().map(Into::into))
+    let name = parts.next().filter(|name| !name.is_empty());
+    let name = name.ok_or("it lacks a name: give NAME or NAME=VALUE")?;
+    Ok((name.into(), parts.next().map(Into::into)))
 }
 
 impl Run {
@@ -175,7 +181,7 @@ impl Run {
                 read: absolute(&self.read)?,
                 write: absolute(&self.write)?,
                 sockets: absolute(&self.socket)?,
-                env: self.env.iter().map(|text| variable(text)).collect(),
+                env: self.env.clone(),
             },
             layers,
             secrets: self.secret.clone(),
@@ -235,6 +241,7 @@ impl Run {
                 "changed {changed} in the fork {fork}; {} to see, `sandkeep apply {fork}` to merge",
                 if event.files == 0 { see } else { format!("`sandkeep diff {fork}`") }
             )),
+            (Some(changed), None) if self.in_plan => say(format!("changed {changed}")),
             (Some(changed), None) if self.service => {
                 say(format!("{changed} changed meanwhile; {} to see", context.suggest("log")));
             }
