@@ -1,9 +1,11 @@
 //! Both sides of each boundary, and the questions that a proxy or a supervisor asks beforehand.
 
-use sandkeep_policy::{Address, Client, Credential, Host, Policy, Ports, ToolVerdict};
+use sandkeep_policy::{
+    Address, Client, Credential, Host, Policy, Ports, ToolVerdict, UrlPattern, Verdict,
+};
 
 use crate::composition::stack;
-use crate::{check, denial, endpoints, policy, preset};
+use crate::{check, denial, endpoints, judge, policy, preset};
 
 fn host(text: &str) -> Host {
     text.parse().unwrap()
@@ -62,7 +64,7 @@ fn a_policy_says_which_hosts_and_ports_its_grants_name() {
     assert!(policy.has_network());
     assert_eq!(policy.named_hosts().collect::<Vec<_>>(), [&host("a.com")]);
     let grants = |to: &str| policy.grants(&to.parse().unwrap());
-    for to in ["a.com", "a.com:443", "x.b.com:22", "*.com:443"] {
+    for to in ["a.com", "a.com:443", "x.b.com:22", "*.com:443", "*:22"] {
         assert!(grants(to), "{to}");
     }
     for to in ["a.com:22", "c.com", "c.com:80", "x.b.com:443"] {
@@ -169,4 +171,111 @@ fn a_tool_rule_needs_all_of_its_words_and_its_tool() {
     for (tool, words) in [("Bash", &["make"][..]), ("Bash", &[]), ("Other", &["make", "test"])] {
         assert_eq!(verdict(false, tool, words), "tools.default: ask");
     }
+}
+
+#[test]
+fn a_ceilings_wildcard_holds_only_the_endpoints_that_it_surely_covers() {
+    for (bound, to, holds) in [
+        ("**.a.com", "*.b.a.com", true),
+        ("*.a.com", "*.a.com", true),
+        ("*.a.com", "**.a.com", false),
+        ("a.com:80", "a.com:443", false),
+    ] {
+        let [bound, own] = [bound, to].map(|to| format!("credentials: {{T: ['{to}']}}"));
+        let policy = stack(&[preset("own", &own)], None, &[&bound]);
+        assert_eq!(policy.withheld().is_empty(), holds, "{bound} {to}");
+    }
+}
+
+#[test]
+fn the_mounts_follow_from_every_layers_denies_and_the_trusted_layers_grants() {
+    let rules = |name: &str| {
+        format!(
+            "filesystem: {{write: [/{name}], deny_write: [{name}, both], protect: [{name}.sh]}}"
+        )
+    };
+    let policy = stack(&[preset("a", &rules("a"))], Some(&rules("b")), &[]);
+    let all = policy.filesystem();
+    let [write, denied] = [&all.write, &all.deny_write]
+        .map(|list| list.iter().map(|path| path.as_str()).collect::<Vec<_>>());
+    assert_eq!((write, denied), (vec!["/a"], vec!["a", "b", "both"]));
+    assert!(all.protect.iter().any(|path| path.name() == b"b.sh"));
+}
+
+#[test]
+fn an_encoded_slash_stays_within_its_segment() {
+    let rules = "allow_encoded_slash: true, rules: [allow: {path: /u/*/k}, allow: {path: /a/b}]";
+    let policy = one(&format!("{{host: a.com, port: 443, {rules}}}"));
+    check(&policy, &["GET a.com/u/a%2Fb/k"], &["GET a.com/a%2Fb"]);
+}
+
+#[test]
+fn the_summary_has_a_line_for_each_grant_deny_and_empty_bound() {
+    let programs: Vec<_> = (0..3).map(|n| format!("path: /{n}{}", "x".repeat(510))).collect();
+    let rules = format!(
+        "network_policies:
+  a: {{endpoints: [{{host: a.com, port: 443, rules: [allow: {{method: GET}}], enforcement: audit,
+    deny_rules: [method: PUT], allow_encoded_slash: true}}]}}
+  b: {{endpoints: [{{host: b.com, port: 443, rules: []}}], binaries: [path: /bin/b]}}
+  c: {{endpoints: [{{host: c.com, port: 443}}], binaries: [{}]}}
+env: {{allow: []}}",
+        programs.join(", ")
+    );
+    let policy = stack(&[preset("own", &rules)], None, &["filesystem: {read: [/a], write: []}"]);
+    let rules = policy.summary().rules.into_iter().filter(|line| line.layer.as_str() != "base");
+    let lines: Vec<_> = rules.map(|line| line.to_string().replace("xxxxx", "")).collect();
+    let expected = [
+        "allow network: a.com:443 (GET /**; with %2F; audited, not enforced)",
+        "allow network: b.com:443 (no request; from /bin/b)",
+        "allow network: c.com:443 (from /0, /1, 1 more)",
+        "deny network: a.com:443 (PUT /**; audited, not enforced)",
+        "limit read: /a",
+        "limit write: nothing",
+    ];
+    assert_eq!(lines, expected);
+}
+
+#[test]
+fn of_two_paths_in_a_layer_the_one_with_more_plain_characters_decides() {
+    let at = |path: &str, access: &str| {
+        format!("{{host: a.com, port: 443, path: '{path}', access: {access}}}")
+    };
+    let policy = one(&[at("/*/*/**", "full"), at("/a/private", "read-only")].join(", "));
+    let wide = one(&[at("/a/**", "full"), at("/a/private", "read-only")].join(", "));
+    check(&policy, &["PUT a.com/a/b/c"], &["PUT a.com/a/private"]);
+    check(&wide, &["PUT a.com/a/b", "GET a.com/a/private"], &["PUT a.com/a/private"]);
+    for path in ["/a//b", "/a/../b"] {
+        assert!(path.parse::<UrlPattern>().is_err(), "{path}");
+    }
+}
+
+#[test]
+fn a_breach_of_an_audited_deny_or_ceiling_passes_on_record() {
+    let deny = "{host: a.com, port: 443, access: full, enforcement: audit, \
+        deny_rules: [{path: /x, query: {a: '1', b: '2'}}]}";
+    let Verdict::Audit(breach) = judge(&one(deny), "GET a.com/x?a=1&b=2") else { panic!() };
+    let reason = "GET /x on a.com:443 is denied by rule `key: deny * /x?a=1&b=2` of layer one";
+    assert_eq!(breach.to_string(), reason);
+
+    let ceiling = "network_policies: {c: {endpoints: [{host: a.com, port: 443, rules: [], \
+        enforcement: audit}]}}";
+    let policy = stack(&[endpoints("one", "{host: a.com, port: 443}")], None, &[ceiling]);
+    let Verdict::Audit(breach) = judge(&policy, "GET a.com") else { panic!() };
+    assert!(breach.reason.starts_with("under the system's ceiling"), "{breach}");
+}
+
+#[test]
+fn one_audited_endpoint_lets_a_request_pass_whichever_comes_first() {
+    let with = |name, enforcement| {
+        endpoints(
+            name,
+            &format!("{{host: a.com, port: 443, rules: [], enforcement: {enforcement}}}"),
+        )
+    };
+    for [a, b] in [["audit", "enforce"], ["enforce", "audit"]] {
+        let verdict = judge(&policy(&[with("a", a), with("b", b)]), "GET a.com");
+        assert!(matches!(verdict, Verdict::Audit(_)), "{verdict:?}");
+    }
+    let first = denial(&policy(&[with("a", "enforce"), with("b", "enforce")]), "GET a.com");
+    assert_eq!(first.rule.unwrap().layer.as_str(), "a");
 }
