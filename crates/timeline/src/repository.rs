@@ -110,10 +110,10 @@ fn is_position(path: &RelPath) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use sandkeep_tree::{Draft, read_dir, write_file};
+    use sandkeep_tree::{Draft, read_dir};
 
     use super::*;
-    use crate::testing::tree;
+    use crate::testing::{index, tree};
 
     fn path(text: &str) -> RelPath {
         RelPath::new(text).unwrap()
@@ -145,21 +145,6 @@ mod tests {
         let is_one = |text| is_git_dir(&read_dir(&objects, &tree(&objects, text)).unwrap());
         assert!(is_one("HEAD=a commondir=b") && is_one("HEAD=a objects/ refs/"));
         assert!(!is_one("HEAD=a objects/") && !is_one("HEAD=a refs/") && !is_one("commondir=b"));
-    }
-
-    /// An index that stages the submodule `part` at the commit `id`, as it was seen at `time`.
-    fn index(objects: &Draft, id: u8, time: u8) -> File {
-        let parts: [&[u8]; 7] = [
-            b"DIRC\0\0\0\x02\0\0\0\x01",
-            &[time; 24],
-            &0o160000_u32.to_be_bytes(),
-            &[0; 12],
-            &[id; 20],
-            b"\0\x04part\0\0\0\0\0\0",
-            &[0; 20],
-        ];
-        let (content, size) = write_file(objects, &*parts.concat(), 0).unwrap();
-        File { mode: 0o644, size, mtime: Default::default(), content, link: None }
     }
 
     #[test]

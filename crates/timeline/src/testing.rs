@@ -1,5 +1,6 @@
 //! Trees written as text: `file=content` (`|` is a line end), `dir/`, `link->target`, `cache!`,
-//! `excluded?`. After a file's content, `%755` is its mode and `@5` its time.
+//! `excluded?`. After a file's content, `%755` is its mode and `@5` its time, and `&` gives
+//! it a second name. `.git/index^1,2` is what [`index`] makes of those numbers.
 
 use sandkeep_tree::{
     Dir, Draft, File, Holds, Mtime, Node, Skip, read_file, set, walk, write_dir, write_file,
@@ -10,14 +11,19 @@ pub fn tree(objects: &Draft, text: &str) -> Dir {
     let empty = write_dir(objects, 0o755, &[]).unwrap();
     text.split_whitespace().fold(empty, |root, word| {
         let (path, node) = if let Some((path, content)) = word.split_once('=') {
+            let link = content.ends_with('&').then_some(std::num::NonZeroU64::MIN);
+            let content = content.trim_end_matches('&');
             let (content, time) = content.split_once('@').unwrap_or((content, "0"));
             let (content, mode) = content.split_once('%').unwrap_or((content, "644"));
             let mode = u16::from_str_radix(mode, 8).unwrap();
             let mtime = Mtime { secs: time.parse().unwrap(), nanos: 0 };
             let content = content.replace('|', "\n").replace('~', " ");
             let (content, size) = write_file(objects, content.as_bytes(), 0).unwrap();
-            let file = File { mode, size, mtime, content, link: None };
+            let file = File { mode, size, mtime, content, link };
             (path, Node::File(file))
+        } else if let Some((path, numbers)) = word.split_once('^') {
+            let (id, time) = numbers.split_once(',').unwrap();
+            (path, Node::File(index(objects, id.parse().unwrap(), time.parse().unwrap())))
         } else if let Some((path, target)) = word.split_once("->") {
             (path, Node::Symlink(target.as_bytes().into()))
         } else if let Some(path) = word.strip_suffix('!') {
@@ -37,7 +43,7 @@ pub fn show(objects: &Draft, root: &Dir) -> Vec<String> {
         lines.extend(entries.iter().map(|entry| {
             let what = match &entry.node {
                 Node::File(file) => {
-                    let text = String::from_utf8(read_file(objects, file).unwrap()).unwrap();
+                    let text = read_file(objects, file).unwrap().escape_ascii().to_string();
                     format!("{text} {:o}", file.mode)
                 }
                 Node::Dir(_) => "/".to_owned(),
@@ -49,4 +55,19 @@ pub fn show(objects: &Draft, root: &Dir) -> Vec<String> {
     })
     .unwrap();
     lines
+}
+
+/// An index that stages the submodule `part` at the commit `id`, as it was seen at `time`.
+pub fn index(objects: &Draft, id: u8, time: u8) -> File {
+    let parts: [&[u8]; 7] = [
+        b"DIRC\0\0\0\x02\0\0\0\x01",
+        &[time; 24],
+        &0o160000_u32.to_be_bytes(),
+        &[0; 12],
+        &[id; 20],
+        b"\0\x04part\0\0\0\0\0\0",
+        &[0; 20],
+    ];
+    let (content, size) = write_file(objects, &*parts.concat(), 0).unwrap();
+    File { mode: 0o644, size, mtime: Default::default(), content, link: None }
 }

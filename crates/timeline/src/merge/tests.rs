@@ -279,3 +279,28 @@ fn a_repository_is_named_as_kept_only_if_the_run_moved_it_too() {
     assert_eq!(check([&at(1), &at(2), &before], &at(2)).kept_repositories, []);
     assert_eq!(check([&at(2), &at(1), &before], &at(1)).kept_repositories, []);
 }
+
+#[test]
+fn an_index_that_git_only_refreshed_moves_back_and_other_state_stays() {
+    let repo = |rest: &str| format!("{REPO} {rest}");
+    let before = repo(".git/index^1,1 .git/FETCH_HEAD=a .git/copy^1,1");
+    let after = repo(".git/index^2,1 .git/FETCH_HEAD=b .git/copy^2,1");
+    let now = repo(".git/index^2,2 .git/FETCH_HEAD=c .git/copy^2,2");
+    let expected = repo(".git/index^1,1 .git/FETCH_HEAD=c .git/copy^2,2");
+    assert_eq!(check([&after, &now, &before], &expected).conflicts, []);
+}
+
+#[test]
+fn what_describes_the_objects_goes_back_though_they_stay() {
+    let before = format!("{REPO} .git/refs/");
+    let kept = format!("{before} .git/objects/2=two");
+    let after = format!("{kept} .git/objects/info/alternates=/elsewhere");
+    check([&after, &after, &before], &kept);
+}
+
+#[test]
+fn a_file_that_was_only_touched_takes_no_part_in_a_conflict() {
+    let rows = [(["f=a", "f=mine", "f=a@5"], "f=mine", ""), (["f=a", "f=b@5", "f=b"], "f=b", "")];
+    table(revert(&ALL), &rows);
+    table(revert(&ALL), &[(["f=a", "f->mine", "f=a@5"], "f->mine", "")]);
+}
