@@ -136,3 +136,23 @@ impl Edits {
         Stretch { span, scope: Scope { only: None, except } }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use sandkeep_types::RunId;
+
+    use super::*;
+
+    #[test]
+    fn a_long_edit_is_found_behind_a_short_one_that_began_later() {
+        let span = |from, to| Span { from: Version(from), to: Version(to) };
+        let edit = |span| Claim {
+            id: StepId { run: RunId([0; 8]), call: None },
+            span,
+            paths: Some(vec![RelPath::new("a").unwrap()]),
+        };
+        let edits = Edits::among(&[span(5, 6), span(1, 9)].map(edit));
+        let found: Vec<_> = edits.during(span(2, 3)).map(|edit| edit.span).collect();
+        assert_eq!(found, [span(1, 9)]);
+    }
+}
