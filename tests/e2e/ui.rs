@@ -73,6 +73,7 @@ fn steps_come_as_they_happen_and_a_gap_only_if_it_changed_something(w: &mut Worl
     w.write("meanwhile", "no event tells of this\n");
     terminal.wait_for("+no event tells of this");
     run.finish().exits(0);
+    terminal.wait_for(">v5 (unclaimed)");
     terminal.wait_for("A job");
     terminal.wait_for("Steps 1/4");
     assert_eq!(w.json("log").as_array().unwrap().len(), 4);
