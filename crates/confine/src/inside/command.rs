@@ -2,7 +2,7 @@
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
-use std::io::{self, Write};
+use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
@@ -28,7 +28,33 @@ pub struct Command<'a> {
     pub blocked: &'a Blocked,
     /// The caller's limit, which pid 1 raised for itself.
     pub open_files: Rlimit,
-    pub foreground: bool,
+    pub gate: Gate,
+}
+
+/// Holds the command's process back until the sandbox is to start.
+pub struct Gate(PipeReader);
+
+pub struct Opener(PipeWriter);
+
+pub fn gate() -> Result<(Gate, Opener)> {
+    let (reader, writer) = io::pipe().cannot(|| "create a pipe")?;
+    Ok((Gate(reader), Opener(writer)))
+}
+
+impl Gate {
+    /// Returns whether the command gets the keyboard.
+    fn pass(mut self) -> Result<bool> {
+        let mut foreground = [0];
+        self.0.read_exact(&mut foreground).cannot(|| "wait for the start")?;
+        Ok(foreground == [1])
+    }
+}
+
+impl Opener {
+    /// If the process has died, its status says why.
+    pub fn open(mut self, foreground: bool) {
+        let _ = self.0.write_all(&[foreground.into()]);
+    }
 }
 
 impl Command<'_> {
@@ -42,12 +68,12 @@ impl Command<'_> {
     }
 
     fn confine(self, streams: &Streams, reporter: &File) -> Result<()> {
-        take_streams(streams, self.foreground)?;
         self.watchdog.join()?;
         drop_capabilities()?;
         set_no_new_privs(true).cannot(|| "give up new privileges")?;
         self.rules.enforce()?;
         seccomp::enforce().cannot(|| "install the seccomp filter")?;
+        take_streams(streams, self.gate.pass()?)?;
         // Close-on-exec is too late: a path through /proc/self/fd is followed before it acts.
         sys::close_all_but(3, [reporter.as_fd()]);
         setrlimit(Resource::Nofile, self.open_files).cannot(|| "restore the open-file limit")?;

@@ -37,11 +37,7 @@ pub enum Change {
 
 impl Job {
     /// `exec` runs in a child. If it returns, it has written a `Result<End>` to the file.
-    pub fn start(
-        timeout: Option<Duration>,
-        streams: Streams,
-        exec: impl FnOnce(&Streams, File) -> i32,
-    ) -> Result<Self> {
+    pub fn start(streams: Streams, exec: impl FnOnce(&Streams, File) -> i32) -> Result<Self> {
         let (failure, reporter) =
             pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK).cannot(|| "create a pipe")?;
         // SAFETY: pid 1 and its sessions have one thread.
@@ -52,10 +48,15 @@ impl Job {
             streams: streams.keep(),
             foreground: pid,
             failure: failure.into(),
-            timeout: timeout.and_then(|limit| Some((Instant::now().checked_add(limit)?, limit))),
+            timeout: None,
             timed_out: None,
             kill_at: None,
         })
+    }
+
+    /// The time counts from now.
+    pub fn limit(&mut self, timeout: Option<Duration>) {
+        self.timeout = timeout.and_then(|limit| Some((Instant::now().checked_add(limit)?, limit)));
     }
 
     pub fn obey(&mut self, order: &Order) {

@@ -157,11 +157,11 @@ impl<'a> Init<'a> {
         root.build(&plan)?;
         let guards = live.insert(Guards::default());
         guards.place(&plan.guards, &mut root)?;
+        root.enter()?;
         let (Order::Guard(more), _) = self.next_order()? else {
             return Err(out_of_turn());
         };
         guards.place(&more, &mut root)?;
-        root.enter()?;
         let rules = Rules::new(abi, &root, &streams)?;
         let watchdog = Watchdog::new(plan.limits, cgroup, &root)?;
         self.freezer.use_cgroup(watchdog.cgroup())?;
@@ -175,16 +175,18 @@ impl<'a> Init<'a> {
         self.report(&Report::Ready { notes }, master.as_ref().map(AsFd::as_fd).as_slice())?;
         drop(master);
 
+        // The command's process confines itself while the supervisor opens the proxy.
+        let (gate, opener) = command::gate()?;
+        let command =
+            Command { plan: &plan, rules, watchdog: &watchdog, blocked, open_files, gate };
+        let mut job = Job::start(streams, |streams, to| command.exec(streams, to))?;
         let (Order::Start { foreground }, _) = self.next_order()? else {
             return Err(out_of_turn());
         };
         // The host may have replaced something since.
         guards.refresh(&mut root.attic)?;
-
-        let command =
-            Command { plan: &plan, rules, watchdog: &watchdog, blocked, open_files, foreground };
-        let mut job =
-            Job::start(plan.limits.timeout, streams, |streams, to| command.exec(streams, to))?;
+        job.limit(plan.limits.timeout);
+        opener.open(foreground);
         self.tend(&mut job, guards, &mut root, watchdog)
     }
 
@@ -195,8 +197,9 @@ impl<'a> Init<'a> {
         root: &mut Root,
         mut watchdog: Watchdog,
     ) -> Result<End> {
+        // At once, since the process may have died before its start.
+        let mut deadline = Some(Instant::now());
         loop {
-            let deadline = job.deadline().into_iter().chain(watchdog.deadline()).min();
             let wake = self.wait(guards.events(), deadline)?;
             if wake.guards_changed {
                 guards.refresh(&mut root.attic)?;
@@ -217,6 +220,7 @@ impl<'a> Init<'a> {
                 Some(job::Change::Stopped(signal)) => self.report(&Report::Stopped(signal), &[])?,
                 None => {}
             }
+            deadline = job.deadline().into_iter().chain(watchdog.deadline()).min();
         }
     }
 

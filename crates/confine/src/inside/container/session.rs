@@ -46,7 +46,7 @@ pub fn main(channel: &Channel, charter: &Charter, owner: Owner, blocked: &Blocke
             return Err(out_of_turn());
         };
         let inbox = Inbox::open().cannot(|| "create a descriptor for signals")?;
-        let job = Job::start(entry.timeout, streams, |streams, mut reporter| {
+        let mut job = Job::start(streams, |streams, mut reporter| {
             let failure = enter(&entry, &user, streams, foreground, &reporter).map(|()| {
                 blocked.restore();
                 exec(&entry, &user)
@@ -54,6 +54,7 @@ pub fn main(channel: &Channel, charter: &Charter, owner: Owner, blocked: &Blocke
             let _ = reporter.write_all(&rmp_serde::to_vec(&failure).unwrap_or_default());
             125
         })?;
+        job.limit(entry.timeout);
         tend(job, channel, &inbox)
     };
     let ended = serve();
