@@ -8,6 +8,8 @@ use std::ffi::OsStr;
 use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread::{self, JoinHandle};
 use std::time::{SystemTime, UNIX_EPOCH};
 
@@ -29,20 +31,30 @@ const ETC: &str = "/etc";
 /// The secrets, and a new listing to keep if the old one would not do.
 type Found = (Vec<PathBuf>, Option<Vec<u8>>);
 
-/// It takes as long as all the rest of a survey, and so has a thread of its own.
-pub struct Search(Option<JoinHandle<Found>>);
+/// It takes longer than all the rest of a survey. So a thread starts on it, and whoever wants the
+/// answer joins in.
+pub struct Search(Option<Started>);
+
+struct Started {
+    kept: Arc<Kept>,
+    helper: JoinHandle<Option<Vec<PathBuf>>>,
+}
 
 impl Search {
     pub fn start(spec: &Spec) -> Result<Self> {
-        let private = spec.private_dir.clone();
-        let start = || thread::Builder::new().spawn(move || find(&private));
-        Ok(Self(geteuid().is_root().then(start).transpose().cannot(|| "start a thread")?))
+        if !geteuid().is_root() {
+            return Ok(Self(None));
+        }
+        let listing = read_small(&spec.private_dir.join(LISTING)).unwrap_or_default();
+        let kept = Arc::new(Kept::new(listing));
+        let shared = Arc::clone(&kept);
+        let helper = thread::Builder::new().spawn(move || shared.recheck(Path::new(ETC)));
+        Ok(Self(Some(Started { kept, helper: helper.cannot(|| "start a thread")? })))
     }
 
     /// Returns the listing to keep.
     pub fn hide_secrets(self, layout: &mut Layout) -> Result<Option<Vec<u8>>> {
-        let found = self.0.map(JoinHandle::join).transpose();
-        let found = found.map_err(|_| Error::failed("cannot search /etc for secrets"))?;
+        let found = self.0.map(Started::finish).transpose()?;
         let found = found.filter(|_| layout.source_of(Path::new(ETC)).is_some());
         let (secrets, listing) = found.unwrap_or_default();
         hide(secrets, layout);
@@ -50,16 +62,21 @@ impl Search {
     }
 }
 
-fn find(private: &Path) -> Found {
-    let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
-    let kept = read_small(&private.join(LISTING)).unwrap_or_default();
-    match recheck(Path::new(ETC), &kept) {
-        Some(secrets) => (secrets, None),
-        None => search(Path::new(ETC), now.cast_signed() - SETTLED_SECONDS),
+impl Started {
+    fn finish(self) -> Result<Found> {
+        let (now, ours) = (SystemTime::now(), self.kept.recheck(Path::new(ETC)));
+        let theirs = self.helper.join();
+        let theirs = theirs.map_err(|_| Error::failed("cannot search /etc for secrets"))?;
+        let now = now.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs().cast_signed();
+        Ok(match ours.zip(theirs) {
+            Some((ours, theirs)) => ([ours, theirs].concat(), None),
+            None => search(Path::new(ETC), now - SETTLED_SECONDS),
+        })
     }
 }
 
-fn hide(secrets: Vec<PathBuf>, layout: &mut Layout) {
+fn hide(mut secrets: Vec<PathBuf>, layout: &mut Layout) {
+    secrets.sort();
     for secret in secrets {
         if layout.is_granted(&secret) {
             continue;
@@ -112,20 +129,36 @@ fn search(top: &Path, settled: i64) -> Found {
 /// Tells a whole listing from one that a crash cut short.
 const END: &[u8] = b"/end";
 
-fn recheck(top: &Path, listing: &[u8]) -> Option<Vec<PathBuf>> {
-    let (directory, mut secrets) = (File::open(top).ok()?, Vec::new());
-    let mut fields = listing.strip_suffix(END)?.strip_suffix(b"\0")?.split(|byte| *byte == 0);
-    while let Some(name) = fields.next() {
-        let stat =
-            statat(&directory, name, AtFlags::SYMLINK_NOFOLLOW | AtFlags::EMPTY_PATH).ok()?;
-        if stamp(&stat).as_bytes() != fields.next()? {
-            return None;
-        }
-        if !is_public(&stat) {
-            secrets.push(top.join(OsStr::from_bytes(name)));
-        }
+/// An earlier listing, whose entries any number of threads share out.
+struct Kept {
+    listing: Vec<u8>,
+    /// How many entries have been claimed.
+    claimed: AtomicUsize,
+}
+
+impl Kept {
+    fn new(listing: Vec<u8>) -> Self {
+        Self { listing, claimed: AtomicUsize::new(0) }
     }
-    Some(secrets)
+
+    /// The secrets among this thread's share, or `None` if the listing is out of date.
+    fn recheck(&self, top: &Path) -> Option<Vec<PathBuf>> {
+        let (directory, mut secrets) = (File::open(top).ok()?, Vec::new());
+        let fields = self.listing.strip_suffix(END)?.strip_suffix(b"\0")?;
+        let fields: Vec<_> = fields.split(|byte| *byte == 0).collect();
+        let (entries, []) = fields.as_chunks() else { return None };
+        while let Some([name, old]) = entries.get(self.claimed.fetch_add(1, Ordering::Relaxed)) {
+            let flags = AtFlags::SYMLINK_NOFOLLOW | AtFlags::EMPTY_PATH;
+            let stat = statat(&directory, *name, flags).ok()?;
+            if stamp(&stat).as_bytes() != *old {
+                return None;
+            }
+            if !is_public(&stat) {
+                secrets.push(top.join(OsStr::from_bytes(name)));
+            }
+        }
+        Some(secrets)
+    }
 }
 
 #[cfg(test)]
@@ -143,6 +176,7 @@ mod tests {
         fs::write(&file, "").and(chmod(&file, 0o644)).and(chmod(top, 0o755)).unwrap();
         assert_eq!(search(top, 0), (vec![], None));
 
+        let recheck = |top, listing: &[u8]| Kept::new(listing.into()).recheck(top);
         let listing = search(top, i64::MAX).1.unwrap();
         assert_eq!(recheck(top, &listing), Some(vec![]));
         assert_eq!(recheck(top, &listing[..listing.len() - END.len()]), None);
