@@ -13,8 +13,9 @@ mod question;
 
 use std::process::ExitCode;
 
+use clap::error::{ContextKind, ContextValue};
 use clap::{Args, CommandFactory, Parser};
-use sandkeep_types::{ErrorKind, NodeName, SandboxName};
+use sandkeep_types::{ErrorKind, NodeName, SandboxName, nearest};
 
 use crate::commands::Command;
 
@@ -64,8 +65,21 @@ fn parse() -> Cli {
     Cli::try_parse().unwrap_or_else(|error| {
         commands::complete_if_asked();
         let described = Cli::command().override_help(overview::of(&Cli::command()));
-        described.try_get_matches().err().unwrap_or(error).exit()
+        with_nearest_command(described.try_get_matches().err().unwrap_or(error)).exit()
     })
+}
+
+/// clap's own measure misses two swapped letters in a short word, as in `lgo`.
+fn with_nearest_command(mut error: clap::Error) -> clap::Error {
+    let definition = Cli::command();
+    let names = definition.get_subcommands().filter(|one| !one.is_hide_set());
+    if let Some(ContextValue::String(word)) = error.get(ContextKind::InvalidSubcommand)
+        && std::env::args_os().nth(1).is_some_and(|first| first == **word)
+        && let Some(near) = nearest(word, names.map(clap::Command::get_name))
+    {
+        error.insert(ContextKind::SuggestedSubcommand, ContextValue::String(near));
+    }
+    error
 }
 
 /// The whole program. Call it first thing, with one thread.

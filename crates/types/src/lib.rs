@@ -18,7 +18,7 @@ pub use id::{
 };
 pub use name::{Label, NodeName, SandboxName};
 pub use path::{HostPath, RelPath};
-pub use text::{count, did_you_mean, hidden_cause, printable, some_of};
+pub use text::{count, did_you_mean, hidden_cause, nearest, printable, some_of};
 pub use time::Timestamp;
 
 /// Serialises a type as the text of its `Display`, and reads it back through its `FromStr`.

@@ -44,15 +44,20 @@ pub fn hidden_cause(text: &[u8]) -> Option<String> {
     })
 }
 
-/// The end of a message: which of `known` `word` is most likely a misspelling of, if any.
-pub fn did_you_mean(word: &str, known: impl IntoIterator<Item = impl Display>) -> String {
+/// Which of `known` `word` is most likely a misspelling of, if any.
+pub fn nearest(word: &str, known: impl IntoIterator<Item = impl Display>) -> Option<String> {
     let word: String = word.chars().take(64).flat_map(char::to_lowercase).collect();
     (known.into_iter().map(|near| near.to_string()))
         .map(|near| (strsim::normalized_damerau_levenshtein(&word, &near.to_lowercase()), near))
         .filter(|(likeness, _)| *likeness >= 0.4)
         .max_by(|a, b| a.0.total_cmp(&b.0))
-        .map(|(_, near)| format!("; did you mean `{}`?", printable(near)))
-        .unwrap_or_default()
+        .map(|(_, near)| near)
+}
+
+/// The end of a message, which names the [`nearest`].
+pub fn did_you_mean(word: &str, known: impl IntoIterator<Item = impl Display>) -> String {
+    let near = nearest(word, known);
+    near.map(|near| format!("; did you mean `{}`?", printable(near))).unwrap_or_default()
 }
 
 #[cfg(test)]
