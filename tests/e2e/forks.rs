@@ -25,7 +25,7 @@ fn a_fork_leaves_the_project_alone_until_it_is_applied(w: &mut World) {
     w.assert_tree(".", &before);
     w.host("sandkeep apply try");
     w.assert_tree(".", &fork);
-    w.host("sandkeep undo");
+    w.sandkeep("undo").exits(0).says("(sandkeep apply try)");
     w.assert_tree(".", &before);
 }
 

@@ -43,7 +43,7 @@ pub async fn ask(link: &Link, request: &Judge, ask: Ask) -> Result<(ApprovalId, 
         Settlement::Allowed => return Ok((approval.id, None)),
         Settlement::Denied => (
             format!("the user refused this call, which {rule} asks about"),
-            "do not try it in another way",
+            "ask the user, and do not try it in another way",
         ),
         Settlement::Expired => (
             format!(

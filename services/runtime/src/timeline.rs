@@ -266,6 +266,23 @@ impl Timeline {
         self.runs.iter().rfind(|run| run.id == id)
     }
 
+    /// What a run ran. For a merged fork it is the `apply`.
+    pub fn command_of(&self, id: RunId) -> Option<Vec<String>> {
+        let merge = || match &self
+            .restores
+            .iter()
+            .rfind(|one| one.restore.as_run() == Some(id))?
+            .restore
+            .action
+        {
+            Action::Apply { name, .. } => {
+                Some(vec!["sandkeep".into(), "apply".into(), name.to_string()])
+            }
+            _ => None,
+        };
+        self.run(id).map(|run| run.command.clone()).or_else(merge)
+    }
+
     pub fn run_by_prefix(&self, prefix: &str) -> Result<RunId> {
         let applied = self.restores.iter().filter_map(|one| one.restore.as_run());
         let ids = self.runs.iter().map(|run| run.id).chain(applied);

@@ -65,8 +65,7 @@ impl Runtime {
                 Action::Undo { spans: candidate.spans, edits: candidate.edits, paths: call.paths };
             let beside = Beside { container, policy: None };
             let done = desk.carry_out(action, present, planned, beside, call.dry_run).await?;
-            let of_newest =
-                |all: &Timeline| Some(all.run(*candidate.runs.last()?)?.command.clone());
+            let of_newest = |all: &Timeline| all.command_of(*candidate.runs.last()?);
             let command = desk.timeline(of_newest).await?.unwrap_or_default();
             let snapshot = candidate.reversals.last().map(|oldest| oldest.span.from);
             return Ok(Restored { runs: candidate.runs, command, snapshot, unclaimed, ..done });
