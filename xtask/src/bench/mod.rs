@@ -24,7 +24,7 @@ use clap::builder::PossibleValuesParser;
 use sandkeep_testkit::Engine;
 
 pub use self::lab::Lab;
-use self::report::Report;
+use self::report::{Report, Ticks};
 use self::rows::{GROWTH, Job, USUAL};
 use crate::{Result, built, cargo, repository};
 
@@ -90,7 +90,9 @@ impl Options {
                 "measuring: {}",
                 job.rows.iter().map(|row| row.name).collect::<Vec<_>>().join(", ")
             );
-            report.add(job.rows, (job.measure)(&mut lab, self.samples.unwrap_or(job.samples))?);
+            let start = Ticks::now()?;
+            let pairs = (job.measure)(&mut lab, self.samples.unwrap_or(job.samples))?;
+            report.add(job.rows, pairs, start.stolen_since()?);
             // After each job, so that one which fails costs only its own rows.
             fs::write(
                 repository().join("target/bench.json"),

@@ -27,6 +27,29 @@ pub struct Measured {
     pub ratio: Option<f64>,
     met: Option<bool>,
     met_aim: Option<bool>,
+    /// The share of the processors' time that the host of a virtual machine gave to others.
+    stolen: f64,
+}
+
+/// The processors' time since the machine started.
+pub struct Ticks {
+    all: u64,
+    stolen: u64,
+}
+
+impl Ticks {
+    pub fn now() -> Result<Self> {
+        let stat = fs::read_to_string("/proc/stat")?;
+        let states = stat.split_whitespace().skip(1).take(8).map(str::parse);
+        let states = states.map(|ticks| Ok(ticks?)).collect::<Result<Vec<u64>>>()?;
+        Ok(Self { all: states.iter().sum(), stolen: *states.last().ok_or("/proc/stat is empty")? })
+    }
+
+    pub fn stolen_since(&self) -> Result<f64> {
+        let now = Self::now()?;
+        Ok(now.stolen.saturating_sub(self.stolen) as f64
+            / now.all.saturating_sub(self.all).max(1) as f64)
+    }
 }
 
 impl Report {
@@ -52,13 +75,13 @@ impl Report {
         Ok(Self { machine, versions: versions.collect::<Result<_>>()?, rows: Vec::new() })
     }
 
-    pub fn add(&mut self, rows: &'static [Row], pairs: Vec<Pair>) {
+    pub fn add(&mut self, rows: &'static [Row], pairs: Vec<Pair>, stolen: f64) {
         self.rows.extend(rows.iter().zip(pairs).filter_map(|(row, pair)| {
             let (sandkeep, peer) = (Summary::of(&pair.ours)?, Summary::of(&pair.theirs));
             let ratio = peer.map(|peer| sandkeep.median / peer.median);
             let [met, met_aim] = [row.target, row.aim]
                 .map(|bound| bound.map(|bound| ratio.unwrap_or(sandkeep.median) <= bound));
-            Some(Measured { row, sandkeep, peer, ratio, met, met_aim })
+            Some(Measured { row, sandkeep, peer, ratio, met, met_aim, stolen })
         }));
     }
 
@@ -89,9 +112,9 @@ fn with_spread(unit: Unit, Summary { median, quartiles, .. }: Summary) -> String
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "| Work | Sandkeep | Beside | Peer | Ratio | Must | Aim | Samples |")?;
-        writeln!(f, "|---|---|---|---|---|---|---|---|")?;
-        for Measured { row, sandkeep, peer, ratio, met, met_aim } in &self.rows {
+        writeln!(f, "| Work | Sandkeep | Beside | Peer | Ratio | Must | Aim | Samples | Stolen |")?;
+        writeln!(f, "|---|---|---|---|---|---|---|---|---|")?;
+        for Measured { row, sandkeep, peer, ratio, met, met_aim, stolen } in &self.rows {
             let bound = |bound: Option<f64>, met: &Option<bool>, missed: &str| {
                 let (factor, symbol) =
                     if ratio.is_some() { (1.0, "") } else { scale(row.unit, bound?) };
@@ -107,6 +130,7 @@ impl fmt::Display for Report {
                 bound(row.target, met, "**missed**"),
                 bound(row.aim, met_aim, "not met"),
                 Some(sandkeep.samples.to_string()),
+                Some(format!("{:.0}%", stolen * 100.0)),
             ];
             writeln!(f, "| {} |", cells.map(Option::unwrap_or_default).join(" | "))?;
         }
