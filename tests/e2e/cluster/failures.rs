@@ -65,7 +65,8 @@ fn the_printed_variables_are_enough_and_replicas_can_be_replaced(w: &mut World) 
     let status = w.try_host("xtask cluster status").stdout;
     let pids: Vec<u32> = status.split_whitespace().filter_map(|word| word.parse().ok()).collect();
     w.host("xtask cluster down");
-    assert!(pids.len() == 8 && !pids.into_iter().any(sandkeep_tests::is_running));
+    assert_eq!(pids.len(), 8, "{status}");
+    assert!(!pids.into_iter().any(sandkeep_tests::is_running));
 }
 
 /// Each prints what was acknowledged, until `stop` exists.

@@ -35,7 +35,9 @@ fn birth(pid: u32) -> Option<String> {
     let stat = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
     let fields: Vec<_> = stat.rsplit_once(')')?.1.split_whitespace().collect();
     let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
-    fields.get(19).filter(|_| fields[0] != "Z").map(|ticks| format!("{} {ticks}", boot.trim()))
+    // Its first thread is a zombie while the others still hold its ports and locks.
+    let has_ended = (*fields.first()?, *fields.get(17)?) == ("Z", "1");
+    fields.get(19).filter(|_| !has_ended).map(|ticks| format!("{} {ticks}", boot.trim()))
 }
 
 impl Member {
