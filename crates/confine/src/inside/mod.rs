@@ -176,13 +176,16 @@ impl<'a> Init<'a> {
         drop(master);
 
         // The command's process confines itself while the supervisor opens the proxy.
-        let (gate, opener) = command::gate()?;
-        let command =
-            Command { plan: &plan, rules, watchdog: &watchdog, blocked, open_files, gate };
-        let mut job = Job::start(streams, |streams, to| command.exec(streams, to))?;
+        let forked = command::gate().and_then(|(gate, opener)| {
+            let command =
+                Command { plan: &plan, rules, watchdog: &watchdog, blocked, open_files, gate };
+            Ok((Job::start(streams, |streams, to| command.exec(streams, to))?, opener))
+        });
         let (Order::Start { foreground }, _) = self.next_order()? else {
             return Err(out_of_turn());
         };
+        // Only now does the supervisor listen for a failure.
+        let (mut job, opener) = forked?;
         // The host may have replaced something since.
         guards.refresh(&mut root.attic)?;
         job.limit(plan.limits.timeout);

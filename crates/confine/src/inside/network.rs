@@ -94,8 +94,11 @@ impl Desk {
     }
 
     pub fn answer(&mut self) {
-        if self.try_answer().is_err() {
-            self.channel = None;
+        if self.try_answer().is_err()
+            && let Some(channel) = self.channel.take()
+        {
+            // To close it would not do: until its start, the command's process has a copy.
+            let _ = rustix::net::shutdown(channel, rustix::net::Shutdown::Both);
         }
     }
 
