@@ -37,7 +37,8 @@ pub struct Search(Option<Started>);
 
 struct Started {
     kept: Arc<Kept>,
-    helper: JoinHandle<Option<Vec<PathBuf>>>,
+    /// Gives the secrets among its share, or all that it found without the listing.
+    helper: JoinHandle<Result<Vec<PathBuf>, Found>>,
 }
 
 impl Search {
@@ -48,15 +49,15 @@ impl Search {
         let listing = read_small(&spec.private_dir.join(LISTING)).unwrap_or_default();
         let kept = Arc::new(Kept::new(listing));
         let shared = Arc::clone(&kept);
-        let helper = thread::Builder::new().spawn(move || shared.recheck(Path::new(ETC)));
+        let help = move || shared.recheck(Path::new(ETC)).ok_or_else(search_afresh);
+        let helper = thread::Builder::new().spawn(help);
         Ok(Self(Some(Started { kept, helper: helper.cannot(|| "start a thread")? })))
     }
 
     /// Returns the listing to keep.
     pub fn hide_secrets(self, layout: &mut Layout) -> Result<Option<Vec<u8>>> {
-        let found = self.0.map(Started::finish).transpose()?;
-        let found = found.filter(|_| layout.source_of(Path::new(ETC)).is_some());
-        let (secrets, listing) = found.unwrap_or_default();
+        let needed = self.0.filter(|_| layout.source_of(Path::new(ETC)).is_some());
+        let (secrets, listing) = needed.map(Started::finish).transpose()?.unwrap_or_default();
         hide(secrets, layout);
         Ok(listing)
     }
@@ -64,15 +65,18 @@ impl Search {
 
 impl Started {
     fn finish(self) -> Result<Found> {
-        let (now, ours) = (SystemTime::now(), self.kept.recheck(Path::new(ETC)));
-        let theirs = self.helper.join();
-        let theirs = theirs.map_err(|_| Error::failed("cannot search /etc for secrets"))?;
-        let now = now.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs().cast_signed();
-        Ok(match ours.zip(theirs) {
-            Some((ours, theirs)) => ([ours, theirs].concat(), None),
-            None => search(Path::new(ETC), now - SETTLED_SECONDS),
+        let (ours, theirs) = (self.kept.recheck(Path::new(ETC)), self.helper.join());
+        Ok(match (ours, theirs.map_err(|_| Error::failed("cannot search /etc for secrets"))?) {
+            (_, Err(all)) => all,
+            (Some(ours), Ok(theirs)) => ([ours, theirs].concat(), None),
+            (None, Ok(_)) => search_afresh(),
         })
     }
+}
+
+fn search_afresh() -> Found {
+    let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
+    search(Path::new(ETC), now.cast_signed() - SETTLED_SECONDS)
 }
 
 fn hide(mut secrets: Vec<PathBuf>, layout: &mut Layout) {
