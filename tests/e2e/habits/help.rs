@@ -38,6 +38,7 @@ fn the_help_fits_one_screen_and_has_every_command(w: &mut World) {
         assert_eq!(w.sandkeep(same).ok(), help);
     }
     w.sandkeep("udno").exits(2).says("undo");
+    w.sandkeep("hepl").exits(2).says("exists: 'help'");
     w.sandkeep("lgo").exits(2).says("'log'");
     w.sandkeep("snapshot lst").exits(2).says("'list'");
     w.sandkeep("--version").exits(0).says(env!("CARGO_PKG_VERSION"));
