@@ -16,7 +16,7 @@ use crate::connection::Connection;
 
 const ATTEMPT: Duration = Duration::from_secs(3);
 /// Long enough for a cluster to elect a leader, and far within the stream's duplicate window.
-const PATIENCE: Duration = Duration::from_secs(10);
+pub(crate) const PATIENCE: Duration = Duration::from_secs(10);
 pub(crate) const SHORTEST_DUPLICATE_WINDOW: Duration = Duration::from_secs(30);
 
 pub(crate) const MESSAGE_ID: &str = "Nats-Msg-Id";

@@ -12,8 +12,9 @@ use sandkeep_bus::{BoxStream, Filter, Record, Seq, Subject, log_replaced};
 use sandkeep_types::{ErrorKind, Result};
 use serde::Deserialize;
 use serde_json::json;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
+use crate::api::PATIENCE;
 use crate::log::Log;
 
 const BATCH_EVENTS: u32 = 256;
@@ -23,8 +24,6 @@ const HEARTBEAT: Duration = Duration::from_secs(1);
 const SILENCE: Duration = Duration::from_secs(3);
 /// When the server removes the consumer of a reader that has died or paused.
 const CONSUMER_LIFE: Duration = Duration::from_secs(30);
-/// How many consumers in a row may fail before a replay does.
-const REPLAY_ATTEMPTS: u32 = 3;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Mode {
@@ -57,27 +56,36 @@ pub(crate) async fn stream(
     mode: Mode,
 ) -> Result<BoxStream<'static, Result<Record>>> {
     let info = log.info().await?;
+    let end = match mode {
+        Mode::Follow => None,
+        // A server that has just restarted may give the stream's state, with what it has so far.
+        // Only the leader gives the last event, but it may find none if the newest was deleted.
+        Mode::Replay => log.last(filter).await?.map(|last| last.seq).max(Some(info.state.last_seq)),
+    };
     let reader = Reader {
         log: Arc::clone(log),
         log_id: info.log_id(),
         filter: filter.clone(),
         from: from.max(Seq::FIRST),
-        end: (mode == Mode::Replay).then_some(info.state.last_seq),
+        end,
         consumer: None,
     };
     Ok(stream::try_unfold(reader, Reader::next).fuse().boxed())
 }
 
 impl Reader {
+    /// A cluster puts each consumer on any of its servers, even one that is still catching up. So a
+    /// replay tries new ones for as long as a call would wait, however quickly they fail.
     async fn next(mut self) -> Result<Option<(Record, Self)>> {
-        let mut failures = 0;
+        let (mut failures, mut failing_since) = (0, None);
         loop {
             match self.advance().await {
                 Ok(record) => return Ok(record.map(|record| (record, self))),
                 Err(error) => {
                     failures += 1;
                     let passes = matches!(error.kind, ErrorKind::Unavailable | ErrorKind::Failed);
-                    if !passes || (self.end.is_some() && failures == REPLAY_ATTEMPTS) {
+                    let waited = failing_since.get_or_insert_with(Instant::now).elapsed();
+                    if !passes || (self.end.is_some() && waited > PATIENCE) {
                         return Err(error);
                     }
                     tracing::debug!(%error, "reading on with a new consumer");
@@ -176,7 +184,8 @@ impl Consumer {
                     }
                 }
                 Some(StatusCode::NOT_FOUND | StatusCode::TIMEOUT) if !wait => {
-                    // The caller has seen that there is more, so this one has passed it by.
+                    // The caller has seen that there is more, so this one has passed it by, or its
+                    // server does not have it yet.
                     return if left == BATCH_EVENTS { Err(broken("ran dry")) } else { Ok(None) };
                 }
                 Some(StatusCode::TIMEOUT) => return Ok(None),
