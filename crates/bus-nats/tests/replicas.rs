@@ -13,16 +13,15 @@ use sandkeep_testkit::NatsServer;
 fn three_servers() -> Option<Vec<NatsServer>> {
     let free = [(); 3].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
     let routes = free.each_ref().map(|one| format!("nats://{}", one.local_addr().unwrap()));
-    let start = |listener: TcpListener| {
+    let start = |(at, listener): (usize, TcpListener)| {
         let address = listener.local_addr().unwrap();
         drop(listener);
         NatsServer::start_with(&format!(
-            "server_name: s{}\njetstream {{}}\n\
-             cluster {{ name: test, listen: \"{address}\", routes: {routes:?} }}",
-            address.port()
+            "server_name: s{at}\njetstream {{}}\n\
+             cluster {{ name: test, listen: \"{address}\", routes: {routes:?} }}"
         ))
     };
-    free.into_iter().map(start).collect()
+    free.into_iter().enumerate().map(start).collect()
 }
 
 /// Now and then a new cluster of NATS 2.10 cannot place a stream on all three, and stays so.
@@ -32,7 +31,8 @@ async fn replicated_log() -> Option<(Vec<NatsServer>, NatsBus)> {
         let servers = three_servers()?;
         let (name, bucket) = ("LOG".to_owned(), "SHELF".to_owned());
         let stream = Stream { name, subjects: filter(EVENTS), bucket, replicas: Some(3) };
-        match NatsBus::connect(&servers[0].address(), &Default::default(), stream).await {
+        let all = servers.iter().map(NatsServer::address).collect::<Vec<_>>().join(",");
+        match NatsBus::connect(&all, &Default::default(), stream).await {
             Ok(bus) => return Some((servers, bus)),
             Err(error) => refusals.push(error),
         }
@@ -40,10 +40,19 @@ async fn replicated_log() -> Option<(Vec<NatsServer>, NatsBus)> {
     panic!("no cluster formed: {refusals:?}");
 }
 
+async fn leader(server: &NatsServer) -> usize {
+    let operator = async_nats::connect(server.address()).await.unwrap();
+    let info = operator.request("$JS.API.STREAM.INFO.LOG", Bytes::new()).await.unwrap();
+    let info: serde_json::Value = serde_json::from_slice(&info.payload).unwrap();
+    info["cluster"]["leader"].as_str().unwrap()[1..].parse().unwrap()
+}
+
 #[tokio::test]
 async fn a_replay_is_whole_while_a_server_catches_up() {
     let Some((mut servers, bus)) = replicated_log().await else { return };
-    servers[2].kill();
+    // After a restart, the stream's first leader gives its state although it no longer leads.
+    let behind = leader(&servers[0]).await;
+    servers[behind].kill();
     let (bulk, payload) = (subject("evt.bulk"), Bytes::from(vec![0; 256 << 10]));
     let mut failures = 0;
     for _ in 0..400 {
@@ -53,7 +62,7 @@ async fn a_replay_is_whole_while_a_server_catches_up() {
     }
     let last = append(&bus, "evt.last").await;
 
-    servers[2].restart();
+    servers[behind].restart();
     for _ in 0..20 {
         for seen in join_all((0..16).map(|_| replayed(&bus, "evt.last", 1))).await {
             assert_eq!(seen, [last.0]);
