@@ -1,0 +1,81 @@
+//! The journal's records.
+//!
+//! A *turn* is a series of writes to one path by one writer of the run, with nobody else's in
+//! between. It has the path's state before the first and after the last. So where one turn's `after`
+//! differs from what the path holds next, somebody outside the run wrote in between.
+
+use sandkeep_types::RelPath;
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+
+/// A tool call's place among those of its run, from 0.
+pub type CallNumber = u32;
+
+/// Unique within a run. No turn lasts past a committed checkpoint.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct TurnId(pub u64);
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Record {
+    /// Written before the turn's first system call. Until `Ended` follows, whatever the path holds
+    /// counts as the turn's: the file is open for writing, or the broker died.
+    Began {
+        turn: TurnId,
+        /// Absent: the run itself, outside any tool call.
+        call: Option<CallNumber>,
+        /// As it is now. A later `Moved` can carry the file elsewhere while the turn goes on.
+        path: RelPath,
+        before: State,
+    },
+    /// The newest for a turn holds.
+    Ended { turn: TurnId, after: State },
+    /// The same writer goes on, so the turn's last `Ended` no longer holds.
+    Resumed { turn: TurnId },
+    /// Somebody else wrote the file during the turn, so their changes cannot be told apart.
+    Shared { turn: TurnId },
+    /// Somebody else wrote the file just after the turn, perhaps within the same tick of the clock.
+    /// An equal size and time then prove nothing.
+    Followed { turn: TurnId },
+    /// A directory was renamed, with all beneath it. Whatever it replaced has a turn just before.
+    Moved { call: Option<CallNumber>, from: RelPath, to: RelPath, exchanged: bool },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum State {
+    /// Also a socket or a device, which no snapshot holds.
+    Absent,
+    /// It says nothing of the entries, which have their own turns.
+    Directory {
+        mode: u16,
+    },
+    Symlink(ByteBuf),
+    Fifo {
+        mode: u16,
+    },
+    File(FileState),
+    /// Whatever the last committed checkpoint has there. Only for a file that was open for writing
+    /// at that checkpoint.
+    Checkpointed,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FileState {
+    pub mode: u16,
+    pub size: u64,
+    /// Seconds and nanoseconds.
+    pub mtime: (i64, u32),
+    pub content: Content,
+}
+
+/// Where a file's bytes are to be had.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Content {
+    /// The file has not changed since before the last committed checkpoint, which so has it, unless
+    /// it is left out of snapshots. A directory above it may have been renamed since, by anybody.
+    Checkpointed,
+    /// `size` bytes at this offset of [`crate::Directory::contents`].
+    Copied { offset: u64 },
+    /// The state after a turn is kept only where a merge by line could use it, and nothing is kept
+    /// of a file in a build cache.
+    NotKept,
+}
