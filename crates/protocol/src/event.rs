@@ -92,6 +92,9 @@ messages! {
         grants: Grants,
         supervisor: ProcessId,
         init: ProcessId,
+        /// A write broker tells its writes from everybody else's. Otherwise the writer is unknown.
+        #[serde(default)]
+        brokered: bool,
     }
 
     /// What a run may not write in its workspace.

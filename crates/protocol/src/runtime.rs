@@ -132,6 +132,9 @@ messages! {
         /// In a container, the supervisor again.
         init: ProcessId,
         container: Option<Needs>,
+        /// A write broker records the run's writes, in a directory that the caller has made.
+        #[serde(default)]
+        brokered: bool,
     }
     Started {
         version: Version,
@@ -162,7 +165,7 @@ messages! {
         denied_tools: Vec<ToolUse>,
     }
 
-    /// Takes a checkpoint and opens a step.
+    /// Takes a checkpoint and opens a step. The reply is the call's place among those of its run.
     BeginCall {
         sandbox: SandboxId,
         run: RunId,
@@ -327,7 +330,7 @@ calls! { Runtime:
     PrivateDir = "private_dir" -> Private;
     StartRun = "start_run" -> Started;
     FinishRun = "finish_run" -> Finished;
-    BeginCall = "begin_call" -> ();
+    BeginCall = "begin_call" -> u32;
     EndCall = "end_call" -> ();
     ReportEgress = "report_egress" -> ();
     LiveRuns = "live_runs" -> Vec<LiveRun>;

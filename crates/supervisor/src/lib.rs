@@ -130,6 +130,7 @@ impl Supervisor {
         // Within the workspace they are set aside, where `accept` finds them.
         view.keep_absent.retain(|path| !path.starts_with(workspace));
         let start = StartRun {
+            brokered: false,
             sandbox,
             run,
             rules: ground.workspace_rules(),

@@ -15,7 +15,7 @@ use crate::Runtime;
 use crate::timeline::Timeline;
 
 impl Runtime {
-    pub async fn begin_call(self: Arc<Self>, link: Link, call: BeginCall) -> Result<()> {
+    pub async fn begin_call(self: Arc<Self>, link: Link, call: BeginCall) -> Result<u32> {
         let BeginCall { sandbox, run, key, tool, argument, paths } = call;
         let desk = self.enter(&link, sandbox).await?;
         let next = |all: &Timeline| {
@@ -26,7 +26,8 @@ impl Runtime {
         let record =
             desk.snapshot_of(&desk.scan(false).await?, SnapshotKind::Checkpoint, Some(run));
         let version = link.call(Record { or_newest: true, ..record }).await?.version;
-        desk.append(&StepStarted { run, call, key, tool, argument, paths, version }).await
+        desk.append(&StepStarted { run, call, key, tool, argument, paths, version }).await?;
+        Ok(call)
     }
 
     /// Answers once the files are stored. The events follow before anything else has the workspace.

@@ -93,6 +93,7 @@ impl Runtime {
             grants: call.grants,
             supervisor: call.supervisor,
             init: call.init,
+            brokered: call.brokered,
         };
         self.watched.lock().insert((call.sandbox, run), Some(processes));
         desk.append(&started).await?;
