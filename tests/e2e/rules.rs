@@ -20,7 +20,8 @@ tests![
     no_source_file_has_500_lines,
 ];
 
-const PURE: &str = "agents config devcontainer git patch plan policy policy-formats timeline tree";
+const PURE: &str =
+    "agents config devcontainer git journal patch plan policy policy-formats protect timeline tree";
 
 const SERVICES: &str = "guard-service policy-service runtime-service snapshot-service";
 

@@ -8,7 +8,7 @@ pub struct Config {
     entries: Vec<Entry>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Entry {
     /// In lower case. Empty for a key above the first header.
     pub section: String,
@@ -31,10 +31,24 @@ impl Entry {
 
     /// Whether this is known not to make git run a program, or read or write outside the repository.
     ///
-    /// The caller judges the path in `core.worktree`, and the `config.worktree` files that
-    /// `extensions.worktreeConfig` makes git read.
+    /// The caller judges the [remotes](Self::remotes), the path in `core.worktree`, and the
+    /// `config.worktree` files that `extensions.worktreeConfig` makes git read.
     pub fn is_harmless(&self) -> bool {
         risk::is_harmless(self)
+    }
+
+    /// What in this entry git can take for the URL of a repository. The name of a remote is one
+    /// too, since git fetches a remote that has no URL from its name.
+    pub fn remotes(&self) -> impl Iterator<Item = &[u8]> {
+        let name = self.subsection.as_deref().filter(|_| self.section == "remote");
+        let names_one = matches!(
+            (&*self.section, &*self.key),
+            ("remote", "url" | "pushurl" | "pushdefault")
+                | ("submodule", "url")
+                | ("branch", "remote" | "pushremote")
+                | ("extensions", "partialclone")
+        );
+        name.into_iter().chain(self.value.as_deref().filter(|_| names_one))
     }
 }
 

@@ -29,7 +29,7 @@ const PLAIN: &[(&str, &str)] = &[
     ("i18n", "commitencoding logoutputencoding"),
     ("index", "skiphash sparse threads version"),
     ("init", "defaultbranch"),
-    ("lfs", "repositoryformatversion"),
+    ("lfs", "concurrenttransfers fetchexclude fetchinclude locksverify repositoryformatversion"),
     ("log", "abbrevcommit date decorate excludedecoration follow"),
     ("maintenance", "auto strategy"),
     ("merge", "autostash conflictstyle ff log renamelimit renames stat"),
@@ -49,9 +49,20 @@ const PLAIN: &[(&str, &str)] = &[
 /// The same for keys under a subsection.
 const NAMED: &[(&str, &str)] = &[
     ("branch", "description gh-merge-base rebase vscode-merge-base"),
+    ("lfs", "access locksverify"),
     ("remote", "followremotehead gh-resolved mirror partialclonefilter promisor prune prunetags"),
     ("remote", "skipdefaultupdate skipfetchall tagopt"),
     ("submodule", "active fetchrecursesubmodules ignore shallow"),
+];
+
+/// What `git lfs install` writes.
+const LFS_FILTER: [(&str, &str); 6] = [
+    ("clean", "git-lfs clean -- %f"),
+    ("smudge", "git-lfs smudge -- %f"),
+    ("smudge", "git-lfs smudge --skip -- %f"),
+    ("process", "git-lfs filter-process"),
+    ("process", "git-lfs filter-process --skip"),
+    ("required", "true"),
 ];
 
 /// For any other scheme git runs `git-remote-<scheme>`.
@@ -74,6 +85,7 @@ pub(crate) fn is_harmless(entry: &Entry) -> bool {
     };
     match (section, key) {
         ("color", _) => true,
+        ("filter", _) => name == "lfs" && LFS_FILTER.contains(&(key, &*value)),
         // A remote with no URL is fetched from its name.
         ("remote", _) if !is_plain_remote(&name) => false,
         // A submodule's name is a path beneath `.git/modules`.

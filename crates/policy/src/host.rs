@@ -278,6 +278,8 @@ impl fmt::Display for HostPattern {
     }
 }
 
+crate::serde_as_text!(HostPattern);
+
 /// `HOST[:PORT]`, where the host may have wildcards. Without a port it matches every port.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Destination {

@@ -104,6 +104,9 @@ messages! {
         denied: Vec<PathPattern>,
         /// What `~` means in those patterns.
         home: Option<HostPath>,
+        /// Each relative `core.hooksPath` of the user's global and system git config.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        hooks_paths: Vec<String>,
     }
 
     /// What one run was given beyond its policy.

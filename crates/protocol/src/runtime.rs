@@ -7,7 +7,8 @@ use sandkeep_confine::{End, ProcessId};
 pub use sandkeep_plan::Strategy;
 use sandkeep_policy::Layer;
 use sandkeep_policy_formats::{Difference, difference};
-use sandkeep_timeline::{Guard, Scope, Undone};
+use sandkeep_protect::{Guard, Rules};
+use sandkeep_timeline::{Scope, Undone};
 use sandkeep_tree::{Dir, PathSet};
 use sandkeep_types::{
     Digest, Error, HostPath, Label, NodeName, RelPath, RunId, SandboxId, SandboxName, Timestamp,
@@ -139,6 +140,12 @@ messages! {
     Started {
         version: Version,
         guards: Vec<Guard>,
+        /// What the write broker is to hold.
+        #[serde(default)]
+        rules: Rules,
+        /// The first of the directories that snapshots leave out, such as build caches.
+        #[serde(default)]
+        left_out: Vec<RelPath>,
         container: Option<Boarding>,
         /// Each checkpoint has to look at every file.
         #[serde(default)]

@@ -6,7 +6,8 @@
 use std::collections::BTreeSet;
 
 use sandkeep_policy::PathPattern;
-use sandkeep_timeline::{Guard, SnapshotKind, Style};
+use sandkeep_protect::{Guard, Rules};
+use sandkeep_timeline::{SnapshotKind, Style};
 use sandkeep_tree::{Dir, PathSet, Skip};
 use sandkeep_types::{
     Digest, HostPath, Label, RelPath, RestoreId, RunId, SandboxId, SnapshotId, Timestamp, Version,
@@ -152,8 +153,19 @@ messages! {
     /// After an error of the kind `unavailable` the workspace may be half written.
     Write { workspace: HostPath, trees: [Dir; 2], keep_times: bool, restore: RestoreId }
 
-    /// The mounts that keep a run from changing what the host would run.
-    Guards { workspace: HostPath, tree: Dir, protected: Vec<RelPath> }
+    /// What keeps a run from changing what the host would run.
+    Guards {
+        workspace: HostPath,
+        tree: Dir,
+        protected: Vec<RelPath>,
+        /// As in [`WorkspaceRules`].
+        #[serde(default)]
+        hooks_paths: Vec<String>,
+        /// The run has a write broker, which stands in for most mounts.
+        #[serde(default)]
+        brokered: bool,
+    }
+    Guarded { guards: Vec<Guard>, rules: Rules, left_out: Vec<RelPath> }
 
     /// Finds what a run left that the host would run, or that a deny covers.
     Sweep {
@@ -260,7 +272,7 @@ calls! { Snapshot:
     Plan = "plan" -> Planned;
     Check = "check" -> ();
     Write = "write" -> ();
-    Guards = "guards" -> Vec<Guard>;
+    Guards = "guards" -> Guarded;
     Sweep = "sweep" -> Swept;
     RenameAside = "rename_aside" -> Vec<RelPath>;
     Vet = "vet" -> Vetted;

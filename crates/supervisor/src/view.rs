@@ -83,7 +83,12 @@ impl Ground {
         let roots = Roots { workspace, home: home.as_ref().unwrap_or(workspace) };
         let denies = rules.deny_read.iter().chain(&rules.deny_write);
         let denied = denies.filter(|deny| deny.could_match_beneath(workspace, roots)).cloned();
-        WorkspaceRules { protected: rules.protect.clone(), denied: denied.collect(), home }
+        WorkspaceRules {
+            protected: rules.protect.clone(),
+            denied: denied.collect(),
+            home,
+            hooks_paths: Vec::new(),
+        }
     }
 }
 

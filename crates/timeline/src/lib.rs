@@ -1,5 +1,5 @@
-//! What a sandbox's snapshots mean: steps, what an undo reverts, how trees merge, which paths the
-//! host would run, and what retention keeps.
+//! What a sandbox's snapshots mean: steps, what an undo reverts, how trees merge, and what
+//! retention keeps.
 //!
 //! Everything here is a function of its arguments. This crate must not know files, clocks, the bus
 //! or an async runtime.
@@ -8,7 +8,6 @@ mod action;
 mod claims;
 mod history;
 mod merge;
-mod protect;
 mod repository;
 mod retention;
 mod span;
@@ -19,7 +18,6 @@ pub use action::{Action, Restore};
 pub use claims::{Call, Run, Scope, StepId, Stretch};
 pub use history::{Candidate, History, Selection, Step, Undone};
 pub use merge::{MergeNotes, MergeRules, Style, merge};
-pub use protect::{Guard, GuardKind, Protection, Replacement, Shields};
-pub use repository::{git_dir_of, gitlinks, is_index_refresh, is_obeyed_by_git};
+pub use repository::{git_dir_of, is_index_refresh, is_obeyed_by_git};
 pub use retention::{Retention, SnapshotKind, Stored};
 pub use span::Span;

@@ -3,7 +3,8 @@
 use std::ops::ControlFlow;
 
 use sandkeep_git::staged_digest;
-use sandkeep_tree::{Change, Dir, Entry, File, Node, PathSet, Source, diff, find, read_file};
+pub(crate) use sandkeep_protect::is_git_dir;
+use sandkeep_tree::{Change, Dir, Node, PathSet, Source, diff, read_file};
 use sandkeep_types::{RelPath, Result};
 
 /// A larger index is not read, and any change to it counts as staging.
@@ -44,27 +45,12 @@ pub fn is_obeyed_by_git(path: &RelPath) -> bool {
     git_dir_of(path).is_some_and(within)
 }
 
-/// Whether git would take a directory with these entries for a repository.
-pub(crate) fn is_git_dir(entries: &[Entry]) -> bool {
-    let has = |name: &[u8]| find(entries, name).is_some();
-    has(b"HEAD") && (has(b"commondir") || has(b"objects") && has(b"refs"))
-}
-
 /// Whether `change` is git noting new file times in an index, as `git status` does.
 pub fn is_index_refresh(source: &dyn Source, change: &Change) -> Result<bool> {
     if change.path.name() != b"index" {
         return Ok(false);
     }
     stage_the_same(source, change.old.as_ref(), change.new.as_ref())
-}
-
-/// The submodules of an index. `None` if it cannot be read, so that it could name any.
-pub fn gitlinks(source: &dyn Source, index: &File) -> Result<Option<Vec<RelPath>>> {
-    if index.size > MAX_INDEX {
-        return Ok(None);
-    }
-    let paths = sandkeep_git::gitlinks(&read_file(source, index)?);
-    Ok(paths.and_then(|paths| paths.iter().map(|path| RelPath::new(path).ok()).collect()))
 }
 
 pub(crate) fn stage_the_same(
@@ -110,7 +96,8 @@ fn is_position(path: &RelPath) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use sandkeep_tree::{Draft, read_dir};
+    use sandkeep_protect::gitlinks;
+    use sandkeep_tree::{Draft, File, read_dir};
 
     use super::*;
     use crate::testing::{index, tree};

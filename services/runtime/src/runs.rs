@@ -53,13 +53,18 @@ impl Runtime {
         }
         let (run, workspace) = (call.run, desk.sandbox().workspace.clone());
         let guards = |tree| {
-            let protected = call.rules.protected.clone();
-            link.call(Guards { workspace: workspace.clone(), tree, protected })
+            link.call(Guards {
+                workspace: workspace.clone(),
+                tree,
+                protected: call.rules.protected.clone(),
+                hooks_paths: call.rules.hooks_paths.clone(),
+                brokered: false,
+            })
         };
         let container = match (desk.dock().await?, &call.container) {
             (None, None) => None,
             (Some(dock), Some(needs)) => {
-                Some(dock.board(needs, &guards(present.scanned.tree).await?).await?)
+                Some(dock.board(needs, &guards(present.scanned.tree).await?.guards).await?)
             }
             _ => return Err(Error::usage("the run was put together for another backend")),
         };
@@ -74,7 +79,7 @@ impl Runtime {
             }
         }
         let oldest = overlapped.into_iter().min_by_key(|open| open.seq).map(|open| open.started);
-        let (guards, opening) = tokio::try_join!(
+        let (guarded, opening) = tokio::try_join!(
             guards(tree),
             desk.record(&present, SnapshotKind::Checkpoint, Some(run)),
         )?;
@@ -99,7 +104,9 @@ impl Runtime {
         desk.append(&started).await?;
         Ok(Started {
             version: opening.version,
-            guards,
+            guards: guarded.guards,
+            rules: guarded.rules,
+            left_out: guarded.left_out,
             container,
             unwatched: !present.scanned.watched,
         })

@@ -74,17 +74,22 @@ impl Snapshots {
 
     pub fn inspect(&self, _: &Link, call: Inspect) -> Result<Inspected> {
         let store = &*self.store.read();
-        let mut left_out = Vec::new();
-        walk(store, &RelPath::root(), &call.tree, Holds::SKIPPED, &mut |dir, entries| {
-            left_out.extend(entries.iter().filter_map(|entry| match entry.node {
-                Node::Skipped(why) => Some(LeftOut { path: dir.join(&entry.name), why }),
-                _ => None,
-            }));
-            Ok(())
-        })?;
+        let mut left_out = skipped(store, &call.tree)?;
         left_out.truncate(capped(left_out.iter().map(|one| one.path.clone())).len());
         Ok(Inspected { left_out, stored_bytes: store.size()? })
     }
+}
+
+pub fn skipped(source: &dyn Source, tree: &Dir) -> Result<Vec<LeftOut>> {
+    let mut left_out = Vec::new();
+    walk(source, &RelPath::root(), tree, Holds::SKIPPED, &mut |dir, entries| {
+        left_out.extend(entries.iter().filter_map(|entry| match entry.node {
+            Node::Skipped(why) => Some(LeftOut { path: dir.join(&entry.name), why }),
+            _ => None,
+        }));
+        Ok(())
+    })?;
+    Ok(left_out)
 }
 
 pub fn count(source: &dyn Source, trees: [&Dir; 2]) -> Result<Counted> {

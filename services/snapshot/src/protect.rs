@@ -5,11 +5,13 @@ use std::ops::ControlFlow;
 
 use parking_lot::Mutex;
 use sandkeep_policy::Roots;
+use sandkeep_protect::{Protection, Replacement, Shields, gitlinks};
 use sandkeep_protocol::capped;
 use sandkeep_protocol::event::WorkspaceRules;
-use sandkeep_protocol::snapshot::{Guards, RenameAside, Staged, Sweep, Swept, Vet, Vetted};
+use sandkeep_protocol::snapshot::{
+    Guarded, Guards, RenameAside, Staged, Sweep, Swept, Vet, Vetted,
+};
 use sandkeep_rpc::Link;
-use sandkeep_timeline::{Guard, Protection, Replacement, Shields, gitlinks};
 use sandkeep_tree::{
     Dir, Draft, File, Holds, Mtime, Node, PathSet, Skip, diff, find, lookup, read_dir, set,
     write_file,
@@ -17,7 +19,7 @@ use sandkeep_tree::{
 use sandkeep_types::{Digest, RelPath, Result};
 use sandkeep_worktree::rename_aside;
 
-use crate::compare::count;
+use crate::compare::{count, skipped};
 use crate::rewrite::save;
 use crate::{Snapshots, draft};
 
@@ -27,17 +29,24 @@ const MAX_REMEMBERED: usize = 256;
 pub type Gitlinks = Mutex<HashMap<Digest, Vec<RelPath>>>;
 
 impl Snapshots {
-    pub fn guards(&self, _: &Link, call: Guards) -> Result<Vec<Guard>> {
+    pub fn guards(&self, _: &Link, call: Guards) -> Result<Guarded> {
         let store = &*self.store.read();
         let objects = &draft(store)?;
-        Protection { objects, workspace: &call.workspace, paths: &call.protected }
-            .guards(&call.tree)
+        let Guards { workspace, tree, protected: paths, hooks_paths, brokered } = &call;
+        let protection = Protection { objects, workspace, paths, hooks_paths };
+        let left_out = skipped(store, tree)?.into_iter().filter(|one| one.why != Skip::Special);
+        Ok(Guarded {
+            guards: protection.guards(tree, *brokered)?,
+            rules: protection.rules(tree)?,
+            left_out: capped(left_out.map(|one| one.path)),
+        })
     }
 
     pub fn sweep(&self, _: &Link, call: Sweep) -> Result<Swept> {
         let store = &*self.store.read();
         let (objects, workspace) = (&draft(store)?, &call.workspace);
-        let protection = Protection { objects, workspace, paths: &call.rules.protected };
+        let WorkspaceRules { protected: paths, hooks_paths, .. } = &call.rules;
+        let protection = Protection { objects, workspace, paths, hooks_paths };
         let (mut aside, mut clean, mut paths) = (call.present, call.present, BTreeSet::new());
         let mut strays = self.unexamined_submodules(&protection, &call)?;
         for baseline in &call.baselines {
@@ -131,7 +140,12 @@ impl Snapshots {
     pub fn vet(&self, _: &Link, call: Vet) -> Result<Vetted> {
         let store = &*self.store.read();
         let objects = &draft(store)?;
-        let protection = Protection { objects, workspace: &call.workspace, paths: &call.protected };
+        let protection = Protection {
+            objects,
+            workspace: &call.workspace,
+            paths: &call.protected,
+            hooks_paths: &[],
+        };
         // Only what no baseline vouches for.
         let unvouched = |tree: &Dir| -> Result<BTreeMap<RelPath, Option<Node>>> {
             let mut common: Option<BTreeMap<_, _>> = None;

@@ -202,6 +202,12 @@ impl Policy {
         self.network.grants.iter().filter_map(|placed| placed.endpoint.host.exact())
     }
 
+    /// The hosts that the grants name, less those named in full that a deny or the ceiling closes.
+    pub fn granted_hosts(&self) -> impl Iterator<Item = HostPattern> {
+        let all = self.network.grants.iter().map(|placed| &placed.endpoint.host);
+        all.filter(|it| it.exact().is_none_or(|host| self.resolve(host).is_ok())).cloned()
+    }
+
     /// The ports on which some client may reach `host`. A name that is denied here must not be
     /// looked up, since the lookup itself carries data out.
     pub fn resolve(&self, host: &Host) -> Result<Ports, Denial> {

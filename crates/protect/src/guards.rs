@@ -1,26 +1,26 @@
 //! Which mounts a run starts with.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use sandkeep_tree::{Dir, Holds, Node, find, lookup, read_dir};
 use sandkeep_types::{RelPath, Result};
 
-use super::layout::{CONFIGS, Layout, Route};
-use super::{Guard, GuardKind, Protection};
+use crate::layout::{Layout, Route};
+use crate::names::{AGENT_DIRECTORIES, OBEYED_BY_GIT, is_among};
+use crate::{Guard, GuardKind, Protection};
 
 /// Each mount slows the start, so only this many repositories get them, the shallowest first. The
 /// others are put right by the sweep.
 const MAX_MOUNTED: usize = 64;
+/// With more worktrees outside the workspace, one mount covers them all, and none can be added.
+const MAX_WORKTREES: usize = 64;
 /// A directory with more in it is read-only instead of copied.
 const MAX_COPIED_ENTRIES: usize = 256;
 const MAX_COPIED_BYTES: u64 = 1 << 20;
 
-/// How a tree is protected while a run lasts.
 #[derive(Default)]
-pub(super) struct Cover {
+pub(crate) struct Cover {
     pub mounted: BTreeMap<RelPath, GuardKind>,
-    /// Paths that must end the run as they began it, absent or not, and that no mount covers.
-    pub watched: BTreeSet<RelPath>,
 }
 
 impl Cover {
@@ -32,48 +32,35 @@ impl Cover {
 }
 
 impl Protection<'_> {
-    /// Parents come first.
-    pub fn guards(&self, root: &Dir) -> Result<Vec<Guard>> {
-        let cover = self.cover(&self.layout(root)?)?;
+    /// Parents come first. A run with a write broker needs only those that keep it attached to
+    /// checkouts outside the workspace.
+    pub fn guards(&self, root: &Dir, brokered: bool) -> Result<Vec<Guard>> {
+        let cover = self.cover(&self.layout(root)?, brokered)?;
         Ok(cover.mounted.into_iter().map(|(path, kind)| Guard { path, kind }).collect())
     }
 
-    pub(super) fn cover(&self, layout: &Layout) -> Result<Cover> {
+    pub(crate) fn cover(&self, layout: &Layout, brokered: bool) -> Result<Cover> {
         let (root, mut cover) = (&layout.root, Cover::default());
-        for path in self.paths {
-            let route = self.route(root, &RelPath::root(), path.as_bytes())?;
-            self.protect(root, route, true, &mut cover)?;
+        if !brokered {
+            for top in self.checkouts(root)?.iter().take(MAX_MOUNTED) {
+                self.mount(root, self.named_routes(root, top)?, &mut cover)?;
+            }
         }
-        let mut git_dirs: Vec<_> = layout.git_dirs.iter().collect();
-        git_dirs.sort_by_key(|(path, _)| path.names().count());
         let mut room = MAX_MOUNTED;
-        for (dir, entries) in git_dirs {
-            if cover.shields(dir) {
+        for dir in layout.shallowest_first() {
+            let Some(entries) = layout.git_dirs.get(dir) else { continue };
+            if room == 0 || cover.shields(dir) {
                 continue;
             }
-            let mount = room > 0;
-            room = room.saturating_sub(1);
-            let mut routes = self.config_routes(layout, dir)?;
-            for name in [CONFIGS[0], CONFIGS[1], b"commondir", b"hooks"] {
-                // The sweep judges a new one by what it says.
-                match find(entries, name) {
-                    Some(Node::Symlink(_)) => routes.push(self.route(root, dir, name)?),
-                    Some(_) if mount => routes.push(self.route(root, dir, name)?),
-                    _ => {}
+            room -= 1;
+            if !brokered {
+                let mut routes = self.git_routes(layout, dir)?;
+                for name in OBEYED_BY_GIT {
+                    routes.push(self.route(root, dir, name.as_bytes())?);
                 }
+                self.mount(root, routes, &mut cover)?;
             }
-            // A hook is often a link to a script in the project.
-            if let Some(Node::Dir(hooks)) = find(entries, b"hooks") {
-                for hook in read_dir(self.objects, hooks)? {
-                    if let Node::Symlink(target) = &hook.node {
-                        routes.push(self.route(root, &dir.join("hooks"), target)?);
-                    }
-                }
-            }
-            routes
-                .into_iter()
-                .try_for_each(|route| self.protect(root, route, mount, &mut cover))?;
-            if let (Some(Node::Dir(linked)), true) = (find(entries, b"worktrees"), mount) {
+            if let Some(Node::Dir(linked)) = find(entries, b"worktrees") {
                 self.keep_worktrees(root, &dir.join("worktrees"), linked, &mut cover)?;
             }
         }
@@ -91,14 +78,20 @@ impl Protection<'_> {
         Ok(cover)
     }
 
-    fn protect(&self, root: &Dir, route: Route, mount: bool, cover: &mut Cover) -> Result<()> {
-        for path in route.links.into_iter().chain(route.end).filter(|path| !path.is_root()) {
-            match lookup(self.objects, root, &path)? {
-                Some(Node::Dir(dir)) if mount && self.is_small(&dir)? => {
-                    cover.mounted.insert(path, GuardKind::Copy);
-                }
-                Some(_) if mount => drop(cover.mounted.insert(path, GuardKind::ReadOnly)),
-                _ => drop(cover.watched.insert(path)),
+    /// No mount can cover what does not exist, which is left to the sweep.
+    fn mount(&self, root: &Dir, routes: Vec<Route>, cover: &mut Cover) -> Result<()> {
+        for path in routes.into_iter().flat_map(Route::into_paths) {
+            let Some(node) = lookup(self.objects, root, &path)? else { continue };
+            let worktrees = path.join("worktrees");
+            let has_worktrees = is_among(path.name(), &AGENT_DIRECTORIES)
+                && matches!(lookup(self.objects, root, &worktrees)?, Some(Node::Dir(_)));
+            let kind = match node {
+                Node::Dir(dir) if !has_worktrees && self.is_small(&dir)? => GuardKind::Copy,
+                _ => GuardKind::ReadOnly,
+            };
+            cover.mounted.insert(path, kind);
+            if has_worktrees {
+                cover.mounted.entry(worktrees).or_insert(GuardKind::Writable);
             }
         }
         Ok(())
@@ -128,18 +121,20 @@ impl Protection<'_> {
 
     /// Inside, a worktree elsewhere on the host looks deleted, and git would prune its record.
     fn keep_worktrees(&self, root: &Dir, at: &RelPath, dir: &Dir, cover: &mut Cover) -> Result<()> {
-        let (mut near, mut any_far) = (Vec::new(), false);
+        let (mut near, mut far) = (Vec::new(), Vec::new());
         for entry in read_dir(self.objects, dir)? {
             let Node::Dir(record) = &entry.node else { continue };
             let path = at.join(&entry.name);
             match find(&read_dir(self.objects, record)?, b"gitdir") {
                 Some(node) if self.pointer(root, &path.join("gitdir"), node)?.end.is_none() => {
-                    any_far = true;
+                    far.push((path, GuardKind::ReadOnly));
                 }
                 _ => near.push((path, GuardKind::Writable)),
             }
         }
-        if any_far {
+        if far.len() <= MAX_WORKTREES {
+            cover.mounted.extend(far);
+        } else {
             cover.mounted.insert(at.clone(), GuardKind::ReadOnly);
             cover.mounted.extend(near.into_iter().take(MAX_MOUNTED));
         }

@@ -5,23 +5,24 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use sandkeep_git::{Config, gitfile_target};
-use sandkeep_tree::{Dir, Entry, File, Holds, Node, find, lookup, read_dir, read_file, walk};
+use sandkeep_git::Config;
+use sandkeep_tree::{
+    Dir, Entry, File, Holds, Node, Source, find, lookup, read_dir, read_file, walk,
+};
 use sandkeep_types::{RelPath, Result};
 
-use super::Protection;
-use crate::repository::is_git_dir;
+use crate::content::pointer_target;
+use crate::names::{CONFIGS, is_repository};
+use crate::{Protection, Reference, Rules, references};
 
-/// A larger config or pointer is not read, and counts as unsafe.
-const MAX_SMALL_FILE: u64 = 1 << 20;
+/// A larger index is not read.
+const MAX_INDEX: u64 = 32 << 20;
 /// The kernel gives up at the same number.
 const MAX_LINKS: usize = 40;
 /// Git follows includes this deep.
 const MAX_INCLUDES: usize = 10;
 
-pub(super) const CONFIGS: [&[u8]; 2] = [b"config", b"config.worktree"];
-
-pub(super) struct Layout {
+pub(crate) struct Layout {
     pub root: Dir,
     pub git_dirs: BTreeMap<RelPath, Vec<Entry>>,
     /// Each `.git` that is a file or a link.
@@ -30,14 +31,47 @@ pub(super) struct Layout {
 
 /// Where a path leads within the tree.
 #[derive(Default)]
-pub(super) struct Route {
+pub(crate) struct Route {
     pub links: Vec<RelPath>,
     /// `None` if it leaves the workspace or never ends. It need not exist.
     pub end: Option<RelPath>,
 }
 
+impl Layout {
+    pub fn shallowest_first(&self) -> impl Iterator<Item = &RelPath> {
+        let mut all: Vec<_> = self.git_dirs.keys().collect();
+        all.sort_by_key(|path| path.names().count());
+        all.into_iter()
+    }
+}
+
+impl Route {
+    pub fn has_links(&self) -> bool {
+        !self.links.is_empty()
+    }
+
+    /// What must not change if it is to lead to the same content.
+    pub fn into_paths(self) -> impl Iterator<Item = RelPath> {
+        self.links.into_iter().chain(self.end).filter(|path| !path.is_root())
+    }
+}
+
+/// Whether git would take a directory with these entries for a repository.
+pub fn is_git_dir(entries: &[Entry]) -> bool {
+    is_repository(|name| find(entries, name.as_bytes()).is_some())
+}
+
+/// The submodules of an index. `None` if it cannot be read, so that it could name any.
+pub fn gitlinks(source: &dyn Source, index: &File) -> Result<Option<Vec<RelPath>>> {
+    if index.size > MAX_INDEX {
+        return Ok(None);
+    }
+    let paths = sandkeep_git::gitlinks(&read_file(source, index)?);
+    Ok(paths.and_then(|paths| paths.iter().map(|path| RelPath::new(path).ok()).collect()))
+}
+
 impl Protection<'_> {
-    pub(super) fn layout(&self, root: &Dir) -> Result<Layout> {
+    pub(crate) fn layout(&self, root: &Dir) -> Result<Layout> {
         let (mut git_dirs, mut pointers) = (BTreeMap::new(), BTreeMap::new());
         walk(self.objects, &RelPath::root(), root, Holds::GIT, &mut |path, entries| {
             match find(entries, b".git") {
@@ -69,17 +103,25 @@ impl Protection<'_> {
         Ok(checkouts.into_iter().filter_map(index).collect())
     }
 
-    pub(super) fn small_file(&self, node: Option<&Node>) -> Result<Option<Vec<u8>>> {
+    pub(crate) fn small_file(&self, node: Option<&Node>) -> Result<Option<Vec<u8>>> {
         match node {
-            Some(Node::File(file)) if file.size <= MAX_SMALL_FILE => {
+            Some(Node::File(file)) if file.size <= Rules::MAX_JUDGED as u64 => {
                 read_file(self.objects, file).map(Some)
             }
             _ => Ok(None),
         }
     }
 
+    /// The config at `path`, which may be a link, unless it is missing or git cannot read it.
+    pub(crate) fn config(&self, root: &Dir, path: &RelPath) -> Result<Option<Config>> {
+        let from = path.parent().unwrap_or_default();
+        let Some(real) = self.route(root, &from, path.name())?.end else { return Ok(None) };
+        let text = self.small_file(lookup(self.objects, root, &real)?.as_ref())?;
+        Ok(text.and_then(|text| Config::parse(&text).ok()))
+    }
+
     /// Resolves `text` from the directory `from`, as the host's kernel would.
-    pub(super) fn route(&self, root: &Dir, from: &RelPath, text: &[u8]) -> Result<Route> {
+    pub(crate) fn route(&self, root: &Dir, from: &RelPath, text: &[u8]) -> Result<Route> {
         let (mut route, mut at) = (Route::default(), from.clone());
         let (mut names, mut next) = (VecDeque::<Vec<u8>>::new(), Some(text.to_vec()));
         loop {
@@ -114,43 +156,36 @@ impl Protection<'_> {
     }
 
     /// Where the `.git`, `commondir` or `gitdir` at `path` sends git.
-    pub(super) fn pointer(&self, root: &Dir, path: &RelPath, node: &Node) -> Result<Route> {
+    pub(crate) fn pointer(&self, root: &Dir, path: &RelPath, node: &Node) -> Result<Route> {
         let from = path.parent().unwrap_or_default();
         let content = self.small_file(Some(node))?.unwrap_or_default();
         let text = match node {
             Node::Symlink(target) if path.name() == b".git" => Some(&**target),
-            _ if path.name() == b".git" => gitfile_target(&content),
-            _ => content.strip_suffix(b"\n").filter(|text| !text.ends_with(b"\r")),
+            _ => pointer_target(path.name(), &content),
         };
         text.map_or(Ok(Route::default()), |text| self.route(root, &from, text))
     }
 
     /// The files and directories that the config of `git_dir` makes git read or run, as routes.
-    pub(super) fn config_routes(&self, layout: &Layout, git_dir: &RelPath) -> Result<Vec<Route>> {
+    pub(crate) fn config_routes(&self, layout: &Layout, git_dir: &RelPath) -> Result<Vec<Route>> {
         let (mut routes, mut seen) = (Vec::new(), BTreeSet::new());
         let mut configs: Vec<_> = CONFIGS.map(|name| (git_dir.join(name), 0)).into();
         while let Some((path, depth)) = configs.pop() {
             let from = path.parent().unwrap_or_default();
-            let Some(real) = self.route(&layout.root, &from, path.name())?.end else { continue };
-            let text = self.small_file(lookup(self.objects, &layout.root, &real)?.as_ref())?;
-            let Some(Ok(config)) = text.as_deref().map(Config::parse) else { continue };
-            for entry in config.entries() {
-                let Some(value) = entry.value.as_deref().filter(|v| !v.starts_with(b"~")) else {
-                    continue;
-                };
-                match (&*entry.section, &*entry.key) {
-                    ("include" | "includeif", "path") => {
+            let Some(config) = self.config(&layout.root, &path)? else { continue };
+            for (reference, value) in references(&config).filter(|(_, it)| !it.starts_with(b"~")) {
+                match reference {
+                    Reference::Include => {
                         let route = self.route(&layout.root, &from, value)?;
                         let more = route.end.clone().filter(|_| depth < MAX_INCLUDES);
                         let more = more.filter(|path| seen.insert(path.clone()));
                         configs.extend(more.map(|path| (path, depth + 1)));
                         routes.push(route);
                     }
-                    ("core", "hookspath") => {
+                    Reference::Hooks => {
                         let top = self.work_tree(layout, git_dir, &config)?;
                         routes.push(self.route(&layout.root, &top, value)?);
                     }
-                    _ => {}
                 }
             }
         }

@@ -9,11 +9,17 @@ fn repo(dir: &str) -> String {
 
 fn with<T>(work: impl FnOnce(&Protection) -> T) -> T {
     let paths = [".envrc", ".vscode"].map(|path| RelPath::new(path).unwrap());
-    work(&Protection { objects: &Draft::default(), workspace: Path::new("/w"), paths: &paths })
+    work(&Protection {
+        objects: &Draft::default(),
+        workspace: &HostPath::new("/w").unwrap(),
+        paths: &paths,
+        hooks_paths: &[],
+    })
 }
 
 fn guards(text: &str) -> Vec<String> {
-    let guards = with(|protection| protection.guards(&tree(protection.objects, text)).unwrap());
+    let guards =
+        with(|protection| protection.guards(&tree(protection.objects, text), false).unwrap());
     guards.iter().map(|guard| format!("{} {:?}", guard.path, guard.kind)).collect()
 }
 
@@ -115,7 +121,7 @@ fn a_directory_is_a_copy_only_while_it_is_a_few_plain_files() {
 }
 
 #[test]
-fn a_new_config_may_name_only_a_checkout_that_points_back() {
+fn a_new_config_may_name_only_a_checkout_with_nothing_protected_in_it() {
     let (main, part) = (repo(".git"), ".git/modules/a");
     let with = |target: &str, more: &str| {
         swept(&main, &format!("{} {part}/config=[core]|worktree={target}| {more}", repo(part)))
@@ -123,10 +129,11 @@ fn a_new_config_may_name_only_a_checkout_that_points_back() {
     let pointer = "a/.git=gitdir:~../.git/modules/a|";
     assert!(with("../../../a", pointer).is_empty());
     for (target, more) in [
-        ("../../../b", pointer),
+        ("../../..", pointer),
+        ("../../../.vscode", pointer),
         ("/tmp", pointer),
         ("../../../link", &format!("{pointer} link->a")),
-        ("../../../a", "a/.git=gitdir:~../.git|"),
+        ("../..", pointer),
     ] {
         assert_eq!(with(target, more), [format!("{part}/config")], "{target} {more}");
     }
