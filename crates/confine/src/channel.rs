@@ -15,15 +15,18 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::keeper::Entry;
+use crate::recording::{Protection, Recording};
 use crate::{Guard, Outcome, Plan};
 
 /// From the supervisor.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Order {
-    /// Carries each standard stream that is not a terminal, then the cgroup if there is one.
+    /// Carries each standard stream that is not a terminal, then the write broker's socket and the
+    /// cgroup, where there are those.
     Prepare {
         plan: Box<Plan>,
         is_terminal: [bool; 3],
+        recording: Option<Recording>,
     },
     /// In a container. The answer carries our end of each pipe, then of the terminal.
     Enter {
@@ -40,7 +43,10 @@ pub(crate) enum Order {
     Signal(i32),
     HangUp,
     /// Follows `Prepare`, whose plan's own guards do not count.
-    Guard(Vec<Guard>),
+    Guard {
+        guards: Vec<Guard>,
+        protection: Box<Protection>,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -56,7 +62,7 @@ pub(crate) enum Stream {
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Report {
     /// Carries the directory.
-    Scratch(HostPath),
+    Feed(HostPath),
     /// Carries the master side of the terminal, if one was asked for.
     Ready {
         notes: Vec<String>,
@@ -68,7 +74,7 @@ pub(crate) enum Report {
     Failed(Error),
 }
 
-const MAX_FDS: usize = 4;
+const MAX_FDS: usize = 5;
 const MAX_MESSAGE: usize = 256 << 20;
 
 pub(crate) struct Channel(UnixStream);

@@ -6,10 +6,12 @@ use std::path::Path;
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 use rustix::stdio::{stderr, stdin, stdout};
 use rustix::termios::isatty;
+use sandkeep_journal::Directory;
 use sandkeep_types::{Error, HostPath, IoContext, Result};
 
 use crate::cgroup::Cgroup;
 use crate::channel::{Channel, Order, Report};
+use crate::recording::{Protection, Recording};
 use crate::signals::Blocked;
 use crate::terminal::Terminal;
 use crate::userns::IdMaps;
@@ -21,6 +23,8 @@ pub struct Launcher {
     pid: Pid,
     channel: Channel,
     network: Network,
+    /// With the write broker's socket.
+    recording: Option<(Recording, OwnedFd)>,
     /// Pid 1 has reported that it is the last process, and is on its way out.
     finished: bool,
 }
@@ -44,6 +48,7 @@ impl Launcher {
             pid: pid.map_err(userns::refusal)?,
             channel,
             network: Network::new(network),
+            recording: None,
             finished: false,
         })
     }
@@ -58,13 +63,20 @@ impl Launcher {
         self.network.clone()
     }
 
+    /// Gives the run a write broker, which keeps its records in a new `directory`. Call it before
+    /// the opening checkpoint is taken, and only if [`crate::why_no_broker`] has no objection.
+    pub fn record_writes(&mut self, workspace: &HostPath, directory: &Directory) -> Result<()> {
+        self.recording = Some(Recording::create(workspace, directory)?);
+        Ok(())
+    }
+
     /// Builds the sandbox around this process's standard streams. The command does not start yet.
     pub fn prepare(self, plan: Plan) -> Result<Prepared> {
-        self.build(plan)?.guard(Vec::new())
+        self.build(plan)?.guard(Vec::new(), Protection::default())
     }
 
     /// The first half of [`Self::prepare`]. It goes on in the background.
-    pub fn build(self, plan: Plan) -> Result<Building> {
+    pub fn build(mut self, plan: Plan) -> Result<Building> {
         if plan.argv.is_empty() {
             return Err(Error::usage("there is no command to run"));
         }
@@ -72,8 +84,11 @@ impl Launcher {
         let streams = [stdin(), stdout(), stderr()];
         let is_terminal = streams.map(isatty);
         let plain = streams.into_iter().zip(is_terminal).filter(|(_, is_terminal)| !is_terminal);
-        let fds: Vec<_> = plain.map(|(fd, _)| fd).chain(cgroup.iter().map(AsFd::as_fd)).collect();
-        self.channel.order(&Order::Prepare { plan: Box::new(plan), is_terminal }, &fds)?;
+        let (recording, socket) = self.recording.take().unzip();
+        let others = socket.iter().map(AsFd::as_fd).chain(cgroup.iter().map(AsFd::as_fd));
+        let fds: Vec<_> = plain.map(|(fd, _)| fd).chain(others).collect();
+        self.channel
+            .order(&Order::Prepare { plan: Box::new(plan), is_terminal, recording }, &fds)?;
         Ok(Building { launcher: self, cgroup, is_terminal })
     }
 }
@@ -87,19 +102,21 @@ pub struct Building {
 }
 
 impl Building {
-    /// None of these may be at or above one of the plan's.
-    pub fn guard(self, guards: Vec<Guard>) -> Result<Prepared> {
-        self.launcher.channel.order(&Order::Guard(guards), &[])?;
-        let mut scratches = Vec::new();
+    /// No guard may be at or above one of the plan's. `protection` is for the write broker.
+    pub fn guard(self, guards: Vec<Guard>, protection: Protection) -> Result<Prepared> {
+        self.launcher
+            .channel
+            .order(&Order::Guard { guards, protection: Box::new(protection) }, &[])?;
+        let mut feeds = Vec::new();
         loop {
             let (report, mut fds) = self.launcher.channel.report()?;
             match (report, fds.pop()) {
-                (Report::Scratch(target), Some(directory)) => scratches.push((target, directory)),
+                (Report::Feed(target), Some(directory)) => feeds.push((target, directory)),
                 (Report::Ready { notes }, master) => {
                     let terminal =
                         master.map(|fd| Terminal::new(fd, self.is_terminal)).transpose()?;
                     let Self { launcher, cgroup, .. } = self;
-                    return Ok(Prepared { launcher, cgroup, terminal, scratches, notes });
+                    return Ok(Prepared { launcher, cgroup, terminal, feeds, notes });
                 }
                 (report, _) => return Err(unexpected(&report)),
             }
@@ -131,16 +148,14 @@ pub struct Prepared {
     #[expect(dead_code, reason = "held for its removal")]
     cgroup: Option<Cgroup>,
     terminal: Option<Terminal>,
-    scratches: Vec<(HostPath, OwnedFd)>,
+    feeds: Vec<(HostPath, OwnedFd)>,
     notes: Vec<String>,
 }
 
 impl Prepared {
-    /// The directory of the feed, scratch mount or scratch guard at `target`; `None` if the guard was
-    /// skipped. It stays valid after the run. A scratch's content is the adversary's: follow no link
-    /// in it.
-    pub fn scratch(&self, target: &Path) -> Option<OwnedFd> {
-        self.scratches.iter().find(|(path, _)| **path == *target)?.1.try_clone().ok()
+    /// The directory of the feed at `target`.
+    pub fn feed(&self, target: &Path) -> Option<OwnedFd> {
+        self.feeds.iter().find(|(path, _)| **path == *target)?.1.try_clone().ok()
     }
 
     /// See [`Launcher::network`].

@@ -10,6 +10,11 @@ const F_SETSIG: libc::c_int = 10;
 ///
 /// False where the kernel will not tell: another user's file, or a filesystem without leases.
 pub fn is_open_for_writing(fd: BorrowedFd<'_>) -> bool {
+    has_writer(fd) == Some(true)
+}
+
+/// The same, with `None` where the kernel will not tell.
+pub(crate) fn has_writer(fd: BorrowedFd<'_>) -> Option<bool> {
     let fcntl = |command, argument: libc::c_int| {
         // SAFETY: these commands take an integer, and the descriptor is borrowed for the call.
         match unsafe { libc::fcntl(fd.as_raw_fd(), command, argument) } {
@@ -21,8 +26,8 @@ pub fn is_open_for_writing(fd: BorrowedFd<'_>) -> bool {
     match fcntl(F_SETSIG, libc::SIGURG).and_then(|()| fcntl(libc::F_SETLEASE, libc::F_RDLCK)) {
         Ok(()) => {
             let _ = fcntl(libc::F_SETLEASE, libc::F_UNLCK);
-            false
+            Some(false)
         }
-        Err(error) => error.raw_os_error() == Some(libc::EAGAIN),
+        Err(error) => (error.raw_os_error() == Some(libc::EAGAIN)).then_some(true),
     }
 }

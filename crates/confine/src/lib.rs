@@ -5,8 +5,9 @@
 //!
 //! A run has three processes. The *supervisor* is the caller: it stays outside, and relays the
 //! terminal and signals. *Pid 1* is its fork in the new namespaces: it builds the root from a
-//! [`Plan`] and keeps the guards in place. The *command* is a fork of that, with every privilege
-//! given up. The death of one ends all after it. In a container, the [`keeper`] stands in for pid 1.
+//! [`Plan`], keeps the guards in place, and has the threads of the write broker. The *command* is a
+//! fork of that, with every privilege given up. The death of one ends all after it. In a container,
+//! the [`keeper`] stands in for pid 1.
 //!
 //! ```no_run
 //! # fn example(plan: sandkeep_confine::Plan) -> sandkeep_types::Result<u8> {
@@ -30,6 +31,7 @@ mod plan;
 mod probe;
 mod process;
 mod program;
+mod recording;
 mod signals;
 mod supervise;
 mod sys;
@@ -47,6 +49,7 @@ pub use pause::{pause, resume};
 pub use plan::{Access, Fallback, Fittings, Guard, GuardKind, Limits, Mount, MountKind, Plan};
 pub use probe::{Enforcement, Support, landlock_abi, probe, try_seccomp};
 pub use process::ProcessId;
+pub use recording::{Protection, ask_broker, why_no_broker};
 pub use sys::{close_inherited_fds, keep_to_built_in_lookups, release_memory};
 pub use userns::{APPARMOR_PROFILE, gain_owner_access, try_user_namespace};
 pub use watches::{MORE_WATCHES, try_watch};

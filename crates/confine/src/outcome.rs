@@ -12,14 +12,6 @@ pub struct Outcome {
     /// git leaves when it fails to save one.
     #[serde(default)]
     pub refused_rewrites: Vec<HostPath>,
-    /// The command made a hard link, or may have. A write through one raises no event in the
-    /// directory of the file's other name, so a watcher may have missed a change.
-    #[serde(default = "unknown_counts_as_made")]
-    pub made_links: bool,
-}
-
-fn unknown_counts_as_made() -> bool {
-    true
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -49,9 +49,8 @@ pub enum MountKind {
     },
     /// Empty, writable, and gone with the run.
     Tmpfs,
-    /// A tmpfs that the supervisor can reach through [`crate::Prepared::scratch`].
-    Scratch,
-    /// The same, but read-only inside: for files that the supervisor writes while the run lasts.
+    /// A tmpfs that is read-only inside, and that the supervisor writes through
+    /// [`crate::Prepared::feed`] while the run lasts.
     Feed,
     /// Shows `part` of `lower`; changes go to that part of `upper`, which must exist. `work` is the
     /// kernel's, on the same filesystem. No two live runs may share either, but mounts of one plan
@@ -111,8 +110,6 @@ pub struct Guard {
 pub enum GuardKind {
     /// Opens a path beneath a read-only guard again.
     Writable,
-    /// Covers a directory with a [`MountKind::Scratch`]. Anything else is made read-only.
-    Scratch,
     ReadOnly,
     /// It cannot be opened, listed or passed through.
     Hidden,
@@ -152,7 +149,7 @@ impl fmt::Display for Mount {
             }
             MountKind::Private { source } => ("private", Some(source.clone())),
             MountKind::Tmpfs => ("tmpfs", None),
-            MountKind::Scratch => ("scratch", None),
+
             MountKind::Feed => ("feed", None),
             MountKind::Overlay { lower, part, .. } => {
                 ("overlay", HostPath::new(part.under(lower)).ok())
@@ -180,7 +177,7 @@ impl fmt::Display for Plan {
         for Guard { path, kind } in &self.guards {
             let kind = match kind {
                 GuardKind::Writable => "writable",
-                GuardKind::Scratch => "scratch",
+
                 GuardKind::ReadOnly => "read-only",
                 GuardKind::Hidden => "hidden",
             };

@@ -8,7 +8,7 @@ use sandkeep_types::{Error, Result};
 use serde::{Deserialize, Serialize};
 
 use crate::inside::seccomp;
-use crate::{cgroup, sys, userns};
+use crate::{cgroup, recording, sys, userns};
 
 /// Caps the Landlock ABI, for tests. 0 acts as a kernel without Landlock.
 const ABI_VARIABLE: &str = "SANDKEEP_LANDLOCK_ABI";
@@ -57,6 +57,9 @@ pub fn probe() -> Support {
     let memory_limit = enforcement("memory", Enforcement::Rlimit);
     let rlimit = why_no_process_rlimit().map_or(Enforcement::Rlimit, |_| Enforcement::Unavailable);
     let lacks = |needed| (1..needed).contains(&landlock_abi);
+    let no_broker = recording::why_no_broker().filter(|_| landlock_abi > 0).map(|why| {
+        format!("no write broker ({why}): `undo` cannot tell your edits from a run's, and so asks")
+    });
     let weaknesses = [
         (lacks(2), "before Linux 5.19, moving a file between directories fails with EXDEV"),
         (lacks(6), "before Linux 6.12, a command can disturb a pause by signalling pid 1"),
@@ -76,6 +79,7 @@ pub fn probe() -> Support {
         weaknesses: (weaknesses.into_iter())
             .filter(|(applies, _)| *applies)
             .map(|(_, text)| text.to_owned())
+            .chain(no_broker)
             .collect(),
     }
 }
@@ -119,14 +123,17 @@ fn without_landlock(cause: io::Error) -> Error {
 }
 
 pub(crate) fn why_no_process_rlimit() -> Option<&'static str> {
-    let system = rustix::system::uname();
-    let release = system.release().to_string_lossy();
-    let version = release.split(['.', '-']).take(2).map(|part| part.parse().unwrap_or(0u32));
     if geteuid().is_root() {
         Some("the kernel exempts root from the process rlimit")
-    } else if version.lt([5, 14]) {
+    } else if kernel_is_before([5, 14]) {
         Some("this kernel counts all of a user's processes against one rlimit")
     } else {
         None
     }
+}
+
+pub(crate) fn kernel_is_before(version: [u32; 2]) -> bool {
+    let system = rustix::system::uname();
+    let release = system.release().to_string_lossy();
+    release.split(['.', '-']).take(2).map(|part| part.parse().unwrap_or(0u32)).lt(version)
 }

@@ -38,7 +38,7 @@ impl Blocked {
     }
 }
 
-/// The blocked signals of a process with one thread, as a descriptor.
+/// The blocked signals of a process whose threads all block them, as a descriptor.
 pub(crate) struct Inbox(OwnedFd);
 
 pub(crate) struct Received {
@@ -83,13 +83,32 @@ fn action(handler: libc::sighandler_t, flags: libc::c_int) -> libc::sigaction {
 fn swap_action(signal: Signal, new: Option<&libc::sigaction>) -> libc::sigaction {
     let mut old = action(libc::SIG_DFL, 0);
     let new = new.map_or(std::ptr::null(), std::ptr::from_ref);
-    // SAFETY: both are valid for the call. Each handler is `note`, or was installed before.
+    // SAFETY: both are valid for the call. Each handler is this file's, or was installed before.
     unsafe { libc::sigaction(signal.as_raw(), new, &mut old) };
     old
 }
 
 pub(crate) fn set_default(signal: Signal) {
     swap_action(signal, Some(&action(libc::SIG_DFL, 0)));
+}
+
+/// From now on, [`interrupt`] makes a system call of this thread fail with `EINTR`.
+pub(crate) fn allow_interruption() {
+    extern "C" fn ignore(_: libc::c_int) {}
+    let handler = ignore as extern "C" fn(libc::c_int) as libc::sighandler_t;
+    swap_action(Signal::URG, Some(&action(handler, 0)));
+    let mut set = set_of(libc::sigemptyset);
+    // SAFETY: the set is valid for both calls, and the old mask is not asked for.
+    unsafe {
+        libc::sigaddset(&mut set, libc::SIGURG);
+        libc::pthread_sigmask(libc::SIG_UNBLOCK, &set, std::ptr::null_mut());
+    }
+}
+
+/// `thread` is the id of one in this process.
+pub(crate) fn interrupt(thread: i32) {
+    // SAFETY: takes no pointer.
+    unsafe { libc::syscall(libc::SYS_tgkill, std::process::id(), thread, libc::SIGURG) };
 }
 
 static PENDING: AtomicU32 = AtomicU32::new(0);

@@ -86,7 +86,21 @@ pub(crate) unsafe fn fork(namespaces: libc::c_int, child: impl FnOnce() -> i32) 
     // The other arguments are all null, so their order, which differs by architecture, is moot.
     let pid =
         check(unsafe { libc::syscall(libc::SYS_clone, flags, 0usize, 0usize, 0usize, 0usize) })?;
-    if let Some(pid) = Pid::from_raw(pid as i32) {
+    continue_after_fork(pid as i32, child)
+}
+
+/// As [`fork`], but through the C library, so that `child` may allocate.
+///
+/// # Safety
+///
+/// No other thread may hold a lock that `child` takes, but for the allocator's.
+pub(crate) unsafe fn fork_thread(child: impl FnOnce() -> i32) -> io::Result<Pid> {
+    // SAFETY: the caller answers for the locks.
+    continue_after_fork(check(unsafe { libc::fork() })? as i32, child)
+}
+
+fn continue_after_fork(pid: i32, child: impl FnOnce() -> i32) -> io::Result<Pid> {
+    if let Some(pid) = Pid::from_raw(pid) {
         return Ok(pid);
     }
     // Unwinding would run the parent's destructors a second time.

@@ -39,5 +39,7 @@ pub enum Reply {
     Done,
     /// The journal's length.
     Frozen(u64),
+    /// The journal cannot be written, for this `errno`. Nothing is held back.
+    Failed(i32),
     Busy(Vec<CallNumber>),
 }

@@ -9,6 +9,7 @@
 mod config;
 mod content;
 mod guards;
+mod harmless_part;
 mod layout;
 pub mod names;
 mod rules;
@@ -20,6 +21,7 @@ use sandkeep_types::{HostPath, RelPath};
 use serde::{Deserialize, Serialize};
 
 pub use config::{Reference, references};
+pub use harmless_part::harmless_part;
 pub use layout::{gitlinks, is_git_dir};
 pub use rules::{Rules, Shape, Verdict};
 

@@ -13,7 +13,7 @@ use sandkeep_agents::{Access, Effect, HookEvent, ToolCall};
 use sandkeep_confine::{Network, SocketKind};
 use sandkeep_policy::Denial;
 use sandkeep_protocol::guard::{Confined, Judge};
-use sandkeep_protocol::runtime::{BeginCall, EndCall};
+use sandkeep_protocol::runtime::BeginCall;
 use sandkeep_protocol::{capped, decode, encode};
 use sandkeep_types::{Error, IoContext, RelPath, Result};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -81,7 +81,7 @@ impl Live {
         let call = match event {
             HookEvent::Before(call) => self.sights.on_host(call.made_printable()),
             HookEvent::After { key } => {
-                return self.client.call(EndCall { sandbox, run, key }).await.map(|()| None);
+                return self.end_call(key).await.map(|()| None);
             }
         };
         let judge = Judge {
@@ -96,7 +96,7 @@ impl Live {
         if denial.is_none() && call.effect != Effect::Delegated {
             let (paths, ToolCall { key, tool, argument, .. }) = (self.claims(&call), call);
             let begun =
-                self.client.call(BeginCall { sandbox, run, key, tool, argument, paths }).await;
+                self.begin_call(BeginCall { sandbox, run, key, tool, argument, paths }).await;
             begun.map_err(|error| error.context("cannot take the checkpoint before this call"))?;
         }
         Ok(denial)

@@ -4,8 +4,8 @@
 //! prints nothing.
 
 mod agent;
+mod calls;
 mod container;
-mod copies;
 mod hooks;
 mod job;
 mod live;
@@ -22,22 +22,24 @@ use std::time::{Duration, Instant};
 use sandkeep_client::Client;
 use sandkeep_confine::{
     self as confine, Building, End, Launcher, Mount, MountKind, Network, Outcome, Plan, ProcessId,
+    Protection,
 };
 use sandkeep_egress::{Egress, Proxy, Site};
 pub use sandkeep_egress::{Pin, Publish};
 pub use sandkeep_hostview::{Grants, Uncovered, View, Why};
+use sandkeep_journal::Directory;
 use sandkeep_protocol::container::Boarding;
 use sandkeep_protocol::runtime::{FinishRun, Finished, StartRun, Started};
-use sandkeep_protocol::snapshot::Staged;
+
 use sandkeep_protocol::{Guard, GuardKind};
-use sandkeep_types::{Error, ErrorKind, HostPath, Result, RunId, count};
+use sandkeep_types::{Error, ErrorKind, HostPath, RelPath, Result, RunId, count};
 use tokio::runtime::Handle;
 use tokio::sync::{Mutex, mpsc};
 
 use crate::agent::AgentRun;
 pub use crate::agent::{find_program, login_directory};
 use crate::container::Berth;
-use crate::copies::Copy;
+
 pub use crate::hooks::{GUARD_VARIABLE, ask_guard};
 pub use crate::job::Job;
 use crate::live::Live;
@@ -76,7 +78,9 @@ struct Opened<'a> {
     job: &'a Job,
     run: RunId,
     ground: &'a Ground,
-    guards: &'a [Guard],
+    started: &'a Started,
+    /// The write broker's, if the run has one.
+    records: Option<Directory>,
     audience: &'a dyn Audience,
 }
 
@@ -90,7 +94,7 @@ struct Line {
 
 struct Ran {
     outcome: Outcome,
-    staged: Vec<Staged>,
+
     had_tool_denied: bool,
 }
 
@@ -106,7 +110,7 @@ impl Supervisor {
         let job = &agent.as_ref().map_or_else(|| Ok(job.clone()), |agent| agent.widen(job))?;
         let ground = Ground::of(client, job).await?;
         let site = ground.site();
-        let launcher = if ground.seat.is_some() { None } else { Some(self.0?) };
+        let mut launcher = if ground.seat.is_some() { None } else { Some(self.0?) };
         let mut spec = ground.spec(client, job);
         spec.env.extend(agent.iter().flat_map(AgentRun::keys));
         let egress = Egress::new(Arc::new(ground.policy.clone()), &spec.env, &job.pins, site)?;
@@ -129,8 +133,16 @@ impl Supervisor {
         let (sandbox, workspace) = (job.sandbox.id, &job.sandbox.workspace);
         // Within the workspace they are set aside, where `accept` finds them.
         view.keep_absent.retain(|path| !path.starts_with(workspace));
+        let no_broker = launcher.as_ref().and_then(|_| confine::why_no_broker());
+        let mut records = None;
+        if let (Some(launcher), None) = (&mut launcher, no_broker) {
+            launcher.record_writes(
+                workspace,
+                records.insert(Directory::of(&ground.private.path, run)),
+            )?;
+        }
         let start = StartRun {
-            brokered: false,
+            brokered: records.is_some(),
             sandbox,
             run,
             rules: ground.workspace_rules(),
@@ -152,13 +164,17 @@ impl Supervisor {
             Ok(started) => started,
             Err(error) => {
                 // If the mounts failed, runtime has seen only that pid 1 is gone.
-                let built = building.map(|building| building?.guard(Vec::new()));
+                let built =
+                    building.map(|building| building?.guard(Vec::new(), Protection::default()));
+                records.inspect(|records| _ = fs::remove_dir_all(&records.0));
                 return Err(built.and_then(Result::err).unwrap_or(error));
             }
         };
-        tell_once_if_unwatched(&started, &ground.private.path, audience);
+        tell_of_shortcomings(&started, no_broker, &ground.private.path, audience);
+        // A write through a new hard link raises no event in the directory of its first name.
+        let full_scan = no_broker.is_some();
         let opened =
-            Opened { client, job, run, ground: &ground, guards: &started.guards, audience };
+            Opened { client, job, run, ground: &ground, started: &started, records, audience };
         let ran = match (building, berth.zip(started.container.as_ref())) {
             (Some(Ok(building)), _) => opened.confine(building, view.plan.clone(), egress).await,
             (Some(Err(error)), _) => Err(error),
@@ -168,7 +184,8 @@ impl Supervisor {
             (None, None) => Err(Error::failed("runtime did not start the container")),
         };
 
-        let Ran { outcome, staged, had_tool_denied } = match ran {
+        let staged = Vec::new();
+        let Ran { outcome, had_tool_denied } = match ran {
             Ok(ran) => ran,
             Err(error) => {
                 let (end, full_scan, had_tool_denied, staged) = (None, true, false, Vec::new());
@@ -177,7 +194,7 @@ impl Supervisor {
                 return Err(error);
             }
         };
-        let (end, full_scan) = (Some(outcome.end.clone()), outcome.made_links);
+        let end = Some(outcome.end.clone());
         let finish = FinishRun { sandbox, run, end, full_scan, had_tool_denied, staged };
         let finished = finish_patiently(client, finish).await;
         let mut report = Report { started, end: outcome.end, finished };
@@ -188,7 +205,7 @@ impl Supervisor {
 
 impl Opened<'_> {
     async fn confine(&self, building: Building, mut plan: Plan, egress: Egress) -> Result<Ran> {
-        let Self { job, guards, audience, .. } = *self;
+        let Self { job, ground, started, audience, .. } = *self;
         let workspace = &job.sandbox.workspace;
         // They were mounted before the run was on record, when nothing kept a rebuild away.
         let is_gone = |mount: &Mount| matches!(&mount.kind, MountKind::Overlay { upper, .. } if !upper.exists());
@@ -196,22 +213,24 @@ impl Opened<'_> {
             return Err(Error::conflict("the sandbox was rebuilt while the run was starting")
                 .hint("run the command again"));
         }
-        add_guards(&mut plan, workspace, guards)?;
+        add_guards(&mut plan, workspace, &started.guards)?;
         let sights = Sights::native(&plan);
         plan.guards.retain(|guard| guard.path.starts_with(workspace));
-        let prepared = building.guard(plan.guards)?;
+        let mut rules = started.rules.clone();
+        let mounted =
+            plan.guards.iter().map(|it| &it.path).chain(plan.mounts.iter().map(|it| &it.target));
+        rules.split_around(
+            mounted
+                .filter_map(|path| RelPath::within(path, workspace))
+                .filter(|path| !path.is_root()),
+        );
+        rules.allow_hosts(ground.policy.granted_hosts());
+        let prepared = building
+            .guard(plan.guards, Protection { rules, left_out: started.left_out.clone() })?;
         prepared.notes().iter().for_each(|note| audience.note(note));
-        let mut copies = Vec::new();
-        for guard in guards.iter().filter(|guard| guard.kind == GuardKind::Copy) {
-            let original = guard.path.under(workspace);
-            if let Some(scratch) = prepared.scratch(&original) {
-                copies.push(Copy::fill(guard.path.clone(), &original, scratch)?);
-            }
-        }
-
         let line = Line {
             network: prepared.network(),
-            feed: prepared.scratch(&Site::Native.feed()),
+            feed: prepared.feed(&Site::Native.feed()),
             egress,
             sights,
         };
@@ -225,7 +244,7 @@ impl Opened<'_> {
                 "{path} is read-only in the sandbox, so that setting was not saved; make it from outside"
             ));
         }
-        Ok(Ran { staged: copies::changed(&copies, audience), ..ran })
+        Ok(ran)
     }
 
     async fn visit(
@@ -235,9 +254,9 @@ impl Opened<'_> {
         plan: &Plan,
         egress: Egress,
     ) -> Result<Ran> {
-        let Self { job, ground, guards, audience, .. } = *self;
+        let Self { job, ground, started, audience, .. } = *self;
         let mut guarded = plan.clone();
-        add_guards(&mut guarded, &job.sandbox.workspace, guards)?;
+        add_guards(&mut guarded, &job.sandbox.workspace, &started.guards)?;
         let sentry = Sentry::over(&guarded.guards);
         let (network, sights) = (berth.door(boarding).network()?, Sights::in_container(plan));
         let line = Line { network, feed: berth.feed(), egress, sights };
@@ -276,11 +295,16 @@ impl Opened<'_> {
             proxy: proxy.clone(),
             sights,
             had_tool_denied: false.into(),
+            broker: self.records.clone(),
+            open_calls: Mutex::default(),
         });
         let listener = hooks::listen(&network, ground.site().spare())?;
         let (attend, answer) =
             (Arc::clone(&live).attend(), Arc::clone(&live).answer_hooks(listener));
-        let attending = tokio::spawn(async { tokio::join!(attend, answer) });
+        let attending = tokio::spawn({
+            let live = Arc::clone(&live);
+            async move { tokio::join!(attend, answer, live.close_idle_steps()) }
+        });
 
         let outcome = command(&proxy);
         proxy.stop().await;
@@ -295,25 +319,38 @@ impl Opened<'_> {
                 .note(&format!("refused {lost} to reach the network that could not be recorded"));
         }
         let had_tool_denied = live.had_tool_denied.load(Ordering::Relaxed);
-        Ok(Ran { outcome: outcome?, staged: Vec::new(), had_tool_denied })
+        Ok(Ran { outcome: outcome?, had_tool_denied })
     }
 }
 
-/// It is said again only after the workspace has been watched in between.
-fn tell_once_if_unwatched(started: &Started, private: &HostPath, audience: &dyn Audience) {
-    let told = private.join("told-unwatched");
-    if !started.unwatched {
-        let _ = fs::remove_file(told);
-    } else if fs::File::create_new(told).is_ok() {
-        audience.note(&format!(
+/// Each is said again only after it has not held for a while.
+fn tell_of_shortcomings(
+    started: &Started,
+    no_broker: Option<&str>,
+    private: &HostPath,
+    audience: &dyn Audience,
+) {
+    let unwatched = started.unwatched.then(|| format!(
             "this workspace cannot be watched, so each checkpoint looks at every file. Unless it is \
              on a network, {}",
             confine::MORE_WATCHES
-        ));
+    ));
+    let no_broker = no_broker.map(|why| {
+        format!(
+            "runs have no write broker here: {why}. So `undo` cannot tell your edits from theirs \
+             and will ask, and protected files are read-only"
+        )
+    });
+    for (name, note) in [("told-unwatched", unwatched), ("told-no-broker", no_broker)] {
+        match note {
+            None => drop(fs::remove_file(private.join(name))),
+            Some(note) if fs::File::create_new(private.join(name)).is_ok() => audience.note(&note),
+            Some(_) => {}
+        }
     }
 }
 
-/// The plan's own guards are the policy's denies, which no copy may show and no exception open.
+/// The plan's own guards are the policy's denies, which no exception may open.
 fn add_guards(plan: &mut Plan, workspace: &HostPath, guards: &[Guard]) -> Result<()> {
     let denies = plan.guards.len();
     for guard in guards {
@@ -321,11 +358,8 @@ fn add_guards(plan: &mut Plan, workspace: &HostPath, guards: &[Guard]) -> Result
         let denies = || plan.guards[..denies].iter();
         let kind = match guard.kind {
             _ if denies().any(|deny| path.starts_with(&deny.path)) => continue,
-            GuardKind::Copy if !denies().any(|deny| deny.path.starts_with(&path)) => {
-                confine::GuardKind::Scratch
-            }
             GuardKind::Writable => confine::GuardKind::Writable,
-            GuardKind::Copy | GuardKind::ReadOnly => confine::GuardKind::ReadOnly,
+            _ => confine::GuardKind::ReadOnly,
         };
         plan.guards.push(confine::Guard { path, kind });
     }

@@ -8,6 +8,7 @@ use std::time::Duration;
 use futures_util::TryStreamExt;
 use sandkeep_client::{Client, Sources};
 use sandkeep_egress::{self as egress, Decision, Proxy};
+use sandkeep_journal::Directory;
 use sandkeep_policy::Verdict;
 use sandkeep_protocol::event::Egress;
 use sandkeep_protocol::runtime::{ReportEgress, Sandbox};
@@ -20,6 +21,7 @@ use tokio::sync::Mutex;
 use tokio::sync::mpsc::Receiver;
 use tokio::time::{Instant, timeout_at};
 
+use crate::calls::OpenCall;
 use crate::sights::Sights;
 
 /// Many runs are over before this, and so never pay for subscribing. Runtime asks again meanwhile.
@@ -36,6 +38,9 @@ pub struct Live {
     pub proxy: Proxy,
     pub sights: Sights,
     pub had_tool_denied: AtomicBool,
+    /// Where the run's write broker answers, if it has one.
+    pub broker: Option<Directory>,
+    pub open_calls: Mutex<Vec<OpenCall>>,
 }
 
 impl Live {

@@ -62,7 +62,7 @@ fn sights(plan: &Plan) -> Vec<(HostPath, Sight)> {
             MountKind::Private { .. } if home.as_deref() == Some(&*mount.target) => {
                 Sight::PrivateHome
             }
-            MountKind::Private { .. } | MountKind::Tmpfs | MountKind::Scratch => Sight::Private,
+            MountKind::Private { .. } | MountKind::Tmpfs => Sight::Private,
             MountKind::Bind { access: confine::Access::Read, .. } => Sight::Readable,
             MountKind::Bind { .. } | MountKind::Overlay { .. } => Sight::Writable,
             _ => Sight::Readable,

@@ -58,7 +58,7 @@ impl Runtime {
                 tree,
                 protected: call.rules.protected.clone(),
                 hooks_paths: call.rules.hooks_paths.clone(),
-                brokered: false,
+                brokered: call.brokered,
             })
         };
         let container = match (desk.dock().await?, &call.container) {

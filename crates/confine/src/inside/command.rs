@@ -7,6 +7,7 @@ use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
+use std::thread;
 
 use rustix::io::Errno;
 use rustix::process::{Resource, Rlimit, Signal, chdir, getpid, setpgid, setrlimit};
@@ -14,10 +15,13 @@ use rustix::termios::tcsetpgrp;
 use rustix::thread::{CapabilitySet, remove_capability_from_bounding_set, set_no_new_privs};
 use sandkeep_types::{Error, IoContext, Result, printable};
 
+use super::broker::Broker;
+use super::job::Job;
 use super::landlock::Rules;
 use super::limits::Watchdog;
 use super::seccomp;
 use super::streams::Streams;
+use crate::channel::Channel;
 use crate::signals::{self, Blocked};
 use crate::{End, Plan, sys, userns};
 
@@ -29,6 +33,8 @@ pub struct Command<'a> {
     /// The caller's limit, which pid 1 raised for itself.
     pub open_files: Rlimit,
     pub gate: Gate,
+    /// Where the write broker waits for its listener.
+    pub broker: Option<Channel>,
 }
 
 /// Holds the command's process back until the sandbox is to start.
@@ -58,8 +64,33 @@ impl Opener {
 }
 
 impl Command<'_> {
+    pub fn start(self, streams: Streams) -> Result<Job> {
+        Job::start(streams, |streams, reporter| self.exec(streams, reporter))
+    }
+
+    /// Forks it from a thread that has taken on the broker's `rules`, as the broker's then do.
+    pub fn start_brokered(
+        self,
+        streams: Streams,
+        broker: &'static Broker,
+        rules: Rules,
+    ) -> Result<Job> {
+        let start = || {
+            let (ours, theirs) = Channel::pair().cannot(|| "create a socket")?;
+            rules.enforce()?;
+            let job = Self { broker: Some(theirs), ..self }.start(streams)?;
+            broker.start(ours).map(|()| job)
+        };
+        let started = thread::scope(|scope| {
+            let thread = thread::Builder::new().spawn_scoped(scope, start);
+            let ended = thread.cannot(|| "start the write broker")?.join();
+            ended.unwrap_or_else(|_| Err(Error::failed("the write broker did not start")))
+        });
+        started.and_then(|job| broker.start_mounter().map(|()| job))
+    }
+
     /// Returns only if the command did not start, having told `reporter` why.
-    pub fn exec(self, streams: &Streams, mut reporter: File) -> i32 {
+    fn exec(self, streams: &Streams, mut reporter: File) -> i32 {
         let plan = self.plan;
         let failure: Result<End> =
             self.confine(streams, &reporter).map(|()| exec(&plan.argv, &plan.env));
@@ -73,6 +104,11 @@ impl Command<'_> {
         set_no_new_privs(true).cannot(|| "give up new privileges")?;
         self.rules.enforce()?;
         seccomp::enforce().cannot(|| "install the seccomp filter")?;
+        if let Some(broker) = self.broker {
+            let listener = seccomp::Filter::for_writes().listen();
+            let sent = listener.and_then(|listener| broker.send(&(), &[listener.as_fd()]));
+            sent.cannot(|| "hand the command's writes to the broker")?;
+        }
         take_streams(streams, self.gate.pass()?)?;
         // Close-on-exec is too late: a path through /proc/self/fd is followed before it acts.
         sys::close_all_but(3, [reporter.as_fd()]);

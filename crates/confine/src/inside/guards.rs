@@ -7,8 +7,8 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 
+use rustix::fs::FileType;
 use rustix::fs::inotify::{self, ReadFlags, WatchFlags};
-use rustix::fs::{FileType, fstat};
 use rustix::io::Errno;
 use sandkeep_types::{Error, HostPath, IoContext, Result};
 
@@ -25,17 +25,10 @@ pub struct Guards {
 
 struct Held {
     path: HostPath,
-    cover: Cover,
+    kind: GuardKind,
     /// A mount above it, which stays valid if the command renames the way there in its home.
     anchor: OwnedFd,
     names: Vec<OsString>,
-}
-
-enum Cover {
-    Writable,
-    Scratch(OwnedFd),
-    ReadOnly,
-    Hidden,
 }
 
 /// An entry of a watched directory.
@@ -79,7 +72,7 @@ impl Guards {
         let anchor = anchor.or(innermost).ok_or(io::ErrorKind::InvalidInput)?;
         let names = names_beneath(path, &anchor.target)?.into_iter().map(OsStr::to_owned).collect();
         let anchor = anchor.mount.try_clone()?;
-        let mut held = Held { path: path.clone(), cover: Cover::ReadOnly, anchor, names };
+        let held = Held { path: path.clone(), kind, anchor, names };
         if held.names.is_empty() {
             return match kind {
                 GuardKind::Writable => Ok(()),
@@ -88,15 +81,10 @@ impl Guards {
             };
         }
         // What is absent now is the sandbox's to create, and stays unguarded when it does.
-        let Some((found, depth)) = held.find(|_, _| Ok(()))? else { return Ok(()) };
-        let is_blocked = depth < held.names.len();
-        held.cover = match (kind, mount::type_of(found)?) {
-            (GuardKind::Writable, _) if is_blocked => return Ok(()),
-            (GuardKind::Writable, _) => Cover::Writable,
-            (GuardKind::Scratch, FileType::Directory) => Cover::Scratch(root.new_scratch(path)?),
-            (GuardKind::Scratch | GuardKind::ReadOnly, _) => Cover::ReadOnly,
-            (GuardKind::Hidden, _) => Cover::Hidden,
-        };
+        let Some((_, depth)) = held.find(|_, _| Ok(()))? else { return Ok(()) };
+        if kind == GuardKind::Writable && depth < held.names.len() {
+            return Ok(());
+        }
         held.apply(&mut root.attic, &mut self.watches)?;
         self.held.push(held);
         Ok(())
@@ -172,8 +160,8 @@ impl Held {
 
     fn cover(&self, target: &OwnedFd, is_blocked: bool, attic: &mut Attic) -> io::Result<()> {
         let kind = mount::type_of(target)?;
-        let cover = match &self.cover {
-            Cover::Writable => {
+        let cover = match self.kind {
+            GuardKind::Writable => {
                 if kind == FileType::Symlink || !mount::is_read_only(target)? {
                     return Ok(());
                 }
@@ -183,13 +171,7 @@ impl Held {
                     unsealed => unsealed.map(|()| view)?,
                 }
             }
-            Cover::Scratch(scratch) if kind == FileType::Directory => {
-                if fstat(target)?.st_dev == fstat(scratch)?.st_dev {
-                    return Ok(());
-                }
-                mount::bind(scratch, WRITABLE)?
-            }
-            Cover::Hidden if !is_blocked => {
+            GuardKind::Hidden if !is_blocked => {
                 if attic.holds(target)? {
                     return Ok(());
                 }
@@ -215,7 +197,7 @@ impl Watches {
             watch => watch?,
         };
         self.steps.insert((watch, name.clone()));
-        if index + 1 == held.names.len() && matches!(held.cover, Cover::ReadOnly) {
+        if index + 1 == held.names.len() && held.kind == GuardKind::ReadOnly {
             let mut lock = name.clone();
             lock.push(".lock");
             self.locks.insert((watch, lock), held.path.clone());

@@ -40,8 +40,8 @@ impl Job {
     pub fn start(streams: Streams, exec: impl FnOnce(&Streams, File) -> i32) -> Result<Self> {
         let (failure, reporter) =
             pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK).cannot(|| "create a pipe")?;
-        // SAFETY: pid 1 and its sessions have one thread.
-        let pid = unsafe { sys::fork(0, || exec(&streams, reporter.into())) }
+        // SAFETY: the only other thread that there may be waits for this one to end.
+        let pid = unsafe { sys::fork_thread(|| exec(&streams, reporter.into())) }
             .cannot(|| "start a process for the command")?;
         Ok(Self {
             pid,
@@ -74,8 +74,10 @@ impl Job {
                 self.signal_group(Signal::CONT);
             }
             Order::HangUp => self.wind_up(Signal::HUP),
-            Order::Prepare { .. } | Order::Guard(_) | Order::Enter { .. } | Order::Start { .. } => {
-            }
+            Order::Prepare { .. }
+            | Order::Guard { .. }
+            | Order::Enter { .. }
+            | Order::Start { .. } => {}
         }
     }
 

@@ -11,6 +11,7 @@ use rustix::fs::{FileType, OFlags, fcntl_getfl};
 use sandkeep_types::{Error, Result};
 
 use super::mount;
+use super::pseudo::DEVICES;
 use super::root::{Role, Root};
 use super::streams::Streams;
 use crate::Access;
@@ -23,8 +24,20 @@ pub struct Rules {
     abi: ABI,
 }
 
+/// Whom the rules are for.
+#[derive(Clone, Copy)]
+pub enum Subject<'a> {
+    /// A command that makes its own writes.
+    Command,
+    /// One that may not, since the write broker makes them.
+    BrokeredCommand,
+    /// The broker, which has this directory too. Its rules also bind the command, which it starts:
+    /// only so may it read the command's memory.
+    Broker(BorrowedFd<'a>),
+}
+
 impl Rules {
-    pub fn new(abi: u32, root: &Root, streams: &Streams) -> Result<Self> {
+    pub fn new(abi: u32, root: &Root, streams: &Streams, subject: Subject<'_>) -> Result<Self> {
         let abi = ABI::from(abi.min(KNOWN_ABI).cast_signed());
         // The crate's default is to drop silently what the kernel lacks.
         let mut ruleset = Ruleset::default()
@@ -32,7 +45,7 @@ impl Rules {
             .handle_access(AccessFs::from_all(abi))
             .map_err(failure)?;
         // Ports need no rules: the network namespace holds nothing but the sandbox.
-        if !Scope::from_all(abi).is_empty() {
+        if !Scope::from_all(abi).is_empty() && !matches!(subject, Subject::Broker(_)) {
             ruleset = ruleset.scope(Scope::from_all(abi)).map_err(failure)?;
         }
         let mut rules = Self { ruleset: ruleset.create().map_err(failure)?, abi };
@@ -42,21 +55,30 @@ impl Rules {
         // Sockets that the sandbox itself listens on need no right; the host's need a grant.
         let write = AccessFs::from_all(abi)
             & !(AccessFs::MakeBlock | AccessFs::IoctlDev | AccessFs::ResolveUnix);
+        // A socket is in no snapshot, and its address must be spelt as the command spells it.
+        let write =
+            if let Subject::BrokeredCommand = subject { AccessFs::MakeSock.into() } else { write };
+        let devices = overwrite | AccessFs::IoctlDev;
         for placed in root.placed() {
             let rights = match placed.role {
                 // A rule covers the mounts beneath it, so this one serves all that is read-only.
                 Role::Frame if placed.target.parent().is_none() => read,
-                Role::Frame | Role::Host(Access::Read) => continue,
+                Role::Frame | Role::Devices | Role::Host(Access::Read) => continue,
                 // Debuggers write to /proc/PID/mem, and browsers to /proc/self/uid_map.
                 Role::Proc => overwrite,
-                Role::Devices | Role::Host(Access::Device) => overwrite | AccessFs::IoctlDev,
+                Role::Host(Access::Device) => devices,
                 Role::Temporary | Role::Private | Role::Host(Access::Write) => write,
                 Role::Host(Access::Socket) => AccessFs::ResolveUnix.into(),
             };
             rules.allow(placed.mount.as_fd(), rights)?;
         }
-        for (_, scratch) in root.scratches() {
-            rules.allow(scratch.as_fd(), write)?;
+        // One by one, since a rule for `/dev` would cover a workspace in `/dev/shm`.
+        for name in DEVICES.iter().chain(&["pts"]) {
+            let device = root.open(&format!("dev/{name}"), OFlags::PATH).map_err(failure)?;
+            rules.allow(device.as_fd(), devices)?;
+        }
+        if let Subject::Broker(records) = subject {
+            rules.allow(records, write | read)?;
         }
         // `/dev/stdout` opens the file anew, which may give what the stream has and no more.
         for stream in streams.plain() {

@@ -9,6 +9,7 @@ use rustix::fs::{Mode, OFlags, fstatvfs, openat};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sandkeep_types::{IoContext, Result};
 
+use super::broker::USUAL_THREADS;
 use super::root::{Role, Root};
 use crate::process::{Stat, field};
 use crate::{End, Limits, sys};
@@ -21,6 +22,8 @@ const BYTES_PER_MILLISECOND: u64 = 4 << 20;
 pub struct Watchdog {
     limits: Limits,
     cgroup: Option<OwnedFd>,
+    /// Its `cgroup.procs`, opened before Landlock could object.
+    members: Option<OwnedFd>,
     /// Their files are memory too.
     temporary: Vec<OwnedFd>,
     next_check: Option<Instant>,
@@ -30,12 +33,15 @@ impl Watchdog {
     pub fn new(limits: Limits, cgroup: Option<OwnedFd>, root: &Root) -> Result<Self> {
         let temporary = (root.placed().iter())
             .filter_map(|placed| (placed.role == Role::Temporary).then_some(&placed.mount))
-            .chain(root.scratches().iter().map(|(_, scratch)| scratch))
             .map(OwnedFd::try_clone)
             .collect::<io::Result<_>>()
             .cannot(|| "keep track of the temporary directories")?;
         let next_check = limits.memory.or(limits.pids).map(|_| Instant::now());
-        Ok(Self { limits, cgroup, temporary, next_check })
+        let open = |cgroup| {
+            openat(cgroup, "cgroup.procs", OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())
+        };
+        let members = cgroup.as_ref().map(open).transpose().cannot(|| "open the run's cgroup")?;
+        Ok(Self { limits, cgroup, members, temporary, next_check })
     }
 
     pub fn cgroup(&self) -> Option<&OwnedFd> {
@@ -44,8 +50,8 @@ impl Watchdog {
 
     /// Puts the calling process under the limits. Pid 1 stays outside, to outlive what they kill.
     pub fn join(&self) -> Result<()> {
-        if let Some(cgroup) = &self.cgroup {
-            return write_control(cgroup, "cgroup.procs", "0").cannot(|| "join the run's cgroup");
+        if let Some(members) = &self.members {
+            return rustix::io::write(members, b"0").map(drop).cannot(|| "join the run's cgroup");
         }
         if let Some(bytes) = self.limits.memory {
             // Only a backstop, since it counts memory that was never touched: the JVM asks for a
@@ -56,8 +62,9 @@ impl Watchdog {
                 .cannot(|| "set the memory limit")?;
         }
         if let Some(pids) = self.limits.pids {
-            // One for pid 1, and one by which we can tell that the limit was passed.
-            lower(Resource::Nproc, pids.saturating_add(2)).cannot(|| "set the process limit")?;
+            // Room for pid 1's threads, and to tell that the limit was passed.
+            lower(Resource::Nproc, pids.saturating_add(2 + USUAL_THREADS))
+                .cannot(|| "set the process limit")?;
         }
         Ok(())
     }

@@ -3,6 +3,7 @@
 //! It keeps its capabilities in the user namespace and stays outside Landlock, because it has to
 //! mount again when the host replaces a guarded file. That also puts it out of the command's reach.
 
+mod broker;
 mod command;
 pub(crate) mod container;
 mod freezer;
@@ -10,7 +11,7 @@ mod guards;
 mod job;
 mod landlock;
 mod limits;
-mod links;
+
 mod mount;
 mod network;
 mod overlay;
@@ -23,6 +24,7 @@ mod streams;
 use std::collections::VecDeque;
 use std::fs;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixListener;
 use std::time::Instant;
 
 use rustix::event::PollFlags;
@@ -34,13 +36,14 @@ use rustix::process::{
 };
 use sandkeep_types::{Error, IoContext, Result};
 
+use self::broker::{Broker, Records};
 use self::command::Command;
 use self::freezer::Freezer;
 use self::guards::Guards;
 use self::job::Job;
-use self::landlock::Rules;
+use self::landlock::{Rules, Subject};
 use self::limits::Watchdog;
-use self::links::Links;
+
 use self::network::Desk;
 use self::root::Root;
 use self::streams::Streams;
@@ -61,16 +64,23 @@ pub(crate) fn main(
     sys::close_all_but(0, [channel.as_fd(), network.as_fd()]);
     // The guards outlive the report, because closing their watches takes milliseconds.
     let mut live = None;
+    // Runtime takes the closing of the broker's socket to mean that the journal is complete.
+    let mut broker = None;
     let ended = enter(maps).and_then(|()| {
         let mut init = Init::new(&channel, Desk::new(network))?;
-        let end = init.run(abi, blocked, &mut live)?;
-        Ok((end, init.links.may_have_been_made()))
+        let end = init.run(abi, blocked, &mut live);
+        broker = init.broker;
+        end
     });
     signal_all(Signal::KILL);
     while !matches!(wait(WaitOptions::empty()), Err(Errno::CHILD)) {}
+    if let Some((broker, socket)) = broker {
+        broker.finish();
+        drop(socket);
+    }
     let refused_rewrites = live.as_mut().map(Guards::refused_rewrites).unwrap_or_default();
     let report = match ended {
-        Ok((end, made_links)) => Report::Finished(Outcome { end, refused_rewrites, made_links }),
+        Ok(end) => Report::Finished(Outcome { end, refused_rewrites }),
         Err(error) => Report::Failed(error),
     };
     i32::from(channel.send(&report, &[]).is_err())
@@ -113,7 +123,7 @@ struct Init<'a> {
     channel: &'a Channel,
     inbox: Inbox,
     freezer: Freezer,
-    links: Links,
+    broker: Option<(&'static Broker, UnixListener)>,
     desk: Desk,
     /// Orders that would set the command going, kept until a pause is over.
     held: VecDeque<Order>,
@@ -135,7 +145,7 @@ impl<'a> Init<'a> {
             channel,
             inbox,
             freezer: Freezer::default(),
-            links: Links::watch(),
+            broker: None,
             desk,
             held: VecDeque::new(),
         })
@@ -148,27 +158,40 @@ impl<'a> Init<'a> {
         let mut root = Root::new()?;
         self.desk.open(root.open("proc", OFlags::RDONLY).cannot(|| "open the sandbox's /proc")?);
 
-        let (Order::Prepare { plan, is_terminal }, fds) = self.next_order()? else {
+        let (Order::Prepare { plan, is_terminal, recording }, fds) = self.next_order()? else {
             return Err(out_of_turn());
         };
         let mut fds = fds.into_iter();
         let mut streams = Streams::new(is_terminal, &mut fds, &root)?;
+        let open = |recording| {
+            Records::open(recording, fds.next().ok_or_else(out_of_turn)?, &mut root.attic)
+        };
+        let records = recording.map(open).transpose()?;
         let cgroup = fds.next();
         root.build(&plan)?;
         let guards = live.insert(Guards::default());
         guards.place(&plan.guards, &mut root)?;
         root.enter()?;
-        let (Order::Guard(more), _) = self.next_order()? else {
+        let (Order::Guard { guards: more, protection }, _) = self.next_order()? else {
             return Err(out_of_turn());
         };
         guards.place(&more, &mut root)?;
-        let rules = Rules::new(abi, &root, &streams)?;
+        let rules_for = |subject| Rules::new(abi, &root, &streams, subject);
+        let rules =
+            rules_for(if records.is_some() { Subject::BrokeredCommand } else { Subject::Command })?;
+        let mut brokered = None;
+        if let Some(records) = &records {
+            let broker = Broker::new(records, *protection)?;
+            brokered = Some((broker, rules_for(Subject::Broker(records.directory.as_fd()))?));
+        }
+        self.broker =
+            brokered.as_ref().zip(records).map(|((broker, _), records)| (*broker, records.socket));
         let watchdog = Watchdog::new(plan.limits, cgroup, &root)?;
         self.freezer.use_cgroup(watchdog.cgroup())?;
-        for (target, directory) in root.scratches().iter().chain(root.feeds()) {
+        for (target, directory) in root.feeds() {
             let directory = fs::File::open(sys::path_of(directory))
-                .cannot(|| format!("open the scratch directory at {target}"))?;
-            self.report(&Report::Scratch(target.clone()), &[directory.as_fd()])?;
+                .cannot(|| format!("open the directory at {target}"))?;
+            self.report(&Report::Feed(target.clone()), &[directory.as_fd()])?;
         }
         let master = streams.take_master();
         let notes = std::mem::take(&mut root.notes);
@@ -177,9 +200,20 @@ impl<'a> Init<'a> {
 
         // The command's process confines itself while the supervisor opens the proxy.
         let forked = command::gate().and_then(|(gate, opener)| {
-            let command =
-                Command { plan: &plan, rules, watchdog: &watchdog, blocked, open_files, gate };
-            Ok((Job::start(streams, |streams, to| command.exec(streams, to))?, opener))
+            let command = Command {
+                plan: &plan,
+                rules,
+                watchdog: &watchdog,
+                blocked,
+                open_files,
+                gate,
+                broker: None,
+            };
+            let job = match brokered {
+                Some((broker, rules)) => command.start_brokered(streams, broker, rules),
+                None => command.start(streams),
+            };
+            Ok((job?, opener))
         });
         let (Order::Start { foreground }, _) = self.next_order()? else {
             return Err(out_of_turn());
@@ -251,14 +285,14 @@ impl<'a> Init<'a> {
             Some(self.inbox.as_fd()),
             Some(self.channel.as_fd()),
             guards,
-            self.links.calls(),
+            self.broker.as_ref().map(|(_, socket)| socket.as_fd()),
             self.desk.requests(),
         ];
-        let [_, orders, guards, links, requests] =
+        let [_, orders, guards, for_broker, requests] =
             sys::poll(sources.map(|fd| fd.map(|fd| (fd, PollFlags::IN))), deadline)?;
         wake.guards_changed = !guards.is_empty();
-        if links.contains(PollFlags::IN) {
-            self.links.admit();
+        if let Some((broker, socket)) = self.broker.as_ref().filter(|_| !for_broker.is_empty()) {
+            broker.accept(socket);
         }
         if !requests.is_empty() {
             self.desk.answer();

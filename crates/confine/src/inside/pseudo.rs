@@ -13,7 +13,7 @@ use rustix::process::geteuid;
 use super::mount::{self, Attic, DEVICE, READ_ONLY, WRITABLE};
 use super::place::{Shape, ensure};
 
-const DEVICES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
+pub const DEVICES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
 const DEVICE_LINKS: [(&str, &str); 5] = [
     ("fd", "/proc/self/fd"),
     ("stdin", "/proc/self/fd/0"),

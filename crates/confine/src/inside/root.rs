@@ -42,7 +42,7 @@ pub struct Root {
     pub notes: Vec<String>,
     top: OwnedFd,
     placed: Vec<Placed>,
-    scratches: Vec<(HostPath, OwnedFd)>,
+
     feeds: Vec<(HostPath, OwnedFd)>,
     overlays: Overlays,
     memory: Option<u64>,
@@ -68,17 +68,8 @@ impl Root {
             ("/dev", dev, Role::Devices),
         ];
         let placed = placed.map(|(path, mount, role)| Placed { target: path.into(), mount, role });
-        let (notes, scratches, feeds, overlays) = Default::default();
-        Ok(Self {
-            attic,
-            notes,
-            top,
-            placed: placed.into(),
-            scratches,
-            feeds,
-            overlays,
-            memory: None,
-        })
+        let (notes, feeds, overlays) = Default::default();
+        Ok(Self { attic, notes, top, placed: placed.into(), feeds, overlays, memory: None })
     }
 
     pub fn build(&mut self, plan: &Plan) -> Result<()> {
@@ -107,9 +98,6 @@ impl Root {
             }
             MountKind::Private { source } => (private(source)?, Role::Private),
             MountKind::Tmpfs => (self.temporary("1777")?, Role::Temporary),
-            MountKind::Scratch => {
-                (mount::bind(self.new_scratch(target)?, WRITABLE)?, Role::Host(Access::Write))
-            }
             MountKind::Feed => {
                 let feed = mount::tmpfs("755")?;
                 self.attic.keep(&feed)?;
@@ -186,14 +174,6 @@ impl Root {
         mount::create("tmpfs", &[("mode", mode), ("size", &size)], WRITABLE)
     }
 
-    /// The tmpfs itself stays in the attic; what the command sees are views of it.
-    pub fn new_scratch(&mut self, target: &HostPath) -> io::Result<OwnedFd> {
-        let scratch = self.temporary("755")?;
-        self.attic.keep(&scratch)?;
-        self.scratches.push((target.clone(), scratch.try_clone()?));
-        Ok(scratch)
-    }
-
     fn overlay(
         &mut self,
         layers: Layers<'_>,
@@ -243,10 +223,6 @@ impl Root {
 
     pub fn placed(&self) -> &[Placed] {
         &self.placed
-    }
-
-    pub fn scratches(&self) -> &[(HostPath, OwnedFd)] {
-        &self.scratches
     }
 
     pub fn feeds(&self) -> &[(HostPath, OwnedFd)] {

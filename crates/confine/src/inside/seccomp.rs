@@ -6,6 +6,7 @@ use std::os::fd::{FromRawFd, OwnedFd};
 
 use libc::{c_long, seccomp_data, sock_filter};
 
+use super::broker::call::{ALWAYS_TRAPPED, OLDER_FORMS};
 use crate::sys;
 
 #[cfg(target_arch = "x86_64")]
@@ -16,6 +17,8 @@ const ARCH: u32 = 0xc000_00b7;
 const X32: u32 = 0x4000_0000;
 
 // Too new for `libc` on some targets. From 424 on, every architecture has the same numbers.
+const SYS_SETXATTRAT: c_long = 463;
+const SYS_REMOVEXATTRAT: c_long = 466;
 const SYS_OPEN_TREE_ATTR: c_long = 467;
 #[cfg(target_arch = "x86_64")]
 const SYS_KEXEC_FILE_LOAD: c_long = 320;
@@ -69,11 +72,8 @@ const ABSENT: &[c_long] = &[
     libc::SYS_io_uring_register,
 ];
 
-const LINKING: &[c_long] = &[
-    #[cfg(target_arch = "x86_64")]
-    libc::SYS_link,
-    libc::SYS_linkat,
-];
+/// With a write broker, these would get past it, or hide their arguments from the filter.
+const ABSENT_WITH_BROKER: &[c_long] = &[libc::SYS_openat2, SYS_SETXATTRAT, SYS_REMOVEXATTRAT];
 
 /// A network namespace confines these. It does not confine vsock, for one.
 const FAMILIES: [i32; 3] = [libc::AF_UNIX, libc::AF_INET, libc::AF_INET6];
@@ -153,24 +153,65 @@ fn program() -> Program {
     [arch, when(libc::BPF_JEQ, [ARCH], native.concat()), kill()].concat()
 }
 
-pub fn enforce() -> io::Result<()> {
-    install(program(), 0).map(drop)
-}
-
-/// Makes each call that creates a hard link wait for an answer on the descriptor returned.
-pub fn listen_for_links() -> io::Result<OwnedFd> {
-    // Calls through another ABI are left to the main filter, which is fatal to them.
-    let program = [
+/// Calls through another ABI are left to the main filter, which is fatal to them.
+fn program_for_writes() -> Program {
+    let allow = || verdict(libc::SECCOMP_RET_ALLOW);
+    let trap = || verdict(libc::SECCOMP_RET_USER_NOTIF);
+    let any_of = |bits: i32, then| when(libc::BPF_JSET, [bits.cast_unsigned()], then);
+    let open = |flags: usize| {
+        let writing = libc::O_WRONLY | libc::O_RDWR | libc::O_CREAT | libc::O_TRUNC;
+        [argument(flags), any_of(libc::O_PATH, allow()), any_of(writing, trap()), allow()].concat()
+    };
+    // With no path it sets the times of an open file, as archivers do for each that they write.
+    let high_half = load(offset_of!(seccomp_data, args) + 12);
+    let times = [argument(1), any_of(-1, trap()), high_half, any_of(-1, trap()), allow()];
+    [
         load(offset_of!(seccomp_data, nr)),
-        on_calls(LINKING, verdict(libc::SECCOMP_RET_USER_NOTIF)),
-        verdict(libc::SECCOMP_RET_ALLOW),
-    ];
-    let listener = install(program.concat(), libc::SECCOMP_FILTER_FLAG_NEW_LISTENER)?;
-    // SAFETY: with this flag the result is a new descriptor, so nothing else owns it.
-    Ok(unsafe { OwnedFd::from_raw_fd(listener as i32) })
+        on_calls(&[libc::SYS_openat], open(2)),
+        #[cfg(target_arch = "x86_64")]
+        on_calls(&[libc::SYS_open], open(1)),
+        on_calls(&[libc::SYS_utimensat], times.concat()),
+        on_calls(&[ALWAYS_TRAPPED, OLDER_FORMS].concat(), trap()),
+        on_calls(ABSENT_WITH_BROKER, fail(libc::ENOSYS)),
+        // The broker would not be bound by a program's own rules. This is how the kernel says that
+        // Landlock is turned off, so the program does not rely on it.
+        on_calls(&[libc::SYS_landlock_create_ruleset], fail(libc::EOPNOTSUPP)),
+        allow(),
+    ]
+    .concat()
 }
 
-fn install(mut program: Program, flags: libc::c_ulong) -> io::Result<i64> {
+pub fn enforce() -> io::Result<()> {
+    install(&mut program(), 0).map(drop)
+}
+
+/// Once the listener has taken a call, only a fatal signal interrupts it.
+const LISTENING: libc::c_ulong =
+    libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV;
+
+pub fn has_killable_waits() -> bool {
+    let mode = libc::SECCOMP_SET_MODE_FILTER;
+    // SAFETY: the kernel checks the flags, and then refuses the null pointer.
+    let tried = sys::check(unsafe { libc::syscall(libc::SYS_seccomp, mode, LISTENING, 0usize) });
+    tried.is_err_and(|error| error.raw_os_error() == Some(libc::EFAULT))
+}
+
+pub struct Filter(Program);
+
+impl Filter {
+    pub fn for_writes() -> Self {
+        Self(program_for_writes())
+    }
+
+    /// From here on, a trapped call waits for an answer on the descriptor. Does not allocate.
+    pub fn listen(&mut self) -> io::Result<OwnedFd> {
+        let listener = install(&mut self.0, LISTENING)?;
+        // SAFETY: with these flags the result is a new descriptor, so nothing else owns it.
+        Ok(unsafe { OwnedFd::from_raw_fd(listener as i32) })
+    }
+}
+
+fn install(program: &mut Program, flags: libc::c_ulong) -> io::Result<i64> {
     let filter = libc::sock_fprog { len: program.len() as u16, filter: program.as_mut_ptr() };
     let mode = libc::SECCOMP_SET_MODE_FILTER;
     // SAFETY: the filter and the instructions that it counts outlive the call, which copies them.
@@ -182,10 +223,14 @@ mod tests {
     use super::*;
 
     fn decide(arch: u32, call: c_long, arguments: [i32; 3]) -> u32 {
+        run(program(), arch, call, arguments)
+    }
+
+    fn run(program: Program, arch: u32, call: c_long, arguments: [i32; 3]) -> u32 {
         let mut data = [0; 16];
         (data[0], data[1]) = (call as u32, arch);
         [data[4], data[6], data[8]] = arguments.map(i32::cast_unsigned);
-        let (program, mut at, mut word) = (program(), 0, 0);
+        let (mut at, mut word) = (0, 0);
         loop {
             let sock_filter { code, jt, jf, k } = program[at];
             let passes = match (u32::from(code) & 0x07, u32::from(code) & 0xf0) {
@@ -204,7 +249,25 @@ mod tests {
 
     #[test]
     fn every_jump_fits_its_eight_bits() {
-        assert!(program().len() < 256);
+        assert!(program().len() < 256 && program_for_writes().len() < 256);
+    }
+
+    #[test]
+    fn only_what_may_write_is_trapped() {
+        for (call, arguments, is_trapped) in [
+            (libc::SYS_write, [0; 3], false),
+            (libc::SYS_openat, [0, 1, libc::O_RDONLY | libc::O_DIRECTORY], false),
+            (libc::SYS_openat, [0, 1, libc::O_PATH | libc::O_RDWR], false),
+            (libc::SYS_openat, [0, 1, libc::O_WRONLY], true),
+            (libc::SYS_openat, [0, 1, libc::O_RDONLY | libc::O_TRUNC], true),
+            (libc::SYS_openat, [0, 1, libc::O_RDONLY | libc::O_CREAT], true),
+            (libc::SYS_utimensat, [3, 0, 0], false),
+            (libc::SYS_utimensat, [3, 1, 0], true),
+            (libc::SYS_fchmod, [0; 3], true),
+        ] {
+            let action = run(program_for_writes(), ARCH, call, arguments);
+            assert_eq!(action == libc::SECCOMP_RET_USER_NOTIF, is_trapped, "{call} {arguments:?}");
+        }
     }
 
     #[test]

@@ -10,7 +10,6 @@ use crate::world::{SUPERVISE, User, World, wait_until};
 
 crate::tests![
     the_end_tells_an_exit_from_a_signal_and_from_a_program_that_cannot_start,
-    a_hard_link_is_reported_even_if_it_is_gone_again,
     a_timeout_ends_the_run,
     signals_reach_the_command,
     nothing_outlives_the_command_or_a_killed_supervisor,
@@ -28,12 +27,6 @@ fn the_end_tells_an_exit_from_a_signal_and_from_a_program_that_cannot_start(worl
     world.host("echo true > work/script");
     assert!(matches!(world.exec(&["./script"]).unwrap().end, End::NotExecutable(_)));
     assert!(matches!(world.exec(&["no-such-program"]).unwrap().end, End::NotFound(_)));
-}
-
-fn a_hard_link_is_reported_even_if_it_is_gone_again(world: &mut World) {
-    assert!(!world.run("echo one > a; ln -s a soft").made_links);
-    assert!(world.run("ln a b && echo two > b && rm b").made_links);
-    assert_eq!(world.host("cat work/a"), "two\n");
 }
 
 fn a_timeout_ends_the_run(world: &mut World) {

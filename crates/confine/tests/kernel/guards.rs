@@ -9,7 +9,6 @@ crate::tests![
     the_parents_of_a_guard_stay_put_but_files_move_in_and_out,
     a_writable_guard_opens_a_path_beneath_a_read_only_one,
     a_hidden_file_cannot_be_read_nor_a_hidden_directory_listed,
-    writes_to_a_scratch_directory_never_reach_the_host,
     a_guard_comes_back_when_the_host_replaces_the_file,
     a_guarded_link_is_kept_and_not_followed,
     a_lock_file_that_was_given_up_names_the_file_it_was_for,
@@ -50,13 +49,6 @@ fn a_hidden_file_cannot_be_read_nor_a_hidden_directory_listed(world: &mut World)
     world.guard("work/file", GuardKind::Hidden);
     world.denies("cat file");
     world.denies("ls -A keys");
-}
-
-fn writes_to_a_scratch_directory_never_reach_the_host(world: &mut World) {
-    world.host("mkdir work/hooks");
-    world.guard("work/hooks", GuardKind::Scratch);
-    assert_eq!(world.allows("echo ours > hooks/new; cat hooks/new"), "ours\n");
-    assert_eq!(world.host("ls -A work/hooks"), "");
 }
 
 fn a_guard_comes_back_when_the_host_replaces_the_file(world: &mut World) {

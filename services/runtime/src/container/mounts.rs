@@ -132,7 +132,7 @@ pub fn guard(
                 (Some(GuardKind::Hidden), _) if path.is_dir() => (blanks.directory.clone(), true),
                 (Some(GuardKind::Hidden), _) => (blanks.file.clone(), true),
                 _ if holder.read_only => continue,
-                (Some(GuardKind::ReadOnly | GuardKind::Scratch), _) => (HostPath::new(path)?, true),
+                (Some(GuardKind::ReadOnly), _) => (HostPath::new(path)?, true),
                 (Some(GuardKind::Writable), _) | (None, None | Some(GuardKind::Writable))
                     if target != holder.target =>
                 {

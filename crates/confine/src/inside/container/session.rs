@@ -66,7 +66,7 @@ pub fn main(channel: &Channel, charter: &Charter, owner: Owner, blocked: &Blocke
             while let Ok(Some(_)) = wait(WaitOptions::NOHANG) {}
         }
     }
-    let outcome = |end| Outcome { end, refused_rewrites: Vec::new(), made_links: false };
+    let outcome = |end| Outcome { end, refused_rewrites: Vec::new() };
     let _ = channel.send(&ended.map(outcome).map_or_else(Report::Failed, Report::Finished), &[]);
     0
 }

@@ -1,0 +1,465 @@
+//! Puts each of the run's writes in the workspace on record, with the content that it replaces.
+//!
+//! [`sandkeep_journal`] says what the records mean.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::time::Duration;
+
+use rustix::fs::{self, FallocateFlags, FileType, Mode, OFlags, Stat};
+use rustix::io::{Errno, Result};
+use sandkeep_journal::{CallNumber, Content, Directory, Record, State, TurnId, write_frame};
+use sandkeep_types::RelPath;
+
+use super::author::Author;
+use super::contents::{Contents, Stamp};
+use super::entry::{Found, Inode, kind_of};
+use super::locate::{Locator, Named, moved, take_beneath};
+use super::writers::{News, Writers};
+use super::{Attempt, Stop, rights};
+use crate::recording::FileTime;
+
+/// A larger file is copied before the workspace is locked.
+const MAX_QUICK_COPY: u64 = 1 << 20;
+/// Undo merges no larger file by line.
+const MAX_TEXT: u64 = 8 << 20;
+const MAX_GIT_INDEX: u64 = 32 << 20;
+/// A file that is closed more often in one turn, such as a log, is copied only when it is quiet.
+const PROMPT_COPIES: u32 = 8;
+/// Each costs a descriptor and a watch.
+const MAX_UNATTENDED_FILES: usize = 512;
+
+struct Turn {
+    call: Option<CallNumber>,
+    began_absent: bool,
+    /// The largest content that is worth keeping at its end, and whether that must be text.
+    keeps: Option<(u64, bool)>,
+    now: Now,
+    /// The file as it last was with its content to be had.
+    kept: Option<(Stamp, Content)>,
+    /// That copy is not the one from before the turn.
+    owns_copy: bool,
+    closes: u32,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Now {
+    Absent,
+    Directory,
+    Open(Inode),
+    Closed(Stamp),
+}
+
+pub struct Journal {
+    file: OwnedFd,
+    length: u64,
+    /// Records that are not in the file yet.
+    unwritten: Vec<u8>,
+    locator: &'static Locator,
+    contents: &'static Contents,
+    pub writers: Writers,
+    /// A file that last changed before this is in the last checkpoint.
+    since: FileTime,
+    /// Directories that snapshots leave out.
+    left_out: BTreeSet<RelPath>,
+    next: u64,
+    turns: HashMap<TurnId, Turn>,
+    by_path: BTreeMap<RelPath, TurnId>,
+    /// The turns of each file that `writers` watches.
+    by_inode: HashMap<Inode, Vec<TurnId>>,
+}
+
+impl Journal {
+    pub fn open(
+        directory: BorrowedFd<'_>,
+        locator: &'static Locator,
+        contents: &'static Contents,
+        since: FileTime,
+        left_out: Vec<RelPath>,
+    ) -> Result<Self> {
+        let flags = OFlags::WRONLY | OFlags::CLOEXEC;
+        Ok(Self {
+            file: fs::openat(directory, Directory::JOURNAL, flags, Mode::empty())?,
+            length: 0,
+            unwritten: Vec::new(),
+            locator,
+            contents,
+            writers: Writers::new(&locator.workspace)?,
+            since,
+            left_out: left_out.into_iter().collect(),
+            next: 0,
+            turns: HashMap::new(),
+            by_path: BTreeMap::new(),
+            by_inode: HashMap::new(),
+        })
+    }
+
+    /// Does `act`, which may change each of `names`, and nothing if it cannot go on record.
+    pub fn record<T>(
+        &mut self,
+        author: &Author,
+        names: &[&Named],
+        act: impl FnOnce(&mut Writers) -> Attempt<T>,
+    ) -> Attempt<T> {
+        // Another name of the file may be in a directory that is closed to the caller.
+        let find = |at: &Named| rights::as_owner_if_need_be(|| at.entry.find());
+        let mut turns = Vec::with_capacity(names.len());
+        let begun = names.iter().try_for_each(|at| {
+            let found = find(at)?;
+            turns.push(self.begin(author, &at.path, found)?);
+            Attempt::Ok(())
+        });
+        let result = begun.and_then(|()| Ok(self.flush()?)).and_then(|()| act(&mut self.writers));
+        for (id, at) in turns.into_iter().zip(names) {
+            match rights::as_owner_if_need_be(|| at.entry.stat()) {
+                Ok(Some(stat)) if self.writers.is_open(Inode::of(&stat)) => {
+                    self.stay_open(id, Inode::of(&stat));
+                }
+                Ok(Some(_)) => self.end_as_found(id, find(at).ok().flatten().as_ref()),
+                _ => self.end_as_found(id, None),
+            }
+            if self.turns.get(&id).is_some_and(|turn| turn.began_absent && turn.now == Now::Absent)
+            {
+                self.drop_turns_beneath(&at.path);
+            }
+        }
+        result
+    }
+
+    /// For a file that the broker has filled in place of an empty mount point.
+    pub fn record_new(&mut self, author: &Author, path: &RelPath, file: &Found) {
+        let id = self.start(author.tool_call(path), path, State::Absent);
+        self.end_as_found(id, Some(file));
+    }
+
+    /// Does `rename` to a directory. `replaced` is the empty one that gives way to it.
+    pub fn record_move(
+        &mut self,
+        author: &Author,
+        [from, to]: [&RelPath; 2],
+        replaced: Option<&Found>,
+        exchanged: bool,
+        rename: impl FnOnce() -> Result<()>,
+    ) -> Attempt<()> {
+        self.flush()?;
+        rename()?;
+        self.locator.note_move();
+        let call = author.tool_call(to);
+        if let Some(replaced) = replaced.filter(|_| !exchanged) {
+            let id =
+                self.start(call, to, State::Directory { mode: Stamp::of(&replaced.stat).mode });
+            self.end_as_found(id, None);
+        }
+        if !exchanged {
+            self.drop_turns_beneath(to);
+        }
+        let [forth, back] = [from, to].map(|top| take_beneath(&mut self.by_path, top));
+        for (turns, old, new) in [(forth, from, to), (back, to, from)] {
+            self.by_path.extend(turns.into_iter().map(|(path, id)| (moved(&path, old, new), id)));
+        }
+        // What arrives in a build cache may be the user's, so that cache is one no longer.
+        let is_kept =
+            |dir: &RelPath| !to.starts_with(dir) || self.left_out.contains(&moved(dir, to, from));
+        let left_out = self.left_out.iter().filter(|dir| from.starts_with(dir) || is_kept(dir));
+        self.left_out = left_out.map(|dir| moved(dir, from, to)).collect();
+        self.push(&Record::Moved { call, from: from.clone(), to: to.clone(), exchanged });
+        // It has been done. The next call reports a full disk.
+        let _ = self.flush();
+        Ok(())
+    }
+
+    pub fn is_left_out(&self, path: &RelPath) -> bool {
+        !self.left_out.is_empty()
+            && std::iter::successors(Some(path.clone()), RelPath::parent)
+                .any(|above| self.left_out.contains(&above))
+    }
+
+    /// A tag keeps a directory out of snapshots only if none has covered it.
+    pub fn note_cache_tag(&mut self, directory: &RelPath) {
+        let turn = self.by_path.get(directory).and_then(|id| self.turns.get(id));
+        if turn.is_some_and(|turn| turn.began_absent && turn.now == Now::Directory) {
+            self.left_out.insert(directory.clone());
+        }
+    }
+
+    pub fn note_removal_of(&mut self, directory: &RelPath) {
+        self.drop_turns_beneath(directory);
+        self.left_out.remove(directory);
+    }
+
+    fn begin(&mut self, author: &Author, path: &RelPath, found: Option<Found>) -> Attempt<TurnId> {
+        let stamp = found.as_ref().map(|found| Stamp::of(&found.stat));
+        let is_watched = stamp.is_some_and(|stamp| self.writers.is_watched(stamp.inode));
+        if is_watched || self.writers.count() > MAX_UNATTENDED_FILES {
+            self.hear_writers();
+        }
+        stamp.inspect(|stamp| self.forget_if_closed(stamp.inode));
+        let call = author.tool_call(path);
+        if let Some((&id, turn)) =
+            self.by_path.get(path).and_then(|id| Some((id, self.turns.get(id)?)))
+        {
+            match (turn.now, stamp) {
+                // The calls that have one file open share its turn.
+                (Now::Open(inode), Some(stamp)) if inode == stamp.inode => return Ok(id),
+                (Now::Open(inode), _) => self.end_as_watched(id, inode, true),
+                (now, _) if turn.call == call && now == stamp.map_or(Now::Absent, Now::Closed) => {
+                    self.push(&Record::Resumed { turn: id });
+                    return Ok(id);
+                }
+                _ => {}
+            }
+        }
+        let before = match found {
+            Some(file) if file.kind() == FileType::RegularFile => {
+                State::File(Stamp::of(&file.stat).with(self.keep_before(author, path, file)?))
+            }
+            found => state_of(found.as_ref()),
+        };
+        let kept =
+            stamp.zip(if let State::File(file) = before { Some(file.content) } else { None });
+        let id = self.start(call, path, before);
+        self.turns.entry(id).and_modify(|turn| turn.kept = kept);
+        Ok(id)
+    }
+
+    fn keep_before(&self, author: &Author, path: &RelPath, file: Found) -> Attempt<Content> {
+        let stamp = Stamp::of(&file.stat);
+        if self.since.is_after_change_of(&file.stat) && !self.writers.is_open(stamp.inode) {
+            return Ok(Content::Checkpointed);
+        }
+        if self.is_left_out(path) {
+            return Ok(Content::NotKept);
+        }
+        let offset = match author.copy_of(stamp).filter(|offset| self.contents.has(*offset)) {
+            Some(offset) => offset,
+            None if stamp.size > MAX_QUICK_COPY && author.can_copy_ahead() => {
+                return Err(Stop::CopyFirst(Box::new(file)));
+            }
+            None => match self.contents.keep(&file) {
+                Err(Errno::AGAIN) => return Err(Stop::Leased),
+                kept => kept?,
+            },
+        };
+        Ok(Content::Copied { offset })
+    }
+
+    fn start(&mut self, call: Option<CallNumber>, path: &RelPath, before: State) -> TurnId {
+        let id = TurnId(self.next);
+        self.next += 1;
+        let keeps = match before {
+            // An editor refreshes git's index all the time, which only its content shows.
+            _ if path.name() == b"index" => Some((MAX_GIT_INDEX, false)),
+            State::File(_) | State::Checkpointed => Some((MAX_TEXT, true)),
+            _ => None,
+        };
+        let turn = Turn {
+            call,
+            began_absent: before == State::Absent,
+            keeps: keeps.filter(|_| !self.is_left_out(path)),
+            now: if let State::Directory { .. } = before { Now::Directory } else { Now::Absent },
+            kept: None,
+            owns_copy: false,
+            closes: 0,
+        };
+        self.turns.insert(id, turn);
+        if let Some(earlier) = self.by_path.insert(path.clone(), id) {
+            self.turns.remove(&earlier);
+        }
+        self.push(&Record::Began { turn: id, call, path: path.clone(), before });
+        id
+    }
+
+    fn stay_open(&mut self, id: TurnId, inode: Inode) {
+        self.turns.entry(id).and_modify(|turn| turn.now = Now::Open(inode));
+        let turns = self.by_inode.entry(inode).or_default();
+        if !turns.contains(&id) {
+            turns.push(id);
+        }
+    }
+
+    fn end_as_found(&mut self, id: TurnId, found: Option<&Found>) {
+        if let Some(turn) = self.turns.get_mut(&id) {
+            let after = turn.end(found, self.contents, true);
+            self.push(&Record::Ended { turn: id, after });
+        }
+    }
+
+    fn end_as_watched(&mut self, id: TurnId, inode: Inode, may_copy: bool) {
+        if let (Some(turn), Some(file)) = (self.turns.get_mut(&id), self.writers.file(inode)) {
+            let after = turn.end(Some(file), self.contents, may_copy);
+            self.push(&Record::Ended { turn: id, after });
+        }
+    }
+
+    /// No later write continues them.
+    fn drop_turns_beneath(&mut self, top: &RelPath) {
+        for (_, id) in take_beneath(&mut self.by_path, top) {
+            self.turns.remove(&id);
+        }
+    }
+
+    /// The broker's own changes must not look like somebody else's.
+    fn forget_if_closed(&mut self, inode: Inode) {
+        if !self.writers.is_open(inode) {
+            self.writers.forget(inode);
+            self.by_inode.remove(&inode);
+        }
+    }
+
+    pub fn hear_writers(&mut self) {
+        while let all @ [_, ..] = &*self.writers.news() {
+            all.iter().for_each(|news| self.hear(*news));
+        }
+    }
+
+    fn hear(&mut self, news: News) {
+        let (News::Closed(inode)
+        | News::Shared(inode)
+        | News::Followed(inode)
+        | News::Quiet(inode)) = news;
+        for id in self.by_inode.get(&inode).cloned().unwrap_or_default() {
+            let Some(turn) = self.turns.get_mut(&id) else { continue };
+            let has_it_closed = matches!(turn.now, Now::Closed(stamp) if stamp.inode == inode);
+            match news {
+                _ if !has_it_closed && turn.now != Now::Open(inode) => {}
+                News::Closed(_) => {
+                    turn.closes += 1;
+                    let is_prompt = turn.closes <= PROMPT_COPIES;
+                    self.end_as_watched(id, inode, is_prompt);
+                }
+                News::Quiet(_) if turn.closes > PROMPT_COPIES => {
+                    let now =
+                        self.writers.file(inode).map(|file| Now::Closed(Stamp::of(&file.stat)));
+                    if now == Some(turn.now) {
+                        self.end_as_watched(id, inode, true);
+                    }
+                }
+                News::Quiet(_) => {}
+                News::Shared(_) => self.push(&Record::Shared { turn: id }),
+                News::Followed(_) => {
+                    self.turns.remove(&id);
+                    self.push(&Record::Followed { turn: id });
+                }
+            }
+        }
+        if let News::Followed(_) | News::Quiet(_) = news {
+            self.forget_if_closed(inode);
+        }
+    }
+
+    fn push(&mut self, record: &Record) {
+        // It fails only for a path of megabytes, which no snapshot holds.
+        let _ = write_frame(&mut self.unwritten, record);
+    }
+
+    pub fn has_unwritten(&self) -> bool {
+        !self.unwritten.is_empty()
+    }
+
+    pub fn flush(&mut self) -> Result<()> {
+        while self.has_unwritten() {
+            let written = rustix::io::write(&self.file, &self.unwritten)?;
+            self.unwritten.drain(..written);
+            self.length += written as u64;
+        }
+        Ok(())
+    }
+
+    /// Brings the records up to this moment, and returns their length.
+    pub fn complete(&mut self) -> Result<u64> {
+        self.hear_writers();
+        while self.writers.is_undecided() {
+            std::thread::sleep(Duration::from_millis(1));
+            self.hear_writers();
+        }
+        for (path, id, inode) in self.open_turns() {
+            // The user has put another file there, so the run writes on into one with no name.
+            if self.locator.stat(&path).is_none_or(|stat| Inode::of(&stat) != inode) {
+                self.end_as_watched(id, inode, true);
+            }
+        }
+        self.flush().map(|()| self.length)
+    }
+
+    fn open_turns(&self) -> Vec<(RelPath, TurnId, Inode)> {
+        let open = |(path, id): (&RelPath, &TurnId)| match self.turns.get(id)?.now {
+            Now::Open(inode) => Some((path.clone(), *id, inode)),
+            _ => None,
+        };
+        self.by_path.iter().filter_map(open).collect()
+    }
+
+    /// Ends every turn, and begins another for each file that is still open. With `committed`, a
+    /// checkpoint has all the records so far, and all files that last changed before then.
+    pub fn pass_checkpoint(&mut self, committed: Option<FileTime>) {
+        if let Some(since) = committed {
+            self.since = since;
+            self.contents.free_all();
+            let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+            let _ = fs::fallocate(&self.file, flags, 0, self.length);
+        }
+        let (open, turns) = (self.open_turns(), std::mem::take(&mut self.turns));
+        (self.by_path, self.by_inode) = Default::default();
+        for (path, id, inode) in open {
+            let id =
+                self.start(turns.get(&id).and_then(|turn| turn.call), &path, State::Checkpointed);
+            self.stay_open(id, inode);
+        }
+        let _ = self.flush();
+    }
+}
+
+impl Turn {
+    fn end(&mut self, found: Option<&Found>, contents: &Contents, may_copy: bool) -> State {
+        let was_directory = self.now == Now::Directory;
+        self.now = match found {
+            // A turn that had to do with a directory is never continued, so that it keeps its
+            // place among the turns of that directory's entries.
+            _ if was_directory || found.is_some_and(Found::is_directory) => Now::Directory,
+            Some(found) => Now::Closed(Stamp::of(&found.stat)),
+            None => Now::Absent,
+        };
+        let Some(file) = found.filter(|found| found.kind() == FileType::RegularFile) else {
+            return state_of(found);
+        };
+        let stamp = Stamp::of(&file.stat);
+        match self.kept {
+            // A write within one tick of the last can leave the size and the time as they were.
+            Some((kept, content)) if kept.has_content_of(stamp) && self.closes == 0 => {
+                return State::File(stamp.with(content));
+            }
+            Some((kept, Content::Copied { offset })) if self.owns_copy => {
+                contents.free(offset, kept.size);
+            }
+            _ => {}
+        }
+        let is_wanted = |(most, must_be_text): (u64, bool)| {
+            may_copy && stamp.size <= most && (!must_be_text || is_text(file))
+        };
+        let copy =
+            self.keeps.filter(|keeps| is_wanted(*keeps)).and_then(|_| contents.keep(file).ok());
+        (self.kept, self.owns_copy) =
+            (copy.map(|offset| (stamp, Content::Copied { offset })), true);
+        State::File(stamp.with(self.kept.map_or(Content::NotKept, |(_, content)| content)))
+    }
+}
+
+fn is_text(file: &Found) -> bool {
+    let mut start = [0; 8000];
+    let reader = rights::as_owner_if_need_be(|| file.reopen(OFlags::RDONLY | OFlags::NONBLOCK));
+    let length = reader.and_then(|reader| rustix::io::read(reader, &mut start));
+    length.is_ok_and(|length| !start[..length].contains(&0))
+}
+
+/// Of anything but a regular file.
+fn state_of(found: Option<&Found>) -> State {
+    let mode = |stat: &Stat| Stamp::of(stat).mode;
+    match found.map(|found| (kind_of(&found.stat), found)) {
+        Some((FileType::Directory, found)) => State::Directory { mode: mode(&found.stat) },
+        Some((FileType::Fifo, found)) => State::Fifo { mode: mode(&found.stat) },
+        Some((FileType::Symlink, found)) => {
+            found.link_target().map_or(State::Absent, |target| State::Symlink(target.into()))
+        }
+        _ => State::Absent,
+    }
+}
