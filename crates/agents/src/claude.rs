@@ -29,6 +29,7 @@ pub(crate) const VENDOR: Vendor = Vendor {
         "rules",
         "skills/*",
     ],
+    settings: &["settings.json", "settings.local.json", "hooks", "../.claude.json"],
     login: (&["auth", "login"], ".credentials.json"),
     weakness: "Claude Code prefers an organisation's server-managed settings to the file that has \
                its hooks, unless they set managedSourcesBehavior to merge",

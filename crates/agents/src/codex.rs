@@ -27,6 +27,7 @@ pub(crate) const VENDOR: Vendor = Vendor {
         "rules",
         "skills/*",
     ],
+    settings: &["config.toml", "hooks.json", "hooks", ".env"],
     login: (&["login"], "auth.json"),
     weakness: "Codex calls no hook for what it types into a program that is already running",
 };

@@ -25,6 +25,7 @@ pub(crate) const VENDOR: Vendor = Vendor {
     directory: ".gemini",
     moved_by: ("GEMINI_CLI_HOME", ".gemini"),
     belongings: &["GEMINI.md", "agents", "commands", "extensions/*", "policies", "skills/*"],
+    settings: &["settings.json", "hooks", ".env"],
     login: (&[], "oauth_creds.json"),
     weakness: "Gemini CLI takes managed settings only from root, so settings that a run writes to \
                .gemini can switch its hooks off if it restarts within that run",

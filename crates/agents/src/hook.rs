@@ -18,7 +18,12 @@ const MAX_ALTERNATIVES: usize = 256;
 #[serde(rename_all = "snake_case")]
 pub enum HookEvent {
     Before(ToolCall),
-    After { key: String },
+    After {
+        key: String,
+        /// Claude reports a call that failed with another event, which takes no [note](Agent::note).
+        #[serde(default)]
+        failed: bool,
+    },
 }
 
 /// What the hook can see and this crate cannot.
@@ -72,7 +77,7 @@ impl Agent {
         let key = format!("{:.16}", Digest::of(identity.to_string().as_bytes()));
         let event = payload.hook_event_name.as_deref();
         if matches!(event, Some("PostToolUse" | "PostToolUseFailure" | "AfterTool")) {
-            return Ok(HookEvent::After { key });
+            return Ok(HookEvent::After { key, failed: event == Some("PostToolUseFailure") });
         }
         let (argument, targets, urls, script) = Default::default();
         let (agent, tool, effect) = (self, short(&payload.tool_name), Effect::Named);
@@ -107,6 +112,13 @@ impl Agent {
             }}),
         }
         .to_string()
+    }
+
+    /// What the hook prints after a call, to add `text` to the result that the model sees.
+    pub fn note(self, text: &str) -> String {
+        let event = if self == Self::Gemini { "AfterTool" } else { "PostToolUse" };
+        json!({ "hookSpecificOutput": { "hookEventName": event, "additionalContext": text } })
+            .to_string()
     }
 }
 

@@ -34,6 +34,8 @@ pub struct Vendor {
     pub moved_by: (&'static str, &'static str),
     /// What the user wrote or installed there. `NAME/*` leaves the directory itself writable.
     pub belongings: &'static [&'static str],
+    /// What else there makes the CLI run programs. A sandbox is not shown these as they are.
+    pub settings: &'static [&'static str],
     /// The arguments that log in, and the file in its directory that then holds the login.
     pub login: (&'static [&'static str], &'static str),
     /// Where its design leaves a way to switch the hooks off.

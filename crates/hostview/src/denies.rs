@@ -8,16 +8,17 @@ use std::path::{Path, PathBuf};
 use rustix::fs::Access as Permission;
 use sandkeep_confine::{Access, GuardKind};
 use sandkeep_policy::{Denial, Policy, Roots, Verdict};
-use sandkeep_types::{Error, Result};
+use sandkeep_types::{Error, HostPath, Result};
 
 use crate::host::{Host, Route, read_small};
 use crate::layout::{Item, Layout};
 use crate::patterns::{Located, locate};
-use crate::{Spec, shown};
+use crate::{Spec, hard_links, shown};
 
 pub struct Denies<'a> {
     host: &'a Host<'a>,
     policy: &'a Policy,
+    workspace: &'a HostPath,
     roots: Roots<'a>,
     unreadable: Vec<Located<'a>>,
     unwritable: Vec<Located<'a>>,
@@ -33,6 +34,7 @@ impl<'a> Denies<'a> {
         Ok(Self {
             host,
             policy: spec.policy,
+            workspace: &spec.workspace,
             roots,
             unreadable: locate(&rules.deny_read, roots, host),
             unwritable: locate(&rules.deny_write, roots, host),
@@ -82,6 +84,7 @@ impl<'a> Denies<'a> {
         let check = if writes { Policy::check_write } else { Policy::check_read };
         match check(self.policy, path, self.roots) {
             Verdict::Deny(denial) if !denial.grantable => Some(denial),
+            _ if writes => sandkeep_protect::policy_denial(self.policy, self.workspace, path),
             _ => None,
         }
     }
@@ -97,8 +100,11 @@ impl<'a> Denies<'a> {
         for path in self.matches(&self.unwritable, layout) {
             self.make_read_only(&path, layout);
         }
-        for path in self.matches(&self.unreadable, layout) {
-            self.hide(&path, layout);
+        let unreadable = self.matches(&self.unreadable, layout);
+        let denied = unreadable.iter().map(PathBuf::as_path);
+        for path in unreadable.iter().chain(&hard_links::other_names(denied, &self.host.workspace))
+        {
+            self.hide(path, layout);
         }
         // Otherwise a run could put a directory of its own in the place of a link that is denied.
         let routes =

@@ -9,18 +9,13 @@ use std::path::{Path, PathBuf};
 
 use sandkeep_confine::{Access, GuardKind};
 use sandkeep_git::{Config, gitfile_target};
+use sandkeep_protect::names::{CHECKOUT_STATE, GITS_DIRECTORIES, OBEYED_BY_GIT};
+use sandkeep_protect::{Reference, references};
 
 use crate::Why;
 use crate::host::{Host, Route, entries, read_small};
 use crate::layout::{Item, Layout};
 
-/// What makes git run a program, or look for its config elsewhere.
-const PROTECTED: [&str; 4] = ["commondir", "config", "config.worktree", "hooks"];
-/// The state of the checkout that owns a shared git directory.
-const MAIN_CHECKOUT: [&str; 5] = ["HEAD", "index", "rebase-apply", "rebase-merge", "sequencer"];
-/// Any other directory in a bare repository is taken for a worktree.
-const GITS_OWN: &str =
-    "branches hooks info lfs logs modules objects refs reftable rr-cache worktrees";
 /// Each costs mounts. Further submodules stay read-only.
 const MAX_SUBMODULES: usize = 32;
 
@@ -41,10 +36,10 @@ pub fn add(host: &Host, layout: &mut Layout) -> GitDirs {
 
     let mut protector = Protector { host, layout, room: MAX_SUBMODULES };
     if dirs.own != dirs.common {
-        for name in PROTECTED.iter().chain(&["modules", "worktrees"]) {
+        for name in OBEYED_BY_GIT.iter().chain(&["modules", "worktrees"]) {
             protector.protect(dirs.common.join(name));
         }
-        for state in MAIN_CHECKOUT.map(|name| dirs.common.join(name)) {
+        for state in CHECKOUT_STATE.map(|name| dirs.common.join(name)) {
             if host.exists(&state) {
                 protector.protect(state);
             }
@@ -103,7 +98,7 @@ impl Protector<'_> {
     }
 
     fn git_dir(&mut self, directory: &Path) {
-        PROTECTED.iter().for_each(|name| self.protect(directory.join(name)));
+        OBEYED_BY_GIT.iter().for_each(|name| self.protect(directory.join(name)));
         self.protect(directory.join("modules"));
         self.submodules(&directory.join("modules"));
     }
@@ -128,7 +123,7 @@ impl Protector<'_> {
             return;
         }
         for (path, _) in entries(common).filter(|(_, kind)| kind.is_dir()) {
-            if !GITS_OWN.split(' ').any(|name| path.ends_with(name)) {
+            if !GITS_DIRECTORIES.iter().any(|name| path.ends_with(name)) {
                 self.layout.put(path, Item::Mask);
             }
         }
@@ -141,13 +136,11 @@ impl Protector<'_> {
         }
         for (directory, name) in [(&dirs.common, "config"), (&dirs.own, "config.worktree")] {
             let text = read_small(&directory.join(name)).unwrap_or_default();
-            for entry in Config::parse(&text).unwrap_or_default().entries() {
-                let from = match (&*entry.section, &*entry.key) {
-                    ("core", "hookspath") => &self.host.workspace,
-                    ("include" | "includeif", "path") => directory,
-                    _ => continue,
+            for (reference, value) in references(&Config::parse(&text).unwrap_or_default()) {
+                let from = match reference {
+                    Reference::Hooks => &self.host.workspace,
+                    Reference::Include => directory,
                 };
-                let value = entry.value.as_deref().unwrap_or_default();
                 self.protect(self.host.git_path(value, from));
             }
         }

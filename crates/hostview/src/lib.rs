@@ -13,6 +13,7 @@ mod furnish;
 mod git_dir;
 mod git_identity;
 mod grants;
+mod hard_links;
 mod host;
 mod layout;
 mod mount_points;
@@ -23,6 +24,7 @@ mod stage;
 mod survey;
 mod system;
 mod toolchains;
+mod user_settings;
 mod view;
 
 use std::collections::BTreeMap;
@@ -37,6 +39,7 @@ pub use container::{Container, moved};
 pub use furnish::{Furnishings, Seen, amend_home, build_furnished};
 pub use patterns::through_links;
 pub use stage::{Staged, stage, take_seat};
+pub use user_settings::UserSettings;
 pub use view::{Uncovered, View, Why};
 
 /// What a run wishes for.

@@ -14,8 +14,8 @@ use crate::furnish::{Furnisher, Furnishings, Seen};
 use crate::host::Host;
 use crate::layout::{Item, Layout};
 use crate::{
-    Spec, caches, environment, etc, git_dir, git_identity, grants, patterns, private, registries,
-    shown, system, toolchains,
+    Spec, UserSettings, caches, environment, etc, git_dir, git_identity, grants, patterns, private,
+    registries, shown, system, toolchains, user_settings,
 };
 
 /// Where the private home is for a user who has none, or whose home is `/`.
@@ -34,6 +34,7 @@ pub struct Survey {
     /// Directories of Sandkeep's own that the run could otherwise create.
     pub missing: Vec<PathBuf>,
     pub etc_listing: Option<Vec<u8>>,
+    pub user_settings: UserSettings,
 }
 
 pub fn survey(spec: &Spec, furnisher: Option<Furnisher>) -> Result<Survey> {
@@ -97,7 +98,19 @@ pub fn survey(spec: &Spec, furnisher: Option<Furnisher>) -> Result<Survey> {
         return Err(Error::refused(message).hint(hint));
     }
     let (real_home, cwd, private) = (host.real_home.clone(), cwd.end, private.end);
-    Ok(Survey { layout, env, real_home, workspace, program, cwd, private, missing, etc_listing })
+    let user_settings = user_settings::find(&host);
+    Ok(Survey {
+        layout,
+        env,
+        real_home,
+        workspace,
+        program,
+        cwd,
+        private,
+        missing,
+        etc_listing,
+        user_settings,
+    })
 }
 
 /// In a container the private home is apart from `HOME`, which belongs to the root filesystem.

@@ -12,7 +12,7 @@ use crate::host::Host;
 use crate::layout::{Item, Layout};
 use crate::private::{self, Settings};
 use crate::survey::Survey;
-use crate::{Spec, caches, etc, mount_points};
+use crate::{Spec, UserSettings, caches, etc, mount_points};
 
 #[derive(Debug)]
 pub struct View {
@@ -23,6 +23,8 @@ pub struct View {
     /// so the caller sets aside any that exists afterwards.
     pub keep_absent: Vec<HostPath>,
     pub toolchains: Vec<HostPath>,
+    /// The caller protects these, with the policy's own protected paths.
+    pub user_settings: UserSettings,
     /// Keeps other runs out of this one's overlays.
     _slot: Option<File>,
     /// Keeps them from clearing away its mount points.
@@ -179,6 +181,7 @@ impl Survey {
             uncovered: uncovered.collect::<Result<_>>()?,
             keep_absent: keep_absent.map(HostPath::new).collect::<Result<_>>()?,
             toolchains: toolchains.map(HostPath::new).collect::<Result<_>>()?,
+            user_settings: self.user_settings.clone(),
             _slot: lock,
             _mount_points: None,
             layout: layout.clone(),

@@ -88,8 +88,19 @@ impl Policy {
     }
 
     /// May the host's `path` be written? See [`check_read`](Self::check_read).
+    ///
+    /// A protected path passes, since a run may have its own version of one.
     pub fn check_write(&self, path: &Path, roots: Roots<'_>) -> Verdict {
         self.check_path(path, Access::Write, roots).into()
+    }
+
+    /// The denial of writing `path`, by the first `protect` rule whose path `applies`.
+    pub fn protection(&self, path: &Path, applies: impl Fn(&RelPath) -> bool) -> Option<Denial> {
+        self.members.iter().find_map(|member| {
+            let named = member.rules.filesystem.protect.iter().find(|named| applies(named))?;
+            let what = format!("writing {}", printable(path.as_os_str().as_encoded_bytes()));
+            Some(Denial::by(member.rule(format_args!("protect: {named}")), member.role, what))
+        })
     }
 
     fn check_path(&self, path: &Path, access: Access, roots: Roots<'_>) -> Result<RuleRef, Denial> {
@@ -106,14 +117,9 @@ impl Policy {
             let found = list.iter().find(|pattern| pattern.matches(path, roots));
             found.map(|pattern| member.rule(format_args!("{key}: {}", pattern.describe())))
         };
-        let inside = RelPath::within(path, roots.workspace);
         for member in &self.members {
             let own = &member.rules.filesystem;
-            let protected = || {
-                let found = own.protect.iter().find(|x| inside.iter().any(|y| y.starts_with(x)));
-                found.map(|path| member.rule(format_args!("protect: {path}")))
-            };
-            let unwritable = || find(member, "deny_write", &own.deny_write).or_else(protected);
+            let unwritable = || find(member, "deny_write", &own.deny_write);
             let unreadable = find(member, "deny_read", &own.deny_read);
             if let Some(rule) = unreadable.or_else(|| writes.then(unwritable).flatten()) {
                 return Err(Denial::by(rule, member.role, what));

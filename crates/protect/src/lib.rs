@@ -8,6 +8,7 @@
 
 mod config;
 mod content;
+mod denial;
 mod guards;
 mod harmless_part;
 mod layout;
@@ -21,6 +22,7 @@ use sandkeep_types::{HostPath, RelPath};
 use serde::{Deserialize, Serialize};
 
 pub use config::{Reference, references};
+pub use denial::{denial, policy_denial};
 pub use harmless_part::harmless_part;
 pub use layout::{gitlinks, is_git_dir};
 pub use rules::{Rules, Shape, Verdict};

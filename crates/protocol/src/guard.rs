@@ -36,7 +36,13 @@ messages! {
         /// How long an ask may wait for its answer.
         patience: Duration,
     }
-    Confined { run: RunId, sights: Vec<(HostPath, Sight)> }
+    Confined {
+        run: RunId,
+        sights: Vec<(HostPath, Sight)>,
+        /// A write broker holds what the run writes to a protected path, so that is allowed.
+        #[serde(default)]
+        brokered: bool,
+    }
 
     /// One verdict on a tool call.
     ToolUse {

@@ -22,7 +22,7 @@ pub mod transfer;
 mod wire;
 
 pub use sandkeep_protect::{Guard, GuardKind};
-pub use sandkeep_timeline::{Action, Scope, SnapshotKind, Undone, git_dir_of, is_obeyed_by_git};
+pub use sandkeep_timeline::{Action, Scope, SnapshotKind, Undone, git_dir_of};
 pub use sandkeep_tree::{Dir, Holds, PathSet, Skip};
 pub use wire::{Call, Doing, Greeting, Progress, Service, Traced, capped, decode, encode};
 

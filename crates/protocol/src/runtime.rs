@@ -254,7 +254,13 @@ messages! {
     Compare { sandbox: SandboxId, between: Between }
     Compared { trees: [Dir; 2], scope: Scope }
 
-    Status { sandbox: SandboxId, protected: Vec<RelPath> }
+    Status {
+        sandbox: SandboxId,
+        protected: Vec<RelPath>,
+        /// As in [`WorkspaceRules`].
+        #[serde(default)]
+        hooks_paths: Vec<String>,
+    }
     Condition {
         scanned: Scanned,
         inspected: Inspected,

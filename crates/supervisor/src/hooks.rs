@@ -28,8 +28,17 @@ const MAX_REQUEST: u64 = 400 << 10;
 const MAX_AT_ONCE: usize = 32;
 const SENDING: Duration = Duration::from_secs(10);
 
+/// What the hook is to tell its agent.
+#[derive(Debug, serde::Serialize, serde::Deserialize)]
+pub enum HookReply {
+    Nothing,
+    Denial(Denial),
+    /// For the model, after a call.
+    Note(String),
+}
+
 /// The hook's side. It waits for as long as the answer takes.
-pub fn ask_guard(address: SocketAddr, event: &HookEvent) -> Result<Option<Denial>> {
+pub fn ask_guard(address: SocketAddr, event: &HookEvent) -> Result<HookReply> {
     let (request, mut reply) = (encode(event)?, Vec::new());
     let mut exchange = || {
         let mut stream = std::net::TcpStream::connect(address)?;
@@ -76,30 +85,39 @@ impl Live {
         }
     }
 
-    async fn on_hook(&self, event: HookEvent) -> Result<Option<Denial>> {
+    async fn on_hook(&self, event: HookEvent) -> Result<HookReply> {
         let (sandbox, run) = (self.sandbox.id, self.run);
         let call = match event {
             HookEvent::Before(call) => self.sights.on_host(call.made_printable()),
-            HookEvent::After { key } => {
-                return self.end_call(key).await.map(|()| None);
+            HookEvent::After { key, failed } => {
+                let note = self.reminders.after(&key).await.filter(|_| !failed);
+                self.end_call(key).await?;
+                return Ok(note.map_or(HookReply::Nothing, HookReply::Note));
             }
         };
         let judge = Judge {
             sandbox: self.sandbox.about(),
             call: call.clone(),
             stack: self.sources.lock().await.stack_for_guard(),
-            confined: Some(Confined { run, sights: self.sights.all.clone() }),
+            confined: Some(Confined {
+                run,
+                sights: self.sights.all.clone(),
+                brokered: self.broker.is_some(),
+            }),
             patience: self.client.config()?.guard.approval,
         };
         let denial = self.client.call(judge).await?;
         self.had_tool_denied.fetch_or(denial.is_some(), Ordering::Relaxed);
+        if denial.is_none() && self.broker.is_some() {
+            self.reminders.before(&call, &self.sandbox.workspace).await;
+        }
         if denial.is_none() && call.effect != Effect::Delegated {
             let (paths, ToolCall { key, tool, argument, .. }) = (self.claims(&call), call);
             let begun =
                 self.begin_call(BeginCall { sandbox, run, key, tool, argument, paths }).await;
             begun.map_err(|error| error.context("cannot take the checkpoint before this call"))?;
         }
-        Ok(denial)
+        Ok(denial.map_or(HookReply::Nothing, HookReply::Denial))
     }
 
     fn claims(&self, call: &ToolCall) -> Option<Vec<RelPath>> {

@@ -9,6 +9,7 @@ mod container;
 mod hooks;
 mod job;
 mod live;
+mod reminders;
 mod sentry;
 mod sights;
 mod view;
@@ -39,10 +40,10 @@ use tokio::sync::{Mutex, mpsc};
 use crate::agent::AgentRun;
 pub use crate::agent::{find_program, login_directory};
 use crate::container::Berth;
-
-pub use crate::hooks::{GUARD_VARIABLE, ask_guard};
+pub use crate::hooks::{GUARD_VARIABLE, HookReply, ask_guard};
 pub use crate::job::Job;
 use crate::live::Live;
+use crate::reminders::Reminders;
 use crate::sentry::Sentry;
 use crate::sights::Sights;
 use crate::view::Ground;
@@ -145,7 +146,7 @@ impl Supervisor {
             brokered: records.is_some(),
             sandbox,
             run,
-            rules: ground.workspace_rules(),
+            rules: ground.workspace_rules(&view),
             command: job.command_on_record(ground.policy.credentials()),
             cwd: job.cwd.clone(),
             service: job.service,
@@ -294,6 +295,7 @@ impl Opened<'_> {
             sources,
             proxy: proxy.clone(),
             sights,
+            reminders: Reminders::new(self.started.rules.clone()),
             had_tool_denied: false.into(),
             broker: self.records.clone(),
             open_calls: Mutex::default(),

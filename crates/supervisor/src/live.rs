@@ -22,6 +22,7 @@ use tokio::sync::mpsc::Receiver;
 use tokio::time::{Instant, timeout_at};
 
 use crate::calls::OpenCall;
+use crate::reminders::Reminders;
 use crate::sights::Sights;
 
 /// Many runs are over before this, and so never pay for subscribing. Runtime asks again meanwhile.
@@ -37,6 +38,7 @@ pub struct Live {
     pub sources: Mutex<Sources>,
     pub proxy: Proxy,
     pub sights: Sights,
+    pub reminders: Reminders,
     pub had_tool_denied: AtomicBool,
     /// Where the run's write broker answers, if it has one.
     pub broker: Option<Directory>,

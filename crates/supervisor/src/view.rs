@@ -77,17 +77,17 @@ impl Ground {
         }
     }
 
-    pub fn workspace_rules(&self) -> WorkspaceRules {
+    pub fn workspace_rules(&self, view: &View) -> WorkspaceRules {
         let (Sources { workspace, home, .. }, rules) = (&self.sources, self.policy.filesystem());
         let home = home.as_ref().and_then(|home| HostPath::new(home.canonicalize().ok()?).ok());
         let roots = Roots { workspace, home: home.as_ref().unwrap_or(workspace) };
         let denies = rules.deny_read.iter().chain(&rules.deny_write);
         let denied = denies.filter(|deny| deny.could_match_beneath(workspace, roots)).cloned();
         WorkspaceRules {
-            protected: rules.protect.clone(),
+            protected: [&*rules.protect, &view.user_settings.paths].concat(),
             denied: denied.collect(),
             home,
-            hooks_paths: Vec::new(),
+            hooks_paths: view.user_settings.hooks_paths.clone(),
         }
     }
 }

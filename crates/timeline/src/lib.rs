@@ -18,6 +18,6 @@ pub use action::{Action, Restore};
 pub use claims::{Call, Run, Scope, StepId, Stretch};
 pub use history::{Candidate, History, Selection, Step, Undone};
 pub use merge::{MergeNotes, MergeRules, Style, merge};
-pub use repository::{git_dir_of, is_index_refresh, is_obeyed_by_git};
+pub use repository::{git_dir_of, is_index_refresh};
 pub use retention::{Retention, SnapshotKind, Stored};
 pub use span::Span;

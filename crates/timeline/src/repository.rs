@@ -39,12 +39,6 @@ pub fn git_dir_of(path: &RelPath) -> Option<RelPath> {
     Some(path.names().take(depth + 1).fold(RelPath::root(), |dir, name| dir.join(name)))
 }
 
-/// Whether `path` is a repository's config, or among its hooks.
-pub fn is_obeyed_by_git(path: &RelPath) -> bool {
-    let within = |git: RelPath| ["hooks", "config"].iter().any(|n| path.starts_with(&git.join(n)));
-    git_dir_of(path).is_some_and(within)
-}
-
 /// Whether `change` is git noting new file times in an index, as `git status` does.
 pub fn is_index_refresh(source: &dyn Source, change: &Change) -> Result<bool> {
     if change.path.name() != b"index" {
@@ -126,8 +120,6 @@ mod tests {
     fn a_git_directory_is_known_by_its_name_or_its_entries() {
         assert_eq!(git_dir_of(&path("a/.git/b/.git/c")), Some(path("a/.git")));
         assert_eq!(git_dir_of(&path("a/b")), None);
-        let obeyed = ["a/.git/config", ".git/hooks/x", ".git/HEAD", "hooks"];
-        assert_eq!(obeyed.map(|one| is_obeyed_by_git(&path(one))), [true, true, false, false]);
         let objects = Draft::default();
         let is_one = |text| is_git_dir(&read_dir(&objects, &tree(&objects, text)).unwrap());
         assert!(is_one("HEAD=a commondir=b") && is_one("HEAD=a objects/ refs/"));

@@ -8,9 +8,9 @@ use sandkeep_policy::{
     Url, Verdict,
 };
 use sandkeep_policy_formats::Stack;
+use sandkeep_protect::denial;
 use sandkeep_protocol::guard::{Confined, Sight};
-use sandkeep_protocol::is_obeyed_by_git;
-use sandkeep_types::{Error, RelPath, Result, printable};
+use sandkeep_types::{Error, HostPath, RelPath, Result, printable};
 
 const MAX_COMMANDS_SHOWN: usize = 10;
 
@@ -30,6 +30,7 @@ pub struct Ask {
 
 pub struct Case<'a> {
     policy: &'a Policy,
+    workspace: &'a HostPath,
     roots: Roots<'a>,
     confined: Option<&'a Confined>,
 }
@@ -44,11 +45,11 @@ impl<'a> Case<'a> {
         stack: &'a Stack,
         confined: Option<&'a Confined>,
     ) -> Result<Self> {
-        let workspace = stack.workspace.as_deref();
+        let workspace = stack.workspace.as_ref();
         let workspace =
             workspace.ok_or_else(|| Error::usage("a call is judged within a workspace"))?;
         let home = stack.home.as_deref().unwrap_or(Path::new("/nonexistent"));
-        Ok(Self { policy, roots: Roots { workspace, home }, confined })
+        Ok(Self { policy, workspace, roots: Roots { workspace, home }, confined })
     }
 
     /// A deny beats an ask, so that nobody is asked in vain.
@@ -133,9 +134,9 @@ impl<'a> Case<'a> {
             return Err(denial);
         }
         let inside = RelPath::within(real, self.roots.workspace);
-        if let Some(path) = inside.as_ref().filter(|path| writes && is_obeyed_by_git(path)) {
-            let reason = format!("{path} is protected, since git on the host would obey it");
-            return Err(refusal(reason, "ask the user to make this change"));
+        if writes && !self.confined.is_some_and(|run| run.brokered) {
+            let protected = |path: &HostPath| denial(self.policy, self.workspace, path);
+            protected(spelt).or_else(|| protected(real)).map_or(Ok(()), Err)?;
         }
         if matches!(access, Access::Search | Access::Find) && self.confined.is_none() {
             self.search_alone(real, *access == Access::Find)?;
@@ -218,8 +219,13 @@ network_policies: {docs: {endpoints: [{host: docs.test, port: 443}]}}
 filesystem: {deny_read: [secrets], deny_write: [migrations]}
 tools: {ask: [{command: git push}], deny: [{command: rm -rf}, {tool: WebSearch}]}";
 
-    /// `allow`, `ask` or `deny`: in a sandbox, and alone.
+    /// `allow`, `ask` or `deny`: in a sandbox without a write broker, and alone.
     fn verdicts(rules: &str, tool: &str, field: &str, value: &str) -> [&'static str; 2] {
+        verdicts_if(false, rules, [tool, field, value])
+    }
+
+    fn verdicts_if(brokered: bool, rules: &str, call: [&str; 3]) -> [&'static str; 2] {
+        let [tool, field, value] = call;
         let path = |text: &str| HostPath::new(text).unwrap();
         let stack = Stack {
             layers: vec![base(), load_unnamed("rules", rules.as_bytes()).unwrap().layer],
@@ -229,8 +235,11 @@ tools: {ask: [{command: git push}], deny: [{command: rm -rf}, {tool: WebSearch}]
         };
         let sights =
             [("/h", Sight::PrivateHome), ("/tmp", Sight::Private), ("/h/sdk", Sight::Readable)];
-        let confined =
-            Confined { run: RunId([0; 8]), sights: sights.map(|(at, s)| (path(at), s)).into() };
+        let confined = Confined {
+            run: RunId([0; 8]),
+            sights: sights.map(|(at, s)| (path(at), s)).into(),
+            brokered,
+        };
         let surroundings = Surroundings {
             cwd: "/h/src/app".as_ref(),
             home: None,
@@ -283,6 +292,23 @@ tools: {ask: [{command: git push}], deny: [{command: rm -rf}, {tool: WebSearch}]
             ("Bash", "command", "echo 'open", ["deny", "deny"]),
         ] {
             assert_eq!(verdicts(RULES, tool, field, value), expected, "{tool} {value}");
+        }
+    }
+
+    #[test]
+    fn a_protected_path_may_be_written_only_where_a_broker_holds_it() {
+        for (path, with_broker, without) in [
+            (".claude/commands/ship.md", "allow", "deny"),
+            (".git/config", "allow", "deny"),
+            (".git/modules/a/hooks/pre-push", "allow", "deny"),
+            (".claude/worktrees/x/.envrc", "allow", "deny"),
+            (".claude/worktrees/x/src/a.rs", "allow", "allow"),
+            (".claude/worktrees/x", "allow", "allow"),
+            (".git/info/exclude", "allow", "allow"),
+            ("migrations/1", "deny", "deny"),
+        ] {
+            let of = |brokered| verdicts_if(brokered, RULES, ["Write", "file_path", path]);
+            assert_eq!([of(true), of(false)], [[with_broker, without], [without; 2]], "{path}");
         }
     }
 

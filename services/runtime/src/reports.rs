@@ -117,9 +117,8 @@ impl Runtime {
         let waiting = desk.timeline(Timeline::set_aside).await?;
         let kept = desk.trees(&waiting.values().copied().collect::<Vec<_>>(), None).await?;
         let waiting = waiting.into_iter().zip(kept).filter(|(_, trees)| trees.is_some());
-        let protected = call.protected;
-        let guards =
-            Guards { workspace, tree, protected, hooks_paths: Vec::new(), brokered: false };
+        let Status { protected, hooks_paths, .. } = call;
+        let guards = Guards { workspace, tree, protected, hooks_paths, brokered: false };
         Ok(Condition {
             inspected: link.call(Inspect { tree }).await?,
             guards: link.call(guards).await?.guards,

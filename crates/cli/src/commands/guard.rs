@@ -11,8 +11,7 @@ use clap::{Args, Subcommand};
 use sandkeep_agents::{Agent, HookEvent, MAX_PAYLOAD, Surroundings};
 use sandkeep_client::protocol::guard::{self, Approval, Settle};
 use sandkeep_client::{Client, Launch, home};
-use sandkeep_policy::Denial;
-use sandkeep_supervisor::{GUARD_VARIABLE, ask_guard};
+use sandkeep_supervisor::{GUARD_VARIABLE, HookReply, ask_guard};
 use sandkeep_types::{Error, HostPath, IoContext, Result, SandboxName, Timestamp, printable};
 
 use super::block_on;
@@ -105,13 +104,14 @@ impl Guard {
         let is_after = matches!(event, Ok(HookEvent::After { .. }));
         let ask = |event| within(deadline, "no verdict came", move || hook.ask(event, global.name));
         let reason = match event.and_then(ask) {
-            Ok(None) => return Ok(0),
+            Ok(HookReply::Nothing) => return Ok(0),
+            Ok(HookReply::Note(text)) => return answer(false, &(), agent.note(&text)),
             // The call has been made. Its step ends at the next one.
             Err(error) if is_after => {
                 say(error);
                 return Ok(0);
             }
-            Ok(Some(denial)) => {
+            Ok(HookReply::Denial(denial)) => {
                 format!("Sandkeep denied this call: {denial}. To change that: {}.", denial.hint)
             }
             Err(error) => format!("Sandkeep blocked this call, since its guard failed: {error}."),
@@ -137,11 +137,11 @@ fn read(agent: Agent) -> Result<HookEvent> {
 }
 
 impl Hook {
-    fn ask(self, event: HookEvent, name: Option<SandboxName>) -> Result<Option<Denial>> {
+    fn ask(self, event: HookEvent, name: Option<SandboxName>) -> Result<HookReply> {
         let of_run = || env::var(GUARD_VARIABLE).ok()?.parse().ok();
         let call = match (self.connect.or_else(of_run), event) {
             (Some(address), event) => return ask_guard(address, &event),
-            (None, HookEvent::After { .. }) => return Ok(None),
+            (None, HookEvent::After { .. }) => return Ok(HookReply::Nothing),
             (None, HookEvent::Before(call)) => call,
         };
         block_on(async {
@@ -157,7 +157,8 @@ impl Hook {
                 if named.is_some() { named } else { client.find_sandbox(&workspace).await? };
             let patience =
                 client.config()?.guard.approval.min(self.deadline.saturating_sub(MARGIN));
-            client.judge_alone(sandbox.as_ref(), workspace, call, patience).await
+            let denial = client.judge_alone(sandbox.as_ref(), workspace, call, patience).await?;
+            Ok(denial.map_or(HookReply::Nothing, HookReply::Denial))
         })
     }
 

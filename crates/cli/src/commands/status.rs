@@ -28,12 +28,16 @@ impl Status {
         let sandbox = context.find_or_create().await?;
         let sources = context.client.policy_sources(&sandbox).await?;
         let policy = sources.compile()?;
-        let protect = policy.filesystem().protect.clone();
+        let view = sandkeep_supervisor::describe(&context.client, &sandbox).await?;
+        let protect = [&*policy.filesystem().protect, &view.user_settings.paths].concat();
         let condition = context
             .client
-            .call(runtime::Status { sandbox: sandbox.id, protected: protect })
+            .call(runtime::Status {
+                sandbox: sandbox.id,
+                protected: protect,
+                hooks_paths: view.user_settings.hooks_paths.clone(),
+            })
             .await?;
-        let view = sandkeep_supervisor::describe(&context.client, &sandbox).await?;
         let support = sandkeep_confine::probe();
         let state = context.client.call(Describe { sandbox: sandbox.id }).await?;
         let definition = state.as_ref().map(|state| &state.creation.definition);

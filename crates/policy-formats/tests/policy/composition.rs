@@ -37,12 +37,14 @@ fn tool(policy: &Policy, name: &str, command: &str) -> &'static str {
 }
 
 #[test]
-fn the_base_grants_the_system_and_the_workspace_less_what_is_protected() {
+fn the_base_grants_the_system_and_the_workspace_and_protects_settings() {
     check(
         &policy(&[]),
         &["read /usr/bin/env", "write src/main.rs", "read .envrc", "env LC_ALL"],
-        &["read /etc/shadow-", "write /usr/x", "write .vscode/tasks.json", "env AWS_SECRET"],
+        &["read /etc/shadow-", "write /usr/x", "env AWS_SECRET"],
     );
+    let protection = |name: &[u8]| policy(&[]).protection("/a".as_ref(), |it| it.name() == name);
+    assert!(protection(b".vscode").is_some() && protection(b"src").is_none());
     assert!(!policy(&[]).check_read("/usr/../root".as_ref(), roots()).passes());
 }
 

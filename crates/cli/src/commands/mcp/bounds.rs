@@ -48,7 +48,9 @@ impl Bounds {
 
     fn can_write(&self, path: &RelPath) -> bool {
         let nearest = self.guards_over(path).max_by_key(|guard| guard.path.as_bytes().len());
-        self.policy.check_write(&path.under(&self.workspace), self.roots()).passes()
+        let path = path.under(&self.workspace);
+        self.policy.check_write(&path, self.roots()).passes()
+            && sandkeep_protect::policy_denial(&self.policy, &self.workspace, &path).is_none()
             && nearest.is_none_or(|guard| guard.kind == GuardKind::Writable)
     }
 

@@ -3,10 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use clap::{ArgGroup, Args};
-use sandkeep_client::protocol::is_obeyed_by_git;
 use sandkeep_policy::{Client, Denial, LayerName, Method, Roots, RuleRef, Url, Verdict};
 use sandkeep_supervisor::{describe, shows};
-use sandkeep_types::{IoContext, RelPath, Result};
+use sandkeep_types::{IoContext, Result};
 use serde_json::json;
 
 use crate::context::Context;
@@ -62,13 +61,13 @@ impl Check {
             }
         } else {
             let path = resolved(&self.write.unwrap_or_default())?;
-            match RelPath::within(&path, &sandbox.workspace).filter(is_obeyed_by_git) {
-                None => policy.check_write(&path, roots),
-                Some(path) => Verdict::Deny(Denial {
-                    rule: Some(of_base("git's hooks and config")),
-                    reason: format!("{path} is protected, since git on the host would obey it"),
-                    hint: "change it from outside; `sandkeep accept` brings in a new hook".into(),
-                    grantable: false,
+            let verdict = policy.check_write(&path, roots);
+            let protected = sandkeep_protect::denial(&policy, &sandbox.workspace, &path);
+            match protected.filter(|_| verdict.passes()) {
+                None => verdict,
+                Some(denial) => Verdict::Deny(Denial {
+                    hint: "a run's version of a protected path waits for `sandkeep accept`".into(),
+                    ..denial
                 }),
             }
         };
