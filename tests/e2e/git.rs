@@ -6,6 +6,7 @@ use crate::projects;
 
 cases![
     a_commit_has_the_users_name_and_undo_takes_it_back,
+    undo_redo_and_restore_name_the_refs_and_commits_that_they_move,
     undo_leaves_the_index_as_it_was,
     a_later_commit_on_the_host_stays_on_the_branch,
     a_commit_on_top_of_the_runs_own_stays_whole,
@@ -33,6 +34,31 @@ fn a_commit_has_the_users_name_and_undo_takes_it_back(w: &mut World) {
     assert_eq!(w.host("git log --format=%s; git status -s"), "first\n?? untracked");
     w.host("sandkeep redo; git fsck");
     assert_eq!(w.host("git log --format=%s; git status -s"), "second\nfirst\n?? untracked");
+}
+
+fn undo_redo_and_restore_name_the_refs_and_commits_that_they_move(w: &mut World) {
+    projects::repository(w);
+    // The pack is stored in many chunks, and the commits are read from there.
+    w.host("head -c 3000000 /dev/urandom > big; git add big; git commit -qm big; git gc -q");
+    w.host("sandkeep snapshot create --label before");
+    w.run(
+        r#"git commit -q --allow-empty -m second; git tag v1; git checkout -qb topic
+        git commit -q --allow-empty -m "$(printf 'third \033[2J')"; git repack -qad"#,
+    );
+    let id = |name: &str| w.host(&format!("git rev-parse --short=7 {name}"));
+    let (old, new, topic) = (id("main~"), id("main"), id("topic"));
+    for command in ["undo --dry-run", "snapshot restore --dry-run before"] {
+        let told = w.sandkeep(command);
+        told.says(&format!("branch main moves from {new} to {old}, and loses 1 commit"));
+        told.says(&format!("- {new} second")).says(&format!("- {topic} third"));
+        told.says("HEAD moves from branch topic to branch main").says("tag v1 is deleted");
+        assert!(!told.stdout.contains('\x1b'), "{told}");
+    }
+    w.sandkeep("log").says("branch main, branch topic");
+    let main = &w.json("undo")["git"]["changed"][0]["difference"]["refs"][1];
+    assert_eq!(main["name"], "refs/heads/main");
+    assert_eq!(main["lost"]["newest"][0]["subject"], "second");
+    w.sandkeep("redo").says("branch topic is made").says(&format!("+ {new} second"));
 }
 
 fn undo_leaves_the_index_as_it_was(w: &mut World) {

@@ -2,6 +2,8 @@
 
 use sandkeep_types::Digest;
 
+use crate::delta;
+
 const STAT_BEFORE_MODE: usize = 24;
 const STAT_AFTER_MODE: usize = 12;
 const EXTENDED: u16 = 0x4000;
@@ -63,7 +65,8 @@ fn read_body(mut reader: Reader<'_>, id_length: usize) -> Option<Staged> {
         let id = reader.take(id_length)?;
         let flags = reader.u16()?;
         let extended = if flags & EXTENDED == 0 { 0 } else { reader.u16()? };
-        let kept = if version == 4 { path.len().checked_sub(reader.varint()?)? } else { 0 };
+        let kept =
+            if version == 4 { path.len().checked_sub(delta::offset(&mut reader.0)?)? } else { 0 };
         path.truncate(kept);
         path.extend(reader.until_nul()?);
         if version < 4 {
@@ -113,18 +116,5 @@ impl<'a> Reader<'a> {
         let text = self.take(self.0.iter().position(|byte| *byte == 0)?)?;
         self.take(1)?;
         Some(text)
-    }
-
-    /// Git's offset encoding, in which each further byte also adds one.
-    fn varint(&mut self) -> Option<usize> {
-        let mut number = 0_usize;
-        loop {
-            let byte = *self.0.split_off_first()?;
-            number |= usize::from(byte & 0x7f);
-            if byte & 0x80 == 0 {
-                return Some(number);
-            }
-            number = number.checked_add(1)?.checked_mul(0x80)?;
-        }
     }
 }

@@ -4,13 +4,21 @@
 //! I/O, and must not know where the bytes came from or what is done about them.
 
 mod address;
+mod compare;
 mod config;
+mod delta;
+mod files;
 mod gitfile;
+mod history;
 mod index;
+mod object;
 mod parse;
+mod refs;
 mod risk;
 
 pub use address::Address;
+pub use compare::{Commit, Commits, Difference, RefChange, Target, compare};
 pub use config::{Config, Entry};
+pub use files::Files;
 pub use gitfile::gitfile_target;
 pub use index::{gitlinks, staged_digest};

@@ -21,6 +21,7 @@ pub mod supervisor;
 pub mod transfer;
 mod wire;
 
+pub use sandkeep_git as git;
 pub use sandkeep_protect::{Guard, GuardKind};
 pub use sandkeep_timeline::{Action, Scope, SnapshotKind, Undone, git_dir_of};
 pub use sandkeep_tree::{Dir, Holds, PathSet, Skip};

@@ -112,6 +112,14 @@ messages! {
     #[derive(Copy, Default, PartialEq, Eq)]
     Counted { files: u64, git_files: u64 }
 
+    /// What going from the first tree to the second does to refs and settings of git.
+    CompareRepositories { trees: [Dir; 2] }
+    /// The shallowest first.
+    #[derive(Default)]
+    Repositories { changed: Vec<Repository>, more: bool }
+    /// `path` is that of its git directory.
+    Repository { path: RelPath, difference: sandkeep_git::Difference }
+
     /// One part of a file's content. An empty one is the end.
     Read { digest: Digest, size: u64, part: u64 }
 
@@ -272,6 +280,7 @@ calls! { Snapshot:
     Plan = "plan" -> Planned;
     Check = "check" -> ();
     Write = "write" -> ();
+    CompareRepositories = "compare_repositories" -> Repositories;
     Guards = "guards" -> Guarded;
     Sweep = "sweep" -> Swept;
     RenameAside = "rename_aside" -> Vec<RelPath>;

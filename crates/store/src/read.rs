@@ -77,6 +77,11 @@ impl Store {
         wanted
     }
 
+    /// The length of an object, from the index alone.
+    pub fn size_of(&self, digest: &Digest) -> Option<u64> {
+        self.index.read().place(digest).map(|place| place.len.into())
+    }
+
     /// So that the next reads show what the disk holds.
     pub fn drop_cache(&self) {
         self.cache.clear();

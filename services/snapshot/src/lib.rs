@@ -9,6 +9,7 @@ mod logs;
 mod manifests;
 mod parcel;
 mod protect;
+mod repositories;
 mod rewrite;
 mod transfer;
 mod upkeep;
@@ -76,6 +77,7 @@ pub async fn start(link: Link, environment: Environment) -> Result<Serving> {
         .route_blocking(Snapshots::import)
         .route_blocking(Snapshots::diff)
         .route_blocking(Snapshots::count)
+        .route_blocking(Snapshots::compare_repositories)
         .route_blocking(Snapshots::read)
         .route_blocking(Snapshots::inspect)
         .route_blocking(Snapshots::plan)

@@ -7,6 +7,7 @@ use sandkeep_client::protocol::snapshot::Change;
 use sandkeep_types::{HostPath, RelPath, Result, count};
 use serde::Serialize;
 
+use super::repositories;
 use crate::output::{DIM, GREEN, Out, RED, YELLOW};
 
 /// On a terminal a longer list is cut short.
@@ -71,7 +72,10 @@ pub fn print(out: &mut Out, changes: &[Changed]) -> Result<()> {
         let (style, mark) = rest.iter().fold(first.status, |all, one| all.and(one.status)).mark();
         let mark = out.paint(style, mark);
         match git_dir_of(&first.path).filter(|_| !rest.is_empty()) {
-            Some(git) => out.line(format!("  {mark} {git}/ ({})", count(group.len(), "file")))?,
+            Some(git) => {
+                let parts = repositories::parts(&git, group.iter().map(|one| &one.path));
+                out.line(format!("  {mark} {git}/ ({}: {parts})", count(group.len(), "file")))?;
+            }
             None => out.line(format!("  {mark} {}", first.path))?,
         }
     }

@@ -17,6 +17,7 @@ mod nodes;
 mod plan;
 mod policy;
 mod publish;
+mod repositories;
 mod restored;
 mod run;
 mod sandbox;

@@ -2,11 +2,12 @@
 
 use sandkeep_client::protocol::PathSet;
 use sandkeep_client::protocol::runtime::Restored;
+use sandkeep_client::protocol::snapshot::{CompareRepositories, Repositories};
 use sandkeep_types::{Result, some_of};
 use serde_json::json;
 
-use super::changes;
 use super::policy::{print_difference, report_enforced};
+use super::{changes, repositories};
 use crate::context::Context;
 use crate::output::{Out, say};
 
@@ -37,6 +38,13 @@ pub async fn print(context: &Context, restored: &Restored, wording: Wording) -> 
         changes::list(context.client.changes(restored.trees, PathSet::ALL, false)).await?;
     let is_unchanged =
         changed.is_empty() && restored.policy.is_empty() && restored.container.is_empty();
+    let git = match changed.is_empty() {
+        true => Ok(Repositories::default()),
+        false => context.client.call(CompareRepositories { trees: restored.trees }).await,
+    };
+    // The workspace may have been written by now, so the rest of the report must follow.
+    let git = git.inspect_err(|error| say(format!("cannot tell what this does to git: {error}")));
+    let git = git.unwrap_or_default();
     let mut out = Out::new();
     if context.json {
         out.json(&json!({
@@ -48,6 +56,7 @@ pub async fn print(context: &Context, restored: &Restored, wording: Wording) -> 
             "version": restored.version,
             "files": changed.iter().map(|one| &one.path).collect::<Vec<_>>(),
             "changes": changed,
+            "git": git,
             "node": restored.sandbox.node,
             "moved_bytes": restored.moved_bytes,
             "container": restored.container,
@@ -67,6 +76,7 @@ pub async fn print(context: &Context, restored: &Restored, wording: Wording) -> 
             (false, false) => format!("Would {to_do} {object}:"),
         })?;
         changes::print(&mut out, &changed)?;
+        repositories::print(&mut out, &git)?;
         changes::print_places(&mut out, &restored.container)?;
         print_difference(&mut out, &restored.policy)?;
     }
