@@ -7,6 +7,7 @@
 
 mod files;
 mod matchers;
+mod repositories;
 mod stored;
 
 pub struct Target {
@@ -16,13 +17,15 @@ pub struct Target {
     pub seeds: fn() -> Vec<Vec<u8>>,
 }
 
-pub const TARGETS: [Target; 8] = [
+pub const TARGETS: [Target; 10] = [
     files::POLICIES,
     matchers::MATCHERS,
     matchers::HOOKS,
     files::SELECTORS,
     files::PLANS,
     files::DEVCONTAINERS,
+    repositories::PROTECTION,
+    repositories::GIT_OBJECTS,
     stored::PACKS,
     stored::MESSAGES,
 ];

@@ -7,8 +7,18 @@ use clap::{Args, ValueEnum};
 
 use crate::{Result, cargo, repository, require};
 
-const FUZZ_TARGETS: [&str; 8] =
-    ["policies", "matchers", "hooks", "selectors", "plans", "devcontainers", "packs", "messages"];
+const FUZZ_TARGETS: [&str; 10] = [
+    "policies",
+    "matchers",
+    "hooks",
+    "selectors",
+    "plans",
+    "devcontainers",
+    "protection",
+    "git-objects",
+    "packs",
+    "messages",
+];
 
 /// Run the whole of a test of which the suite runs a slice
 #[derive(Args)]

@@ -115,12 +115,7 @@ impl Rules {
     }
 
     /// Judges a new entry of the config at `path`, which had the remotes `before`.
-    pub(crate) fn judge_entry(
-        &self,
-        path: &RelPath,
-        entry: &Entry,
-        before: &Remotes,
-    ) -> Option<Followed> {
+    fn judge_entry(&self, path: &RelPath, entry: &Entry, before: &Remotes) -> Option<Followed> {
         let git_directory = path.parent()?;
         // It would add to the URLs of a remote of the shared config.
         if !entry.is_harmless() || is_url(entry) && path.name() != b"config" {

@@ -127,3 +127,6 @@ fn exec_lines(list: &[u8]) -> impl Iterator<Item = &[u8]> {
     let lines = list.split(|byte| *byte == b'\n').map(<[u8]>::trim_ascii_start);
     lines.filter(|line| line.starts_with(b"exec") || line.starts_with(b"x"))
 }
+
+#[cfg(test)]
+mod tests;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use sandkeep_tree::{Dir, Holds, Node, find, lookup, read_dir};
+use sandkeep_tree::{Dir, Node, find, lookup, read_dir};
 use sandkeep_types::{RelPath, Result};
 
 use crate::layout::{Layout, Route};
@@ -14,9 +14,6 @@ use crate::{Guard, GuardKind, Protection};
 const MAX_MOUNTED: usize = 64;
 /// With more worktrees outside the workspace, one mount covers them all, and none can be added.
 const MAX_WORKTREES: usize = 64;
-/// A directory with more in it is read-only instead of copied.
-const MAX_COPIED_ENTRIES: usize = 256;
-const MAX_COPIED_BYTES: u64 = 1 << 20;
 
 #[derive(Default)]
 pub(crate) struct Cover {
@@ -81,42 +78,18 @@ impl Protection<'_> {
     /// No mount can cover what does not exist, which is left to the sweep.
     fn mount(&self, root: &Dir, routes: Vec<Route>, cover: &mut Cover) -> Result<()> {
         for path in routes.into_iter().flat_map(Route::into_paths) {
-            let Some(node) = lookup(self.objects, root, &path)? else { continue };
+            if lookup(self.objects, root, &path)?.is_none() {
+                continue;
+            }
             let worktrees = path.join("worktrees");
             let has_worktrees = is_among(path.name(), &AGENT_DIRECTORIES)
                 && matches!(lookup(self.objects, root, &worktrees)?, Some(Node::Dir(_)));
-            let kind = match node {
-                Node::Dir(dir) if !has_worktrees && self.is_small(&dir)? => GuardKind::Copy,
-                _ => GuardKind::ReadOnly,
-            };
-            cover.mounted.insert(path, kind);
+            cover.mounted.insert(path, GuardKind::ReadOnly);
             if has_worktrees {
                 cover.mounted.entry(worktrees).or_insert(GuardKind::Writable);
             }
         }
         Ok(())
-    }
-
-    /// Whether `dir` is a few plain files, which are quick to copy.
-    fn is_small(&self, dir: &Dir) -> Result<bool> {
-        if dir.holds.has(Holds::SKIPPED) || dir.holds.has(Holds::GIT) {
-            return Ok(false);
-        }
-        let (mut pending, mut entries, mut bytes) = (vec![*dir], 0, 0);
-        while let Some(dir) = pending.pop() {
-            for entry in read_dir(self.objects, &dir)? {
-                entries += 1;
-                match entry.node {
-                    Node::Dir(child) => pending.push(child),
-                    Node::File(file) => bytes = file.size.saturating_add(bytes),
-                    _ => {}
-                }
-                if entries > MAX_COPIED_ENTRIES || bytes > MAX_COPIED_BYTES {
-                    return Ok(false);
-                }
-            }
-        }
-        Ok(true)
     }
 
     /// Inside, a worktree elsewhere on the host looks deleted, and git would prune its record.

@@ -47,9 +47,6 @@ pub struct Guard {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum GuardKind {
-    /// A directory that the run sees a copy of. So a checkout that changes it can complete, and a
-    /// new hook can be offered to the user.
-    Copy,
     /// An exception beneath a read-only path.
     Writable,
     #[serde(other)]

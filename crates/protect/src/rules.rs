@@ -320,3 +320,6 @@ fn is_made_by_git_init(step: Step, shape: Shape) -> bool {
         Shape::Other => false,
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -1,16 +1,15 @@
 //! What a run left that the host would run.
 
-use sandkeep_git::Config;
 use sandkeep_policy::HostPattern;
 use sandkeep_tree::{
     Dir, Entry, File, Holds, Node, PathSet, align, changes, find, lookup, read_dir, write_file,
 };
 use sandkeep_types::{RelPath, Result};
 
-use crate::config::Remotes;
 use crate::layout::Layout;
-use crate::names::{CONFIGS, is_among};
-use crate::{GuardKind, Protection, Replacement, Rules, Shape, Shields, Verdict, gitlinks};
+use crate::{
+    GuardKind, Protection, Replacement, Rules, Shape, Shields, Verdict, gitlinks, harmless_part,
+};
 
 /// One comparison of two trees.
 struct Sweep<'a> {
@@ -133,9 +132,7 @@ impl Sweep<'_> {
                 (Verdict::Ordinary, _) => continue,
                 _ if self.is_unchanged(was_judged, node)? => continue,
                 (Verdict::Judged, _) if self.is_harmless(&path, was_judged, node)? => continue,
-                (Verdict::Judged, _) if was_judged.is_none() && is_among(name, &CONFIGS) => {
-                    self.harmless_part(&path, node)?
-                }
+                (Verdict::Judged, _) if was_judged.is_none() => self.harmless_part(&path, node)?,
                 _ => was_judged.cloned(),
             };
             found.push(Replacement { path, node: replacement });
@@ -186,16 +183,12 @@ impl Sweep<'_> {
 
     /// A new config without the keys that are not harmless, so that its repository still works.
     fn harmless_part(&self, path: &RelPath, node: &Node) -> Result<Option<Node>> {
-        let config = self.protection.small_file(Some(node))?.map(|text| Config::parse(&text));
-        let (Some(Ok(config)), Node::File(file)) = (config, node) else { return Ok(None) };
-        let is_link = |path: &RelPath| matches!(self.at(&self.now, path), Some(Node::Symlink(_)));
-        let harmless = config.entries().iter().filter(|entry| {
-            let followed = self.rules.judge_entry(path, entry, &Remotes::default());
-            followed.is_some_and(|followed| !followed.iter().any(is_link))
-        });
-        let Ok(text) = Config::from_entries(harmless.cloned()).map(|it| it.to_bytes()) else {
+        let (Some(text), Node::File(file)) = (self.protection.small_file(Some(node))?, node) else {
             return Ok(None);
         };
+        let is_link = |path: &RelPath| matches!(self.at(&self.now, path), Some(Node::Symlink(_)));
+        let is_harmless = |new: &[u8]| self.rules.is_harmless(path, None, Some(new), &is_link);
+        let Some(text) = harmless_part(path, None, &text, &is_harmless) else { return Ok(None) };
         let (content, size) = write_file(self.protection.objects, &*text, text.len() as u64)?;
         Ok(Some(Node::File(File { content, size, link: None, ..*file })))
     }

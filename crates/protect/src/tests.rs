@@ -8,7 +8,7 @@ fn repo(dir: &str) -> String {
 }
 
 fn with<T>(work: impl FnOnce(&Protection) -> T) -> T {
-    let paths = [".envrc", ".vscode"].map(|path| RelPath::new(path).unwrap());
+    let paths = [".envrc", ".vscode", ".claude"].map(|path| RelPath::new(path).unwrap());
     work(&Protection {
         objects: &Draft::default(),
         workspace: &HostPath::new("/w").unwrap(),
@@ -34,7 +34,7 @@ fn swept(opening: &str, added: &str) -> Vec<String> {
 #[test]
 fn a_protected_link_is_guarded_with_what_it_leads_to() {
     let found = guards(".envrc->etc/env etc->conf conf/env=x .vscode/a=1");
-    assert_eq!(found, [".envrc ReadOnly", ".vscode Copy", "conf/env ReadOnly", "etc ReadOnly"]);
+    assert_eq!(found, [".envrc ReadOnly", ".vscode ReadOnly", "conf/env ReadOnly", "etc ReadOnly"]);
     assert_eq!(swept(".envrc->local/env", "local/env=x"), ["local/env"]);
     assert_eq!(swept(".envrc->local/env", "local->other other/env=x"), ["local"]);
 }
@@ -43,7 +43,10 @@ fn a_protected_link_is_guarded_with_what_it_leads_to() {
 fn what_a_trusted_config_points_to_is_protected_too() {
     let config = "[core]|hooksPath=ci/hooks|[include]|path=../team.cfg|";
     let opening = format!("{} .git/config={config} .git/hooks/ team.cfg=", repo(".git"));
-    assert_eq!(guards(&opening), [".git/config ReadOnly", ".git/hooks Copy", "team.cfg ReadOnly"]);
+    assert_eq!(
+        guards(&opening),
+        [".git/config ReadOnly", ".git/hooks ReadOnly", "team.cfg ReadOnly"]
+    );
     assert_eq!(swept(&opening, "ci/hooks/pre-commit=x ci/other=1"), ["ci/hooks"]);
 }
 
@@ -99,25 +102,41 @@ fn a_linked_hook_or_config_is_guarded_with_what_it_leads_to() {
     let links = ".git/config->../team.cfg .git/hooks/pre-push->../../ci/check";
     let found = guards(&format!("{} {links} team.cfg= ci/check=x", repo(".git")));
     let expected =
-        [".git/config ReadOnly", ".git/hooks Copy", "ci/check ReadOnly", "team.cfg ReadOnly"];
+        [".git/config ReadOnly", ".git/hooks ReadOnly", "ci/check ReadOnly", "team.cfg ReadOnly"];
     assert_eq!(found, expected);
 }
 
 #[test]
-fn a_directory_is_a_copy_only_while_it_is_a_few_plain_files() {
-    let files = |count: usize| (0..count).map(|n| format!(".vscode/{n}= ")).collect::<String>();
-    let sized = |bytes: usize| format!(".vscode/a={}", "x".repeat(bytes));
-    for (text, kind) in [
-        (files(256), "Copy"),
-        (files(257), "ReadOnly"),
-        (sized(1 << 20), "Copy"),
-        (sized((1 << 20) + 1), "ReadOnly"),
-        (sized(1 << 20) + " .vscode/inner/b=x", "ReadOnly"),
-        (".vscode/cache!".to_owned(), "ReadOnly"),
-        (repo(".vscode/.git"), "ReadOnly"),
-    ] {
-        assert_eq!(guards(&text), [format!(".vscode {kind}")], "{text:.40}");
+fn an_agents_worktrees_stay_writable_but_for_their_own_protected_paths() {
+    let opening = ".claude/settings.json= .claude/worktrees/x/.envrc= .claude/worktrees/x/a=";
+    let expected =
+        [".claude ReadOnly", ".claude/worktrees Writable", ".claude/worktrees/x/.envrc ReadOnly"];
+    assert_eq!(guards(opening), expected);
+    let added = ".claude/worktrees/x/b= .claude/worktrees/y/a= .claude/worktrees/y/.envrc=";
+    assert_eq!(swept(opening, added), [".claude/worktrees/y/.envrc"]);
+}
+
+#[test]
+fn with_a_broker_only_the_ties_to_checkouts_elsewhere_are_mounted() {
+    let record = |name, at| format!(".git/worktrees/{name}/gitdir={at}/.git| ");
+    let main = format!(".envrc= .git/config= {}{}", record("far", "/far"), record("near", "/w/a"));
+    for (text, path) in [(&*main, ".git/worktrees/far"), (".envrc= .git=gitdir:~/far|", ".git")] {
+        let found = with(|it| it.guards(&tree(it.objects, text), true).unwrap());
+        assert_eq!(found, [Guard { path: RelPath::new(path).unwrap(), kind: GuardKind::ReadOnly }]);
     }
+}
+
+#[test]
+fn what_a_broker_lets_through_is_not_taken_back() {
+    let opening = format!("{} .git/config=[core]|pager=less| .git/index^1,1", repo(".git"));
+    let config = r#".git/config=[core]|pager=less|[remote~"a"]|url=https://a.test/b|"#;
+    let added = format!("{config} .git/index=split target! a/.git=gitdir:~/w/target/.git|");
+    assert!(replaced(&opening, &format!("{opening} {added}"), Shields::Absent).is_empty());
+    let todo = format!("{opening} .git/rebase-merge/git-rebase-todo=exec~a|");
+    assert_eq!(
+        replaced(&opening, &todo, Shields::Absent),
+        [".git/rebase-merge/git-rebase-todo gone"]
+    );
 }
 
 #[test]

@@ -68,14 +68,16 @@ impl Snapshots {
     }
 }
 
+/// A file's chunks, with the offset at which each ends.
+type Layout = Vec<(u64, Digest)>;
+
 /// A git directory in a snapshot.
 struct Stored<'a> {
     store: &'a Store,
     objects: &'a dyn Source,
     top: Dir,
     listings: RefCell<HashMap<Digest, Rc<Vec<Entry>>>>,
-    /// Each file's chunks, with the offset at which each ends.
-    layouts: RefCell<HashMap<Digest, Rc<Vec<(u64, Digest)>>>>,
+    layouts: RefCell<HashMap<Digest, Rc<Layout>>>,
     /// Those read last, newest first.
     chunks: RefCell<VecDeque<(Digest, Rc<Vec<u8>>)>>,
 }

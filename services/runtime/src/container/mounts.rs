@@ -65,9 +65,7 @@ pub fn merge_guards(
 ) -> BTreeMap<PathBuf, GuardKind> {
     let protected = protected.iter().map(|guard| match guard.kind {
         Protection::Writable => (guard.path.under(workspace), GuardKind::Writable),
-        Protection::Copy | Protection::ReadOnly => {
-            (guard.path.under(workspace), GuardKind::ReadOnly)
-        }
+        Protection::ReadOnly => (guard.path.under(workspace), GuardKind::ReadOnly),
     });
     let protected = protected.filter(|(path, _)| denies.iter().all(|d| !path.starts_with(&d.path)));
     let mut all = BTreeMap::<_, GuardKind>::new();
