@@ -154,7 +154,7 @@ fn program() -> Program {
 }
 
 /// Calls through another ABI are left to the main filter, which is fatal to them.
-fn program_for_writes() -> Program {
+fn program_for_writes(kernel_restarts: bool) -> Program {
     let allow = || verdict(libc::SECCOMP_RET_ALLOW);
     let trap = || verdict(libc::SECCOMP_RET_USER_NOTIF);
     let any_of = |bits: i32, then| when(libc::BPF_JSET, [bits.cast_unsigned()], then);
@@ -165,6 +165,8 @@ fn program_for_writes() -> Program {
     // With no path it sets the times of an open file, as archivers do for each that they write.
     let high_half = load(offset_of!(seccomp_data, args) + 12);
     let times = [argument(1), any_of(-1, trap()), high_half, any_of(-1, trap()), allow()];
+    let new_handler = [argument(1), any_of(-1, trap()), allow()].concat();
+    let signals = [argument(0), when(libc::BPF_JEQ, [libc::SIGCHLD as u32], new_handler), allow()];
     [
         load(offset_of!(seccomp_data, nr)),
         on_calls(&[libc::SYS_openat], open(2)),
@@ -172,6 +174,10 @@ fn program_for_writes() -> Program {
         on_calls(&[libc::SYS_open], open(1)),
         on_calls(&[libc::SYS_utimensat], times.concat()),
         on_calls(&[ALWAYS_TRAPPED, OLDER_FORMS].concat(), trap()),
+        on_calls(
+            &[libc::SYS_rt_sigaction],
+            if kernel_restarts { allow() } else { signals.concat() },
+        ),
         on_calls(ABSENT_WITH_BROKER, fail(libc::ENOSYS)),
         // The broker would not be bound by a program's own rules. This is how the kernel says that
         // Landlock is turned off, so the program does not rely on it.
@@ -189,23 +195,35 @@ pub fn enforce() -> io::Result<()> {
 const LISTENING: libc::c_ulong =
     libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV;
 
+/// From Linux 7.4: a call that a signal interrupts before it is taken is always made again.
+const RESTART_BEFORE_RECV: libc::c_ulong = 1 << 6;
+
 pub fn has_killable_waits() -> bool {
+    knows(LISTENING)
+}
+
+fn knows(flags: libc::c_ulong) -> bool {
     let mode = libc::SECCOMP_SET_MODE_FILTER;
     // SAFETY: the kernel checks the flags, and then refuses the null pointer.
-    let tried = sys::check(unsafe { libc::syscall(libc::SYS_seccomp, mode, LISTENING, 0usize) });
+    let tried = sys::check(unsafe { libc::syscall(libc::SYS_seccomp, mode, flags, 0usize) });
     tried.is_err_and(|error| error.raw_os_error() == Some(libc::EFAULT))
 }
 
-pub struct Filter(Program);
+pub struct Filter {
+    program: Program,
+    flags: libc::c_ulong,
+}
 
 impl Filter {
     pub fn for_writes() -> Self {
-        Self(program_for_writes())
+        let restarts = knows(LISTENING | RESTART_BEFORE_RECV);
+        let flags = if restarts { LISTENING | RESTART_BEFORE_RECV } else { LISTENING };
+        Self { program: program_for_writes(restarts), flags }
     }
 
     /// From here on, a trapped call waits for an answer on the descriptor. Does not allocate.
     pub fn listen(&mut self) -> io::Result<OwnedFd> {
-        let listener = install(&mut self.0, LISTENING)?;
+        let listener = install(&mut self.program, self.flags)?;
         // SAFETY: with these flags the result is a new descriptor, so nothing else owns it.
         Ok(unsafe { OwnedFd::from_raw_fd(listener as i32) })
     }
@@ -249,7 +267,7 @@ mod tests {
 
     #[test]
     fn every_jump_fits_its_eight_bits() {
-        assert!(program().len() < 256 && program_for_writes().len() < 256);
+        assert!(program().len() < 256 && program_for_writes(false).len() < 256);
     }
 
     #[test]
@@ -264,8 +282,11 @@ mod tests {
             (libc::SYS_utimensat, [3, 0, 0], false),
             (libc::SYS_utimensat, [3, 1, 0], true),
             (libc::SYS_fchmod, [0; 3], true),
+            (libc::SYS_rt_sigaction, [libc::SIGCHLD, 1, 0], true),
+            (libc::SYS_rt_sigaction, [libc::SIGCHLD, 0, 1], false),
+            (libc::SYS_rt_sigaction, [libc::SIGINT, 1, 0], false),
         ] {
-            let action = run(program_for_writes(), ARCH, call, arguments);
+            let action = run(program_for_writes(false), ARCH, call, arguments);
             assert_eq!(action == libc::SECCOMP_RET_USER_NOTIF, is_trapped, "{call} {arguments:?}");
         }
     }

@@ -5,6 +5,7 @@ use rustix::fs::{
     FileType, Mode, OFlags, RenameFlags, Timespec, Timestamps, UTIME_NOW, XattrFlags,
 };
 use rustix::io::{Errno, Result};
+use rustix::process::{Gid, Uid, getegid, geteuid};
 
 use super::caller::Caller;
 use super::listener::Trapped;
@@ -27,6 +28,8 @@ pub const ALWAYS_TRAPPED: &[c_long] = &[
     libc::SYS_fchmod,
     libc::SYS_fchmodat,
     SYS_FCHMODAT2,
+    libc::SYS_fchown,
+    libc::SYS_fchownat,
     libc::SYS_setxattr,
     libc::SYS_lsetxattr,
     libc::SYS_fsetxattr,
@@ -48,6 +51,8 @@ pub const OLDER_FORMS: &[c_long] = &[
     libc::SYS_rmdir,
     libc::SYS_rename,
     libc::SYS_chmod,
+    libc::SYS_chown,
+    libc::SYS_lchown,
     libc::SYS_utime,
     libc::SYS_utimes,
     libc::SYS_futimesat,
@@ -90,10 +95,20 @@ pub enum New {
 
 pub enum Change {
     Mode(Mode),
+    /// Absent: as it is.
+    Owner(Option<Uid>, Option<Gid>),
+    /// A user or group that the sandbox does not have, which gets this error.
+    OtherOwner(Errno),
     Size(u64),
     Times(Timestamps),
-    SetAttribute { name: Vec<u8>, value: Vec<u8>, flags: XattrFlags },
-    RemoveAttribute { name: Vec<u8> },
+    SetAttribute {
+        name: Vec<u8>,
+        value: Vec<u8>,
+        flags: XattrFlags,
+    },
+    RemoveAttribute {
+        name: Vec<u8>,
+    },
 }
 
 /// How a call spells the two times.
@@ -125,6 +140,8 @@ impl Call {
             libc::SYS_fchmod => Ok(of_file(a, Change::Mode(mode(b)))),
             libc::SYS_fchmodat => args.change(a, b, 0, Change::Mode(mode(c))),
             SYS_FCHMODAT2 => args.change(a, b, d, Change::Mode(mode(c))),
+            libc::SYS_fchown => Ok(of_file(a, args.owner(b, c))),
+            libc::SYS_fchownat => args.change(a, b, e, args.owner(c, d)),
             libc::SYS_utimensat => args.change(a, b, d, args.times(c, Unit::Nanoseconds)?),
             libc::SYS_setxattr => args.change(CWD, a, 0, args.set([b, c, d, e])?),
             libc::SYS_lsetxattr => args.change(CWD, a, nofollow, args.set([b, c, d, e])?),
@@ -177,6 +194,8 @@ impl Arguments<'_> {
             libc::SYS_rmdir => self.remove(CWD, a, AT_REMOVEDIR as u64),
             libc::SYS_rename => self.rename([CWD, a, CWD, b], 0),
             libc::SYS_chmod => self.change(CWD, a, 0, Change::Mode(mode(b))),
+            libc::SYS_chown => self.change(CWD, a, 0, self.owner(b, c)),
+            libc::SYS_lchown => self.change(CWD, a, AT_SYMLINK_NOFOLLOW as u64, self.owner(b, c)),
             libc::SYS_utime => self.change(CWD, a, 0, self.times(b, Unit::Seconds)?),
             libc::SYS_utimes => self.change(CWD, a, 0, self.times(b, Unit::Microseconds)?),
             libc::SYS_futimesat if b == 0 => Ok(of_file(a, self.times(c, Unit::Microseconds)?)),
@@ -242,6 +261,29 @@ impl Arguments<'_> {
         let flags = known_flags(flags, AT_SYMLINK_NOFOLLOW | AT_EMPTY_PATH)?;
         let subject = self.subject(from, path, flags, flags & AT_SYMLINK_NOFOLLOW == 0)?;
         Ok(Call::Change { subject, change })
+    }
+
+    fn owner(&self, user: u64, group: u64) -> Change {
+        let (own_user, own_group) = (geteuid(), getegid());
+        let is_own = |id: u64, own: u32, map| match id as u32 {
+            u32::MAX => Ok(false),
+            id if id == own => Ok(true),
+            id => match self.0.mapped_id(map) {
+                Some(inside) if inside == id => Ok(true),
+                // The kernel would say EINVAL, where outside the sandbox it says this.
+                Some(inside) if inside == own => Err(Errno::PERM),
+                _ => Err(Errno::INVAL),
+            },
+        };
+        match (
+            is_own(user, own_user.as_raw(), "uid_map"),
+            is_own(group, own_group.as_raw(), "gid_map"),
+        ) {
+            (Ok(user), Ok(group)) => {
+                Change::Owner(user.then_some(own_user), group.then_some(own_group))
+            }
+            (Err(error), _) | (_, Err(error)) => Change::OtherOwner(error),
+        }
     }
 
     fn times(&self, address: u64, unit: Unit) -> Result<Change> {

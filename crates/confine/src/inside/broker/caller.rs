@@ -3,7 +3,7 @@
 use std::cell::OnceCell;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use rustix::fs::{Mode, OFlags, fcntl_getfl, openat};
+use rustix::fs::{Mode, OFlags, fcntl_getfl, openat, readlinkat};
 use rustix::io::{Errno, Result};
 use rustix::process::{PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 use rustix::thread::CapabilitySet;
@@ -37,6 +37,25 @@ impl<'a> Caller<'a> {
             length if length.cast_unsigned() == into.len() => Ok(()),
             _ => Err(Errno::FAULT),
         }
+    }
+
+    pub fn write(&self, address: u64, bytes: &[u8]) -> Result<()> {
+        let local =
+            libc::iovec { iov_base: bytes.as_ptr().cast_mut().cast(), iov_len: bytes.len() };
+        let remote = libc::iovec { iov_base: address as *mut libc::c_void, iov_len: bytes.len() };
+        // SAFETY: the kernel only reads `bytes`. The remote address is never used here.
+        match unsafe {
+            libc::process_vm_writev(self.thread.cast_signed(), &local, 1, &remote, 1, 0)
+        } {
+            -1 => Err(super::last_error()),
+            _ => Ok(()),
+        }
+    }
+
+    /// The name of the file that it runs.
+    pub fn program(&self) -> Result<Vec<u8>> {
+        let path = readlinkat(self.processes, format!("{}/exe", self.thread), Vec::new())?;
+        Ok(path.to_bytes().rsplit(|byte| *byte == b'/').next().unwrap_or_default().into())
     }
 
     /// A C string, without its NUL.
@@ -115,8 +134,13 @@ impl<'a> Caller<'a> {
     pub fn capabilities(&self) -> CapabilitySet {
         let held = CapabilitySet::from_bits_truncate(self.status("CapEff", 16).unwrap_or(0));
         // The sandbox has one user and one group, so any map names those.
-        let is_mapped = || ["uid_map", "gid_map"].iter().all(|map| !self.read_file(map).is_empty());
+        let is_mapped = || ["uid_map", "gid_map"].iter().all(|map| self.mapped_id(map).is_some());
         if !held.is_empty() && is_mapped() { held } else { CapabilitySet::empty() }
+    }
+
+    /// What the sandbox's one user or group is called in the caller's user namespace.
+    pub fn mapped_id(&self, map: &str) -> Option<u32> {
+        self.read_file(map).split_whitespace().next()?.parse().ok()
     }
 
     /// Whether a signal waits that would have interrupted a call of the kernel's own.

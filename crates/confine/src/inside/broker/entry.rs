@@ -168,12 +168,30 @@ impl Found {
         names.filter(|name| name.as_deref().map_or(true, RelPath::is_name)).collect()
     }
 
+    /// Whether `change` would leave it as it is. Archivers ask that for every file.
+    pub fn is_unaffected_by(&self, change: &Change) -> bool {
+        match change {
+            Change::Mode(mode) => *mode == self.mode(),
+            Change::Owner(user, group) => {
+                user.is_none_or(|user| user.as_raw() == self.stat.st_uid)
+                    && group.is_none_or(|group| group.as_raw() == self.stat.st_gid)
+                    && !self.mode().intersects(Mode::SUID | Mode::SGID)
+            }
+            Change::OtherOwner(_) => true,
+            _ => false,
+        }
+    }
+
     pub fn change(&self, change: &Change) -> Result<()> {
         let path = path_of(&self.fd);
         match change {
             // The kernel has no mode for a link, but an old one pretends.
             Change::Mode(_) if self.kind() == FileType::Symlink => Err(Errno::OPNOTSUPP),
             Change::Mode(mode) => fs::chmod(path, *mode),
+            Change::Owner(user, group) => {
+                fs::chownat(&self.fd, "", *user, *group, AtFlags::EMPTY_PATH)
+            }
+            Change::OtherOwner(error) => Err(*error),
             Change::Size(size) => match self.kind() {
                 FileType::RegularFile => fs::ftruncate(self.reopen(OFlags::WRONLY)?, *size),
                 FileType::Directory => Err(Errno::ISDIR),

@@ -28,6 +28,7 @@ mod rename;
 mod resolve;
 mod rights;
 mod serve;
+mod shells;
 mod tool_calls;
 mod watcher;
 mod workers;

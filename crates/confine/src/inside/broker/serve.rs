@@ -19,7 +19,7 @@ use super::listener::{Listener, Trapped};
 use super::locate::{Located, Named};
 use super::resolve::{Target, Walk};
 use super::workspace::Workspace;
-use super::{Attempt, Broker, Stop, fifo, rights};
+use super::{Attempt, Broker, Stop, fifo, rights, shells};
 
 const PIPEFS_MAGIC: fs::FsWord = 0x5049_5045;
 /// Sandkeep's own scans hold a lease for microseconds, and must not fail a call that will not wait.
@@ -51,6 +51,10 @@ impl Broker {
         // outlasts the caller's `close`, and the file cannot be executed.
         drop(self.handing_over.write());
         let caller = &Caller::new(self.processes.as_fd(), trapped.thread);
+        if trapped.number == libc::SYS_rt_sigaction {
+            let _ = shells::restart_after_children(caller, trapped.arguments[1]);
+            return listener.let_continue(trapped);
+        }
         let call = match Call::read(trapped, caller) {
             Ok(call) => call,
             Err(_) if trapped.number == libc::SYS_chdir => return listener.let_continue(trapped),

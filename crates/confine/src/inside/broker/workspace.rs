@@ -200,12 +200,11 @@ impl Workspace {
         let file = at.entry.find()?.ok_or(Errno::NOENT)?;
         let is_owned = file.stat.st_uid == geteuid().as_raw();
         match change {
-            // It changes nothing, and package managers do it to every file.
-            Change::Mode(mode) if *mode == file.mode() => return Ok(file.change(change)?),
+            _ if file.is_unaffected_by(change) => return Ok(file.change(change)?),
             Change::Size(_) if file.kind() != FileType::RegularFile => {
                 return Ok(file.change(change)?);
             }
-            Change::Mode(_) if !is_owned => return Err(Errno::PERM.into()),
+            Change::Mode(_) | Change::Owner(..) if !is_owned => return Err(Errno::PERM.into()),
             Change::Size(_) => file.require_writable()?,
             _ if !is_owned => file.require_writable()?,
             _ => {}
