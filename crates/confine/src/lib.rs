@@ -32,6 +32,7 @@ mod probe;
 mod process;
 mod program;
 mod recording;
+pub mod remount;
 mod signals;
 mod supervise;
 mod sys;

@@ -259,6 +259,41 @@ impl Container {
         helper.remove().await.and(done)
     }
 
+    /// Runs `argv` to its end in a second container, which has only `attachments` for files. It sees
+    /// the host's processes, and may do all that `capabilities` allow.
+    pub async fn run_beside(
+        &self,
+        repository: &Repository,
+        argv: Vec<String>,
+        attachments: &[Attachment],
+        capabilities: &[&str],
+    ) -> Result<()> {
+        let config = HostConfig {
+            mounts: Some(attachments.iter().map(|one| self.mount(one)).collect::<Result<_>>()?),
+            network_mode: Some("none".into()),
+            pid_mode: Some("host".into()),
+            cap_drop: Some(vec!["ALL".into()]),
+            cap_add: Some(
+                capabilities.iter().chain(&["DAC_OVERRIDE"]).map(|name| name.to_string()).collect(),
+            ),
+            security_opt: Some(vec!["apparmor=unconfined".into(), "seccomp=unconfined".into()]),
+            init: Some(false),
+            ..Default::default()
+        };
+        let (helper, image) = (self.helper(), self.engine.empty_image(repository).await?);
+        let run = async {
+            helper.remove().await?;
+            helper.make(&image, argv, String::new(), config).await?;
+            helper.start().await?;
+            // Any status but 0 comes as an error.
+            match self.engine.docker.wait_container(&helper.name, None).next().await {
+                Some(Ok(_)) => Ok(()),
+                _ => Err(Error::failed(helper.last_words().await.unwrap_or("it failed".into()))),
+            }
+        };
+        run.await.and(helper.remove().await).and(self.engine.untag(&image).await)
+    }
+
     pub async fn start(&self) -> Result<()> {
         let started = self.engine.docker.start_container(&self.name, None).await;
         started.map_err(|cause| self.engine.fault("start the container", cause))

@@ -75,6 +75,22 @@ impl Engine {
         self.if_there(&format!("remove {name}"), removed).map(drop)
     }
 
+    /// Makes an image with no file in it, and returns its name.
+    pub(crate) async fn empty_image(&self, repository: &Repository) -> Result<String> {
+        let tag = format!("empty-{}", SnapshotId::random()?);
+        let name = format!("{}:{tag}", repository.0);
+        let options = CreateImageOptions {
+            from_src: Some("-".into()),
+            repo: Some(repository.0.clone()),
+            tag: Some(tag),
+            ..Default::default()
+        };
+        let end_of_archive = bollard::body_full(vec![0; 1024].into());
+        let import = self.docker.create_image(Some(options), Some(end_of_archive), None);
+        let imported = import.try_for_each(async |_| Ok(())).await;
+        imported.map(|()| name).map_err(|cause| self.fault("make an empty image", cause))
+    }
+
     /// Makes an image that was built for a sandbox ours to remove.
     pub async fn adopt(&self, repository: &Repository, id: &str) -> Result<()> {
         self.tag(repository, id, format!("{BUILT}{}", short(id))).await

@@ -70,6 +70,9 @@ messages! {
     }
     Bind { source: HostPath, target: HostPath, writable: bool }
 
+    /// Makes each guard's mount again that has gone with its file. The caller has paused the runs.
+    RenewGuards { sandbox: SandboxId, needs: Needs, protected: Vec<crate::Guard> }
+
     /// The container is ready for a run.
     Boarding {
         /// The keeper's pid.
@@ -81,6 +84,7 @@ messages! {
 
 calls! { Runtime:
     Describe = "describe" -> Option<ContainerState>;
+    RenewGuards = "renew_guards" -> ();
 }
 
 impl Contents {

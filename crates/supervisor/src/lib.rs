@@ -29,7 +29,7 @@ use sandkeep_egress::{Egress, Proxy, Site};
 pub use sandkeep_egress::{Pin, Publish};
 pub use sandkeep_hostview::{Grants, Uncovered, View, Why};
 use sandkeep_journal::Directory;
-use sandkeep_protocol::container::Boarding;
+use sandkeep_protocol::container::{Boarding, RenewGuards};
 use sandkeep_protocol::runtime::{FinishRun, Finished, StartRun, Started};
 
 use sandkeep_protocol::{Guard, GuardKind};
@@ -258,7 +258,12 @@ impl Opened<'_> {
         let Self { job, ground, started, audience, .. } = *self;
         let mut guarded = plan.clone();
         add_guards(&mut guarded, &job.sandbox.workspace, &started.guards)?;
-        let sentry = Sentry::over(&guarded.guards);
+        let renewal = RenewGuards {
+            sandbox: job.sandbox.id,
+            needs: berth.needs(plan)?,
+            protected: started.guards.clone(),
+        };
+        let sentry = Sentry::over(&guarded.guards, self.client, berth.door(boarding), renewal);
         let (network, sights) = (berth.door(boarding).network()?, Sights::in_container(plan));
         let line = Line { network, feed: berth.feed(), egress, sights };
         let ran = self.serve(line, |proxy| {

@@ -1,71 +1,114 @@
-//! A guard's mount goes with its file when the host replaces that, and in a container nobody can
-//! mount another. So the run ends.
+//! A guard's mount goes with its file when the host replaces that, as git and editors do. In a
+//! container the runs are then paused until runtime has made the mount again.
 
-use std::os::unix::fs::MetadataExt;
+use std::fs::File;
+use std::os::fd::AsFd;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::sync::Arc;
 use std::time::SystemTime;
 
+use rustix::fs::OFlags;
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
-use sandkeep_confine::keeper::Visit;
-use sandkeep_confine::{Guard, GuardKind, Outcome};
+use sandkeep_client::Client;
+use sandkeep_confine::keeper::{Door, Visit};
+use sandkeep_confine::{Guard, GuardKind, Outcome, is_open_for_writing};
+use sandkeep_protocol::container::RenewGuards;
+use sandkeep_service::blocking;
 use sandkeep_types::{Error, HostPath, IoContext, Result};
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe::Receiver;
-use tokio::sync::oneshot;
+use tokio::sync::{Mutex, oneshot};
 
 /// An inode's number can come again, but not with the same time of birth.
 type Identity = (u64, Option<SystemTime>);
 
 #[derive(Clone)]
-pub struct Sentry(Vec<(HostPath, Identity)>);
+pub struct Sentry {
+    /// Each with the file that its mount covers.
+    guarded: Arc<Mutex<Vec<(HostPath, Identity)>>>,
+    client: Client,
+    door: Door,
+    renewal: RenewGuards,
+}
 
 impl Sentry {
-    pub fn over(guards: &[Guard]) -> Self {
+    pub fn over(guards: &[Guard], client: &Client, door: Door, renewal: RenewGuards) -> Self {
         let guards = guards.iter().filter(|guard| guard.kind != GuardKind::Writable);
-        Self(
-            guards.filter_map(|Guard { path, .. }| Some((path.clone(), identity(path)?))).collect(),
-        )
+        let guarded = guards.filter_map(|Guard { path, .. }| Some((path.clone(), identity(path)?)));
+        let guarded = Arc::new(Mutex::new(guarded.collect()));
+        Self { guarded, client: client.clone(), door, renewal }
     }
 
-    /// Runs the visit for as long as no guarded path has another file.
+    /// Runs the visit for as long as every guarded path can be kept covered.
     pub fn watch_over(&self, visit: Visit) -> Result<Outcome> {
-        if self.0.is_empty() {
-            return visit.run();
-        }
-        let (mut bell, stopper) =
-            (self.watch().cannot(|| "watch the protected paths")?, visit.stopper()?);
-        let ((tell, mut told), sentry) = (oneshot::channel(), self.clone());
+        let ((tell, mut told), sentry, stopper) =
+            (oneshot::channel(), self.clone(), visit.stopper()?);
         let watching = tokio::spawn(async move {
-            while sentry.replaced().is_none() && bell.read(&mut [0; 4096]).await.is_ok() {}
-            if let Some(path) = sentry.replaced() {
-                let _ = tell.send(path.clone());
+            if let Err(error) = sentry.keep_covered().await {
+                let _ = tell.send(error);
                 stopper.stop();
             }
         });
         let outcome = visit.run();
         watching.abort();
-        let Ok(path) = told.try_recv() else { return outcome };
-        Err(Error::conflict(format!(
-            "ended the run, since {path} was replaced outside, and so lost its protection"
-        ))
-        .hint("start it again"))
+        told.try_recv().map_or(outcome, |error| Err(error.hint("start it again")))
     }
 
-    fn replaced(&self) -> Option<&HostPath> {
-        let is_other = |(path, was): &&(_, _)| identity(path).is_some_and(|now| now != *was);
-        self.0.iter().find(is_other).map(|(path, _)| path)
+    async fn keep_covered(&self) -> Result<()> {
+        let mut guarded = self.guarded.lock().await;
+        let is_replaced = |(path, was): &(_, _)| identity(path).is_some_and(|now| now != *was);
+        while !guarded.is_empty() {
+            // Anew each time, since a directory on the way may be another by now.
+            let mut bell = watch(&guarded).cannot(|| "watch the protected paths")?;
+            let path = loop {
+                if let Some((path, _)) = guarded.iter().find(|one| is_replaced(one)) {
+                    break path.clone();
+                }
+                bell.read(&mut [0; 4096]).await.cannot(|| "watch the protected paths")?;
+            };
+            self.renew(&mut guarded).await.map_err(|error| {
+                error.context(format!("ended the run, since {path} was replaced outside"))
+            })?;
+        }
+        Ok(())
     }
 
-    fn watch(&self) -> std::io::Result<Receiver> {
-        let bell = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?;
-        for directory in self.0.iter().flat_map(|(path, _)| path.ancestors().skip(1)) {
-            match inotify::add_watch(&bell, directory, WatchFlags::CREATE | WatchFlags::MOVED_TO) {
-                // One that cannot be read is not the user's to change either.
-                Err(rustix::io::Errno::ACCESS) => {}
-                added => drop(added?),
+    async fn renew(&self, guarded: &mut [(HostPath, Identity)]) -> Result<()> {
+        let door = self.door.clone();
+        let _paused = blocking(move || door.hold()).await?;
+        let mut replaced = Vec::new();
+        for (path, was) in guarded {
+            if let Some(now) = identity(path).filter(|now| now != was) {
+                *was = now;
+                replaced.push(&*path);
             }
         }
-        Receiver::from_owned_fd_unchecked(bell)
+        self.client.call(self.renewal.clone()).await?;
+        // A mount does nothing about a descriptor that was opened before it.
+        let is_exposed = |path: &&HostPath| {
+            let flags = (OFlags::NOFOLLOW | OFlags::NONBLOCK).bits().cast_signed();
+            let file = File::options().read(true).custom_flags(flags).open(path);
+            path.is_symlink() || file.is_ok_and(|file| is_open_for_writing(file.as_fd()))
+        };
+        match replaced.into_iter().find(is_exposed) {
+            Some(path) => {
+                Err(Error::conflict(format!("{path} is now a link, or open for writing")))
+            }
+            None => Ok(()),
+        }
     }
+}
+
+fn watch(guarded: &[(HostPath, Identity)]) -> std::io::Result<Receiver> {
+    let bell = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?;
+    for directory in guarded.iter().flat_map(|(path, _)| path.ancestors().skip(1)) {
+        match inotify::add_watch(&bell, directory, WatchFlags::CREATE | WatchFlags::MOVED_TO) {
+            // One that cannot be read is not the user's to change either.
+            Err(rustix::io::Errno::ACCESS | rustix::io::Errno::NOENT) => {}
+            added => drop(added?),
+        }
+    }
+    Receiver::from_owned_fd_unchecked(bell)
 }
 
 fn identity(path: &HostPath) -> Option<Identity> {

@@ -109,6 +109,7 @@ pub async fn start(link: Link, environment: Environment) -> Result<Serving> {
         .route(Runtime::private_dir)
         .route(Runtime::rebuild)
         .route(Runtime::describe)
+        .route(Runtime::renew_guards)
         .route(Runtime::start_run)
         .route(Runtime::finish_run)
         .route(Runtime::begin_call)

@@ -16,7 +16,8 @@ cases![
     two_runs_share_it_and_other_mounts_wait_until_it_is_free: EMBEDDED_ONLY,
     protected_files_are_read_only_and_new_ones_are_set_aside: AS_ROOT_TOO,
     a_path_under_deny_read_reveals_nothing: EMBEDDED_ONLY,
-    a_run_ends_when_the_host_replaces_a_guarded_file: EMBEDDED_ONLY,
+    runs_go_on_protected_when_the_host_replaces_a_guarded_file: EMBEDDED_ONLY,
+    a_run_ends_when_the_host_puts_a_link_in_place_of_a_guarded_file: EMBEDDED_ONLY,
     its_files_are_handed_over_however_the_container_ends: EMBEDDED_ONLY,
 ];
 
@@ -194,20 +195,36 @@ fn a_path_under_deny_read_reveals_nothing(w: &mut World) {
     assert_eq!(w.run(look), open);
 }
 
-fn a_run_ends_when_the_host_replaces_a_guarded_file(w: &mut World) {
-    w.host("touch .env .envrc");
+fn runs_go_on_protected_when_the_host_replaces_a_guarded_file(w: &mut World) {
+    w.host("git init -q; mkdir .vscode; touch .env .envrc");
     w.write("sandkeep.yaml", "filesystem: {deny_read: [.env]}");
     if !create(w, Busybox) {
         return;
     }
-    for (name, attempt) in [(".env", "cat .env"), (".envrc", "echo x >> .envrc")] {
-        let mut run = w.start_run("", "true", attempt);
-        w.host(&format!("echo sentinel-content > .new; mv .new {name}"));
-        wait_until("the run has ended", || run.has_ended());
-        run.finish().exits(125).says(&format!("{name} was replaced"));
-        assert_eq!(w.run(&format!("({attempt}) || echo refused")), "refused");
-        assert_eq!(w.read(name), "sentinel-content");
+    let until_refused = |attempt: &str| format!("while ({attempt}) 2>/dev/null; do :; done");
+    let checks =
+        ["touch -c .git/config", "touch -c .envrc", "touch -c .vscode", "cat .env >/dev/null"]
+            .map(until_refused);
+    let last = format!("{}; grep editor .git/config; cat .envrc; touch free", checks.join("; "));
+    let runs = [w.start_run("", "true", &last), w.start_run("", "true", &last)];
+    w.host("git config core.editor vi; rm -r .vscode; mkdir .vscode");
+    w.host("for name in .env .envrc; do echo mine > .new; mv .new $name; done");
+    assert_eq!(w.run("(echo x >> .envrc) || echo refused"), "refused");
+    for run in runs {
+        run.finish().exits(0).says("editor = vi\nmine");
     }
+    assert_eq!(w.host("git config core.editor; cat .envrc; ls"), "vi\nmine\nfree\nsandkeep.yaml");
+}
+
+fn a_run_ends_when_the_host_puts_a_link_in_place_of_a_guarded_file(w: &mut World) {
+    w.host("touch .envrc");
+    if !create(w, Busybox) {
+        return;
+    }
+    let mut run = w.start_run("", "true", "true");
+    w.host("ln -sf other .envrc");
+    wait_until("the run has ended", || run.has_ended());
+    run.finish().exits(125).says(".envrc was replaced");
 }
 
 fn its_files_are_handed_over_however_the_container_ends(w: &mut World) {

@@ -28,7 +28,7 @@ mod undo;
 mod welcome;
 
 use clap::Subcommand;
-use sandkeep_confine::keeper;
+use sandkeep_confine::{keeper, remount};
 use sandkeep_types::{Error, IoContext, Result};
 
 pub use self::completions::complete_if_asked;
@@ -62,6 +62,9 @@ pub enum Command {
     /// Be a container's first process
     #[command(name = keeper::COMMAND, hide = true)]
     Keep { charter: String },
+    /// Protect a path of a live container again
+    #[command(name = remount::COMMAND, hide = true)]
+    Remount { job: String },
 }
 
 /// The commands that only talk to the services.
@@ -135,6 +138,10 @@ impl Command {
             Self::Keep { charter } => {
                 let charter = serde_json::from_str(&charter);
                 keeper::keep(&charter.map_err(|cause| Error::usage(cause.to_string()))?).map(|()| 0)
+            }
+            Self::Remount { job } => {
+                let job = serde_json::from_str::<remount::Remount>(&job);
+                job.map_err(|cause| Error::usage(cause.to_string()))?.carry_out().map(|()| 0)
             }
             Self::Request(request) => {
                 block_on(async { request.execute(&mut Context::connect(global).await?).await })

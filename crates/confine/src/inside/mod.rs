@@ -12,7 +12,7 @@ mod job;
 mod landlock;
 mod limits;
 
-mod mount;
+pub(crate) mod mount;
 mod network;
 mod overlay;
 mod place;

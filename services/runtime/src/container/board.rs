@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::path::PathBuf;
 
 use sandkeep_confine::keeper::{self, Charter};
 use sandkeep_container::{Attach, Attachment, Blueprint, Phase};
@@ -18,6 +19,8 @@ use crate::registry::identity_of_any;
 /// For the keeper alone: to add addresses to loopback, and to take both from all that it starts.
 const RESERVED: [(&str, u8); 2] = [("NET_ADMIN", 12), ("SETPCAP", 8)];
 
+type Guarding = Vec<(Attachment, PathBuf)>;
+
 fn mark(of: &impl Serialize) -> Result<String> {
     Ok(format!("{:.16}", Digest::of(&encode(of)?)))
 }
@@ -29,12 +32,22 @@ pub fn keeper_command(program: &[String], charter: &Charter) -> Result<Vec<Strin
 }
 
 impl Dock<'_> {
-    /// The caller has just captured it.
-    pub async fn board(&self, needs: &Needs, protected: &[Guard]) -> Result<Boarding> {
+    /// The mounts that a run needs, and those of its guards with the path that each covers.
+    pub(super) fn mounts_for(
+        &self,
+        needs: &Needs,
+        protected: &[Guard],
+    ) -> Result<(Vec<Attachment>, Guarding)> {
         let (state, workspace) = (&self.last.state, &self.desk.sandbox().workspace);
         let own = mounts::attachments(workspace, state, needs)?;
         let guards = mounts::merge_guards(workspace, &needs.guards, protected);
         let guarding = mounts::guard(&own, &guards, &Blanks::under(&self.private_dir())?)?;
+        Ok((own, guarding))
+    }
+
+    /// The caller has just captured it.
+    pub async fn board(&self, needs: &Needs, protected: &[Guard]) -> Result<Boarding> {
+        let (state, (own, guarding)) = (&self.last.state, self.mounts_for(needs, protected)?);
 
         // A mount stays with its file, so one that the host has replaced must be made again.
         let mut wanted = BTreeMap::from([(mark(&(&needs.program, &state.creation))?, None)]);
@@ -52,7 +65,18 @@ impl Dock<'_> {
         let live = self.desk.open_runs().await?.into_iter().find(|run| run.is_alive());
         if let Some(found) = self.container.find().await?.filter(|it| it.phase != Phase::Stopped) {
             let lacking = wanted.iter().filter(|(mark, _)| !found.marks.contains(mark));
-            let lacking = lacking.map(|(_, target)| *target).max();
+            let mut lacking: Vec<_> = lacking.map(|(_, target)| *target).collect();
+            let is_guard = |target: &Option<&HostPath>| {
+                let is_there = |one: &Attachment| Some(&one.target) == *target;
+                guarding.iter().any(|(one, _)| is_there(one)) && !own.iter().any(is_there)
+            };
+            // Those alone can be added to a container that is in use.
+            if live.is_some() && !lacking.is_empty() && lacking.iter().all(is_guard) {
+                let _paused = self.hold().await?;
+                self.remount(&found, needs, &own, &guarding).await?;
+                lacking.clear();
+            }
+            let lacking = lacking.into_iter().max_by_key(|target| (!is_guard(target), *target));
             if lacking.is_none() && (live.is_some() || found.marks.len() == wanted.len()) {
                 if found.phase == Phase::Paused {
                     self.desk

@@ -5,6 +5,7 @@
 
 mod board;
 mod mounts;
+mod remount;
 mod swap;
 mod undo;
 mod will;
