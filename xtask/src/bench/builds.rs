@@ -12,6 +12,7 @@ use crate::Result;
 
 const PACKAGES: usize = 300;
 const FILES_PER_PACKAGE: usize = 100;
+const UNPACKED_FILES: usize = 27_000;
 
 /// Each side has a tree of its own, so that the watcher hears nothing of the peer's build.
 pub fn kernel(lab: &mut Lab, rounds: u32) -> Result<Vec<Pair>> {
@@ -98,6 +99,38 @@ pub fn npm_install(lab: &mut Lab, rounds: u32) -> Result<Vec<Pair>> {
             Side::Theirs => count_files(project.path())?,
         };
         check(files >= PACKAGES * FILES_PER_PACKAGE, "every file was installed")?;
+        projects.push(project);
+    }
+    Ok(vec![pair])
+}
+
+/// Next to nothing but calls that the write broker makes. Each sample has a new project and store.
+pub fn unpack(lab: &mut Lab, rounds: u32) -> Result<Vec<Pair>> {
+    let (tree, staging) = (lab.large_tree()?, lab.directory()?);
+    let archive = staging.path().join("files.tar");
+    let pack =
+        format!("find . -type f | LC_ALL=C sort | head -{UNPACKED_FILES} | tar -cf \"$0\" -T -");
+    lab.desk(&tree)?.run(&["sh", "-c", &pack, text(&archive)?])?;
+    // As for any user but root.
+    let unpack = ["tar", "--no-same-owner", "--no-same-permissions", "-xf", text(&archive)?];
+    let (mut pair, mut projects) = (Pair::default(), Vec::new());
+    for side in turns(rounds) {
+        let project = lab.directory()?;
+        let desk = lab.desk(project.path())?;
+        let prefix = match side {
+            Side::Ours => {
+                desk.run(&["sandkeep", "snapshot", "create"])?;
+                vec!["sandkeep", "run", "--read", text(&archive)?, "--"]
+            }
+            Side::Theirs => Vec::new(),
+        };
+        lab.settle()?;
+        pair.push(side, desk.run(&[&prefix, &unpack[..]].concat())?.seconds);
+        let files = match side {
+            Side::Ours => desk.last_changes()?,
+            Side::Theirs => count_files(project.path())?,
+        };
+        check(files == UNPACKED_FILES, "every file was unpacked")?;
         projects.push(project);
     }
     Ok(vec![pair])

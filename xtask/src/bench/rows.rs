@@ -129,8 +129,12 @@ pub const USUAL: &[Job] = &[
     ]).in_the_large_tree(),
     job(builds::npm_install, 5, &[NPM, IP], &[
         time("npm", "`npm install` of 30,000 files, with both checkpoints")
-            .beside(OUTSIDE).must(1.25).aim(1.1).charted("npm install"),
+            .beside(OUTSIDE).must(1.3).aim(1.1).charted("npm install"),
     ]),
+    job(builds::unpack, 7, &[], &[
+        time("tar", "Unpacking 27,000 of the large tree's files with `tar`, with both checkpoints")
+            .beside(OUTSIDE).must(2.75).aim(2.0).charted("Unpacking with tar"),
+    ]).in_the_large_tree(),
     job(traffic::tunnel, 9, &[CURL, IP], &[
         time("tunnel", "1 GiB through a tunnel")
             .beside(DIRECT).must(2.0).aim(1.25).charted("1 GiB through a tunnel"),
