@@ -4,6 +4,7 @@
 
 mod agents;
 mod bad_input;
+mod broker;
 mod calls;
 mod cluster;
 mod confinement;
@@ -44,6 +45,7 @@ fn main() -> std::process::ExitCode {
         everyday::CASES,
         &agents::cases(),
         bad_input::CASES,
+        &broker::cases(),
         calls::CASES,
         &cluster::cases(),
         confinement::CASES,
