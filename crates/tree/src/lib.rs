@@ -6,6 +6,7 @@
 mod codec;
 mod content;
 mod diff;
+mod editor;
 mod node;
 mod objects;
 mod walk;
@@ -13,6 +14,7 @@ mod walk;
 pub use codec::{read_dir, write_dir};
 pub use content::{chunks, read_file, write_file};
 pub use diff::{Change, PathSet, align, changes, diff};
+pub use editor::{Editor, Found};
 pub use node::{Dir, Entry, File, Holds, MAX_DEPTH, Mtime, Node, Skip, find};
 pub use objects::{Class, Discard, Draft, Sink, Source};
 pub use walk::{Reach, lookup, reach, set, walk};

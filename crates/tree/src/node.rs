@@ -35,7 +35,9 @@ pub struct File {
     pub link: Option<NonZeroU64>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
 pub struct Mtime {
     pub secs: i64,
     pub nanos: u32,

@@ -1,0 +1,249 @@
+//! Many changes to one tree, each at the cost of its path's depth.
+
+use std::collections::BTreeMap;
+
+use sandkeep_types::{RelPath, Result};
+
+use crate::{Dir, Draft, Entry, Node, read_dir, write_dir};
+
+/// The mode of a directory that is made only to hold a path.
+const PARENT_MODE: u16 = 0o755;
+
+/// A tree whose directories are read when first entered, and written only when asked for.
+pub struct Editor<'a> {
+    objects: &'a Draft<'a>,
+    root: Directory,
+}
+
+/// What an [`Editor`] has at a path.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Found {
+    Nothing,
+    Directory {
+        mode: u16,
+    },
+    /// Any node but a directory.
+    Leaf(Node),
+    /// The path is beneath this leaf.
+    Beneath(RelPath, Node),
+}
+
+enum Slot {
+    Leaf(Node),
+    Directory(Directory),
+}
+
+struct Directory {
+    mode: u16,
+    /// Absent once an entry may have changed.
+    stored: Option<Dir>,
+    /// Absent until they are needed.
+    entries: Option<Entries>,
+}
+
+type Entries = BTreeMap<Box<[u8]>, Slot>;
+
+impl From<Dir> for Directory {
+    fn from(dir: Dir) -> Self {
+        Self { mode: dir.mode, stored: Some(dir), entries: None }
+    }
+}
+
+impl From<Node> for Slot {
+    fn from(node: Node) -> Self {
+        match node {
+            Node::Dir(dir) => Self::Directory(dir.into()),
+            leaf => Self::Leaf(leaf),
+        }
+    }
+}
+
+impl Directory {
+    fn empty(mode: u16) -> Self {
+        Self { mode, stored: None, entries: None }
+    }
+
+    fn entries(&mut self, objects: &Draft) -> Result<&mut Entries> {
+        if let (None, Some(dir)) = (&self.entries, &self.stored) {
+            let entries = read_dir(objects, dir)?.into_iter();
+            self.entries = Some(entries.map(|entry| (entry.name, entry.node.into())).collect());
+        }
+        Ok(self.entries.get_or_insert_default())
+    }
+
+    fn entries_to_change(&mut self, objects: &Draft) -> Result<&mut Entries> {
+        self.entries(objects)?;
+        self.stored = None;
+        self.entries(objects)
+    }
+
+    fn write(&mut self, objects: &Draft) -> Result<Dir> {
+        if let Some(dir) = self.stored {
+            return Ok(Dir { mode: self.mode, ..dir });
+        }
+        let mut entries = Vec::new();
+        for (name, slot) in self.entries(objects)? {
+            let node = match slot {
+                Slot::Leaf(node) => node.clone(),
+                Slot::Directory(directory) => Node::Dir(directory.write(objects)?),
+            };
+            entries.push(Entry { name: name.clone(), node });
+        }
+        Ok(*self.stored.insert(write_dir(objects, self.mode, &entries)?))
+    }
+}
+
+impl<'a> Editor<'a> {
+    pub fn new(objects: &'a Draft<'a>, root: Dir) -> Self {
+        Self { objects, root: root.into() }
+    }
+
+    pub fn empty(objects: &'a Draft<'a>) -> Self {
+        Self { objects, root: Directory::empty(PARENT_MODE) }
+    }
+
+    /// The tree as it is now.
+    pub fn tree(&mut self) -> Result<Dir> {
+        self.root.write(self.objects)
+    }
+
+    pub fn find(&mut self, path: &RelPath) -> Result<Found> {
+        let (mut directory, mut names) = (&mut self.root, path.names().enumerate().peekable());
+        while let Some((depth, name)) = names.next() {
+            match directory.entries(self.objects)?.get_mut(name) {
+                None => return Ok(Found::Nothing),
+                Some(Slot::Directory(child)) => directory = child,
+                Some(Slot::Leaf(node)) if names.peek().is_none() => {
+                    return Ok(Found::Leaf(node.clone()));
+                }
+                Some(Slot::Leaf(node)) => {
+                    let above = path.names().take(depth + 1);
+                    let above = above.fold(RelPath::root(), |at, name| at.join(name));
+                    return Ok(Found::Beneath(above, node.clone()));
+                }
+            }
+        }
+        Ok(Found::Directory { mode: directory.mode })
+    }
+
+    /// The node at `path`. A directory that has changed is written for it.
+    pub fn node(&mut self, path: &RelPath) -> Result<Option<Node>> {
+        let objects = self.objects;
+        if let Found::Leaf(node) = self.find(path)? {
+            return Ok(Some(node));
+        }
+        self.directory(path)?.map(|directory| directory.write(objects).map(Node::Dir)).transpose()
+    }
+
+    /// Whether the directory at `path` has an entry beside those that `is_ignored` picks.
+    pub fn has_entries(&mut self, path: &RelPath, is_ignored: fn(&Node) -> bool) -> Result<bool> {
+        let objects = self.objects;
+        let Some(directory) = self.directory(path)? else { return Ok(false) };
+        let counts = |slot: &Slot| !matches!(slot, Slot::Leaf(node) if is_ignored(node));
+        Ok(directory.entries(objects)?.values().any(counts))
+    }
+
+    /// Puts `node` at `path`, as [`crate::set`] does. The top can only be replaced by a directory.
+    pub fn set(&mut self, path: &RelPath, node: Option<Node>) -> Result<()> {
+        let objects = self.objects;
+        match (path.parent(), node) {
+            (None, Some(Node::Dir(dir))) => self.root = dir.into(),
+            (None, _) => {}
+            (Some(parent), Some(node)) => {
+                let entries = self.made_directory(&parent)?.entries_to_change(objects)?;
+                entries.insert(path.name().into(), node.into());
+            }
+            (Some(parent), None) => {
+                if matches!(self.find(path)?, Found::Leaf(_) | Found::Directory { .. }) {
+                    self.made_directory(&parent)?.entries_to_change(objects)?.remove(path.name());
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes `path` a directory with this mode. If it is one already, it keeps its entries.
+    pub fn set_directory(&mut self, path: &RelPath, mode: u16) -> Result<()> {
+        self.made_directory(path)?.mode = mode;
+        Ok(())
+    }
+
+    fn directory(&mut self, path: &RelPath) -> Result<Option<&mut Directory>> {
+        let mut directory = &mut self.root;
+        for name in path.names() {
+            match directory.entries(self.objects)?.get_mut(name) {
+                Some(Slot::Directory(child)) => directory = child,
+                _ => return Ok(None),
+            }
+        }
+        Ok(Some(directory))
+    }
+
+    /// The directory at `path`, made if need be. All above it count as changed.
+    fn made_directory(&mut self, path: &RelPath) -> Result<&mut Directory> {
+        let mut directory = &mut self.root;
+        for name in path.names() {
+            let new = || Slot::Directory(Directory::empty(PARENT_MODE));
+            let entries = directory.entries_to_change(self.objects)?;
+            let mut slot = entries.entry(name.into()).or_insert_with(new);
+            directory = loop {
+                match slot {
+                    Slot::Directory(child) => break child,
+                    leaf => {
+                        *leaf = new();
+                        slot = leaf;
+                    }
+                }
+            };
+        }
+        Ok(directory)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{lookup, set};
+
+    #[test]
+    fn random_edits_give_the_trees_that_one_change_at_a_time_gives() {
+        let (objects, mut random) = (Draft::default(), fastrand::Rng::with_seed(1));
+        let mut expected = write_dir(&objects, PARENT_MODE, &[]).unwrap();
+        let mut editor = Editor::empty(&objects);
+        for _ in 0..5000 {
+            let [path, other] = [(); 2].map(|()| {
+                let depth = random.usize(1..4);
+                (0..depth).fold(RelPath::root(), |at, _| at.join([random.u8(b'a'..b'd')]))
+            });
+            let there = lookup(&objects, &expected, &other).unwrap();
+            let node = match random.u8(..8) {
+                0 => {
+                    assert_eq!(editor.node(&other).unwrap(), there);
+                    there.filter(|_| path.names().count() <= other.names().count())
+                }
+                1 | 2 => None,
+                _ => Some(Node::Fifo { mode: random.u16(..4) }),
+            };
+            editor.set(&path, node.clone()).unwrap();
+            expected = set(&objects, &expected, &path, node).unwrap();
+            if random.u8(..20) == 0 {
+                assert_eq!(editor.tree().unwrap(), expected);
+            }
+        }
+    }
+
+    #[test]
+    fn a_directory_keeps_its_entries_with_a_new_mode_and_a_leaf_has_nothing_beneath_it() {
+        let (objects, fifo) = (Draft::default(), Node::Fifo { mode: 1 });
+        let [a, b, c] = ["a", "a/b", "a/b/c"].map(|path| RelPath::new(path).unwrap());
+        let mut editor = Editor::empty(&objects);
+        editor.set(&b, Some(fifo.clone())).unwrap();
+        editor.tree().unwrap();
+        editor.set_directory(&a, 0o700).unwrap();
+        let mut editor = Editor::new(&objects, editor.tree().unwrap());
+        assert_eq!(editor.find(&a).unwrap(), Found::Directory { mode: 0o700 });
+        assert_eq!(editor.find(&c).unwrap(), Found::Beneath(b, fifo));
+        assert!(editor.has_entries(&a, |_| false).unwrap());
+        assert!(!editor.has_entries(&a, |_| true).unwrap());
+    }
+}
