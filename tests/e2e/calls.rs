@@ -3,8 +3,8 @@
 use sandkeep_tests::{Signal, Value, World, cases, column, json, quote, text, wait_until};
 
 cases![
-    one_call_is_undone_alone_and_a_background_job_only_with_all,
-    parallel_edits_are_told_apart_and_parallel_commands_are_in_doubt,
+    one_call_is_undone_alone_and_what_the_agent_wrote_beside_its_calls_with_the_run,
+    parallel_edits_and_parallel_commands_are_told_apart,
     undoing_a_call_does_not_bring_back_a_hook_that_an_earlier_one_planted,
     an_ask_waits_for_its_answer_and_is_denied_without_one,
     alone_the_hook_allows_the_workspace_and_nothing_else,
@@ -35,7 +35,7 @@ fn step(w: &World, argument: &str) -> String {
     format!("v{}", found.unwrap()["version"])
 }
 
-fn one_call_is_undone_alone_and_a_background_job_only_with_all(w: &mut World) {
+fn one_call_is_undone_alone_and_what_the_agent_wrote_beside_its_calls_with_the_run(w: &mut World) {
     let write = before(4, "Write", "file_path", "new/file")
         + "mkdir new; touch new/file meanwhile\n"
         + &after(4);
@@ -43,7 +43,7 @@ fn one_call_is_undone_alone_and_a_background_job_only_with_all(w: &mut World) {
         &[bash(1, "touch a"), bash(2, "touch b"), bash(3, "touch c"), "touch job\n".into(), write]
             .concat(),
     );
-    let files = json!([["a"], ["b"], ["c"], ["job"], ["new/file"], ["meanwhile"]]);
+    let files = json!([["a"], ["b"], ["c"], ["new/file"], ["job", "meanwhile"]]);
     assert_eq!(column(&w.json("log"), "files"), files);
     assert_eq!(
         column(&w.json(&format!("diff --step {}", step(w, "new/file")))["files"], "path"),
@@ -51,28 +51,26 @@ fn one_call_is_undone_alone_and_a_background_job_only_with_all(w: &mut World) {
     );
 
     assert_eq!(w.json(&format!("undo {}", step(w, "touch b")))["files"], json!(["b"]));
-    w.sandkeep("undo").says("--all").exits(0);
-    assert_eq!(w.host("ls"), "job\nmeanwhile");
-    w.host("sandkeep undo --all");
+    w.host("sandkeep undo");
     assert_eq!(w.host("ls"), "");
 }
 
-fn parallel_edits_are_told_apart_and_parallel_commands_are_in_doubt(w: &mut World) {
-    let both = |tool, field, [a, b]: [&str; 2]| {
+fn parallel_edits_and_parallel_commands_are_told_apart(w: &mut World) {
+    let both = |tool, field, [a, b]: [&str; 2], writes: &str| {
         [
             before(1, tool, field, a),
             before(2, tool, field, b),
-            format!("touch {a} {b}\n"),
+            format!("{writes}\n"),
             after(1),
             after(2),
         ]
         .concat()
     };
-    w.run(&both("Write", "file_path", ["a", "b"]));
+    w.run(&both("Write", "file_path", ["a", "b"], "touch a b"));
     assert_eq!(w.json(&format!("undo {}", step(w, "a")))["files"], json!(["a"]));
-    w.run(&both("Bash", "command", ["c", "d"]));
-    w.sandkeep(&format!("undo {}", step(w, "c"))).refuses(1, "c, d");
-    w.host(&format!("sandkeep undo {} -- c", step(w, "c")));
+    let commands = "sh -c 'touch c; :' & sh -c 'touch d; :'; wait";
+    w.run(&both("Bash", "command", ["touch c; :", "touch d; :"], commands));
+    assert_eq!(w.json(&format!("undo {}", step(w, "touch c; :")))["files"], json!(["c"]));
     assert_eq!(w.host("ls"), "b\nd");
 }
 

@@ -39,6 +39,7 @@ mod tricks;
 mod ui;
 mod undo;
 mod web;
+mod writers;
 
 fn main() -> std::process::ExitCode {
     let cases = [
@@ -76,6 +77,7 @@ fn main() -> std::process::ExitCode {
         tricks::CASES,
         ui::CASES,
         undo::CASES,
+        writers::CASES,
     ];
     sandkeep_tests::main(&cases, rules::TESTS)
 }

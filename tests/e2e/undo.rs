@@ -23,7 +23,6 @@ cases![
     all_reverts_what_changed_between_the_steps_too,
     what_changes_under_a_service_needs_all,
     a_run_beside_a_service_is_undone_without_doubt,
-    runs_that_overlap_are_both_on_record_and_need_paths_or_force,
     a_live_run_can_be_undone_and_goes_on,
     names_that_are_not_text_come_back_and_never_reach_the_terminal_raw,
     a_planted_cache_tag_hides_nothing,
@@ -33,7 +32,7 @@ cases![
 fn all_that_a_run_deletes_comes_back_and_redo_reverses_that(w: &mut World) {
     let before = projects::repository(w);
     w.run("sed -i s/7/seven/ src/lines; rm tracked untracked ignored.log; rm -rf .git || true");
-    assert_eq!(w.host("echo .git/* *"), ".git/config .git/hooks src");
+    assert_eq!(w.host("ls -A"), ".gitignore\nsrc");
     let after = w.tree(".");
     w.sandkeep("undo").exits(0).says("ignored.log").says("sandkeep redo");
     w.assert_tree(".", &before);
@@ -209,7 +208,7 @@ fn all_reverts_what_changed_between_the_steps_too(w: &mut World) {
 }
 
 fn what_changes_under_a_service_needs_all(w: &mut World) {
-    w.try_run("--service", "touch served").exits(0).says("meanwhile");
+    w.try_run("--service", "touch served").exits(0).says("undo --run");
     assert_eq!(column(&w.json("log"), "claimed"), json!([false]));
     w.sandkeep("undo").refuses(1, "--all").says("served");
     assert_eq!(w.json("undo --all")["files"], json!(["served"]));
@@ -221,20 +220,6 @@ fn a_run_beside_a_service_is_undone_without_doubt(w: &mut World) {
     assert_eq!(w.json("undo")["files"], json!(["made"]));
     service.finish().exits(0);
     assert_eq!(w.host("ls"), "served");
-}
-
-fn runs_that_overlap_are_both_on_record_and_need_paths_or_force(w: &mut World) {
-    let first = w.start_run("", "touch a1", "touch a2");
-    let second = w.start_run("", "touch b1", "touch b2");
-    first.finish().exits(0);
-    second.finish().exits(0);
-    let log = w.json("log");
-    assert_eq!(column(&log, "exit_code"), json!([0, 0]));
-    assert_eq!(column(&log, "files"), json!([["a1", "a2", "b1"], ["a2", "b1", "b2"]]));
-    w.sandkeep("undo").refuses(1, "overlapped").says("a2");
-    assert_eq!(w.json("undo -- b1")["files"], json!(["b1"]));
-    w.host("sandkeep undo --force");
-    assert_eq!(w.host("ls"), "a1");
 }
 
 fn a_live_run_can_be_undone_and_goes_on(w: &mut World) {

@@ -31,6 +31,11 @@ impl ProcessId {
         self.pid
     }
 
+    /// Whether the machine has been up since it started.
+    pub fn is_of_this_boot(&self) -> bool {
+        boot_id().is_ok_and(|boot| boot == self.boot)
+    }
+
     /// A zombie is dead.
     pub fn is_alive(&self) -> bool {
         self.stat().is_some()

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use sandkeep_confine::{End, ProcessId};
 use sandkeep_policy::{Denial, LayerName, PathPattern, RuleRef};
-use sandkeep_timeline::Action;
+use sandkeep_timeline::{Action, Piece};
 use sandkeep_tree::Dir;
 use sandkeep_types::{
     ApprovalId, Digest, Error, HostPath, NodeName, RelPath, RestoreId, Result, RunId, SandboxId,
@@ -144,7 +144,36 @@ messages! {
         /// What of the container changed: `/` for the root filesystem, and volumes by their place.
         #[serde(default)]
         container: Vec<HostPath>,
+        /// Its pieces have all that it wrote. Otherwise the writer of what changed is unknown.
+        #[serde(default)]
+        attributed: bool,
+        #[serde(default)]
+        writes: Option<Writes>,
+        #[serde(default)]
+        held: Option<Held>,
     }
+
+    /// What a checkpoint took from a write broker's journal. Its snapshot keeps the pieces' trees.
+    Writes {
+        /// How much of the journal has been read.
+        offset: u64,
+        /// What the scan found, which the journal's next records refer to.
+        tree: Dir,
+        /// Oldest first.
+        pieces: Vec<Piece>,
+    }
+
+    /// What a run wrote to protected paths, which never reached the workspace. The closing checkpoint
+    /// keeps it.
+    Held {
+        /// Only those paths, as the user had them and as the run left them.
+        trees: [Dir; 2],
+        /// Those that differ, or their directories if they are too many.
+        paths: Vec<RelPath>,
+    }
+
+    /// A checkpoint of a live run that opens or closes no step, such as before an undo.
+    RunCheckpointed { run: RunId, version: Version, writes: Writes }
 
     /// A tool call is about to run.
     StepStarted {
@@ -154,12 +183,21 @@ messages! {
         key: String,
         tool: String,
         argument: String,
-        /// The only paths that it claims. Absent: all.
+        /// The files that it says it writes. Absent: it names none.
         paths: Option<Vec<RelPath>>,
         version: Version,
+        /// What the run wrote before it.
+        #[serde(default)]
+        writes: Option<Writes>,
     }
 
-    StepFinished { run: RunId, call: u32, version: Version }
+    StepFinished {
+        run: RunId,
+        call: u32,
+        version: Version,
+        #[serde(default)]
+        writes: Option<Writes>,
+    }
 
     ApprovalSettled { id: ApprovalId, settlement: Settlement }
 
@@ -273,6 +311,7 @@ event_types! {
     SnapshotPruned(SnapshotPruned) = "snapshot.pruned" by Snapshot,
     RunStarted(RunStarted) = "run.started" by Runtime,
     RunFinished(RunFinished) = "run.finished" by Runtime,
+    RunCheckpointed(RunCheckpointed) = "run.checkpointed" by Runtime,
     StepStarted(StepStarted) = "step.started" by Runtime,
     StepFinished(StepFinished) = "step.finished" by Runtime,
     ToolAllowed(ToolAllowed) = "tool.allowed" by Guard,

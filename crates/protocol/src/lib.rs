@@ -23,9 +23,11 @@ mod wire;
 
 pub use sandkeep_git as git;
 pub use sandkeep_protect::{Guard, GuardKind};
-pub use sandkeep_timeline::{Action, Scope, SnapshotKind, Undone, git_dir_of};
+pub use sandkeep_timeline::{Action, Piece, Scope, SnapshotKind, Undone, git_dir_of};
 pub use sandkeep_tree::{Dir, Holds, PathSet, Skip};
-pub use wire::{Call, Doing, Greeting, Progress, Service, Traced, capped, decode, encode};
+pub use wire::{
+    Call, Doing, Greeting, Progress, Service, Traced, capped, covering, decode, encode,
+};
 
 /// Declares requests of one service: each with its subject's last token and its reply.
 macro_rules! calls {

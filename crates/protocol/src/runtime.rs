@@ -20,7 +20,7 @@ use crate::container::{Boarding, Needs, NewContainer};
 use crate::event::{About, Egress, Grants, RunFinished, WorkspaceRules};
 use crate::guard::ToolUse;
 use crate::policy::Revision;
-use crate::snapshot::{Counted, Inspected, Notes, Planned, Scanned, Snapshot, Staged, Verified};
+use crate::snapshot::{Counted, Inspected, Notes, Planned, Scanned, Snapshot, Verified};
 use crate::{calls, encode, messages};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -161,7 +161,6 @@ messages! {
         full_scan: bool,
         /// The guard denied a call, and the reply is to list it.
         had_tool_denied: bool,
-        staged: Vec<Staged>,
     }
     Finished {
         #[serde(flatten)]
@@ -182,7 +181,7 @@ messages! {
         paths: Option<Vec<RelPath>>,
     }
 
-    /// Takes a checkpoint and closes the step, if one with this key is open.
+    /// Closes the step with this key, with a checkpoint. If it is closed, it gets what it wrote since.
     EndCall { sandbox: SandboxId, run: RunId, key: String }
 
     /// Puts a supervisor's verdicts on record, in order.
@@ -236,15 +235,19 @@ messages! {
         /// The checkpoints around it. A step that is still open has no second one.
         from: Version,
         version: Option<Version>,
-        /// False for a gap between an agent's calls, or while only a service ran.
+        /// False for what a plain undo passes over: a service's writes, or a gap between calls
+        /// whose writer is unknown.
         claimed: bool,
+        /// It has all that changed while it was open, whoever changed it.
+        #[serde(default)]
+        writer_unknown: bool,
         undone: Undone,
         set_aside: Vec<RelPath>,
         denied: Vec<Denied>,
         denied_tools: Vec<ToolUse>,
         /// Which of the changes between its trees are its own.
         scope: Scope,
-        /// Absent once a checkpoint has been pruned.
+        /// The workspace without it and with it. Absent once a checkpoint has been pruned.
         trees: Option<[Dir; 2]>,
         /// What of the container it changed: `/` for the root filesystem, and volumes by their place.
         #[serde(default)]
@@ -271,7 +274,17 @@ messages! {
         set_aside: Vec<RelPath>,
     }
 
-    Undo { sandbox: SandboxId, steps: Steps, paths: PathSet, all: bool, force: bool, dry_run: bool }
+    Undo {
+        sandbox: SandboxId,
+        steps: Steps,
+        paths: PathSet,
+        all: bool,
+        force: bool,
+        dry_run: bool,
+        /// Revert files whose writer is unknown, too. `paths` or `force` say the same.
+        #[serde(default)]
+        confirmed: bool,
+    }
 
     Redo { sandbox: SandboxId, force: bool, dry_run: bool }
 
@@ -316,8 +329,11 @@ messages! {
         trees: [Dir; 2],
         changed: Counted,
         notes: Notes,
-        /// Changes that no step claims, and that stay.
+        /// Changes that no step claims or that a service made, and that stay.
         unclaimed: Vec<RelPath>,
+        /// Some of what an undo reverts may be the user's own work.
+        #[serde(default)]
+        writer_unknown: bool,
         policy: Difference,
         /// As for [`Step`].
         #[serde(default)]
@@ -385,6 +401,7 @@ impl Restored {
             changed,
             notes,
             unclaimed: Vec::new(),
+            writer_unknown: false,
             policy: Difference::default(),
             container: Vec::new(),
             moved_bytes: 0,

@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 
 use sandkeep_policy::PathPattern;
 use sandkeep_protect::{Guard, Rules};
-use sandkeep_timeline::{SnapshotKind, Style};
+use sandkeep_timeline::{Piece, SnapshotKind, Style};
 use sandkeep_tree::{Dir, PathSet, Skip};
 use sandkeep_types::{
     Digest, HostPath, Label, RelPath, RestoreId, RunId, SandboxId, SnapshotId, Timestamp, Version,
@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 use crate::container::{ContainerState, Contents, Creation};
-use crate::event::{About, WorkspaceRules};
+use crate::event::{About, Held, WorkspaceRules};
 use crate::policy::Revision;
 use crate::{calls, capped, messages};
 
@@ -31,6 +31,9 @@ messages! {
         policy_digest: Digest,
         tree: Dir,
         container: Option<Box<Contents>>,
+        /// Other trees that stay in the store as long as it does: a run's pieces and held files.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        kept: Vec<Dir>,
     }
 
     /// The data of `snapshot.created`: all that a restore needs beside the objects.
@@ -56,8 +59,37 @@ messages! {
         protected: Vec<RelPath>,
         /// No cache tag can exclude what this covers. Absent: the sandbox's newest snapshot.
         previous: Option<Dir>,
+        /// The live runs whose brokers may have put mount points into the workspace.
+        #[serde(default)]
+        live: Vec<Recording>,
     }
-    Scanned { tree: Dir, exclusions: Vec<PathPattern>, entries: u64, bytes: u64, watched: bool }
+    Scanned {
+        tree: Dir,
+        exclusions: Vec<PathPattern>,
+        entries: u64,
+        bytes: u64,
+        watched: bool,
+        /// The first of those. The tree leaves them out, as it does a socket.
+        #[serde(default)]
+        mount_points: Vec<RelPath>,
+    }
+    /// Where a run's write broker keeps its files.
+    Recording { workspace: HostPath, directory: HostPath }
+
+    /// Works out from some bytes of a journal what the run wrote between two scans. Oldest first.
+    Fold {
+        recording: Recording,
+        range: [u64; 2],
+        trees: [Dir; 2],
+        /// The run died unwatched, so others may have written on in the files that it had open.
+        is_end_unseen: bool,
+    }
+
+    /// Two trees that differ by what all of these pairs do, which are oldest first.
+    Combine { pairs: Vec<[Dir; 2]> }
+
+    /// Stores the protected files of a run that has ended, and removes its mount points.
+    ImportHeld { recording: Recording }
 
     /// Makes a snapshot of a stored tree.
     Record {
@@ -69,6 +101,8 @@ messages! {
         exclusions: Vec<PathPattern>,
         policy: Revision,
         container: Option<ContainerState>,
+        #[serde(default)]
+        kept: Vec<Dir>,
         /// Where the newest snapshot is a checkpoint of the same run and state, give that one.
         or_newest: bool,
     }
@@ -139,6 +173,9 @@ messages! {
         /// These stay as they are.
         except: Vec<RelPath>,
         exclusions: Vec<PathPattern>,
+        /// Those of the piece that this takes back.
+        #[serde(default)]
+        marks: Option<Dir>,
     }
     Planned { tree: Dir, changed: Counted, notes: Notes }
     /// Long lists are cut short.
@@ -184,13 +221,9 @@ messages! {
         present: Dir,
         /// Changes that the user asked for meanwhile.
         exempt: Vec<[Dir; 2]>,
-        staged: Vec<Staged>,
     }
-    /// A file that a run wrote into its copy of a protected directory.
-    Staged { path: RelPath, mode: u16, is_link: bool, content: ByteBuf }
-    /// `aside` has all that the run wrote, and `clean` none of `paths`.
+    /// `clean` is the present without what the run left at `paths`.
     Swept {
-        aside: Dir,
         clean: Dir,
         paths: Vec<RelPath>,
         /// These must go too, if they exist, but no tree holds them whole: see [`RenameAside`].
@@ -268,6 +301,9 @@ pub enum Which {
 calls! { Snapshot:
     Scan = "scan" -> Scanned;
     Import = "import" -> Dir;
+    Fold = "fold" -> Vec<Piece>;
+    Combine = "combine" -> [Dir; 2];
+    ImportHeld = "import_held" -> Option<Held>;
     Containers = "containers" -> Vec<Option<Contents>>;
     Unneeded = "unneeded" -> Vec<String>;
     Record = "record" -> Snapshot;
@@ -292,10 +328,11 @@ calls! { Snapshot:
 }
 
 impl Snapshot {
-    /// The workspace's, and each volume's.
+    /// The workspace's, each volume's, and those that it keeps.
     pub fn trees(&self) -> impl Iterator<Item = Dir> {
         let volumes = self.container.iter().flat_map(|contents| contents.volumes.values());
-        std::iter::once(self.tree).chain(volumes.map(|volume| volume.tree))
+        let volumes = volumes.map(|volume| volume.tree);
+        std::iter::once(self.tree).chain(volumes).chain(self.kept.iter().copied())
     }
 }
 
@@ -309,7 +346,14 @@ impl Manifest {
 impl Merge {
     /// Of the whole workspace.
     pub fn new(base: Dir, theirs: Dir) -> Self {
-        Self { base, theirs, paths: PathSet::ALL, except: Vec::new(), exclusions: Vec::new() }
+        Self {
+            base,
+            theirs,
+            paths: PathSet::ALL,
+            except: Vec::new(),
+            exclusions: Vec::new(),
+            marks: None,
+        }
     }
 }
 

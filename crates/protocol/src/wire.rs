@@ -1,5 +1,6 @@
 //! The encoding, and what all requests have in common.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::time::SystemTime;
 
@@ -99,4 +100,35 @@ pub fn capped(paths: impl IntoIterator<Item = RelPath>) -> Vec<RelPath> {
         size <= MAX_PATH_LIST
     };
     paths.into_iter().take_while(fits).collect()
+}
+
+/// All of `paths` if one list may hold them, and else the fewest levels up that it may.
+pub fn covering(paths: impl IntoIterator<Item = RelPath>) -> Vec<RelPath> {
+    let mut paths = BTreeSet::from_iter(paths);
+    loop {
+        let list = capped(paths.iter().cloned());
+        if list.len() == paths.len() {
+            return list;
+        }
+        let deepest = paths.iter().map(|path| path.names().count()).max();
+        let raise = |path: RelPath| match Some(path.names().count()) == deepest {
+            true => path.parent().unwrap_or_default(),
+            false => path,
+        };
+        paths = paths.into_iter().map(raise).collect();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn too_many_paths_are_named_by_their_directories() {
+        let path = |text: String| RelPath::new(text).unwrap();
+        let hooks = |count| (0..count).map(|n| path(format!("a/hooks/{n}")));
+        let all = |count| covering(hooks(count).chain([path("b".into())]));
+        assert_eq!(all(100).len(), 101);
+        assert_eq!(all(100_000), ["a/hooks", "b"].map(|text| path(text.into())));
+    }
 }

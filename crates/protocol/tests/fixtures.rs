@@ -6,8 +6,16 @@ use sandkeep_protocol::event::{Data, Event, TYPES};
 use serde::de::IgnoredAny;
 use serde_json::Value;
 
-const ENCODED: &[u8] = include_bytes!("../../../tests/fixtures/events-0.1.msgpack");
-const PRINTED: &str = include_str!("../../../tests/fixtures/events-0.1.jsonl");
+const RELEASES: [(&[u8], &str); 2] = [
+    (
+        include_bytes!("../../../tests/fixtures/events-0.1.msgpack"),
+        include_str!("../../../tests/fixtures/events-0.1.jsonl"),
+    ),
+    (
+        include_bytes!("../../../tests/fixtures/events-0.2.msgpack"),
+        include_str!("../../../tests/fixtures/events-0.2.jsonl"),
+    ),
+];
 
 /// Fields may have been added since.
 fn holds(now: &Value, then: &Value) -> bool {
@@ -24,14 +32,16 @@ fn holds(now: &Value, then: &Value) -> bool {
 
 #[test]
 fn every_type_of_event_reads_as_it_did() {
-    let (mut rest, mut kinds) = (ENCODED, Vec::new());
-    for line in PRINTED.lines() {
-        let event = Event::decode(1, rest).unwrap();
-        let now = serde_json::to_value(&event).unwrap();
-        assert!(holds(&now, &serde_json::from_str(line).unwrap()), "{now}\nwas {line}");
-        assert!(!matches!(event.data, Data::Unknown(_)), "{line}");
-        kinds.push(event.header.kind);
-        rmp_serde::from_read::<_, IgnoredAny>(&mut rest).unwrap();
+    let mut kinds = Vec::new();
+    for (mut rest, printed) in RELEASES {
+        for line in printed.lines() {
+            let event = Event::decode(1, rest).unwrap();
+            let now = serde_json::to_value(&event).unwrap();
+            assert!(holds(&now, &serde_json::from_str(line).unwrap()), "{now}\nwas {line}");
+            assert!(!matches!(event.data, Data::Unknown(_)), "{line}");
+            kinds.push(event.header.kind);
+            rmp_serde::from_read::<_, IgnoredAny>(&mut rest).unwrap();
+        }
     }
     for (kind, ..) in TYPES {
         assert!(kinds.iter().any(|one| one == kind), "add a fixture of {kind}");

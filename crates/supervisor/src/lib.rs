@@ -185,18 +185,17 @@ impl Supervisor {
             (None, None) => Err(Error::failed("runtime did not start the container")),
         };
 
-        let staged = Vec::new();
         let Ran { outcome, had_tool_denied } = match ran {
             Ok(ran) => ran,
             Err(error) => {
-                let (end, full_scan, had_tool_denied, staged) = (None, true, false, Vec::new());
-                let finish = FinishRun { sandbox, run, end, full_scan, had_tool_denied, staged };
+                let (end, full_scan, had_tool_denied) = (None, true, false);
+                let finish = FinishRun { sandbox, run, end, full_scan, had_tool_denied };
                 let _ = finish_patiently(client, finish).await;
                 return Err(error);
             }
         };
         let end = Some(outcome.end.clone());
-        let finish = FinishRun { sandbox, run, end, full_scan, had_tool_denied, staged };
+        let finish = FinishRun { sandbox, run, end, full_scan, had_tool_denied };
         let finished = finish_patiently(client, finish).await;
         let mut report = Report { started, end: outcome.end, finished };
         agent.inspect(|agent| agent.edit(job, &mut report));

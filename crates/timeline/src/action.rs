@@ -4,7 +4,7 @@ use sandkeep_tree::{Dir, PathSet};
 use sandkeep_types::{RelPath, RestoreId, RunId, SandboxId, SandboxName, Version};
 use serde::{Deserialize, Serialize};
 
-use crate::{Span, StepId};
+use crate::{PieceRange, Span, StepId};
 
 /// A finished pass through the restore path, from its safety snapshot to its result.
 #[derive(Clone, Debug)]
@@ -27,11 +27,13 @@ pub enum Action {
         version: Version,
         tree: Dir,
     },
-    /// It reverted the edits, and in the spans what no edit claims.
+    /// It reverted the pieces and the edits, and in the spans what no edit claims.
     Undo {
         spans: Vec<Span>,
         #[serde(default)]
         edits: Vec<StepId>,
+        #[serde(default)]
+        pieces: Vec<PieceRange>,
         paths: PathSet,
     },
     Redo {

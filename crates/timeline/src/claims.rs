@@ -1,13 +1,12 @@
-//! Who claims which changes.
+//! Who claims which changes, where no write broker has said whose they are.
 //!
-//! The kernel does not say who wrote a file, so a step claims all that changed while it was open.
-//! The exception is an *edit*: a tool call that names its files claims those and no others, and no
-//! other step claims them meanwhile.
+//! A step then claims all that changed while it was open. The exception is an *edit*: a tool call
+//! that names its files claims those and no others, and no other step claims them meanwhile.
 
 use sandkeep_types::{RelPath, RunId, Version};
 use serde::{Deserialize, Serialize};
 
-use crate::span::Span;
+use crate::{RecordedPiece, Span};
 
 #[derive(Clone, Debug)]
 pub struct Run {
@@ -17,10 +16,10 @@ pub struct Run {
     pub service: bool,
     /// It is known to have changed nothing.
     pub idle: bool,
-    /// Something else is likely to have changed the workspace meanwhile, such as another sandbox.
-    pub shared: bool,
     /// An agent's tool calls, as they began. Without any, the run is one step.
     pub calls: Vec<Call>,
+    /// Its own writes, oldest first. Absent: the writer of what changed during it is unknown.
+    pub pieces: Option<Vec<RecordedPiece>>,
 }
 
 #[derive(Clone, Debug)]
@@ -83,10 +82,15 @@ impl Run {
     }
 
     pub(crate) fn claims(&self) -> Vec<Claim> {
-        if !self.has_gaps() {
-            let id = StepId { run: self.id, call: None };
-            return vec![Claim { id, span: self.span, paths: None }];
+        let id = StepId { run: self.id, call: None };
+        match self.pieces {
+            Some(_) => Vec::new(),
+            None if self.has_gaps() => self.call_claims().collect(),
+            None => vec![Claim { id, span: self.span, paths: None }],
         }
+    }
+
+    pub(crate) fn call_claims(&self) -> impl Iterator<Item = Claim> {
         let claim = |(number, call): (u32, &Call)| {
             let next = self.calls.get(number as usize + 1).map(|next| next.from);
             let span = Span { from: call.from, to: call.to.or(next).unwrap_or(self.span.to) };
@@ -96,7 +100,7 @@ impl Run {
                 paths: call.paths.clone(),
             }
         };
-        (0..).zip(&self.calls).map(claim).collect()
+        (0..).zip(&self.calls).map(claim)
     }
 }
 

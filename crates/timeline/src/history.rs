@@ -1,13 +1,16 @@
 //! Which stretches of a timeline are the sandbox's doing, and which of those still stand.
 
+mod recorded;
 #[cfg(test)]
 mod tests;
 
 use std::collections::{HashMap, HashSet};
 
+use sandkeep_tree::{Dir, PathSet};
 use sandkeep_types::{Error, RelPath, Result, RunId, SandboxId, Version};
 use serde::{Deserialize, Serialize};
 
+pub use self::recorded::{PieceRange, RecordedPiece, StandingPiece};
 use crate::claims::{Claim, Edits};
 use crate::span::Spans;
 use crate::{Action, Restore, Run, Scope, Span, StepId, Stretch};
@@ -38,9 +41,12 @@ pub enum Undone {
 pub struct Step {
     pub id: StepId,
     pub stretch: Stretch,
-    /// False for a gap in a service's or an agent's run, which only `--all` reverts.
+    /// False for what a plain undo passes over: a service's writes, or a gap between calls whose
+    /// writer is unknown.
     pub claimed: bool,
     pub undone: Undone,
+    /// Oldest first. Absent: it has the changes of its stretch, whoever made them.
+    pub pieces: Option<Vec<RecordedPiece>>,
 }
 
 /// One thing that an undo might revert.
@@ -48,14 +54,17 @@ pub struct Step {
 pub struct Candidate {
     pub runs: Vec<RunId>,
     /// Newest first.
+    pub pieces: Vec<StandingPiece>,
+    /// What goes by time, newest first.
     pub reversals: Vec<Stretch>,
     /// The same, as [`Action::Undo`] records it.
     pub spans: Vec<Span>,
     pub edits: Vec<StepId>,
-    /// Where another step may have made the changes.
-    pub doubts: Vec<Stretch>,
-    /// What `--all` would revert too.
+    /// The reversals within a run that had no write broker, so that anybody may have written.
+    pub unattributed: Vec<Stretch>,
+    /// What `--all` would revert too: by time, and the writes of services.
     pub unclaimed: Vec<Stretch>,
+    pub of_services: Vec<StandingPiece>,
 }
 
 pub struct History {
@@ -65,6 +74,10 @@ pub struct History {
     edits: Edits,
     /// Where a step that is no edit was open.
     claimed: Spans,
+    /// Where a run without a write broker was open.
+    unknown: Spans,
+    /// Where only runs with one were. What their pieces leave is the user's.
+    recorded: Spans,
     /// Those that no redo or later restore has cancelled, newest first.
     standing: Vec<Restore>,
     /// Where the changes were Sandkeep's own.
@@ -75,14 +88,20 @@ pub struct History {
     undone: Spans,
     undone_edits: HashSet<StepId>,
     partly_undone: Vec<(Span, Vec<RelPath>)>,
+    undone_pieces: HashMap<RunId, Vec<(PieceRange, PathSet)>>,
 }
 
 impl History {
     /// `restores` is oldest first.
     pub fn new(mut runs: Vec<Run>, restores: &[Restore]) -> Self {
+        let spans = |is_recorded| {
+            runs.iter().filter(move |run| run.pieces.is_some() == is_recorded).map(|run| run.span)
+        };
+        let unknown: Spans = spans(false).collect();
+        let recorded = spans(true).flat_map(|span| unknown.cut_from(span)).collect();
         runs.extend(restores.iter().filter_map(|restore| {
             let (id, span, calls) = (restore.as_run()?, restore.span, Vec::new());
-            Some(Run { id, span, service: false, idle: false, shared: false, calls })
+            Some(Run { id, span, service: false, idle: false, calls, pieces: None })
         }));
         runs.sort_by_key(|run| (run.span.to, run.span.from));
         let claims: Vec<_> = runs.iter().flat_map(Run::claims).collect();
@@ -91,21 +110,27 @@ impl History {
         let (mut standing, mut hidden, mut undone) = (Vec::new(), Vec::new(), Vec::new());
         let (mut undone_edits, mut partly_undone) = (HashSet::new(), Vec::new());
         let (mut horizon, mut redone) = (Version::NOW, HashSet::new());
+        let mut undone_pieces = HashMap::<_, Vec<_>>::new();
         for restore in restores.iter().rev() {
             if restore.span.to > horizon || redone.contains(&restore.id) {
                 continue;
             }
             // A step that was still open was undone only so far.
             let so_far = |span: &Span| Span { to: span.to.min(restore.span.from), ..*span };
+            if let Action::Undo { pieces, paths, .. } = &restore.action {
+                for range in pieces {
+                    undone_pieces.entry(range.run).or_default().push((*range, paths.clone()));
+                }
+            }
             match &restore.action {
                 Action::Restore { version } => horizon = *version,
                 Action::Fork { .. } => horizon = Version(0),
                 Action::Redo { undo } => drop(redone.insert(*undo)),
-                Action::Undo { spans, edits, paths } if paths.is_all() => {
+                Action::Undo { spans, edits, paths, .. } if paths.is_all() => {
                     undone.extend(spans.iter().map(so_far));
                     undone_edits.extend(edits);
                 }
-                Action::Undo { spans, edits, paths } => {
+                Action::Undo { spans, edits, paths, .. } => {
                     let spans = spans.iter().chain(edits.iter().filter_map(|id| span_of.get(id)));
                     partly_undone.extend(spans.map(|span| (so_far(span), paths.0.clone())));
                 }
@@ -129,6 +154,9 @@ impl History {
             standing,
             undone_edits,
             partly_undone,
+            undone_pieces,
+            unknown,
+            recorded,
         }
     }
 
@@ -142,9 +170,9 @@ impl History {
             };
             let left =
                 if claim.paths.is_some() { self.left_of_edit(claim) } else { self.left(span) };
-            Step { id, stretch, claimed: true, undone: self.how_undone(span, &left) }
+            Step { id, stretch, claimed: true, undone: self.how_undone(span, &left), pieces: None }
         });
-        let gaps = self.runs.iter().filter(|run| run.has_gaps()).flat_map(|run| {
+        let gaps = self.runs_with_gaps().flat_map(|run| {
             let parts = self.claimed.cut_from(run.span).into_iter();
             let parts = parts.flat_map(|part| self.restoring.cut_from(part));
             parts.flat_map(|part| self.edits.cut(part)).map(|span| Step {
@@ -152,17 +180,21 @@ impl History {
                 stretch: self.edits.rest_of(span),
                 claimed: false,
                 undone: self.how_undone(span, &self.left(span)),
+                pieces: None,
             })
         });
-        let mut steps: Vec<_> = claimed.chain(gaps).collect();
+        let recorded = self.runs.iter().flat_map(|run| self.recorded_steps(run));
+        let mut steps: Vec<_> = claimed.chain(gaps).chain(recorded).collect();
         steps.sort_by_key(|step| (step.stretch.span.to, step.stretch.span.from));
         steps
     }
 
-    /// Where a claimed step and a gap end together, it is the claimed one.
+    /// Where a claimed step and a gap end together, it is the claimed one. Next, a call comes first.
     pub fn step_ending_at(&self, version: Version) -> Result<Step> {
         let steps = self.steps().into_iter().filter(|step| step.stretch.span.to == version);
-        let best = steps.max_by_key(|step| (step.stretch.span.from < version, step.claimed));
+        let best = steps.max_by_key(|step| {
+            (step.stretch.span.from < version, step.claimed, step.id.call.is_some())
+        });
         best.ok_or_else(|| {
             Error::not_found(format!("no step ended at {version}"))
                 .hint("`sandkeep log` lists the steps")
@@ -175,49 +207,57 @@ impl History {
         selection: Selection,
         all: bool,
     ) -> Result<Box<dyn Iterator<Item = Candidate> + Send + '_>> {
-        let of_run = move |run: &Run| {
-            self.candidate(vec![run.id], &|claim| claim.id.run == run.id, run.span, all)
+        let of_run = move |run: &Run, is_named: bool| {
+            let is_chosen = |id: StepId, _| id.run == run.id;
+            self.candidate(vec![run.id], &is_chosen, run.span, all, is_named)
         };
         let one = match selection {
             Selection::Newest => {
                 let runs = self.runs.iter().rev().filter(|run| !run.idle);
-                let found = runs.map(of_run).filter(|found| !found.reversals.is_empty());
-                let unclaimed = self.stretches(self.gaps_after(Version(0), all));
-                return Ok(Box::new(found.chain([Candidate { unclaimed, ..Default::default() }])));
+                let found = runs.map(move |run| of_run(run, false));
+                let found = found.filter(|one| !one.reversals.is_empty() || !one.pieces.is_empty());
+                let nothing = std::iter::once_with(move || Candidate {
+                    unclaimed: self.stretches(self.gaps_after(Version(0), all)),
+                    of_services: self.pieces_after(Version(0), |run, _| run.service && !all),
+                    ..Candidate::default()
+                });
+                return Ok(Box::new(found.chain(nothing)));
             }
             Selection::Run(id) => {
                 let run = self.runs.iter().find(|run| run.id == id);
-                of_run(run.ok_or_else(|| Error::not_found(format!("there is no run {id}")))?)
+                of_run(run.ok_or_else(|| Error::not_found(format!("there is no run {id}")))?, true)
             }
             Selection::Step(version) => {
                 let Step { id, stretch, .. } = self.step_ending_at(version)?;
-                self.candidate(vec![id.run], &|claim| claim.id == id, stretch.span, all)
+                self.candidate(vec![id.run], &|step, _| step == id, stretch.span, all, true)
             }
             Selection::Within(span) | Selection::Around(span, _) => {
                 let is_spared =
                     |one| matches!(selection, Selection::Around(_, gap) if gap.contains(one));
                 let is_taken = |one| span.contains(one) && !is_spared(one);
                 let runs = self.runs.iter().filter(|run| is_taken(run.span));
-                self.candidate(
-                    runs.map(|run| run.id).collect(),
-                    &|claim| is_taken(claim.span),
-                    span,
-                    all,
-                )
+                let ids = runs.map(|run| run.id).collect();
+                self.candidate(ids, &|_, one| is_taken(one), span, all, false)
             }
             Selection::Since(from) => {
                 let runs = self.runs.iter().filter(|run| run.span.to > from);
                 let to = runs.clone().next_back().map_or(from, |run| run.span.to);
                 let ids = runs.map(|run| run.id).collect();
-                self.candidate(ids, &|claim| claim.span.to > from, Span { from, to }, all)
+                self.candidate(ids, &|_, one| one.to > from, Span { from, to }, all, false)
             }
         };
         Ok(Box::new(std::iter::once(one)))
     }
 
-    /// The span of the run that ended last, a service only if there is no other.
-    pub fn last_run(&self) -> Option<Span> {
-        self.runs.iter().rfind(|run| !run.service).or(self.runs.last()).map(|run| run.span)
+    /// The run that ended last, a service only if there is no other.
+    pub fn last_run(&self) -> Option<&Run> {
+        self.runs.iter().rfind(|run| !run.service).or(self.runs.last())
+    }
+
+    /// All that the run wrote, undone or not, oldest first.
+    pub fn pieces_of(&self, id: RunId) -> &[RecordedPiece] {
+        let run = self.runs.iter().rfind(|run| run.id == id);
+        run.and_then(|run| run.pieces.as_deref()).unwrap_or_default()
     }
 
     /// The undo that a redo would reverse.
@@ -226,7 +266,7 @@ impl History {
     }
 
     /// The tree of `fork` that was merged last, unless that merge was undone.
-    pub fn last_applied(&self, fork: SandboxId) -> Option<sandkeep_tree::Dir> {
+    pub fn last_applied(&self, fork: SandboxId) -> Option<Dir> {
         self.standing.iter().find_map(|restore| match &restore.action {
             Action::Apply { fork: merged, tree, .. }
                 if *merged == fork && !self.left(restore.span).is_empty() =>
@@ -261,8 +301,12 @@ impl History {
         }
     }
 
+    fn runs_with_gaps(&self) -> impl Iterator<Item = &Run> {
+        self.runs.iter().filter(|run| run.has_gaps() && run.pieces.is_none())
+    }
+
     fn gaps_after(&self, from: Version, all: bool) -> Vec<Span> {
-        let runs = self.runs.iter().filter(|run| run.has_gaps() && !run.idle && !all);
+        let runs = self.runs_with_gaps().filter(|run| !run.idle && !all);
         let gaps =
             runs.filter(|run| run.span.to > from).flat_map(|r| self.claimed.cut_from(r.span));
         gaps.filter(|gap| gap.to > from).flat_map(|gap| self.left(gap)).collect()
@@ -273,74 +317,66 @@ impl History {
         spans.flat_map(|span| self.edits.cut(span)).map(|span| self.edits.rest_of(span)).collect()
     }
 
+    /// `is_named`: the user has picked the run or the step, so it may be a service's.
     fn candidate(
         &self,
         runs: Vec<RunId>,
-        is_chosen: &dyn Fn(&Claim) -> bool,
+        is_chosen: &dyn Fn(StepId, Span) -> bool,
         within: Span,
         all: bool,
+        is_named: bool,
     ) -> Candidate {
-        let (mut rest, mut edited, mut edits, mut rivals) = (vec![], vec![], vec![], vec![]);
-        for claim in &self.claims {
+        let is_taken = |run: &Run, piece: &RecordedPiece| {
+            is_chosen(piece.step(), piece.span) && (all || is_named || !run.service)
+        };
+        let pieces = self.pieces_after(within.from, is_taken);
+        let of_services =
+            self.pieces_after(within.from, |run, one| run.service && !all && !is_taken(run, one));
+
+        let (mut rest, mut edited, mut edits) = (Vec::new(), Vec::new(), Vec::new());
+        for claim in self.claims.iter().filter(|claim| is_chosen(claim.id, claim.span)) {
             let Some(span) = claim.span.overlap(within) else { continue };
-            match (is_chosen(claim), &claim.paths) {
-                (true, None) => rest.extend(self.left(span)),
-                (false, None) => rivals.push(span),
-                (true, Some(paths)) if !paths.is_empty() => {
+            match &claim.paths {
+                None => rest.extend(self.left(span)),
+                Some(paths) if !paths.is_empty() => {
                     let left = self.left_of_edit(claim).into_iter().filter_map(|s| s.overlap(span));
                     let before = edited.len();
                     edited.extend(left);
                     edits.extend((edited.len() > before).then_some(claim.id));
                 }
-                (_, Some(_)) => {}
+                Some(_) => {}
             }
         }
-        rivals.extend(self.runs.iter().filter(|run| run.shared).map(|run| run.span));
         let mut unclaimed = self.gaps_after(within.from, all);
-        let between = self.claimed.cut_from(within).into_iter().flat_map(|gap| self.left(gap));
-        if all { &mut rest } else { &mut unclaimed }.extend(between);
+        let between = self.claimed.cut_from(within).into_iter();
+        let between = between.flat_map(|gap| self.recorded.cut_from(gap));
+        if all { &mut rest } else { &mut unclaimed }.extend(between.flat_map(|gap| self.left(gap)));
 
-        let [rest, rivals] = [rest, rivals].map(Spans::from_iter);
-        let (mut reversals, mut doubts) = (Vec::new(), Vec::new());
+        let (rest, mut reversals) = (Spans::from_iter(rest), Vec::new());
         let chosen: HashSet<_> = edits.iter().copied().collect();
         for whole in edited.into_iter().chain(rest.0.iter().copied()).collect::<Spans>().0 {
-            let pieces = whole.cut_at(rest.during(whole).flat_map(|one| [one.from, one.to]));
-            for span in pieces.into_iter().flat_map(|piece| self.edits.cut(piece)) {
-                let is_rest = rest.during(span).next().is_some();
-                let (reversal, contested) = self.reversal(span, is_rest, &chosen);
-                reversals.push(reversal);
-                doubts.extend(contested);
-                let shared = rivals.during(span).filter_map(|one| one.overlap(span));
-                doubts.extend(shared.filter(|_| is_rest).map(|span| self.edits.rest_of(span)));
+            let parts = whole.cut_at(rest.during(whole).flat_map(|one| [one.from, one.to]));
+            for span in parts.into_iter().flat_map(|part| self.edits.cut(part)) {
+                reversals.push(self.reversal(span, rest.during(span).next().is_some(), &chosen));
             }
         }
         reversals.reverse();
-        let unclaimed = self.stretches(unclaimed);
-        Candidate { runs, reversals, spans: rest.0, edits, doubts, unclaimed }
+        let is_unknown = |one: &&Stretch| self.unknown.during(one.span).next().is_some();
+        let unattributed = reversals.iter().filter(is_unknown).cloned().collect();
+        let (spans, unclaimed) = (rest.0, self.stretches(unclaimed));
+        Candidate { runs, pieces, reversals, spans, edits, unattributed, unclaimed, of_services }
     }
 
-    /// What to revert in a span within which no edit starts or ends, and which of those paths an
-    /// edit that stays has named too.
-    fn reversal(
-        &self,
-        span: Span,
-        with_rest: bool,
-        chosen: &HashSet<StepId>,
-    ) -> (Stretch, Option<Stretch>) {
+    /// What to revert in a span within which no edit starts or ends.
+    fn reversal(&self, span: Span, with_rest: bool, chosen: &HashSet<StepId>) -> Stretch {
         let paths = |wanted: bool| {
             let edits = self.edits.during(span).filter(|edit| chosen.contains(&edit.id) == wanted);
             edits.flat_map(Claim::named).cloned().collect::<Vec<_>>()
         };
-        let ours = paths(true);
-        let (both, mut except): (Vec<_>, _) =
-            paths(false).into_iter().partition(|p| ours.contains(p));
+        let (ours, mut except) = (paths(true), paths(false));
+        except.retain(|path| !ours.contains(path));
         let earlier = self.partly_undone.iter().filter(|(undone, _)| undone.contains(span));
         except.extend(earlier.flat_map(|(_, paths)| paths).cloned());
-        let contested = Some(both).filter(|both| !both.is_empty());
-        (
-            Stretch { span, scope: Scope { only: (!with_rest).then_some(ours), except } },
-            contested
-                .map(|both| Stretch { span, scope: Scope { only: Some(both), except: vec![] } }),
-        )
+        Stretch { span, scope: Scope { only: (!with_rest).then_some(ours), except } }
     }
 }

@@ -1,13 +1,15 @@
-//! What a sandbox's snapshots mean: steps, what an undo reverts, how trees merge, and what
-//! retention keeps.
+//! What a sandbox's snapshots mean: whose each write was, steps, what an undo reverts, how trees
+//! merge, and what retention keeps.
 //!
 //! Everything here is a function of its arguments. This crate must not know files, clocks, the bus
 //! or an async runtime.
 
 mod action;
 mod claims;
+mod fold;
 mod history;
 mod merge;
+mod piece;
 mod repository;
 mod retention;
 mod span;
@@ -16,8 +18,12 @@ mod testing;
 
 pub use action::{Action, Restore};
 pub use claims::{Call, Run, Scope, StepId, Stretch};
-pub use history::{Candidate, History, Selection, Step, Undone};
-pub use merge::{MergeNotes, MergeRules, Style, merge};
+pub use fold::{Extent, Interval, extents, fold};
+pub use history::{
+    Candidate, History, PieceRange, RecordedPiece, Selection, StandingPiece, Step, Undone,
+};
+pub use merge::{MergeNotes, MergeRules, Style, merge, merge_marked};
+pub use piece::{Mark, Piece, combine};
 pub use repository::{git_dir_of, is_index_refresh};
 pub use retention::{Retention, SnapshotKind, Stored};
 pub use span::Span;

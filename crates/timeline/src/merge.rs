@@ -1,12 +1,13 @@
 //! The three-way merge of trees, by which every restore, undo and apply finds its target.
 
 use sandkeep_tree::{
-    Dir, Draft, Entry, File, Holds, Node, PathSet, Skip, align, read_dir, read_file, write_dir,
-    write_file,
+    Dir, Draft, Editor, Entry, File, Holds, Node, PathSet, Skip, align, read_dir, read_file,
+    write_dir, write_file,
 };
 use sandkeep_types::{RelPath, Result};
 use serde::{Deserialize, Serialize};
 
+use crate::Mark;
 use crate::repository::{Part, has_moved, is_git_dir, stage_the_same};
 
 /// Larger files are not merged by line, like binary ones.
@@ -17,6 +18,8 @@ const MAX_TEXT: u64 = 8 << 20;
 pub enum Style {
     /// Text merges by line, and a repository moves as one.
     Revert,
+    /// Text merges by line, within a repository too.
+    Text,
     /// Each entry is one side's, whatever it is.
     Plain,
 }
@@ -50,7 +53,11 @@ pub fn merge(
     rules: MergeRules,
     notes: &mut MergeNotes,
 ) -> Result<Dir> {
-    let zone = if rules.style == Style::Revert { Zone::Work } else { Zone::Plain };
+    let zone = match rules.style {
+        Style::Revert => Zone::Work,
+        Style::Text => Zone::Text,
+        Style::Plain => Zone::Plain,
+    };
     let mut merger = Merger { objects, rules, notes };
     let merged = merger.dirs(&RelPath::root(), [Some(base), Some(ours), Some(theirs)], zone)?;
     Ok(merged.unwrap_or(*ours))
@@ -60,6 +67,7 @@ pub fn merge(
 enum Zone {
     /// The user's files, among which repositories are looked for.
     Work,
+    Text,
     Plain,
     /// A repository's objects: none is deleted. With `refill`, all of theirs come back.
     Objects {
@@ -90,9 +98,62 @@ fn holds(node: Option<&Node>, wanted: Holds) -> bool {
     node.and_then(Node::as_dir).is_some_and(|dir| dir.holds.has(wanted))
 }
 
+/// [`merge`], for the two trees of a piece that has `marks`. A contested path that would change is a
+/// conflict.
+pub fn merge_marked(
+    objects: &Draft,
+    sides: [&Dir; 3],
+    marks: &Dir,
+    rules: MergeRules,
+    notes: &mut MergeNotes,
+) -> Result<Dir> {
+    let merged = merge(objects, sides, rules, notes)?;
+    let [mut ours, mut merged] = [*sides[1], merged].map(|tree| Editor::new(objects, tree));
+    for (path, mark) in Mark::read(objects, marks)? {
+        if !rules.paths.touches(&path) || rules.except.is_some_and(|except| except(&path)) {
+            continue;
+        }
+        match mark {
+            Mark::NotCovered => notes.not_covered.push(path),
+            Mark::KeptRepository => notes.kept_repositories.extend(path.parent()),
+            Mark::Contested => {
+                let node = ours.node(&path)?;
+                if !Node::alike(node.as_ref(), merged.node(&path)?.as_ref()) {
+                    if !rules.force {
+                        merged.set(&path, node)?;
+                    }
+                    notes.conflicts.push(path);
+                }
+            }
+        }
+    }
+    merged.tree()
+}
+
 /// The side that differs from the base. `None` if both do, in different ways.
 fn pick<T: PartialEq + Copy>([base, ours, theirs]: [T; 3]) -> Option<T> {
     if base == ours { Some(theirs) } else { (base == theirs || ours == theirs).then_some(ours) }
+}
+
+/// `ours` with the changes that lead from `base` to `theirs`. `None` if they conflict.
+pub(crate) fn merge_files(
+    objects: &Draft,
+    sides: [&File; 3],
+    by_line: bool,
+) -> Result<Option<File>> {
+    let Some(mode) = pick(sides.map(|file| file.mode)) else { return Ok(None) };
+    let (content, size) = match pick(sides.map(|file| (file.content, file.size))) {
+        Some(one_side) => one_side,
+        None if !by_line || sides.iter().any(|file| file.size > MAX_TEXT) => return Ok(None),
+        None => {
+            let [base, ours, theirs] = sides.map(|file| read_file(objects, file));
+            let Some(text) = sandkeep_patch::merge(&base?, &ours?, &theirs?) else {
+                return Ok(None);
+            };
+            write_file(objects, &*text, text.len() as u64)?
+        }
+    };
+    Ok(Some(File { mode, size, content, ..*sides[1] }))
 }
 
 impl Merger<'_> {
@@ -177,30 +238,13 @@ impl Merger<'_> {
             let refreshed = path.name() == b"index" && stage_the_same(self.objects, base, ours)?;
             return Ok(if refreshed { theirs } else { ours }.cloned());
         }
+        let by_line = matches!(zone, Zone::Work | Zone::Text);
         if let [Some(Node::File(base)), Some(Node::File(ours)), Some(Node::File(theirs))] = sides
-            && let Some(file) = self.files([base, ours, theirs], zone)?
+            && let Some(file) = merge_files(self.objects, [base, ours, theirs], by_line)?
         {
             return Ok(Some(Node::File(file)));
         }
         Ok(self.conflict(path, sides))
-    }
-
-    fn files(&self, sides: [&File; 3], zone: Zone) -> Result<Option<File>> {
-        let Some(mode) = pick(sides.map(|file| file.mode)) else { return Ok(None) };
-        let (content, size) = match pick(sides.map(|file| (file.content, file.size))) {
-            Some(one_side) => one_side,
-            None if zone != Zone::Work || sides.iter().any(|file| file.size > MAX_TEXT) => {
-                return Ok(None);
-            }
-            None => {
-                let [base, ours, theirs] = sides.map(|file| read_file(self.objects, file));
-                let Some(text) = sandkeep_patch::merge(&base?, &ours?, &theirs?) else {
-                    return Ok(None);
-                };
-                write_file(self.objects, &*text, text.len() as u64)?
-            }
-        };
-        Ok(Some(File { mode, size, content, ..*sides[1] }))
     }
 
     fn conflict(&mut self, path: &RelPath, [_, ours, theirs]: Sides<Node>) -> Option<Node> {

@@ -73,7 +73,7 @@ pub(crate) fn has_moved(source: &dyn Source, trees: [&Dir; 2]) -> Result<bool> {
     Ok(moved)
 }
 
-fn is_position(path: &RelPath) -> bool {
+pub(crate) fn is_position(path: &RelPath) -> bool {
     let names: Vec<_> = path.names().collect();
     let names = if let [b"worktrees", _, rest @ ..] = &*names { rest } else { &names };
     match names {

@@ -1,8 +1,8 @@
-//! Making something harmless that no snapshot holds, and that so may not be deleted.
+//! Changes to entries that no snapshot holds, made so that no content is lost.
 
 use std::os::fd::AsFd;
 
-use rustix::fs::renameat;
+use rustix::fs::{AtFlags, FileType, renameat, statat, unlinkat};
 use rustix::io::Errno;
 use sandkeep_fault::point;
 use sandkeep_types::{HostPath, IoContext, RelPath, RestoreId, Result};
@@ -27,5 +27,26 @@ pub fn rename_aside(workspace: &HostPath, path: &RelPath) -> Result<Option<RelPa
         renamed => {
             renamed.cannot(|| format!("move {path} aside")).map(|()| Some(place.join(&name)))
         }
+    }
+}
+
+/// Removes `path` if it is an empty file or directory.
+pub fn remove_if_empty(workspace: &HostPath, path: &RelPath) -> Result<()> {
+    let remove = || {
+        let root = open_workspace(workspace)?;
+        let parent = open_beneath(root.as_fd(), &path.parent().unwrap_or_default())?;
+        let stat = statat(&parent, path.name(), AtFlags::SYMLINK_NOFOLLOW)?;
+        point("remove a mount point")?;
+        match FileType::from_raw_mode(stat.st_mode) {
+            FileType::Directory => unlinkat(&parent, path.name(), AtFlags::REMOVEDIR),
+            FileType::RegularFile if stat.st_size == 0 => {
+                unlinkat(&parent, path.name(), AtFlags::empty())
+            }
+            _ => Ok(()),
+        }
+    };
+    match remove() {
+        Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP | Errno::NOTEMPTY) => Ok(()),
+        removed => removed.cannot(|| format!("remove the empty {path}")),
     }
 }

@@ -13,9 +13,9 @@ mod tracker;
 mod watcher;
 mod write;
 
-pub use aside::rename_aside;
+pub use aside::{remove_if_empty, rename_aside};
 pub use scan::{Rules, Totals};
-pub use tracker::{Captured, Depth, Tracker};
+pub use tracker::{Captured, Depth, Tracker, capture_whole};
 pub use write::{Times, WriteFailure, is_staging_name, write_back};
 
 /// Hears how many files and bytes have been handled so far. It is called often, from any thread.

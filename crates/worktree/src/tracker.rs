@@ -56,6 +56,17 @@ pub struct Tracker {
     can_save: bool,
 }
 
+/// Stores a directory once, with nothing excluded and no watch. The tree is durable on return.
+pub fn capture_whole(store: &Store, directory: &HostPath) -> Result<Dir> {
+    let root = fsutil::open_workspace(directory).cannot(|| format!("open {directory}"))?;
+    let (batch, findings, top) = (store.batch(), &Findings::default(), [RelPath::root()]);
+    let rules =
+        Rules { excluded: None, previous: None, always_covered: &top, max_entries: u64::MAX };
+    let scan = Scan { store, batch: &batch, watcher: None, rules, progress: &|_| {}, findings };
+    let known = scan.dir(root.as_fd(), &RelPath::root(), None, None, None, true)?;
+    batch.commit().map(|()| known.dir)
+}
+
 impl Tracker {
     /// Resumes from `cache_file` if it describes a tree that `is_kept` finds whole in the store.
     pub fn open(

@@ -7,12 +7,12 @@ use sandkeep_protocol::event::{StepFinished, StepStarted};
 use sandkeep_protocol::runtime::{BeginCall, EndCall};
 use sandkeep_protocol::snapshot::Record;
 use sandkeep_rpc::Link;
-use sandkeep_timeline::SnapshotKind;
 use sandkeep_types::{Error, IoContext, Result};
 use tokio::sync::oneshot;
 
 use crate::Runtime;
-use crate::timeline::Timeline;
+use crate::journals::Frozen;
+use crate::timeline::{CallRecord, Timeline};
 
 impl Runtime {
     pub async fn begin_call(self: Arc<Self>, link: Link, call: BeginCall) -> Result<u32> {
@@ -23,10 +23,15 @@ impl Runtime {
         };
         let call = desk.timeline(next).await?;
         let call = call.ok_or_else(|| Error::not_found(format!("the run {run} is over")))?;
-        let record =
-            desk.snapshot_of(&desk.scan(false).await?, SnapshotKind::Checkpoint, Some(run));
-        let version = link.call(Record { or_newest: true, ..record }).await?.version;
-        desk.append(&StepStarted { run, call, key, tool, argument, paths, version }).await?;
+        let mut frozen = desk.freeze(run, true).await?;
+        let present = desk.scan(false).await?;
+        let writes = desk.fold(frozen.as_ref(), &present, false).await?;
+        let or_newest = writes.as_ref().is_none_or(|writes| writes.pieces.is_empty());
+        let record = Record { or_newest, ..desk.checkpoint_of(&present, run, writes.as_ref()) };
+        let version = link.call(record).await?.version;
+        desk.append(&StepStarted { run, call, key, tool, argument, paths, version, writes })
+            .await?;
+        frozen.iter_mut().for_each(Frozen::commit);
         Ok(call)
     }
 
@@ -49,14 +54,31 @@ impl Runtime {
     ) -> Result<()> {
         let (desk, run) = (self.enter(link, end.sandbox).await?, end.run);
         // A call that was repeated, after one whose end nobody told, is the newer of the two.
-        let open = |all: &Timeline| {
+        let find = |all: &Timeline| {
             let calls = &all.run(run).filter(|run| run.finished.is_none())?.calls;
-            calls.iter().rposition(|call| call.closing.is_none() && call.started.key == end.key)
+            let is_it = |call: &CallRecord| call.started.key == end.key;
+            let open = calls.iter().rposition(|call| is_it(call) && call.closing.is_none());
+            calls.iter().any(is_it).then_some(open)
         };
-        let Some(call) = desk.timeline(open).await? else { return Ok(()) };
+        let Some(open) = desk.timeline(find).await? else { return Ok(()) };
+        let mut frozen = desk.freeze(run, true).await?;
+        if open.is_none() && !frozen.as_ref().is_some_and(Frozen::has_news) {
+            return Ok(());
+        }
         let present = desk.scan(false).await?;
         let _ = stored.send(());
-        let closing = desk.record(&present, SnapshotKind::Checkpoint, Some(run)).await?;
-        desk.append(&StepFinished { run, call: call as u32, version: closing.version }).await
+        match (open, &mut frozen) {
+            (Some(call), frozen) => {
+                let writes = desk.fold(frozen.as_ref(), &present, false).await?;
+                let record = desk.checkpoint_of(&present, run, writes.as_ref());
+                let version = link.call(record).await?.version;
+                desk.append(&StepFinished { run, call: call as u32, version, writes }).await?;
+                frozen.iter_mut().for_each(Frozen::commit);
+            }
+            // It was taken to be over while it only waited, as for the user's yes.
+            (None, Some(frozen)) => desk.record_writes(frozen, &present).await?,
+            (None, None) => {}
+        }
+        Ok(())
     }
 }

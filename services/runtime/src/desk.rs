@@ -178,12 +178,19 @@ impl Desk<'_> {
         let container = self.capture_container(if full { Depth::Full } else { Depth::Watched });
         let (container, policy) = (container.await?, self.policy().await?);
         let protected = self.runtime.protected_by(&policy)?;
+        let mut live = Vec::new();
+        for desk in self.neighbours().await? {
+            for run in desk.brokered_runs().await? {
+                live.push(desk.recording_of(run)?);
+            }
+        }
         let scan = Scan {
             sandbox: self.sandbox().id,
             workspace: self.sandbox().workspace.clone(),
             full,
             protected,
             previous: written,
+            live,
         };
         Ok(Present { scanned: self.link.call(scan).await?, policy, container })
     }
@@ -198,6 +205,7 @@ impl Desk<'_> {
             exclusions: present.scanned.exclusions.clone(),
             policy: present.policy.clone(),
             container: present.container.clone(),
+            kept: Vec::new(),
             or_newest: false,
         }
     }

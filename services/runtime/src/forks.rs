@@ -139,7 +139,14 @@ impl Runtime {
         let mut present = empty;
         if !is_vacant(&workspace) {
             let (sandbox, protected) = (sandbox.id, Vec::new());
-            let scan = Scan { sandbox, workspace, full: true, protected, previous: Some(empty) };
+            let scan = Scan {
+                sandbox,
+                workspace,
+                full: true,
+                protected,
+                previous: Some(empty),
+                live: Vec::new(),
+            };
             present = link.call(scan).await?.tree;
         }
         let Manifest { snapshot, exclusions, policy, .. } = manifest;
@@ -170,8 +177,7 @@ impl Runtime {
         let desk = self.enter(&link, source).await?;
         let applied = desk.timeline(|timeline| timeline.history().last_applied(call.fork)).await?;
         let merge = Merge::new(applied.unwrap_or(common), tree);
-        let paused = desk.pause().await?;
-        let present = desk.scan(paused.any()).await?;
+        let (present, _quiesced) = desk.quiesce(false, call.dry_run).await?;
         let planned = desk.plan(&present, vec![merge], Style::Revert, call.force).await?;
         let cure = "settle it in either directory; or `--force` takes the fork's content";
         refuse_conflicts(&planned, call.force, cure)?;

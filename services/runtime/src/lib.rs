@@ -3,15 +3,19 @@
 //! It decides when to capture and what to restore, one operation at a time for each workspace, and
 //! has the policy and snapshot services do it. It must not know how either keeps its data.
 
+mod accept;
 mod calls;
+mod closing;
 mod container;
 mod desk;
 mod errands;
 mod forks;
+mod journals;
 mod lifecycle;
 mod live;
 mod locks;
 mod node;
+mod pieces;
 mod plans;
 mod registry;
 mod reports;

@@ -1,26 +1,31 @@
 //! Answers that change nothing: the log, what to compare, and the status.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
+use sandkeep_protocol::encode;
 use sandkeep_protocol::event::ToolDenied;
 use sandkeep_protocol::runtime::{
     Between, Compare, Compared, Condition, Log, Sandbox, Status, Step,
 };
 use sandkeep_protocol::snapshot::{Find, Guards, Inspect, Manifest};
-use sandkeep_protocol::{capped, encode};
 use sandkeep_rpc::Link;
-use sandkeep_timeline::{Action, Scope, Span, StepId, Stretch, Undone};
+use sandkeep_timeline::{Action, RecordedPiece, Scope, Span, StepId, Stretch, Undone};
 use sandkeep_tree::Dir;
-use sandkeep_types::{Error, Result, RunId, SandboxId, Version};
+use sandkeep_types::{Error, ErrorKind, Result, RunId, SandboxId, Version};
 
 use crate::Runtime;
 use crate::desk::Desk;
+use crate::journals::Unrecorded;
+use crate::pieces::{bare, ends};
 use crate::timeline::{CallRecord, RunRecord, Timeline};
 
 /// The first pages are small, so that they come at once.
 const PAGE_STEPS: [usize; 2] = [32, 1000];
 const PAGE_BYTES: usize = 512 << 10;
+
+/// A step without its trees, and its pieces unless its writer is unknown.
+type Listed = (Step, Option<Vec<RecordedPiece>>);
 
 impl Runtime {
     /// The past can be read whatever has become of the workspace.
@@ -37,20 +42,17 @@ impl Runtime {
         if call.skip == 0 {
             self.timelines.hear_of::<ToolDenied>(&link, call.sandbox).await?;
         }
-        let page = |timeline: &Timeline| -> Result<_> {
-            let run = call.run.as_deref().map(|id| timeline.run_by_prefix(id)).transpose()?;
-            Ok(page(timeline, run, call.skip as usize))
-        };
-        let mut steps = desk.timeline(page).await??;
-        let span = |step: &Step| Span { from: step.from, to: step.version.unwrap_or(Version::NOW) };
-        let spans: Vec<_> = steps.iter().map(span).collect();
-        let now = desk.now_if_needed(&spans).await.unwrap_or_default();
-        for (step, trees) in steps.iter_mut().zip(desk.trees(&spans, now).await?) {
-            step.trees = trees;
+        let only = |all: &Timeline| call.run.as_deref().map(|id| all.run_by_prefix(id)).transpose();
+        let (only, skip) = (desk.timeline(only).await??, call.skip as usize);
+        let mut found = desk.timeline(|all| page(all, only, skip, &Vec::new())).await?;
+        let (live, mut now) = (desk.brokered_runs().await?, None);
+        if found.iter().any(|(step, _)| step.version.is_none() || live.contains(&step.run))
+            && let Ok((present, unrecorded)) = desk.scan_with_pieces().await
+        {
+            now = Some(present.scanned.tree);
+            found = desk.timeline(|all| page(all, only, skip, &unrecorded)).await?;
         }
-        for (step, changed) in steps.iter_mut().zip(desk.container_changes(&spans).await?) {
-            step.container = changed;
-        }
+        let mut steps = desk.with_trees(found, now).await?;
         let mut size = 0;
         steps.retain(|step| {
             size += encode(step).map_or(0, |bytes| bytes.len());
@@ -79,14 +81,36 @@ impl Runtime {
             Between::LastRun => None,
         };
         let desk = self.look(&link, sandbox).await?;
-        let history = desk.timeline(Timeline::history).await?;
-        let Stretch { span, scope } = match (step, history.last_run()) {
-            (Some(name), _) => history.step_ending_at(desk.version_named(name).await?)?.stretch,
-            (None, Some(span)) => Stretch { span, scope: Scope::default() },
-            (None, None) => return Ok(None),
+        let version = match step {
+            Some(name) => Some(desk.version_named(name).await?),
+            None => None,
         };
-        let now = desk.now_if_needed(&[span]).await?;
-        Ok(desk.kept_trees(&[span], now).await?.pop().map(|trees| Compared { trees, scope }))
+        let find = |all: &Timeline, unrecorded: &Unrecorded| -> Result<_> {
+            let history = all.history_of(&all.runs, unrecorded);
+            if let Some(version) = version {
+                let step = history.step_ending_at(version)?;
+                return Ok(Some((step.id.run, step.stretch, step.pieces)));
+            }
+            let whole = |span| Stretch { span, scope: Scope::default() };
+            Ok(history.last_run().map(|run| (run.id, whole(run.span), run.pieces.clone())))
+        };
+        let (mut found, mut now) = (desk.timeline(|all| find(all, &Vec::new())).await??, None);
+        if let Some((run, Stretch { span, .. }, _)) = &found
+            && (span.to == Version::NOW || desk.brokered_runs().await?.contains(run))
+        {
+            let (present, unrecorded) = desk.scan_with_pieces().await?;
+            now = Some(present.scanned.tree);
+            found = desk.timeline(|all| find(all, &unrecorded)).await??;
+        }
+        let Some((_, Stretch { span, scope }, pieces)) = found else { return Ok(None) };
+        let trees = match pieces {
+            None => desk.kept_trees(&[span], now).await?.pop(),
+            Some(pieces) => {
+                desk.require_kept(&pieces).await?;
+                desk.combined(&bare(&pieces)).await?
+            }
+        };
+        Ok(trees.map(|trees| Compared { trees, scope }))
     }
 
     /// The trees that a fork began with and has now. It comes before the start of a snapshot's id,
@@ -114,9 +138,6 @@ impl Runtime {
         let desk = self.enter(&link, call.sandbox).await?;
         let present = desk.scan(false).await?;
         let (tree, workspace) = (present.scanned.tree, desk.sandbox().workspace.clone());
-        let waiting = desk.timeline(Timeline::set_aside).await?;
-        let kept = desk.trees(&waiting.values().copied().collect::<Vec<_>>(), None).await?;
-        let waiting = waiting.into_iter().zip(kept).filter(|(_, trees)| trees.is_some());
         let Status { protected, hooks_paths, .. } = call;
         let guards = Guards { workspace, tree, protected, hooks_paths, brokered: false };
         Ok(Condition {
@@ -125,17 +146,36 @@ impl Runtime {
             scanned: present.scanned,
             policy: present.policy,
             live_runs: desk.open_runs().await?.iter().map(|open| open.started.run).collect(),
-            set_aside: capped(waiting.map(|((path, _), _)| path)),
+            set_aside: desk.acceptable().await?,
         })
     }
 }
 
 impl Desk<'_> {
-    async fn now_if_needed(&self, spans: &[Span]) -> Result<Option<Dir>> {
-        if spans.iter().all(|span| span.to != Version::NOW) {
-            return Ok(None);
+    /// Fills in each step's trees, and what it changed of the container.
+    async fn with_trees(&self, found: Vec<Listed>, now: Option<Dir>) -> Result<Vec<Step>> {
+        let span = |step: &Step| Span { from: step.from, to: step.version.unwrap_or(Version::NOW) };
+        let spans: Vec<_> = found.iter().map(|(step, _)| span(step)).collect();
+        let mut versions: Vec<_> = spans.iter().flat_map(|span| [span.from, span.to]).collect();
+        versions.extend(found.iter().filter_map(|(_, pieces)| pieces.as_deref()).flat_map(ends));
+        let (kept, mut steps) = (self.kept(versions).await?, Vec::new());
+        for ((step, pieces), container) in
+            found.into_iter().zip(self.container_changes(&spans).await?)
+        {
+            let (from, to) = (kept.tree(step.from), step.version.map_or(now, |to| kept.tree(to)));
+            let trees = match pieces.as_deref() {
+                None => from.zip(to).map(Into::into),
+                Some([]) => to.or(from).map(|tree| [tree; 2]),
+                Some(pieces) if !pieces.iter().all(|piece| kept.has(piece)) => None,
+                Some(pieces) => match self.combined(&bare(pieces)).await {
+                    // The other steps show what can still be had.
+                    Err(error) if error.kind == ErrorKind::Damaged => None,
+                    combined => combined?,
+                },
+            };
+            steps.push(Step { trees, container, ..step });
         }
-        self.now().await.map(Some)
+        Ok(steps)
     }
 
     async fn now(&self) -> Result<Dir> {
@@ -145,16 +185,24 @@ impl Desk<'_> {
 }
 
 /// No run has a bearing on a step that ended before it began, so an early page needs only early runs.
-fn page(timeline: &Timeline, only: Option<RunId>, skip: usize) -> Vec<Step> {
+fn page(
+    timeline: &Timeline,
+    only: Option<RunId>,
+    skip: usize,
+    unrecorded: &Unrecorded,
+) -> Vec<Listed> {
     let size = skip.clamp(PAGE_STEPS[0], PAGE_STEPS[1]);
     let mut count = if only.is_some() { usize::MAX } else { skip.saturating_add(2 * size) };
     loop {
         let (early, later) = timeline.runs.split_at(count.min(timeline.runs.len()));
-        let is_final = |step: &Step| {
+        let is_final = |(step, _): &Listed| {
             later.first().is_none_or(|next| step.version.is_some_and(|to| to < next.opening))
         };
-        let page: Vec<_> =
-            steps(timeline, early, only).take_while(is_final).skip(skip).take(size).collect();
+        let page: Vec<_> = steps(timeline, early, only, unrecorded)
+            .take_while(is_final)
+            .skip(skip)
+            .take(size)
+            .collect();
         if page.len() == size || later.is_empty() {
             return page;
         }
@@ -162,8 +210,13 @@ fn page(timeline: &Timeline, only: Option<RunId>, skip: usize) -> Vec<Step> {
     }
 }
 
-/// Without their trees. What an agent's run did beside its calls comes in a last, empty step.
-fn steps(timeline: &Timeline, of: &[RunRecord], only: Option<RunId>) -> impl Iterator<Item = Step> {
+/// What a service or an agent's run did beside its calls comes in a last step, which may be empty.
+fn steps(
+    timeline: &Timeline,
+    of: &[RunRecord],
+    only: Option<RunId>,
+    unrecorded: &Unrecorded,
+) -> impl Iterator<Item = Listed> {
     let runs: HashMap<_, _> = of.iter().map(|run| (run.id, run)).collect();
     let applies: HashMap<_, _> = (timeline.restores.iter())
         .filter_map(|one| match &one.restore.action {
@@ -171,12 +224,16 @@ fn steps(timeline: &Timeline, of: &[RunRecord], only: Option<RunId>) -> impl Ite
             _ => None,
         })
         .collect();
-    let mut all = timeline.history_of(of).steps();
-    all.extend(of.iter().filter(|run| run.service || !run.calls.is_empty()).map(|run| {
+    let mut all = timeline.history_of(of, unrecorded).steps();
+    let own = all.iter().filter(|step| step.pieces.is_some() && step.id.call.is_none());
+    let have_own: HashSet<_> = own.map(|step| step.id.run).collect();
+    let others = of.iter().filter(|run| !have_own.contains(&run.id));
+    all.extend(others.filter(|run| run.service || !run.calls.is_empty()).map(|run| {
         let span = Span { from: run.span().to, to: run.span().to };
         let (id, stretch) =
             (StepId { run: run.id, call: None }, Stretch { span, scope: Scope::default() });
-        sandkeep_timeline::Step { id, stretch, claimed: false, undone: Undone::No }
+        let pieces = run.pieces.as_ref().map(|_| Vec::new());
+        sandkeep_timeline::Step { id, stretch, claimed: false, undone: Undone::No, pieces }
     }));
     all.sort_by_key(|step| (step.stretch.span.to, step.stretch.span.from));
     all.retain(|step| only.is_none_or(|run| run == step.id.run));
@@ -200,6 +257,7 @@ fn steps(timeline: &Timeline, of: &[RunRecord], only: Option<RunId>) -> impl Ite
             from: span.from,
             version: Some(span.to).filter(|to| *to != Version::NOW),
             claimed: step.claimed,
+            writer_unknown: run.is_some() && step.pieces.is_none(),
             undone: step.undone,
             set_aside: Vec::new(),
             denied: Vec::new(),
@@ -216,7 +274,7 @@ fn steps(timeline: &Timeline, of: &[RunRecord], only: Option<RunId>) -> impl Ite
                 (described.started_at, described.exit_code) = (*time, None);
                 described.denied.clone_from(denied);
             }
-            (Some(run), None) if step.claimed || span.from == span.to => {
+            (Some(run), None) if step.claimed || step.pieces.is_some() || span.from == span.to => {
                 described.set_aside =
                     run.finished.iter().flat_map(|end| end.set_aside.clone()).collect();
                 (described.denied, described.denied_tools) =
@@ -224,7 +282,7 @@ fn steps(timeline: &Timeline, of: &[RunRecord], only: Option<RunId>) -> impl Ite
             }
             _ => {}
         }
-        Some(described)
+        Some((described, step.pieces))
     })
 }
 
@@ -254,6 +312,7 @@ mod tests {
                     opening,
                     finished,
                     calls,
+                    pieces: random.bool().then(Vec::new),
                     denied,
                     denied_tools,
                 });
@@ -263,8 +322,16 @@ mod tests {
                 let (key, tool, argument, closing, denied) = Default::default();
                 let paths = random.bool().then(|| vec![RelPath::root().join("edited")]);
                 let call = run.calls.len() as u32;
-                let started =
-                    StepStarted { run: run.id, call, key, tool, argument, paths, version };
+                let started = StepStarted {
+                    run: run.id,
+                    call,
+                    key,
+                    tool,
+                    argument,
+                    paths,
+                    version,
+                    writes: None,
+                };
                 run.calls.push(CallRecord { started, time, closing, denied });
             } else if !run.service || random.u8(..30) == 0 {
                 let (end, exit_code, duration, files, git_files) = Default::default();
@@ -282,6 +349,9 @@ mod tests {
                     late,
                     damaged,
                     container,
+                    attributed: run.pieces.is_some(),
+                    writes: None,
+                    held: None,
                 });
                 open.remove(chosen);
             }
@@ -293,10 +363,11 @@ mod tests {
     fn the_pages_add_up_to_the_log_of_the_whole_history() {
         for timeline in (0..8).map(random_timeline) {
             let mut paged = Vec::new();
-            while let next @ [_, ..] = &*page(&timeline, None, paged.len()) {
-                paged.extend_from_slice(next);
+            while let next @ [_, ..] = &*page(&timeline, None, paged.len(), &Vec::new()) {
+                paged.extend(next.iter().map(|(step, _)| step.clone()));
             }
-            let whole: Vec<_> = steps(&timeline, &timeline.runs, None).collect();
+            let whole: Vec<_> =
+                steps(&timeline, &timeline.runs, None, &Vec::new()).map(|(step, _)| step).collect();
             assert!(timeline.runs.len() > 4 * PAGE_STEPS[0]);
             assert!(encode(&paged).unwrap() == encode(&whole).unwrap());
         }

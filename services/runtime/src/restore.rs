@@ -9,10 +9,10 @@ use sandkeep_protocol::event::{RestoreFailed, RestoreStarted, SnapshotRestored};
 use sandkeep_protocol::policy::{Replace, Revision};
 use sandkeep_protocol::runtime::Restored;
 use sandkeep_protocol::snapshot::{
-    Check, Count, Merge, Plan, Planned, Record, Snapshot, Vet, Vetted, Write,
+    Check, Count, Counted, Diff, Merge, Notes, Plan, Planned, Record, Snapshot, Vet, Vetted, Write,
 };
 use sandkeep_timeline::{Action, SnapshotKind, Style};
-use sandkeep_tree::Dir;
+use sandkeep_tree::{Dir, PathSet};
 use sandkeep_types::{Error, ErrorKind, RelPath, RestoreId, Result, Version, some_of};
 
 use crate::desk::{Desk, Present};
@@ -55,7 +55,18 @@ impl Desk<'_> {
         style: Style,
         force: bool,
     ) -> Result<Planned> {
-        let (mut all, mut merges) = (self.plan_nothing(present), merges.into_iter().peekable());
+        self.plan_from(present.scanned.tree, merges, style, force).await
+    }
+
+    pub async fn plan_from(
+        &self,
+        tree: Dir,
+        merges: Vec<Merge>,
+        style: Style,
+        force: bool,
+    ) -> Result<Planned> {
+        let mut all = Planned { tree, changed: Counted::default(), notes: Notes::default() };
+        let mut merges = merges.into_iter().peekable();
         let mut pages = 0;
         while merges.peek().is_some() {
             let mut size = 0;
@@ -76,7 +87,7 @@ impl Desk<'_> {
             all.notes.extend(notes);
         }
         if pages > 1 {
-            all.changed = self.link.call(Count { trees: [present.scanned.tree, all.tree] }).await?;
+            all.changed = self.link.call(Count { trees: [tree, all.tree] }).await?;
         }
         Ok(all)
     }
@@ -112,7 +123,7 @@ impl Desk<'_> {
         Restored::planned(self.sandbox().clone(), present.scanned.tree, planned)
     }
 
-    /// The caller has paused the runs.
+    /// The caller has quiesced the workspace.
     pub async fn carry_out(
         &self,
         action: Action,
@@ -135,12 +146,27 @@ impl Desk<'_> {
             self.check(from, to).await?;
             return Ok(report);
         }
+        self.spare_mount_points(&present, to).await?;
         let safety = self.snapshot_of(&present, SnapshotKind::Safety, None);
         let (safety, result) = self.rewrite(Rewrite { action, safety, from, to, beside }).await?;
         if !report.policy.is_empty() {
             report.enforced = self.runtime.push_policy(self.link, self.sandbox().id).await?;
         }
         Ok(Restored { safety: Some(safety), version: Some(result.version), ..report })
+    }
+
+    /// To replace one would take a live run's own version of a protected file from under it.
+    async fn spare_mount_points(&self, present: &Present, to: Dir) -> Result<()> {
+        let paths = PathSet(present.scanned.mount_points.clone());
+        if paths.0.is_empty() {
+            return Ok(());
+        }
+        let diff = Diff { trees: [present.scanned.tree, to], paths, after: None, contents: false };
+        self.link.call(diff).await?.changes.first().map_or(Ok(()), |change| {
+            let path = &change.path;
+            Err(Error::conflict(format!("nothing was changed: a live run has its own {path}"))
+                .hint("wait until that run has ended"))
+        })
     }
 
     /// A scan after damage was found stores again what the workspace still has.

@@ -25,7 +25,7 @@ impl Runtime {
         call: TakeSnapshot,
     ) -> Result<Snapshot> {
         let desk = self.enter(&link, call.sandbox).await?;
-        let present = desk.scan(true).await?;
+        let present = desk.scan_between_pieces(true).await?;
         let record = desk.snapshot_of(&present, SnapshotKind::Manual, None);
         let snapshot = link.call(Record { label: call.label, ..record }).await?;
         if self.pushes(Push::Manual)? {
@@ -43,7 +43,8 @@ impl Runtime {
         call: TakeCheckpoint,
     ) -> Result<Snapshot> {
         let desk = self.enter(&link, call.sandbox).await?;
-        let record = desk.snapshot_of(&desk.scan(false).await?, SnapshotKind::Checkpoint, None);
+        let present = desk.scan_between_pieces(false).await?;
+        let record = desk.snapshot_of(&present, SnapshotKind::Checkpoint, None);
         link.call(Record { label: call.label, ..record }).await
     }
 
@@ -121,8 +122,7 @@ impl Desk<'_> {
             }
         }
         self.settle().await?;
-        let _paused = if dry_run { None } else { Some(self.pause().await?) };
-        let present = self.scan(true).await?;
+        let (present, _quiesced) = self.quiesce(true, dry_run).await?;
         let container = manifest.container();
         if container.is_some() != present.container.is_some() {
             return Err(Error::refused(format!(

@@ -4,16 +4,18 @@ use std::collections::BTreeMap;
 
 use sandkeep_protocol::container::ContainerChanged;
 use sandkeep_protocol::event::{
-    Data, Egress, Event, RestoreStarted, RunFinished, RunStarted, SnapshotRestored, StepFinished,
-    StepStarted,
+    Data, Egress, Event, RestoreStarted, RunCheckpointed, RunFinished, RunStarted,
+    SnapshotRestored, StepFinished, StepStarted, Writes,
 };
 use sandkeep_protocol::guard::ToolUse;
 use sandkeep_protocol::runtime::Denied;
 use sandkeep_service::Projection;
-use sandkeep_timeline::{Action, Call, History, Restore, Run, Span};
+use sandkeep_timeline::{Action, Call, History, Piece, RecordedPiece, Restore, Run, Span};
 use sandkeep_tree::Dir;
 use sandkeep_types::{Error, RelPath, Result, RunId, SandboxId, Timestamp, Version, printable};
 use serde::{Deserialize, Serialize};
+
+use crate::journals::Unrecorded;
 
 const MAX_KINDS_DENIED: usize = 100;
 
@@ -28,6 +30,17 @@ pub struct Timeline {
     /// The sequence of the newest end of a run that opened a step.
     pub last_step_end: u64,
     pub container: Option<ContainerChanged>,
+    /// What runs wrote to protected paths, and has not been accepted since. Of each path, the newest.
+    pub waiting: BTreeMap<RelPath, Waiting>,
+}
+
+/// Where a protected file waits to be accepted.
+#[derive(Clone, Copy)]
+pub struct Waiting {
+    /// They must stay. For a file that was taken out of the workspace, they are with it and without.
+    pub snapshots: Span,
+    /// For one that never got there, the user's version and the run's.
+    pub held: Option<[Dir; 2]>,
 }
 
 pub struct RunRecord {
@@ -38,6 +51,8 @@ pub struct RunRecord {
     pub opening: Version,
     pub finished: Option<RunFinished>,
     pub calls: Vec<CallRecord>,
+    /// Oldest first. Absent: the writer of what changed during it is unknown.
+    pub pieces: Option<Vec<RecordedPiece>>,
     /// Those that came while no call was open.
     pub denied: Vec<Denied>,
     pub denied_tools: Vec<ToolUse>,
@@ -55,6 +70,10 @@ pub struct OpenRun {
     pub seq: u64,
     pub time: Timestamp,
     pub started: RunStarted,
+    /// How much of its journal is on record, and the tree that the rest refers to.
+    pub folded: (u64, Dir),
+    /// The newest snapshot that is known to come before the rest.
+    pub quiet_at: Version,
 }
 
 pub struct RestoreRecord {
@@ -66,7 +85,8 @@ pub struct RestoreRecord {
 #[derive(Serialize, Deserialize)]
 pub enum Fact {
     RunStarted(Timestamp, Box<RunStarted>),
-    RunFinished(RunFinished),
+    RunFinished(Box<RunFinished>),
+    RunCheckpointed(RunCheckpointed),
     RestoreStarted(RestoreStarted),
     RestoreFailed,
     Container(Box<ContainerChanged>),
@@ -78,7 +98,7 @@ pub enum Fact {
 }
 
 impl Projection for Timeline {
-    const NAME: &'static str = "timelines-2";
+    const NAME: &'static str = "timelines-3";
     const TYPES: &'static [&'static str] = &[
         "run.*",
         "step.*",
@@ -93,7 +113,8 @@ impl Projection for Timeline {
     fn fact(Event { header, data, .. }: Event) -> Option<(SandboxId, Fact)> {
         let fact = match data {
             Data::RunStarted(started) => Fact::RunStarted(header.time, Box::new(started)),
-            Data::RunFinished(finished) => Fact::RunFinished(finished),
+            Data::RunFinished(finished) => Fact::RunFinished(Box::new(finished)),
+            Data::RunCheckpointed(checkpointed) => Fact::RunCheckpointed(checkpointed),
             Data::RestoreStarted(intent) => Fact::RestoreStarted(intent),
             Data::EgressDenied(denied) => Fact::Denied(denied.0),
             Data::ToolDenied(denied) => Fact::ToolDenied(denied.0),
@@ -120,15 +141,26 @@ impl Projection for Timeline {
                     opening,
                     finished: None,
                     calls: Vec::new(),
+                    pieces: started.brokered.then(Vec::new),
                     denied: Vec::new(),
                     denied_tools: Vec::new(),
                 });
-                self.open.push(OpenRun { seq, time, started: *started });
+                let folded = (0, started.tree);
+                self.open.push(OpenRun { seq, time, started: *started, folded, quiet_at: opening });
+            }
+            Fact::RunCheckpointed(RunCheckpointed { run, version, writes }) => {
+                self.note_checkpoint(run, version, Some(writes));
             }
             Fact::RunFinished(finished) => {
+                self.note_checkpoint(finished.run, finished.version, finished.writes.clone());
+                if let Some(held) = &finished.held {
+                    let snapshots = Span { from: finished.version, to: finished.version };
+                    self.note_waiting(&held.paths, Waiting { snapshots, held: Some(held.trees) });
+                }
                 self.open.retain(|open| open.started.run != finished.run);
                 if let Some(run) = self.runs.iter_mut().rfind(|run| run.id == finished.run) {
-                    run.finished = Some(finished);
+                    run.pieces.take_if(|_| !finished.attributed);
+                    run.finished = Some(*finished);
                     self.last_step_end = if run.service { self.last_step_end } else { seq };
                 }
             }
@@ -148,12 +180,14 @@ impl Projection for Timeline {
                     run.denied_tools.truncate(MAX_KINDS_DENIED);
                 }
             }
-            Fact::StepStarted(time, started) => {
+            Fact::StepStarted(time, mut started) => {
+                self.note_checkpoint(started.run, started.version, started.writes.take());
                 if let Some(run) = self.run_mut(started.run) {
                     run.calls.push(CallRecord { started, time, closing: None, denied: Vec::new() });
                 }
             }
-            Fact::StepFinished(StepFinished { run, call, version }) => {
+            Fact::StepFinished(StepFinished { run, call, version, writes }) => {
+                self.note_checkpoint(run, version, writes);
                 if let Some(call) =
                     self.run_mut(run).and_then(|run| run.calls.get_mut(call as usize))
                 {
@@ -165,6 +199,18 @@ impl Projection for Timeline {
             Fact::Restored(time, SnapshotRestored { restore: id, action, safety, version }) => {
                 let restore = Restore { id, action, span: Span { from: safety, to: version } };
                 let run = self.pending.take().and_then(|intent| intent.run);
+                match &restore.action {
+                    Action::SetAside { paths } => {
+                        self.note_waiting(paths, Waiting { snapshots: restore.span, held: None });
+                    }
+                    Action::Accept { paths } => {
+                        paths.iter().for_each(|path| _ = self.waiting.remove(path));
+                    }
+                    _ => {}
+                }
+                for open in self.open.iter_mut().filter(|_| run.is_none()) {
+                    open.quiet_at = version;
+                }
                 self.restores.push(RestoreRecord { restore, time, run });
             }
         }
@@ -191,7 +237,7 @@ impl RunRecord {
         all
     }
 
-    /// What an agent's run set aside comes last, as an edit of those paths.
+    /// Where steps go by time, what an agent's run set aside comes last, as an edit of those paths.
     fn claims(&self) -> Vec<Call> {
         let calls = self.calls.iter().map(|CallRecord { started, closing, .. }| Call {
             from: started.version,
@@ -201,7 +247,7 @@ impl RunRecord {
         let end = self
             .finished
             .as_ref()
-            .filter(|end| !end.set_aside.is_empty() && !self.calls.is_empty());
+            .filter(|end| !end.attributed && !end.set_aside.is_empty() && !self.calls.is_empty());
         let set_aside = end.map(|end| {
             let last =
                 self.calls.iter().map(|call| call.closing.unwrap_or(call.started.version)).max();
@@ -220,14 +266,25 @@ impl RunRecord {
         calls
     }
 
+    /// Adds `new` to the run's `pieces`.
+    fn extend(&self, pieces: &mut Vec<RecordedPiece>, new: &[Piece], span: Span) {
+        for piece in new {
+            let call = piece.call.filter(|call| (*call as usize) < self.calls.len());
+            let (number, piece) = (pieces.len() as u32, Piece { call, ..*piece });
+            pieces.push(RecordedPiece { run: self.id, number, span, piece });
+        }
+    }
+
+    fn is_idle(&self) -> bool {
+        let is_unchanged = |end: &RunFinished| match &self.pieces {
+            Some(pieces) => pieces.is_empty(),
+            None => end.files + end.git_files == 0 && end.container.is_empty(),
+        };
+        self.finished.as_ref().is_some_and(is_unchanged)
+    }
+
     pub fn span(&self) -> Span {
         Span { from: self.opening, to: self.finished.as_ref().map_or(Version::NOW, |f| f.version) }
-    }
-}
-
-impl RestoreRecord {
-    pub fn set_aside(&self) -> &[RelPath] {
-        if let Action::SetAside { paths } = &self.restore.action { paths } else { &[] }
     }
 }
 
@@ -239,23 +296,40 @@ impl OpenRun {
 
 impl Timeline {
     pub fn history(&self) -> History {
-        self.history_of(&self.runs)
+        self.history_of(&self.runs, &Unrecorded::new())
     }
 
-    pub fn history_of(&self, runs: &[RunRecord]) -> History {
-        let runs = runs.iter().map(|run| Run {
-            id: run.id,
-            span: run.span(),
-            service: run.service,
-            idle: run
-                .finished
-                .as_ref()
-                .is_some_and(|end| end.files + end.git_files == 0 && end.container.is_empty()),
-            shared: run.finished.as_ref().is_some_and(|end| end.shared || end.late),
-            calls: run.claims(),
+    pub fn history_of(&self, runs: &[RunRecord], unrecorded: &Unrecorded) -> History {
+        let runs = runs.iter().map(|run| {
+            let mut pieces = run.pieces.clone();
+            if let Some(pieces) = &mut pieces
+                && let Some((_, new)) = unrecorded.iter().find(|(id, _)| *id == run.id)
+                && let Some(open) = self.open.iter().find(|open| open.started.run == run.id)
+            {
+                run.extend(pieces, new, Span { from: open.quiet_at, to: Version::NOW });
+            }
+            let (id, service, idle) = (run.id, run.service, run.is_idle());
+            Run { id, span: run.span(), service, idle, calls: run.claims(), pieces }
         });
         let restores: Vec<_> = self.restores.iter().map(|one| one.restore.clone()).collect();
         History::new(runs.collect(), &restores)
+    }
+
+    fn note_checkpoint(&mut self, id: RunId, version: Version, writes: Option<Writes>) {
+        let Some(open) = self.open.iter_mut().find(|open| open.started.run == id) else { return };
+        let span = Span { from: std::mem::replace(&mut open.quiet_at, version), to: version };
+        let Some(writes) = writes else { return };
+        open.folded = (writes.offset, writes.tree);
+        if let Some(run) = self.run_mut(id)
+            && let Some(mut pieces) = run.pieces.take()
+        {
+            run.extend(&mut pieces, &writes.pieces, span);
+            run.pieces = Some(pieces);
+        }
+    }
+
+    fn note_waiting(&mut self, paths: &[RelPath], source: Waiting) {
+        self.waiting.extend(paths.iter().map(|path| (path.clone(), source)));
     }
 
     fn run_mut(&mut self, id: RunId) -> Option<&mut RunRecord> {
@@ -300,18 +374,6 @@ impl Timeline {
     /// The restores that have ended since `version`, newest first.
     pub fn restores_since(&self, version: Version) -> impl Iterator<Item = &RestoreRecord> {
         self.restores.iter().rev().take_while(move |one| one.restore.span.to > version)
-    }
-
-    /// What was set aside and not accepted since, with the restore that took it away.
-    pub fn set_aside(&self) -> BTreeMap<RelPath, Span> {
-        let mut waiting = BTreeMap::new();
-        for one in &self.restores {
-            waiting.extend(one.set_aside().iter().map(|path| (path.clone(), one.restore.span)));
-            if let Action::Accept { paths } = &one.restore.action {
-                paths.iter().for_each(|path| _ = waiting.remove(path));
-            }
-        }
-        waiting
     }
 
     pub fn accepted(&self) -> Vec<RelPath> {

@@ -1,76 +1,80 @@
-//! Taking steps back, bringing them again, and accepting what was set aside.
+//! Taking steps back, and bringing them again.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::cmp::Reverse;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use sandkeep_protocol::capped;
-use sandkeep_protocol::runtime::{Accept, Redo, Restored, Steps, Undo};
+use sandkeep_protocol::runtime::{Redo, Restored, Steps, Undo};
 use sandkeep_protocol::snapshot::{Diff, Merge, Planned};
 use sandkeep_rpc::Link;
-use sandkeep_timeline::{Action, Candidate, Scope, Selection, Span, Stretch, Style, git_dir_of};
+use sandkeep_timeline::{
+    Action, Candidate, History, PieceRange, RecordedPiece, Scope, Selection, Span, StandingPiece,
+    Stretch, Style, git_dir_of,
+};
 use sandkeep_tree::{Dir, PathSet};
 use sandkeep_types::{Error, RelPath, Result, Version, some_of};
 
 use crate::Runtime;
 use crate::desk::{Desk, Present};
+use crate::pieces::{bare, ends, reversal};
 use crate::restore::{Beside, refuse_conflicts};
 use crate::timeline::Timeline;
 
 const MAX_BASELINES: usize = 500;
+/// So many of the newest pieces of services are looked into, to name what an undo leaves.
+const MAX_PASSED_OVER: usize = 32;
 
 impl Runtime {
     pub async fn undo(self: Arc<Self>, link: Link, call: Undo) -> Result<Restored> {
         let desk = self.enter(&link, call.sandbox).await?;
         let selection = desk.select(call.steps.clone()).await?;
-        let history = desk.timeline(Timeline::history).await?;
-        let candidates = history.candidates(selection, call.all)?;
-        let paused = desk.pause().await?;
-        // A live run has not said whether it made a hard link, which the watcher can miss.
-        let present = desk.scan(paused.any()).await?;
-        let now = Some(present.scanned.tree);
+        let (present, unrecorded, _quiesced) =
+            if call.dry_run && !desk.brokered_runs().await?.is_empty() {
+                let (present, unrecorded) = desk.scan_with_pieces().await?;
+                (present, unrecorded, None)
+            } else {
+                let (present, quiesced) = desk.quiesce(false, call.dry_run).await?;
+                (present, Vec::new(), quiesced)
+            };
+        let history = desk.timeline(|all| all.history_of(&all.runs, &unrecorded)).await?;
 
-        let mut unclaimed = Vec::new();
-        for candidate in candidates {
-            let planned = desk.plan_undo(&present, &candidate, &call).await?;
+        let mut last = Candidate::default();
+        for candidate in history.candidates(selection, call.all)? {
+            let planned = desk.plan_undo(&present, &history, &candidate, &call).await?;
             // Nobody else edits a container, so what changed there between the steps is theirs.
             let spans = candidate.reversals.iter().chain(&candidate.unclaimed).map(|one| one.span);
             let spans = spans.filter(|_| call.paths.is_all() && !candidate.reversals.is_empty());
             let spans: Vec<_> = spans.collect();
             let container = desk.container_without(&present, spans, call.force).await?;
-            unclaimed = candidate.unclaimed;
             let notes = &planned.notes;
             if planned.changed.is_zero()
                 && container.is_none()
                 && notes.conflicts.is_empty()
                 && notes.kept_repositories.is_empty()
             {
+                last = candidate;
                 continue;
             }
-            if call.paths.0.is_empty() && !call.force {
-                desk.refuse_doubts(&candidate.doubts, now).await?;
+            refuse_losses(&planned, call.force)?;
+            let writer_unknown = !candidate.unattributed.is_empty() && !planned.changed.is_zero();
+            let is_confirmed = call.confirmed || call.force || !call.paths.0.is_empty();
+            if writer_unknown && !is_confirmed && !call.dry_run {
+                return Err(desk.unknown_writer([present.scanned.tree, planned.tree]).await?);
             }
-            let cure = "`--force` takes the old content, and `sandkeep redo` can reverse that; or \
-                        name the other paths after `--`";
-            refuse_conflicts(&planned, call.force, cure)?;
-            if let (moved @ [_, ..], false) = (&*planned.notes.displaced, call.force) {
-                return Err(Error::conflict(format!(
-                    "nothing was changed: the excluded {} is no longer in its place, and may be in a \
-                     directory that this would delete",
-                    some_of(moved)
-                ))
-                .hint("move it back first; or go on with `--force`"));
-            }
-            let unclaimed = desk.changed_paths(&unclaimed, &call.paths, now).await?;
-            let action =
-                Action::Undo { spans: candidate.spans, edits: candidate.edits, paths: call.paths };
+            let unclaimed = desk.passed_over(&candidate, &call.paths, &present).await?;
+            let Candidate { runs, pieces, reversals, spans, edits, .. } = candidate;
+            let starts = pieces.iter().map(|one| one.recorded.span.from);
+            let snapshot = starts.chain(reversals.last().map(|oldest| oldest.span.from)).min();
+            let pieces = PieceRange::of(&pieces);
+            let action = Action::Undo { spans, edits, pieces, paths: call.paths };
             let beside = Beside { container, policy: None };
             let done = desk.carry_out(action, present, planned, beside, call.dry_run).await?;
-            let of_newest = |all: &Timeline| all.command_of(*candidate.runs.last()?);
+            let of_newest = |all: &Timeline| all.command_of(*runs.last()?);
             let command = desk.timeline(of_newest).await?.unwrap_or_default();
-            let snapshot = candidate.reversals.last().map(|oldest| oldest.span.from);
-            return Ok(Restored { runs: candidate.runs, command, snapshot, unclaimed, ..done });
+            return Ok(Restored { runs, command, snapshot, unclaimed, writer_unknown, ..done });
         }
-        let unclaimed = desk.changed_paths(&unclaimed, &call.paths, now).await?;
+        let unclaimed = desk.passed_over(&last, &call.paths, &present).await?;
         Ok(Restored { unclaimed, ..desk.preview(&present, desk.plan_nothing(&present)) })
     }
 
@@ -80,44 +84,28 @@ impl Runtime {
         let undo = undo.ok_or_else(|| Error::not_found("there is no undo to reverse"))?;
         let trees = desk.kept_trees(&[undo.span], None).await?;
         let merges = trees.into_iter().map(|[before, after]| Merge::new(after, before)).collect();
-        let paused = desk.pause().await?;
-        let present = desk.scan(paused.any()).await?;
+        let (present, _quiesced) = desk.quiesce(false, call.dry_run).await?;
         let planned = desk.plan(&present, merges, Style::Revert, call.force).await?;
         refuse_conflicts(&planned, call.force, "`--force` takes the content from before the undo")?;
         let container = desk.container_without(&present, vec![undo.span], call.force).await?;
         let beside = Beside { container, policy: None };
         desk.carry_out(Action::Redo { undo: undo.id }, present, planned, beside, call.dry_run).await
     }
+}
 
-    pub async fn accept(self: Arc<Self>, link: Link, call: Accept) -> Result<Restored> {
-        let desk = self.enter(&link, call.sandbox).await?;
-        let waiting = desk.timeline(Timeline::set_aside).await?;
-        let mut wanted = BTreeMap::<Span, Vec<RelPath>>::new();
-        for asked in &call.paths {
-            let mut found = waiting.iter().filter_map(|(path, span)| match () {
-                () if path.starts_with(asked) => Some((path, span)),
-                () => asked.starts_with(path).then_some((asked, span)),
-            });
-            let first = found.next().ok_or_else(|| {
-                Error::not_found(format!("nothing was set aside at {asked}"))
-                    .hint("`sandkeep status` lists what can be accepted")
-            })?;
-            for (path, span) in std::iter::once(first).chain(found) {
-                wanted.entry(*span).or_default().push(path.clone());
-            }
-        }
-        let trees = desk.kept_trees(&wanted.keys().copied().collect::<Vec<_>>(), None).await?;
-        let merges = trees.into_iter().zip(wanted.values()).map(|([aside, clean], paths)| Merge {
-            paths: PathSet(paths.clone()),
-            ..Merge::new(clean, aside)
-        });
-        let merges = merges.collect();
-        let paused = desk.pause().await?;
-        let present = desk.scan(paused.any()).await?;
-        let planned = desk.plan(&present, merges, Style::Plain, call.force).await?;
-        refuse_conflicts(&planned, call.force, "`--force` takes what the run wrote")?;
-        let action = Action::Accept { paths: capped(wanted.into_values().flatten()) };
-        desk.carry_out(action, present, planned, Beside::default(), call.dry_run).await
+/// Fails where the plan would take somebody's later work, unless that is forced.
+fn refuse_losses(planned: &Planned, force: bool) -> Result<()> {
+    let cure = "`--force` takes the old content, and `sandkeep redo` can reverse that; or name the \
+                other paths after `--`";
+    refuse_conflicts(planned, force, cure)?;
+    match &*planned.notes.displaced {
+        moved @ [_, ..] if !force => Err(Error::conflict(format!(
+            "nothing was changed: the excluded {} is no longer in its place, and may be in a \
+             directory that this would delete",
+            some_of(moved)
+        ))
+        .hint("move it back first; or go on with `--force`")),
+        _ => Ok(()),
     }
 }
 
@@ -146,21 +134,56 @@ impl Desk<'_> {
     async fn plan_undo(
         &self,
         present: &Present,
+        history: &History,
         candidate: &Candidate,
         call: &Undo,
     ) -> Result<Planned> {
+        let pieces: Vec<_> = candidate.pieces.iter().map(|one| one.recorded).collect();
+        self.require_kept(&pieces).await?;
+        let of_piece = |StandingPiece { recorded, except }: &StandingPiece| {
+            let (paths, except) = (call.paths.clone(), except.clone());
+            (recorded.span.to, Merge { paths, except, ..reversal(&recorded.piece) })
+        };
+        let mut merges: Vec<_> = candidate.pieces.iter().map(of_piece).collect();
+
         let spans: Vec<_> = candidate.reversals.iter().map(|reversal| reversal.span).collect();
         let trees = self.kept_trees(&spans, Some(present.scanned.tree)).await?;
-        let merge = |([before, after], Stretch { scope, .. }): ([Dir; 2], &Stretch)| {
+        let by_time = |([before, after], Stretch { span, scope }): ([Dir; 2], &Stretch)| {
             let paths = narrowed(&call.paths, scope).filter(|_| before != after)?;
-            Some(Merge { paths, except: scope.except.clone(), ..Merge::new(after, before) })
+            Some((
+                span.to,
+                Merge { paths, except: scope.except.clone(), ..Merge::new(after, before) },
+            ))
         };
-        let merges = trees.into_iter().zip(&candidate.reversals).filter_map(merge).collect();
+        merges.extend(trees.into_iter().zip(&candidate.reversals).filter_map(by_time));
+        merges.sort_by_key(|(end, _)| Reverse(*end));
+        let merges = merges.into_iter().map(|(_, merge)| merge).collect();
         let planned = self.plan(present, merges, Style::Revert, call.force).await?;
-        let Some(oldest) = spans.last().filter(|_| !planned.changed.is_zero()) else {
+        if planned.changed.is_zero() {
             return Ok(planned);
-        };
-        // Only a checkpoint that no run was under way at is free of what one planted.
+        }
+
+        // What comes back may be something that an earlier call of the same run had planted.
+        let mut baselines = self.openings(&spans).await?;
+        let runs: BTreeSet<_> = pieces.iter().map(|piece| piece.run).collect();
+        let mut all: Vec<RecordedPiece> =
+            runs.into_iter().flat_map(|run| history.pieces_of(run)).copied().collect();
+        if spans.is_empty() && all.len() == pieces.len() {
+            return Ok(planned);
+        }
+        if !all.is_empty() {
+            let kept = self.kept(ends(&all)).await?;
+            all.retain(|piece| kept.has(piece));
+            all.sort_by_key(|piece| piece.span.to);
+            baselines.push(self.without(planned.tree, &bare(&all)).await?);
+        }
+        baselines.extend(baselines.is_empty().then_some(present.scanned.tree));
+        self.vet(present, planned, baselines, Vec::new()).await
+    }
+
+    /// The trees from before the runs that were under way where `spans` start, which are newest first.
+    async fn openings(&self, spans: &[Span]) -> Result<Vec<Dir>> {
+        let Some(oldest) = spans.last() else { return Ok(Vec::new()) };
         let openings = |all: &Timeline| -> BTreeSet<_> {
             let runs = all.runs.iter().filter(|run| run.span().to > oldest.from);
             let begun_by = |at: Version| {
@@ -169,39 +192,54 @@ impl Desk<'_> {
             let starts = spans.iter().rev().take(MAX_BASELINES).map(|span| span.from);
             starts.map(|at| begun_by(at).map(|run| run.opening).min().unwrap_or(at)).collect()
         };
-        let openings =
-            self.timeline(openings).await?.into_iter().map(|at| Span { from: at, to: at });
-        let kept = self.trees(&openings.collect::<Vec<_>>(), None).await?.into_iter().flatten();
-        let mut baselines: Vec<_> = kept.map(|[tree, _]| tree).collect();
-        baselines.extend(baselines.is_empty().then_some(present.scanned.tree));
-        self.vet(present, planned, baselines, Vec::new()).await
+        let openings = self.timeline(openings).await?;
+        let kept = self.kept(openings.clone()).await?;
+        Ok(openings.into_iter().filter_map(|version| kept.tree(version)).collect())
     }
 
-    async fn refuse_doubts(&self, doubts: &[Stretch], now: Option<Dir>) -> Result<()> {
-        let paths = self.changed_paths(doubts, &PathSet::ALL, now).await?;
-        if paths.is_empty() {
-            return Ok(());
-        }
-        Err(Error::conflict(format!(
-            "nothing was changed: steps overlapped, or the run's end was not seen; something else may have changed {}",
+    /// The refusal of an undo between these trees that nobody has agreed to.
+    async fn unknown_writer(&self, trees: [Dir; 2]) -> Result<Error> {
+        let paths = self.changed_paths(vec![(trees, Scope::default())], &PathSet::ALL).await?;
+        Ok(Error::refused(format!(
+            "nothing was changed: the run's writes cannot be told from yours, and this would revert {}",
             some_of(&paths)
         ))
-        .hint("name the paths to revert after `--`, or revert them all with `--force`"))
+        .hint(
+            "`--dry-run` lists them all; name the paths to revert after `--`, or revert them all \
+             with `--force`",
+        ))
     }
 
-    /// The first of the paths that changed in any of `stretches`. A repository counts as one.
+    /// The first of the paths that only `--all` would revert.
+    async fn passed_over(
+        &self,
+        candidate: &Candidate,
+        paths: &PathSet,
+        present: &Present,
+    ) -> Result<Vec<RelPath>> {
+        let spans: Vec<_> = candidate.unclaimed.iter().map(|stretch| stretch.span).collect();
+        let gaps = self.trees(&spans, Some(present.scanned.tree)).await?.into_iter();
+        let gaps = gaps.zip(&candidate.unclaimed);
+        let mut all: Vec<_> =
+            gaps.filter_map(|(trees, gap)| Some((trees?, gap.scope.clone()))).collect();
+
+        let served = &candidate.of_services[..candidate.of_services.len().min(MAX_PASSED_OVER)];
+        let kept = self.kept(Vec::from_iter(served.iter().map(|one| one.recorded.span.to))).await?;
+        for StandingPiece { recorded, except } in served.iter().filter(|it| kept.has(&it.recorded))
+        {
+            all.push((recorded.piece.trees, Scope { only: None, except: except.clone() }));
+        }
+        self.changed_paths(all, paths).await
+    }
+
+    /// The first of the paths that differ in any of `pairs`. A repository counts as one.
     async fn changed_paths(
         &self,
-        stretches: &[Stretch],
+        pairs: Vec<([Dir; 2], Scope)>,
         paths: &PathSet,
-        now: Option<Dir>,
     ) -> Result<Vec<RelPath>> {
-        let spans: Vec<_> = stretches.iter().map(|stretch| stretch.span).collect();
         let mut changed = BTreeSet::new();
-        for (trees, Stretch { scope, .. }) in
-            self.trees(&spans, now).await?.into_iter().zip(stretches)
-        {
-            let Some(trees) = trees.filter(|[old, new]| old != new) else { continue };
+        for (trees, scope) in pairs.into_iter().filter(|([old, new], _)| old != new) {
             let diff = Diff { trees, paths: paths.clone(), after: None, contents: false };
             let page = self.link.call(diff).await?.changes.into_iter().map(|change| change.path);
             changed.extend(

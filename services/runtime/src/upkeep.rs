@@ -119,13 +119,17 @@ impl Runtime {
     }
 
     async fn expire(&self, link: &Link) -> Result<u64> {
+        for entry in self.local_entries(link, |sandbox| !sandbox.destroyed).await? {
+            self.hold(link, entry.sandbox.id).await?.remove_orphaned_journals().await?;
+        }
         let _alone = self.locks.whole_node().await;
         let mut dropped = 0;
         for entry in self.local_entries(link, |_| true).await? {
             let sandbox = entry.sandbox.about();
             // What was set aside may be the user's own, and then has no other copy.
             let needed = |all: &Timeline| {
-                let waiting = all.set_aside().into_values().collect::<BTreeSet<_>>();
+                let waiting =
+                    all.waiting.values().map(|one| one.snapshots).collect::<BTreeSet<_>>();
                 (all.needed_from(), waiting.iter().flat_map(|span| [span.from, span.to]).collect())
             };
             let (keep_from, keep) = self.timelines.read(link, sandbox.id, needed).await?;

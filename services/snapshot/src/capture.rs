@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use sandkeep_policy::{PathPattern, Roots};
-use sandkeep_protocol::Doing;
 use sandkeep_protocol::snapshot::{Import, Scan, Scanned};
+use sandkeep_protocol::{Doing, capped};
 use sandkeep_rpc::{Link, read_config};
 use sandkeep_service::blocking;
 use sandkeep_store::Store;
@@ -15,6 +15,7 @@ use sandkeep_tree::{Dir, Entry, File, Mtime, Node, Reach, reach, write_dir, writ
 use sandkeep_types::{Digest, HostPath, IoContext, RelPath, Result};
 use sandkeep_worktree::{Depth, Rules, Tracker};
 
+use crate::journals::without_mount_points;
 use crate::{Snapshots, report};
 
 /// Each costs memory and inotify watches. One that is dropped resumes from its saved scan.
@@ -107,8 +108,11 @@ impl Snapshots {
             let depth = if full { Depth::Full } else { Depth::Watched };
             let progress = report(&link, Doing::Capturing);
             let captured = tracked.tracker.capture(&store, rules, depth, &progress)?;
+            let (tree, mount_points) =
+                without_mount_points(&store, &call.workspace, captured.root, &call.live)?;
             Ok(Scanned {
-                tree: captured.root,
+                tree,
+                mount_points: capped(mount_points),
                 entries: captured.totals.entries,
                 bytes: captured.totals.bytes,
                 watched: captured.watched,

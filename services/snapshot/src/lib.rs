@@ -1,10 +1,11 @@
 //! The snapshot service: one node's object store, watchers, manifests and write-back.
 //!
-//! It must not know runs or what a layer says, and it calls no other service. Runtime decides when
+//! It must not know steps or what a layer says, and it calls no other service. Runtime decides when
 //! to capture and what to restore.
 
 mod capture;
 mod compare;
+mod journals;
 mod logs;
 mod manifests;
 mod parcel;
@@ -75,6 +76,9 @@ pub async fn start(link: Link, environment: Environment) -> Result<Serving> {
         .route(Snapshots::push)
         .route_blocking(Snapshots::missing)
         .route_blocking(Snapshots::import)
+        .route_blocking(Snapshots::fold)
+        .route_blocking(Snapshots::combine)
+        .route_blocking(Snapshots::import_held)
         .route_blocking(Snapshots::diff)
         .route_blocking(Snapshots::count)
         .route_blocking(Snapshots::compare_repositories)

@@ -44,7 +44,7 @@ pub enum Fact {
 }
 
 impl Projection for Catalog {
-    const NAME: &'static str = "catalogs-1";
+    const NAME: &'static str = "catalogs-2";
     const TYPES: &'static [&'static str] = &["snapshot.created", "snapshot.pruned"];
     type Fact = Fact;
 
@@ -145,6 +145,7 @@ impl Snapshots {
             policy_digest: call.policy.digest,
             tree: call.tree,
             container: call.container.as_ref().map(|state| Box::new(state.contents.clone())),
+            kept: call.kept,
         };
         let creation = call.container.map(|state| state.creation);
         let (exclusions, policy) = (call.exclusions, call.policy);
@@ -156,7 +157,10 @@ impl Snapshots {
                 let state = |one: &Snapshot| {
                     (one.kind, one.run, one.tree, one.policy_digest, one.container.clone())
                 };
-                if call.or_newest && state(&last.snapshot) == state(&manifest.snapshot) {
+                if call.or_newest
+                    && manifest.snapshot.kept.is_empty()
+                    && state(&last.snapshot) == state(&manifest.snapshot)
+                {
                     return Ok(last.snapshot);
                 }
                 manifest.snapshot.version = Version(last.snapshot.version.0 + 1);

@@ -6,16 +6,11 @@ use std::ops::ControlFlow;
 use parking_lot::Mutex;
 use sandkeep_policy::Roots;
 use sandkeep_protect::{Protection, Replacement, Shields, gitlinks};
-use sandkeep_protocol::capped;
 use sandkeep_protocol::event::WorkspaceRules;
-use sandkeep_protocol::snapshot::{
-    Guarded, Guards, RenameAside, Staged, Sweep, Swept, Vet, Vetted,
-};
+use sandkeep_protocol::snapshot::{Guarded, Guards, RenameAside, Sweep, Swept, Vet, Vetted};
+use sandkeep_protocol::{capped, covering};
 use sandkeep_rpc::Link;
-use sandkeep_tree::{
-    Dir, Draft, File, Holds, Mtime, Node, PathSet, Skip, diff, find, lookup, read_dir, set,
-    write_file,
-};
+use sandkeep_tree::{Dir, Draft, Holds, Node, PathSet, Skip, diff, find, lookup, read_dir, set};
 use sandkeep_types::{Digest, RelPath, Result};
 use sandkeep_worktree::rename_aside;
 
@@ -47,7 +42,7 @@ impl Snapshots {
         let (objects, workspace) = (&draft(store)?, &call.workspace);
         let WorkspaceRules { protected: paths, hooks_paths, .. } = &call.rules;
         let protection = Protection { objects, workspace, paths, hooks_paths };
-        let (mut aside, mut clean, mut paths) = (call.present, call.present, BTreeSet::new());
+        let (mut clean, mut paths) = (call.present, BTreeSet::new());
         let mut strays = self.unexamined_submodules(&protection, &call)?;
         for baseline in &call.baselines {
             let mut all = protection.sweep(baseline, &clean, Shields::Held)?;
@@ -64,22 +59,10 @@ impl Snapshots {
                 }
             }
         }
-        for Staged { path, mode, is_link, content } in call.staged {
-            let node = if is_link {
-                Node::Symlink(content.into_boxed_slice())
-            } else {
-                let (content, size) = write_file(objects, &**content, content.len() as u64)?;
-                Node::File(File { mode, size, mtime: Mtime::default(), content, link: None })
-            };
-            if !Node::alike(lookup(objects, &aside, &path)?.as_ref(), Some(&node)) {
-                aside = set(objects, &aside, &path, Some(node))?;
-                paths.insert(path);
-            }
-        }
         if !paths.is_empty() {
             save(store, objects)?;
         }
-        Ok(Swept { aside, clean, paths: capped(paths), strays: capped(strays) })
+        Ok(Swept { clean, paths: covering(paths), strays: capped(strays) })
     }
 
     /// A plain `git status` enters every submodule of the index, and obeys its config. These are the

@@ -7,7 +7,7 @@ use sandkeep_protocol::snapshot::{Check, Notes, Plan, Planned, Write};
 use sandkeep_protocol::{Doing, Progress, capped};
 use sandkeep_rpc::Link;
 use sandkeep_store::Store;
-use sandkeep_timeline::{MergeNotes, MergeRules, merge};
+use sandkeep_timeline::{MergeNotes, MergeRules, merge, merge_marked};
 use sandkeep_tree::{Dir, Draft, Node, PathSet, chunks, diff, set};
 use sandkeep_types::{Digest, Error, ErrorKind, RelPath, RestoreId, Result, some_of};
 use sandkeep_worktree::{Times, is_staging_name, write_back};
@@ -33,8 +33,12 @@ impl Snapshots {
             let except = any_stays.then_some(&stays as &dyn Fn(&RelPath) -> bool);
             let rules =
                 MergeRules { style: call.style, paths: &one.paths, except, force: call.force };
-            tree = merge(&draft, [&one.base, &tree, &one.theirs], rules, &mut notes)
-                .map_err(refused_if_damaged)?;
+            let sides = [&one.base, &tree, &one.theirs];
+            let merged = match &one.marks {
+                None => merge(&draft, sides, rules, &mut notes),
+                Some(marks) => merge_marked(&draft, sides, marks, rules, &mut notes),
+            };
+            tree = merged.map_err(refused_if_damaged)?;
         }
         let changed = count(&draft, [&call.present, &tree]).map_err(refused_if_damaged)?;
         if tree != call.present {

@@ -6,9 +6,10 @@ mod kills;
 mod model;
 mod scenarios;
 mod soak;
+mod writers;
 
 pub use self::scenarios::Context;
 
 pub fn cases() -> Vec<sandkeep_tests::Case> {
-    [damage::CASES, faults::CASES, kills::CASES, model::CASES, soak::CASES].concat()
+    [damage::CASES, faults::CASES, kills::CASES, model::CASES, soak::CASES, writers::CASES].concat()
 }

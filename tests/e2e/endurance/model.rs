@@ -53,6 +53,35 @@ fn number(value: &Value) -> u64 {
     value.as_u64().unwrap()
 }
 
+/// Few names, so that edits meet: most of the hard cases are one name in two roles. Each
+/// path starts with `prefix`.
+pub fn edits(random: &mut Rng, prefix: &str) -> String {
+    let path = |random: &mut Rng| {
+        let names = (0..random.usize(1..=3)).map(|_| ["a", "b", "c"][random.usize(..3)]);
+        prefix.to_owned() + &names.collect::<Vec<_>>().join("/")
+    };
+    let mut script = "exec 2>/dev/null; set +e\n".to_owned();
+    for _ in 0..random.usize(1..8) {
+        let (one, other, number) = (path(random), path(random), random.u32(100..1000));
+        script += &match random.u8(..16) {
+            0..3 => format!("mkdir -p {one}"),
+            3..6 => format!("test -p {one} || echo {number} > {one}"),
+            6 => format!("rm -rf {one}"),
+            7 | 8 => format!("mv -fT {one} {other}"),
+            9 => format!(
+                "mv {one} {prefix}swap && {{ mv {other} {one}; mv -T {prefix}swap {other}; }}"
+            ),
+            10 => format!("test -f {one} && ln -fT {one} {other}"),
+            11 => format!("ln -sT {one} {other}"),
+            12 => format!("chmod {} {one}", [700, 750, 755, 1777][random.usize(..4)]),
+            13 => format!("mkfifo {one}"),
+            _ => format!("echo {number} 1<> {prefix}same; touch -d 2001-01-01 {prefix}same"),
+        };
+        script.push('\n');
+    }
+    script + "true"
+}
+
 impl Model {
     pub fn new(w: &World) -> Self {
         w.configure(&format!("retention: {{checkpoints: 0s, runs: {KEPT_RUNS}}}"));
@@ -61,37 +90,10 @@ impl Model {
         Self { random: seeded(w), snapshots, steps, undone, mapper, predicted, runs }
     }
 
-    /// Few names, so that edits meet: most of the hard cases are one name in two roles.
-    fn edits(&mut self) -> String {
-        let random = &mut self.random;
-        let path = |random: &mut Rng| {
-            let names = (0..random.usize(1..=3)).map(|_| ["a", "b", "c"][random.usize(..3)]);
-            names.collect::<Vec<_>>().join("/")
-        };
-        let mut script = "exec 2>/dev/null; set +e\n".to_owned();
-        for _ in 0..random.usize(1..8) {
-            let (one, other, number) = (path(random), path(random), random.u32(100..1000));
-            script += &match random.u8(..16) {
-                0..3 => format!("mkdir -p {one}"),
-                3..6 => format!("test -p {one} || echo {number} > {one}"),
-                6 => format!("rm -rf {one}"),
-                7 | 8 => format!("mv -fT {one} {other}"),
-                9 => format!("mv {one} swap && {{ mv {other} {one}; mv -T swap {other}; }}"),
-                10 => format!("test -f {one} && ln -fT {one} {other}"),
-                11 => format!("ln -sT {one} {other}"),
-                12 => format!("chmod {} {one}", [700, 750, 755, 1777][random.usize(..4)]),
-                13 => format!("mkfifo {one}"),
-                _ => format!("echo {number} 1<> same; touch -d 2001-01-01 same"),
-            };
-            script.push('\n');
-        }
-        script + "true"
-    }
-
     /// Anything but a restart.
     pub fn act(&mut self, w: &World) {
         match self.random.u8(..20) {
-            0..4 => drop(w.host(&self.edits())),
+            0..4 => drop(w.host(&edits(&mut self.random, ""))),
             4..10 => self.run(w),
             10..14 => self.undo(w),
             14 | 15 => self.redo(w),
@@ -104,7 +106,7 @@ impl Model {
 
     fn run(&mut self, w: &World) {
         let before = look(w);
-        let report = w.try_run("--json", &self.edits()).exits(0).json();
+        let report = w.try_run("--json", &edits(&mut self.random, "")).exits(0).json();
         let (after, version) = (look(w), number(&report["version"]));
         if self.random.u8(..3) == 0 {
             let scanned = self.snapshot(w);

@@ -1,9 +1,9 @@
 //! Lists of changed paths, as `log` and every restore show them.
 
 use anstyle::Style;
-use sandkeep_client::Changes;
-use sandkeep_client::protocol::git_dir_of;
 use sandkeep_client::protocol::snapshot::Change;
+use sandkeep_client::protocol::{Dir, PathSet, git_dir_of};
+use sandkeep_client::{Changes, Client};
 use sandkeep_types::{HostPath, RelPath, Result, count};
 use serde::Serialize;
 
@@ -97,4 +97,22 @@ pub fn print_places(out: &mut Out, places: &[HostPath]) -> Result<()> {
     places
         .iter()
         .try_for_each(|path| out.line(format!("  {} {}", out.paint(YELLOW, 'M'), place(path))))
+}
+
+/// Whether two pairs of trees differ by the same changes.
+pub async fn are_the_same(client: &Client, a: [Dir; 2], b: [Dir; 2]) -> Result<bool> {
+    let mut both = [a, b].map(|trees| client.changes(trees, PathSet::ALL, false));
+    let mut next = async |side: usize| -> Result<_> {
+        Ok(both[side].next().await?.map(|change| {
+            let sides = [change.old, change.new];
+            (change.path, sides.map(|one| one.map(|it| (it.kind, it.mode, it.digest, it.content))))
+        }))
+    };
+    loop {
+        match (next(0).await?, next(1).await?) {
+            (None, None) => return Ok(true),
+            (a, b) if a != b => return Ok(false),
+            _ => {}
+        }
+    }
 }

@@ -118,6 +118,7 @@ fn item(step: &Step, changed: &[Changed]) -> Value {
         "denied": step.denied,
         "denied_tools": step.denied_tools,
         "claimed": step.claimed,
+        "writer_unknown": step.writer_unknown,
         "undone": step.undone,
         "expired": step.trees.is_none(),
     })
@@ -166,13 +167,15 @@ pub fn heading(step: &Step) -> [String; 3] {
         (_, Some(code @ 1..)) => Some(format!("exit {code}")),
         _ => None,
     });
+    let is_passed_over = !step.claimed && step.from != step.version.unwrap_or(Version::NOW);
     let remarks = [
         (step.undone == Undone::Yes, "undone"),
         (step.undone == Undone::Partly, "partly undone"),
         (
-            !step.claimed && step.from != step.version.unwrap_or(Version::NOW),
+            is_passed_over && step.writer_unknown,
             "no step claims these; only `undo --all` reverts them",
         ),
+        (is_passed_over && !step.writer_unknown, "a service, which a plain `undo` passes over"),
         (step.trees.is_none(), "its checkpoints are gone"),
     ];
     facts.extend(remarks.iter().filter(|(applies, _)| *applies).map(|(_, text)| (*text).into()));

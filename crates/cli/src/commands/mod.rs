@@ -9,6 +9,7 @@ mod diff;
 mod doctor;
 mod events;
 mod guard;
+mod held;
 mod init;
 mod log;
 mod login;

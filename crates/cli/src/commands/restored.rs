@@ -66,6 +66,7 @@ pub async fn print(context: &Context, restored: &Restored, wording: Wording) -> 
             "withheld": notes.withheld,
             "not_covered": notes.not_covered,
             "unclaimed": restored.unclaimed,
+            "writer_unknown": restored.writer_unknown,
         }))?;
     } else {
         let Wording { verb: [did, to_do], object, .. } = &wording;
@@ -104,11 +105,19 @@ pub fn remarks(context: &Context, restored: &Restored) -> Vec<String> {
         (&notes.kept_repositories, "refs and index stay, as they have moved since, in".to_owned()),
         (&notes.withheld, "left as it is, since your own tools would run it:".to_owned()),
         (&notes.not_covered, "left as it is, since no snapshot has its content:".to_owned()),
-        (&restored.unclaimed, format!("no step claims these changes, so only {all} reverts them:")),
+        (
+            &restored.unclaimed,
+            format!("a service or no step made these changes, so only {all} reverts them:"),
+        ),
     ] {
         if !paths.is_empty() {
             remarks.push(format!("{remark} {}", some_of(paths)));
         }
+    }
+    if restored.writer_unknown && restored.safety.is_none() {
+        remarks.push(
+            "the run's writes cannot be told from yours, so some of these may be yours".into(),
+        );
     }
     if !notes.kept_repositories.is_empty() {
         remarks.push(match restored.snapshot {

@@ -19,7 +19,7 @@ use sandkeep_types::{Error, HostPath, IoContext, Result, RunId, SandboxName, cou
 use serde_json::json;
 
 use super::policy::{denials, warn_about};
-use super::{block_on, changes};
+use super::{block_on, changes, held};
 use crate::context::{Context, position};
 use crate::output::{Out, explain, quoted, say};
 use crate::{Global, progress};
@@ -82,7 +82,7 @@ pub struct Run {
     /// Run in a new copy of the project, which `apply` merges back
     #[arg(long, value_name = "NAME")]
     fork: Option<SandboxName>,
-    /// It is a dev server or the like: what changes meanwhile is not put down to it
+    /// Run a long-lived process, such as a dev server. `undo` skips it
     #[arg(long)]
     service: bool,
     /// Exit with 1 if anything was denied, even though the command succeeded
@@ -142,7 +142,16 @@ impl Run {
                 let _diverted = context.json.then(DivertedStdout::new).transpose()?;
                 supervisor.run(&context.client, &job, &Stderr).await?
             };
-            self.tell(&context, &job.sandbox, &report)
+            let status = self.tell(&context, &job.sandbox, &report)?;
+            let is_users_own = self.candidate.is_none() && !self.set_up && !self.in_plan;
+            if let Ok(Finished { event, .. }) = &report.finished
+                && is_users_own
+                && !context.json
+                && let Err(error) = held::offer(&context, &job.sandbox, &event.set_aside).await
+            {
+                explain(&error);
+            }
+            Ok(status)
         })
     }
 
@@ -242,6 +251,11 @@ impl Run {
                 if event.files == 0 { see } else { format!("`sandkeep diff {fork}`") }
             )),
             (Some(changed), None) if self.in_plan => say(format!("changed {changed}")),
+            (Some(changed), None) if self.service && event.attributed => say(format!(
+                "changed {changed}; {} to see, {} to revert",
+                context.suggest("log"),
+                context.suggest(format!("undo --run {}", event.run))
+            )),
             (Some(changed), None) if self.service => {
                 say(format!("{changed} changed meanwhile; {} to see", context.suggest("log")));
             }

@@ -2,15 +2,18 @@ use std::path::PathBuf;
 
 use clap::Args;
 use sandkeep_client::protocol::runtime::{self, Restored, Steps};
-use sandkeep_types::{Error, Result, count, some_of};
+use sandkeep_types::{Error, ErrorKind, Result, count, some_of};
 
+use super::changes;
 use super::restored::{self, Reverse, Wording};
 use crate::context::{Context, resolve};
 use crate::output::quoted;
+use crate::question::{agrees, can_ask};
 
 /// Revert what the last run changed, and keep your own later edits and commits
 ///
-/// Where a later change touched the same lines, it changes nothing and names the file.
+/// Only the run's own writes go, whatever you did meanwhile. Where you touched the same lines, it
+/// changes nothing and names the file. Where it cannot tell who wrote, as in a container, it asks.
 #[derive(Args)]
 #[command(after_help = "\
 Examples:
@@ -30,10 +33,10 @@ pub struct Undo {
     /// Only show what would change
     #[arg(long)]
     dry_run: bool,
-    /// Also revert what changed between those steps, such as by a background job or a service
+    /// Also revert what services wrote, and what changed between the runs
     #[arg(long)]
     all: bool,
-    /// On a conflict, or where runs overlapped, take the old content
+    /// On a conflict take the old content, and do not ask where the writer is unknown
     #[arg(long)]
     force: bool,
     /// Only these paths
@@ -78,22 +81,62 @@ impl Undo {
             .or(self.since.map(Steps::Since))
             .or(self.run.map(Steps::OfRun))
             .unwrap_or(Steps::Newest);
-        let undo = runtime::Undo { sandbox: sandbox.id, steps, paths, all, force, dry_run };
-        let undone = context.client.call(undo).await?;
+        let undo = runtime::Undo {
+            sandbox: sandbox.id,
+            steps,
+            paths,
+            all,
+            force,
+            dry_run,
+            confirmed: false,
+        };
+        let undone = match context.client.call(undo.clone()).await {
+            Err(refusal) if refusal.kind == ErrorKind::Refused && !context.json && can_ask() => {
+                ask_first(context, undo, refusal).await?
+            }
+            undone => undone?,
+        };
         if undone.runs.is_empty() {
             return Err(nothing_to_undo(context, &undone));
         }
-        let runs = match (&*undone.runs, &*undone.command) {
-            ([run], command @ [_, ..]) => {
-                format!(
-                    "changes of run {run} ({:.60})",
-                    Vec::from_iter(command.iter().map(quoted)).join(" ")
-                )
-            }
-            (runs, _) => format!("changes of {}: {}", count(runs.len(), "run"), some_of(runs)),
-        };
-        let wording = Wording::new(["Reverted", "revert"], runs, Reverse::Command("redo"));
-        restored::print(context, &undone, wording).await
+        restored::print(context, &undone, wording(&undone)).await
+    }
+}
+
+fn wording(undone: &Restored) -> Wording {
+    let runs = match (&*undone.runs, &*undone.command) {
+        ([run], command @ [_, ..]) => {
+            format!(
+                "changes of run {run} ({:.60})",
+                Vec::from_iter(command.iter().map(quoted)).join(" ")
+            )
+        }
+        (runs, _) => format!("changes of {}: {}", count(runs.len(), "run"), some_of(runs)),
+    };
+    Wording::new(["Reverted", "revert"], runs, Reverse::Command("redo"))
+}
+
+/// If `refusal` was because the writer is unknown, lists the files and undoes them after a yes.
+async fn ask_first(context: &Context, undo: runtime::Undo, refusal: Error) -> Result<Restored> {
+    let mut agreed = None;
+    // The workspace may change while the question is on the screen.
+    loop {
+        let planned = context.client.call(runtime::Undo { dry_run: true, ..undo.clone() }).await?;
+        if !planned.writer_unknown {
+            return Err(refusal);
+        }
+        if let Some(agreed) = agreed
+            && changes::are_the_same(&context.client, agreed, planned.trees).await?
+        {
+            return context.client.call(runtime::Undo { confirmed: true, ..undo }).await;
+        }
+        restored::print(context, &planned, wording(&planned)).await?;
+        if !agrees("Revert them all?")? {
+            return Err(
+                Error::refused("nothing was changed").hint("name the paths to revert after `--`")
+            );
+        }
+        agreed = Some(planned.trees);
     }
 }
 
@@ -105,7 +148,9 @@ pub fn nothing_to_undo(context: &Context, undone: &Restored) -> Error {
             context.suggest("log"),
             context.suggest("snapshot list")
         ),
-        paths => format!("no step claims the changes to {}; add `--all`", some_of(paths)),
+        paths => {
+            format!("a service or no step made the changes to {}; add `--all`", some_of(paths))
+        }
     })
 }
 

@@ -4,24 +4,27 @@ use sandkeep_types::RestoreId;
 use super::*;
 use crate::Call;
 
-fn span(from: u64, to: u64) -> Span {
+pub(super) fn span(from: u64, to: u64) -> Span {
     Span { from: Version(from), to: Version(to) }
 }
 
-fn run(from: u64, to: u64) -> Run {
+pub(super) fn run(from: u64, to: u64) -> Run {
     let id = RunId(from.to_be_bytes());
-    Run { id, span: span(from, to), service: false, idle: false, shared: false, calls: vec![] }
+    Run { id, span: span(from, to), service: false, idle: false, calls: vec![], pieces: None }
 }
 
-fn restore(from: u64, action: Action) -> Restore {
+pub(super) fn restore(from: u64, action: Action) -> Restore {
     Restore { id: RestoreId(from.to_be_bytes()), action, span: span(from, from + 1) }
 }
 
 fn undo(at: u64, undone: Span) -> Restore {
-    restore(at, Action::Undo { spans: vec![undone], edits: vec![], paths: PathSet::ALL })
+    restore(
+        at,
+        Action::Undo { spans: vec![undone], edits: vec![], pieces: vec![], paths: PathSet::ALL },
+    )
 }
 
-fn first(history: &History, selection: Selection, all: bool) -> Candidate {
+pub(super) fn first(history: &History, selection: Selection, all: bool) -> Candidate {
     history.candidates(selection, all).unwrap().next().unwrap()
 }
 
@@ -34,7 +37,7 @@ fn spans(stretches: &[Stretch]) -> Vec<Span> {
 }
 
 /// A shell call, or with `paths` an edit.
-fn call(from: u64, to: impl Into<Option<u64>>, paths: &str) -> Call {
+pub(super) fn call(from: u64, to: impl Into<Option<u64>>, paths: &str) -> Call {
     let named = paths.split(' ').map(|path| RelPath::new(path).unwrap());
     Call {
         from: Version(from),
@@ -89,11 +92,11 @@ fn an_undo_during_a_run_is_not_that_runs_doing() {
 }
 
 #[test]
-fn overlapping_runs_are_in_doubt_unless_both_are_undone() {
-    let history = History::new(vec![run(1, 3), run(2, 4)], &[]);
-    assert_eq!(spans(&first(&history, Selection::Newest, false).doubts), [span(2, 3)]);
-    let both = first(&history, Selection::Since(Version(1)), false);
-    assert_eq!((both.reversals[0].span, both.doubts), (span(1, 4), vec![]));
+fn what_goes_by_time_within_a_run_is_unattributed() {
+    let history = History::new(vec![run(1, 3), run(2, 4), run(5, 6)], &[]);
+    let all = first(&history, Selection::Since(Version(1)), true);
+    assert_eq!(spans(&all.reversals), [span(5, 6), span(4, 5), span(1, 4)]);
+    assert_eq!(spans(&all.unattributed), [span(5, 6), span(1, 4)]);
 }
 
 #[test]
@@ -105,7 +108,7 @@ fn what_no_step_claims_needs_all() {
 
     let history = History::new(vec![Run { service: true, ..run(1, 4) }, run(2, 3)], &[]);
     let step = first(&history, Selection::Newest, false);
-    assert_eq!((step.reversals[0].span, step.doubts), (span(2, 3), vec![]));
+    assert_eq!(spans(&step.reversals), [span(2, 3)]);
     assert_eq!(spans(&step.unclaimed), [span(3, 4)]);
     assert_eq!(reverted(&history, Selection::Newest, true), [span(3, 4), span(1, 2)]);
 }
@@ -117,7 +120,12 @@ fn one_call_is_undone_alone_and_the_rest_of_its_run_later() {
     assert_eq!(shown(&middle.reversals), ["2-3 a"]);
     assert_eq!(shown(&middle.unclaimed), ["2-3 * -a", "4-5 *"]);
 
-    let action = Action::Undo { spans: middle.spans, edits: middle.edits, paths: PathSet::ALL };
+    let action = Action::Undo {
+        spans: middle.spans,
+        edits: middle.edits,
+        pieces: vec![],
+        paths: PathSet::ALL,
+    };
     let history = History::new(runs, &[restore(6, action)]);
     assert_eq!(shown(&first(&history, Selection::Newest, false).reversals), ["3-4 *", "1-2 *"]);
     let all = first(&history, Selection::Newest, true);
@@ -129,20 +137,6 @@ fn an_edit_keeps_its_file_from_a_shell_call_beside_it() {
     let history = History::new(agent(5, &[call(1, 4, ""), call(2, 3, "a")]), &[]);
     let shell = first(&history, Selection::Step(Version(4)), false);
     assert_eq!(shown(&shell.reversals), ["3-4 *", "2-3 * -a", "1-2 *"]);
-    assert_eq!(shell.doubts, []);
-    assert_eq!(first(&history, Selection::Step(Version(3)), false).doubts, []);
-}
-
-#[test]
-fn parallel_calls_are_in_doubt_where_both_could_have_written() {
-    let doubts = |a, b| {
-        let history = History::new(agent(5, &[call(1, 3, a), call(2, 4, b)]), &[]);
-        assert_eq!(first(&history, Selection::Newest, false).doubts, []);
-        shown(&first(&history, Selection::Step(Version(4)), false).doubts)
-    };
-    assert_eq!(doubts("", ""), ["2-3 *"]);
-    assert_eq!(doubts("a b", "b c"), ["2-3 b"]);
-    assert!(doubts("a", "b").is_empty());
 }
 
 #[test]
@@ -152,14 +146,15 @@ fn a_call_with_no_closing_hook_ends_at_the_next_call_or_with_the_run() {
     assert_eq!(shown(&steps.collect::<Vec<_>>()), ["1-2 *", "2-4 *"]);
 }
 
-fn states(history: &History) -> Vec<Undone> {
+pub(super) fn states(history: &History) -> Vec<Undone> {
     history.steps().iter().map(|step| step.undone).collect()
 }
 
 #[test]
 fn a_step_is_undone_wholly_or_in_part() {
     let paths = PathSet(vec![RelPath::new("a").unwrap()]);
-    let some = restore(9, Action::Undo { spans: vec![span(3, 4)], edits: vec![], paths });
+    let some =
+        restore(9, Action::Undo { spans: vec![span(3, 4)], edits: vec![], pieces: vec![], paths });
     let runs = vec![run(1, 2), run(3, 4), run(5, 6)];
     let history = History::new(runs, &[undo(7, span(1, 2)), some]);
     assert_eq!(states(&history), [Undone::Yes, Undone::Partly, Undone::No]);
@@ -176,7 +171,7 @@ fn an_edit_that_was_undone_is_not_chosen_again() {
     let runs = agent(4, &[call(1, 2, "a"), call(2, 3, "b")]);
     let edits = first(&History::new(runs.clone(), &[]), Selection::Step(Version(2)), false).edits;
     assert_eq!(edits, [StepId { run: runs[0].id, call: Some(0) }]);
-    let whole = Action::Undo { spans: vec![], edits, paths: PathSet::ALL };
+    let whole = Action::Undo { spans: vec![], edits, pieces: vec![], paths: PathSet::ALL };
     let history = History::new(runs.clone(), &[restore(5, whole)]);
     let claimed = history.steps().into_iter().filter(|step| step.claimed);
     assert!(claimed.map(|step| step.undone).eq([Undone::Yes, Undone::No]));
@@ -219,12 +214,12 @@ fn the_newest_run_is_one_that_changed_something() {
     let service = Run { service: true, ..run(5, 6) };
     let history = History::new(vec![run(1, 2), idle.clone(), service.clone()], &[]);
     assert_eq!(reverted(&history, Selection::Newest, false), [span(1, 2)]);
-    assert_eq!(history.last_run(), Some(idle.span));
+    assert_eq!(history.last_run().map(|run| run.span), Some(idle.span));
 
     let history = History::new(vec![service.clone()], &[]);
     let nothing = first(&history, Selection::Newest, false);
     assert_eq!((nothing.reversals, spans(&nothing.unclaimed)), (vec![], vec![span(5, 6)]));
-    assert_eq!(history.last_run(), Some(service.span));
+    assert_eq!(history.last_run().map(|run| run.span), Some(service.span));
     let history = History::new(vec![Run { idle: true, ..service }], &[]);
     assert_eq!(first(&history, Selection::Newest, false), Candidate::default());
 }
@@ -243,12 +238,6 @@ fn of_the_steps_that_end_together_the_one_that_took_time_and_is_claimed_is_meant
 }
 
 #[test]
-fn a_run_that_shared_its_workspace_is_in_doubt() {
-    let history = History::new(vec![Run { shared: true, ..run(1, 2) }], &[]);
-    assert_eq!(spans(&first(&history, Selection::Newest, false).doubts), [span(1, 2)]);
-}
-
-#[test]
 fn a_merged_fork_is_undone_like_a_run_and_a_fork_begins_a_new_history() {
     let (fork, tree) = (SandboxId([1; 12]), write_dir(&Discard, 0o755, &[]).unwrap());
     let apply = restore(3, Action::Apply { fork, name: "fork".parse().unwrap(), tree });
@@ -256,6 +245,7 @@ fn a_merged_fork_is_undone_like_a_run_and_a_fork_begins_a_new_history() {
     assert_eq!(reverted(&history, Selection::Newest, false), [span(3, 4)]);
     assert_eq!([fork, SandboxId([2; 12])].map(|one| history.last_applied(one)), [Some(tree), None]);
     assert!(history.last_undo().is_none());
+    assert_eq!(first(&history, Selection::Newest, false).unattributed, []);
     assert_eq!(History::new(vec![], &[apply, undo(5, span(3, 4))]).last_applied(fork), None);
 
     let over = restore(3, Action::Fork { source: fork, version: Version(9), tree });

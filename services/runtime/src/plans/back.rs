@@ -160,12 +160,29 @@ impl Turn<'_> {
                         || all.restores_since(version).next().is_some()
                         || all.runs.last().is_some_and(|run| run.opening > version)
                 };
-                if self.runtime.timelines.read(self.link, real.id, was_touched).await? {
+                if self.runtime.timelines.read(self.link, real.id, was_touched).await?
+                    && !(before.is_none() && self.undo_apply(real, version).await)
+                {
                     self.restore(real.id, version).await?;
                 }
             }
         }
         Ok(shared)
+    }
+
+    /// Takes back what Apply did in a directory, and leaves what the user did there meanwhile. False
+    /// if the two cannot be told apart.
+    async fn undo_apply(&self, real: &Sandbox, before: Version) -> bool {
+        let undo = async |dry_run| {
+            let (sandbox, steps) = (real.id, Steps::Since(before.to_string()));
+            let (paths, all, force, confirmed) = (PathSet::ALL, false, false, false);
+            let undo = Undo { sandbox, steps, paths, all, force, dry_run, confirmed };
+            Arc::clone(self.runtime).undo(self.link.clone(), undo).await
+        };
+        let is_whole = |Restored { notes, .. }: Restored| {
+            [notes.kept_repositories, notes.not_covered, notes.withheld].iter().all(Vec::is_empty)
+        };
+        undo(true).await.is_ok_and(is_whole) && undo(false).await.is_ok()
     }
 
     async fn undo_execute(&self, shared: &[usize]) -> Result<()> {
@@ -187,8 +204,15 @@ impl Turn<'_> {
         dry_run: bool,
     ) -> Result<Restored> {
         let Boundary { real, resource, .. } = boundary;
-        let undo =
-            Undo { sandbox: real.id, steps, paths: PathSet::ALL, all, force: false, dry_run };
+        let undo = Undo {
+            sandbox: real.id,
+            steps,
+            paths: PathSet::ALL,
+            all,
+            force: false,
+            dry_run,
+            confirmed: true,
+        };
         Arc::clone(self.runtime).undo(self.link.clone(), undo).await.map_err(|error| {
             let cure =
                 format!("settle it, or undo your later runs: see `sandkeep -n {} log`", real.name);

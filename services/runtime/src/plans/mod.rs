@@ -135,7 +135,8 @@ impl Runtime {
 
     async fn checkpoint(&self, link: &Link, sandbox: &Sandbox) -> Result<Version> {
         let desk = self.enter(link, sandbox.id).await?;
-        Ok(desk.record(&desk.scan(false).await?, SnapshotKind::Checkpoint, None).await?.version)
+        let present = desk.scan_between_pieces(false).await?;
+        Ok(desk.record(&present, SnapshotKind::Checkpoint, None).await?.version)
     }
 
     async fn sandbox_at(self: &Arc<Self>, link: &Link, workspace: NewWorkspace) -> Result<Sandbox> {

@@ -167,7 +167,7 @@ async fn take_back(candidate: &Candidate, run: RunId, global: &Global) -> Result
     let mut context = Context::connect(global.clone()).await?;
     let Some(sandbox) = context.find().await? else { return Ok(()) };
     let (steps, (paths, all, force, dry_run)) = (Steps::OfRun(run.to_string()), Default::default());
-    let undo = Undo { sandbox: sandbox.id, steps, paths, all, force, dry_run };
+    let undo = Undo { sandbox: sandbox.id, steps, paths, all, force, dry_run, confirmed: false };
     match context.client.call(undo).await {
         Ok(Restored { safety: Some(safety), trees, .. }) => {
             let changed = changes::list(context.client.changes(trees, PathSet::ALL, false)).await?;

@@ -95,7 +95,7 @@ impl Tools {
             }
             Action::Undo { step, run, paths, dry_run } => {
                 let turn = self.reverting.lock().await;
-                let child = self.undo(sandbox, step, run, from_top(paths)).await?;
+                let child = self.undo(sandbox, step, run, from_top(paths), dry_run).await?;
                 (child.flag("dry-run", dry_run), Some(turn))
             }
             Action::Redo { dry_run } => {
@@ -163,6 +163,7 @@ impl Tools {
         step: Option<Version>,
         run: Option<RunId>,
         paths: Vec<PathBuf>,
+        dry_run: bool,
     ) -> Result<Child> {
         let steps = match (step, run) {
             (Some(_), Some(_)) => return Err(Error::usage("give `step` or `run`, not both")),
@@ -171,7 +172,15 @@ impl Tools {
             (None, None) => Steps::Newest,
         };
         let (only, all, force) = (resolve(sandbox, &paths)?, false, false);
-        let undo = Undo { sandbox: sandbox.id, steps, paths: only, all, force, dry_run: true };
+        let undo = Undo {
+            sandbox: sandbox.id,
+            steps,
+            paths: only,
+            all,
+            force,
+            dry_run: true,
+            confirmed: false,
+        };
         let planned = self.client.call(undo).await?;
         let Some(newest) = planned.runs.last() else {
             let (client, name) = (self.client.clone(), Some(sandbox.name.clone()));
@@ -181,6 +190,10 @@ impl Tools {
             ));
         };
         Bounds::of(&self.client, sandbox).await?.check(&self.client, &planned).await?;
+        if planned.writer_unknown && paths.is_empty() && !dry_run {
+            return Err(Error::refused("the run's writes cannot be told from the user's")
+                .hint("`dry_run` lists the files; give those that the run wrote as `paths`"));
+        }
         // By name, since another run may be the newest by now.
         let run = step.is_none().then_some(newest);
         Ok(Child::new(sandbox, &["undo"]).version(step).option("run", run).operands(paths))

@@ -140,7 +140,9 @@ impl State {
     /// The step that runtime takes `undo VERSION` to mean.
     fn named_by(&self, version: Version) -> Option<&Step> {
         let ending = self.steps.items.iter().rev().filter(|step| step.version == Some(version));
-        ending.max_by_key(|step| (step.from < version, step.claimed)).map(|step| &**step)
+        ending
+            .max_by_key(|step| (step.from < version, step.claimed, step.tool.is_some()))
+            .map(|step| &**step)
     }
 
     fn answer(&mut self, allow: bool) -> Flow {

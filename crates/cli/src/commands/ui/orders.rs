@@ -1,6 +1,5 @@
 //! What a key can ask of the services.
 
-use sandkeep_client::Client;
 use sandkeep_client::protocol::guard::Settle;
 use sandkeep_client::protocol::policy::Change;
 use sandkeep_client::protocol::runtime::{Enforce, Redo, Restored, Steps, Undo};
@@ -10,7 +9,7 @@ use sandkeep_types::{ApprovalId, Error, ErrorKind, RelPath, Result, Version, cou
 use super::Source;
 use super::alerts::Grant;
 use super::state::News;
-use crate::commands::changes::place;
+use crate::commands::changes::{are_the_same, place};
 use crate::commands::policy::report_enforced;
 use crate::commands::restored::remarks;
 
@@ -23,7 +22,7 @@ pub enum Order {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Reversal {
-    /// `unclaimed`: the step is a gap, which takes `--all`.
+    /// `unclaimed`: the step is a gap or a service's, which takes `--all`.
     Undo {
         step: Version,
         file: Option<RelPath>,
@@ -80,7 +79,9 @@ async fn reverse(source: &Source, reversal: &Reversal, dry_run: bool) -> Result<
         return client.call(Redo { sandbox, force, dry_run }).await;
     };
     let (steps, paths) = (Steps::EndingAt(step.to_string()), PathSet(Vec::from_iter(file)));
-    let undone = client.call(Undo { sandbox, steps, paths, all, force, dry_run }).await?;
+    // Nothing is undone here before the user has seen its files and said yes.
+    let undo = Undo { sandbox, steps, paths, all, force, dry_run, confirmed: true };
+    let undone = client.call(undo).await?;
     Some(undone)
         .filter(|undone| !undone.runs.is_empty())
         .ok_or_else(|| Error::not_found("nothing of that is left to undo"))
@@ -104,28 +105,11 @@ async fn plan(source: &Source, reversal: Reversal) -> Result<Plan> {
 /// The workspace may have changed while the preview was on the screen.
 async fn confirm(source: &Source, seen: Plan) -> Result<News> {
     let now = plan(source, seen.reversal).await?;
-    if !is_same_change(&source.context.client, seen.trees, now.trees).await? {
+    if !are_the_same(&source.context.client, seen.trees, now.trees).await? {
         return Ok(News::Planned(now));
     }
     let Restored { changed, safety, .. } = reverse(source, &now.reversal, false).await?;
     let files = count(changed.files + changed.git_files, "file");
     let before = safety.map(|safety| format!("; {safety} has the state from before"));
     Ok(News::Done(format!("{}: changed {files}{}", now.reversal, before.unwrap_or_default())))
-}
-
-async fn is_same_change(client: &Client, a: [Dir; 2], b: [Dir; 2]) -> Result<bool> {
-    let mut both = [a, b].map(|trees| client.changes(trees, PathSet::ALL, false));
-    let mut next = async |side: usize| -> Result<_> {
-        Ok(both[side].next().await?.map(|change| {
-            let sides = [change.old, change.new];
-            (change.path, sides.map(|one| one.map(|it| (it.kind, it.mode, it.digest, it.content))))
-        }))
-    };
-    loop {
-        match (next(0).await?, next(1).await?) {
-            (None, None) => return Ok(true),
-            (a, b) if a != b => return Ok(false),
-            _ => {}
-        }
-    }
 }

@@ -48,6 +48,7 @@ fn step(version: u64, argument: &str) -> Step {
         from: Version(version - 1),
         version: Some(Version(version)),
         claimed: true,
+        writer_unknown: false,
         undone: Undone::No,
         trees: Some(trees(version)),
         exit_code,

@@ -39,7 +39,7 @@ fn staleness(event: Option<Event>) -> Result<Stale> {
     Ok(match event.ok_or_else(|| Error::unavailable("the event log has ended"))?.data {
         Data::SandboxDestroyed(_) => return Err(Error::not_found("the sandbox was destroyed")),
         Data::SnapshotRestored(_) | Data::SnapshotPruned(_) => Stale::All,
-        Data::RunStarted(_) | Data::RunFinished(_) => Stale::Newest,
+        Data::RunStarted(_) | Data::RunCheckpointed(_) | Data::RunFinished(_) => Stale::Newest,
         Data::StepStarted(_) | Data::StepFinished(_) => Stale::Newest,
         _ => Stale::Nothing,
     })
@@ -87,8 +87,14 @@ impl Timeline {
     async fn read(&mut self, source: &Source, stale: Stale) -> Result<()> {
         // Steps are in the order of their ends, and a new one cannot end before a known one has.
         let newest = self.steps.iter().rev().find_map(|step| step.version);
-        let is_settled = |step: &Arc<Step>| step.version.is_some() && step.version < newest;
-        let kept = if stale == Stale::All { 0 } else { self.steps.partition_point(is_settled) };
+        // While its run lasts, a call's background job can add to it.
+        let open = self.steps.iter().filter(|step| step.version.is_none() && !step.writer_unknown);
+        let live: Vec<_> = open.map(|step| step.run).collect();
+        let is_settled = |step: &&Arc<Step>| {
+            step.version.is_some() && step.version < newest && !live.contains(&step.run)
+        };
+        let kept =
+            if stale == Stale::All { 0 } else { self.steps.iter().take_while(is_settled).count() };
         self.steps.truncate(kept);
         self.gaps.retain(|(_, end), _| end.is_some());
         loop {

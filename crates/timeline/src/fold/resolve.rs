@@ -1,0 +1,202 @@
+//! The forward pass: records become turns and moves, and each old content is found.
+
+use std::collections::HashMap;
+use std::ops::ControlFlow;
+
+use sandkeep_journal::{Content, FileState, Record, State, TurnId};
+use sandkeep_tree::{Dir, Draft, Editor, File, Found, MAX_DEPTH, Mtime, Node, PathSet, Skip, diff};
+use sandkeep_types::{Digest, RelPath, Result};
+
+use super::{Extent, Interval, Move, Operation, Stamp, Turn, Version, Write};
+
+/// Files by their name, size and time.
+type ByStamp = HashMap<(Box<[u8]>, u64, Mtime), Vec<(RelPath, File)>>;
+
+struct Resolver<'a> {
+    objects: &'a Draft<'a>,
+    trees: [Dir; 2],
+    copies: &'a HashMap<Extent, Digest>,
+    /// The earlier checkpoint, with the directories that the run has moved so far in their new places.
+    base: Editor<'a>,
+    /// The files of the earlier checkpoint that the later one lacks, once they are needed.
+    departed: Option<ByStamp>,
+}
+
+/// In the order in which they began.
+pub fn writes(objects: &Draft, interval: Interval) -> Result<Vec<Write>> {
+    let Interval { trees, records, copies, .. } = interval;
+    let base = Editor::new(objects, trees[0]);
+    let mut resolver = Resolver { objects, trees, copies, base, departed: None };
+    let (mut writes, mut places) = (Vec::new(), HashMap::new());
+    for record in records {
+        match record {
+            Record::Began { turn, call, path, before } => {
+                if let Some(before) = resolver.before(&path, before)? {
+                    places.insert(turn, writes.len());
+                    let turn = Turn {
+                        path,
+                        before,
+                        after: None,
+                        shared: false,
+                        followed: false,
+                        git: None,
+                    };
+                    writes.push(Write { call, operation: Operation::Turn(turn) });
+                }
+            }
+            Record::Moved { call, from, to, exchanged } => {
+                let moved = resolver.moved(from, to, exchanged)?;
+                writes.push(Write { call, operation: Operation::Move(moved) });
+            }
+            Record::Ended { turn, after } => {
+                update(&mut writes, &places, turn, |turn| turn.after = resolver.version(after));
+            }
+            Record::Resumed { turn } => {
+                update(&mut writes, &places, turn, |turn| turn.after = None)
+            }
+            Record::Shared { turn } => {
+                update(&mut writes, &places, turn, |turn| turn.shared = true)
+            }
+            Record::Followed { turn } => {
+                update(&mut writes, &places, turn, |turn| turn.followed = true);
+            }
+        }
+    }
+    Ok(writes)
+}
+
+/// A turn that is not known was taken by an earlier checkpoint, or is left out of snapshots.
+fn update(
+    writes: &mut [Write],
+    places: &HashMap<TurnId, usize>,
+    turn: TurnId,
+    change: impl FnOnce(&mut Turn),
+) {
+    let write = places.get(&turn).and_then(|place| writes.get_mut(*place));
+    if let Some(Write { operation: Operation::Turn(turn), .. }) = write {
+        change(turn);
+    }
+}
+
+pub fn is_too_deep(path: &RelPath) -> bool {
+    // A directory at the greatest depth still has its files.
+    path.names().count() > MAX_DEPTH + 1
+}
+
+impl From<Found> for Version {
+    fn from(found: Found) -> Self {
+        match found {
+            Found::Nothing | Found::Beneath(..) | Found::Leaf(Node::Skipped(Skip::Special)) => {
+                Self::Absent
+            }
+            Found::Directory { mode } => Self::Directory { mode },
+            Found::Leaf(node) => Self::Leaf(node),
+        }
+    }
+}
+
+impl Resolver<'_> {
+    /// `None` for a path that no snapshot could hold.
+    fn before(&mut self, path: &RelPath, state: State) -> Result<Option<Version>> {
+        if is_too_deep(path) {
+            return Ok(None);
+        }
+        if state == State::Absent {
+            return Ok(Some(Version::Absent));
+        }
+        let found = match self.base.find(path)? {
+            Found::Beneath(_, node) if node.is_uncaptured() => return Ok(None),
+            Found::Leaf(node) if node.is_uncaptured() => return Ok(Some(Version::Leaf(node))),
+            found => Version::from(found),
+        };
+        let is_checkpointed =
+            matches!(state, State::File(FileState { content: Content::Checkpointed, .. }));
+        let in_base = found.leaf().and_then(Node::as_file).copied();
+        let file = match self.version(state) {
+            None => return Ok(Some(found)),
+            Some(Version::Unstored(stamp)) if is_checkpointed => {
+                let is_it = |file: &File| (file.size, file.mtime) == (stamp.size, stamp.mtime);
+                let file = match in_base.filter(is_it) {
+                    None => self.moved_by_somebody_else(path, stamp)?,
+                    found => found,
+                };
+                let Some(file) = file else { return Ok(Some(Version::Unstored(stamp))) };
+                File { mode: stamp.mode, ..file }
+            }
+            // To lose or gain a name is enough to have a file copied. It keeps its other names.
+            Some(Version::Leaf(Node::File(copy))) => {
+                let same = in_base.filter(|file| File { link: None, ..*file } == copy);
+                same.unwrap_or(copy)
+            }
+            other => return Ok(other),
+        };
+        Ok(Some(Version::Leaf(Node::File(file))))
+    }
+
+    /// Without a look at the earlier checkpoint. `None` if the state is only to be had there.
+    fn version(&self, state: State) -> Option<Version> {
+        Some(match state {
+            State::Checkpointed => return None,
+            State::Absent => Version::Absent,
+            State::Directory { mode } => Version::Directory { mode },
+            State::Symlink(target) => Version::Leaf(Node::Symlink(target.into_boxed_slice())),
+            State::Fifo { mode } => Version::Leaf(Node::Fifo { mode }),
+            State::File(FileState { mode, size, mtime: (secs, nanos), content }) => {
+                let mtime = Mtime { secs, nanos };
+                let copy = match content {
+                    Content::Copied { offset } => self.copies.get(&Extent { offset, size }),
+                    Content::Checkpointed | Content::NotKept => None,
+                };
+                copy.map_or(Version::Unstored(Stamp { mode, size, mtime }), |&content| {
+                    Version::Leaf(Node::File(File { mode, size, mtime, content, link: None }))
+                })
+            }
+        })
+    }
+
+    fn moved(&mut self, from: RelPath, to: RelPath, exchanged: bool) -> Result<Move> {
+        let mut checkpointed = None;
+        if !is_too_deep(&from) && !is_too_deep(&to) {
+            checkpointed = self.base.node(&from)?;
+            let other = if exchanged { self.base.node(&to)? } else { None };
+            for (path, node) in [(&from, other), (&to, checkpointed.clone())] {
+                if !matches!(self.base.find(path)?, Found::Beneath(_, it) if it.is_uncaptured()) {
+                    self.base.set(path, node)?;
+                }
+            }
+        }
+        Ok(Move { from, to, exchanged, checkpointed })
+    }
+
+    /// The file that the earlier checkpoint had beneath a directory which somebody else has renamed
+    /// to bring it to `path`. Of several, it is the one whose path ends most like it.
+    fn moved_by_somebody_else(&mut self, path: &RelPath, stamp: Stamp) -> Result<Option<File>> {
+        let departed = match &mut self.departed {
+            Some(departed) => departed,
+            empty => empty.insert(departed(self.objects, &self.trees)?),
+        };
+        let Some(found) = departed.get(&(path.name().into(), stamp.size, stamp.mtime)) else {
+            return Ok(None);
+        };
+        let likeness = |other: &RelPath| {
+            let [a, b] = [path, other].map(|path| path.as_bytes().rsplit(|byte| *byte == b'/'));
+            a.zip(b).take_while(|(a, b)| a == b).count()
+        };
+        let most = found.iter().map(|(other, _)| likeness(other)).max();
+        let mut best = found.iter().filter(|(other, _)| Some(likeness(other)) == most);
+        let first = best.next().map(|(_, file)| *file);
+        Ok(first.filter(|first| best.all(|(_, file)| file.content == first.content)))
+    }
+}
+
+fn departed(objects: &Draft, trees: &[Dir; 2]) -> Result<ByStamp> {
+    let mut all = ByStamp::new();
+    diff(objects, trees.each_ref(), &PathSet::ALL, None, &mut |change| {
+        if let Some(Node::File(file)) = change.old {
+            let key = (change.path.name().into(), file.size, file.mtime);
+            all.entry(key).or_default().push((change.path, file));
+        }
+        Ok(ControlFlow::Continue(()))
+    })?;
+    Ok(all)
+}

@@ -1,0 +1,332 @@
+//! The backward pass: taking each write back out of the scanned tree.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::mem::discriminant;
+use std::num::NonZeroU64;
+
+use sandkeep_tree::{
+    Dir, Draft, Editor, File, Found, Holds, MAX_DEPTH, Mtime, Node, Skip, read_dir, walk,
+};
+use sandkeep_types::{Digest, RelPath, Result};
+
+use super::git::{GitFile, Role};
+use super::order::Segment;
+use super::resolve::is_too_deep;
+use super::{Move, Operation, Turn, Version};
+use crate::merge::merge_files;
+use crate::{Mark, Piece};
+
+pub struct Reverser<'a> {
+    objects: &'a Draft<'a>,
+    base: Dir,
+    tree: Editor<'a>,
+    last_heard: Option<Mtime>,
+    /// Git directories whose refs and index are to stay as they are.
+    kept: &'a BTreeSet<RelPath>,
+    /// Those in which somebody else has written a ref or the index after the run did.
+    pub moved_by_others: BTreeSet<RelPath>,
+    /// Directories that were made only to hold a path that came back, and what was in their place.
+    /// An earlier turn usually accounts for each.
+    made: HashMap<RelPath, Option<Node>>,
+    /// How many levels of directories each listing has beneath it.
+    heights: HashMap<Digest, usize>,
+    /// These two are of the piece that is being made. `links` has the hard links that came back.
+    marks: BTreeMap<RelPath, Mark>,
+    links: HashSet<NonZeroU64>,
+}
+
+impl<'a> Reverser<'a> {
+    pub fn new(
+        objects: &'a Draft<'a>,
+        [base, present]: [Dir; 2],
+        last_heard: Option<Mtime>,
+        kept: &'a BTreeSet<RelPath>,
+    ) -> Self {
+        Self {
+            objects,
+            base,
+            tree: Editor::new(objects, present),
+            last_heard,
+            kept,
+            moved_by_others: BTreeSet::new(),
+            made: HashMap::new(),
+            heights: HashMap::new(),
+            marks: BTreeMap::new(),
+            links: HashSet::new(),
+        }
+    }
+
+    /// Call it for the newest segment first.
+    pub fn piece(&mut self, segment: &Segment) -> Result<Piece> {
+        let with = self.tree.tree()?;
+        for operation in segment.operations.iter().rev() {
+            match operation {
+                Operation::Turn(turn) => self.turn(turn)?,
+                Operation::Move(moved) => self.move_back(moved)?,
+            }
+        }
+        self.relink()?;
+        for (path, displaced) in &mut self.made {
+            if displaced.take().is_some() {
+                self.marks.insert(path.clone(), Mark::Contested);
+            }
+        }
+        let marks = Mark::write(self.objects, &std::mem::take(&mut self.marks))?;
+        Ok(Piece { call: segment.call, trees: [self.tree.tree()?, with], marks })
+    }
+
+    fn turn(&mut self, turn: &Turn) -> Result<()> {
+        let Turn { path, before, after, .. } = turn;
+        let made = self.made.remove(path);
+        if turn.is_void() && made.is_none() || self.stays_with_its_repository(turn) {
+            return Ok(());
+        }
+        let now = match (made.clone().flatten(), self.tree.find(path)?) {
+            (Some(displaced), _) => Version::Leaf(displaced),
+            (_, Found::Leaf(node) | Found::Beneath(_, node)) if node.is_uncaptured() => {
+                return Ok(());
+            }
+            (_, found) => found.into(),
+        };
+        let is_own = self.is_own(turn, &now)? || made == Some(None);
+        match (before, &now) {
+            // No snapshot had it, so all that can be told is that it is gone.
+            (Version::Leaf(old), now) if old.is_uncaptured() && *now != Version::Absent => Ok(()),
+            (Version::Directory { .. }, Version::Directory { .. }) if !is_own => Ok(()),
+            (Version::Directory { .. }, Version::Directory { .. }) => self.put(path, before),
+            (_, Version::Directory { .. }) => {
+                let was_made = is_own || matches!(after, Some(Version::Directory { .. }));
+                match was_made && !self.tree.has_entries(path, is_special)? {
+                    true => self.put(path, before),
+                    false if *before == Version::Absent => Ok(()),
+                    false => self.contest(turn),
+                }
+            }
+            _ if is_own => self.put(path, before),
+            _ if now.is_alike(before) => Ok(()),
+            _ => self.separate(turn, &now),
+        }
+    }
+
+    fn stays_with_its_repository(&mut self, turn: &Turn) -> bool {
+        let git = turn.git.as_ref().filter(|git| self.kept.contains(&git.repository));
+        let Some(GitFile { repository, is_in_new_repository, role }) = git else { return false };
+        if turn.repository_it_moves().is_some() {
+            self.marks.insert(repository.join("HEAD"), Mark::KeptRepository);
+        }
+        match role {
+            Role::Position | Role::Incidental => true,
+            Role::Object => turn.before == Version::Absent,
+            Role::Setting => *is_in_new_repository,
+        }
+    }
+
+    /// Whether `now` is what the turn left.
+    fn is_own(&self, turn: &Turn, now: &Version) -> Result<bool> {
+        let time = now.stamp().map(|stamp| stamp.mtime);
+        Ok(match &turn.after {
+            _ if turn.shared => false,
+            None => self.last_heard.is_none_or(|last| time <= Some(last)),
+            Some(Version::Unstored(stamp)) => !turn.followed && now.stamp() == Some(*stamp),
+            Some(after) => {
+                after.is_alike(now) || turn.is_refresh(self.objects, Some(after), now)?
+            }
+        })
+    }
+
+    /// Takes the turn's changes out of `now`, which has somebody else's too and is no directory.
+    fn separate(&mut self, turn: &Turn, now: &Version) -> Result<()> {
+        let Turn { path, before, after, .. } = turn;
+        if let Some(repository) = turn.repository_it_moves()
+            && !turn.is_refresh(self.objects, Some(before), now)?
+        {
+            self.moved_by_others.insert(repository.clone());
+        }
+        if turn.git.as_ref().is_some_and(|git| git.role != Role::Setting) {
+            return Ok(());
+        }
+        let Some(after) = after.as_ref().filter(|_| !turn.shared) else {
+            return self.contest(turn);
+        };
+        // Where only the mode differs from another version's, that one has the content.
+        let known = [before].into_iter().chain((!turn.followed).then_some(now));
+        let after = &with_content(after, known);
+        let files = [after, now, before].map(|version| version.leaf().and_then(Node::as_file));
+        let is_other_type = match (after, now) {
+            (Version::Leaf(a), Version::Leaf(b)) => discriminant(a) != discriminant(b),
+            (Version::Unstored(_), now) => now.stamp().is_none(),
+            _ => true,
+        };
+        let nothing_is_left = match before {
+            Version::Absent => is_other_type,
+            Version::Directory { .. } => matches!(after, Version::Directory { .. }),
+            _ => after.is_alike(before),
+        };
+        if nothing_is_left {
+            return Ok(());
+        }
+        if after.is_alike(now) {
+            return self.put(path, before);
+        }
+        if let [Some(base), Some(ours), Some(theirs)] = files
+            && let Some(merged) = merge_files(self.objects, [base, ours, theirs], true)?
+        {
+            return self.put(path, &Version::Leaf(Node::File(merged)));
+        }
+        self.contest(turn)
+    }
+
+    fn contest(&mut self, turn: &Turn) -> Result<()> {
+        self.marks.insert(turn.path.clone(), Mark::Contested);
+        self.put(&turn.path, &turn.before)
+    }
+
+    fn put(&mut self, path: &RelPath, version: &Version) -> Result<()> {
+        match version {
+            Version::Unstored(_) => {
+                self.marks.entry(path.clone()).or_insert(Mark::NotCovered);
+                return Ok(());
+            }
+            Version::Absent => self.tree.set(path, None)?,
+            Version::Directory { mode } => {
+                self.make_parents(path)?;
+                self.tree.set_directory(path, *mode)?;
+            }
+            Version::Leaf(node) => {
+                self.links.extend(node.as_file().and_then(|file| file.link));
+                self.make_parents(path)?;
+                self.tree.set(path, Some(node.clone()))?;
+            }
+        }
+        // An earlier turn has the content that a later one lacked.
+        if self.marks.get(path) == Some(&Mark::NotCovered) {
+            self.marks.remove(path);
+        }
+        Ok(())
+    }
+
+    /// Notes the directories that to put something at `path` will make.
+    fn make_parents(&mut self, path: &RelPath) -> Result<()> {
+        for parent in std::iter::successors(path.parent(), RelPath::parent) {
+            let displaced = match self.tree.find(&parent)? {
+                Found::Directory { .. } => break,
+                Found::Leaf(node) => Some(node),
+                Found::Nothing | Found::Beneath(..) => None,
+            };
+            self.made.insert(parent, displaced);
+        }
+        Ok(())
+    }
+
+    fn move_back(&mut self, moved: &Move) -> Result<()> {
+        let Move { from, to, exchanged, checkpointed } = moved;
+        let is_kept = |path: &RelPath| self.kept.iter().any(|git| path.starts_with(git));
+        if is_kept(to) {
+            return Ok(());
+        }
+        let mut directory = self.tree.node(to)?;
+        if is_too_deep(to) || self.is_left_out(to)? {
+            // It went into a build cache or the like, where it stays too.
+            directory = checkpointed.clone();
+        } else if *exchanged {
+            let other = self.tree.node(from)?;
+            self.tree.set(from, None)?;
+            self.tree.set(to, None)?;
+            self.bring(to, other)?;
+        } else if matches!(directory, Some(Node::Dir(_))) {
+            self.tree.set(to, None)?;
+        } else {
+            // Somebody else has moved it on, or removed it.
+            return Ok(());
+        }
+        self.bring(from, directory)
+    }
+
+    fn is_left_out(&mut self, path: &RelPath) -> Result<bool> {
+        let found = self.tree.find(path)?;
+        Ok(matches!(found, Found::Leaf(node) | Found::Beneath(_, node) if node.is_uncaptured()))
+    }
+
+    /// Puts a node that the run had moved at its old `path`.
+    fn bring(&mut self, path: &RelPath, node: Option<Node>) -> Result<()> {
+        let Some(node) = node else { return Ok(()) };
+        if is_too_deep(path) || self.is_left_out(path)? {
+            return Ok(());
+        }
+        if let Node::Dir(dir) = &node
+            && self.height(dir, MAX_DEPTH + 2)? + path.names().count() > MAX_DEPTH
+        {
+            self.marks.entry(path.clone()).or_insert(Mark::NotCovered);
+            return Ok(());
+        }
+        self.make_parents(path)?;
+        self.join(path, node)
+    }
+
+    /// Somebody else may have made the path anew. Their entries stay beside those of `node`.
+    fn join(&mut self, path: &RelPath, node: Node) -> Result<()> {
+        match (self.tree.find(path)?.into(), &node) {
+            (Version::Absent, _) => {}
+            (Version::Directory { .. }, Node::Dir(dir)) => {
+                self.made.remove(path);
+                self.tree.set_directory(path, dir.mode)?;
+                let mut entries = read_dir(self.objects, dir)?.into_iter();
+                return entries.try_for_each(|entry| self.join(&path.join(entry.name), entry.node));
+            }
+            (there, _) if Node::alike(there.leaf(), Some(&node)) => {}
+            _ => drop(self.marks.insert(path.clone(), Mark::Contested)),
+        }
+        self.tree.set(path, Some(node))
+    }
+
+    /// It looks no further than `room` levels down.
+    fn height(&mut self, dir: &Dir, room: usize) -> Result<usize> {
+        if let Some(height) = self.heights.get(&dir.listing) {
+            return Ok(*height);
+        }
+        let Some(room) = room.checked_sub(1) else { return Ok(0) };
+        let mut height = 0;
+        for entry in read_dir(self.objects, dir)? {
+            if let Node::Dir(child) = &entry.node {
+                height = height.max(1 + self.height(child, room)?);
+            }
+        }
+        self.heights.insert(dir.listing, height);
+        Ok(height)
+    }
+
+    /// A file whose other names were all removed was scanned as having none. They are back now.
+    fn relink(&mut self) -> Result<()> {
+        let (links, tree) = (std::mem::take(&mut self.links), &mut self.tree);
+        if links.is_empty() {
+            return Ok(());
+        }
+        walk(self.objects, &RelPath::root(), &self.base, Holds::HARD_LINKS, &mut |dir, entries| {
+            for entry in entries {
+                if let Node::File(file @ File { link: Some(link), .. }) = entry.node
+                    && links.contains(&link)
+                    && let path = dir.join(&entry.name)
+                    && tree.find(&path)? == Found::Leaf(Node::File(File { link: None, ..file }))
+                {
+                    tree.set(&path, Some(Node::File(file)))?;
+                }
+            }
+            Ok(())
+        })
+    }
+}
+
+/// A socket, or a live run's mount point. It does not keep a directory for the user.
+fn is_special(node: &Node) -> bool {
+    *node == Node::Skipped(Skip::Special)
+}
+
+/// `version`, with the content of the first of `known` that has its size and time if it lacks its own.
+fn with_content<'a>(version: &Version, known: impl Iterator<Item = &'a Version>) -> Version {
+    let Version::Unstored(stamp) = version else { return version.clone() };
+    let mut files = known.filter_map(|known| known.leaf()?.as_file());
+    let same = files.find(|file| (file.size, file.mtime) == (stamp.size, stamp.mtime));
+    same.map_or(version.clone(), |file| {
+        Version::Leaf(Node::File(File { mode: stamp.mode, ..*file }))
+    })
+}

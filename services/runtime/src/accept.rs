@@ -1,0 +1,64 @@
+//! Bringing in what runs wrote to protected paths.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use sandkeep_protocol::capped;
+use sandkeep_protocol::runtime::{Accept, Restored};
+use sandkeep_protocol::snapshot::Merge;
+use sandkeep_rpc::Link;
+use sandkeep_timeline::{Action, Span, Style};
+use sandkeep_tree::{Dir, PathSet};
+use sandkeep_types::{Error, RelPath, Result};
+
+use crate::Runtime;
+use crate::desk::Desk;
+use crate::restore::{Beside, refuse_conflicts};
+use crate::timeline::Waiting;
+
+impl Runtime {
+    pub async fn accept(self: Arc<Self>, link: Link, call: Accept) -> Result<Restored> {
+        let desk = self.enter(&link, call.sandbox).await?;
+        let waiting = desk.timeline(|all| all.waiting.clone()).await?;
+        let mut wanted = BTreeMap::<Span, (Waiting, Vec<RelPath>)>::new();
+        for asked in &call.paths {
+            let mut found = waiting.iter().filter_map(|(path, source)| match () {
+                () if path.starts_with(asked) => Some((path, source)),
+                () => asked.starts_with(path).then_some((asked, source)),
+            });
+            let first = found.next().ok_or_else(|| {
+                Error::not_found(format!("nothing was set aside at {asked}"))
+                    .hint("`sandkeep status` lists what can be accepted")
+            })?;
+            for (path, source) in std::iter::once(first).chain(found) {
+                wanted
+                    .entry(source.snapshots)
+                    .or_insert((*source, Vec::new()))
+                    .1
+                    .push(path.clone());
+            }
+        }
+        let trees = desk.kept_trees(&wanted.keys().copied().collect::<Vec<_>>(), None).await?;
+        let merge = |([aside, clean], (source, paths)): ([Dir; 2], &(Waiting, Vec<RelPath>))| {
+            let [base, own] = source.held.unwrap_or([clean, aside]);
+            Merge { paths: PathSet(paths.clone()), ..Merge::new(base, own) }
+        };
+        let merges = trees.into_iter().zip(wanted.values()).map(merge).collect();
+        let (present, _quiesced) = desk.quiesce(false, call.dry_run).await?;
+        let planned = desk.plan(&present, merges, Style::Text, call.force).await?;
+        refuse_conflicts(&planned, call.force, "`--force` takes what the run wrote")?;
+        let paths = capped(wanted.into_values().flat_map(|(_, paths)| paths));
+        desk.carry_out(Action::Accept { paths }, present, planned, Beside::default(), call.dry_run)
+            .await
+    }
+}
+
+impl Desk<'_> {
+    /// The first of the paths that can be accepted.
+    pub async fn acceptable(&self) -> Result<Vec<RelPath>> {
+        let waiting = self.timeline(|all| all.waiting.clone()).await?;
+        let spans: Vec<_> = waiting.values().map(|source| source.snapshots).collect();
+        let kept = waiting.into_keys().zip(self.trees(&spans, None).await?);
+        Ok(capped(kept.filter_map(|(path, trees)| trees.map(|_| path))))
+    }
+}
