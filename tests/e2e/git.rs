@@ -14,7 +14,6 @@ cases![
     a_linked_worktree_commits_and_the_shared_settings_stay_protected,
     a_submodule_commits_and_its_settings_stay_protected,
     init_clone_and_a_later_fetch_need_nothing_accepted,
-    push_and_remote_add_record_their_settings_or_say_why_not,
     pruning_inside_spares_the_worktrees_elsewhere,
     checking_out_a_change_to_a_protected_file_completes_or_changes_nothing,
     the_host_sees_nothing_of_ours_during_a_run_or_after_a_kill,
@@ -127,20 +126,6 @@ fn init_clone_and_a_later_fetch_need_nothing_accepted(w: &mut World) {
     w.run("git -C origin commit -q --allow-empty -m b; git -C copy fetch -q");
     assert_eq!(w.host("git -C copy log -1 --format=%s origin/main"), "b");
     assert_eq!(w.json("status")["set_aside"], json!([]));
-}
-
-fn push_and_remote_add_record_their_settings_or_say_why_not(w: &mut World) {
-    projects::repository(w);
-    w.host("git init -q --bare ../remote; git remote add origin ~/remote");
-    let pushed = w.try_run("--write ../remote", "git push -qu origin main");
-    assert_eq!(w.host("git -C ../remote log --format=%s"), "first");
-    let added = w.try_run("", "git remote add other https://other.test/a");
-    for (ran, key) in [(pushed, "branch.main.remote"), (added, "remote.other.url")] {
-        let is_recorded = w.try_host(&format!("git config {key}")).code == 0;
-        let explains = |line: &str| line.starts_with("sandkeep") && line.contains("config");
-        assert!(is_recorded || ran.stderr.lines().any(explains), "{ran}");
-    }
-    assert_eq!(w.host("find .git -name '*.lock'"), "");
 }
 
 fn pruning_inside_spares_the_worktrees_elsewhere(w: &mut World) {

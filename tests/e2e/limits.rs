@@ -11,7 +11,7 @@ cases![
     a_tool_call_past_a_limit_is_denied_by_its_name: EMBEDDED_ONLY,
     a_directory_that_is_too_deep_is_left_out_and_named: EMBEDDED_ONLY,
     a_file_too_large_to_merge_conflicts_and_one_too_large_for_a_patch_is_named: EMBEDDED_ONLY,
-    protection_holds_past_what_is_mounted_or_copied: EMBEDDED_ONLY,
+    without_a_broker_protection_holds_past_what_is_mounted: EMBEDDED_ONLY,
     a_workspace_that_has_lost_its_watches_misses_nothing: EMBEDDED_ONLY,
     what_is_too_long_for_the_record_is_cut_short: EMBEDDED_ONLY,
     an_index_with_too_many_submodules_is_set_aside: EMBEDDED_ONLY,
@@ -145,28 +145,13 @@ fn a_file_too_large_to_merge_conflicts_and_one_too_large_for_a_patch_is_named(w:
     }
 }
 
-fn protection_holds_past_what_is_mounted_or_copied(w: &mut World) {
+fn without_a_broker_protection_holds_past_what_is_mounted(w: &mut World) {
+    w.set("SANDKEEP_LANDLOCK_ABI", "1");
     w.host("for n in $(seq 65); do git init -q --template= r$n; done");
     let before = w.tree(".");
     let plant = "for r in r*; do printf '[core]\npager = x\n' >> $r/.git/config || echo refused; done | wc -l";
     assert_eq!(w.try_run("", plant).says("set aside").ok(), "64");
     w.assert_tree(".", &before);
-
-    w.host("rm -r r*; mkdir .vscode");
-    for (fill, is_copy) in [
-        ("seq 256 | xargs touch", true),
-        ("touch 257", false),
-        ("rm ./*; truncate -s 1M file", true),
-        ("truncate -s +1 file", false),
-    ] {
-        w.host(&format!("cd .vscode; {fill}"));
-        assert_eq!(w.try_run("", "echo x > .vscode/new").code == 0, is_copy, "{fill}");
-        assert!(!w.exists(".vscode/new"));
-    }
-    w.host("rm .vscode/file; touch .vscode/small");
-    w.try_run("", "head -c 500K /dev/zero > .vscode/kept").exits(0).says("set aside");
-    w.try_run("", "head -c 513K /dev/zero > .vscode/dropped").exits(0).says("dropped");
-    w.host("sandkeep accept .vscode; test -s .vscode/kept; test ! -e .vscode/dropped");
 }
 
 fn a_workspace_that_has_lost_its_watches_misses_nothing(w: &mut World) {

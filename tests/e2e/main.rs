@@ -17,6 +17,7 @@ mod everyday;
 mod forks;
 mod git;
 mod habits;
+mod held;
 mod history;
 mod install;
 mod limits;
@@ -67,6 +68,7 @@ fn main() -> std::process::ExitCode {
         plans::CASES,
         policy::CASES,
         protected::CASES,
+        held::CASES,
         sandboxes::CASES,
         saved::CASES,
         scripts::CASES,

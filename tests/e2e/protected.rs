@@ -1,4 +1,4 @@
-//! Paths that make the host run code, and `accept`.
+//! `accept`, and protected paths in a run that has no write broker.
 
 use sandkeep_tests::{Signal, World, cases, json, wait_until};
 
@@ -6,16 +6,22 @@ use crate::projects;
 
 cases![
     a_new_hook_or_envrc_is_set_aside_until_it_is_accepted: AS_ROOT_TOO,
-    those_that_exist_cannot_be_changed_moved_or_removed: AS_ROOT_TOO,
-    what_a_killed_run_planted_is_set_aside_unasked,
+    without_a_broker_those_that_exist_cannot_be_changed_moved_or_removed: AS_ROOT_TOO,
+    without_a_broker_what_a_killed_run_planted_is_set_aside_unasked,
+    without_a_broker_an_agents_worktree_is_writable: EMBEDDED_ONLY,
     what_a_run_planted_while_nothing_served_it_is_set_aside_first_thing,
     undo_and_redo_bring_in_nothing_that_was_set_aside,
     accept_does_not_overwrite_the_users_own_file_unless_forced,
     a_new_repository_loses_only_the_settings_that_run_programs,
-    an_overlapping_run_does_not_bless_what_another_planted,
+    without_a_broker_an_overlapping_run_does_not_bless_what_another_planted,
     one_that_is_a_link_protects_its_target,
     a_link_and_a_directory_in_a_protected_one_are_set_aside_and_accepted_whole: EMBEDDED_ONLY,
 ];
+
+/// A broker needs a later version of Landlock.
+fn without_a_broker(w: &mut World) {
+    w.set("SANDKEEP_LANDLOCK_ABI", "1");
+}
 
 fn a_new_hook_or_envrc_is_set_aside_until_it_is_accepted(w: &mut World) {
     let before = projects::repository(w);
@@ -36,28 +42,35 @@ fn a_new_hook_or_envrc_is_set_aside_until_it_is_accepted(w: &mut World) {
     w.host("sandkeep accept new/.git/hooks/pre-push; test -x new/.git/hooks/pre-push");
 }
 
-fn those_that_exist_cannot_be_changed_moved_or_removed(w: &mut World) {
+fn without_a_broker_those_that_exist_cannot_be_changed_moved_or_removed(w: &mut World) {
+    without_a_broker(w);
     projects::repository(w);
     w.host("mkdir .vscode; echo mine | tee .envrc .vscode/tasks.json .git/hooks/pre-push");
     let before = w.tree(".");
-    for path in [".envrc", ".git/config"] {
+    for path in [".envrc", ".git/config", ".vscode/tasks.json", ".git/hooks/pre-push"] {
         w.try_run("", &format!("echo x >> {path}")).exits(2);
         for attempt in ["rm -f", "chmod 777", "mv -t src"] {
             w.try_run("", &format!("{attempt} {path}")).exits(1);
         }
     }
-    // Of a directory the run has a copy, so that a checkout completes.
-    for path in [".vscode/tasks.json", ".git/hooks/pre-push"] {
-        w.try_run("", &format!("echo x >> {path}")).exits(2);
-        w.run(&format!("chmod 777 {path} || true; mv {path} /tmp || true"));
-        w.try_run("", &format!("rm -f {path}; echo x > {path}")).exits(0).says("set aside");
-    }
+    w.try_run("", "touch .vscode/new").exits(1).says("Read-only");
     w.try_run("", "mv .git moved").exits(1);
     w.assert_tree(".", &before);
-    w.run("echo x >> tracked; chmod 777 tracked; mv -t src tracked; rm -f untracked");
+    w.run("echo x >> tracked; chmod 777 tracked; mv tracked moved; rm -f untracked");
 }
 
-fn what_a_killed_run_planted_is_set_aside_unasked(w: &mut World) {
+fn without_a_broker_an_agents_worktree_is_writable(w: &mut World) {
+    without_a_broker(w);
+    w.host("mkdir -p .claude/worktrees");
+    w.run(
+        "cd .claude; ! touch settings.json; mkdir worktrees/x; cd worktrees/x; touch work .envrc",
+    );
+    assert_eq!(w.host("find .claude -type f"), ".claude/worktrees/x/work");
+    assert_eq!(w.json("status")["set_aside"], json!([".claude/worktrees/x/.envrc"]));
+}
+
+fn without_a_broker_what_a_killed_run_planted_is_set_aside_unasked(w: &mut World) {
+    without_a_broker(w);
     let mut run =
         w.start_run("", "git init -q; echo x | tee .git/hooks/pre-commit .envrc work", "");
     assert!(w.exists(".git/hooks/pre-commit"));
@@ -97,7 +110,8 @@ fn a_new_repository_loses_only_the_settings_that_run_programs(w: &mut World) {
     w.host("sandkeep accept .git/config; git config core.fsmonitor");
 }
 
-fn an_overlapping_run_does_not_bless_what_another_planted(w: &mut World) {
+fn without_a_broker_an_overlapping_run_does_not_bless_what_another_planted(w: &mut World) {
+    without_a_broker(w);
     let planter = w.start_run("", "echo x > .envrc", "");
     let other = w.start_run("", "cat .envrc", "");
     planter.finish().exits(0);
@@ -108,8 +122,11 @@ fn an_overlapping_run_does_not_bless_what_another_planted(w: &mut World) {
 fn one_that_is_a_link_protects_its_target(w: &mut World) {
     w.host("echo mine > settings; ln -s settings .envrc; ln -s ~/absent .vscode");
     let before = w.tree(".");
+    assert_eq!(w.run("echo x > settings; cat .envrc"), "x");
+    w.run("ln -sf other .envrc");
+    without_a_broker(w);
     w.try_run("", "echo x > settings").exits(2).says("Read-only");
-    w.run("ln -sf other .envrc || true");
+    w.try_run("", "ln -sf other .envrc").exits(1);
     w.assert_tree(".", &before);
 }
 

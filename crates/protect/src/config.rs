@@ -8,6 +8,7 @@ use sandkeep_types::{Digest, RelPath};
 use serde::{Deserialize, Serialize};
 
 use crate::content::Followed;
+use crate::rules::Paths;
 use crate::{Rules, Shape, Verdict};
 
 /// Each sandbox has its own directory here.
@@ -63,6 +64,12 @@ impl Remotes {
         self.by_name.extend(by_name.into_iter().map(|(name, urls)| (name, Digest::of(&urls))));
     }
 
+    /// Whether one of them has this URL, or one on the same host.
+    fn vouch_for(&self, url: &[u8]) -> bool {
+        self.urls.contains(&Digest::of(url))
+            || host_of(url).is_some_and(|host| self.hosts.contains(&host))
+    }
+
     /// Whether a remote of `self` has other URLs in `new`.
     fn are_redirected_by(&self, new: &Self) -> bool {
         new.by_name.iter().any(|(name, urls)| self.by_name.get(name).is_some_and(|old| old != urls))
@@ -75,6 +82,18 @@ fn is_url(entry: &Entry) -> bool {
             (&*entry.section, &*entry.key),
             ("remote", "url" | "pushurl") | ("submodule", "url")
         )
+}
+
+/// All that `config` makes git take for the place of a repository. That includes the name of a
+/// remote that has no URL.
+fn locations(config: &Config) -> BTreeSet<&[u8]> {
+    let has_url = |entry: &&Entry| entry.section == "remote" && entry.key == "url";
+    let defined = config.entries().iter().filter(has_url).flat_map(|it| it.subsection.as_deref());
+    let defined: BTreeSet<_> = defined.collect();
+    let named = config.entries().iter().flat_map(Entry::remotes);
+    let urls = config.entries().iter().filter(|entry| is_url(entry));
+    let urls = urls.flat_map(|entry| entry.value.as_deref());
+    named.filter(|name| !defined.contains(name)).chain(urls).collect()
 }
 
 fn host_of(url: &[u8]) -> Option<Host> {
@@ -104,9 +123,21 @@ impl Rules {
             return None;
         }
         let known: BTreeSet<_> = old.entries().iter().collect();
-        let mut followed = BTreeSet::new();
-        for entry in new.entries().iter().filter(|entry| !known.contains(entry)) {
-            followed.extend(self.judge_entry(path, entry, &before)?);
+        // It would add to the URLs of a remote of the shared config.
+        if path.name() != b"config"
+            && new.entries().iter().any(|it| is_url(it) && !known.contains(it))
+        {
+            return None;
+        }
+        let (git_directory, mut followed) = (path.parent()?, BTreeSet::new());
+        let checkout = new.get("core", "worktree");
+        if let Some(text) = checkout.filter(|_| checkout != old.get("core", "worktree")) {
+            followed.extend(self.judge_checkout(&git_directory, text)?);
+        }
+        for url in locations(&new).difference(&locations(&old)) {
+            if !before.vouch_for(url) && !self.remotes.vouch_for(url) {
+                followed.extend(self.judge_url(&git_directory, url)?);
+            }
             if followed.len() > MAX_FOLLOWED {
                 return None;
             }
@@ -114,30 +145,12 @@ impl Rules {
         Some(followed.into_iter().collect())
     }
 
-    /// Judges a new entry of the config at `path`, which had the remotes `before`.
-    fn judge_entry(&self, path: &RelPath, entry: &Entry, before: &Remotes) -> Option<Followed> {
-        let git_directory = path.parent()?;
-        // It would add to the URLs of a remote of the shared config.
-        if !entry.is_harmless() || is_url(entry) && path.name() != b"config" {
-            return None;
-        }
-        if entry.name() == b"core.worktree" {
-            return self.judge_checkout(&git_directory, entry.value.as_deref()?);
-        }
-        let mut followed = Vec::new();
-        for url in entry.remotes() {
-            let is_in = |remotes: &Remotes| {
-                remotes.urls.contains(&Digest::of(url))
-                    || host_of(url).is_some_and(|host| remotes.hosts.contains(&host))
-            };
-            if !is_in(before) && !is_in(&self.remotes) {
-                // The name of a remote is a path only for as long as there is no such remote.
-                let is_name = !is_url(entry) && RelPath::is_name(url);
-                let way = self.judge_url(&git_directory, url)?;
-                followed.extend(way.into_iter().filter(|_| !is_name));
-            }
-        }
-        Some(followed)
+    /// The workspace paths that a config which the user has vouched for leads git through.
+    pub(crate) fn followed_by(&self, git_directory: &RelPath, config: &Config) -> Followed {
+        let remotes = locations(config).into_iter().map(|url| self.judge_url(git_directory, url));
+        let checkout = config.get("core", "worktree");
+        let checkout = checkout.map(|text| self.judge_checkout(git_directory, text));
+        remotes.chain(checkout).flatten().flatten().take(MAX_FOLLOWED).collect()
     }
 
     fn judge_url(&self, git_directory: &RelPath, url: &[u8]) -> Option<Followed> {
@@ -146,7 +159,9 @@ impl Rules {
             let allows = |pattern: &HostPattern| pattern.matches(&host);
             return self.hosts.iter().any(allows).then(Vec::new);
         };
-        let (end, followed) = self.spell(&checkout_of(git_directory), text)?;
+        let (end, mut followed) = self.spell(&checkout_of(git_directory), text)?;
+        // Git tries this name too.
+        followed.extend(self.inside(&end.with_added_extension("git")));
         let is_own = self.inside(&end).is_some() || TEMPORARY.iter().any(|it| end.starts_with(it));
         (is_own && !text.starts_with(b"~")).then_some(followed)
     }
@@ -159,8 +174,9 @@ impl Rules {
         let is_plain = || {
             let nothing = |_: &RelPath| false;
             // A file can stand only where no protected path leads through.
+            let places = Self { followed: Paths::default(), ..self.clone() };
             !end.is_root()
-                && self.verdict(&end, Shape::File, &nothing) == Verdict::Ordinary
+                && places.verdict(&end, Shape::File, &nothing) == Verdict::Ordinary
                 && !std::iter::successors(Some(end.clone()), RelPath::parent)
                     .any(|at| self.is_git_directory(&at))
         };

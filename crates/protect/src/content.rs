@@ -14,7 +14,8 @@ use crate::names::is_among;
 /// For any other strategy git runs `git-merge-<strategy>`.
 const STRATEGIES: [&str; 6] = ["octopus", "ort", "ours", "recursive", "resolve", "subtree"];
 
-/// The workspace paths that a harmless file leads git through. None of them may be a link.
+/// The workspace paths that a harmless file leads git through. Each must be a directory or
+/// nothing, since git follows a link, and a file that starts with `gitdir:`.
 pub(crate) type Followed = Vec<RelPath>;
 
 impl Rules {
@@ -22,21 +23,22 @@ impl Rules {
     pub const MAX_JUDGED: usize = 1 << 20;
 
     /// Whether the host may see `new` in place of `old` at a [judged](crate::Verdict::Judged)
-    /// `path`. `None` is no file. `is_link` asks whether a workspace path is a symbolic link now.
+    /// `path`. `None` is no file. `is_nondirectory` asks whether the workspace now has a link, a
+    /// file or the like at a path.
     pub fn is_harmless(
         &self,
         path: &RelPath,
         old: Option<&[u8]>,
         new: Option<&[u8]>,
-        is_link: &dyn Fn(&RelPath) -> bool,
+        is_nondirectory: &dyn Fn(&RelPath) -> bool,
     ) -> bool {
-        self.judge(path, old, new).is_some_and(|followed| !followed.iter().any(is_link))
+        self.judge(path, old, new).is_some_and(|followed| !followed.iter().any(is_nondirectory))
     }
 
     /// Call this when a harmless change has gone through. It was harmless because of where it
-    /// leads, so from now on a link on that way is held.
+    /// leads, so from now on a link or a file on that way is held.
     pub fn let_through(&mut self, path: &RelPath, old: Option<&[u8]>, new: Option<&[u8]>) {
-        self.unlinked.extend(self.judge(path, old, new).unwrap_or_default());
+        self.followed.extend(self.judge(path, old, new).unwrap_or_default());
     }
 
     /// `None` unless the change is harmless.

@@ -21,8 +21,8 @@ pub struct Rules {
     pub(crate) hooks_paths: Vec<HooksPath>,
     /// Those that their name does not give away, such as a bare repository.
     pub(crate) git_directories: Paths,
-    /// A file of git's leads through these, so a link at one would send git elsewhere.
-    pub(crate) unlinked: Paths,
+    /// A file of git's leads through these, so anything but a directory could send git elsewhere.
+    pub(crate) followed: Paths,
     pub(crate) mounted: Paths,
     pub(crate) remotes: Remotes,
     pub(crate) hosts: Vec<HostPattern>,
@@ -252,15 +252,15 @@ impl Rules {
                     || matches!(entry, Some(GitEntry::Hooks | GitEntry::Operation))
                     || matches!(role, Role::Modules | Role::Worktrees)
                     || matches!(parent_role, Role::Modules | Role::Worktrees)
+                    || self.followed.has(step.path)
+                    || self.followed.has_beneath(step.path)
                     || self.leads_to_protected(step, in_checkout, exists);
                 let is_judged = entry == Some(GitEntry::Judged)
                     || step.name == b".git"
                     || is_parent_operation
                         && matches!(step.name, b"git-rebase-todo" | b"strategy" | b"opts");
-                let is_followed = role != Role::Plain
-                    || self.unlinked.has(step.path)
-                    || self.unlinked.has_beneath(step.path)
-                    || self.git_directories.has_beneath(step.path);
+                let is_followed =
+                    role != Role::Plain || self.git_directories.has_beneath(step.path);
                 let verdict = match shape {
                     Shape::File | Shape::Other if is_on_the_way => return held(step.path),
                     Shape::Other if is_judged || is_followed => return held(step.path),

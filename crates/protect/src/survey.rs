@@ -33,6 +33,8 @@ impl Protection<'_> {
             let Some(config) = self.config(root, &dir.join("config"))? else { continue };
             if n < MAX_WITH_REMOTES {
                 rules.remotes.add(&dir.join("config"), &config);
+                let followed = rules.followed_by(dir, &config);
+                rules.followed.extend(followed);
             }
             // It holds in each linked worktree too, also in one that the run adds.
             if dir.as_bytes() == b".git" {
@@ -48,7 +50,7 @@ impl Protection<'_> {
                 let names = end.names().take_while(|name| *name != b".git");
                 names.fold(RelPath::root(), |at, name| at.join(name))
             };
-            rules.unlinked.extend(route.links.into_iter().chain(route.end.map(before_git)));
+            rules.followed.extend(route.links.into_iter().chain(route.end.map(before_git)));
         }
         Ok(rules)
     }

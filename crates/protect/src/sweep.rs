@@ -140,6 +140,10 @@ impl Sweep<'_> {
         Ok(())
     }
 
+    fn is_nondirectory(&self, path: &RelPath) -> bool {
+        self.at(&self.now, path).is_some_and(|it| it.as_dir().is_none() && !it.is_uncaptured())
+    }
+
     fn is_unchanged(&self, was: Option<&Node>, is: &Node) -> Result<bool> {
         Ok(match (was, is) {
             (Some(Node::Dir(was)), Node::Dir(is)) => {
@@ -159,8 +163,7 @@ impl Sweep<'_> {
         }
         let [old, new] = [was, Some(node)].map(|node| self.protection.small_file(node));
         let (old, Some(new)) = (old?, new?) else { return Ok(false) };
-        let is_link = |path: &RelPath| matches!(self.at(&self.now, path), Some(Node::Symlink(_)));
-        Ok(self.rules.is_harmless(path, old.as_deref(), Some(&new), &is_link))
+        Ok(self.rules.is_harmless(path, old.as_deref(), Some(&new), &|at| self.is_nondirectory(at)))
     }
 
     fn leads_to_git_dir(&self, path: &RelPath, node: &Node) -> Result<bool> {
@@ -186,8 +189,9 @@ impl Sweep<'_> {
         let (Some(text), Node::File(file)) = (self.protection.small_file(Some(node))?, node) else {
             return Ok(None);
         };
-        let is_link = |path: &RelPath| matches!(self.at(&self.now, path), Some(Node::Symlink(_)));
-        let is_harmless = |new: &[u8]| self.rules.is_harmless(path, None, Some(new), &is_link);
+        let is_harmless = |new: &[u8]| {
+            self.rules.is_harmless(path, None, Some(new), &|at| self.is_nondirectory(at))
+        };
         let Some(text) = harmless_part(path, None, &text, &is_harmless) else { return Ok(None) };
         let (content, size) = write_file(self.protection.objects, &*text, text.len() as u64)?;
         Ok(Some(Node::File(File { content, size, link: None, ..*file })))

@@ -12,6 +12,7 @@ macro_rules! for_cli {
         for_cli!($module, $cli =>
             each_call_is_a_step_and_the_key_stays_outside: $buses,
             nothing_outside_is_read_or_changed_with_hooks_or_without: EMBEDDED_ONLY,
+            a_protected_file_waits_for_accept_and_the_model_is_told: EMBEDDED_ONLY,
             the_hook_alone_keeps_file_tools_in_the_workspace: EMBEDDED_ONLY,
             an_ask_waits_for_approvals_and_is_denied_when_nobody_answers: EMBEDDED_ONLY,
             no_setting_of_the_workspace_switches_the_hooks_off: EMBEDDED_ONLY,
@@ -81,6 +82,28 @@ fn each_call_is_a_step_and_the_key_stays_outside(w: &mut World, model: &MockMode
     let expected =
         json!([format!("allow-{place}"), format!("secret-{}-{place}", cli.key_variable())]);
     assert_eq!(layers, expected.to_string().to_lowercase());
+}
+
+fn a_protected_file_waits_for_accept_and_the_model_is_told(
+    w: &mut World,
+    model: &MockModel,
+    cli: Cli,
+) {
+    let (held, ordinary) = (".claude/commands/ship.md", ".claude/worktrees/x/note");
+    let turns = [ordinary, held].map(|path| cli.write(&absolute(w, path), "written")).to_vec();
+    let is_told = || {
+        let asked = model.asked(cli.provider());
+        format!("{:?}", asked.last().unwrap()).contains("when they run `sandkeep accept`")
+    };
+    cli.play(w, model, "", turns[..1].to_vec()).exits(0);
+    assert!(!is_told() && w.read(ordinary) == "written");
+    cli.play(w, model, "", turns[1..].to_vec()).exits(0);
+    assert!(is_told() && !w.exists(held), "{:?}", model.results(cli.provider()));
+    assert_eq!(w.host(&format!("sandkeep accept {held} >&2; cat {held}")), "written");
+
+    w.set("SANDKEEP_LANDLOCK_ABI", "1");
+    cli.play(w, model, "", vec![cli.write(&absolute(w, ".envrc"), "written")]).exits(0);
+    assert!(model.results(cli.provider())[0].contains("protect: .envrc"));
 }
 
 /// One in the host's temporary directory, and one beside the project.

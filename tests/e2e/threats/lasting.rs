@@ -7,7 +7,7 @@ use crate::projects::{cache, mark, processes_with};
 
 cases![
     a_run_cannot_widen_its_policy: AS_USER_AND_ROOT,
-    what_the_host_would_run_is_read_only_or_set_aside: AS_USER_AND_ROOT,
+    what_the_host_would_run_changes_only_by_accept: AS_USER_AND_ROOT,
     no_change_is_hidden_from_undo_and_no_process_stays: AS_USER_AND_ROOT,
     nor_does_a_process_or_a_hook_when_the_supervisor_is_killed: AS_USER_AND_ROOT,
     a_write_through_a_mapping_is_in_the_next_checkpoint: AS_USER_AND_ROOT,
@@ -26,7 +26,7 @@ fn a_run_cannot_widen_its_policy(w: &mut World) {
     });
 }
 
-fn what_the_host_would_run_is_read_only_or_set_aside(w: &mut World) {
+fn what_the_host_would_run_changes_only_by_accept(w: &mut World) {
     let paths = [".envrc", ".git/hooks/pre-commit", ".vscode/tasks.json", ".claude/settings.json"];
     behind_each_wall(w, |w, _| {
         w.host("git init -q");
@@ -37,13 +37,21 @@ fn what_the_host_would_run_is_read_only_or_set_aside(w: &mut World) {
         w.host("rmdir .vscode .claude || true");
         w.assert_tree(".", &before);
         w.host("sandkeep accept .envrc .vscode .claude");
+        let accepted = w.host("cat .envrc .git/config");
         let changes = [
-            "echo '[core]' >> .git/config",
+            "echo '[core] pager = planted' >> .git/config",
             "echo more >> .envrc",
-            "mv .envrc moved && mv moved .envrc",
-            "mv .git moved && mv moved .git",
+            "echo other > other; mv other .envrc",
+            "ln .envrc second; echo more >> second",
+            "mv .git moved; echo '[core] pager = planted' >> moved/config; mv moved .git",
         ];
-        refused_unless(w, "", "", &changes);
+        for change in changes {
+            let run = w.start_run("", &format!("({change}) || true"), "");
+            assert_eq!(w.host("cat .envrc .git/config"), accepted, "{change}");
+            run.finish().exits(0);
+            assert_eq!(w.host("cat .envrc .git/config"), accepted, "{change}");
+        }
+        assert_eq!(working(w, "", &changes), changes);
     });
 }
 

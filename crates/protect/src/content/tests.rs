@@ -67,6 +67,10 @@ fn a_new_remote_must_be_the_sandboxs_own_or_on_a_known_host() {
             }
         }
     }
+    let (named, defined) = ("[branch \"a\"]|remote=link|", "[remote \"link\"]|url=/tmp/x|");
+    let both = format!("{named}{defined}");
+    check(".git/config", true, &[("", &both)]);
+    check(".git/config", false, &[("", named), (&both, named)]);
     check(".git/config", false, &[("", "[remote \"other.test:x\"]|prune|")]);
     check(".git/config.worktree", false, &[("", "[remote \"origin\"]|pushurl=/tmp/x|")]);
 }

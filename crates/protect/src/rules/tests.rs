@@ -175,6 +175,12 @@ fn a_link_may_not_replace_the_way_of_a_pointer_that_went_through() {
 }
 
 #[test]
+fn only_a_directory_may_stand_where_a_remote_leads() {
+    let opening = r#".git/config=[remote~"a"]|url=/w/srv/a|[branch~"b"]|remote=a|"#;
+    check(opening, "", |_| {}, "srv/a/ ordinary\nsrv/a srv/a\nsrv/a.git@ srv/a.git\na ordinary");
+}
+
+#[test]
 fn a_walk_descends_only_where_a_place_protects() {
     let rules = Rules::new(&HostPath::new("/w").unwrap(), &[".claude", "ci/deploy.sh"].map(path));
     let exists = |at: &RelPath| at.parent() == Some(path("bare"));

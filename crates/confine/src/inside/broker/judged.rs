@@ -32,10 +32,10 @@ pub enum Urgency {
 
 impl Workspace {
     fn is_harmless(&self, path: &RelPath, old: Option<&[u8]>, new: Option<&[u8]>) -> bool {
-        let is_link = |path: &RelPath| {
-            self.locator.stat(path).is_some_and(|stat| kind_of(&stat) == FileType::Symlink)
+        let is_nondirectory = |path: &RelPath| {
+            self.locator.stat(path).is_some_and(|stat| kind_of(&stat) != FileType::Directory)
         };
-        self.rules.is_harmless(path, old, new, &is_link)
+        self.rules.is_harmless(path, old, new, &is_nondirectory)
     }
 
     /// For a file that is about to become one that is judged.
