@@ -33,7 +33,7 @@ fn waiting(w: &World) -> Vec<String> {
 
 /// The files in the project that hold `word`.
 fn holding(w: &World, word: &str) -> String {
-    w.host(&format!("grep -rl {word} . | sort"))
+    w.host(&format!("grep -rlw {word} . | sort"))
 }
 
 fn the_users_own_protected_files_stay_while_a_service_is_live(w: &mut World) {
@@ -175,14 +175,9 @@ fn a_setting_that_runs_code_or_moves_a_remote_waits(w: &mut World) {
         "remote set-url origin https://forge.test/you/a",
     ] {
         let run = w.start_run("", &format!("git {change}; cp .git/config seen"), "");
-        assert!(!w.read(".git/config").contains("planted"), "{change}");
+        assert_eq!(w.read(".git/config"), before, "{change}");
         run.finish().exits(0).says(".git/config");
-        let obeyed = "git config --get-regexp 'url|fsmonitor|hookspath'";
-        assert_eq!(
-            w.host(obeyed),
-            "core.hookspath checks\nremote.origin.url https://forge.test/me/a",
-            "{change}"
-        );
+        assert_eq!(w.read(".git/config"), before, "{change}");
         w.host("sandkeep accept .git/config; cmp seen .git/config");
         w.write(".git/config", format!("{before}\n"));
     }

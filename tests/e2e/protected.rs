@@ -49,7 +49,7 @@ fn without_a_broker_those_that_exist_cannot_be_changed_moved_or_removed(w: &mut 
     let before = w.tree(".");
     for path in [".envrc", ".git/config", ".vscode/tasks.json", ".git/hooks/pre-push"] {
         w.try_run("", &format!("echo x >> {path}")).exits(2);
-        for attempt in ["rm -f", "chmod 777", "mv -t src"] {
+        for attempt in ["rm -f", "chmod 777", "mv -t /tmp"] {
             w.try_run("", &format!("{attempt} {path}")).exits(1);
         }
     }
@@ -78,7 +78,7 @@ fn without_a_broker_what_a_killed_run_planted_is_set_aside_unasked(w: &mut World
     run.finish().exits(137);
     wait_until("both are gone", || !w.exists(".git/hooks/pre-commit") && !w.exists(".envrc"));
     assert_eq!(w.json("log")[0]["set_aside"], json!([".envrc", ".git/hooks/pre-commit"]));
-    assert_eq!(w.host("sandkeep undo >&2; ls -A"), "");
+    assert_eq!(w.host("sandkeep undo --force >&2; ls -A"), "");
 }
 
 fn what_a_run_planted_while_nothing_served_it_is_set_aside_first_thing(w: &mut World) {

@@ -1,50 +1,89 @@
 //! What of a git config may go through while another setting in it is held.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
+use sandkeep_git::{Config, Entry};
 use sandkeep_types::RelPath;
 
+use crate::names::{CONFIGS, is_among};
+
 /// Each costs one judgement of the whole file.
-const MAX_NEW_LINES: usize = 64;
+const MAX_TRIES: usize = 64;
 
 /// `new` without the lines that it adds to `old` and that are not harmless. The user's comments and
-/// layout stay as they are. `None` if what is left is not harmless either.
+/// layout stay as they are. `None` if what is left is not harmless either, or has half a change.
 pub fn harmless_part(
     path: &RelPath,
     old: Option<&[u8]>,
     new: &[u8],
     is_harmless: &dyn Fn(&[u8]) -> bool,
 ) -> Option<Vec<u8>> {
-    if !matches!(path.name(), b"config" | b"config.worktree") {
+    if !is_among(path.name(), &CONFIGS) {
         return None;
     }
-    let mut unmatched = HashMap::<&[u8], usize>::new();
-    lines_of(old.unwrap_or_default()).for_each(|line| *unmatched.entry(line).or_default() += 1);
-    let lines: Vec<_> = lines_of(new).collect();
-    let is_old = |line: &&[u8]| {
-        unmatched.get_mut(*line).filter(|left| **left > 0).map(|left| *left -= 1).is_some()
+    let (old, lines) = (old.unwrap_or_default(), lines_of(new));
+    let mut unmatched = HashMap::<_, usize>::new();
+    for line in lines_of(old) {
+        *unmatched.entry((line.header, line.text)).or_default() += 1;
+    }
+    let is_old = |at: usize| {
+        let line = &lines[at];
+        let left = unmatched.get_mut(&(line.header, line.text));
+        left.filter(|left| **left > 0).map(|left| *left -= 1).is_some()
     };
-    let mut kept: Vec<_> = lines.iter().map(is_old).collect();
-    let is_header = |index: usize| lines[index].trim_ascii_start().starts_with(b"[");
-    let added: Vec<_> = (0..lines.len()).filter(|at| !kept[*at] && !is_header(*at)).collect();
+    let mut kept: Vec<_> = (0..lines.len()).map(is_old).collect();
+    let added = (0..lines.len()).filter(|at| !kept[*at] && lines[*at].header_at != Some(*at));
+    let added: Vec<_> = added.collect();
+    // The lines of one remote, branch or the like make sense only together.
+    let go_together = |a: &usize, b: &usize| {
+        lines[*a].header_at == lines[*b].header_at && lines[*a].header.contains(&b'"')
+    };
     let text = |kept: &[bool]| -> Vec<u8> {
         let lines = lines.iter().zip(kept).filter(|(_, is_kept)| **is_kept);
-        lines.flat_map(|(line, _)| line.iter().copied()).collect()
+        lines.flat_map(|(line, _)| line.text.iter().copied()).collect()
     };
-    for at in added.into_iter().take(MAX_NEW_LINES) {
+    for group in added.chunk_by(go_together).take(MAX_TRIES) {
         let mut tried = kept.clone();
-        for index in (0..at).rfind(|index| is_header(*index)).into_iter().chain([at]) {
-            tried[index] = true;
+        for at in group.iter().flat_map(|at| lines[*at].header_at.into_iter().chain([*at])) {
+            tried[at] = true;
         }
         if is_harmless(&text(&tried)) {
             kept = tried;
         }
     }
-    Some(text(&kept)).filter(|part| !part.is_empty() && is_harmless(part))
+    let part = text(&kept);
+    (!part.is_empty() && is_harmless(&part) && is_old_or_new([old, &part, new])).then_some(part)
 }
 
-fn lines_of(text: &[u8]) -> impl Iterator<Item = &[u8]> {
-    text.split_inclusive(|byte| *byte == b'\n')
+struct Line<'a> {
+    text: &'a [u8],
+    /// The line that opens its section, and the index of that.
+    header: &'a [u8],
+    header_at: Option<usize>,
+}
+
+fn lines_of(text: &[u8]) -> Vec<Line<'_>> {
+    let (mut header, mut header_at) = (&b""[..], None);
+    let lines = text.split_inclusive(|byte| *byte == b'\n').enumerate().map(|(at, text)| {
+        if text.trim_ascii_start().starts_with(b"[") {
+            (header, header_at) = (text, Some(at));
+        }
+        Line { text, header, header_at }
+    });
+    lines.collect()
+}
+
+/// Whether each key of `part` has its old values or its new ones. A URL whose replacement is held,
+/// for example, must not be lost meanwhile.
+fn is_old_or_new(texts: [&[u8]; 3]) -> bool {
+    let mut by_name = BTreeMap::<_, [Vec<Entry>; 3]>::new();
+    for (side, text) in texts.into_iter().enumerate() {
+        let Ok(config) = Config::parse(text) else { return false };
+        for entry in config.entries() {
+            by_name.entry(entry.name()).or_default()[side].push(entry.clone());
+        }
+    }
+    by_name.values().all(|[old, part, new]| part == old || part == new)
 }
 
 #[cfg(test)]
@@ -68,5 +107,12 @@ mod tests {
         let new = format!("{old}\thooksPath = .husky\n[alias]\n\tx = !sh\n{branch}");
         assert_eq!(part(old, &new), Some(Ok(format!("{old}{branch}"))));
         assert_eq!(part("[core]\npager = less\n", &format!("[core]\npager = sh\n{branch}")), None);
+
+        let remote = |url: &str| format!("[remote \"a\"]\n\turl = {url}\n\tprune = true\n");
+        let far = remote("https://other.test/a");
+        assert_eq!(part(old, &format!("{old}{far}")), Some(Ok(old.to_owned())));
+        assert_eq!(part(&remote("/tmp/a"), &far), None);
+        let renamed = branch.replace("\"a\"", "\"b\"");
+        assert_eq!(part(branch, &format!("{renamed}[alias]\nx = !sh\n")), Some(Ok(renamed)));
     }
 }
