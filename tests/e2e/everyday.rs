@@ -136,12 +136,12 @@ print('mapped', flush=True); sys.stdin.read(); mapped[0:1] = b'2'
     if w.has("python3") {
         w.write("main.py", program);
         w.write("database", "0");
-        let mut writer = w.spawn("exec python3 main.py");
+        let mut writer = w.spawn("exec sandkeep run -- python3 main.py");
         writer.wait_for("mapped\n");
-        let run = w.start_run("", "true", "");
+        w.host("sandkeep snapshot create --label mapped");
         writer.finish().exits(0);
-        run.finish().exits(0);
-        assert_eq!(w.host("cat database; sandkeep undo >&2; cat database"), "21");
+        let undos = "sandkeep undo --since mapped >&2; cat database; sandkeep undo >&2";
+        assert_eq!(w.host(&format!("cat database; {undos}; cat database")), "210");
     }
 }
 

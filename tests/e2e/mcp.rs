@@ -202,17 +202,10 @@ fn undo_and_redo_change_nothing_that_a_run_cannot_write(w: &mut World) {
     server.ok("redo", json!({}));
     assert!(w.exists("free"));
 
-    for (planted, script) in [
-        (".envrc", "touch .envrc"),
-        ("sub/.git/hooks", "git init -q sub; touch sub/.git/hooks/pre-commit"),
-    ] {
-        let run = w.start_run("", script, "");
-        server.call("undo", json!({ "dry_run": true }), planted == ".envrc");
-        w.host("sandkeep undo");
-        run.finish().exits(0);
-        server.fails("redo", json!({}), planted);
-        assert!(!w.exists(planted));
-    }
+    w.host("git init -q sub; touch sub/.git/hooks/pre-commit");
+    server.ok("run", sh("rm -r sub"));
+    server.fails("undo", json!({}), "sub/.git/hooks");
+    w.host("sandkeep undo; test -e sub/.git/hooks/pre-commit");
 }
 
 fn only_forks_that_it_made_are_within_reach_and_only_until_the_policy_narrows(w: &mut World) {

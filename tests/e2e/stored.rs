@@ -7,15 +7,24 @@ use sandkeep_tests::{Setup, Signal, World, cases, column, json, repository};
 // The archives hold the embedded log.
 cases![
     the_state_of_the_first_release_opens_lists_verifies_and_restores: EMBEDDED_ONLY,
+    a_run_of_the_first_release_is_undone_once_its_files_are_agreed_to: EMBEDDED_ONLY,
     the_state_of_a_later_release_is_refused_untouched,
 ];
 
-fn the_state_of_the_first_release_opens_lists_verifies_and_restores(w: &mut World) {
+/// False if it cannot be unpacked here.
+fn unpack_first_release(w: &World) -> bool {
     if !w.has("xz") {
-        return;
+        return false;
     }
     w.write("archive", fs::read(repository().join("tests/fixtures/state-0.1.tar.xz")).unwrap());
     w.host("tar -xpf archive -C $TOP");
+    true
+}
+
+fn the_state_of_the_first_release_opens_lists_verifies_and_restores(w: &mut World) {
+    if !unpack_first_release(w) {
+        return;
+    }
     assert_eq!(column(&w.json("list --all"), "name"), json!(["fork", "project"]));
     let log = w.json("-n project log");
     assert_eq!(log[1]["set_aside"], json!([".envrc"]));
@@ -34,6 +43,39 @@ fn the_state_of_the_first_release_opens_lists_verifies_and_restores(w: &mut Worl
         assert_eq!(restored["policy_digest"], stored["policy_digest"]);
         w.try_run(&format!("-n {label}"), "test -e src/lines").exits(0);
     }
+}
+
+fn a_run_of_the_first_release_is_undone_once_its_files_are_agreed_to(w: &mut World) {
+    if !unpack_first_release(w) {
+        return;
+    }
+    // Its workspace was under /tmp, so this world gets a /tmp of its own.
+    w.host(r#"for d in $TOP ${PATH%%:*}; do mkdir -p "$TOP/root$d"; done; mkdir -p $TOP/root/tmp"#);
+    w.mount(
+        "--bind $TOP $TOP/root$TOP; mount --bind ${PATH%%:*} $TOP/root${PATH%%:*}
+        mount --rbind $TOP/root/tmp /tmp",
+    );
+    let listing = || w.host("cd /tmp/sandkeep-fixture/project; echo large* many* new* forked*");
+    w.host("sandkeep -n project snapshot restore second");
+    assert_eq!(w.json("-n project undo")["files"], json!(["forked"]));
+    assert_eq!(w.json("-n project undo --dry-run")["writer_unknown"], true);
+    w.sandkeep("-n project undo").refuses(1, "cannot be told from yours").says("large");
+    w.host("cd /tmp/sandkeep-fixture/project; sandkeep undo -- new");
+    assert_eq!(listing(), "large* many* new* forked*");
+    if let Some(terminal) = w.terminal() {
+        for (answer, status) in [("n", 1), ("y", 0)] {
+            terminal.enter(&format!("clear; sandkeep -n project undo; echo {answer}=$?"));
+            terminal.wait_for("Revert them all? [y/N]");
+            terminal.enter(answer);
+            terminal.wait_for(&format!("{answer}={status}"));
+            terminal.enter("clear; echo is-$((1))");
+            terminal.wait_for("is-1");
+        }
+        assert_eq!(listing(), "large many new* forked*");
+        w.host("sandkeep -n project redo");
+    }
+    w.host("sandkeep -n project undo --force");
+    assert_eq!(listing(), "large many new* forked*");
 }
 
 fn the_state_of_a_later_release_is_refused_untouched(w: &mut World) {

@@ -12,7 +12,7 @@ cases![
     undo_does_not_revive_a_config_that_was_written_while_it_was_none,
     apply_does_not_bring_in_what_has_become_a_hook,
     a_nested_checkout_and_a_fork_keep_the_denies,
-    undo_does_not_delete_an_excluded_directory_that_was_moved,
+    undo_brings_back_an_excluded_directory_that_was_moved_or_stops,
     what_was_set_aside_outlasts_retention,
     a_renamed_project_keeps_its_history,
     a_destroyed_sandboxs_snapshots_can_be_reached_beside_its_successor,
@@ -75,6 +75,10 @@ fn undo_does_not_revive_a_config_that_was_written_while_it_was_none(w: &mut Worl
     w.run(&format!("{TRAP} >> g/config"));
     w.sandkeep("undo v4").says("g/config").exits(0);
     assert!(w.exists("g/HEAD") && !w.read("g/config").contains("fsmonitor"));
+
+    w.run(&format!("rm g/HEAD; {TRAP} >> g/config"));
+    w.sandkeep("undo -- g/HEAD").exits(0);
+    assert!(w.exists("g/HEAD") && !w.read("g/config").contains("fsmonitor"));
 }
 
 fn apply_does_not_bring_in_what_has_become_a_hook(w: &mut World) {
@@ -101,9 +105,13 @@ fn a_nested_checkout_and_a_fork_keep_the_denies(w: &mut World) {
     assert_eq!(reads(w, ".", "--fork f", "part/a.pem part/open private"), "part/open");
 }
 
-fn undo_does_not_delete_an_excluded_directory_that_was_moved(w: &mut World) {
+fn undo_brings_back_an_excluded_directory_that_was_moved_or_stops(w: &mut World) {
     w.configure("snapshot: {exclude: [p/data]}");
     w.host("mkdir -p p/data; echo only > p/data/copy; touch p/a");
+    w.run("mv p q");
+    assert_eq!(w.host("sandkeep undo >&2; find . -type f | sort"), "./p/a\n./p/data/copy");
+    // In its new place it is excluded too, so no snapshot has it.
+    w.configure("snapshot: {exclude: ['*/data']}");
     w.run("mv p q");
     w.sandkeep("undo").refuses(1, "p/data");
     w.host("mkdir p; mv q/data p; sandkeep undo");
@@ -112,12 +120,10 @@ fn undo_does_not_delete_an_excluded_directory_that_was_moved(w: &mut World) {
 
 fn what_was_set_aside_outlasts_retention(w: &mut World) {
     w.configure("retention: {checkpoints: 0s, runs: 0, safety: 0s}");
-    let service = w.start_run("--service", "true", "true");
-    w.write(".envrc", "mine");
-    service.finish().says("set aside .envrc");
+    w.try_run("", "echo run > .envrc").says("set aside .envrc");
     w.run("true");
     w.host("sandkeep snapshot prune; sandkeep accept .envrc");
-    assert_eq!(w.read(".envrc"), "mine");
+    assert_eq!(w.read(".envrc"), "run");
 }
 
 fn a_renamed_project_keeps_its_history(w: &mut World) {

@@ -7,7 +7,7 @@ use crate::web::{PINS, Web};
 
 cases![
     a_file_and_then_a_step_are_undone_after_a_preview_and_redone,
-    steps_come_as_they_happen_and_a_gap_only_if_it_changed_something,
+    steps_come_as_they_happen_with_only_their_own_writes,
     an_undo_that_is_no_longer_as_previewed_is_shown_again_and_a_conflict_stops_it: EMBEDDED_ONLY,
     a_denial_is_allowed_for_the_live_run_and_for_good,
     a_call_is_allowed_and_another_denied,
@@ -63,24 +63,27 @@ fn a_file_and_then_a_step_are_undone_after_a_preview_and_redone(w: &mut World) {
     assert!(w.read("a") != "old" && w.read("b") == "old");
 }
 
-fn steps_come_as_they_happen_and_a_gap_only_if_it_changed_something(w: &mut World) {
+fn steps_come_as_they_happen_with_only_their_own_writes(w: &mut World) {
     let Some(terminal) = open(w) else { return };
     terminal.wait_for("No step yet");
     let write = before(2, "Write", "file_path", "b") + "touch b\n" + &after(2);
     let first = bash(1, "touch a") + &write + &before(3, "Bash", "command", "open");
-    let run = w.start_run("", &first, &(after(3) + "touch job"));
+    let open = "echo is-waiting; read -r _; echo no event tells of this > late; read -r _ || :";
+    let mut run = w.start_run("", &format!("{first}sh -c '{open}'"), &(after(3) + "touch job"));
     terminal.wait_for(">now Bash open");
-    w.write("meanwhile", "no event tells of this\n");
+    w.write("meanwhile", "mine");
+    run.send("");
     terminal.wait_for("+no event tells of this");
+    assert!(!terminal.screen().contains("meanwhile"));
     run.finish().exits(0);
-    terminal.wait_for(">v5 (unclaimed)");
+    terminal.wait_for(">v5 sh");
     terminal.wait_for("A job");
     terminal.wait_for("Steps 1/4");
     assert_eq!(w.json("log").as_array().unwrap().len(), 4);
     terminal.press("u");
     confirm(&terminal, "D job");
     terminal.wait_for("changed 1 file");
-    assert_eq!(w.host("ls"), "a\nb\nmeanwhile");
+    assert_eq!(w.host("ls"), "a\nb\nlate\nmeanwhile");
 }
 
 fn an_undo_that_is_no_longer_as_previewed_is_shown_again_and_a_conflict_stops_it(w: &mut World) {

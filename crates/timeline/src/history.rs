@@ -254,10 +254,11 @@ impl History {
         self.runs.iter().rfind(|run| !run.service).or(self.runs.last())
     }
 
-    /// All that the run wrote, undone or not, oldest first.
-    pub fn pieces_of(&self, id: RunId) -> &[RecordedPiece] {
-        let run = self.runs.iter().rfind(|run| run.id == id);
-        run.and_then(|run| run.pieces.as_deref()).unwrap_or_default()
+    /// Whether a merged fork, or a run without a write broker, has changes left after `version`.
+    pub fn has_steps_by_time_since(&self, version: Version) -> bool {
+        let mut later =
+            self.runs.iter().filter(|run| run.pieces.is_none() && run.span.to > version);
+        later.any(|run| !run.idle && !self.left(run.span).is_empty())
     }
 
     /// The undo that a redo would reverse.

@@ -9,8 +9,8 @@ use sandkeep_protocol::runtime::{Redo, Restored, Steps, Undo};
 use sandkeep_protocol::snapshot::{Diff, Merge, Planned};
 use sandkeep_rpc::Link;
 use sandkeep_timeline::{
-    Action, Candidate, History, PieceRange, RecordedPiece, Scope, Selection, Span, StandingPiece,
-    Stretch, Style, git_dir_of,
+    Action, Candidate, History, PieceRange, Scope, Selection, Span, StandingPiece, Stretch, Style,
+    git_dir_of,
 };
 use sandkeep_tree::{Dir, PathSet};
 use sandkeep_types::{Error, RelPath, Result, Version, some_of};
@@ -163,19 +163,23 @@ impl Desk<'_> {
             return Ok(planned);
         }
 
-        // What comes back may be something that an earlier call of the same run had planted.
+        // What comes back may be, or bring into force, what another step has planted.
         let mut baselines = self.openings(&spans).await?;
         let runs: BTreeSet<_> = pieces.iter().map(|piece| piece.run).collect();
-        let mut all: Vec<RecordedPiece> =
-            runs.into_iter().flat_map(|run| history.pieces_of(run)).copied().collect();
-        if spans.is_empty() && all.len() == pieces.len() {
-            return Ok(planned);
-        }
-        if !all.is_empty() {
-            let kept = self.kept(ends(&all)).await?;
-            all.retain(|piece| kept.has(piece));
-            all.sort_by_key(|piece| piece.span.to);
-            baselines.push(self.without(planned.tree, &bare(&all)).await?);
+        let firsts = runs.into_iter().filter_map(|run| history.first_piece_of(run));
+        if let Some(first) = firsts.min_by_key(|first| first.span.from) {
+            let since = first.span.from;
+            let mut standing = history.pieces_since(since);
+            let is_all_recorded = !history.has_steps_by_time_since(since);
+            if is_all_recorded && standing.len() == pieces.len() && call.paths.is_all() {
+                return Ok(planned);
+            }
+            let kept = self.kept([ends(&standing), vec![first.span.to]].concat()).await?;
+            if is_all_recorded && standing.iter().all(|piece| kept.has(piece)) {
+                standing.reverse();
+                baselines.push(self.without(planned.tree, &bare(&standing)).await?);
+            }
+            baselines.extend(kept.has(first).then_some(first.piece.trees[0]));
         }
         baselines.extend(baselines.is_empty().then_some(present.scanned.tree));
         self.vet(present, planned, baselines, Vec::new()).await

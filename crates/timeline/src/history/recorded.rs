@@ -64,6 +64,16 @@ impl RecordedPiece {
 }
 
 impl History {
+    /// It may have been undone.
+    pub fn first_piece_of(&self, id: RunId) -> Option<&RecordedPiece> {
+        self.runs.iter().rfind(|run| run.id == id)?.pieces.as_ref()?.first()
+    }
+
+    /// Every run's that end after `version` and have not been undone, newest first.
+    pub fn pieces_since(&self, version: Version) -> Vec<RecordedPiece> {
+        self.pieces_after(version, |_, _| true).iter().map(|piece| piece.recorded).collect()
+    }
+
     /// One for each call. The run's own writes are one more, if it has any or has no calls.
     pub(super) fn recorded_steps(&self, run: &Run) -> Vec<Step> {
         let Some(all) = &run.pieces else { return Vec::new() };
