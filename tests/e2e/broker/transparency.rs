@@ -35,6 +35,8 @@ fn compare(w: &World, script: &str, places: &[&str]) -> String {
     outside
 }
 
+const LIST: &str = "find . -printf '%p %M %l\\n' -type f -exec cksum {} + | sort";
+
 fn compare_random_calls(w: &mut World, how: &str) {
     if !install_tools(w) {
         return;
@@ -48,6 +50,12 @@ fn compare_random_calls(w: &mut World, how: &str) {
     }
     w.host("sandkeep undo");
     w.assert_tree(".", &before);
+    // Now on files that were there before.
+    w.host(&format!("{script} >/dev/null"));
+    let before = w.host(LIST);
+    w.try_run(TOOLS, &format!("{script} again >/dev/null")).exits(0);
+    assert_ne!(w.host(LIST), before);
+    assert_eq!(w.host(&format!("sandkeep undo >&2; {LIST}")), before);
     report(format_args!("{} random calls", count * 150));
 }
 

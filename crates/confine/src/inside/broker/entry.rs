@@ -193,7 +193,7 @@ impl Found {
             }
             Change::OtherOwner(error) => Err(*error),
             Change::Size(size) => match self.kind() {
-                FileType::RegularFile => fs::ftruncate(self.reopen(OFlags::WRONLY)?, *size),
+                FileType::RegularFile => truncate(&path, *size),
                 FileType::Directory => Err(Errno::ISDIR),
                 _ => Err(Errno::INVAL),
             },
@@ -203,5 +203,15 @@ impl Found {
             }
             Change::RemoveAttribute { name } => fs::removexattr(path, OsStr::from_bytes(name)),
         }
+    }
+}
+
+/// By path, since a descriptor's close would be counted as one of the run's.
+fn truncate(path: &str, size: u64) -> Result<()> {
+    let path = std::ffi::CString::new(path).map_err(|_| Errno::INVAL)?;
+    // SAFETY: the path is a C string that outlives the call.
+    match unsafe { libc::truncate(path.as_ptr(), size.cast_signed()) } {
+        -1 => Err(super::last_error()),
+        _ => Ok(()),
     }
 }
