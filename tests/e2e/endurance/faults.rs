@@ -141,6 +141,8 @@ fn cut_the_power(w: &mut World, first: &str) {
         w.host(&each(&format!(
             "umount --lazy $disk; mv $disk.cut $disk.image; mount {MOUNT} $disk.image $disk"
         )));
+        // A journal is never synced, and after a real restart none is believed.
+        w.host("rm -f $SANDKEEP_HOME/sandboxes/*/writes/*/journal");
         operation.finish()
     });
 }

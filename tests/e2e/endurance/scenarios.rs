@@ -39,7 +39,7 @@ pub const SCENARIOS: [Scenario; 7] = [
         name: "run",
         prepare: "",
         act: "run -- sh -c 'echo theirs > mine; rm -r new; echo planted > .envrc; sync -f .'",
-        back: "sandkeep undo",
+        back: "sandkeep undo --force",
     },
     Scenario {
         name: "restore",

@@ -77,6 +77,10 @@ impl Hold {
             && (now.is_directory() || now.stat.st_size == 0)
         {
             let _ = at.remove(now.is_directory());
+            // After a power cut the name must not be back, with nothing to say that it was ours.
+            let directory = Entry::new(&at.dir, ".").and_then(|it| it.find()?.ok_or(Errno::NOENT));
+            let _ =
+                directory.and_then(|it| rustix::fs::fsync(it.reopen(rustix::fs::OFlags::RDONLY)?));
         }
         self.forget_mount_point();
     }
