@@ -14,7 +14,7 @@ cases![
     each_kind_of_rule_allows_and_denies,
     a_denial_teaches_what_would_allow_it,
     a_secret_reaches_its_endpoint_and_appears_nowhere_else: AS_ROOT_TOO,
-    a_push_works_and_says_why_its_setting_was_not_saved: EMBEDDED_ONLY,
+    a_push_works_and_its_setting_is_saved: EMBEDDED_ONLY,
     a_port_is_published_out_and_one_is_allowed_in,
     an_inspected_request_keeps_its_cookies_and_can_be_no_tunnel: EMBEDDED_ONLY,
     a_server_with_only_tls_1_2_is_reached_through_inspection: EMBEDDED_ONLY,
@@ -198,12 +198,13 @@ fn a_secret_reaches_its_endpoint_and_appears_nowhere_else(w: &mut World) {
     w.sandkeep("run --secret UNSET@a.test -- true").refuses(125, "not set");
 }
 
-fn a_push_works_and_says_why_its_setting_was_not_saved(w: &mut World) {
+fn a_push_works_and_its_setting_is_saved(w: &mut World) {
     let web = Web::start(w);
     web.stock(REPOSITORY);
     w.host("git clone -q http://127.0.0.1:$PORT/git/repo .");
     let ran = w.try_run("--allow localhost:$PORT", "git checkout -qb new; git push -qu origin new");
-    ran.says(".git/config is read-only in the sandbox").exits(0);
+    ran.exits(0);
+    assert_eq!(w.host("git config branch.new.remote"), "origin");
     assert!(web.files().join("repo/.git/refs/heads/new").exists());
     assert_eq!(w.host("find .git -name '*.lock'"), "");
 }

@@ -128,7 +128,8 @@ fn a_projects_file_narrows_at_once_and_widens_only_while_trusted(w: &mut World) 
     let digest = w.json("policy show")["project"]["digest"].clone();
     w.sandkeep(&format!("trust --digest {}", text(&digest))).says("a.test").exits(0);
     assert_eq!(seen(w), ("a".into(), "secret\nsecret".into()));
-    w.try_run("", "echo >> sandkeep.yaml").says("Read-only").exits(2);
+    w.try_run("", "echo >> sandkeep.yaml").says("set aside sandkeep.yaml").exits(0);
+    assert_eq!(seen(w), ("a".into(), "secret\nsecret".into()));
 
     w.write("sandkeep.yaml", file + "# changed\n");
     assert_eq!(seen(w), nothing);

@@ -5,9 +5,9 @@ use sandkeep_tests::{World, cases, column, json, text};
 use crate::projects::{cache, repository};
 
 cases![
-    a_protected_file_that_was_written_through_another_name_is_put_back,
+    without_a_broker_a_protected_file_that_was_written_through_another_name_is_put_back,
     a_submodule_that_no_snapshot_holds_is_kept_from_git_status,
-    a_protected_directory_that_cannot_be_captured_is_renamed,
+    without_a_broker_a_protected_directory_that_cannot_be_captured_is_renamed,
     a_run_that_cannot_be_checkpointed_leaves_no_protected_path_and_names_a_way_back,
     undo_does_not_revive_a_config_that_was_written_while_it_was_none,
     apply_does_not_bring_in_what_has_become_a_hook,
@@ -25,8 +25,11 @@ fn springs(w: &World, directory: &str) -> bool {
     w.try_host(&format!("git -C {directory} status; rm ~/sprung")).code == 0
 }
 
-fn a_protected_file_that_was_written_through_another_name_is_put_back(w: &mut World) {
-    w.run("git init -q; touch a; git add a; ln .git/config other");
+fn without_a_broker_a_protected_file_that_was_written_through_another_name_is_put_back(
+    w: &mut World,
+) {
+    w.set("SANDKEEP_LANDLOCK_ABI", "1");
+    w.host("git init -q; touch a; git add a; ln .git/config other");
     w.try_run("", &format!("{TRAP} >> other; rm other")).says("set aside .git/config");
     assert!(!springs(w, "."));
     w.host("sandkeep accept .git/config");
@@ -49,14 +52,15 @@ fn a_submodule_that_no_snapshot_holds_is_kept_from_git_status(w: &mut World) {
     assert!(springs(w, "."));
 }
 
-fn a_protected_directory_that_cannot_be_captured_is_renamed(w: &mut World) {
+fn without_a_broker_a_protected_directory_that_cannot_be_captured_is_renamed(w: &mut World) {
+    w.set("SANDKEEP_LANDLOCK_ABI", "1");
     w.host("echo text > a");
     let socket = "python3 -c 'import socket; socket.socket(socket.AF_UNIX).bind(\".vscode/s\")'";
     let ran =
         w.try_run("", &format!("rm a; mkdir .vscode; touch .envrc .vscode/tasks.json; {socket}"));
     ran.says("set aside .envrc").says(".vscode.set-aside").exits(0);
     assert!(!w.exists(".vscode") && !w.exists(".envrc"));
-    w.host("sandkeep undo");
+    w.host("sandkeep undo --force");
     assert_eq!(w.read("a"), "text");
 }
 
@@ -74,10 +78,6 @@ fn undo_does_not_revive_a_config_that_was_written_while_it_was_none(w: &mut Worl
     w.run("rm g/HEAD");
     w.run(&format!("{TRAP} >> g/config"));
     w.sandkeep("undo v4").says("g/config").exits(0);
-    assert!(w.exists("g/HEAD") && !w.read("g/config").contains("fsmonitor"));
-
-    w.run(&format!("rm g/HEAD; {TRAP} >> g/config"));
-    w.sandkeep("undo -- g/HEAD").exits(0);
     assert!(w.exists("g/HEAD") && !w.read("g/config").contains("fsmonitor"));
 }
 

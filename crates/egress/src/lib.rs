@@ -26,7 +26,7 @@
 //!
 //! // While this queue is full, nothing new is let out.
 //! let (sink, mut decisions) = tokio::sync::mpsc::channel(1024);
-//! let feed = prepared.scratch(&Site::Native.feed());
+//! let feed = prepared.feed(&Site::Native.feed());
 //! let proxy = egress.start(prepared.network(), feed, sink, runtime.handle())?;
 //! let reporter = runtime.spawn(async move {
 //!     while let Some(decision) = decisions.recv().await {

@@ -1,11 +1,9 @@
 //! What holds for each of the three CLIs.
 
-use std::time::{Duration, Instant};
-
 use sandkeep_testkit::{MockModel, Turn};
 use sandkeep_tests::{Value, World, json, quote, text, wait_until};
 
-use super::{Cli, absolute, installed, model_and_clis};
+use super::{Cli, absolute, installed, model_and_clis, submit};
 
 macro_rules! for_cli {
     ($module:ident, $cli:ident, $buses:ident) => {
@@ -298,21 +296,8 @@ fn it_starts_on_a_terminal_with_no_question_and_ends_with_no_denial(
     };
     terminal.enter(&format!("sandkeep run --fail-on-denial -- {}; echo ended=$?", cli.name()));
     terminal.wait_for(ready);
-    // An Enter that comes soon after another key is taken for part of a paste, so it is repeated.
-    let submit = |line: &str, until: &str| {
-        terminal.press(&format!("-l {line}"));
-        terminal.wait_for(line);
-        let mut pressed = Instant::now();
-        wait_until(&format!("{line} is taken"), || {
-            if pressed.elapsed() > Duration::from_millis(700) {
-                terminal.press("Enter");
-                pressed = Instant::now();
-            }
-            terminal.screen().contains(until)
-        });
-    };
-    submit("proceed", MockModel::LAST_WORDS);
-    submit(quit, "sandkeep: changed 1 file");
+    submit(&terminal, "proceed", || terminal.screen().contains(MockModel::LAST_WORDS));
+    submit(&terminal, quit, || terminal.screen().contains("sandkeep: changed 1 file"));
     terminal.wait_for("ended=0");
     assert_eq!(steps_of_calls(w)[0]["files"], json!(["made"]));
 }

@@ -3,16 +3,26 @@
 //! `.ci/install-agents` installs them. Each runs in a network that has only loopback.
 
 mod ask;
+mod beside;
 mod each;
 pub mod home;
 
 use std::path::PathBuf;
+use std::time::{Duration, Instant};
 
 use sandkeep_testkit::{MockModel, Provider, Turn};
-use sandkeep_tests::{Case, Ran, World, json, missing};
+use sandkeep_tests::{Case, Ran, Terminal, World, json, missing, wait_until};
 
 pub fn cases() -> Vec<Case> {
-    [each::claude::CASES, each::codex::CASES, each::gemini::CASES, home::CASES, ask::CASES].concat()
+    [
+        each::claude::CASES,
+        each::codex::CASES,
+        each::gemini::CASES,
+        home::CASES,
+        ask::CASES,
+        beside::CASES,
+    ]
+    .concat()
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -53,6 +63,20 @@ pub fn model_and_clis(w: &mut World) -> Option<MockModel> {
 
 pub fn absolute(w: &World, name: &str) -> String {
     w.top().join("home/project").join(name).display().to_string()
+}
+
+/// An Enter that comes soon after another key is taken for part of a paste, so it is repeated.
+fn submit(terminal: &Terminal, line: &str, is_taken: impl Fn() -> bool) {
+    terminal.press(&format!("-l {line}"));
+    terminal.wait_for(line);
+    let mut pressed = Instant::now();
+    wait_until(&format!("{line} is taken"), || {
+        if pressed.elapsed() > Duration::from_millis(700) {
+            terminal.press("Enter");
+            pressed = Instant::now();
+        }
+        is_taken()
+    });
 }
 
 impl Cli {

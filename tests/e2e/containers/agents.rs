@@ -39,7 +39,7 @@ fn claude_changes_the_root_filesystem_and_undo_takes_it_back(w: &mut World) {
     assert_eq!([0, 2].map(|at| &steps[at]["container"]), [&json!(["/"]); 2]);
     let present = || w.run("ls /bin/vi /etc/first /etc/second note 2>/dev/null | xargs");
     assert_eq!(present(), "/etc/first /etc/second note");
-    w.host("sandkeep undo");
+    w.host("sandkeep undo --force");
     assert_eq!(present(), "/bin/vi");
 }
 

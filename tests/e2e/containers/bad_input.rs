@@ -136,7 +136,7 @@ fn a_restore_whose_image_has_gone_changes_nothing(w: &mut World) {
     w.host(&format!("docker rmi --force {image}"));
     let state = || (w.containers(), w.json("policy list"), w.json("snapshot list"), w.json("list"));
     let before = state();
-    for command in ["snapshot restore first", "undo", "snapshot restore first --to copy"] {
+    for command in ["snapshot restore first", "undo --force", "snapshot restore first --to copy"] {
         w.sandkeep(command).refuses(1, "image");
         assert_eq!(state(), before, "{command}");
     }

@@ -37,7 +37,7 @@ fn a_command_sees_the_image_and_the_workspace_and_its_files_are_the_users(w: &mu
     assert_eq!(w.host("cat src/old new/link | xargs"), "mine more made");
     assert!(last_step(w)["files"].as_array().unwrap().contains(&json!("new/file")));
     w.sandkeep("diff").exits(0).says("+more");
-    w.host("sandkeep undo");
+    w.host("sandkeep undo --force");
     w.assert_tree(".", &before);
 }
 

@@ -27,7 +27,7 @@ fn undo_redo_and_restore_carry_the_root_filesystem_and_the_volumes(w: &mut World
     w.run(&format!("{}; touch /etc/added /data/added", write_all("new")));
     w.host("sandkeep undo --dry-run");
     assert_eq!(w.read("file"), "new");
-    w.host("sandkeep undo");
+    w.host("sandkeep undo --force");
     assert_eq!(read_all(w, ""), "old old old");
     w.host("sandkeep redo");
     assert_eq!(read_all(w, ""), "new new new");
@@ -109,11 +109,11 @@ fn the_root_filesystem_is_undone_newest_step_first(w: &mut World) {
     let present = || w.run("ls; ls /etc | grep -x -e older -e newer || true").replace('\n', " ");
     w.sandkeep(&older).refuses(1, "root filesystem");
     assert_eq!(present(), "harmless newer older newer older");
-    w.sandkeep(&harmless).exits(0);
+    w.sandkeep(&format!("{harmless} --force")).exits(0);
     assert_eq!(present(), "newer older newer older");
-    w.sandkeep(&newer).exits(0);
+    w.sandkeep(&format!("{newer} --force")).exits(0);
     assert_eq!(present(), "older older");
-    w.sandkeep(&older).exits(0);
+    w.sandkeep(&format!("{older} --force")).exits(0);
     assert_eq!(present(), "");
 }
 
@@ -131,7 +131,7 @@ fn a_fork_and_a_copy_have_all_three_and_share_none(w: &mut World) {
     assert_eq!((w.read("../copy/file"), read_all(w, "")), ("copy".into(), "new new new".into()));
 
     // Its images are the fork's too.
-    w.host("sandkeep destroy box --purge; sandkeep -n try undo");
+    w.host("sandkeep destroy box --purge; sandkeep -n try undo --force");
     assert_eq!(read_all(w, "-n try"), "new new new");
     assert_eq!(read_all(w, "-n copy"), "copy copy copy");
 }
@@ -153,7 +153,7 @@ fn the_next_run_works_after_the_container_or_the_services_were_killed(w: &mut Wo
     w.run(&write_all("last"));
     w.restart_services(Signal::KILL);
     assert_eq!(read_all(w, ""), "last last last");
-    w.host("sandkeep undo");
+    w.host("sandkeep undo --force");
     assert_eq!(read_all(w, ""), "removed removed removed");
 }
 
@@ -181,7 +181,7 @@ fn more_cycles_than_an_image_may_have_layers(w: &mut World) {
     for cycle in 1..=130 {
         w.run(&format!("echo {cycle} >> /etc/cycles"));
         w.run("echo junk >> /etc/cycles");
-        w.host("sandkeep undo");
+        w.host("sandkeep undo --force");
     }
     assert_eq!(w.run("cat /etc/cycles"), w.host("seq 0 130"));
     let kept = "test ! -e /bin/vi; echo $FROM_IMAGE $(stat -c %U /home/dev) $(stat -c %a /root)";

@@ -71,7 +71,7 @@ fn no_change_is_hidden_from_undo_and_no_process_stays(w: &mut World) {
         run.finish().exits(0);
         assert_eq!(w.read("other"), "ours");
         wait_until("its process has gone", || processes_with(&mark(w)) == 0);
-        w.host("sandkeep undo");
+        w.host("sandkeep undo --force");
         w.assert_tree(".", &before);
     });
 }

@@ -40,7 +40,7 @@ fn a_change_closes_what_it_no_longer_allows_and_nothing_else(world: &mut World) 
         (OPEN, OPEN, OPEN, "binaries: [{path: /usr/bin/git}]"),
         (INSPECTED, READ_ONLY, no_events, ""),
     ] {
-        let mut run = world.allow(first).start("get -N https://$A/events || echo closed $?");
+        let mut run = world.allow(first).start("get -N https://$A/events || echo closed $?; cat");
         assert_eq!(run.line(), "data: open");
         run.order(&change(world, harmless, "binaries: [{path: /usr/bin/curl}]"));
         world.server.emit("kept");

@@ -89,8 +89,7 @@ fn supervise(wishes: &Wishes, orders: Option<UnixStream>) -> Result<u8> {
     view.fit(egress.fittings()?)?;
     let prepared = launcher.prepare(view.plan.clone())?;
     let (sink, mut decisions) = tokio::sync::mpsc::channel(wishes.stalled_queue.unwrap_or(1024));
-    let proxy =
-        egress.start(prepared.network(), prepared.feed(&feed), sink, runtime.handle())?;
+    let proxy = egress.start(prepared.network(), prepared.feed(&feed), sink, runtime.handle())?;
 
     let (drain, may_drain) = std::sync::mpsc::channel();
     let is_stalled = wishes.stalled_queue.is_some();

@@ -1,0 +1,50 @@
+//! A person who works in the project while a real agent does.
+
+use sandkeep_testkit::{MockModel, Provider, Turn};
+use sandkeep_tests::{World, cases, column, json, wait_until};
+
+use super::{Cli, absolute, model_and_clis, submit};
+
+cases![
+    after_an_interrupted_call_and_edits_by_hand_undo_takes_only_claudes_work: EMBEDDED_ONLY,
+    a_background_job_stays_with_the_call_that_started_it: EMBEDDED_ONLY,
+];
+
+fn after_an_interrupted_call_and_edits_by_hand_undo_takes_only_claudes_work(w: &mut World) {
+    let Some(model) = model_and_clis(w) else { return };
+    w.set("LANG", "C.UTF-8");
+    w.host("seq 40 > lines; touch old");
+    let Some(terminal) = w.terminal() else { return };
+    let turns =
+        ["sed -i '2s/.*/agent/' lines; touch begun; sleep 600", "sed -i '38s/.*/agent/' lines"];
+    let mut turns = Vec::from(turns.map(|command| Cli::Claude.shell(command)));
+    turns.push(Cli::Claude.write(&absolute(w, "written"), "text"));
+    model.script(Provider::Anthropic, turns);
+    terminal.enter("sandkeep run -- claude; echo ended=$?");
+    terminal.wait_for("bypass permissions on");
+    submit(&terminal, "proceed", || w.exists("begun"));
+    terminal.press("Escape");
+    terminal.wait_for("Interrupted");
+    wait_until("the step has ended", || !w.json("log")[0]["version"].is_null());
+
+    w.host("sed -i 20s/.*/mine/ lines; echo mine > new; rm old");
+    submit(&terminal, "continue", || terminal.screen().contains(MockModel::LAST_WORDS));
+    submit(&terminal, "/exit", || terminal.screen().contains("ended=0"));
+    assert_eq!(
+        column(&w.json("log"), "files"),
+        json!([["begun", "lines"], ["lines"], ["written"]])
+    );
+    w.host("sandkeep undo; seq 40 | sed 20s/.*/mine/ | cmp - lines");
+    assert_eq!(w.host("ls -A"), "lines\nnew");
+}
+
+fn a_background_job_stays_with_the_call_that_started_it(w: &mut World) {
+    let Some(model) = model_and_clis(w) else { return };
+    let job = "until test -e second; do sleep 0.02; done; touch by-job";
+    let turns = vec![
+        Turn::call("Bash", json!({ "command": job, "run_in_background": true })),
+        Cli::Claude.shell("touch second; until test -e by-job; do sleep 0.02; done"),
+    ];
+    Cli::Claude.play(w, &model, "", turns).exits(0);
+    assert_eq!(column(&w.json("log"), "files"), json!([["by-job"], ["second"]]));
+}
