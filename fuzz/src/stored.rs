@@ -35,7 +35,14 @@ fn stored_seeds() -> Vec<Vec<u8>> {
     let draft = Draft::default();
     let (content, size) = write_file(&draft, OBJECTS[1], 0).unwrap();
     let nodes = [
-        Node::File(File { mode: 0o644, size, mtime: Mtime::default(), content, link: None }),
+        Node::File(File {
+            mode: 0o644,
+            size,
+            mtime: Mtime::default(),
+            content,
+            link: None,
+            attributes: None,
+        }),
         Node::Dir(write_dir(&draft, 0o755, &[]).unwrap()),
         Node::Symlink(b"target"[..].into()),
         Node::Fifo { mode: 0o600 },
@@ -64,8 +71,12 @@ fn stored(input: &[u8]) {
         return;
     }
     let draft = Draft::default();
-    let top =
-        Dir { mode: 0, listing: draft.put(Class::Listing, input).unwrap(), holds: Holds::NOTHING };
+    let top = Dir {
+        mode: 0,
+        listing: draft.put(Class::Listing, input).unwrap(),
+        holds: Holds::NOTHING,
+        attributes: None,
+    };
     let _ = reach(&draft, &RelPath::root(), &top, &mut Reach::default());
     if let Ok(entries) = read_dir(&draft, &top) {
         assert!(entries.iter().all(|entry| RelPath::is_name(&entry.name)));

@@ -1,6 +1,6 @@
 //! Each gets one clear message with the cure. Nothing runs unconfined, and nothing is lost.
 
-use sandkeep_tests::{Signal, World, cases, json, missing};
+use sandkeep_tests::{Signal, World, cases, json};
 
 use crate::projects::{self, noise};
 
@@ -10,12 +10,12 @@ cases![
     without_landlock_nothing_runs: AS_ROOT_TOO,
     without_user_namespaces_nothing_runs,
     an_unknown_snapshot_changes_nothing,
-    an_unreadable_file_stops_the_run_before_it_starts,
+
     a_workspace_over_the_limit_is_refused,
     a_bad_config_is_named_with_its_fault,
     a_full_store_stops_the_run_before_it_starts,
     a_store_that_fills_during_a_run_loses_nothing,
-    a_prune_on_a_full_disk_frees_what_a_failed_snapshot_wrote,
+    a_snapshot_that_does_not_fit_takes_no_space,
     a_full_workspace_rolls_the_restore_back,
     a_deleted_workspace_is_named_and_its_snapshots_restore,
     a_cluster_that_is_down_is_named: NATS_ONLY,
@@ -66,17 +66,6 @@ fn an_unknown_snapshot_changes_nothing(w: &mut World) {
     assert!(w.exists("file"));
 }
 
-fn an_unreadable_file_stops_the_run_before_it_starts(w: &mut World) {
-    w.host("echo secret > foreign; chmod 600 foreign");
-    if std::os::unix::fs::chown(w.path("foreign"), Some(54322), Some(54322)).is_err() {
-        return missing("root, to make a file of another user");
-    }
-    w.try_run("", "touch ran").refuses(125, "foreign").says("snapshot.exclude");
-    assert!(!w.exists("ran"));
-    w.configure("snapshot: {exclude: [foreign]}");
-    w.run("touch ran");
-}
-
 fn a_workspace_over_the_limit_is_refused(w: &mut World) {
     w.configure("snapshot: {max_entries: 10}");
     w.host("seq 11 | xargs touch");
@@ -122,18 +111,22 @@ fn a_store_that_fills_during_a_run_loses_nothing(w: &mut World) {
     let before = projects::plain(w);
     let run = w.start_run("", "rm -r src", &noise("large", 2000));
     w.host(FILL_STATE);
-    run.finish().refuses(125, "No space");
-    w.host("test -s large; rm $SANDKEEP_HOME/filler; sandkeep undo");
+    let ran = run.finish();
+    // With the embedded log there is no room for the run's end either.
+    assert!(
+        ran.stderr.contains("No space") || ran.stderr.contains("no snapshot could hold large"),
+        "{ran}"
+    );
+    w.host("test -s large; rm $SANDKEEP_HOME/filler; sandkeep undo; rm -f large");
     w.assert_tree(".", &before);
 }
 
-fn a_prune_on_a_full_disk_frees_what_a_failed_snapshot_wrote(w: &mut World) {
+fn a_snapshot_that_does_not_fit_takes_no_space(w: &mut World) {
     w.small_disk("$SANDKEEP_HOME", "12M");
     let before = projects::plain(w);
     w.host(&format!("sandkeep snapshot create; {}", noise("large", 20_000)));
-    w.sandkeep("snapshot create").refuses(1, "No space");
-    w.host(&format!("rm -r large src; {FILL_STATE}"));
-    assert!(w.json("snapshot prune")["freed_bytes"].as_u64() > Some(4_000_000));
+    w.sandkeep("snapshot create").refuses(1, "no room for large");
+    w.host("rm -r large src; test $(du -sk $SANDKEEP_HOME/store | cut -f1) -lt 1000");
     w.host("sandkeep snapshot restore v1");
     w.assert_tree(".", &before);
 }

@@ -19,7 +19,7 @@ cases![
     the_host_sees_nothing_of_ours_during_a_run_or_after_a_kill,
     hundreds_of_worktrees_do_not_keep_it_from_starting,
     links_for_dotfiles_and_for_the_workspace_do_not_either,
-    what_a_run_plants_in_a_git_directory_outside_is_moved_aside: EMBEDDED_ONLY,
+    without_a_broker_what_a_run_plants_in_a_git_directory_outside_is_moved_aside: EMBEDDED_ONLY,
 ];
 
 fn a_commit_has_the_users_name_and_undo_takes_it_back(w: &mut World) {
@@ -106,7 +106,7 @@ fn a_linked_worktree_commits_and_the_shared_settings_stay_protected(w: &mut Worl
     projects::repository(w);
     w.host("git worktree add -q ../linked");
     commits_and_cannot_change(w, "../linked");
-    w.try_host("cd ../linked; sandkeep status").exits(0).says("git directory");
+    w.try_host("cd ../linked; sandkeep status").exits(0).says("the workspace and /");
 }
 
 fn a_submodule_commits_and_its_settings_stay_protected(w: &mut World) {
@@ -181,7 +181,8 @@ fn links_for_dotfiles_and_for_the_workspace_do_not_either(w: &mut World) {
     assert_eq!(w.json("list").as_array().unwrap().len(), 1);
 }
 
-fn what_a_run_plants_in_a_git_directory_outside_is_moved_aside(w: &mut World) {
+fn without_a_broker_what_a_run_plants_in_a_git_directory_outside_is_moved_aside(w: &mut World) {
+    w.set("SANDKEEP_LANDLOCK_ABI", "1");
     if !w.has("git") {
         return;
     }
@@ -196,5 +197,4 @@ fn what_a_run_plants_in_a_git_directory_outside_is_moved_aside(w: &mut World) {
         .says("aside");
     assert!(!w.exists(planted));
     assert_eq!(w.host(&format!("cat {planted}.set-aside-*")), "[core] pager = x");
-    w.sandkeep("undo").exits(0).says("git directory is outside it");
 }

@@ -121,9 +121,10 @@ fn a_directory_that_is_too_deep_is_left_out_and_named(w: &mut World) {
     let deepest = "d/".repeat(256);
     w.host(&format!("mkdir -p {deepest}past; echo mine | tee {deepest}file {deepest}past/file"));
     w.sandkeep("status").exits(0).says("d/past");
-    w.run(&format!("echo theirs | tee {deepest}file {deepest}past/file"));
+    w.try_run("", &format!("echo theirs | tee {deepest}file {deepest}past/file"))
+        .says("not permitted");
     w.host("sandkeep undo");
-    assert_eq!(w.host(&format!("cat {deepest}file {deepest}past/file")), "mine\ntheirs");
+    assert_eq!(w.host(&format!("cat {deepest}file {deepest}past/file")), "mine\nmine");
 }
 
 fn a_file_too_large_to_merge_conflicts_and_one_too_large_for_a_patch_is_named(w: &mut World) {
@@ -155,18 +156,21 @@ fn without_a_broker_protection_holds_past_what_is_mounted(w: &mut World) {
 }
 
 fn a_workspace_that_has_lost_its_watches_misses_nothing(w: &mut World) {
+    w.write("../instances", "8");
+    let limit = "/proc/sys/fs/inotify/max_user_instances";
+    w.mount(&format!("--bind $TOP/home/instances {limit}"));
     let others = |range| {
         format!(
             "for n in $(seq {range}); do mkdir ../$n; (cd ../$n; sandkeep snapshot create); done"
         )
     };
     let watchers = || w.host(&format!("ls -l /proc/{}/fd | grep -c inotify", w.daemon().unwrap()));
-    w.host(&format!("echo old > file; sandkeep snapshot create; {}", others("15")));
-    assert_eq!(watchers(), "16");
-    w.host(&format!("{}; echo new > file", others("16 16")));
-    sandkeep_tests::wait_until("one is dropped", || watchers() == "16");
-    w.run("rm file");
-    assert_eq!(w.host("sandkeep undo >&2; cat file"), "new");
+    w.host(&format!("echo old > file; sandkeep snapshot create; {}", others("3")));
+    assert_eq!(watchers(), "4");
+    w.host(&format!("{}; echo new > file", others("4 4")));
+    sandkeep_tests::wait_until("one is dropped", || watchers() == "4");
+    w.host("sandkeep snapshot create; rm file");
+    assert_eq!(w.host("sandkeep snapshot restore >&2; cat file"), "new");
 }
 
 fn what_is_too_long_for_the_record_is_cut_short(w: &mut World) {

@@ -9,6 +9,7 @@ mod calls;
 mod cluster;
 mod confinement;
 mod containers;
+mod coverage;
 mod crashes;
 mod doctor;
 mod edges;
@@ -52,6 +53,7 @@ fn main() -> std::process::ExitCode {
         &cluster::cases(),
         confinement::CASES,
         &containers::cases(),
+        &coverage::cases(),
         crashes::CASES,
         doctor::CASES,
         edges::CASES,

@@ -124,7 +124,7 @@ fn a_bad_request_gets_an_error_and_the_server_goes_on(w: &mut World) {
         ("run", json!({ "command": ["a\0"] }), "nul byte"),
         ("run", json!({ "command": ["true"], "timeout_seconds": 0 }), "nonzero"),
         ("diff", json!({ "to": "v1" }), "give `step`"),
-        ("diff", json!({ "paths": ["../.gitconfig"] }), "outside the workspace"),
+        ("undo", json!({ "paths": ["../.gitconfig"] }), "outside the workspace"),
         ("undo", json!({}), "nothing to undo"),
         ("redo", json!({}), "no undo"),
     ] {

@@ -124,7 +124,7 @@ fn status_names_what_is_not_covered_and_what_is_weaker_than_it_looks(w: &mut Wor
         "target (tagged with CACHEDIR.TAG)",
         "logs (excluded in config.yaml)",
         "socket (a socket or a device)",
-        "else (granted by the policy)",
+        "else: 4 entries",
         "(a private copy of this cache)",
         "`binaries` tells programs apart",
     ] {

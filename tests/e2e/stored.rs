@@ -2,12 +2,13 @@
 
 use std::fs;
 
-use sandkeep_tests::{Setup, Signal, World, cases, column, json, repository};
+use sandkeep_tests::{Setup, Signal, World, cases, column, json, missing, repository};
 
 // The archives hold the embedded log.
 cases![
     the_state_of_the_first_release_opens_lists_verifies_and_restores: EMBEDDED_ONLY,
     a_run_of_the_first_release_is_undone_once_its_files_are_agreed_to: EMBEDDED_ONLY,
+    a_kill_at_any_point_of_its_migration_loses_nothing: EMBEDDED_ONLY,
     the_state_of_a_later_release_is_refused_untouched,
 ];
 
@@ -78,21 +79,50 @@ fn a_run_of_the_first_release_is_undone_once_its_files_are_agreed_to(w: &mut Wor
     assert_eq!(listing(), "large many new* forked*");
 }
 
+fn a_kill_at_any_point_of_its_migration_loses_nothing(w: &mut World) {
+    w.set("SANDKEEP_FAULTS", "$TOP/faults");
+    for point in 1.. {
+        w.halt_services(Signal::TERM);
+        w.host("chmod -R u+rwx $TOP; rm -rf $TOP/state/* $TOP/expected ./*");
+        if !unpack_first_release(w) {
+            return;
+        }
+        w.write("../../faults", format!("{point} kill\n"));
+        let _ = w.sandkeep("-n project snapshot list");
+        let passed = w.read("../../faults").lines().count() - 1;
+        w.host("rm $TOP/faults");
+        if passed == 0 {
+            return missing("a debug build, for its fault points");
+        }
+        let listed = w.json("-n project snapshot list");
+        // The copy of the log that the migration made is whole: all comes back from it.
+        w.halt_services(Signal::TERM);
+        w.host("rm $TOP/state/daemon/events.redb");
+        assert_eq!(w.json("-n project snapshot list"), listed, "{point}");
+        w.host("sandkeep snapshot verify; sandkeep -n project snapshot restore first --to first --workspace first");
+        w.assert_tree("first", &w.tree("../../expected/first"));
+        assert_eq!(w.read("../../state/format"), "2");
+        if passed < point {
+            return assert!(point > 2, "the migration has no fault points");
+        }
+    }
+}
+
 fn the_state_of_a_later_release_is_refused_untouched(w: &mut World) {
     w.run("touch file");
     w.halt_services(Signal::TERM);
-    w.write("../../state/format", "2\n");
+    w.write("../../state/format", "3\n");
     let before = w.tree("../../state");
     if w.setup == Setup::Nats {
         for service in ["snapshot", "runtime"] {
-            w.spawn_service(service, "").finish().refuses(1, "format 2");
+            w.spawn_service(service, "").finish().refuses(1, "format 3");
         }
     } else {
-        w.try_run("", "rm file").refuses(125, "format 2");
+        w.try_run("", "rm file").refuses(125, "format 3");
         w.sandkeep("snapshot prune").refuses(1, "newer Sandkeep");
     }
     w.assert_tree("../../state", &before);
-    w.write("../../state/format", "1\n");
+    w.write("../../state/format", "2\n");
     w.start_services();
     assert_eq!(w.json("undo")["files"], json!(["file"]));
 }

@@ -143,7 +143,7 @@ fn in_a_pipeline_a_run_has_the_keyboard_only_once_it_reads(w: &mut World) {
 
 fn long_work_shows_its_progress_and_a_terminal_gets_short_forms(w: &mut World) {
     let Some(terminal) = w.terminal() else { return };
-    w.host("truncate -s 100M large");
+    w.host("head -c 100M /dev/zero > large");
     let seen = w.host("script -qec 'sandkeep snapshot create' /dev/null");
     let last = seen.rsplit("\r\x1b[K").next().unwrap();
     assert!(seen.contains("taking a snapshot: ") && !last.contains("taking"), "{seen:?}");

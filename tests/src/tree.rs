@@ -6,7 +6,10 @@ use std::hash::{DefaultHasher, Hasher};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-/// The name, type, mode and content of every entry.
+use rustix::buffer::spare_capacity;
+use rustix::fs::{lgetxattr, llistxattr};
+
+/// The name, type, mode, content and extended attributes of every entry.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Tree(BTreeMap<PathBuf, Entry>);
 
@@ -15,6 +18,7 @@ struct Entry {
     /// In octal, with the type.
     mode: String,
     content: Content,
+    attributes: BTreeMap<String, Vec<u8>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -48,7 +52,11 @@ impl Tree {
                 Ok(Content::None)
             };
             let content = content.unwrap_or(Content::Unreadable);
-            let entry = Entry { mode: format!("{:o}", metadata.mode()), content };
+            let entry = Entry {
+                mode: format!("{:o}", metadata.mode()),
+                content,
+                attributes: attributes(&path),
+            };
             entries.insert(path.strip_prefix(top).unwrap().to_owned(), entry);
         }
         Self(entries)
@@ -83,6 +91,19 @@ impl Tree {
             |path| format!("{path:?} is {:?}, not {:?}", self.0.get(path), expected.0.get(path));
         self.changed(expected).into_iter().map(line).collect()
     }
+}
+
+/// The user's own, and POSIX ACLs.
+fn attributes(path: &Path) -> BTreeMap<String, Vec<u8>> {
+    let mut names = Vec::with_capacity(4096);
+    let _ = llistxattr(path, spare_capacity(&mut names));
+    let read = |name: &str| {
+        let mut value = Vec::with_capacity(1 << 16);
+        lgetxattr(path, name, spare_capacity(&mut value)).ok()?;
+        Some((name.to_owned(), value.as_slice().into()))
+    };
+    let is_kept = |name: &&str| name.starts_with("user.") || name.starts_with("system.posix_acl");
+    String::from_utf8_lossy(&names).split('\0').filter(is_kept).filter_map(read).collect()
 }
 
 impl Content {

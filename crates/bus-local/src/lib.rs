@@ -5,10 +5,12 @@
 
 mod broker;
 mod client;
+mod copy;
 mod link;
 mod local;
 mod log;
 mod pages;
+mod recovery;
 mod server;
 mod session;
 mod socket;
@@ -17,4 +19,5 @@ mod wire;
 
 pub use client::{SocketBus, Starter};
 pub use local::LocalBus;
+pub use recovery::Backup;
 pub use server::Server;

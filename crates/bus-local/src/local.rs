@@ -10,6 +10,7 @@ use sandkeep_types::{Error, Result};
 use tokio::sync::{OwnedRwLockReadGuard, RwLock, oneshot};
 use tokio::task::JoinHandle;
 
+use crate::Backup;
 use crate::broker::Broker;
 use crate::log::{Append, Log};
 use crate::pages::{self, Mode, Page, Pages, Query};
@@ -26,8 +27,25 @@ pub struct LocalBus {
 impl LocalBus {
     /// Makes the log if there is none. Only one process can have it open: another gets `Conflict`.
     pub fn open(log_file: &Path) -> Result<Self> {
-        let log = Arc::new(Log::open(log_file)?);
-        Ok(Self { broker: Arc::default(), log, working: Arc::default() })
+        Log::open(log_file, None).map(Self::on)
+    }
+
+    /// The same with a second copy of the log, from which it is made again if it is lost or damaged.
+    pub fn open_with(log_file: &Path, backup: Backup) -> Result<Self> {
+        Log::open(log_file, Some(backup)).map(Self::on)
+    }
+
+    fn on(log: Log) -> Self {
+        Self { broker: Arc::default(), log: Arc::new(log), working: Arc::default() }
+    }
+
+    /// Call it for each new client, who may then be told.
+    pub(crate) async fn notice_losses(&self) {
+        if self.log.has_lost_a_file()
+            && let Err(error) = self.blocking(Log::replace_lost_files).await
+        {
+            tracing::warn!("{error}");
+        }
     }
 
     /// Waits until the work that has begun on the log has ended and let go of it.

@@ -11,6 +11,8 @@ use sandkeep_bus::{Bytes, Expect, Seq, Subject, log_replaced};
 use sandkeep_types::{Error, ErrorKind, IoContext, Result};
 use tokio::sync::{oneshot, watch};
 
+use crate::Backup;
+use crate::copy::LogCopy;
 use crate::tables::{self, FORMAT, View};
 
 const CACHE_BYTES: usize = 4 << 20;
@@ -27,6 +29,9 @@ pub(crate) struct Log {
     head: watch::Sender<Seq>,
     /// `None` while nobody is writing it out.
     queue: Mutex<Option<Vec<Append>>>,
+    backup: Option<Backup>,
+    /// Absent while it cannot be written.
+    copy: Mutex<Option<LogCopy>>,
 }
 
 pub(crate) struct Append {
@@ -37,21 +42,58 @@ pub(crate) struct Append {
 }
 
 impl Log {
-    pub fn open(path: &Path) -> Result<Self> {
+    pub fn open(path: &Path, backup: Option<Backup>) -> Result<Self> {
         let path = std::path::absolute(path).cannot(|| format!("find {}", path.display()))?;
-        if !path.try_exists().cannot(|| format!("look for the event log {}", path.display()))? {
-            create(&path)?;
-        }
-        let (database, id, head) = open_existing(&path, !is_large(&path))?;
+        let (database, id, head) = open_or_recover(&path, !is_large(&path), backup.as_ref(), None)?;
         fs::set_permissions(&path, fs::Permissions::from_mode(0o600))
             .cannot(|| format!("make the event log {} private", path.display()))?;
-        Ok(Self {
+        let log = Self {
             path,
             id,
+            backup,
+            copy: Mutex::default(),
             database: RwLock::new(Some(database)),
             head: watch::Sender::new(head),
             queue: Mutex::default(),
-        })
+        };
+        log.update_copy(LogCopy::catch_up);
+        Ok(log)
+    }
+
+    /// A failure costs only the copy's newest events, until the next time.
+    fn update_copy(&self, update: fn(&mut LogCopy, &View) -> io::Result<()>) {
+        let Some(backup) = &self.backup else { return };
+        let (database, mut slot) = (self.database.read(), self.copy.lock());
+        let Some(Ok(view)) = database.as_ref().map(View::of) else { return };
+        let copy = slot.take().map_or_else(|| LogCopy::open(&backup.directory, &view), Ok);
+        if let Err(cause) = copy.and_then(|copy| update(slot.insert(copy), &view)) {
+            tracing::warn!(
+                "cannot write the event log's copy in {}: {cause}",
+                backup.directory.display()
+            );
+        }
+    }
+
+    /// Whether the log's file or its copy has been deleted while it was open.
+    pub fn has_lost_a_file(&self) -> bool {
+        self.backup.is_some()
+            && (!self.path.exists()
+                || self
+                    .copy
+                    .try_lock()
+                    .is_some_and(|copy| copy.as_ref().is_some_and(LogCopy::is_deleted)))
+    }
+
+    /// Makes each of the two again from the other. With no copy to be had, the open file is all there is.
+    pub fn replace_lost_files(&self) -> Result<()> {
+        self.copy.lock().take_if(|copy| copy.is_deleted());
+        self.update_copy(LogCopy::catch_up);
+        let is_copied =
+            self.copy.lock().as_ref().is_some_and(|copy| copy.head == *self.head.borrow());
+        if is_copied && self.path.parent().is_some_and(Path::exists) && !self.path.exists() {
+            self.check()?;
+        }
+        Ok(())
     }
 
     pub fn id(&self) -> &str {
@@ -83,6 +125,7 @@ impl Log {
                 appends
             };
             let seqs = self.commit(&appends);
+            self.update_copy(LogCopy::catch_up);
             seqs.iter().flatten().flatten().max().inspect(|seq| self.advance(**seq));
             for (at, Append { subject, expect, done, .. }) in appends.into_iter().enumerate() {
                 let seq = seqs.as_ref().map_err(Clone::clone);
@@ -114,10 +157,12 @@ impl Log {
         })
     }
 
-    /// Reads the whole file. If it is damaged, all work fails from then on.
+    /// Reads the whole file. If it is damaged and has no copy, all work fails from then on.
     pub fn check(&self) -> Result<()> {
         *self.database.write() = None;
-        self.reopen()
+        self.reopen()?;
+        self.update_copy(LogCopy::check);
+        Ok(())
     }
 
     pub fn read<T>(&self, read: impl FnOnce(&View) -> Result<T, redb::Error>) -> Result<T> {
@@ -160,7 +205,8 @@ impl Log {
     fn reopen(&self) -> Result<()> {
         let mut slot = self.database.write();
         if slot.is_none() {
-            let (database, id, head) = open_existing(&self.path, true)?;
+            let (database, id, head) =
+                open_or_recover(&self.path, true, self.backup.as_ref(), Some(&self.id))?;
             if id != self.id {
                 return Err(log_replaced());
             }
@@ -170,6 +216,42 @@ impl Log {
         }
         Ok(())
     }
+}
+
+/// `id` is known once the log has been open. Until then, one that is missing and has no copy is made.
+fn open_or_recover(
+    path: &Path,
+    check: bool,
+    backup: Option<&Backup>,
+    id: Option<&str>,
+) -> Result<(Database, String, Seq)> {
+    let recover = |id, what| backup.map_or(Ok(false), |backup| backup.recover(path, id, what));
+    let exists =
+        path.try_exists().cannot(|| format!("look for the event log {}", path.display()))?;
+    if !exists && !recover(id, "was missing")? && id.is_none() {
+        create(path)?;
+    }
+    let is_recovered = match open_existing(path, check) {
+        Err(error) if error.kind == ErrorKind::Damaged => {
+            recover(id, "was damaged")?.then_some(()).ok_or(error)
+        }
+        Ok((database, id, head))
+            if backup.is_some_and(|backup| head_of_copy(backup, &database) > Some(head)) =>
+        {
+            drop(database);
+            backup
+                .map_or(Ok(false), |backup| {
+                    backup.recover(path, Some(&id), "lacked the newest events")
+                })
+                .map(drop)
+        }
+        opened => return opened,
+    };
+    is_recovered.and_then(|()| open_existing(path, false))
+}
+
+fn head_of_copy(backup: &Backup, database: &Database) -> Option<Seq> {
+    LogCopy::open(&backup.directory, &View::of(database).ok()?).ok().map(|copy| copy.head)
 }
 
 /// Builds the file under another name, so that a crash or a full disk leaves no half-made log.
@@ -230,7 +312,7 @@ fn open_database(path: &Path, check: bool) -> Result<(Database, String, Seq)> {
     Ok((database, id, head))
 }
 
-fn explain(verb: &str, path: &Path, cause: redb::Error) -> Error {
+pub(crate) fn explain(verb: &str, path: &Path, cause: redb::Error) -> Error {
     use redb::Error::{
         Corrupted, DatabaseAlreadyOpen, Io, PreviousIo, TableDoesNotExist, TableTypeMismatch,
     };

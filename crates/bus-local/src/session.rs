@@ -40,6 +40,7 @@ pub(crate) async fn run(
     hello: Arc<[u8]>,
     closing: watch::Receiver<bool>,
 ) -> io::Result<()> {
+    bus.notice_losses().await;
     stream.write_all(&hello).await?;
     let (from, to) = stream.into_split();
     let (outbox, writer) = Outbox::new(to);

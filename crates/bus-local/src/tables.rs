@@ -43,18 +43,26 @@ pub(crate) fn append(
     payload: &[u8],
     expect: Expect,
 ) -> Result<Option<Seq>> {
-    let mut index = transaction.open_table(BY_SUBJECT)?;
     if let Some(expected) = expect.seq()
-        && newest(&index, subject)?.unwrap_or(0) != expected.0
+        && newest(&transaction.open_table(BY_SUBJECT)?, subject)?.unwrap_or(0) != expected.0
     {
         return Ok(None);
     }
-    let mut numbers = transaction.open_table(NUMBERS)?;
-    let seq = Seq(number(&numbers, "head")?).next();
-    numbers.insert("head", seq.0)?;
-    index.insert((subject.as_str(), seq.0), ())?;
+    let seq = Seq(number(&transaction.open_table(NUMBERS)?, "head")?).next();
+    put(transaction, seq, subject, payload).map(|()| Some(seq))
+}
+
+/// `seq` becomes the head.
+pub(crate) fn put(
+    transaction: &WriteTransaction,
+    seq: Seq,
+    subject: &Subject,
+    payload: &[u8],
+) -> Result<()> {
+    transaction.open_table(NUMBERS)?.insert("head", seq.0)?;
+    transaction.open_table(BY_SUBJECT)?.insert((subject.as_str(), seq.0), ())?;
     transaction.open_table(EVENTS)?.insert(seq.0, (subject.as_str(), payload))?;
-    Ok(Some(seq))
+    Ok(())
 }
 
 pub(crate) fn delete(transaction: &WriteTransaction, seqs: &[Seq]) -> Result<()> {
@@ -87,6 +95,17 @@ impl View {
     pub fn id(&self) -> Result<String> {
         let texts = self.0.open_table(TEXTS)?;
         Ok(texts.get("id")?.ok_or_else(|| lacks("its id"))?.value().to_owned())
+    }
+
+    pub fn count(&self) -> Result<u64> {
+        Ok(redb::ReadableTableMetadata::len(&self.0.open_table(EVENTS)?)?)
+    }
+
+    /// The first of the events that follow `seq`.
+    pub fn after(&self, seq: Seq) -> Result<Vec<Record>> {
+        let events = self.0.open_table(EVENTS)?;
+        let later = events.range(seq.next().0..)?.take(MERGED_SUBJECTS);
+        later.map(|entry| record(&events, entry?.0.value())).collect()
     }
 
     pub fn last(&self, filter: &Filter) -> Result<Option<Record>> {

@@ -69,6 +69,12 @@ impl Request {
         })
     }
 
+    /// A way to learn that the requester has gone. Only the embedded bus can tell.
+    pub fn abandonment(&self) -> impl Fn() -> bool + use<> {
+        let progress = self.progress.clone();
+        move || progress.is_closed()
+    }
+
     /// Fails, for the requester too, if `payload` is too large. A requester that has gone is no
     /// error.
     pub async fn reply(self, payload: Bytes) -> Result<()> {

@@ -32,6 +32,12 @@ impl Context {
             return Err(Error::not_found(format!("there is no node named {node}, and no cluster"))
                 .hint("SANDKEEP_NATS_URL selects one"));
         }
+        let notice = client.environment().daemon_notice();
+        if let Ok(text) = std::fs::read_to_string(&notice)
+            && std::fs::remove_file(notice).is_ok()
+        {
+            crate::output::say(printable(text));
+        }
         Ok(Self { client: progress::shown(client), json, name, node })
     }
 
@@ -77,7 +83,7 @@ pub fn position(sandbox: &Sandbox) -> RelPath {
     cwd().ok().and_then(|cwd| RelPath::within(&cwd, &sandbox.workspace)).unwrap_or_default()
 }
 
-/// Paths as the user typed them. They need not exist.
+/// Paths as the user typed them. They need not exist. One outside the workspace may be in another root.
 pub fn resolve(sandbox: &Sandbox, typed: &[PathBuf]) -> Result<PathSet> {
     let (from, workspace) = (position(sandbox), &sandbox.workspace);
     let one = |path: &PathBuf| {
@@ -87,7 +93,12 @@ pub fn resolve(sandbox: &Sandbox, typed: &[PathBuf]) -> Result<PathSet> {
             RelPath::root().resolve(path.strip_prefix(top).ok()?.as_os_str().as_bytes(), workspace)
         };
         let text = path.as_os_str().as_bytes();
-        from.resolve(text, workspace).or_else(through_link).ok_or_else(|| {
+        let outside = || {
+            let whole = from.under(workspace).join(path);
+            let real = crate::paths::resolve(whole.parent()?).join(whole.file_name()?);
+            RelPath::outside(&real)
+        };
+        from.resolve(text, workspace).or_else(through_link).or_else(outside).ok_or_else(|| {
             Error::usage(format!("{} is outside the workspace {workspace}", printable(text)))
         })
     };

@@ -75,7 +75,11 @@ fn with_nearest_command(mut error: clap::Error) -> clap::Error {
     let names = definition.get_subcommands().filter(|one| !one.is_hide_set());
     if let Some(ContextValue::String(word)) = error.get(ContextKind::InvalidSubcommand)
         && std::env::args_os().nth(1).is_some_and(|first| first == **word)
-        && let Some(near) = nearest(word, names.map(clap::Command::get_name).chain(["help"]))
+        && let Some(near) = match &**word {
+            "restore" | "prune" | "verify" => Some(format!("snapshot {word}")),
+            "revert" | "rollback" => Some("undo".into()),
+            _ => nearest(word, names.map(clap::Command::get_name).chain(["help"])),
+        }
     {
         error.insert(ContextKind::SuggestedSubcommand, ContextValue::String(near));
     }

@@ -105,7 +105,7 @@ fn starter(environment: &Environment, launch: &Launch) -> Option<Starter> {
 
 /// The daemon writes its outcome to stdout, and closes it, once it listens or has failed.
 fn start(program: &Path, environment: &Environment) -> Result<()> {
-    let kept = ["PATH", "SANDKEEP_LOG", sandkeep_fault::VARIABLE];
+    let kept = ["HOME", "PATH", "SANDKEEP_LOG", sandkeep_fault::VARIABLE];
     let kept = env::vars_os().filter(|(name, _)| kept.iter().any(|one| name == one));
     let mut daemon = Command::new(program)
         .args(["daemon", "serve"])

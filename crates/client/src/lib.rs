@@ -9,7 +9,7 @@
 //!
 //! let client = Client::connect(Launch::Program("sandkeep".into())).await?;
 //! let sandbox = client.sandbox_for("/srv/app".as_ref()).await?;
-//! let taken = client.call(TakeSnapshot { sandbox: sandbox.id, label: None }).await?;
+//! let taken = client.call(TakeSnapshot { sandbox: sandbox.id, label: None, roots: vec![] }).await?;
 //! println!("{}", taken.version);
 //! # Ok(()) }
 //! ```
@@ -24,6 +24,10 @@ mod place;
 mod plan;
 mod policy;
 
+pub use sandkeep_protocol as protocol;
+pub use sandkeep_rpc::{environment, read_config};
+pub use sandkeep_types as types;
+
 use std::path::Path;
 use std::process::Stdio;
 use std::sync::Arc;
@@ -31,13 +35,10 @@ use std::time::Duration;
 
 use sandkeep_bus::BoxStream;
 use sandkeep_config::{Environment, TRACE};
-pub use sandkeep_protocol as protocol;
 use sandkeep_protocol::event::Event;
 use sandkeep_protocol::runtime::Sandbox;
 use sandkeep_protocol::{Call, Progress, subject};
 use sandkeep_rpc::{Link, connect_nats};
-pub use sandkeep_rpc::{environment, read_config};
-pub use sandkeep_types as types;
 use sandkeep_types::{Error, NodeName, Result, SandboxId, TraceId};
 use tokio::process::Command;
 

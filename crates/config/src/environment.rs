@@ -91,6 +91,11 @@ impl Environment {
         self.daemon_dir().join("socket")
     }
 
+    /// What the daemon has to tell the next command's user.
+    pub fn daemon_notice(&self) -> PathBuf {
+        self.daemon_dir().join("notice")
+    }
+
     pub fn daemon_log(&self) -> PathBuf {
         self.daemon_dir().join("log")
     }

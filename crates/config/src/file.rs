@@ -52,6 +52,8 @@ pub enum Push {
 pub struct Snapshot {
     pub exclude: Vec<PathPattern>,
     pub max_entries: u64,
+    /// The store's cap. Absent: by the size of its disk.
+    pub max_size: Option<bytesize::ByteSize>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
@@ -99,7 +101,7 @@ impl Default for Guard {
 
 impl Default for Snapshot {
     fn default() -> Self {
-        Self { exclude: Vec::new(), max_entries: 2_000_000 }
+        Self { exclude: Vec::new(), max_entries: 2_000_000, max_size: None }
     }
 }
 

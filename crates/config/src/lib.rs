@@ -7,5 +7,5 @@ mod file;
 mod prompt;
 
 pub use environment::{Environment, FORWARDED, NatsAccess, TRACE};
-pub use file::{Config, MAX_FILE, Push};
+pub use file::{Config, MAX_FILE, Push, Snapshot};
 pub use prompt::{MAX_PROMPT, Prompt};

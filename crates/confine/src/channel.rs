@@ -21,7 +21,7 @@ use crate::{Guard, Outcome, Plan};
 /// From the supervisor.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Order {
-    /// Carries each standard stream that is not a terminal, then the write broker's socket and the
+    /// Carries each standard stream that is not a terminal, then the write broker's two sockets and the
     /// cgroup, where there are those.
     Prepare {
         plan: Box<Plan>,
@@ -74,7 +74,7 @@ pub(crate) enum Report {
     Failed(Error),
 }
 
-const MAX_FDS: usize = 5;
+const MAX_FDS: usize = 6;
 const MAX_MESSAGE: usize = 256 << 20;
 
 pub(crate) struct Channel(UnixStream);

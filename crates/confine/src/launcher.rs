@@ -1,6 +1,7 @@
 //! The supervisor's handle on a sandbox, from the fork to the start of the command.
 
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
 use std::path::Path;
 
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
@@ -23,8 +24,8 @@ pub struct Launcher {
     pid: Pid,
     channel: Channel,
     network: Network,
-    /// With the write broker's socket.
-    recording: Option<(Recording, OwnedFd)>,
+    /// With the write broker's socket, and its end of the line for questions.
+    recording: Option<(Recording, [OwnedFd; 2])>,
     /// Pid 1 has reported that it is the last process, and is on its way out.
     finished: bool,
 }
@@ -65,9 +66,18 @@ impl Launcher {
 
     /// Gives the run a write broker, which keeps its records in a new `directory`. Call it before
     /// the opening checkpoint is taken, and only if [`crate::why_no_broker`] has no objection.
-    pub fn record_writes(&mut self, workspace: &HostPath, directory: &Directory) -> Result<()> {
-        self.recording = Some(Recording::create(workspace, directory)?);
-        Ok(())
+    ///
+    /// The broker asks its [`sandkeep_journal::Question`]s on the socket that this returns.
+    pub fn record_writes(
+        &mut self,
+        workspace: &HostPath,
+        roots: Vec<HostPath>,
+        directory: &Directory,
+    ) -> Result<UnixStream> {
+        let (recording, socket) = Recording::create(workspace, roots, directory)?;
+        let (ours, theirs) = UnixStream::pair().cannot(|| "create a socket")?;
+        self.recording = Some((recording, [socket, theirs.into()]));
+        Ok(ours)
     }
 
     /// Builds the sandbox around this process's standard streams. The command does not start yet.
@@ -84,8 +94,9 @@ impl Launcher {
         let streams = [stdin(), stdout(), stderr()];
         let is_terminal = streams.map(isatty);
         let plain = streams.into_iter().zip(is_terminal).filter(|(_, is_terminal)| !is_terminal);
-        let (recording, socket) = self.recording.take().unzip();
-        let others = socket.iter().map(AsFd::as_fd).chain(cgroup.iter().map(AsFd::as_fd));
+        let (recording, sockets) = self.recording.take().unzip();
+        let others =
+            sockets.iter().flatten().map(AsFd::as_fd).chain(cgroup.iter().map(AsFd::as_fd));
         let fds: Vec<_> = plain.map(|(fd, _)| fd).chain(others).collect();
         self.channel
             .order(&Order::Prepare { plan: Box::new(plan), is_terminal, recording }, &fds)?;

@@ -14,7 +14,7 @@ pub fn is_open_for_writing(fd: BorrowedFd<'_>) -> bool {
 }
 
 /// The same, with `None` where the kernel will not tell.
-pub(crate) fn has_writer(fd: BorrowedFd<'_>) -> Option<bool> {
+pub fn has_writer(fd: BorrowedFd<'_>) -> Option<bool> {
     let fcntl = |command, argument: libc::c_int| {
         // SAFETY: these commands take an integer, and the descriptor is borrowed for the call.
         match unsafe { libc::fcntl(fd.as_raw_fd(), command, argument) } {

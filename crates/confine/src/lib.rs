@@ -18,13 +18,16 @@
 
 #![allow(unsafe_code)]
 
+mod attributes;
 mod cgroup;
 mod channel;
+mod helper;
 mod inside;
 pub mod keeper;
 mod launcher;
 mod lease;
 mod network;
+mod open_files;
 mod outcome;
 mod pause;
 mod plan;
@@ -41,10 +44,12 @@ mod userns;
 mod visit;
 mod watches;
 
+pub use attributes::{read_attributes, write_attributes};
 pub use cgroup::CURE as CGROUP_CURE;
 pub use launcher::{Building, Launcher, Prepared};
-pub use lease::is_open_for_writing;
+pub use lease::{has_writer, is_open_for_writing};
 pub use network::{Network, SocketKind};
+pub use open_files::{FileId, Writer, writers_of};
 pub use outcome::{End, Outcome};
 pub use pause::{pause, resume};
 pub use plan::{Access, Fallback, Fittings, Guard, GuardKind, Limits, Mount, MountKind, Plan};

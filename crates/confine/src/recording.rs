@@ -20,6 +20,8 @@ use crate::{probe, sys};
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Recording {
     pub workspace: HostPath,
+    /// The sandbox's other roots.
+    pub roots: Vec<HostPath>,
     pub directory: HostPath,
     /// From before the opening checkpoint.
     pub since: FileTime,
@@ -29,7 +31,7 @@ pub(crate) struct Recording {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Protection {
     pub rules: Rules,
-    /// The paths that snapshots leave out.
+    /// Build caches and excluded paths.
     pub left_out: Vec<RelPath>,
 }
 
@@ -52,7 +54,11 @@ impl FileTime {
 
 impl Recording {
     /// Makes the run's directory, and returns the socket in it.
-    pub fn create(workspace: &HostPath, directory: &Directory) -> Result<(Self, OwnedFd)> {
+    pub fn create(
+        workspace: &HostPath,
+        roots: Vec<HostPath>,
+        directory: &Directory,
+    ) -> Result<(Self, OwnedFd)> {
         let create = || -> io::Result<_> {
             DirBuilder::new().recursive(true).mode(0o700).create(directory.held())?;
             File::create(directory.journal())?;
@@ -61,7 +67,7 @@ impl Recording {
         };
         let (path, socket) = create().cannot(|| format!("create {}", directory.0.display()))?;
         let (workspace, directory) = (workspace.clone(), HostPath::new(path)?);
-        Ok((Self { workspace, directory, since: FileTime::now() }, socket.into()))
+        Ok((Self { workspace, roots, directory, since: FileTime::now() }, socket.into()))
     }
 }
 

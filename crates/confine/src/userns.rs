@@ -60,6 +60,7 @@ pub fn gain_owner_access() -> Result<()> {
     }
     sys::require_one_thread("enter a user namespace")?;
     try_user_namespace()?;
+    crate::helper::start().cannot(|| "start a helper process")?;
     let maps = IdMaps::of_this_user();
     sys::unshare(libc::CLONE_NEWUSER).and_then(|()| maps.write()).map_err(refusal)?;
     keep_capabilities(CapabilitySet::DAC_OVERRIDE | CapabilitySet::DAC_READ_SEARCH)

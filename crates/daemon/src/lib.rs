@@ -9,11 +9,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::stdio::{dup2_stderr, dup2_stdout};
-use sandkeep_bus_local::{LocalBus, Server};
+use sandkeep_bus_local::{Backup, LocalBus, Server};
 use sandkeep_client::{daemon_greeting, own_greeting};
 use sandkeep_config::Environment;
 use sandkeep_protocol::encode;
-use sandkeep_rpc::{Link, environment, read_config, refuse_newer_state};
+use sandkeep_rpc::{Link, adopt_state, environment, read_config};
 use sandkeep_service::{Serving, Termination, make_private_dir, run_async, start_logging};
 use sandkeep_types::{Error, IoContext, Result};
 
@@ -28,7 +28,7 @@ pub fn serve() -> Result<()> {
     sandkeep_confine::close_inherited_fds();
     let _ = rustix::process::setsid();
     let served = environment().and_then(|environment| {
-        refuse_newer_state(&environment)?;
+        adopt_state(&environment)?;
         std::env::set_current_dir("/").cannot(|| "leave the working directory")?;
         make_private_dir(&environment.daemon_dir())?;
         open_log(&environment);
@@ -58,7 +58,11 @@ fn announce(outcome: &Result<()>) {
 async fn run(environment: Environment) -> Result<()> {
     let mut termination = Termination::listen()?;
     let Some(lock) = take_turn(&environment).await? else { return Ok(()) };
-    let bus = LocalBus::open(&environment.daemon_dir().join("events.redb"))?;
+    let backup = Backup {
+        directory: environment.state_dir.join("store/events"),
+        notice: environment.daemon_notice(),
+    };
+    let bus = LocalBus::open_with(&environment.daemon_dir().join("events.redb"), backup)?;
     let link = Link::new(Arc::new(bus.clone()), environment.node.clone());
     // In the order in which they stop: runtime's last requests need the others.
     let services: [Serving; 4] = tokio::try_join!(

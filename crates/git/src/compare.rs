@@ -8,14 +8,13 @@ use serde::{Deserialize, Serialize};
 use crate::history::{History, Range, shortened};
 use crate::object::{ObjectId, Objects};
 use crate::refs::{Refs, Value};
-use crate::{Config, Files};
+use crate::{Config, Files, STASH};
 
 const MAX_REFS: usize = 20;
 const MAX_COMMITS: usize = 10;
 const MAX_KEYS: usize = 20;
 const MAX_NAME: usize = 200;
 const MAX_CONFIG: usize = 1 << 20;
-const STASH: &[u8] = b"refs/stash";
 
 /// All text in it is safe to print.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -23,7 +22,7 @@ pub struct Difference {
     /// The first of them: `HEAD`, branches, the stash, tags, and then any others.
     pub refs: Vec<RefChange>,
     pub more_refs: u64,
-    /// The refs are in a reftable, which has changed and is not read.
+    /// The refs are too many, or damaged, and so were not compared.
     pub unread_refs: bool,
     /// The first of the config's keys that differ.
     pub config: Vec<String>,
@@ -78,27 +77,20 @@ pub fn compare(states: [&dyn Files; 2], changed: &[Vec<u8>]) -> Result<Differenc
         difference.more_config = keys.len().saturating_sub(MAX_KEYS) as u64;
         difference.config = keys.iter().take(MAX_KEYS).map(|it| shortened(it, MAX_NAME)).collect();
     }
-    if has_changed(b"reftable/") {
-        return Ok(Difference { unread_refs: true, ..difference });
-    }
+    let (Some(old), Some(new)) = (Refs::open(states[0])?, Refs::open(states[1])?) else {
+        return Ok(Difference {
+            unread_refs: has_changed(b"reftable/") || has_changed(b"packed-refs"),
+            ..difference
+        });
+    };
+    let mut names = old.differences(&new, changed.iter().map(Vec::as_slice))?;
+    names.retain(|name| name.starts_with(b"refs/"));
+    names.extend((!old.agrees_on(&new, b"HEAD")?).then(|| b"HEAD".to_vec()));
+    let names: BTreeSet<_> = names.iter().map(|name| (rank(name), name.as_slice())).collect();
 
-    let refs = [Refs::open(states[0])?, Refs::open(states[1])?];
-    let loose = changed.iter().filter_map(|path| match &**path {
-        b"logs/refs/stash" => Some(STASH),
-        b"HEAD" => Some(&**path),
-        name => (name.starts_with(b"refs/") && !name.ends_with(b".lock")).then_some(name),
-    });
-    let [old, new] = refs.each_ref().map(|refs| &refs.packed);
-    let packed = old.keys().chain(new.keys()).filter(|name| old.get(*name) != new.get(*name));
-    let names: BTreeSet<_> =
-        loose.chain(packed.map(|name| &**name)).map(|n| (rank(n), n)).collect();
-
-    let mut history = History::new(Objects::open(&states)?);
+    let (refs, mut history) = ([old, new], History::new(Objects::open(&states)?));
     for (_, name) in names {
-        let values = [refs[0].get(name)?, refs[1].get(name)?];
-        if values[0] == values[1] && (name != STASH || refs[0].stashes()? == refs[1].stashes()?) {
-            continue;
-        }
+        let values = [refs[0].value(name)?, refs[1].value(name)?];
         if difference.refs.len() == MAX_REFS {
             difference.more_refs += 1;
             continue;
@@ -122,14 +114,14 @@ fn rank(name: &[u8]) -> usize {
 /// The commits that the ref `name` has in the state `own` and not in the state `other`.
 fn only_in(history: &mut History, name: &[u8], [own, other]: [&Refs; 2]) -> Result<Range> {
     let mut range = Range { ids: Vec::new(), is_partial: false };
-    match own.get(name)? {
+    match own.value(name)? {
         _ if name == STASH => {
             let others: BTreeSet<_> = other.stashes()?.into_iter().collect();
             range.ids.extend(own.stashes()?.into_iter().filter(|id| !others.contains(id)));
         }
         Some(Value::Object(tip)) if name == b"HEAD" || name.starts_with(b"refs/heads/") => {
             let mut others = Vec::new();
-            if let Some(Value::Object(id)) = other.get(name)? {
+            if let Some(Value::Object(id)) = other.value(name)? {
                 others.push(id);
             }
             if others.is_empty() || name == b"HEAD" {

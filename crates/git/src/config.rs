@@ -29,6 +29,16 @@ impl Entry {
         }
     }
 
+    pub(crate) fn write_line(&self, text: &mut Vec<u8>) {
+        text.push(b'\t');
+        text.extend(self.key.as_bytes());
+        if let Some(value) = &self.value {
+            text.extend(b" = ");
+            quote(text, value);
+        }
+        text.push(b'\n');
+    }
+
     /// Whether this is known not to make git run a program, or read or write outside the repository.
     ///
     /// The caller judges the [remotes](Self::remotes), the path in `core.worktree`, and the
@@ -56,7 +66,8 @@ impl Config {
     /// Reads `text` as git does. It is stricter in two ways: a section's name may hold no NUL
     /// byte, and the names of all entries may not add up to more than 16 MiB.
     pub fn parse(text: &[u8]) -> Result<Self> {
-        parse::entries(text).map(|entries| Self { entries })
+        parse::entries(text)
+            .map(|all| Self { entries: all.into_iter().map(|(entry, _)| entry).collect() })
     }
 
     /// Fails for entries that no config file can hold, or that would be read back as others.
@@ -101,13 +112,7 @@ impl Config {
                 }
                 text.extend(b"]\n");
             }
-            text.push(b'\t');
-            text.extend(entry.key.as_bytes());
-            if let Some(value) = &entry.value {
-                text.extend(b" = ");
-                quote(&mut text, value);
-            }
-            text.push(b'\n');
+            entry.write_line(&mut text);
         }
         text
     }

@@ -1,11 +1,14 @@
 //! Reads git's index, as `gitformat-index` describes it.
 
+use std::collections::BTreeMap;
+use std::ops::Range;
+
 use sandkeep_types::Digest;
 
 use crate::delta;
 
-const STAT_BEFORE_MODE: usize = 24;
-const STAT_AFTER_MODE: usize = 12;
+const STAT: usize = 40;
+const MODE: Range<usize> = 24..28;
 const EXTENDED: u16 = 0x4000;
 /// Assume-valid and the stage.
 const STAGED_FLAGS: u16 = 0xb000;
@@ -17,51 +20,146 @@ const GITLINK: u8 = 0o16;
 const MAX_GITLINKS: usize = 4096;
 /// Version 4 repeats a path in a few bytes, so the work is bounded only if the path is.
 const MAX_PATH: usize = 16 << 10;
+const MAX_PATH_BYTES: usize = 64 << 20;
 
 /// A digest of what `index` stages: each entry's path, mode, object id, stage and flags.
 ///
 /// Stat data, caches and the file's version do not count, so a refresh by `git status` leaves it
 /// equal. `None` if the file is damaged, or does not tell by itself, as a split index does not.
 pub fn staged_digest(index: &[u8]) -> Option<Digest> {
-    read(index).map(|staged| staged.digest)
+    let (hasher, _) = read(index, |hasher: &mut blake3::Hasher, path, entry| {
+        let (mode, id, flags, extended) = entry.staged();
+        hasher.update(mode).update(id).update(&flags.to_be_bytes()).update(&extended.to_be_bytes());
+        hasher.update(path).update(&[0]);
+    })?;
+    Some(Digest(*hasher.finalize().as_bytes()))
 }
 
 /// The paths of the submodules that `index` stages. `None` as for [`staged_digest`].
 pub fn gitlinks(index: &[u8]) -> Option<Vec<Vec<u8>>> {
-    read(index).map(|staged| staged.gitlinks)
+    let note = |all: &mut Vec<_>, path: &[u8], entry: Entry| {
+        all.extend(entry.is_gitlink().then(|| path.to_vec()))
+    };
+    read(index, note).map(|(paths, _)| paths)
 }
 
-struct Staged {
-    digest: Digest,
-    gitlinks: Vec<Vec<u8>>,
+/// The second index with the changes that lead from the first to the third, path by path. An empty
+/// file stages nothing. `None` if both changed one path, or if one is split, sparse or damaged.
+pub fn merge_indexes(indexes: [&[u8]; 3]) -> Option<Vec<u8>> {
+    let (mut sides, mut id_length) = (<[BTreeMap<Vec<u8>, Vec<Entry>>; 3]>::default(), None);
+    for (side, index) in sides.iter_mut().zip(indexes).filter(|(_, index)| !index.is_empty()) {
+        // A version 4 index can repeat long paths at no cost to itself.
+        let ((paths, bytes), layout) =
+            read(index, |(all, bytes): &mut (BTreeMap<_, Vec<_>>, usize), path, entry| {
+                *bytes += path.len();
+                if *bytes <= MAX_PATH_BYTES {
+                    all.entry(path.to_vec()).or_default().push(entry);
+                }
+            })?;
+        let is_same_hash = *id_length.get_or_insert(layout.id_length) == layout.id_length;
+        *side = (is_same_hash && !layout.is_sparse && bytes <= MAX_PATH_BYTES).then_some(paths)?;
+    }
+    let mut merged = BTreeMap::new();
+    for path in sides.iter().flat_map(BTreeMap::keys) {
+        let [base, ours, theirs] =
+            sides.each_ref().map(|side| side.get(path).map_or(&[][..], |it| it));
+        let agree =
+            |a: &[Entry], b: &[Entry]| a.iter().map(Entry::staged).eq(b.iter().map(Entry::staged));
+        let entries = match agree(base, theirs) || agree(ours, theirs) {
+            true => ours,
+            false => agree(base, ours).then_some(theirs)?,
+        };
+        merged.extend((!entries.is_empty()).then_some((&path[..], entries)));
+    }
+    let is_beneath_a_file = |path: &&[u8]| {
+        (0..path.len()).any(|at| path[at] == b'/' && merged.contains_key(&path[..at]))
+    };
+    if merged.keys().any(is_beneath_a_file) {
+        return None;
+    }
+    let mut index = encode(&merged)?;
+    match id_length? == <sha1::Sha1 as sha2::Digest>::output_size() {
+        true => index.extend(<sha1::Sha1 as sha2::Digest>::digest(&index)),
+        false => index.extend(<sha2::Sha256 as sha2::Digest>::digest(&index)),
+    }
+    Some(index)
 }
 
-fn read(index: &[u8]) -> Option<Staged> {
+/// In version 2 or 3, without a checksum, and without the caches that git makes again.
+fn encode(paths: &BTreeMap<&[u8], &[Entry]>) -> Option<Vec<u8>> {
+    let all = || paths.iter().flat_map(|(path, entries)| entries.iter().map(move |it| (*path, it)));
+    let version: u32 = if all().any(|(_, entry)| entry.flags & EXTENDED != 0) { 3 } else { 2 };
+    let count = u32::try_from(all().count()).ok()?;
+    let mut index = [*b"DIRC", version.to_be_bytes(), count.to_be_bytes()].concat();
+    for (path, Entry { stat, id, flags, extended }) in all() {
+        let start = index.len();
+        index.extend([stat, id, &flags.to_be_bytes()[..]].concat());
+        index.extend(extended.to_be_bytes().iter().filter(|_| flags & EXTENDED != 0));
+        index.extend(path);
+        index.resize(start + (index.len() - start + 1).next_multiple_of(8), 0);
+    }
+    Some(index)
+}
+
+#[derive(Clone, Copy)]
+struct Entry<'a> {
+    /// With the mode.
+    stat: &'a [u8],
+    id: &'a [u8],
+    flags: u16,
+    extended: u16,
+}
+
+struct Layout {
+    id_length: usize,
+    /// Some entries are directories.
+    is_sparse: bool,
+}
+
+impl<'a> Entry<'a> {
+    fn staged(&self) -> (&'a [u8], &'a [u8], u16, u16) {
+        (&self.stat[MODE], self.id, self.flags & STAGED_FLAGS, self.extended)
+    }
+
+    fn is_gitlink(&self) -> bool {
+        self.stat[MODE][2] >> 4 == GITLINK
+    }
+}
+
+/// Folds each entry and its path into a `T`.
+fn read<'a, T: Default>(
+    index: &'a [u8],
+    add: impl Fn(&mut T, &[u8], Entry<'a>),
+) -> Option<(T, Layout)> {
     // The file does not name its hash. Only the right one fits the layout and the checksum.
-    read_with::<sha1::Sha1>(index).or_else(|| read_with::<sha2::Sha256>(index))
+    read_with::<sha1::Sha1, T>(index, &add).or_else(|| read_with::<sha2::Sha256, T>(index, &add))
 }
 
-fn read_with<Hash: sha2::Digest>(index: &[u8]) -> Option<Staged> {
-    let id_length = <Hash as sha2::Digest>::output_size();
+fn read_with<'a, Hash: sha2::Digest, T: Default>(
+    index: &'a [u8],
+    add: &impl Fn(&mut T, &[u8], Entry<'a>),
+) -> Option<(T, Layout)> {
+    let (id_length, mut folded) = (<Hash as sha2::Digest>::output_size(), T::default());
     let (body, checksum) = index.split_at_checked(index.len().checked_sub(id_length)?)?;
-    let staged = read_body(Reader(body), id_length)?;
+    let layout = read_body(Reader(body), id_length, |path, entry| add(&mut folded, path, entry))?;
     // `index.skipHash` leaves the checksum zero.
     let intact = checksum.iter().all(|byte| *byte == 0) || Hash::digest(body)[..] == *checksum;
-    intact.then_some(staged)
+    intact.then_some((folded, layout))
 }
 
-fn read_body(mut reader: Reader<'_>, id_length: usize) -> Option<Staged> {
+fn read_body<'a>(
+    mut reader: Reader<'a>,
+    id_length: usize,
+    mut visit: impl FnMut(&[u8], Entry<'a>),
+) -> Option<Layout> {
     let (signature, version, count) = (reader.take(4)?, reader.u32()?, reader.u32()?);
     if signature != b"DIRC" || !(2..=4).contains(&version) {
         return None;
     }
-    let mut hasher = blake3::Hasher::new();
-    let (mut path, mut gitlinks) = (Vec::new(), Vec::new());
+    let (mut path, mut gitlinks, mut is_sparse) = (Vec::new(), 0, false);
     for _ in 0..count {
         let start = reader.0.len();
-        reader.take(STAT_BEFORE_MODE)?;
-        let mode = reader.take(4)?;
-        reader.take(STAT_AFTER_MODE)?;
+        let stat = reader.take(STAT)?;
         let id = reader.take(id_length)?;
         let flags = reader.u16()?;
         let extended = if flags & EXTENDED == 0 { 0 } else { reader.u16()? };
@@ -77,13 +175,9 @@ fn read_body(mut reader: Reader<'_>, id_length: usize) -> Option<Staged> {
         if !length_agrees || path.len() > MAX_PATH || extended & !STAGED_EXTENDED_FLAGS != 0 {
             return None;
         }
-        if mode[2] >> 4 == GITLINK {
-            gitlinks.push(path.clone());
-        }
-        (gitlinks.len() <= MAX_GITLINKS).then_some(())?;
-        hasher.update(mode).update(id);
-        hasher.update(&(flags & STAGED_FLAGS).to_be_bytes()).update(&extended.to_be_bytes());
-        hasher.update(&path).update(&[0]);
+        let entry = Entry { stat, id, flags, extended };
+        gitlinks += usize::from(entry.is_gitlink());
+        (gitlinks <= MAX_GITLINKS).then(|| visit(&path, entry))?;
     }
     while !reader.0.is_empty() {
         let (signature, length) = (reader.take(4)?, reader.u32()?);
@@ -93,8 +187,9 @@ fn read_body(mut reader: Reader<'_>, id_length: usize) -> Option<Staged> {
         if !signature.first()?.is_ascii_uppercase() && signature != b"sdir" {
             return None;
         }
+        is_sparse |= signature == b"sdir";
     }
-    Some(Staged { digest: Digest(*hasher.finalize().as_bytes()), gitlinks })
+    Some(Layout { id_length, is_sparse })
 }
 
 struct Reader<'a>(&'a [u8]);

@@ -6,6 +6,7 @@
 mod address;
 mod compare;
 mod config;
+mod config_merge;
 mod delta;
 mod files;
 mod gitfile;
@@ -14,11 +15,17 @@ mod index;
 mod object;
 mod parse;
 mod refs;
+mod reftable;
 mod risk;
+mod stash;
 
 pub use address::Address;
 pub use compare::{Commit, Commits, Difference, RefChange, Target, compare};
 pub use config::{Config, Entry};
+pub use config_merge::merge_configs;
 pub use files::Files;
 pub use gitfile::gitfile_target;
-pub use index::{gitlinks, staged_digest};
+pub use index::{gitlinks, merge_indexes, staged_digest};
+pub use object::ObjectId;
+pub use refs::{Edit, Ref, Refs, STASH, Updates, Value, encode_packed, parse_packed};
+pub use stash::{STASH_LOG, merge_stashes};

@@ -7,8 +7,7 @@ use miniz_oxide::inflate::stream::{InflateState, inflate};
 use miniz_oxide::{DataFormat, MZFlush, MZStatus};
 use sandkeep_types::Result;
 
-use crate::Files;
-use crate::delta;
+use crate::{Files, delta};
 
 /// A larger commit or tag counts as missing.
 pub(crate) const MAX_OBJECT: usize = 1 << 20;
@@ -27,7 +26,7 @@ const LARGE_OFFSET: u64 = 1 << 31;
 
 /// The SHA-1 or SHA-256 name of an object.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct ObjectId(Vec<u8>);
+pub struct ObjectId(pub(crate) Vec<u8>);
 
 impl ObjectId {
     pub fn parse(text: &[u8]) -> Option<Self> {

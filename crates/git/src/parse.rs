@@ -1,6 +1,8 @@
 //! The syntax of a config file. Where git's documentation and its behaviour differ, this follows
 //! the behaviour: a key that git sees and we do not is a key that goes unjudged.
 
+use std::ops::Range;
+
 use sandkeep_types::{Error, Result};
 
 use crate::Entry;
@@ -16,6 +18,12 @@ struct Header {
     subsection: Option<Vec<u8>>,
 }
 
+/// Where an entry and its section's header stand in the text. An entry ends after its newline.
+pub(crate) struct Place {
+    pub header: Range<usize>,
+    pub entry: Range<usize>,
+}
+
 struct Reader<'a> {
     rest: &'a [u8],
     /// The line of the byte that was read last.
@@ -23,10 +31,10 @@ struct Reader<'a> {
     after_newline: bool,
 }
 
-pub(crate) fn entries(text: &[u8]) -> Result<Vec<Entry>> {
+pub(crate) fn entries(text: &[u8]) -> Result<Vec<(Entry, Place)>> {
     let rest = text.strip_prefix(b"\xef\xbb\xbf").unwrap_or(text);
     let mut reader = Reader { rest, line: 1, after_newline: false };
-    reader.file().map_err(|fault| {
+    reader.file(text.len()).map_err(|fault| {
         Error::usage(format!("line {} is not valid git config: {fault}", reader.line))
     })
 }
@@ -58,14 +66,15 @@ impl Reader<'_> {
         while self.next() != b'\n' {}
     }
 
-    fn file(&mut self) -> Parsed<Vec<Entry>> {
+    fn file(&mut self, length: usize) -> Parsed<Vec<(Entry, Place)>> {
         let mut entries = Vec::new();
-        let mut header = Header::default();
+        let (mut header, mut header_place) = (Header::default(), 0..0);
         let mut name_bytes = 0;
         while !self.rest.is_empty() {
+            let start = length - self.rest.len();
             match self.next() {
                 b'#' | b';' => self.skip_line(),
-                b'[' => header = self.header()?,
+                b'[' => (header, header_place) = (self.header()?, start..length - self.rest.len()),
                 byte if is_space(byte) => {}
                 byte if byte.is_ascii_alphabetic() => {
                     let (key, value) = self.assignment(byte)?;
@@ -75,7 +84,11 @@ impl Reader<'_> {
                     if name_bytes > MAX_NAME_BYTES {
                         return Err("the names of the entries add up to more than 16 MiB");
                     }
-                    entries.push(Entry { section, subsection, key, value });
+                    let place = Place {
+                        header: header_place.clone(),
+                        entry: start..length - self.rest.len(),
+                    };
+                    entries.push((Entry { section, subsection, key, value }, place));
                 }
                 _ => return Err("a key must start with a letter"),
             }

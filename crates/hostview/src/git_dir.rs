@@ -12,31 +12,34 @@ use sandkeep_git::{Config, gitfile_target};
 use sandkeep_protect::names::{CHECKOUT_STATE, GITS_DIRECTORIES, OBEYED_BY_GIT};
 use sandkeep_protect::{Reference, references};
 
-use crate::Why;
 use crate::host::{Host, Route, entries, read_small};
 use crate::layout::{Item, Layout};
 
 /// Each costs mounts. Further submodules stay read-only.
 const MAX_SUBMODULES: usize = 32;
+/// Of object stores whose own lists are read.
+const MAX_BORROWED: usize = 16;
 
 pub struct GitDirs {
     pub own: PathBuf,
     pub common: PathBuf,
 }
 
-pub fn add(host: &Host, layout: &mut Layout) -> GitDirs {
+pub fn add(host: &Host, has_broker: bool, layout: &mut Layout) -> GitDirs {
     let pointer = host.workspace.join(".git");
     let Some((own, common)) = find(host, &pointer) else {
+        add_borrowed_objects(host, &pointer, layout);
         return GitDirs { own: pointer.clone(), common: pointer };
     };
     layout.link(&own);
     layout.place(&common, Item::Bind(Access::Write));
-    layout.uncovered.push((common.end.clone(), Why::GitDirectory));
+    layout.roots.push(common.end.clone());
+    add_borrowed_objects(host, &common.end, layout);
     let dirs = GitDirs { own: own.end, common: common.end };
 
     let mut protector = Protector { host, layout, room: MAX_SUBMODULES };
     if dirs.own != dirs.common {
-        for name in OBEYED_BY_GIT.iter().chain(&["modules", "worktrees"]) {
+        for name in OBEYED_BY_GIT.iter().filter(|_| !has_broker).chain(&["modules", "worktrees"]) {
             protector.protect(dirs.common.join(name));
         }
         for state in CHECKOUT_STATE.map(|name| dirs.common.join(name)) {
@@ -50,9 +53,40 @@ pub fn add(host: &Host, layout: &mut Layout) -> GitDirs {
     } else {
         protector.protect(dirs.own.join("worktrees"));
     }
-    protector.git_dir(&dirs.own);
+    if !has_broker {
+        protector.git_dir(&dirs.own);
+        protector.protect(dirs.common.join("objects/info/alternates"));
+    }
     protector.what_the_config_names(&dirs);
     dirs
+}
+
+/// Shows the object stores that `git_directory` borrows from, as after `git clone --reference`.
+///
+/// The list is the sandbox's to forge, and any repository on the machine could be named in it. So it
+/// is a protected file, and only a directory of objects is shown.
+fn add_borrowed_objects(host: &Host, git_directory: &Path, layout: &mut Layout) {
+    let mut stores = vec![git_directory.join("objects")];
+    for next in 0..MAX_BORROWED {
+        let Some(store) = stores.get(next).cloned() else { return };
+        // Only the first list is protected, and only under its own name.
+        let path = store.join("info/alternates");
+        let is_sound = host.route(&path).is_ok_and(|it| it.links.is_empty())
+            && (next == 0 || !host.is_tainted(&store));
+        let list = read_small(&path).filter(|_| is_sound).unwrap_or_default();
+        for line in
+            list.split(|byte| *byte == b'\n').filter(|line| !matches!(line, [] | [b'#', ..]))
+        {
+            let Some(route) = host.trusted(&store.join(OsStr::from_bytes(line))) else { continue };
+            if route.end.ends_with("objects")
+                && host.exists(&route.end.join("pack"))
+                && !stores.contains(&route.end)
+            {
+                layout.place(&route, Item::Bind(Access::Read));
+                stores.push(route.end);
+            }
+        }
+    }
 }
 
 fn find(host: &Host, pointer: &Path) -> Option<(Route, Route)> {

@@ -44,6 +44,16 @@ pub fn add(
     if let Some(ignores) = reader.ignores.and_then(|path| read(&path)) {
         layout.put(home.join(".config/git/ignore"), Item::Settings(ignores));
     }
+    // The other checkouts' files are read-only, and `git gc` would stop when it came to tidy those.
+    for key in ["reflogexpire", "reflogexpireunreachable", "worktreepruneexpire"] {
+        let (section, key, value) = ("gc".into(), key.into(), Some(b"never".into()));
+        reader.kept.extend((git.own != git.common).then_some(Entry {
+            section,
+            subsection: None,
+            key,
+            value,
+        }));
+    }
     if let Ok(config) = Config::from_entries(reader.kept)
         && !config.entries().is_empty()
     {

@@ -40,16 +40,17 @@ pub fn add(
     layout: &mut Layout,
 ) -> Result<Vec<Typed>> {
     let options = [
-        ("--write", &spec.grants.write, Access::Write),
-        ("--socket", &spec.grants.sockets, Access::Socket),
-        ("--read", &spec.grants.read, Access::Read),
+        ("--write", &spec.grants.write, Access::Write, true),
+        ("--write-uncovered", &spec.grants.write_uncovered, Access::Write, false),
+        ("--socket", &spec.grants.sockets, Access::Socket, false),
+        ("--read", &spec.grants.read, Access::Read, false),
     ];
     let mut typed = Vec::new();
-    for (option, paths, access) in options {
+    for (option, paths, access, is_covered) in options {
         for path in paths {
             let context = format!("{option} {}", shown(path));
             let found = find(host, &spec.cwd.join(path), access);
-            typed.push((found.map_err(|error| error.context(&context))?, context));
+            typed.push((found.map_err(|error| error.context(&context))?, (context, is_covered)));
         }
     }
     let written: Vec<_> = written.iter().filter_map(|path| of_policy(host, path)).collect();
@@ -58,7 +59,7 @@ pub fn add(
     let writes = typed_writes.map(|((route, _), _)| route).chain(&written);
     host.tainted.extend(writes.map(|route| route.end.clone()));
 
-    for ((route, access), context) in &typed {
+    for ((route, access), (context, is_covered)) in &typed {
         if let Some(link) = leaves_through_planted_link(host, route) {
             let message = format!("{context}: a sandbox could have made the link {}", shown(link));
             return Err(Error::refused(message).hint(format!(
@@ -66,13 +67,21 @@ pub fn add(
                 shown(&route.end)
             )));
         }
-        grant(host, route, *access, layout);
+        grant(host, route, *access, *is_covered, layout);
     }
     for route in written.iter().filter(|route| host.planted_link(route).is_none()) {
-        grant(host, route, if is_device(route) { Access::Device } else { Access::Write }, layout);
+        grant(
+            host,
+            route,
+            if is_device(route) { Access::Device } else { Access::Write },
+            true,
+            layout,
+        );
     }
     let typed = typed.into_iter();
-    Ok(typed.map(|((route, access), words)| Typed { words, path: route.end, access }).collect())
+    Ok(typed
+        .map(|((route, access), (words, _))| Typed { words, path: route.end, access })
+        .collect())
 }
 
 /// The route to a path that a policy names, if the host has it and the sandbox has none of its own.
@@ -127,10 +136,13 @@ fn find(host: &Host, path: &Path, access: Access) -> Result<(Route, Access)> {
     Ok((route, access))
 }
 
-fn grant(host: &Host, route: &Route, access: Access, layout: &mut Layout) {
+fn grant(host: &Host, route: &Route, access: Access, is_covered: bool, layout: &mut Layout) {
     layout.place(route, Item::Bind(access));
     layout.granted.push(route.end.clone());
     if access == Access::Write && !route.end.starts_with(&host.workspace) {
-        layout.uncovered.push((route.end.clone(), Why::Grant));
+        match is_covered {
+            true => layout.roots.push(route.end.clone()),
+            false => layout.uncovered.push((route.end.clone(), Why::Grant)),
+        }
     }
 }

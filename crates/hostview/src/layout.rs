@@ -42,6 +42,8 @@ pub struct Layout {
     pub guards: Vec<(PathBuf, GuardKind)>,
     pub keep_absent: Vec<PathBuf>,
     pub uncovered: Vec<(PathBuf, Why)>,
+    /// What the run may write of the host's beside the workspace, and snapshots are to hold.
+    pub roots: Vec<PathBuf>,
     pub toolchains: Vec<PathBuf>,
     /// What the user asked for by name. Nothing private is laid over it.
     pub granted: Vec<PathBuf>,

@@ -58,6 +58,8 @@ pub struct Spec<'a> {
     pub grants: Grants,
     pub limits: Limits,
     pub container: Option<Container>,
+    /// A write broker holds what the run writes to protected paths, so those need no mounts.
+    pub has_broker: bool,
 }
 
 /// As typed on the command line. Paths are relative to the working directory.
@@ -65,6 +67,8 @@ pub struct Spec<'a> {
 pub struct Grants {
     pub read: Vec<PathBuf>,
     pub write: Vec<PathBuf>,
+    /// The same, but no snapshot is to hold them.
+    pub write_uncovered: Vec<PathBuf>,
     pub sockets: Vec<PathBuf>,
     /// Without a value, the caller's is passed on.
     pub env: Vec<(OsString, Option<OsString>)>,

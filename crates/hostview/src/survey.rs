@@ -54,7 +54,7 @@ pub fn survey(spec: &Spec, furnisher: Option<Furnisher>) -> Result<Survey> {
     };
     let written = expand(&rules.write, &host);
     let typed = grants::add(spec, &written, &mut host, &mut layout)?;
-    let git = git_dir::add(&host, &mut layout);
+    let git = git_dir::add(&host, spec.has_broker, &mut layout);
     host.tainted.push(git.common.clone());
 
     let denies = Denies::new(spec, roots, &host)?;

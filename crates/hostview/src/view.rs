@@ -17,7 +17,9 @@ use crate::{Spec, UserSettings, caches, etc, mount_points};
 #[derive(Debug)]
 pub struct View {
     pub plan: Plan,
-    /// What the run may write and no snapshot holds.
+    /// What the run may write beside the workspace, and snapshots are to hold. None lies in another.
+    pub roots: Vec<HostPath>,
+    /// What it may write and no snapshot holds.
     pub uncovered: Vec<Uncovered>,
     /// Paths of the host that the run can create and must not. No mount can cover what is absent,
     /// so the caller sets aside any that exists afterwards.
@@ -78,7 +80,6 @@ pub enum Why {
     PrivateHome,
     Cache,
     Grant,
-    GitDirectory,
 }
 
 impl Survey {
@@ -157,10 +158,14 @@ impl Survey {
             guards.map(|(path, kind)| Ok(Guard { path: HostPath::new(path)?, kind: *kind }));
         let uncovered = layout.uncovered.iter().filter(|(path, why)| match why {
             Why::PrivateHome | Why::Cache => layout.items.contains_key(path),
-            Why::Grant | Why::GitDirectory => layout.is_writable(path),
+            Why::Grant => layout.is_writable(path),
         });
         let uncovered =
             uncovered.map(|(path, why)| Ok(Uncovered { path: HostPath::new(path)?, why: *why }));
+        let mut roots: Vec<_> =
+            layout.roots.iter().filter(|path| layout.is_writable(path)).collect();
+        roots.sort();
+        roots.dedup_by(|inner, outer| inner.starts_with(outer));
         let keep_absent = layout.keep_absent.iter().filter(|path| layout.is_writable(path));
         let toolchains = layout.toolchains.iter().filter(|path| layout.items.contains_key(*path));
         let mut plan = Plan {
@@ -178,6 +183,7 @@ impl Survey {
         Ok(View {
             plan,
             is_container: spec.container.is_some(),
+            roots: roots.into_iter().map(HostPath::new).collect::<Result<_>>()?,
             uncovered: uncovered.collect::<Result<_>>()?,
             keep_absent: keep_absent.map(HostPath::new).collect::<Result<_>>()?,
             toolchains: toolchains.map(HostPath::new).collect::<Result<_>>()?,

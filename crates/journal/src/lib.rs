@@ -6,11 +6,13 @@
 //!
 //! This crate opens no file, and must not know trees, the kernel or the bus.
 
+mod check;
 mod control;
 mod directory;
 mod frame;
 mod record;
 
+pub use check::{Fingerprint, Question};
 pub use control::{Reply, Request};
 pub use directory::{Directory, HeldFiles};
 pub use frame::{read_frame, write_frame};

@@ -4,7 +4,7 @@
 //! between. It has the path's state before the first and after the last. So where one turn's `after`
 //! differs from what the path holds next, somebody outside the run wrote in between.
 
-use sandkeep_types::RelPath;
+use sandkeep_types::{Attributes, RelPath};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
@@ -26,9 +26,11 @@ pub enum Record {
         /// As it is now. A later `Moved` can carry the file elsewhere while the turn goes on.
         path: RelPath,
         before: State,
+        /// As the broker's user namespace shows them.
+        attributes: Attributes,
     },
     /// The newest for a turn holds.
-    Ended { turn: TurnId, after: State },
+    Ended { turn: TurnId, after: State, has_same_attributes: bool },
     /// The same writer goes on, so the turn's last `Ended` no longer holds.
     Resumed { turn: TurnId },
     /// Somebody else wrote the file during the turn, so their changes cannot be told apart.

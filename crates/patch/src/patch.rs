@@ -43,7 +43,8 @@ pub fn write_patch(out: &mut Vec<u8>, path: &[u8], old: Option<Side>, new: Optio
         (Some(from), None) => format!("deleted file mode {}\n", from.mode()),
         _ => String::new(),
     };
-    let (old_name, new_name) = (quote("a/", path), quote("b/", path));
+    let [old_name, new_name] =
+        ["a/", "b/"].map(|side| quote(if path.starts_with(b"/") { "" } else { side }, path));
     out.extend(format!("diff --git {old_name} {new_name}\n{modes}").bytes());
 
     let (before, after) = (old.map(|side| side.content), new.map(|side| side.content));

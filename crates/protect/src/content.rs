@@ -58,6 +58,21 @@ impl Rules {
                 let known: HashSet<_> = exec_lines(old.unwrap_or_default()).collect();
                 exec_lines(new).all(|line| known.contains(line)).then(Vec::new)
             }
+            (b"alternates", Some(new)) => {
+                let (objects, known) = (
+                    directory.parent()?,
+                    HashSet::<_>::from_iter(old.unwrap_or_default().split(|byte| *byte == b'\n')),
+                );
+                let mut added = new
+                    .split(|byte| *byte == b'\n')
+                    .filter(|line| !line.is_empty() && !known.contains(line));
+                added
+                    .all(|line| {
+                        self.spell(&objects, line)
+                            .is_some_and(|(end, _)| self.inside(&end).is_some())
+                    })
+                    .then(Vec::new)
+            }
             (b"strategy", Some(new)) => {
                 is_among(new.strip_suffix(b"\n").unwrap_or(new), &STRATEGIES).then(Vec::new)
             }
@@ -100,7 +115,9 @@ impl Rules {
                 part => {
                     at.push(part);
                     let inside = self.inside(&at);
-                    is_elsewhere = inside.is_none() && !workspace.starts_with(&at);
+                    let is_on_the_way =
+                        self.roots.iter().chain([workspace]).any(|root| root.starts_with(&at));
+                    is_elsewhere = inside.is_none() && !is_on_the_way;
                     followed.extend(inside.filter(|path| !path.is_root()));
                 }
             }
@@ -109,7 +126,7 @@ impl Rules {
     }
 
     pub(crate) fn inside(&self, path: &Path) -> Option<RelPath> {
-        RelPath::within(path, self.workspace.as_ref()?)
+        RelPath::covered(path, self.workspace.as_ref()?, &self.roots)
     }
 }
 

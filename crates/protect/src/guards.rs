@@ -46,7 +46,8 @@ impl Protection<'_> {
         let mut room = MAX_MOUNTED;
         for dir in layout.shallowest_first() {
             let Some(entries) = layout.git_dirs.get(dir) else { continue };
-            if room == 0 || cover.shields(dir) {
+            // Those in the other roots get their mounts with the grant.
+            if room == 0 || cover.shields(dir) || dir.is_outside() {
                 continue;
             }
             room -= 1;
@@ -78,7 +79,7 @@ impl Protection<'_> {
     /// No mount can cover what does not exist, which is left to the sweep.
     fn mount(&self, root: &Dir, routes: Vec<Route>, cover: &mut Cover) -> Result<()> {
         for path in routes.into_iter().flat_map(Route::into_paths) {
-            if lookup(self.objects, root, &path)?.is_none() {
+            if path.is_outside() || lookup(self.objects, root, &path)?.is_none() {
                 continue;
             }
             let worktrees = path.join("worktrees");

@@ -9,7 +9,7 @@ use sandkeep_git::Config;
 use sandkeep_tree::{
     Dir, Entry, File, Holds, Node, Source, find, lookup, read_dir, read_file, walk,
 };
-use sandkeep_types::{RelPath, Result};
+use sandkeep_types::{HostPath, RelPath, Result};
 
 use crate::content::pointer_target;
 use crate::names::{CONFIGS, is_repository};
@@ -71,6 +71,11 @@ pub fn gitlinks(source: &dyn Source, index: &File) -> Result<Option<Vec<RelPath>
 }
 
 impl Protection<'_> {
+    pub(crate) fn roots(&self, root: &Dir) -> Result<Vec<HostPath>> {
+        let all = sandkeep_tree::roots(self.objects, root)?.into_iter();
+        all.map(|(path, _)| HostPath::new(path.under(self.workspace))).collect()
+    }
+
     pub(crate) fn layout(&self, root: &Dir) -> Result<Layout> {
         let (mut git_dirs, mut pointers) = (BTreeMap::new(), BTreeMap::new());
         walk(self.objects, &RelPath::root(), root, Holds::GIT, &mut |path, entries| {
@@ -128,15 +133,32 @@ impl Protection<'_> {
             if let Some(text) = next.take() {
                 let mut text = Path::new(OsStr::from_bytes(&text));
                 if text.is_absolute() {
-                    let Ok(within) = text.strip_prefix(self.workspace) else { return Ok(route) };
-                    (at, text) = (RelPath::root(), within);
+                    let roots = self.roots(root)?;
+                    let mut tops = [self.workspace].into_iter().chain(&roots);
+                    let Some((top, within)) =
+                        tops.find_map(|top| Some((top, text.strip_prefix(top).ok()?)))
+                    else {
+                        return Ok(route);
+                    };
+                    (at, text) =
+                        (RelPath::covered(top, self.workspace, &roots).unwrap_or_default(), within);
                 }
                 text.iter().rev().for_each(|name| names.push_front(name.as_bytes().to_vec()));
             }
             match names.pop_front().as_deref() {
+                None if at.is_outside() => {
+                    let end = RelPath::covered(
+                        &at.under(self.workspace),
+                        self.workspace,
+                        &self.roots(root)?,
+                    );
+                    return Ok(Route { end, ..route });
+                }
                 None => return Ok(Route { end: Some(at), ..route }),
                 Some(b".") => {}
-                Some(b"..") if !at.is_root() => at = at.parent().unwrap_or_default(),
+                Some(b"..") if !at.is_root() && at.as_bytes() != RelPath::HOST => {
+                    at = at.parent().unwrap_or_default()
+                }
                 Some(name) if RelPath::is_name(name) => {
                     let path = at.join(name);
                     match lookup(self.objects, root, &path)? {

@@ -13,6 +13,8 @@ type Exists<'a> = &'a dyn Fn(&RelPath) -> bool;
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Rules {
     pub(crate) workspace: Option<HostPath>,
+    /// The sandbox's roots beside the workspace.
+    pub(crate) roots: Vec<HostPath>,
     /// Protected at the top of the workspace, and of each of the agents' worktrees.
     pub(crate) named: Paths,
     /// What links and git's configs lead to, and the links on the way.
@@ -111,17 +113,17 @@ struct Step<'a> {
 }
 
 fn steps(path: &RelPath) -> impl Iterator<Item = Step<'_>> {
-    let (bytes, mut start) = (path.as_bytes(), 0);
+    let (bytes, mut parent_end, mut start) = (path.as_bytes(), 0, 0);
     path.names().map(move |name| {
-        let (parent, end) = (&bytes[..usize::saturating_sub(start, 1)], start + name.len());
-        start = end + 1;
+        let (parent, end) = (&bytes[..parent_end], start + name.len());
+        (parent_end, start) = (end, end + usize::from(name != RelPath::HOST));
         Step { parent, name, path: &bytes[..end], rest: bytes.get(start..).unwrap_or_default() }
     })
 }
 
 /// `bytes` is the start of a path, up to the end of a name.
 fn owned(bytes: &[u8]) -> RelPath {
-    RelPath::new(bytes).unwrap_or_default()
+    RelPath::parse(bytes).unwrap_or_default()
 }
 
 /// What git does with an entry of a git directory.
@@ -255,7 +257,14 @@ impl Rules {
                     || self.followed.has(step.path)
                     || self.followed.has_beneath(step.path)
                     || self.leads_to_protected(step, in_checkout, exists);
+                // A later run is shown the object stores that a repository borrows from.
+                let is_in_git = |end: &[u8]| {
+                    step.path
+                        .strip_suffix(end)
+                        .is_some_and(|git| self.is_git_directory(&owned(git)))
+                };
                 let is_judged = entry == Some(GitEntry::Judged)
+                    || is_in_git(b"/objects/info/alternates")
                     || step.name == b".git"
                     || is_parent_operation
                         && matches!(step.name, b"git-rebase-todo" | b"strategy" | b"opts");
@@ -267,7 +276,13 @@ impl Rules {
                     Shape::File if is_judged => Verdict::Judged,
                     _ => Verdict::Ordinary,
                 };
-                return Finding { verdict, protects_beneath: is_on_the_way || is_followed };
+                return Finding {
+                    verdict,
+                    protects_beneath: is_on_the_way
+                        || is_followed
+                        || is_in_git(b"/objects")
+                        || is_in_git(b"/objects/info"),
+                };
             }
             if agent_part == Some(AgentPart::Checkout) {
                 checkout = step.path.len() + 1;

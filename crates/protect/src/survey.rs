@@ -19,6 +19,7 @@ impl Protection<'_> {
 
     pub(crate) fn survey(&self, layout: &Layout) -> Result<Rules> {
         let (root, mut rules) = (&layout.root, Rules::new(self.workspace, self.paths));
+        rules.roots = self.roots(root)?;
         let global = self.hooks_paths.iter().filter_map(|text| HooksPath::parse(text.as_bytes()));
         rules.hooks_paths.extend(global);
         let mut routes = Vec::new();

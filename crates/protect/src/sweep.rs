@@ -2,7 +2,8 @@
 
 use sandkeep_policy::HostPattern;
 use sandkeep_tree::{
-    Dir, Entry, File, Holds, Node, PathSet, align, changes, find, lookup, read_dir, write_file,
+    Dir, Entry, File, Holds, Node, PathSet, Skip, align_known, changes, find, lookup, read_dir,
+    write_file,
 };
 use sandkeep_types::{RelPath, Result};
 
@@ -94,6 +95,7 @@ impl Sweep<'_> {
         found: &mut Vec<Replacement>,
     ) -> Result<()> {
         let objects = self.protection.objects;
+        let dirs = [old, Some(new)];
         let old = old.map(|dir| read_dir(objects, dir)).transpose()?.unwrap_or_default();
         let new = read_dir(objects, new)?;
         let is_git_dir = self.now.git_dirs.contains_key(path);
@@ -101,7 +103,10 @@ impl Sweep<'_> {
         let in_new_repository = in_new_repository
             || is_git_dir && !self.before.git_dirs.contains_key(path)
             || has_git(&new) && !has_git(&old);
-        for (name, [was, is]) in align([&old, &new]) {
+        let is_known = |node: &Option<&Node>| *node != Some(&Node::Skipped(Skip::Elsewhere));
+        for (name, [was, is]) in
+            align_known(dirs, [&old, &new]).filter(|(_, nodes)| nodes.iter().all(is_known))
+        {
             let Some(node) = is.filter(|_| in_new_repository || !Node::alike(was, is)) else {
                 continue;
             };

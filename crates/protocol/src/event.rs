@@ -95,6 +95,9 @@ messages! {
         /// A write broker tells its writes from everybody else's. Otherwise the writer is unknown.
         #[serde(default)]
         brokered: bool,
+        /// What it may write beside the workspace, and snapshots hold.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        roots: Vec<HostPath>,
     }
 
     /// What a run may not write in its workspace.
@@ -215,6 +218,9 @@ messages! {
         container: Option<Box<[ContainerState; 2]>>,
         /// The run that this is the end of.
         run: Option<RunId>,
+        /// Those that the two trees have beside the workspace.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        roots: Vec<HostPath>,
     }
 
     /// The restore was rolled back, or given up for another.

@@ -1,10 +1,12 @@
 //! Requests to a node's runtime service.
 
+pub use sandkeep_plan::Strategy;
+
 use std::net::SocketAddr;
 use std::time::SystemTime;
 
 use sandkeep_confine::{End, ProcessId};
-pub use sandkeep_plan::Strategy;
+use sandkeep_journal::{Fingerprint, Question};
 use sandkeep_policy::Layer;
 use sandkeep_policy_formats::{Difference, difference};
 use sandkeep_protect::{Guard, Rules};
@@ -136,6 +138,9 @@ messages! {
         /// A write broker records the run's writes, in a directory that the caller has made.
         #[serde(default)]
         brokered: bool,
+        /// What it may write beside the workspace, and snapshots are to hold.
+        #[serde(default)]
+        roots: Vec<HostPath>,
     }
     Started {
         version: Version,
@@ -150,6 +155,9 @@ messages! {
         /// Each checkpoint has to look at every file.
         #[serde(default)]
         unwatched: bool,
+        /// The first of the files that there was no room for.
+        #[serde(default)]
+        unstored: Vec<RelPath>,
     }
 
     /// Takes the closing checkpoint. It may be sent again.
@@ -169,6 +177,12 @@ messages! {
         moved_aside: Vec<HostPath>,
         denied: Vec<Denied>,
         denied_tools: Vec<ToolUse>,
+        /// The first of the paths that it wrote and that no snapshot has, but for build caches.
+        #[serde(default)]
+        not_covered: Vec<RelPath>,
+        /// The first of its protected paths of which an earlier run's version was still waiting.
+        #[serde(default)]
+        superseded: Vec<(RelPath, RunId)>,
     }
 
     /// Takes a checkpoint and opens a step. The reply is the call's place among those of its run.
@@ -183,6 +197,9 @@ messages! {
 
     /// Closes the step with this key, with a checkpoint. If it is closed, it gets what it wrote since.
     EndCall { sandbox: SandboxId, run: RunId, key: String }
+
+    /// Which files does the run's last checkpoint have whole? It waits for no lock.
+    CheckCopies { sandbox: SandboxId, run: RunId, question: Question }
 
     /// Puts a supervisor's verdicts on record, in order.
     ReportEgress { sandbox: SandboxId, verdicts: Vec<Egress> }
@@ -208,10 +225,22 @@ messages! {
         error: Option<Error>,
     }
 
-    TakeSnapshot { sandbox: SandboxId, label: Option<Label> }
+    TakeSnapshot {
+        sandbox: SandboxId,
+        label: Option<Label>,
+        /// What every run may write beside the workspace.
+        #[serde(default)]
+        roots: Vec<HostPath>,
+    }
 
     /// A snapshot that expires, and that a restore does not take for the user's.
-    TakeCheckpoint { sandbox: SandboxId, label: Option<Label> }
+    TakeCheckpoint {
+        sandbox: SandboxId,
+        label: Option<Label>,
+        /// What every run may write beside the workspace.
+        #[serde(default)]
+        roots: Vec<HostPath>,
+    }
 
     DeleteSnapshot { sandbox: SandboxId, name: String }
 
@@ -252,6 +281,9 @@ messages! {
         /// What of the container it changed: `/` for the root filesystem, and volumes by their place.
         #[serde(default)]
         container: Vec<HostPath>,
+        /// What it wrote to and no snapshot has, such as a build cache.
+        #[serde(default)]
+        not_covered: Vec<RelPath>,
     }
 
     Compare { sandbox: SandboxId, between: Between }
@@ -263,6 +295,9 @@ messages! {
         /// As in [`WorkspaceRules`].
         #[serde(default)]
         hooks_paths: Vec<String>,
+        /// What every run may write beside the workspace.
+        #[serde(default)]
+        roots: Vec<HostPath>,
     }
     Condition {
         scanned: Scanned,
@@ -302,13 +337,24 @@ messages! {
         /// The sandbox may exist, or the directory have files.
         force: bool,
         dry_run: bool,
+        /// With `of_present`: what every run may write beside the workspace.
+        #[serde(default)]
+        roots: Vec<HostPath>,
     }
 
     /// Merges a fork into its source.
     Apply { fork: SandboxId, force: bool, dry_run: bool }
 
     /// Brings in what a run wrote to protected paths.
-    Accept { sandbox: SandboxId, paths: Vec<RelPath>, force: bool, dry_run: bool }
+    Accept {
+        sandbox: SandboxId,
+        paths: Vec<RelPath>,
+        /// The start of a run's id. Absent: the newest that wrote each path.
+        #[serde(default)]
+        run: Option<String>,
+        force: bool,
+        dry_run: bool,
+    }
 
     Rebuild {
         sandbox: SandboxId,
@@ -361,6 +407,7 @@ calls! { Runtime:
     FinishRun = "finish_run" -> Finished;
     BeginCall = "begin_call" -> u32;
     EndCall = "end_call" -> ();
+    CheckCopies = "check_copies" -> Vec<Fingerprint>;
     ReportEgress = "report_egress" -> ();
     LiveRuns = "live_runs" -> Vec<LiveRun>;
     PublishPort = "publish_port" -> SocketAddr;

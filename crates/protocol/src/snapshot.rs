@@ -5,6 +5,7 @@
 
 use std::collections::BTreeSet;
 
+use sandkeep_journal::{Fingerprint, Question};
 use sandkeep_policy::PathPattern;
 use sandkeep_protect::{Guard, Rules};
 use sandkeep_timeline::{Piece, SnapshotKind, Style};
@@ -34,6 +35,9 @@ messages! {
         /// Other trees that stay in the store as long as it does: a run's pieces and held files.
         #[serde(default, skip_serializing_if = "Vec::is_empty")]
         kept: Vec<Dir>,
+        /// The roots that its tree has beside the workspace.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        roots: Vec<HostPath>,
     }
 
     /// The data of `snapshot.created`: all that a restore needs beside the objects.
@@ -44,6 +48,9 @@ messages! {
         exclusions: Vec<PathPattern>,
         policy: Revision,
         creation: Option<Creation>,
+        /// Its tree has the files' attributes. Otherwise a restore leaves those as they are.
+        #[serde(default)]
+        has_attributes: bool,
     }
 
     /// Stores a file of the node, and answers with a tree that holds it alone under that name.
@@ -62,6 +69,9 @@ messages! {
         /// The live runs whose brokers may have put mount points into the workspace.
         #[serde(default)]
         live: Vec<Recording>,
+        /// The sandbox's other roots. One within another, or within the workspace, adds nothing.
+        #[serde(default)]
+        roots: Vec<Root>,
     }
     Scanned {
         tree: Dir,
@@ -72,7 +82,16 @@ messages! {
         /// The first of those. The tree leaves them out, as it does a socket.
         #[serde(default)]
         mount_points: Vec<RelPath>,
+        /// Those that the tree has.
+        #[serde(default)]
+        roots: Vec<HostPath>,
+        /// The first of the files that there was no room for.
+        #[serde(default)]
+        unstored: Vec<RelPath>,
     }
+    /// With `is_new`, a root that is too large to cover is refused.
+    Root { path: HostPath, is_new: bool }
+
     /// Where a run's write broker keeps its files.
     Recording { workspace: HostPath, directory: HostPath }
 
@@ -103,6 +122,8 @@ messages! {
         container: Option<ContainerState>,
         #[serde(default)]
         kept: Vec<Dir>,
+        #[serde(default)]
+        roots: Vec<HostPath>,
         /// Where the newest snapshot is a checkpoint of the same run and state, give that one.
         or_newest: bool,
     }
@@ -143,6 +164,12 @@ messages! {
 
     /// Counts what [`Diff`] would list.
     Count { trees: [Dir; 2] }
+
+    /// Whether two trees differ in more than modes and attributes.
+    DifferInContent { trees: [Dir; 2] }
+
+    /// The first of the paths that these marks of pieces say no snapshot has.
+    Uncovered { marks: Vec<Dir>, with_caches: bool }
     #[derive(Copy, Default, PartialEq, Eq)]
     Counted { files: u64, git_files: u64 }
 
@@ -176,6 +203,12 @@ messages! {
         /// Those of the piece that this takes back.
         #[serde(default)]
         marks: Option<Dir>,
+        /// Theirs was stored without attributes, so ours keeps its own.
+        #[serde(default)]
+        keeps_attributes: bool,
+        /// A ref of theirs that cannot move becomes a branch beneath this name.
+        #[serde(default)]
+        rescue: Option<String>,
     }
     Planned { tree: Dir, changed: Counted, notes: Notes }
     /// Long lists are cut short.
@@ -184,16 +217,52 @@ messages! {
         conflicts: Vec<RelPath>,
         /// Git directories whose refs and index stay, because they have moved since.
         kept_repositories: Vec<RelPath>,
+        /// The refs and indexes that stay in those, where they can be told.
+        #[serde(default)]
+        kept_refs: Vec<RelPath>,
         /// Paths that stay because their content was never captured.
         not_covered: Vec<RelPath>,
         /// Excluded paths that have left their place, where the plan deletes a directory.
         displaced: Vec<RelPath>,
         /// Protected paths that stay as they are.
         withheld: Vec<RelPath>,
+        /// Build caches and excluded paths that the run wrote to.
+        #[serde(default)]
+        left_out: Vec<RelPath>,
+        /// The branches that were made for [`Merge::rescue`].
+        #[serde(default)]
+        rescued: Vec<RelPath>,
     }
 
     /// Reads every object that writing `to` over `from` brings or displaces, and fails if one is damaged.
     Check { from: Dir, to: Dir }
+
+    /// Fails if a process is writing a file that going from one tree to the other would replace,
+    /// or one of `others`.
+    RefuseInUse { workspace: HostPath, trees: [Dir; 2], others: Vec<RelPath> }
+
+    /// Reads back a file of `tree` and some around it. The answer has those that are whole.
+    CheckFiles { tree: Dir, question: Question }
+
+    /// What a fork gets of a tree: no other root, but a copy of the repository of `workspace`.
+    Detach { tree: Dir, workspace: Option<HostPath> }
+
+    /// `git_directory` is the root that was copied.
+    Detached { tree: Dir, git_directory: Option<HostPath> }
+
+    /// Two trees of a fork, with their repository in the places that `present` has it in.
+    Attach { trees: [Dir; 2], present: Dir, workspace: HostPath }
+
+    /// `present` with the workspace's own part of a repository that other checkouts share, if it has one.
+    RestoreCheckout { snapshot: Dir, present: Dir, workspace: HostPath }
+
+    RestoredCheckout { tree: Dir, git_directory: RelPath }
+
+    /// The second tree, with what the first has of the repository's worktrees outside the workspace.
+    SpareCheckouts { trees: [Dir; 2], workspace: HostPath }
+
+    /// Makes those roots of `tree` that have gone again, empty.
+    MakeRoots { tree: Dir }
 
     /// After an error of the kind `unavailable` the workspace may be half written.
     Write { workspace: HostPath, trees: [Dir; 2], keep_times: bool, restore: RestoreId }
@@ -221,6 +290,9 @@ messages! {
         present: Dir,
         /// Changes that the user asked for meanwhile.
         exempt: Vec<[Dir; 2]>,
+        /// The baselines lack only the run's own writes, so the other roots can be judged too.
+        #[serde(default)]
+        is_attributed: bool,
     }
     /// `clean` is the present without what the run left at `paths`.
     Swept {
@@ -248,7 +320,26 @@ messages! {
     Vetted { tree: Dir, changed: Option<Counted>, withheld: Vec<RelPath> }
 
     Inspect { tree: Dir }
-    Inspected { left_out: Vec<LeftOut>, stored_bytes: u64 }
+    Inspected { left_out: Vec<LeftOut>, usage: Usage }
+
+    Measure {}
+
+    #[derive(Copy)]
+    Usage {
+        stored_bytes: u64,
+        cap_bytes: u64,
+        /// The most that the store can hold and leave the disk its reserve.
+        room_bytes: u64,
+    }
+
+    /// The oldest checkpoints of each sandbox that must go for the store to be within its budget.
+    FindSurplus { needs: Vec<Needs> }
+
+    /// The snapshots that must stay, as for [`Forget`].
+    Needs { sandbox: SandboxId, keep_from: Version, keep: Vec<Version> }
+
+    /// Reads the next pack back, if one is due. The answer is how many of its objects are damaged.
+    Scrub {}
     LeftOut { path: RelPath, why: Skip }
 
     /// Drops snapshots. Their objects stay until [`Collect`].
@@ -289,12 +380,12 @@ pub enum EntryKind {
     Special,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Which {
     /// Those that retention does not keep.
     Expired,
-    One(Version),
+    These(Vec<Version>),
     All,
 }
 
@@ -325,6 +416,18 @@ calls! { Snapshot:
     Forget = "forget" -> u64;
     Collect = "collect" -> Collected;
     Verify = "verify" -> Verified;
+    DifferInContent = "differ_in_content" -> bool;
+    Uncovered = "uncovered" -> Vec<RelPath>;
+    RefuseInUse = "refuse_in_use" -> ();
+    CheckFiles = "check_files" -> Vec<Fingerprint>;
+    Detach = "detach" -> Detached;
+    Attach = "attach" -> [Dir; 2];
+    RestoreCheckout = "restore_checkout" -> Option<RestoredCheckout>;
+    SpareCheckouts = "spare_checkouts" -> Dir;
+    MakeRoots = "make_roots" -> ();
+    Measure = "measure" -> Usage;
+    FindSurplus = "find_surplus" -> Vec<(SandboxId, Vec<Version>)>;
+    Scrub = "scrub" -> Option<u64>;
 }
 
 impl Snapshot {
@@ -353,7 +456,15 @@ impl Merge {
             except: Vec::new(),
             exclusions: Vec::new(),
             marks: None,
+            keeps_attributes: false,
+            rescue: None,
         }
+    }
+}
+
+impl Usage {
+    pub fn is_over_budget(self) -> bool {
+        self.stored_bytes > self.cap_bytes.min(self.room_bytes)
     }
 }
 
@@ -370,6 +481,9 @@ impl Notes {
             (&mut self.kept_repositories, more.kept_repositories),
             (&mut self.not_covered, more.not_covered),
             (&mut self.displaced, more.displaced),
+            (&mut self.kept_refs, more.kept_refs),
+            (&mut self.left_out, more.left_out),
+            (&mut self.rescued, more.rescued),
         ] {
             *ours = capped(ours.drain(..).chain(theirs).collect::<BTreeSet<_>>());
         }

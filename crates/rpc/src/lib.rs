@@ -6,4 +6,4 @@ mod link;
 mod node;
 
 pub use link::{Link, Reporter};
-pub use node::{connect_nats, environment, read_config, refuse_newer_state};
+pub use node::{adopt_state, connect_nats, environment, read_config};

@@ -8,10 +8,13 @@ use sandkeep_protocol::event::{About, Data, Event, EventData, envelope};
 use sandkeep_protocol::node::{Health, NodeStatus};
 use sandkeep_protocol::policy::Revision;
 use sandkeep_protocol::{Call, Progress, Traced, decode, encode, subject};
-use sandkeep_types::{IoContext, NodeName, Result, SandboxId, TraceId};
+use sandkeep_types::{Error, IoContext, NodeName, Result, SandboxId, TraceId};
 
 /// Hears how far a request has come. It must not block.
 pub type Reporter = Arc<dyn Fn(Progress) + Send + Sync>;
+
+/// Work that is over sooner is never cut short.
+const LONG_WORK: Duration = Duration::from_millis(500);
 
 /// A bus, and the node that requests go to.
 #[derive(Clone)]
@@ -21,11 +24,13 @@ pub struct Link {
     reporter: Option<Reporter>,
     patience: Duration,
     trace: Option<TraceId>,
+    /// With the time at which the work began.
+    is_unwanted: Option<(Instant, Arc<dyn Fn() -> bool + Send + Sync>)>,
 }
 
 impl Link {
     pub fn new(bus: Arc<dyn Bus>, node: NodeName) -> Self {
-        Self { bus, node, reporter: None, patience: Duration::ZERO, trace: None }
+        Self { bus, node, reporter: None, patience: Duration::ZERO, trace: None, is_unwanted: None }
     }
 
     pub fn bus(&self) -> &dyn Bus {
@@ -57,6 +62,37 @@ impl Link {
     #[must_use]
     pub fn traced(self, trace: Option<TraceId>) -> Self {
         Self { trace, ..self }
+    }
+
+    /// For work that nobody waits for any more once `is_unwanted` says so.
+    #[must_use]
+    pub fn unwanted_when(self, is_unwanted: impl Fn() -> bool + Send + Sync + 'static) -> Self {
+        Self { is_unwanted: Some((Instant::now(), Arc::new(is_unwanted))), ..self }
+    }
+
+    /// Fails if the work has lasted, and nobody waits for it.
+    pub fn require_wanted(&self) -> Result<()> {
+        match self
+            .is_unwanted
+            .as_ref()
+            .is_some_and(|(since, is_unwanted)| is_unwanted() && since.elapsed() > LONG_WORK)
+        {
+            true => Err(Error::unavailable(
+                "it was cut short, since its caller has gone or the service is stopping",
+            )),
+            false => Ok(()),
+        }
+    }
+
+    /// As [`Self::call`], for a request that can be dropped half done.
+    pub async fn call_while_wanted<C: Call>(&self, request: C) -> Result<C::Reply> {
+        let mut call = std::pin::pin!(self.call(request));
+        loop {
+            match tokio::time::timeout(LONG_WORK, &mut call).await {
+                Ok(reply) => return reply,
+                Err(_) => self.require_wanted()?,
+            }
+        }
     }
 
     pub fn trace(&self) -> Option<TraceId> {

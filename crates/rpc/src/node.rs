@@ -1,7 +1,9 @@
 //! This process's settings, and the cluster that they name.
 
-use std::fs::File;
-use std::io::{ErrorKind, Read};
+use std::fs::{DirBuilder, File};
+use std::io::{ErrorKind, Read, Write};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::Path;
 use std::sync::Arc;
 
 use sandkeep_bus::Filter;
@@ -12,7 +14,9 @@ use sandkeep_types::{Error, IoContext, Result, printable};
 
 use crate::Link;
 
-const STATE_FORMAT: &str = "1";
+const STATE_FORMAT: &str = "2";
+/// All that it has is also valid in this one.
+const FIRST_FORMAT: &str = "1";
 
 pub fn environment() -> Result<Environment> {
     let cwd = std::env::current_dir().unwrap_or_default();
@@ -20,15 +24,21 @@ pub fn environment() -> Result<Environment> {
     Environment::parse(&|name| std::env::var_os(name), &cwd, &system.nodename().to_string_lossy())
 }
 
-/// Call it before anything is written there. Without the file `format`, the state has the first.
-pub fn refuse_newer_state(environment: &Environment) -> Result<()> {
+/// Refuses the state of a later release, and marks any other as this one's, so that an earlier
+/// release refuses it in turn. Call it before anything is written there.
+pub fn adopt_state(environment: &Environment) -> Result<()> {
     let path = environment.state_dir.join("format");
     let format = match std::fs::read_to_string(&path) {
-        Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(()),
+        Err(cause) if cause.kind() == ErrorKind::NotFound => FIRST_FORMAT.to_owned(),
         read => read.cannot(|| format!("read {}", path.display()))?,
     };
-    if format.trim() == STATE_FORMAT {
-        return Ok(());
+    match format.trim() {
+        STATE_FORMAT => return Ok(()),
+        FIRST_FORMAT => {
+            return write_format(&environment.state_dir)
+                .cannot(|| format!("write {}", path.display()));
+        }
+        _ => {}
     }
     if format.trim().is_empty() {
         return Err(Error::damaged(format!("{} is empty", path.display()))
@@ -36,9 +46,19 @@ pub fn refuse_newer_state(environment: &Environment) -> Result<()> {
     }
     let (format, state) = (printable(format.trim()), &environment.state_dir);
     Err(Error::refused(format!(
-        "the state in {state} has format {format:.20}, and this Sandkeep reads only {STATE_FORMAT}"
+        "the state in {state} has format {format:.20}, and this Sandkeep reads only up to {STATE_FORMAT}"
     ))
     .hint("use the newer Sandkeep that wrote it, or give this one its own SANDKEEP_HOME"))
+}
+
+/// By a rename, so that a crash leaves the old format or the new. Several services may do it at once.
+fn write_format(state: &Path) -> std::io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(state)?;
+    let mut draft = tempfile::NamedTempFile::new_in(state)?;
+    writeln!(draft, "{STATE_FORMAT}").and_then(|()| draft.as_file().sync_all())?;
+    sandkeep_fault::point("mark the state's format")?;
+    draft.persist(state.join("format"))?;
+    File::open(state)?.sync_all()
 }
 
 pub fn read_config(environment: &Environment) -> Result<Config> {

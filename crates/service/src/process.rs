@@ -11,7 +11,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sandkeep_bus::Advert;
 use sandkeep_config::Environment;
 use sandkeep_protocol::Service;
-use sandkeep_rpc::{Link, connect_nats, environment, refuse_newer_state};
+use sandkeep_rpc::{Link, adopt_state, connect_nats, environment};
 use sandkeep_types::{Error, IoContext, Result};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{Signal, SignalKind, signal};
@@ -92,7 +92,10 @@ pub fn standalone(
     let serve = async {
         let mut termination = Termination::listen()?;
         let environment = environment()?;
-        refuse_newer_state(&environment)?;
+        // The others keep nothing but an index there, and may have no directory at all.
+        if matches!(service, Service::Snapshot | Service::Runtime) {
+            adopt_state(&environment)?;
+        }
         let link = connect_nats(&environment, true).await?.ok_or_else(|| {
             Error::usage("SANDKEEP_NATS_URL is not set")
                 .hint("set it; on one machine `sandkeep` starts the services by itself")

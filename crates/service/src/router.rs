@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use futures_util::future::BoxFuture;
@@ -22,13 +23,15 @@ const PROGRESS_EVERY: Duration = Duration::from_millis(100);
 
 type Handler<S> = Box<dyn Fn(Arc<S>, Link, Bytes) -> BoxFuture<'static, Result<Vec<u8>>> + Send>;
 
-/// A handler gets a link that reports to the requester. It runs to its end even if they leave.
+/// A handler gets a link that reports to the requester. It runs to its end even if they leave, unless
+/// it asks that link whether it is still wanted.
 pub struct Router<S> {
     service: Service,
     state: Arc<S>,
     handlers: HashMap<&'static str, Handler<S>>,
     drain: Duration,
     rest: fn(&S),
+    is_stopping: Arc<AtomicBool>,
 }
 
 #[derive(serde::Deserialize)]
@@ -45,7 +48,14 @@ pub struct Serving {
 
 impl<S: Send + Sync + 'static> Router<S> {
     pub fn new(service: Service, state: Arc<S>) -> Self {
-        Self { service, state, handlers: HashMap::new(), drain: Duration::MAX, rest: |_| () }
+        Self {
+            service,
+            state,
+            handlers: HashMap::new(),
+            drain: Duration::MAX,
+            rest: |_| (),
+            is_stopping: Arc::default(),
+        }
     }
 
     #[must_use]
@@ -82,6 +92,12 @@ impl<S: Send + Sync + 'static> Router<S> {
         Self { rest, ..self }
     }
 
+    /// `link`, for work in the background that is unwanted once the service is stopping.
+    pub fn until_stopping(&self, link: Link) -> Link {
+        let is_stopping = Arc::clone(&self.is_stopping);
+        link.unwanted_when(move || is_stopping.load(Ordering::Relaxed))
+    }
+
     /// `background` runs beside the requests, and must end when the receiver that it is given does.
     pub async fn serve<F>(
         self,
@@ -113,6 +129,7 @@ impl<S: Send + Sync + 'static> Router<S> {
                 }
             }
             drop(requests);
+            self.is_stopping.store(true, Ordering::Relaxed);
             let _ = tokio::time::timeout(self.drain, working.join_all()).await;
             drop(end_background);
             let _ = background.await;
@@ -128,7 +145,10 @@ impl<S: Send + Sync + 'static> Router<S> {
     ) -> impl Future<Output = ()> + use<S> {
         let operation = request.subject.as_str().rsplit('.').next().unwrap_or_default();
         let trace = decode::<Trace>(&request.payload).ok().and_then(|found| found.trace);
-        let link = link.reporting(throttled(request.progress())).traced(trace);
+        let (is_abandoned, is_stopping) = (request.abandonment(), Arc::clone(&self.is_stopping));
+        let is_unwanted = move || is_abandoned() || is_stopping.load(Ordering::Relaxed);
+        let link =
+            link.reporting(throttled(request.progress())).traced(trace).unwanted_when(is_unwanted);
         let (tally, counted) =
             (Arc::clone(tally), self.handlers.get_key_value(operation).map(|(name, _)| *name));
         let span = tracing::warn_span!("request", subject = %request.subject, trace = trace.map(tracing::field::display));

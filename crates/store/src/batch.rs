@@ -2,6 +2,8 @@
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread::{self, ThreadId};
 
 use parking_lot::Mutex;
@@ -27,6 +29,7 @@ fn frame_size(class: Class) -> usize {
 pub struct Batch<'a> {
     store: &'a Store,
     losses: u64,
+    size: AtomicU64,
     /// Objects in a frame that is not written yet.
     waiting: Mutex<HashSet<Digest>>,
     /// A thread fills its own frames, which keeps neighbouring files together for compression.
@@ -48,12 +51,17 @@ struct Filling {
 
 impl Store {
     pub fn batch(&self) -> Batch<'_> {
-        let (waiting, lanes) = Default::default();
-        Batch { store: self, losses: self.losses(), waiting, lanes }
+        let (size, waiting, lanes) = Default::default();
+        Batch { store: self, losses: self.losses(), size, waiting, lanes }
     }
 }
 
 impl Batch<'_> {
+    /// About how many bytes it adds to the store.
+    pub fn size(&self) -> u64 {
+        self.size.load(Relaxed)
+    }
+
     /// Makes every object that was put durable, those that another batch wrote first included.
     pub fn commit(self) -> Result<()> {
         for lane in self.lanes.lock().values() {
@@ -85,6 +93,7 @@ impl Batch<'_> {
         let filling = lane.filling(class);
         filling.objects.push((digest, bytes.len() as u32));
         filling.bytes.extend_from_slice(bytes);
+        self.size.fetch_add(bytes.len() as u64, Relaxed);
         Ok(())
     }
 
@@ -99,6 +108,7 @@ impl Batch<'_> {
         let filling = lane.filling(class);
         let payload = compressor.compress(&filling.bytes).cannot(|| "compress")?;
         self.store.append(class, &filling.objects, &payload)?;
+        self.size.fetch_sub(filling.bytes.len().saturating_sub(payload.len()) as u64, Relaxed);
         let mut waiting = self.waiting.lock();
         for (digest, _) in filling.objects.drain(..) {
             waiting.remove(&digest);

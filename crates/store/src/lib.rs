@@ -12,8 +12,11 @@ mod gc;
 mod index;
 mod pack;
 mod read;
+mod room;
+mod scrub;
 mod store;
 
 pub use batch::Batch;
 pub use gc::Collected;
+pub use room::{Disk, Estimate};
 pub use store::Store;

@@ -12,7 +12,7 @@ const FRAME_MAGIC: [u8; 4] = *b"SKFR";
 /// Magic, class, object count, payload length and payload checksum.
 const FIXED: usize = 4 + 1 + 4 + 4 + CHECKSUM;
 const CHECKSUM: usize = 8;
-const ROW: usize = 32 + 4;
+pub const ROW: usize = 32 + 4;
 pub const MAX_FRAME_OBJECTS: usize = 4096;
 
 /// A frame's table of contents.

@@ -20,9 +20,9 @@ use crate::read::FrameCache;
 const FULL_PACK: u64 = 32 << 20;
 
 pub struct Store {
-    dir: PathBuf,
+    pub(crate) dir: PathBuf,
     /// Holds the lock that keeps a second process out, and syncs new names.
-    dir_file: File,
+    pub(crate) dir_file: File,
     pub(crate) index: RwLock<Index>,
     pub(crate) cache: FrameCache,
     tail: Mutex<Tail>,

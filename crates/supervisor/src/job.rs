@@ -76,11 +76,11 @@ impl Job {
         let absolute = |paths: &[PathBuf]| {
             paths.iter().filter_map(|path| HostPath::new(self.cwd.join(path)).ok()).collect()
         };
-        let Grants { read, write, sockets, env } = &self.grants;
+        let Grants { read, write, write_uncovered, sockets, env } = &self.grants;
         let trusted = sources.project.iter().filter(|file| file.trusted).map(|f| &f.loaded.layer);
         event::Grants {
             read: absolute(read),
-            write: absolute(write),
+            write: absolute(&[&write[..], write_uncovered].concat()),
             sockets: absolute(sockets),
             env: env.iter().map(|(name, _)| printable(name.as_bytes())).collect(),
             layers: sources.this_run.iter().chain(trusted).map(|one| one.name.clone()).collect(),

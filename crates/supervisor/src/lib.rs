@@ -12,7 +12,15 @@ mod live;
 mod reminders;
 mod sentry;
 mod sights;
+mod stored;
 mod view;
+
+pub use sandkeep_egress::{Pin, Publish};
+pub use sandkeep_hostview::{Grants, Uncovered, View, Why};
+
+pub use crate::agent::{find_program, login_directory};
+pub use crate::hooks::{GUARD_VARIABLE, HookReply, ask_guard};
+pub use crate::job::Job;
 
 use std::fs;
 use std::os::fd::OwnedFd;
@@ -26,28 +34,22 @@ use sandkeep_confine::{
     Protection,
 };
 use sandkeep_egress::{Egress, Proxy, Site};
-pub use sandkeep_egress::{Pin, Publish};
-pub use sandkeep_hostview::{Grants, Uncovered, View, Why};
 use sandkeep_journal::Directory;
 use sandkeep_protocol::container::{Boarding, RenewGuards};
 use sandkeep_protocol::runtime::{FinishRun, Finished, StartRun, Started};
-
 use sandkeep_protocol::{Guard, GuardKind};
-use sandkeep_types::{Error, ErrorKind, HostPath, RelPath, Result, RunId, count};
+use sandkeep_types::{Error, ErrorKind, HostPath, RelPath, Result, RunId, count, some_of};
 use tokio::runtime::Handle;
 use tokio::sync::{Mutex, mpsc};
 
 use crate::agent::AgentRun;
-pub use crate::agent::{find_program, login_directory};
 use crate::container::Berth;
-pub use crate::hooks::{GUARD_VARIABLE, HookReply, ask_guard};
-pub use crate::job::Job;
 use crate::live::Live;
 use crate::reminders::Reminders;
 use crate::sentry::Sentry;
 use crate::sights::Sights;
 use crate::view::Ground;
-pub use crate::view::{describe, shows};
+pub use crate::view::{describe, roots_of, shows};
 
 /// How long a finished run waits for services that are restarting.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -134,16 +136,16 @@ impl Supervisor {
         let (sandbox, workspace) = (job.sandbox.id, &job.sandbox.workspace);
         // Within the workspace they are set aside, where `accept` finds them.
         view.keep_absent.retain(|path| !path.starts_with(workspace));
-        let no_broker = launcher.as_ref().and_then(|_| confine::why_no_broker());
+        let no_broker = ground.no_broker;
         let mut records = None;
         if let (Some(launcher), None) = (&mut launcher, no_broker) {
-            launcher.record_writes(
-                workspace,
-                records.insert(Directory::of(&ground.private.path, run)),
-            )?;
+            let records = records.insert(Directory::of(&ground.private.path, run));
+            let questions = launcher.record_writes(workspace, view.roots.clone(), records)?;
+            tokio::spawn(stored::answer_questions(client.clone(), sandbox, run, questions));
         }
         let start = StartRun {
             brokered: records.is_some(),
+            roots: view.roots.clone(),
             sandbox,
             run,
             rules: ground.workspace_rules(&view),
@@ -177,7 +179,7 @@ impl Supervisor {
         let opened =
             Opened { client, job, run, ground: &ground, started: &started, records, audience };
         let ran = match (building, berth.zip(started.container.as_ref())) {
-            (Some(Ok(building)), _) => opened.confine(building, view.plan.clone(), egress).await,
+            (Some(Ok(building)), _) => opened.confine(building, &view, egress).await,
             (Some(Err(error)), _) => Err(error),
             (None, Some((berth, boarding))) => {
                 opened.visit(berth, boarding, &view.plan, egress).await
@@ -204,7 +206,8 @@ impl Supervisor {
 }
 
 impl Opened<'_> {
-    async fn confine(&self, building: Building, mut plan: Plan, egress: Egress) -> Result<Ran> {
+    async fn confine(&self, building: Building, view: &View, egress: Egress) -> Result<Ran> {
+        let mut plan = view.plan.clone();
         let Self { job, ground, started, audience, .. } = *self;
         let workspace = &job.sandbox.workspace;
         // They were mounted before the run was on record, when nothing kept a rebuild away.
@@ -215,15 +218,16 @@ impl Opened<'_> {
         }
         add_guards(&mut plan, workspace, &started.guards)?;
         let sights = Sights::native(&plan);
-        plan.guards.retain(|guard| guard.path.starts_with(workspace));
         let mut rules = started.rules.clone();
         let mounted =
             plan.guards.iter().map(|it| &it.path).chain(plan.mounts.iter().map(|it| &it.target));
+        let mounted = mounted.filter(|path| !view.roots.contains(path));
         rules.split_around(
             mounted
-                .filter_map(|path| RelPath::within(path, workspace))
+                .filter_map(|path| RelPath::covered(path, workspace, &view.roots))
                 .filter(|path| !path.is_root()),
         );
+        plan.guards.retain(|guard| guard.path.starts_with(workspace));
         rules.allow_hosts(ground.policy.granted_hosts());
         let prepared = building
             .guard(plan.guards, Protection { rules, left_out: started.left_out.clone() })?;
@@ -347,6 +351,9 @@ fn tell_of_shortcomings(
              and will ask, and protected files are read-only"
         )
     });
+    if !started.unstored.is_empty() {
+        audience.note(&format!("the disk of Sandkeep's state has no room for {}, which the run therefore cannot change", some_of(&started.unstored)));
+    }
     for (name, note) in [("told-unwatched", unwatched), ("told-no-broker", no_broker)] {
         match note {
             None => drop(fs::remove_file(private.join(name))),

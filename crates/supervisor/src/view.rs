@@ -23,6 +23,8 @@ pub struct Ground {
     pub policy: Policy,
     pub private: Private,
     pub seat: Option<Seat>,
+    /// Why a native run has no write broker here, if that is so.
+    pub no_broker: Option<&'static str>,
 }
 
 impl Ground {
@@ -52,7 +54,8 @@ impl Ground {
             true => Ok(Seat::unlocked(state.creation.definition)),
             false => Seat::take(state.creation.definition, &private),
         });
-        Ok(Self { sources, policy, seat: seat.transpose()?, private })
+        let no_broker = seat.is_none().then(sandkeep_confine::why_no_broker).flatten();
+        Ok(Self { sources, policy, seat: seat.transpose()?, private, no_broker })
     }
 
     pub fn site(&self) -> Site {
@@ -73,6 +76,7 @@ impl Ground {
             policy: &self.policy,
             grants: job.grants.clone(),
             limits: job.limits,
+            has_broker: self.seat.is_none() && self.no_broker.is_none(),
             container: self.seat.as_ref().map(|seat| seat.spec(&self.policy)),
         }
     }
@@ -108,7 +112,8 @@ fn check_grants(job: &Job, sources: &Sources) -> Result<()> {
         real.map(|path| PathPattern::literal(&path)).collect()
     };
     let read = patterns(&mut grants.read.iter())?;
-    let write = patterns(&mut grants.write.iter().chain(&grants.sockets))?;
+    let write =
+        patterns(&mut grants.write.iter().chain(&grants.write_uncovered).chain(&grants.sockets))?;
     let names: Vec<_> = grants.env.iter().map(|(name, _)| name.to_string_lossy()).collect();
     let mut sources = sources.clone();
     sources.this_run.push(run_grants(&read, &write, &names)?);
@@ -134,6 +139,12 @@ fn check_grants(job: &Job, sources: &Sources) -> Result<()> {
 pub async fn describe(client: &Client, sandbox: &Sandbox) -> Result<View> {
     let job = Job::new(sandbox.clone(), Vec::new());
     sandkeep_hostview::describe(&Ground::of(client, &job).await?.spec(client, &job))
+}
+
+/// What every run may write beside the workspace, and so a snapshot must hold. Where no run could
+/// start, that is nothing.
+pub async fn roots_of(client: &Client, sandbox: &Sandbox) -> Vec<HostPath> {
+    describe(client, sandbox).await.map(|view| view.roots).unwrap_or_default()
 }
 
 /// Whether the host's `path`, which has no link in it, can be read in `view`.

@@ -1,7 +1,7 @@
 //! The passes through the restore path.
 
 use sandkeep_tree::{Dir, PathSet};
-use sandkeep_types::{RelPath, RestoreId, RunId, SandboxId, SandboxName, Version};
+use sandkeep_types::{HostPath, RelPath, RestoreId, RunId, SandboxId, SandboxName, Version};
 use serde::{Deserialize, Serialize};
 
 use crate::{PieceRange, Span, StepId};
@@ -26,6 +26,9 @@ pub enum Action {
         source: SandboxId,
         version: Version,
         tree: Dir,
+        /// The source's, if that lies outside its workspace. The fork has a copy as its `.git`.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        git_directory: Option<HostPath>,
     },
     /// It reverted the pieces and the edits, and in the spans what no edit claims.
     Undo {
@@ -35,6 +38,12 @@ pub enum Action {
         #[serde(default)]
         pieces: Vec<PieceRange>,
         paths: PathSet,
+        /// What it could not revert, such as a repository that had moved since.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        kept: Vec<RelPath>,
+        /// The pieces that wrote there.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        unfinished: Vec<PieceRange>,
     },
     Redo {
         undo: RestoreId,

@@ -4,13 +4,15 @@ mod recorded;
 #[cfg(test)]
 mod tests;
 
+pub use self::recorded::{PieceRange, RecordedPiece, StandingPiece};
+
 use std::collections::{HashMap, HashSet};
 
-use sandkeep_tree::{Dir, PathSet};
+use sandkeep_tree::Dir;
 use sandkeep_types::{Error, RelPath, Result, RunId, SandboxId, Version};
 use serde::{Deserialize, Serialize};
 
-pub use self::recorded::{PieceRange, RecordedPiece, StandingPiece};
+use self::recorded::UndonePieces;
 use crate::claims::{Claim, Edits};
 use crate::span::Spans;
 use crate::{Action, Restore, Run, Scope, Span, StepId, Stretch};
@@ -88,7 +90,9 @@ pub struct History {
     undone: Spans,
     undone_edits: HashSet<StepId>,
     partly_undone: Vec<(Span, Vec<RelPath>)>,
-    undone_pieces: HashMap<RunId, Vec<(PieceRange, PathSet)>>,
+    undone_pieces: HashMap<RunId, Vec<UndonePieces>>,
+    /// Where an undo by time could not revert everything.
+    unfinished: Spans,
 }
 
 impl History {
@@ -110,17 +114,25 @@ impl History {
         let (mut standing, mut hidden, mut undone) = (Vec::new(), Vec::new(), Vec::new());
         let (mut undone_edits, mut partly_undone) = (HashSet::new(), Vec::new());
         let (mut horizon, mut redone) = (Version::NOW, HashSet::new());
-        let mut undone_pieces = HashMap::<_, Vec<_>>::new();
+        let (mut undone_pieces, mut unfinished_spans) = (HashMap::<_, Vec<_>>::new(), Vec::new());
         for restore in restores.iter().rev() {
             if restore.span.to > horizon || redone.contains(&restore.id) {
                 continue;
             }
             // A step that was still open was undone only so far.
             let so_far = |span: &Span| Span { to: span.to.min(restore.span.from), ..*span };
-            if let Action::Undo { pieces, paths, .. } = &restore.action {
+            if let Action::Undo { spans, pieces, paths, kept, unfinished, .. } = &restore.action {
                 for range in pieces {
-                    undone_pieces.entry(range.run).or_default().push((*range, paths.clone()));
+                    let (range, paths, kept, unfinished) =
+                        (*range, paths.clone(), kept.clone(), unfinished.clone());
+                    undone_pieces.entry(range.run).or_default().push(UndonePieces {
+                        range,
+                        paths,
+                        kept,
+                        unfinished,
+                    });
                 }
+                unfinished_spans.extend(spans.iter().filter(|_| !kept.is_empty()).map(so_far));
             }
             match &restore.action {
                 Action::Restore { version } => horizon = *version,
@@ -155,6 +167,7 @@ impl History {
             undone_edits,
             partly_undone,
             undone_pieces,
+            unfinished: unfinished_spans.into_iter().collect(),
             unknown,
             recorded,
         }
@@ -296,7 +309,9 @@ impl History {
     fn how_undone(&self, span: Span, left: &[Span]) -> Undone {
         let is_partly = || self.partly_undone.iter().any(|(one, _)| one.overlap(span).is_some());
         match left == self.restoring.cut_from(span) {
-            false if left.is_empty() => Undone::Yes,
+            false if left.is_empty() && self.unfinished.during(span).next().is_none() => {
+                Undone::Yes
+            }
             true if !is_partly() => Undone::No,
             _ => Undone::Partly,
         }
@@ -330,7 +345,11 @@ impl History {
         let is_taken = |run: &Run, piece: &RecordedPiece| {
             is_chosen(piece.step(), piece.span) && (all || is_named || !run.service)
         };
-        let pieces = self.pieces_after(within.from, is_taken);
+        let pieces = if is_named {
+            self.remains_after(within.from, is_taken)
+        } else {
+            self.pieces_after(within.from, is_taken)
+        };
         let of_services =
             self.pieces_after(within.from, |run, one| run.service && !all && !is_taken(run, one));
 

@@ -6,9 +6,13 @@
 
 mod action;
 mod claims;
+mod database;
 mod fold;
+mod git_directory;
 mod history;
+mod linked;
 mod merge;
+mod other_checkouts;
 mod piece;
 mod repository;
 mod retention;
@@ -18,12 +22,15 @@ mod testing;
 
 pub use action::{Action, Restore};
 pub use claims::{Call, Run, Scope, StepId, Stretch};
+pub use database::{database_files, is_database_directory};
 pub use fold::{Extent, Interval, extents, fold};
 pub use history::{
     Candidate, History, PieceRange, RecordedPiece, Selection, StandingPiece, Step, Undone,
 };
+pub use linked::Linked;
 pub use merge::{MergeNotes, MergeRules, Style, merge, merge_marked};
+pub use other_checkouts::with_other_checkouts;
 pub use piece::{Mark, Piece, combine};
-pub use repository::{git_dir_of, is_index_refresh};
-pub use retention::{Retention, SnapshotKind, Stored};
+pub use repository::{git_dir_of, is_index_refresh, without_new_locks};
+pub use retention::{Retention, SnapshotKind, Stored, dispensable};
 pub use span::Span;

@@ -1,22 +1,29 @@
 //! The three-way merge of trees, by which every restore, undo and apply finds its target.
 
+mod databases;
+mod files;
+mod refs;
+
+pub(crate) use self::files::{Syntax, merge_files, pick};
+
+use std::collections::BTreeMap;
+
 use sandkeep_tree::{
-    Dir, Draft, Editor, Entry, File, Holds, Node, PathSet, Skip, align, read_dir, read_file,
-    write_dir, write_file,
+    Dir, Draft, Editor, Entry, Holds, Metadata, Node, PathSet, Skip, align_known, find, read_dir,
+    roots_beneath, write_dir,
 };
 use sandkeep_types::{RelPath, Result};
 use serde::{Deserialize, Serialize};
 
+use self::refs::RefPlan;
 use crate::Mark;
-use crate::repository::{Part, has_moved, is_git_dir, stage_the_same};
-
-/// Larger files are not merged by line, like binary ones.
-const MAX_TEXT: u64 = 8 << 20;
+use crate::database::is_database_directory;
+use crate::repository::{Place, git_dir_of, has_moved, is_git_dir, merge_index};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Style {
-    /// Text merges by line, and a repository moves as one.
+    /// Text merges by line, a database as one, and a repository by its refs.
     Revert,
     /// Text merges by line, within a repository too.
     Text,
@@ -32,18 +39,26 @@ pub struct MergeRules<'a> {
     pub except: Option<&'a dyn Fn(&RelPath) -> bool>,
     /// On a conflict, theirs wins.
     pub force: bool,
+    /// A ref of theirs that cannot move becomes a branch beneath this name.
+    pub rescue: Option<&'a str>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct MergeNotes {
     pub conflicts: Vec<RelPath>,
-    /// Git directories whose refs and index stay, because they have moved since the base.
+    /// Git directories in which a ref or a checkout stays, because it has moved since the base.
     pub kept_repositories: Vec<RelPath>,
+    /// The refs and indexes that stay in those, where they can be told.
+    pub kept_refs: Vec<RelPath>,
     /// Paths that should change, but one side's content was never captured.
     pub not_covered: Vec<RelPath>,
     /// Those of them that the user excluded, and that are no longer in their place.
     pub displaced: Vec<RelPath>,
     pub deletes_a_directory: bool,
+    /// Build caches and excluded paths that a run wrote to.
+    pub left_out: Vec<RelPath>,
+    /// The branches that [`MergeRules::rescue`] has made.
+    pub rescued: Vec<RelPath>,
 }
 
 /// `ours` with the changes that lead from `base` to `theirs`. What `ours` did not capture stays.
@@ -69,6 +84,8 @@ enum Zone {
     Work,
     Text,
     Plain,
+    /// What the user keeps in a git directory.
+    Settings,
     /// A repository's objects: none is deleted. With `refill`, all of theirs come back.
     Objects {
         refill: bool,
@@ -78,8 +95,9 @@ enum Zone {
 }
 
 /// What becomes of a repository's refs and index.
-#[derive(Clone, Copy, PartialEq, Eq)]
 enum Fate {
+    /// It is in all three trees.
+    ByRef(RefPlan),
     Stay,
     Move,
     /// They move, to where they no longer make a repository.
@@ -114,6 +132,7 @@ pub fn merge_marked(
             continue;
         }
         match mark {
+            Mark::LeftOut => notes.left_out.push(path),
             Mark::NotCovered => notes.not_covered.push(path),
             Mark::KeptRepository => notes.kept_repositories.extend(path.parent()),
             Mark::Contested => {
@@ -130,33 +149,11 @@ pub fn merge_marked(
     merged.tree()
 }
 
-/// The side that differs from the base. `None` if both do, in different ways.
-fn pick<T: PartialEq + Copy>([base, ours, theirs]: [T; 3]) -> Option<T> {
-    if base == ours { Some(theirs) } else { (base == theirs || ours == theirs).then_some(ours) }
-}
-
-/// `ours` with the changes that lead from `base` to `theirs`. `None` if they conflict.
-pub(crate) fn merge_files(
-    objects: &Draft,
-    sides: [&File; 3],
-    by_line: bool,
-) -> Result<Option<File>> {
-    let Some(mode) = pick(sides.map(|file| file.mode)) else { return Ok(None) };
-    let (content, size) = match pick(sides.map(|file| (file.content, file.size))) {
-        Some(one_side) => one_side,
-        None if !by_line || sides.iter().any(|file| file.size > MAX_TEXT) => return Ok(None),
-        None => {
-            let [base, ours, theirs] = sides.map(|file| read_file(objects, file));
-            let Some(text) = sandkeep_patch::merge(&base?, &ours?, &theirs?) else {
-                return Ok(None);
-            };
-            write_file(objects, &*text, text.len() as u64)?
-        }
-    };
-    Ok(Some(File { mode, size, content, ..*sides[1] }))
-}
-
 impl Merger<'_> {
+    fn is_excepted(&self, path: &RelPath) -> bool {
+        self.rules.except.is_some_and(|except| except(path))
+    }
+
     fn node(&mut self, path: &RelPath, sides: Sides<Node>, zone: Zone) -> Result<Option<Node>> {
         let kept = sides[1].cloned();
         // A socket cannot be made again, and gives way only to something else.
@@ -166,13 +163,19 @@ impl Merger<'_> {
         if ours == theirs
             || (base == theirs && !refill)
             || !self.rules.paths.touches(path)
-            || self.rules.except.is_some_and(|except| except(path))
+            || self.is_excepted(path)
         {
             return Ok(kept);
         }
         if sides.iter().flatten().any(|node| node.is_uncaptured()) {
-            if theirs.is_some_and(|node| !node.is_uncaptured() || ours.is_none()) {
-                self.notes.not_covered.push(path.clone());
+            let is_known = |node: &Node| *node != Node::Skipped(Skip::Elsewhere);
+            if theirs.is_some_and(|node| !node.is_uncaptured() || ours.is_none())
+                && base.into_iter().chain(theirs).all(is_known)
+            {
+                for node in theirs.into_iter().cloned() {
+                    let roots = roots_beneath(self.objects, path.clone(), node)?;
+                    self.notes.not_covered.extend(roots.into_iter().map(|(path, _)| path));
+                }
             }
             if ours.is_none() && theirs == Some(&Node::Skipped(Skip::Configured)) {
                 self.notes.displaced.push(path.clone());
@@ -182,6 +185,7 @@ impl Merger<'_> {
         let covered = self.rules.paths.covers(path);
         let has_git = zone == Zone::Work && (holds(ours, Holds::GIT) || path.name() == b".git");
         let needs_look = has_git
+            || sides.iter().any(|side| side.and_then(Node::as_dir).is_some_and(Dir::is_partial))
             || matches!(zone, Zone::Objects { .. })
             || self.rules.except.is_some()
             || holds(ours, Holds::SKIPPED)
@@ -231,16 +235,30 @@ impl Merger<'_> {
         if Node::alike(base, theirs) || Node::alike(ours, theirs) {
             return Ok(ours.cloned());
         }
-        if Node::alike(base, ours) {
+        // An indexer or a later release may have noted attributes, which is no reason to keep a file.
+        let bare = |node: Option<&Node>| node.map(|node| node.with_attributes(None));
+        if Node::alike(base, ours)
+            || theirs.is_none() && Node::alike(bare(base).as_ref(), bare(ours).as_ref())
+        {
             return Ok(theirs.cloned());
         }
-        if zone == Zone::State {
-            let refreshed = path.name() == b"index" && stage_the_same(self.objects, base, ours)?;
-            return Ok(if refreshed { theirs } else { ours }.cloned());
+        if zone == Zone::State && path.name() == b"index" {
+            return Ok(merge_index(self.objects, sides)?.unwrap_or(ours.cloned()));
         }
-        let by_line = matches!(zone, Zone::Work | Zone::Text);
+        if zone == Zone::State || zone == Zone::Settings && path.as_bytes().ends_with(b"/info/refs")
+        {
+            return Ok(ours.cloned());
+        }
+        let syntax = match zone {
+            Zone::Text if path.name() == b"config" && git_dir_of(path).is_some() => {
+                Syntax::GitConfig
+            }
+            Zone::Work | Zone::Text => Syntax::Lines,
+            Zone::Settings if path.name() == b"config" => Syntax::GitConfig,
+            _ => Syntax::Binary,
+        };
         if let [Some(Node::File(base)), Some(Node::File(ours)), Some(Node::File(theirs))] = sides
-            && let Some(file) = merge_files(self.objects, [base, ours, theirs], by_line)?
+            && let Some(file) = merge_files(self.objects, [base, ours, theirs], syntax)?
         {
             return Ok(Some(Node::File(file)));
         }
@@ -261,29 +279,40 @@ impl Merger<'_> {
         let is_repository = zone == Zone::Work
             && (path.name() == b".git" || listings.iter().any(|entries| is_git_dir(entries)))
             // A repository that is planted at the top must not change how the project merges.
-            && (!path.is_root() || listings.iter().all(|entries| is_git_dir(entries)));
-        let fate = is_repository.then(|| self.fate(path, sides, listings[2])).transpose()?;
+            && (!path.is_root() || listings.iter().all(|entries| is_git_dir(entries))) && !sides.iter().flatten().any(|dir| dir.is_partial());
+        let fate = is_repository.then(|| self.fate(path, sides, listings)).transpose()?;
+        let mut decided = BTreeMap::new();
+        if zone == Zone::Work && !is_repository {
+            if let [Some(base), Some(ours), Some(theirs)] = sides
+                && !path.is_root()
+                && listings.iter().all(|entries| is_database_directory(entries))
+                && let Some(whole) = self.database_directory(path, [base, ours, theirs])?
+            {
+                return Ok(Some(whole));
+            }
+            decided = self.sqlite_files(path, listings)?;
+        }
 
         let mut entries = Vec::new();
-        for (name, nodes) in align(listings) {
-            let zone = match (fate, Part::of(name)) {
-                (None, _) if name == b"info" && matches!(zone, Zone::Objects { .. }) => {
+        for (name, nodes) in align_known(sides, listings) {
+            let zone = match &fate {
+                None if name == b"info" && matches!(zone, Zone::Objects { .. }) => {
                     Some(Zone::State)
                 }
-                (None, _) => Some(zone),
+                None => Some(zone),
                 // The user removed it, or has made it their own.
-                (Some(Fate::Stay), _) if sides[1].is_none() || sides[2].is_none() => None,
-                (Some(Fate::Go), Part::Objects) => Some(Zone::State),
-                (Some(fate), Part::Objects) => Some(Zone::Objects { refill: fate == Fate::Move }),
-                (Some(_), Part::Submodules) => Some(Zone::Work),
-                (Some(_), Part::Settings) => Some(Zone::Plain),
-                (Some(Fate::Stay), Part::State) => None,
-                (Some(_), Part::State) => Some(Zone::State),
+                Some(Fate::Stay) if sides[1].is_none() || sides[2].is_none() => None,
+                Some(fate) => fate.zone_of(name),
             };
-            let node = match zone {
-                Some(zone) if nodes[1] != nodes[2] => self.node(&path.join(name), nodes, zone)?,
+            let node = match (decided.remove(name), zone) {
+                (Some(node), _) => node,
+                (None, Some(zone)) if nodes[1] != nodes[2] => {
+                    self.node(&path.join(name), nodes, zone)?
+                }
                 _ => nodes[1].cloned(),
             };
+            // What ours does not know of stays unknown.
+            let node = node.filter(|_| find(listings[1], name).is_some() || nodes[1].is_none());
             entries.extend(node.map(|node| Entry { name: name.into(), node }));
         }
 
@@ -295,26 +324,60 @@ impl Merger<'_> {
         if entries.is_empty() && !exists.unwrap_or(ours.is_some()) {
             return Ok(None);
         }
-        let modes = sides.map(|side| side.map(|dir| dir.mode));
-        let forced = modes[2].filter(|_| self.rules.force && covered);
-        let mode = pick(modes).flatten().filter(|_| covered).or(forced);
-        let mode = mode.or(ours.or(theirs).map(|dir| dir.mode)).unwrap_or(0o755);
-        write_dir(self.objects, mode, &entries).map(Some)
+        let all = sides.map(|side| side.map(Dir::metadata));
+        let is_meant = covered && !sides.iter().flatten().any(|dir| dir.is_partial());
+        let forced = all[2].filter(|_| self.rules.force);
+        let metadata = pick(all).flatten().or(forced).filter(|_| is_meant).or(all[1]).or(all[2]);
+        let merged =
+            write_dir(self.objects, 0, &entries)?.with(metadata.unwrap_or(Metadata::PARENT));
+        match (fate, ours) {
+            (Some(Fate::ByRef(plan)), Some(ours)) => {
+                plan.apply(self.objects, merged, *ours).map(Some)
+            }
+            _ => Ok(Some(merged)),
+        }
     }
 
-    fn fate(&mut self, path: &RelPath, sides: Sides<Dir>, theirs: &[Entry]) -> Result<Fate> {
+    fn fate(&mut self, path: &RelPath, sides: Sides<Dir>, listings: [&[Entry]; 3]) -> Result<Fate> {
         if !self.rules.paths.covers(path) {
             return Ok(Fate::Stay);
+        }
+        if let [Some(base), Some(ours), Some(theirs)] = sides
+            && listings.iter().all(|entries| is_git_dir(entries))
+        {
+            let plan = RefPlan::new(self.objects, [base, ours, theirs], self.rules.rescue)?;
+            self.notes.kept_repositories.extend(plan.keeps_anything.then(|| path.clone()));
+            self.notes
+                .rescued
+                .extend(plan.rescued.iter().filter_map(|name| RelPath::new(name).ok()));
+            self.notes.kept_refs.extend(plan.kept_paths().map(|inner| path.join_all(&inner)));
+            return Ok(Fate::ByRef(plan));
         }
         let empty = write_dir(self.objects, 0o755, &[])?;
         let [base, ours, wanted] = sides.map(|side| side.unwrap_or(&empty));
         if !has_moved(self.objects, [base, ours])? {
-            return Ok(if is_git_dir(theirs) { Fate::Move } else { Fate::Go });
+            return Ok(if is_git_dir(listings[2]) { Fate::Move } else { Fate::Go });
         }
         if has_moved(self.objects, [base, wanted])? && has_moved(self.objects, [ours, wanted])? {
             self.notes.kept_repositories.push(path.clone());
         }
         Ok(Fate::Stay)
+    }
+}
+
+impl Fate {
+    /// How the entry `name` at the top of the git directory is merged. `None`: ours stays.
+    fn zone_of(&self, name: &[u8]) -> Option<Zone> {
+        Some(match (self, Place::of(&RelPath::root().join(name))) {
+            (Self::Go, Place::Objects) => Zone::State,
+            (Self::ByRef(plan), Place::Objects) => Zone::Objects { refill: plan.moves_anything },
+            (_, Place::Objects) => Zone::Objects { refill: matches!(self, Self::Move) },
+            (_, Place::Submodules) => Zone::Work,
+            (_, Place::Settings) => Zone::Settings,
+            (Self::Stay, _) => return None,
+            (Self::ByRef(plan), _) if plan.spares(name) => return None,
+            _ => Zone::State,
+        })
     }
 }
 

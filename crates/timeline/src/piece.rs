@@ -9,7 +9,7 @@ use sandkeep_tree::{
 use sandkeep_types::{RelPath, Result};
 use serde::{Deserialize, Serialize};
 
-use crate::merge::merge_files;
+use crate::merge::{Syntax, merge_files};
 
 /// The writes of one tool call, or of the run itself, between two checkpoints.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -25,10 +25,12 @@ pub struct Piece {
 /// Why a piece's writes to a path could not simply be taken back. The gravest comes last.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Mark {
+    /// The path is a build cache or is excluded, and the piece wrote to it or beneath it.
+    LeftOut,
     /// The old content was never stored, so both trees have the new.
     NotCovered,
     /// The path is the `HEAD` of a repository that somebody else moved afterwards. Both trees have
-    /// its refs and index as they are now.
+    /// those refs and that checkout as they are now.
     KeptRepository,
     /// Somebody else's write cannot be told from the piece's. The first tree has neither.
     Contested,
@@ -45,6 +47,7 @@ impl Mark {
     /// It is stored as a symlink with this target.
     fn name(self) -> &'static [u8] {
         match self {
+            Self::LeftOut => b"left-out",
             Self::NotCovered => b"not-covered",
             Self::KeptRepository => b"kept-repository",
             Self::Contested => b"contested",
@@ -71,7 +74,7 @@ impl Mark {
         walk(source, &RelPath::root(), marks, Holds::NOTHING, &mut |dir, entries| {
             for entry in entries {
                 let Node::Symlink(name) = &entry.node else { continue };
-                let mut known = [Self::NotCovered, Self::KeptRepository].into_iter();
+                let mut known = [Self::LeftOut, Self::NotCovered, Self::KeptRepository].into_iter();
                 let mark = known.find(|mark| *mark.name() == **name).unwrap_or(Self::Contested);
                 all.push((dir.join(&entry.name), mark));
             }
@@ -100,7 +103,8 @@ pub fn combine(objects: &Draft, pairs: &[[Dir; 2]]) -> Result<[Dir; 2]> {
                 (&before, new.find(&path)?)
                 && let Some(Node::File(theirs)) = &mut after
             {
-                *theirs = merge_files(objects, [base, &ours, theirs], true)?.unwrap_or(*theirs);
+                *theirs =
+                    merge_files(objects, [base, &ours, theirs], Syntax::Lines)?.unwrap_or(*theirs);
             }
             set_entry(&mut new, &path, after)?;
             // A diff does not list a directory that goes with its last entry.
@@ -120,7 +124,7 @@ pub fn combine(objects: &Draft, pairs: &[[Dir; 2]]) -> Result<[Dir; 2]> {
 /// A directory's entries are changes of their own.
 fn set_entry(tree: &mut Editor, path: &RelPath, node: Option<Node>) -> Result<()> {
     match node {
-        Some(Node::Dir(dir)) => tree.set_directory(path, dir.mode),
+        Some(Node::Dir(dir)) => tree.set_directory(path, dir.metadata()),
         node => tree.set(path, node),
     }
 }

@@ -1,41 +1,141 @@
 //! What the files of a git directory are to a merge.
 
-use std::ops::ControlFlow;
-
-use sandkeep_git::staged_digest;
 pub(crate) use sandkeep_protect::is_git_dir;
-use sandkeep_tree::{Change, Dir, Node, PathSet, Source, diff, read_file};
+
+use std::collections::BTreeSet;
+
+use sandkeep_git::{Refs, merge_indexes, staged_digest};
+use sandkeep_tree::{
+    Change, Dir, Draft, Editor, File, Holds, Node, PathSet, Source, align, changes, read_dir,
+    read_file, write_file,
+};
 use sandkeep_types::{RelPath, Result};
 
 /// A larger index is not read, and any change to it counts as staging.
 const MAX_INDEX: u64 = 32 << 20;
 
-/// The role of an entry at the top of a git directory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Part {
+/// What a path within a git directory is.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Place {
     Objects,
     /// Repositories of their own.
     Submodules,
     /// Files that the user keeps, which no git command moves along with a branch.
     Settings,
-    /// Refs, the index, logs and operations in progress. They make sense only together.
-    State,
+    /// A loose ref, by its name.
+    Ref(RelPath),
+    /// The log of that ref.
+    RefLog(RelPath),
+    /// `packed-refs`, a reftable, or the directory of loose refs.
+    RefFiles,
+    /// The state of the checkout whose own files are in this directory. To write a *position*, such
+    /// as `HEAD` or the index, moves the checkout. The rest follows those.
+    Checkout {
+        directory: RelPath,
+        is_position: bool,
+    },
 }
 
-impl Part {
-    pub fn of(name: &[u8]) -> Self {
-        match name {
-            b"objects" | b"lfs" => Self::Objects,
-            b"modules" => Self::Submodules,
-            b"config" | b"config.worktree" | b"description" | b"hooks" | b"info" => Self::Settings,
-            _ => Self::State,
+impl Place {
+    pub fn of(path: &RelPath) -> Self {
+        let names: Vec<_> = path.names().collect();
+        let joined = |names: &[&[u8]]| names.iter().fold(RelPath::root(), |at, name| at.join(name));
+        match &*names {
+            [b"objects" | b"lfs", ..] => Self::Objects,
+            [b"modules", ..] => Self::Submodules,
+            // Git lists the refs there for a web server, at each repack.
+            [b"info", b"refs"] => Self::Checkout { directory: RelPath::root(), is_position: false },
+            [b"config" | b"config.worktree" | b"description" | b"hooks" | b"info", ..] => {
+                Self::Settings
+            }
+            [b"refs", _, ..] => Self::Ref(path.clone()),
+            [b"logs", name @ ..] if matches!(name, [b"refs", _, ..]) => Self::RefLog(joined(name)),
+            [b"refs" | b"packed-refs" | b"reftable", ..] => Self::RefFiles,
+            names => {
+                let is_linked = matches!(names, [b"worktrees", _, ..]);
+                let (directory, rest) = names.split_at(if is_linked { 2 } else { 0 });
+                Self::Checkout { directory: joined(directory), is_position: is_position(rest) }
+            }
         }
     }
 }
 
-/// The `.git` directory that `path` lies in, or is.
+fn is_position(names: &[&[u8]]) -> bool {
+    match names {
+        [.., name] if name.ends_with(b".lock") => false,
+        [b"refs" | b"reftable" | b"rebase-merge" | b"rebase-apply" | b"sequencer", ..] => true,
+        [name] if is_incidental(name) => false,
+        [name] => matches!(*name, b"index" | b"shallow") || name.ends_with(b"HEAD"),
+        _ => false,
+    }
+}
+
+/// What differs between two states of a git directory. A refresh of an index does not count.
+#[derive(Default)]
+pub(crate) struct Moves {
+    /// The files that hold refs.
+    pub ref_files: Vec<RelPath>,
+    /// The checkouts that were switched, or in which a merge or the like began or ended.
+    pub checkouts: BTreeSet<RelPath>,
+    /// Those that stage something else.
+    pub indexes: BTreeSet<RelPath>,
+    /// Those in which anything differs, if only a log.
+    pub touched: BTreeSet<RelPath>,
+}
+
+impl Moves {
+    pub fn between(source: &dyn Source, dirs: [&Dir; 2]) -> Result<Self> {
+        let (mut moves, [old, new]) = (Self::default(), dirs.map(|dir| read_dir(source, dir)));
+        let (old, new) = (old?, new?);
+        let differing = align([&old, &new])
+            .filter(|(_, [old, new])| old != new)
+            .map(|(name, _)| RelPath::root().join(name));
+        let paths = PathSet(
+            differing
+                .filter(|path| !matches!(Place::of(path), Place::Objects | Place::Submodules))
+                .collect(),
+        );
+        for change in if paths.0.is_empty() { Vec::new() } else { changes(source, dirs, &paths)? } {
+            match Place::of(&change.path) {
+                Place::Ref(_) | Place::RefFiles => moves.ref_files.push(change.path),
+                // An older stash is named only by this log.
+                Place::RefLog(name) if name.as_bytes() == sandkeep_git::STASH => {
+                    moves.ref_files.push(change.path)
+                }
+                Place::Checkout { directory, is_position } => {
+                    if is_position && change.path.name() != b"index" {
+                        moves.checkouts.insert(directory.clone());
+                    } else if is_position && !is_index_refresh(source, &change)? {
+                        moves.indexes.insert(directory.clone());
+                    }
+                    moves.touched.insert(directory);
+                }
+                _ => {}
+            }
+        }
+        Ok(moves)
+    }
+
+    pub fn positions(&self) -> BTreeSet<RelPath> {
+        &self.checkouts | &self.indexes
+    }
+
+    /// Returns the names that differ. In a reftable, the main checkout's `HEAD` is one of them.
+    pub fn add_refs(&mut self, old: &Refs, new: &Refs) -> Result<BTreeSet<Vec<u8>>> {
+        let names = old.differences(new, self.ref_files.iter().map(RelPath::as_bytes))?;
+        if names.iter().any(|name| !name.starts_with(b"refs/") && !is_incidental(name)) {
+            self.checkouts.insert(RelPath::root());
+        }
+        Ok(names)
+    }
+}
+
+/// The git directory that `path` lies in, or is, going by its name. A bare repository counts only
+/// as a root, since in a workspace it is mostly the data of a test.
 pub fn git_dir_of(path: &RelPath) -> Option<RelPath> {
-    let depth = path.names().position(|name| name == b".git")?;
+    let depth = path.names().position(|name| {
+        name == b".git" || path.is_outside() && (name.ends_with(b".git") || name == b".bare")
+    })?;
     Some(path.names().take(depth + 1).fold(RelPath::root(), |dir, name| dir.join(name)))
 }
 
@@ -62,30 +162,91 @@ pub(crate) fn stage_the_same(
     Ok(old.is_some() && old == staged(new)?)
 }
 
+/// The index of ours with what theirs stages differently from the base. `None` if they conflict.
+pub(crate) fn merge_index(
+    objects: &Draft,
+    sides: [Option<&Node>; 3],
+) -> Result<Option<Option<Node>>> {
+    if stage_the_same(objects, sides[0], sides[1])? {
+        return Ok(Some(sides[2].cloned()));
+    }
+    let (Some([base, ours, theirs]), Some(Node::File(file))) =
+        (small_files(objects, sides, MAX_INDEX)?, sides[1])
+    else {
+        return Ok(None);
+    };
+    let Some(index) = merge_indexes([&base, &ours, &theirs]) else { return Ok(None) };
+    let (content, size) = write_file(objects, &*index, 0)?;
+    Ok(Some(Some(Node::File(File { content, size, ..*file }))))
+}
+
+/// No file is an empty one. `None` if one is something else, or larger than `limit`.
+pub(crate) fn small_files(
+    objects: &Draft,
+    sides: [Option<&Node>; 3],
+    limit: u64,
+) -> Result<Option<[Vec<u8>; 3]>> {
+    let mut all = <[Vec<u8>; 3]>::default();
+    for (text, side) in all.iter_mut().zip(sides) {
+        match side {
+            None => {}
+            Some(Node::File(file)) if file.size <= limit => *text = read_file(objects, file)?,
+            Some(_) => return Ok(None),
+        }
+    }
+    Ok(Some(all))
+}
+
 /// Whether anyone committed, staged, switched or the like between two states of a git directory.
 /// What an editor does in the background, fetching and refreshing, does not count.
 pub(crate) fn has_moved(source: &dyn Source, trees: [&Dir; 2]) -> Result<bool> {
-    let mut moved = false;
-    diff(source, trees, &PathSet::ALL, None, &mut |change| {
-        moved = is_position(&change.path) && !is_index_refresh(source, &change)?;
-        Ok(if moved { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
-    })?;
-    Ok(moved)
+    let moves = Moves::between(source, trees)?;
+    Ok(!moves.positions().is_empty()
+        || moves.ref_files.iter().any(|path| !is_incidental(path.as_bytes())))
 }
 
-pub(crate) fn is_position(path: &RelPath) -> bool {
-    let names: Vec<_> = path.names().collect();
-    let names = if let [b"worktrees", _, rest @ ..] = &*names { rest } else { &names };
-    match names {
-        [b"refs", b"remotes" | b"prefetch", ..] | [b"FETCH_HEAD"] => false,
-        [b"refs" | b"reftable" | b"rebase-merge" | b"rebase-apply" | b"sequencer", ..] => true,
-        // An older stash is named only by this log.
-        [b"logs", b"refs", b"stash"] => true,
-        [name] => {
-            matches!(*name, b"index" | b"packed-refs" | b"shallow") || name.ends_with(b"HEAD")
+/// Whether the ref `name` is one that an editor moves in the background, or git as a note to itself.
+pub(crate) fn is_incidental(name: &[u8]) -> bool {
+    name.starts_with(b"refs/remotes")
+        || name.starts_with(b"refs/prefetch")
+        || matches!(name, b"FETCH_HEAD" | b"ORIG_HEAD" | b"AUTO_MERGE")
+}
+
+/// `wanted` without the lock files that it would bring into a git directory of `present`. The git
+/// that held one has long ended, and every other would stop at it.
+pub fn without_new_locks(objects: &Draft, present: &Dir, wanted: Dir) -> Result<Dir> {
+    let mut editor = Editor::new(objects, wanted);
+    let mut pending = vec![(RelPath::root(), Some(*present), wanted, false)];
+    while let Some((path, old, new, in_git)) = pending.pop() {
+        let (old, new) = (
+            old.map(|dir| read_dir(objects, &dir)).transpose()?.unwrap_or_default(),
+            read_dir(objects, &new)?,
+        );
+        let in_git = in_git || is_git_dir(&new) && !path.is_root();
+        for (name, nodes) in align([&old, &new]).filter(|(_, [old, new])| old != new) {
+            match nodes {
+                [old, Some(Node::Dir(new))] if in_git || new.holds.has(Holds::GIT) => {
+                    // Some keep their checkouts inside a bare repository.
+                    let in_git = in_git
+                        && sandkeep_tree::lookup(objects, new, &RelPath::root().join(".git"))?
+                            .is_none();
+                    pending.push((
+                        path.join(name),
+                        old.and_then(Node::as_dir).copied(),
+                        *new,
+                        in_git,
+                    ));
+                }
+                [old, Some(Node::File(_))]
+                    if in_git && (name.ends_with(b".lock") || name == b"gc.pid") =>
+                {
+                    editor.set(&path.join(name), old.cloned())?
+                }
+                _ => {}
+            }
         }
-        _ => false,
     }
+    editor.tree()
 }
 
 #[cfg(test)]

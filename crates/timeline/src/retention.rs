@@ -38,16 +38,34 @@ pub struct Retention {
     pub safety: Duration,
 }
 
+/// This many of the newest runs can be undone however full the store is.
+const RUNS_BEYOND_BUDGET: usize = 2;
+
+/// Those of `stored`, which is oldest first, that may go when the store is over its budget.
+pub fn dispensable(stored: &[Stored]) -> impl Iterator<Item = Version> {
+    let recent = newest_runs(stored, RUNS_BEYOND_BUDGET);
+    let older = stored.split_last().map_or(stored, |(_, older)| older).iter();
+    let may_go = move |one: &&Stored| {
+        one.kind == SnapshotKind::Checkpoint && !one.run.is_some_and(|run| recent.contains(&run))
+    };
+    older.filter(may_go).map(|snapshot| snapshot.version)
+}
+
+fn newest_runs(stored: &[Stored], count: usize) -> HashSet<RunId> {
+    let mut recent = HashSet::new();
+    for run in stored.iter().rev().filter_map(|snapshot| snapshot.run) {
+        if recent.len() == count {
+            break;
+        }
+        recent.insert(run);
+    }
+    recent
+}
+
 impl Retention {
     /// `stored` is oldest first. The newest always stays.
     pub fn expired(&self, stored: &[Stored], now: Timestamp) -> Vec<Version> {
-        let mut recent = HashSet::new();
-        for run in stored.iter().rev().filter_map(|snapshot| snapshot.run) {
-            if recent.len() == self.runs {
-                break;
-            }
-            recent.insert(run);
-        }
+        let recent = newest_runs(stored, self.runs);
         let is_expired = |snapshot: &&Stored| {
             let lifetime = match snapshot.kind {
                 SnapshotKind::Manual => return false,

@@ -1,6 +1,7 @@
 //! Trees written as text: `file=content` (`|` is a line end), `dir/`, `link->target`, `cache!`,
 //! `excluded?`. After a file's content, `%755` is its mode and `@5` its time, and `&` gives
-//! it a second name. `.git/index^1,2` is what [`index`] makes of those numbers.
+//! it a second name. `.git/index^1,2` is what [`index`] makes of those numbers. `HEAD=main` names
+//! that branch, and a digit in a file beneath `refs` stands for an object id.
 
 use sandkeep_tree::{
     Dir, Draft, File, Holds, Mtime, Node, Skip, read_file, set, walk, write_dir, write_file,
@@ -17,9 +18,15 @@ pub fn tree(objects: &Draft, text: &str) -> Dir {
             let (content, mode) = content.split_once('%').unwrap_or((content, "644"));
             let mode = u16::from_str_radix(mode, 8).unwrap();
             let mtime = Mtime { secs: time.parse().unwrap(), nanos: 0 };
-            let content = content.replace('|', "\n").replace('~', " ");
+            let content = match content.parse::<u8>() {
+                Ok(digit) if path.contains("refs/") => {
+                    format!("{}\n", digit.to_string().repeat(40))
+                }
+                _ if path.ends_with("HEAD") && content == "main" => "ref: refs/heads/main\n".into(),
+                _ => content.replace('|', "\n").replace('~', " "),
+            };
             let (content, size) = write_file(objects, content.as_bytes(), 0).unwrap();
-            let file = File { mode, size, mtime, content, link };
+            let file = File { mode, size, mtime, content, link, attributes: None };
             (path, Node::File(file))
         } else if let Some((path, numbers)) = word.split_once('^') {
             let (id, time) = numbers.split_once(',').unwrap();
@@ -69,5 +76,5 @@ pub fn index(objects: &Draft, id: u8, time: u8) -> File {
         &[0; 20],
     ];
     let (content, size) = write_file(objects, &*parts.concat(), 0).unwrap();
-    File { mode: 0o644, size, mtime: Default::default(), content, link: None }
+    File { mode: 0o644, size, mtime: Default::default(), content, link: None, attributes: None }
 }

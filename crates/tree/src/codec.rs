@@ -16,7 +16,15 @@ const UNPAGED_ENTRIES: usize = 1024;
 const MEAN_PAGE_ENTRIES: u32 = 512;
 const MAX_PAGE_ENTRIES: usize = 4096;
 
-const SKIPS: [Skip; 4] = [Skip::Cache, Skip::Configured, Skip::Special, Skip::TooDeep];
+const SKIPS: [Skip; 7] = [
+    Skip::Cache,
+    Skip::Configured,
+    Skip::Special,
+    Skip::TooDeep,
+    Skip::Unreadable,
+    Skip::NoRoom,
+    Skip::Elsewhere,
+];
 
 /// Stores `entries`, which must be sorted by name. A large directory is cut into pages at points
 /// that its names choose, so that one changed entry stores one page.
@@ -41,7 +49,7 @@ pub fn write_dir<'a>(
         }
     }
     let listing = sink.put(Class::Listing, if paged { &pages } else { &page })?;
-    Ok(Dir { mode, listing, holds })
+    Ok(Dir { mode, listing, holds, attributes: None })
 }
 
 /// A directory's entries, sorted by name.
@@ -139,6 +147,10 @@ fn ends_page(name: &[u8]) -> bool {
 fn encode(out: &mut Vec<u8>, entry: &Entry) {
     out.extend_from_slice(&entry.name);
     out.push(0);
+    if let Some(attributes) = entry.node.attributes() {
+        out.push(b'x');
+        out.extend(attributes.0);
+    }
     match &entry.node {
         Node::File(file) => {
             out.push(b'f');
@@ -176,7 +188,8 @@ fn decode_page(page: &[u8], entries: &mut Vec<Entry>) -> Option<()> {
     let mut input = Input(page.strip_prefix(&[ENTRIES_V1])?);
     while !input.0.is_empty() {
         let name = input.text()?;
-        if !RelPath::is_name(&name) || entries.last().is_some_and(|last| last.name >= name) {
+        let is_name = RelPath::is_name(&name) || *name == *RelPath::HOST;
+        if !is_name || entries.last().is_some_and(|last| last.name >= name) {
             return None;
         }
         entries.push(Entry { name, node: input.node()? });
@@ -200,6 +213,10 @@ impl Input<'_> {
     }
 
     fn node(&mut self) -> Option<Node> {
+        let attributes = match self.0 {
+            [b'x', ..] => Some(Digest(*self.take::<33>()?.last_chunk()?)),
+            _ => None,
+        };
         Some(match self.take()? {
             [b'f'] => Node::File(File {
                 mode: u16::from_le_bytes(self.take()?),
@@ -210,11 +227,13 @@ impl Input<'_> {
                 },
                 link: NonZeroU64::new(u64::from_le_bytes(self.take()?)),
                 content: Digest(self.take()?),
+                attributes,
             }),
             [b'd'] => Node::Dir(Dir {
                 mode: u16::from_le_bytes(self.take()?),
                 holds: Holds(u8::from_le_bytes(self.take()?)),
                 listing: Digest(self.take()?),
+                attributes,
             }),
             [b'l'] => Node::Symlink(self.text()?),
             [b'p'] => Node::Fifo { mode: u16::from_le_bytes(self.take()?) },
@@ -239,10 +258,25 @@ mod tests {
     fn one_of_each() -> Vec<Entry> {
         let content = Digest::of(b"x");
         let mtime = Mtime { secs: -5, nanos: 7 };
-        let file = File { mode: 0o4755, size: 1, mtime, content, link: NonZeroU64::new(9) };
+        let file = File {
+            mode: 0o4755,
+            size: 1,
+            mtime,
+            content,
+            link: NonZeroU64::new(9),
+            attributes: None,
+        };
         vec![
             entry("a", Node::File(file)),
-            entry("b", Node::Dir(Dir { mode: 0o700, listing: content, holds: Holds::GIT })),
+            entry(
+                "b",
+                Node::Dir(Dir {
+                    mode: 0o700,
+                    listing: content,
+                    holds: Holds::GIT,
+                    attributes: None,
+                }),
+            ),
             entry("c", Node::Symlink(b"../t"[..].into())),
             entry("d", Node::Fifo { mode: 0o600 }),
             entry(b"\xff", Node::Skipped(Skip::TooDeep)),

@@ -4,7 +4,7 @@ use sandkeep_types::{RelPath, Result};
 use serde::{Deserialize, Serialize};
 
 use crate::codec::read_unshared;
-use crate::{Dir, Entry, Node, Source, read_dir};
+use crate::{Dir, Entry, Node, Source, align_known, read_dir};
 
 /// Some paths and all beneath them. With none it is the whole workspace.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -52,7 +52,7 @@ pub fn align<const N: usize>(
 
 /// Visits what differs between two trees, parents first and by name, starting past `after`.
 ///
-/// A directory counts as a change of its own only when its type or mode changed, or when it is
+/// A directory counts as a change of its own only when its type or metadata changed, or when it is
 /// empty and came or went. What either tree left out is no change.
 pub fn diff(
     source: &dyn Source,
@@ -105,7 +105,9 @@ impl Differ<'_> {
             _ => [list(old)?, list(new)?],
         };
         let is_change = match (old, new) {
-            (Some(Node::Dir(old)), Some(Node::Dir(new))) => old.mode != new.mode,
+            (Some(Node::Dir(old)), Some(Node::Dir(new))) => {
+                old.metadata() != new.metadata() && !old.is_partial() && !new.is_partial()
+            }
             (Some(Node::Dir(_)), None) => old_entries.is_empty(),
             (None, Some(Node::Dir(_))) => new_entries.is_empty(),
             _ => true,
@@ -116,7 +118,8 @@ impl Differ<'_> {
                 return Ok(ControlFlow::Break(()));
             }
         }
-        for (name, [old, new]) in align([&old_entries, &new_entries]) {
+        let dirs = [old, new].map(|node| node.and_then(Node::as_dir));
+        for (name, [old, new]) in align_known(dirs, [&old_entries, &new_entries]) {
             if !Node::alike(old, new) && self.node(path.join(name), old, new)?.is_break() {
                 return Ok(ControlFlow::Break(()));
             }

@@ -4,10 +4,7 @@ use std::collections::BTreeMap;
 
 use sandkeep_types::{RelPath, Result};
 
-use crate::{Dir, Draft, Entry, Node, read_dir, write_dir};
-
-/// The mode of a directory that is made only to hold a path.
-const PARENT_MODE: u16 = 0o755;
+use crate::{Dir, Draft, Entry, Metadata, Node, read_dir, write_dir};
 
 /// A tree whose directories are read when first entered, and written only when asked for.
 pub struct Editor<'a> {
@@ -19,9 +16,7 @@ pub struct Editor<'a> {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Found {
     Nothing,
-    Directory {
-        mode: u16,
-    },
+    Directory(Metadata),
     /// Any node but a directory.
     Leaf(Node),
     /// The path is beneath this leaf.
@@ -34,7 +29,7 @@ enum Slot {
 }
 
 struct Directory {
-    mode: u16,
+    metadata: Metadata,
     /// Absent once an entry may have changed.
     stored: Option<Dir>,
     /// Absent until they are needed.
@@ -45,7 +40,7 @@ type Entries = BTreeMap<Box<[u8]>, Slot>;
 
 impl From<Dir> for Directory {
     fn from(dir: Dir) -> Self {
-        Self { mode: dir.mode, stored: Some(dir), entries: None }
+        Self { metadata: dir.metadata(), stored: Some(dir), entries: None }
     }
 }
 
@@ -59,8 +54,8 @@ impl From<Node> for Slot {
 }
 
 impl Directory {
-    fn empty(mode: u16) -> Self {
-        Self { mode, stored: None, entries: None }
+    fn empty() -> Self {
+        Self { metadata: Metadata::PARENT, stored: None, entries: None }
     }
 
     fn entries(&mut self, objects: &Draft) -> Result<&mut Entries> {
@@ -79,7 +74,7 @@ impl Directory {
 
     fn write(&mut self, objects: &Draft) -> Result<Dir> {
         if let Some(dir) = self.stored {
-            return Ok(Dir { mode: self.mode, ..dir });
+            return Ok(dir.with(self.metadata));
         }
         let mut entries = Vec::new();
         for (name, slot) in self.entries(objects)? {
@@ -89,7 +84,7 @@ impl Directory {
             };
             entries.push(Entry { name: name.clone(), node });
         }
-        Ok(*self.stored.insert(write_dir(objects, self.mode, &entries)?))
+        Ok(*self.stored.insert(write_dir(objects, 0, &entries)?.with(self.metadata)))
     }
 }
 
@@ -99,7 +94,7 @@ impl<'a> Editor<'a> {
     }
 
     pub fn empty(objects: &'a Draft<'a>) -> Self {
-        Self { objects, root: Directory::empty(PARENT_MODE) }
+        Self { objects, root: Directory::empty() }
     }
 
     /// The tree as it is now.
@@ -123,7 +118,7 @@ impl<'a> Editor<'a> {
                 }
             }
         }
-        Ok(Found::Directory { mode: directory.mode })
+        Ok(Found::Directory(directory.metadata))
     }
 
     /// The node at `path`. A directory that has changed is written for it.
@@ -154,7 +149,7 @@ impl<'a> Editor<'a> {
                 entries.insert(path.name().into(), node.into());
             }
             (Some(parent), None) => {
-                if matches!(self.find(path)?, Found::Leaf(_) | Found::Directory { .. }) {
+                if matches!(self.find(path)?, Found::Leaf(_) | Found::Directory(_)) {
                     self.made_directory(&parent)?.entries_to_change(objects)?.remove(path.name());
                 }
             }
@@ -162,9 +157,9 @@ impl<'a> Editor<'a> {
         Ok(())
     }
 
-    /// Makes `path` a directory with this mode. If it is one already, it keeps its entries.
-    pub fn set_directory(&mut self, path: &RelPath, mode: u16) -> Result<()> {
-        self.made_directory(path)?.mode = mode;
+    /// Makes `path` a directory with this metadata. If it is one already, it keeps its entries.
+    pub fn set_directory(&mut self, path: &RelPath, metadata: Metadata) -> Result<()> {
+        self.made_directory(path)?.metadata = metadata;
         Ok(())
     }
 
@@ -183,7 +178,7 @@ impl<'a> Editor<'a> {
     fn made_directory(&mut self, path: &RelPath) -> Result<&mut Directory> {
         let mut directory = &mut self.root;
         for name in path.names() {
-            let new = || Slot::Directory(Directory::empty(PARENT_MODE));
+            let new = || Slot::Directory(Directory::empty());
             let entries = directory.entries_to_change(self.objects)?;
             let mut slot = entries.entry(name.into()).or_insert_with(new);
             directory = loop {
@@ -208,7 +203,7 @@ mod tests {
     #[test]
     fn random_edits_give_the_trees_that_one_change_at_a_time_gives() {
         let (objects, mut random) = (Draft::default(), fastrand::Rng::with_seed(1));
-        let mut expected = write_dir(&objects, PARENT_MODE, &[]).unwrap();
+        let mut expected = write_dir(&objects, Metadata::PARENT.mode, &[]).unwrap();
         let mut editor = Editor::empty(&objects);
         for _ in 0..5000 {
             let [path, other] = [(); 2].map(|()| {
@@ -239,9 +234,10 @@ mod tests {
         let mut editor = Editor::empty(&objects);
         editor.set(&b, Some(fifo.clone())).unwrap();
         editor.tree().unwrap();
-        editor.set_directory(&a, 0o700).unwrap();
+        let private = Metadata { mode: 0o700, attributes: None };
+        editor.set_directory(&a, private).unwrap();
         let mut editor = Editor::new(&objects, editor.tree().unwrap());
-        assert_eq!(editor.find(&a).unwrap(), Found::Directory { mode: 0o700 });
+        assert_eq!(editor.find(&a).unwrap(), Found::Directory(private));
         assert_eq!(editor.find(&c).unwrap(), Found::Beneath(b, fifo));
         assert!(editor.has_entries(&a, |_| false).unwrap());
         assert!(!editor.has_entries(&a, |_| true).unwrap());

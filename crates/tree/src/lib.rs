@@ -9,12 +9,14 @@ mod diff;
 mod editor;
 mod node;
 mod objects;
+mod roots;
 mod walk;
 
 pub use codec::{read_dir, write_dir};
-pub use content::{chunks, read_file, write_file};
+pub use content::{Chunks, Sparse, chunks, read_file, read_part, write_file, write_sparse};
 pub use diff::{Change, PathSet, align, changes, diff};
 pub use editor::{Editor, Found};
-pub use node::{Dir, Entry, File, Holds, MAX_DEPTH, Mtime, Node, Skip, find};
+pub use node::{Dir, Entry, File, Holds, MAX_DEPTH, Metadata, Mtime, Node, Skip, find};
 pub use objects::{Class, Discard, Draft, Sink, Source};
-pub use walk::{Reach, lookup, reach, set, walk};
+pub use roots::{align_known, roots, roots_beneath, with_roots, without_roots};
+pub use walk::{Reach, lookup, reach, set, walk, without_attributes};

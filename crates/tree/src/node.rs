@@ -4,8 +4,7 @@ use std::ops::BitOr;
 use sandkeep_types::Digest;
 use serde::{Deserialize, Serialize};
 
-/// Directories nested deeper than this are skipped, which bounds every recursion over a tree.
-pub const MAX_DEPTH: usize = 256;
+pub use sandkeep_types::MAX_DEPTH;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Entry {
@@ -33,6 +32,42 @@ pub struct File {
     pub content: Digest,
     /// Shared by the names of one inode, when it has several.
     pub link: Option<NonZeroU64>,
+    /// The object that has its [`sandkeep_types::Attributes`], if it has any.
+    pub attributes: Option<Digest>,
+}
+
+/// The two go together, since an ACL repeats the mode.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Metadata {
+    pub mode: u16,
+    pub attributes: Option<Digest>,
+}
+
+impl Metadata {
+    /// Of a directory that is made only to hold a path.
+    pub const PARENT: Self = Self { mode: 0o755, attributes: None };
+}
+
+impl File {
+    pub fn metadata(&self) -> Metadata {
+        Metadata { mode: self.mode, attributes: self.attributes }
+    }
+
+    #[must_use]
+    pub fn with(self, Metadata { mode, attributes }: Metadata) -> Self {
+        Self { mode, attributes, ..self }
+    }
+}
+
+impl Dir {
+    pub fn metadata(&self) -> Metadata {
+        Metadata { mode: self.mode, attributes: self.attributes }
+    }
+
+    #[must_use]
+    pub fn with(self, Metadata { mode, attributes }: Metadata) -> Self {
+        Self { mode, attributes, ..self }
+    }
 }
 
 #[derive(
@@ -48,6 +83,9 @@ pub struct Dir {
     pub mode: u16,
     pub listing: Digest,
     pub holds: Holds,
+    /// As for a [`File`].
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub attributes: Option<Digest>,
 }
 
 /// What lies anywhere beneath a directory, so that a search for it can pass the others by.
@@ -65,6 +103,12 @@ pub enum Skip {
     /// A socket or a device, which has no content.
     Special,
     TooDeep,
+    /// It is another user's, and closed to this one.
+    Unreadable,
+    /// A file that the store's disk had no room for.
+    NoRoom,
+    /// The workspace or Sandkeep's own state, within another root.
+    Elsewhere,
 }
 
 impl Holds {
@@ -73,6 +117,7 @@ impl Holds {
     pub const GIT: Self = Self(1);
     pub const SKIPPED: Self = Self(2);
     pub const HARD_LINKS: Self = Self(4);
+    pub const ATTRIBUTES: Self = Self(8);
 
     /// Whether everything in `wanted` is here.
     pub fn has(self, wanted: Self) -> bool {
@@ -81,7 +126,9 @@ impl Holds {
 
     pub(crate) fn of(entry: &Entry) -> Self {
         let named = if matches!(&*entry.name, b".git" | b"HEAD") { Self::GIT } else { Self(0) };
+        let attributes = entry.node.attributes().map_or(Self::NOTHING, |_| Self::ATTRIBUTES);
         named
+            | attributes
             | match &entry.node {
                 Node::Dir(dir) => dir.holds,
                 Node::Skipped(_) => Self::SKIPPED,
@@ -108,17 +155,35 @@ impl Node {
         if let Self::File(file) = self { Some(file) } else { None }
     }
 
+    pub fn attributes(&self) -> Option<Digest> {
+        match self {
+            Self::File(file) => file.attributes,
+            Self::Dir(dir) => dir.attributes,
+            _ => None,
+        }
+    }
+
+    /// The same with other attributes, if it is of a kind that has them.
+    #[must_use]
+    pub fn with_attributes(&self, attributes: Option<Digest>) -> Self {
+        match self {
+            Self::File(file) => Self::File(File { attributes, ..*file }),
+            Self::Dir(dir) => Self::Dir(Dir { attributes, ..*dir }),
+            other => other.clone(),
+        }
+    }
+
     /// Whether this stands for content that the tree does not hold.
     pub fn is_uncaptured(&self) -> bool {
         matches!(self, Self::Skipped(why) if *why != Skip::Special)
     }
 
-    /// Equal in type, mode and content. A file's time and other names do not count. Directories
+    /// Equal in type, metadata and content. A file's time and other names do not count. Directories
     /// that are not alike may still differ only in those, further down.
     pub fn alike(a: Option<&Self>, b: Option<&Self>) -> bool {
         match (a, b) {
             (Some(Self::File(a)), Some(Self::File(b))) => {
-                (a.mode, a.size, a.content) == (b.mode, b.size, b.content)
+                (a.metadata(), a.size, a.content) == (b.metadata(), b.size, b.content)
             }
             _ => a == b,
         }

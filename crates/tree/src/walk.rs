@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use sandkeep_types::{Digest, Error, ErrorKind, RelPath, Result};
 
 use crate::codec::{read_entry, read_listing};
-use crate::{Dir, Draft, Entry, Holds, Node, Source, chunks, read_dir, write_dir};
+use crate::{Dir, Draft, Entry, Holds, Metadata, Node, Source, chunks, read_dir, write_dir};
 
 /// The node at `path`. No symlink is followed.
 pub fn lookup(source: &dyn Source, root: &Dir, path: &RelPath) -> Result<Option<Node>> {
@@ -38,7 +38,22 @@ fn set_in(objects: &Draft, dir: Option<&Dir>, names: &[&[u8]], node: Option<Node
     if let Some(node) = new {
         entries.insert(place.unwrap_or_else(|at| at), Entry { name: (*name).into(), node });
     }
-    write_dir(objects, dir.map_or(0o755, |dir| dir.mode), &entries)
+    Ok(write_dir(objects, 0, &entries)?.with(dir.map_or(Metadata::PARENT, Dir::metadata)))
+}
+
+/// The tree as a release that kept no attributes would have stored it.
+pub fn without_attributes(objects: &Draft, dir: &Dir) -> Result<Dir> {
+    if !dir.holds.has(Holds::ATTRIBUTES) {
+        return Ok(Dir { attributes: None, ..*dir });
+    }
+    let mut entries = read_dir(objects, dir)?;
+    for Entry { node, .. } in &mut entries {
+        *node = match node {
+            Node::Dir(child) => Node::Dir(without_attributes(objects, child)?),
+            _ => node.with_attributes(None),
+        };
+    }
+    write_dir(objects, dir.mode, &entries)
 }
 
 /// Visits, parents first, each directory at or beneath `dir` that holds `wanted`, with its entries.
@@ -74,6 +89,7 @@ pub struct Reach {
 
 /// Adds all that `dir` needs to `found`, passing over directories that it already has.
 pub fn reach(source: &dyn Source, path: &RelPath, dir: &Dir, found: &mut Reach) -> Result<()> {
+    found.objects.extend(dir.attributes);
     if !found.entered.insert(dir.listing) {
         return Ok(());
     }
@@ -89,9 +105,10 @@ pub fn reach(source: &dyn Source, path: &RelPath, dir: &Dir, found: &mut Reach) 
             Node::Dir(child) => reach(source, &path.join(&entry.name), child, found)?,
             Node::File(file) => {
                 found.objects.insert(file.content);
+                found.objects.extend(file.attributes);
                 let chunks =
                     found.unless_damaged(chunks(source, file), || path.join(&entry.name))?;
-                found.objects.extend(chunks.into_iter().flatten());
+                found.objects.extend(chunks.unwrap_or_default().objects());
             }
             _ => {}
         }

@@ -3,6 +3,7 @@
 //! Values are parsed into these types at the edge, so the inside cannot hold a bad one. This crate
 //! must not know any other part of Sandkeep.
 
+mod attributes;
 mod digest;
 mod error;
 mod id;
@@ -11,13 +12,14 @@ mod path;
 mod text;
 mod time;
 
+pub use attributes::Attributes;
 pub use digest::Digest;
 pub use error::{Error, ErrorKind, IoContext, Result};
 pub use id::{
     ApprovalId, ErrandId, ParcelId, RestoreId, RunId, SandboxId, SnapshotId, TraceId, Version,
 };
 pub use name::{Label, NodeName, SandboxName};
-pub use path::{HostPath, RelPath};
+pub use path::{ENVIRONMENT_MARKERS, HostPath, RelPath};
 pub use text::{count, did_you_mean, hidden_cause, nearest, printable, some_of};
 pub use time::Timestamp;
 
@@ -38,3 +40,8 @@ macro_rules! serde_as_text {
         }
     };
 }
+
+/// Snapshots leave out directories that are nested deeper, which bounds every recursion over a tree.
+pub const MAX_DEPTH: usize = 256;
+/// Larger files are not merged by line, like binary ones.
+pub const MAX_TEXT: u64 = 8 << 20;

@@ -9,11 +9,20 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::{Error, Result, printable};
 
+/// An entry by which a directory is a Python or conda environment. Some tools tag those as build
+/// caches, but people install into them and edit them, so snapshots hold them.
+pub const ENVIRONMENT_MARKERS: [&str; 2] = ["pyvenv.cfg", "conda-meta"];
+
 /// A path within a workspace: any bytes, with no empty, `.` or `..` part. Empty is the top.
+///
+/// A path within one of the sandbox's other roots is absolute. Its first name is [`Self::HOST`].
 #[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RelPath(Vec<u8>);
 
 impl RelPath {
+    /// No real entry can have this name.
+    pub const HOST: &[u8] = b"/";
+
     pub const fn root() -> Self {
         Self(Vec::new())
     }
@@ -27,6 +36,31 @@ impl RelPath {
         }
     }
 
+    /// The absolute `path`, which lies outside the workspace and has no link or `..` in it.
+    pub fn outside(path: &Path) -> Option<Self> {
+        let path: PathBuf = path.components().collect();
+        Self::parse(path.as_os_str().as_bytes()).ok().filter(Self::is_outside)
+    }
+
+    /// The name of `path` in a sandbox that has this workspace and these other `roots`.
+    pub fn covered(path: &Path, workspace: &Path, roots: &[HostPath]) -> Option<Self> {
+        let in_root =
+            || roots.iter().find(|root| path.starts_with(root)).and_then(|_| Self::outside(path));
+        Self::within(path, workspace).or_else(in_root)
+    }
+
+    /// The reverse of [`Self::as_bytes`]. Unlike [`Self::new`], it takes an absolute path.
+    pub fn parse(bytes: &[u8]) -> Result<Self> {
+        match bytes.strip_prefix(Self::HOST) {
+            Some(rest) => Self::new(rest).map(|_| Self(bytes.into())),
+            None => Self::new(bytes),
+        }
+    }
+
+    pub fn is_outside(&self) -> bool {
+        self.0.starts_with(Self::HOST)
+    }
+
     /// Whether `name` can be the name of one entry in a directory.
     pub fn is_name(name: &[u8]) -> bool {
         !matches!(name, b"" | b"." | b"..") && !name.contains(&b'/') && !name.contains(&0)
@@ -36,8 +70,9 @@ impl RelPath {
     #[must_use]
     pub fn join(&self, name: impl AsRef<[u8]>) -> Self {
         let name = name.as_ref();
-        debug_assert!(Self::is_name(name));
-        Self(if self.is_root() { name.to_vec() } else { [&self.0, &b"/"[..], name].concat() })
+        debug_assert!(Self::is_name(name) || self.is_root() && name == Self::HOST);
+        let separator: &[u8] = if self.is_root() || self.0 == Self::HOST { b"" } else { b"/" };
+        Self([&self.0, separator, name].concat())
     }
 
     /// Where `text` leads from this directory, by its spelling alone. `None` if it leaves
@@ -76,23 +111,45 @@ impl RelPath {
     }
 
     pub fn names(&self) -> impl Iterator<Item = &[u8]> {
-        self.0.split(|byte| *byte == b'/').filter(|name| !name.is_empty())
+        let names = self.0.split(|byte| *byte == b'/').filter(|name| !name.is_empty());
+        self.is_outside().then_some(Self::HOST).into_iter().chain(names)
     }
 
     /// The last part; empty for the top.
     pub fn name(&self) -> &[u8] {
-        self.0.rsplit_once_str("/").map_or(&self.0, |(_, name)| name)
+        let name = self.0.rsplit_once_str("/").map(|(_, name)| name);
+        name.filter(|name| !name.is_empty()).unwrap_or(&self.0)
     }
 
     pub fn parent(&self) -> Option<Self> {
-        let parent = self.0.rsplit_once_str("/").map_or(&b""[..], |(parent, _)| parent);
+        let parent = match &self.0[..self.0.len() - self.name().len()] {
+            [parent @ .., b'/'] if !parent.is_empty() => parent,
+            parent => parent,
+        };
         (!self.is_root()).then(|| Self(parent.to_vec()))
+    }
+
+    /// Itself, and each path above it up to the top.
+    pub fn ancestors(&self) -> impl Iterator<Item = Self> + use<> {
+        std::iter::successors(Some(self.clone()), Self::parent)
+    }
+
+    /// `inner`, taken to start at this directory.
+    #[must_use]
+    pub fn join_all(&self, inner: &Self) -> Self {
+        inner.names().fold(self.clone(), |at, name| at.join(name))
+    }
+
+    /// What follows `ancestor`, which must be one.
+    #[must_use]
+    pub fn after(&self, ancestor: &Self) -> Self {
+        self.names().skip(ancestor.names().count()).fold(Self::root(), |at, name| at.join(name))
     }
 
     /// Whether this is `ancestor` or lies beneath it.
     pub fn starts_with(&self, ancestor: &Self) -> bool {
-        ancestor.is_root()
-            || self.0.strip_prefix(&*ancestor.0).is_some_and(|rest| matches!(rest, [] | [b'/', ..]))
+        let ends_name = |rest: &[u8]| matches!(rest, [] | [b'/', ..]) || ancestor.0 == Self::HOST;
+        ancestor.is_root() || self.0.strip_prefix(&*ancestor.0).is_some_and(ends_name)
     }
 }
 
@@ -168,7 +225,7 @@ macro_rules! path_traits {
     };
 }
 
-path_traits!(RelPath, RelPath::new);
+path_traits!(RelPath, RelPath::parse);
 path_traits!(HostPath, HostPath::from_bytes);
 
 #[cfg(test)]

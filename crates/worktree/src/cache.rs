@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize, Serializer};
 use crate::Totals;
 use crate::watcher::Watch;
 
-const MAGIC: &[u8] = b"SKSTAT\0\x02";
+const MAGIC: &[u8] = b"SKSTAT\0\x03";
 /// A directory with more entries takes too long to read back for one change.
 const MAX_LEFT_IN_STORE: usize = 1024;
 
@@ -48,6 +48,11 @@ pub struct Known {
 pub enum Detail {
     File(Stamp),
     Dir(Box<KnownDir>),
+    /// A file that did not fit when the store had this much room.
+    Unstored {
+        ctime: Mtime,
+        room: u64,
+    },
     None,
     /// Only within a scan: the name has not been looked at yet, or is gone. Its node means nothing.
     Absent,
@@ -83,8 +88,8 @@ impl Known {
                 file.link.is_some() || stamp.trust == Trust::Busy
             }
             (_, Detail::Dir(dir)) => dir.needs_look,
-            // It is covered again once its tag is gone.
-            (node, _) => *node == Node::Skipped(Skip::Cache),
+            // It is covered again once its tag is gone, or there is room.
+            (node, _) => matches!(node, Node::Skipped(Skip::Cache | Skip::NoRoom)),
         }
     }
 }

@@ -20,7 +20,14 @@ pub fn open_dir(parent: impl AsFd, name: &[u8]) -> Result<OwnedFd> {
 
 /// One name at a time, so that no link is followed and no path is too long.
 pub fn open_beneath(root: BorrowedFd, path: &RelPath) -> Result<OwnedFd> {
-    path.names().try_fold(open_dir(root, b".")?, open_dir)
+    open_dir(open_place(root, path)?, b".")
+}
+
+/// The same for a directory that is only passed through, and need not be readable.
+pub fn open_place(root: BorrowedFd, path: &RelPath) -> Result<OwnedFd> {
+    let flags = DIRECTORY | OFlags::PATH | OFlags::NOFOLLOW;
+    let open = |from: BorrowedFd, name: &[u8]| openat(from, name, flags, Mode::empty());
+    path.names().try_fold(open(root, b".")?, |at, name| open(at.as_fd(), name))
 }
 
 /// Does not block or take a terminal, should the name have become something else.

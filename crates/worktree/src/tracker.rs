@@ -1,5 +1,7 @@
 //! Keeping one workspace's tree up to date.
 
+mod root;
+
 use std::collections::HashSet;
 use std::os::fd::AsFd;
 use std::path::PathBuf;
@@ -11,10 +13,12 @@ use sandkeep_store::Store;
 use sandkeep_tree::Dir;
 use sandkeep_types::{HostPath, IoContext, RelPath, Result};
 
-use crate::cache::KnownDir;
+use crate::cache::{Known, KnownDir};
 use crate::scan::{Findings, Scan, too_many_entries};
 use crate::watcher::Watcher;
 use crate::{Progress, Rules, Totals, fsutil};
+
+pub use root::{CapturedRoot, make_root};
 
 /// A scan that read this many files is worth saving at once, in case of a crash.
 const WORTH_SAVING: u64 = 2000;
@@ -44,6 +48,10 @@ pub struct Captured {
 
 pub struct Tracker {
     workspace: HostPath,
+    /// Where its tree belongs in a sandbox's: the top, or for another root its absolute path.
+    top: RelPath,
+    /// A root that is no directory, or is left out.
+    lone: Option<Known>,
     cache_file: PathBuf,
     watcher: Option<Watcher>,
     /// When the kernel refused a watch.
@@ -60,8 +68,7 @@ pub struct Tracker {
 pub fn capture_whole(store: &Store, directory: &HostPath) -> Result<Dir> {
     let root = fsutil::open_workspace(directory).cannot(|| format!("open {directory}"))?;
     let (batch, findings, top) = (store.batch(), &Findings::default(), [RelPath::root()]);
-    let rules =
-        Rules { excluded: None, previous: None, always_covered: &top, max_entries: u64::MAX };
+    let rules = Rules { always_covered: &top, ..Rules::NONE };
     let scan = Scan { store, batch: &batch, watcher: None, rules, progress: &|_| {}, findings };
     let known = scan.dir(root.as_fd(), &RelPath::root(), None, None, None, true)?;
     batch.commit().map(|()| known.dir)
@@ -83,6 +90,8 @@ impl Tracker {
         let (refused_at, watching, unsaved_reads, can_save) = Default::default();
         Self {
             workspace,
+            top: RelPath::root(),
+            lone: None,
             cache_file,
             watcher,
             refused_at,
@@ -92,6 +101,16 @@ impl Tracker {
             unsaved_reads,
             can_save,
         }
+    }
+
+    /// For a root other than the workspace, which has this path in a sandbox's tree.
+    #[must_use]
+    pub fn at(self, top: RelPath) -> Self {
+        Self { top, ..self }
+    }
+
+    pub fn watches(&self) -> usize {
+        self.watcher.as_ref().map_or(0, Watcher::count)
     }
 
     /// The tree of the last capture, whose objects must stay in the store.
@@ -144,7 +163,11 @@ impl Tracker {
         progress: Progress,
     ) -> Result<(Captured, bool)> {
         let open = || format!("open the workspace {}", self.workspace);
-        let root = fsutil::open_workspace(&self.workspace).cannot(open)?;
+        let root = match self.top.is_outside() {
+            true => fsutil::open_beneath(rustix::fs::CWD, &self.top),
+            false => fsutil::open_workspace(&self.workspace),
+        };
+        let root = root.cannot(open)?;
         let stat = fstat(&root).cannot(open)?;
         let place = (stat.st_dev, stat.st_ino);
         self.can_save = fstatfs(&root).cannot(open)?.f_type as u32 != TMPFS;
@@ -164,7 +187,8 @@ impl Tracker {
 
         let (batch, findings) = (store.batch(), Findings::default());
         let scan = Scan { store, batch: &batch, watcher, rules, progress, findings: &findings };
-        let known = scan.dir(root.as_fd(), &RelPath::root(), None, old, Some(&touched), all);
+        let touched = self.top.names().try_fold(&touched, |above, name| above.below.get(name));
+        let known = scan.dir(root.as_fd(), &self.top, None, old, touched, all);
         watcher.inspect(|watcher| watcher.end_scan());
         let known = known?;
         batch.commit()?;

@@ -90,6 +90,10 @@ impl Watcher {
         Ok(watch)
     }
 
+    pub fn count(&self) -> usize {
+        self.0.state.lock().paths.len()
+    }
+
     pub fn is_watching(&self, watch: Watch) -> bool {
         self.0.state.lock().paths.contains_key(&watch)
     }

@@ -101,7 +101,7 @@ impl Fixture {
 }
 
 fn rules() -> Rules<'static> {
-    Rules { excluded: None, previous: None, always_covered: &[], max_entries: 100_000 }
+    Rules { max_entries: 100_000, ..Rules::NONE }
 }
 
 #[test]

@@ -9,17 +9,19 @@ use sandkeep_protocol::snapshot::Merge;
 use sandkeep_rpc::Link;
 use sandkeep_timeline::{Action, Span, Style};
 use sandkeep_tree::{Dir, PathSet};
-use sandkeep_types::{Error, RelPath, Result};
+use sandkeep_types::{Error, RelPath, Result, RunId};
 
 use crate::Runtime;
 use crate::desk::Desk;
 use crate::restore::{Beside, refuse_conflicts};
-use crate::timeline::Waiting;
+use crate::timeline::{Timeline, Waiting};
+
+const MAX_NAMED: usize = 5;
 
 impl Runtime {
     pub async fn accept(self: Arc<Self>, link: Link, call: Accept) -> Result<Restored> {
         let desk = self.enter(&link, call.sandbox).await?;
-        let waiting = desk.timeline(|all| all.waiting.clone()).await?;
+        let waiting = desk.timeline(|all| all.waiting_of(call.run.as_deref())).await??;
         let mut wanted = BTreeMap::<Span, (Waiting, Vec<RelPath>)>::new();
         for asked in &call.paths {
             let mut found = waiting.iter().filter_map(|(path, source)| match () {
@@ -44,12 +46,46 @@ impl Runtime {
             Merge { paths: PathSet(paths.clone()), ..Merge::new(base, own) }
         };
         let merges = trees.into_iter().zip(wanted.values()).map(merge).collect();
+        let holds_one = |root: &sandkeep_types::HostPath| {
+            wanted
+                .values()
+                .flat_map(|(_, paths)| paths)
+                .any(|path| path.under(&desk.sandbox().workspace).starts_with(root))
+        };
+        desk.cover(desk.timeline(|all| all.roots.clone()).await?.into_iter().filter(holds_one));
         let (present, _quiesced) = desk.quiesce(false, call.dry_run).await?;
         let planned = desk.plan(&present, merges, Style::Text, call.force).await?;
         refuse_conflicts(&planned, call.force, "`--force` takes what the run wrote")?;
-        let paths = capped(wanted.into_values().flat_map(|(_, paths)| paths));
+        // To take an earlier run's version leaves the newest waiting.
+        let newest = desk.timeline(|all| all.waiting.clone()).await?;
+        let paths = capped(wanted.into_values().flat_map(|(source, paths)| {
+            let newest = &newest;
+            paths
+                .into_iter()
+                .filter(move |path| newest.get(path).is_none_or(|it| it.run == source.run))
+        }));
         desk.carry_out(Action::Accept { paths }, present, planned, Beside::default(), call.dry_run)
             .await
+    }
+}
+
+impl Timeline {
+    /// What the run whose id starts with `prefix` has left waiting, or else the newest of each path.
+    fn waiting_of(&self, prefix: Option<&str>) -> Result<BTreeMap<RelPath, Waiting>> {
+        let Some(run) = prefix.map(|it| self.run_by_prefix(it)).transpose()? else {
+            return Ok(self.waiting.clone());
+        };
+        let all = self.superseded.iter().map(|(path, old, _)| (path, old)).chain(&self.waiting);
+        Ok(all
+            .filter(|(_, it)| it.run == Some(run))
+            .map(|(path, it)| (path.clone(), *it))
+            .collect())
+    }
+
+    /// The earlier runs whose waiting versions those of `run` have replaced.
+    pub fn superseded_by(&self, run: RunId) -> Vec<(RelPath, RunId)> {
+        let found = self.superseded.iter().filter(|(_, _, by)| *by == Some(run));
+        found.filter_map(|(path, old, _)| Some((path.clone(), old.run?))).take(MAX_NAMED).collect()
     }
 }
 

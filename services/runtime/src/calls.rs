@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use futures_util::TryFutureExt;
+use sandkeep_journal::Fingerprint;
 use sandkeep_protocol::event::{StepFinished, StepStarted};
-use sandkeep_protocol::runtime::{BeginCall, EndCall};
-use sandkeep_protocol::snapshot::Record;
+use sandkeep_protocol::runtime::{BeginCall, CheckCopies, EndCall};
+use sandkeep_protocol::snapshot::{CheckFiles, Record};
 use sandkeep_rpc::Link;
 use sandkeep_types::{Error, IoContext, Result};
 use tokio::sync::oneshot;
@@ -33,6 +34,20 @@ impl Runtime {
             .await?;
         frozen.iter_mut().for_each(Frozen::commit);
         Ok(call)
+    }
+
+    /// The run's broker may be holding back a checkpoint until it has the answer.
+    pub async fn check_copies(
+        self: Arc<Self>,
+        link: Link,
+        call: CheckCopies,
+    ) -> Result<Vec<Fingerprint>> {
+        let tree = |all: &Timeline| {
+            all.open.iter().find(|open| open.started.run == call.run).map(|open| open.folded.1)
+        };
+        let tree = self.timelines.read(&link, call.sandbox, tree).await?;
+        let tree = tree.ok_or_else(|| Error::not_found(format!("the run {} is over", call.run)))?;
+        link.call(CheckFiles { tree, question: call.question }).await
     }
 
     /// Answers once the files are stored. The events follow before anything else has the workspace.

@@ -257,6 +257,7 @@ impl Desk<'_> {
             baselines,
             present: present.scanned.tree,
             exempt: exempt.into_iter().flatten().collect(),
+            is_attributed: pieces.is_some(),
         })
     }
 }

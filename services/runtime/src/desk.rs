@@ -1,20 +1,23 @@
 //! Working on one sandbox, with its workspace locked.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
+use parking_lot::Mutex;
 use sandkeep_bus::Expect;
 use sandkeep_confine::keeper::Hold;
 use sandkeep_confine::{ProcessId, pause, resume};
 use sandkeep_protocol::container::ContainerState;
 use sandkeep_protocol::event::{About, EventData};
 use sandkeep_protocol::policy::{Get, Revision};
-use sandkeep_protocol::runtime::Sandbox;
-use sandkeep_protocol::snapshot::{Find, Manifest, Record, Scan, Scanned, Snapshot, Trees};
+use sandkeep_protocol::runtime::{Backend, Sandbox};
+use sandkeep_protocol::snapshot::{Find, Manifest, Record, Root, Scan, Scanned, Snapshot, Trees};
 use sandkeep_rpc::Link;
 use sandkeep_service::blocking;
 use sandkeep_timeline::{SnapshotKind, Span};
 use sandkeep_tree::Dir;
-use sandkeep_types::{Error, RelPath, Result, RunId, SandboxId, Version};
+use sandkeep_types::{Error, HostPath, RelPath, Result, RunId, SandboxId, Version, some_of};
 
 use crate::Runtime;
 use crate::container::Depth;
@@ -29,6 +32,8 @@ pub struct Desk<'a> {
     pub link: &'a Link,
     pub entry: Entry,
     lock: Arc<WorkspaceLock>,
+    /// What its scans cover beside the roots that are in use, and whether each is newly granted.
+    roots: Mutex<BTreeMap<HostPath, bool>>,
 }
 
 /// The whole sandbox at one moment.
@@ -60,14 +65,41 @@ impl Runtime {
 
     /// Only takes the lock.
     pub async fn hold<'a>(&'a self, link: &'a Link, id: SandboxId) -> Result<Desk<'a>> {
+        self.hold_with(link, id, &[]).await
+    }
+
+    /// `roots` are locked too, beside all that the sandbox has had so far.
+    pub async fn hold_with<'a>(
+        &'a self,
+        link: &'a Link,
+        id: SandboxId,
+        roots: &[HostPath],
+    ) -> Result<Desk<'a>> {
+        roots.iter().try_for_each(|root| self.require_within_roots(root))?;
         let workspace = self.entry(link, id).await?.sandbox.workspace;
-        let lock = Arc::new(self.locks.workspace(&workspace).await);
-        Ok(Desk { runtime: self, link, entry: self.entry(link, id).await?, lock })
+        let known = self.timelines.read(link, id, |all: &Timeline| all.roots.clone()).await?;
+        let lock = Arc::new(
+            self.locks
+                .roots([workspace].into_iter().chain(known).chain(roots.iter().cloned()).collect())
+                .await,
+        );
+        let roots = Mutex::new(roots.iter().map(|root| (root.clone(), true)).collect());
+        Ok(Desk { runtime: self, link, entry: self.entry(link, id).await?, lock, roots })
     }
 
     /// Returns once the workspace is the sandbox's own, and nothing in it is half done.
     pub async fn enter<'a>(&'a self, link: &'a Link, id: SandboxId) -> Result<Desk<'a>> {
-        let desk = self.hold(link, id).await?;
+        self.enter_with(link, id, &[]).await
+    }
+
+    /// The same for a request that grants `roots`, which its scans then cover.
+    pub async fn enter_with<'a>(
+        &'a self,
+        link: &'a Link,
+        id: SandboxId,
+        roots: &[HostPath],
+    ) -> Result<Desk<'a>> {
+        let desk = self.hold_with(link, id, roots).await?;
         desk.require_in_place()?;
         desk.settle().await?;
         Ok(desk)
@@ -121,7 +153,13 @@ impl Desk<'_> {
             |one: &Sandbox| !one.destroyed && overlap(&one.workspace, &self.sandbox().workspace);
         let entries = runtime.local_entries(link, near).await?.into_iter();
         Ok(entries
-            .map(|entry| Self { runtime, link, entry, lock: Arc::clone(&self.lock) })
+            .map(|entry| Self {
+                runtime,
+                link,
+                entry,
+                lock: Arc::clone(&self.lock),
+                roots: Mutex::default(),
+            })
             .collect())
     }
 
@@ -147,7 +185,7 @@ impl Desk<'_> {
             .hint(format!("wait for it, or end process {}", live.started.supervisor.pid())))
     }
 
-    /// Stops every run that could write this workspace.
+    /// Stops every run that could write this sandbox's roots.
     pub async fn pause(&self) -> Result<Paused> {
         let mut paused = Paused::default();
         for desk in self.neighbours().await? {
@@ -158,6 +196,31 @@ impl Desk<'_> {
                 None => paused.0.extend(open.into_iter().map(|open| open.started.init)),
             }
         }
+        let mut own = self.timeline(|all| all.roots.clone()).await?;
+        own.extend(self.roots.lock().keys().chain([&self.sandbox().workspace]).cloned());
+        let live: BTreeSet<_> =
+            self.runtime.watched.lock().keys().map(|(sandbox, _)| *sandbox).collect();
+        let is_apart = |one: &Sandbox| {
+            live.contains(&one.id)
+                && one.backend == Backend::Native
+                && !overlap(&one.workspace, &self.sandbox().workspace)
+        };
+        for Entry { sandbox, .. } in self.runtime.local_entries(self.link, is_apart).await? {
+            let open = self
+                .runtime
+                .timelines
+                .read(self.link, sandbox.id, |all: &Timeline| all.open.clone());
+            let shares_a_root = |open: &OpenRun| {
+                open.started
+                    .roots
+                    .iter()
+                    .chain([&sandbox.workspace])
+                    .any(|theirs| own.iter().any(|ours| overlap(ours, theirs)))
+            };
+            paused.0.extend(
+                open.await?.into_iter().filter(shares_a_root).map(|open| open.started.init),
+            );
+        }
         paused.0.retain(ProcessId::is_alive);
         if paused.0.is_empty() {
             return Ok(paused);
@@ -167,6 +230,18 @@ impl Desk<'_> {
 
     pub async fn policy(&self) -> Result<Revision> {
         self.link.call(Get { sandbox: self.sandbox().id }).await
+    }
+
+    /// Has each scan from now on cover `roots` too. Returns whether one is new to it.
+    pub fn cover(&self, roots: impl IntoIterator<Item = HostPath>) -> bool {
+        let mut all = self.roots.lock();
+        let known = all.len();
+        roots.into_iter().for_each(|root| _ = all.entry(root).or_insert(false));
+        all.len() > known
+    }
+
+    pub fn cover_whatever_their_size(&self, roots: Vec<HostPath>) {
+        self.roots.lock().extend(roots.into_iter().map(|root| (root, false)));
     }
 
     pub async fn scan(&self, full: bool) -> Result<Present> {
@@ -184,7 +259,15 @@ impl Desk<'_> {
                 live.push(desk.recording_of(run)?);
             }
         }
+        self.cover(self.timeline(Timeline::roots_in_use).await?);
+        let roots = self
+            .roots
+            .lock()
+            .iter()
+            .map(|(path, is_new)| Root { path: path.clone(), is_new: *is_new })
+            .collect();
         let scan = Scan {
+            roots,
             sandbox: self.sandbox().id,
             workspace: self.sandbox().workspace.clone(),
             full,
@@ -192,7 +275,15 @@ impl Desk<'_> {
             previous: written,
             live,
         };
-        Ok(Present { scanned: self.link.call(scan).await?, policy, container })
+        // A restore that has begun is not cut short.
+        let scanned = if written.is_some() {
+            self.link.call(scan).await
+        } else {
+            self.link.call_while_wanted(scan).await
+        };
+        let scanned =
+            scanned.inspect_err(|_| self.runtime.has_garbage.store(true, Ordering::Relaxed))?;
+        Ok(Present { scanned, policy, container })
     }
 
     pub fn snapshot_of(&self, present: &Present, kind: SnapshotKind, run: Option<RunId>) -> Record {
@@ -206,6 +297,7 @@ impl Desk<'_> {
             policy: present.policy.clone(),
             container: present.container.clone(),
             kept: Vec::new(),
+            roots: present.scanned.roots.clone(),
             or_newest: false,
         }
     }
@@ -242,10 +334,24 @@ impl Desk<'_> {
     pub async fn kept_trees(&self, spans: &[Span], now: Option<Dir>) -> Result<Vec<[Dir; 2]>> {
         let trees = self.trees(spans, now).await?.into_iter().zip(spans);
         let gone = |Span { from, to }: &Span| {
-            Error::not_found(format!("{from} or {to} was deleted, or has expired"))
-                .hint("`sandkeep snapshot list` shows what can still be restored")
+            Error::not_found(format!("{from} or {to} was deleted, or has expired")).hint(
+                "`sandkeep snapshot list` shows what can still be restored; `retention` and \
+                 `snapshot.max_size` in config.yaml say how much is kept",
+            )
         };
         trees.map(|(trees, span)| trees.ok_or_else(|| gone(span))).collect()
+    }
+}
+
+impl Present {
+    /// For a snapshot that must hold every file.
+    pub fn require_stored(&self) -> Result<()> {
+        let paths @ [_, ..] = &*self.scanned.unstored else { return Ok(()) };
+        let message = format!("the disk of Sandkeep's state has no room for {}", some_of(paths));
+        Err(Error::refused(message).hint(
+            "free some space there, as `sandkeep snapshot prune` does; or list those paths under \
+             `snapshot.exclude` in config.yaml",
+        ))
     }
 }
 

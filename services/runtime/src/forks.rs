@@ -9,7 +9,7 @@ use sandkeep_policy_formats::base;
 use sandkeep_protocol::capped;
 use sandkeep_protocol::policy::{Trust, Trusted};
 use sandkeep_protocol::runtime::{Apply, Fork, NewWorkspace, Restored, Sandbox};
-use sandkeep_protocol::snapshot::{Check, Find, Manifest, Merge, Plan, Scan};
+use sandkeep_protocol::snapshot::{Attach, Check, Detach, Find, Manifest, Merge, Plan, Scan};
 use sandkeep_rpc::Link;
 use sandkeep_service::make_private_dir;
 use sandkeep_timeline::{Action, SnapshotKind, Style};
@@ -51,6 +51,17 @@ impl Runtime {
                 self.locks.workspace(&HostPath::new(self.state_dir.join("transit"))?).await;
             moved_bytes = self.bring(&link, &source, &mut manifest).await?;
         }
+        // A copy must not write the roots of its source.
+        let mut git_directory = None;
+        if !std::mem::take(&mut manifest.snapshot.roots).is_empty() {
+            let detached = link
+                .call(Detach {
+                    tree: manifest.snapshot.tree,
+                    workspace: Some(source.workspace.clone()),
+                })
+                .await?;
+            (manifest.snapshot.tree, git_directory) = (detached.tree, detached.git_directory);
+        }
         let target = match taken {
             Some(target) => target,
             None => {
@@ -81,7 +92,7 @@ impl Runtime {
             }
         };
         let (version, tree) = (manifest.snapshot.version, manifest.snapshot.tree);
-        let action = Action::Fork { source: call.sandbox, version, tree };
+        let action = Action::Fork { source: call.sandbox, version, tree, git_directory };
         let desk = self.hold(&link, target.id).await?;
         let forked = desk.make_equal(action, manifest, call.dry_run).await?;
         // A copy of the present stands in for the sandbox. A restore brings back no trust.
@@ -96,12 +107,13 @@ impl Runtime {
         if !call.of_present {
             return link.call(Find { sandbox: call.sandbox, name: call.snapshot.clone() }).await;
         }
-        let desk = self.enter(link, call.sandbox).await?;
+        let desk = self.enter_with(link, call.sandbox, &call.roots).await?;
         let present = desk.scan(false).await?;
+        present.require_stored()?;
         let snapshot = desk.record(&present, SnapshotKind::Checkpoint, None).await?;
         let (exclusions, policy) = (present.scanned.exclusions, present.policy);
         let creation = present.container.map(|state| state.creation);
-        Ok(Manifest { snapshot, exclusions, policy, creation })
+        Ok(Manifest { snapshot, exclusions, policy, creation, has_attributes: true })
     }
 
     /// A path among the node's state where nothing is.
@@ -146,6 +158,7 @@ impl Runtime {
                 protected,
                 previous: Some(empty),
                 live: Vec::new(),
+                roots: Vec::new(),
             };
             present = link.call(scan).await?.tree;
         }
@@ -167,6 +180,8 @@ impl Runtime {
         })?;
         fork.require_no_live_run("apply").await?;
         let theirs = fork.scan(false).await?;
+        theirs.require_stored()?;
+        let git_directory = Vec::from_iter(fork.timeline(Timeline::copied_git_directory).await?);
         let tree = theirs.scanned.tree;
         if !call.dry_run {
             fork.record(&theirs, SnapshotKind::Checkpoint, None).await?;
@@ -174,10 +189,21 @@ impl Runtime {
         let accepted = capped(fork.timeline(Timeline::accepted).await?);
         drop(fork);
 
-        let desk = self.enter(&link, source).await?;
+        let desk = self.enter_with(&link, source, &git_directory).await?;
         let applied = desk.timeline(|timeline| timeline.history().last_applied(call.fork)).await?;
-        let merge = Merge::new(applied.unwrap_or(common), tree);
         let (present, _quiesced) = desk.quiesce(false, call.dry_run).await?;
+        let mut trees = [applied.unwrap_or(common), tree];
+        if !git_directory.is_empty() {
+            trees = link
+                .call(Attach {
+                    trees,
+                    present: present.scanned.tree,
+                    workspace: desk.sandbox().workspace.clone(),
+                })
+                .await?;
+        }
+        let rescue = Some(format!("sandkeep/{}", name.as_str().replace('.', "-")));
+        let merge = Merge { rescue, ..Merge::new(trees[0], trees[1]) };
         let planned = desk.plan(&present, vec![merge], Style::Revert, call.force).await?;
         let cure = "settle it in either directory; or `--force` takes the fork's content";
         refuse_conflicts(&planned, call.force, cure)?;

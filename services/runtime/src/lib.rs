@@ -4,6 +4,7 @@
 //! has the policy and snapshot services do it. It must not know how either keeps its data.
 
 mod accept;
+mod budget;
 mod calls;
 mod closing;
 mod container;
@@ -29,6 +30,7 @@ mod upkeep;
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use parking_lot::Mutex;
 use sandkeep_config::Environment;
@@ -62,6 +64,8 @@ struct Runtime {
     /// The plans that a stop of this service cut short. They can only be rolled back.
     interrupted: Mutex<Vec<PlanId>>,
     locks: Locks,
+    /// A scan has failed, and may have left objects that nothing needs.
+    has_garbage: AtomicBool,
     /// What each policy protects, by its digest.
     protected: Mutex<HashMap<Digest, Vec<RelPath>>>,
     creating: tokio::sync::Mutex<()>,
@@ -89,6 +93,7 @@ pub async fn start(link: Link, environment: Environment) -> Result<Serving> {
         planning: tokio::sync::Mutex::default(),
         interrupted: Mutex::default(),
         locks: Locks::default(),
+        has_garbage: AtomicBool::new(false),
         protected: Mutex::default(),
         creating: tokio::sync::Mutex::default(),
         watched: Mutex::default(),
@@ -118,6 +123,7 @@ pub async fn start(link: Link, environment: Environment) -> Result<Serving> {
         .route(Runtime::finish_run)
         .route(Runtime::begin_call)
         .route(Runtime::end_call)
+        .route(Runtime::check_copies)
         .route(Runtime::report_egress)
         .route(Runtime::live_runs)
         .route(Runtime::enforce)
@@ -144,9 +150,10 @@ pub async fn start(link: Link, environment: Environment) -> Result<Serving> {
         .route(Runtime::resume_plan)
         .route(Runtime::begin_apply)
         .route(Runtime::roll_back_plan);
+    let unasked = router.until_stopping(link.clone());
     router
         .serve(link.clone(), |stopping| async move {
-            runtime.keep_up(&link, stopping).await;
+            runtime.keep_up(&unasked, stopping).await;
             // A step may still be going on record.
             drop(runtime.locks.whole_node().await);
             let _ = runtime.registry.catch_up(&link).await;

@@ -15,9 +15,9 @@ pub struct Locks {
     taken: AtomicU64,
 }
 
-/// Keeps out work on this workspace, on any within or around it, and a prune.
+/// Keeps out work on these roots, on any within or around one, and a prune.
 pub struct WorkspaceLock {
-    path: HostPath,
+    paths: Vec<HostPath>,
     held: Arc<(Mutex<Vec<HostPath>>, Notify)>,
     _no_prune: OwnedRwLockReadGuard<()>,
 }
@@ -29,6 +29,11 @@ pub fn overlap(a: &Path, b: &Path) -> bool {
 impl Locks {
     /// A task may hold only one at a time.
     pub async fn workspace(&self, path: &HostPath) -> WorkspaceLock {
+        self.roots(vec![path.clone()]).await
+    }
+
+    /// The same for several paths, which are taken all at once.
+    pub async fn roots(&self, paths: Vec<HostPath>) -> WorkspaceLock {
         self.taken.fetch_add(1, Ordering::Relaxed);
         let no_prune = Arc::clone(&self.node).read_owned().await;
         let (held, released) = &*self.held;
@@ -36,10 +41,10 @@ impl Locks {
             let released = released.notified();
             {
                 let mut held = held.lock();
-                if !held.iter().any(|other| overlap(other, path)) {
-                    held.push(path.clone());
+                if !held.iter().any(|other| paths.iter().any(|path| overlap(other, path))) {
+                    held.extend(paths.iter().cloned());
                     let held = Arc::clone(&self.held);
-                    return WorkspaceLock { path: path.clone(), held, _no_prune: no_prune };
+                    return WorkspaceLock { paths, held, _no_prune: no_prune };
                 }
             }
             released.await;
@@ -58,7 +63,7 @@ impl Locks {
 
 impl Drop for WorkspaceLock {
     fn drop(&mut self) {
-        self.held.0.lock().retain(|path| *path != self.path);
+        self.held.0.lock().retain(|path| !self.paths.contains(path));
         self.held.1.notify_waiters();
     }
 }

@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use sandkeep_protocol::snapshot::{Combine, Merge};
+use sandkeep_protocol::snapshot::{Combine, Merge, Uncovered};
 use sandkeep_timeline::{Piece, RecordedPiece, Span, Style};
 use sandkeep_tree::Dir;
-use sandkeep_types::{Error, Result, Version};
+use sandkeep_types::{Error, RelPath, Result, Version};
 
 use crate::desk::Desk;
 
@@ -48,9 +48,26 @@ impl Desk<'_> {
         })
     }
 
+    /// The first of the paths that `pieces` wrote to and no snapshot has.
+    pub async fn uncovered(
+        &self,
+        pieces: &[RecordedPiece],
+        with_caches: bool,
+    ) -> Result<Vec<RelPath>> {
+        let mut marks: Vec<_> = pieces.iter().filter_map(|recorded| recorded.piece.marks).collect();
+        marks.dedup();
+        marks.truncate(PAGE);
+        if marks.is_empty() {
+            Ok(Vec::new())
+        } else {
+            self.link.call(Uncovered { marks, with_caches }).await
+        }
+    }
+
     /// `tree` without `pieces`, which are oldest first. A file that was written since stays as it is.
     pub async fn without(&self, mut tree: Dir, mut pieces: &[Piece]) -> Result<Dir> {
-        while let [earlier @ .., Piece { trees: [without, with], marks: None, .. }] = pieces
+        while let [earlier @ .., Piece { trees: [without, with], marks, .. }] = pieces
+            && (marks.is_none() || without == with)
             && *with == tree
         {
             (tree, pieces) = (*without, earlier);

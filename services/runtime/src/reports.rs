@@ -75,7 +75,9 @@ impl Runtime {
                     return whole(trees);
                 }
                 let desk = self.look(&link, sandbox).await?;
-                return whole([desk.find(Some(from)).await?.snapshot.tree, desk.now().await?]);
+                let snapshot = desk.find(Some(from)).await?.snapshot;
+                desk.cover(snapshot.roots);
+                return whole([snapshot.tree, desk.now().await?]);
             }
             Between::StepEndingAt(name) => Some(name),
             Between::LastRun => None,
@@ -135,7 +137,7 @@ impl Runtime {
     }
 
     pub async fn status(self: Arc<Self>, link: Link, call: Status) -> Result<Condition> {
-        let desk = self.enter(&link, call.sandbox).await?;
+        let desk = self.enter_with(&link, call.sandbox, &call.roots).await?;
         let present = desk.scan(false).await?;
         let (tree, workspace) = (present.scanned.tree, desk.sandbox().workspace.clone());
         let Status { protected, hooks_paths, .. } = call;
@@ -173,7 +175,9 @@ impl Desk<'_> {
                     combined => combined?,
                 },
             };
-            steps.push(Step { trees, container, ..step });
+            let stored = pieces.as_deref().filter(|_| trees.is_some()).unwrap_or_default();
+            let not_covered = self.uncovered(stored, true).await.unwrap_or_default();
+            steps.push(Step { trees, container, not_covered, ..step });
         }
         Ok(steps)
     }
@@ -265,6 +269,7 @@ fn steps(
             scope,
             trees: None,
             container: Vec::new(),
+            not_covered: Vec::new(),
         };
         match (run, call) {
             (Some(run), Some(call)) => {
@@ -315,6 +320,7 @@ mod tests {
                     pieces: random.bool().then(Vec::new),
                     denied,
                     denied_tools,
+                    roots: Vec::new(),
                 });
                 continue;
             };

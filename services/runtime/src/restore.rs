@@ -9,7 +9,8 @@ use sandkeep_protocol::event::{RestoreFailed, RestoreStarted, SnapshotRestored};
 use sandkeep_protocol::policy::{Replace, Revision};
 use sandkeep_protocol::runtime::Restored;
 use sandkeep_protocol::snapshot::{
-    Check, Count, Counted, Diff, Merge, Notes, Plan, Planned, Record, Snapshot, Vet, Vetted, Write,
+    Check, Count, Counted, Diff, DifferInContent, Merge, Notes, Plan, Planned, Record, RefuseInUse,
+    Snapshot, Vet, Vetted, Write,
 };
 use sandkeep_timeline::{Action, SnapshotKind, Style};
 use sandkeep_tree::{Dir, PathSet};
@@ -142,6 +143,9 @@ impl Desk<'_> {
             self.runtime.check_container(self.link, Some(&now.contents), wanted).await?;
             report.container = now.contents.differences(&wanted.contents);
         }
+        if from != to {
+            self.refuse_in_use([from, to], Vec::new()).await?;
+        }
         if dry_run {
             self.check(from, to).await?;
             return Ok(report);
@@ -153,6 +157,12 @@ impl Desk<'_> {
             report.enforced = self.runtime.push_policy(self.link, self.sandbox().id).await?;
         }
         Ok(Restored { safety: Some(safety), version: Some(result.version), ..report })
+    }
+
+    pub async fn refuse_in_use(&self, trees: [Dir; 2], others: Vec<RelPath>) -> Result<()> {
+        self.link
+            .call(RefuseInUse { workspace: self.sandbox().workspace.clone(), trees, others })
+            .await
     }
 
     /// To replace one would take a live run's own version of a protected file from under it.
@@ -185,10 +195,11 @@ impl Desk<'_> {
         let Rewrite { action, safety, from, to, beside: Beside { policy, container } } = rewrite;
         let container = safety.container.clone().zip(container).map(|both| Box::new(both.into()));
         self.check(from, to).await?;
-        let (run, old_policy) = (safety.run, safety.policy.clone());
+        let (run, old_policy, roots) = (safety.run, safety.policy.clone(), safety.roots.clone());
         let safety = self.link.call(safety).await?.version;
         let restore = RestoreId::random()?;
-        let intent = RestoreStarted { restore, action, safety, from, to, policy, container, run };
+        let intent =
+            RestoreStarted { restore, action, safety, from, to, policy, container, run, roots };
         if let Err(error) = self.append(&intent).await {
             // It may be on record all the same, and would then be carried out later.
             return Err(self.give_up(restore, error.context("nothing was changed")).await);
@@ -279,7 +290,10 @@ impl Desk<'_> {
         }
         let (present, left) =
             self.remaining(intent, [intent.from, intent.to], spared, false).await?;
-        if !left.changed.is_zero() {
+        // Another filesystem or another machine may not take every attribute.
+        if !left.changed.is_zero()
+            && self.link.call(DifferInContent { trees: [present.scanned.tree, left.tree] }).await?
+        {
             return Err(Error::conflict("something else changed a file as it was being restored")
                 .hint("stop what is writing to the workspace, and try again"));
         }

@@ -23,13 +23,17 @@ impl Runtime {
                 .hint("run the command on that node, in the same pid namespace as its services"));
         }
         call.grants.write.iter().try_for_each(|path| self.require_within_roots(path))?;
-        let desk = self.enter(&link, call.sandbox).await?;
+        let desk = self.enter_with(&link, call.sandbox, &call.roots).await?;
         self.require_within_roots(&desk.sandbox().workspace)?;
         let scan = async || {
             let present = desk.scan(false).await;
             present.map_err(|error| error.context("cannot take the opening checkpoint"))
         };
         let mut present = scan().await?;
+        // A write broker keeps a file that no snapshot has from being destroyed.
+        if !call.brokered {
+            present.require_stored()?;
+        }
         if present.policy.digest != call.policy_digest {
             return Err(Error::conflict("the policy changed while the run was starting")
                 .hint("run the command again"));
@@ -82,6 +86,7 @@ impl Runtime {
             supervisor: call.supervisor,
             init: call.init,
             brokered: call.brokered,
+            roots: call.roots,
         };
         self.watched.lock().insert((call.sandbox, run), Some(processes));
         desk.append(&started).await?;
@@ -92,6 +97,7 @@ impl Runtime {
             left_out: guarded.left_out,
             container,
             unwatched: !present.scanned.watched,
+            unstored: present.scanned.unstored,
         })
     }
 
@@ -123,7 +129,13 @@ impl Desk<'_> {
             all.run(event.run).map(|run| (run.all_denied(), run.denied_tools.clone()))
         };
         let (denied, denied_tools) = self.timeline(denials).await?.unwrap_or_default();
-        Ok(Finished { event, moved_aside, denied, denied_tools })
+        let pieces = |all: &Timeline| all.run(event.run)?.pieces.clone();
+        let not_covered = self
+            .uncovered(&self.timeline(pieces).await?.unwrap_or_default(), false)
+            .await
+            .unwrap_or_default();
+        let superseded = self.timeline(|all| all.superseded_by(event.run)).await?;
+        Ok(Finished { event, moved_aside, denied, denied_tools, not_covered, superseded })
     }
 }
 

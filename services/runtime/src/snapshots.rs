@@ -7,16 +7,22 @@ use sandkeep_bus::Expect;
 use sandkeep_config::Push;
 use sandkeep_protocol::event::WorkspaceAdopted;
 use sandkeep_protocol::runtime::{DeleteSnapshot, Restore, Restored, TakeCheckpoint, TakeSnapshot};
-use sandkeep_protocol::snapshot::{Forget, Manifest, Merge, Record, Snapshot, Which};
+use sandkeep_protocol::snapshot::{
+    Count, Find, Forget, MakeRoots, Manifest, Merge, Planned, Record, RestoreCheckout, Snapshot,
+    SpareCheckouts, Which,
+};
 use sandkeep_rpc::Link;
 use sandkeep_timeline::{Action, SnapshotKind, Style};
+use sandkeep_tree::PathSet;
 use sandkeep_types::{Error, IoContext, Result, Version};
 
 use crate::Runtime;
-use crate::desk::Desk;
+use crate::desk::{Desk, Present};
 use crate::forks::is_vacant;
+use crate::pieces::{ends, reversal};
 use crate::registry::identity_of;
 use crate::restore::Beside;
+use crate::timeline::Timeline;
 
 impl Runtime {
     pub async fn take_snapshot(
@@ -24,8 +30,9 @@ impl Runtime {
         link: Link,
         call: TakeSnapshot,
     ) -> Result<Snapshot> {
-        let desk = self.enter(&link, call.sandbox).await?;
+        let desk = self.enter_with(&link, call.sandbox, &call.roots).await?;
         let present = desk.scan_between_pieces(true).await?;
+        present.require_stored()?;
         let record = desk.snapshot_of(&present, SnapshotKind::Manual, None);
         let snapshot = link.call(Record { label: call.label, ..record }).await?;
         if self.pushes(Push::Manual)? {
@@ -42,7 +49,7 @@ impl Runtime {
         link: Link,
         call: TakeCheckpoint,
     ) -> Result<Snapshot> {
-        let desk = self.enter(&link, call.sandbox).await?;
+        let desk = self.enter_with(&link, call.sandbox, &call.roots).await?;
         let present = desk.scan_between_pieces(false).await?;
         let record = desk.snapshot_of(&present, SnapshotKind::Checkpoint, None);
         link.call(Record { label: call.label, ..record }).await
@@ -63,7 +70,7 @@ impl Runtime {
             ))
             .hint("wait until it has ended"));
         }
-        let which = Which::One(snapshot.version);
+        let which = Which::These(vec![snapshot.version]);
         link.call(Forget {
             sandbox: desk.about(),
             which,
@@ -77,7 +84,11 @@ impl Runtime {
     }
 
     pub async fn restore(self: Arc<Self>, link: Link, call: Restore) -> Result<Restored> {
-        let mut desk = self.hold(&link, call.sandbox).await?;
+        let roots = link
+            .call(Find { sandbox: call.sandbox, name: call.snapshot.clone() })
+            .await
+            .map(|it| it.snapshot.roots);
+        let mut desk = self.hold_with(&link, call.sandbox, &roots.unwrap_or_default()).await?;
         let mut manifest = desk.find(call.snapshot).await?;
         let moved_bytes = self.bring(&link, desk.sandbox(), &mut manifest).await?;
         if !call.dry_run {
@@ -106,6 +117,66 @@ impl Desk<'_> {
         Ok(())
     }
 
+    /// A repository that other checkouts share is not made equal. What this sandbox did to it since
+    /// the snapshot is reverted, and this checkout gets its `HEAD`, index and branch back.
+    async fn plan_restore(&self, present: &Present, manifest: &Manifest) -> Result<Planned> {
+        let (snapshot, now) = (&manifest.snapshot, present.scanned.tree);
+        let checkout = |present| RestoreCheckout {
+            snapshot: snapshot.tree,
+            present,
+            workspace: self.sandbox().workspace.clone(),
+        };
+        let shared =
+            if snapshot.roots.is_empty() { None } else { self.link.call(checkout(now)).await? };
+        let except = Vec::from_iter(shared.map(|shared| shared.git_directory));
+        let (exclusions, keeps_attributes) =
+            (manifest.exclusions.clone(), !manifest.has_attributes);
+        let whole = Merge {
+            exclusions,
+            keeps_attributes,
+            except: except.clone(),
+            ..Merge::new(now, snapshot.tree)
+        };
+        let mut planned = self.plan(present, vec![whole], Style::Plain, keeps_attributes).await?;
+        planned.notes.conflicts.clear();
+        if !except.is_empty() {
+            let mut merges = self.reversals_since(snapshot.version).await?;
+            merges.iter_mut().for_each(|merge| merge.paths = PathSet(except.clone()));
+            let reverted = self.plan_from(planned.tree, merges, Style::Revert, false).await?.tree;
+            let wanted = self.link.call(checkout(reverted)).await?.map_or(reverted, |it| it.tree);
+            planned.tree = self
+                .plan_from(reverted, vec![Merge::new(reverted, wanted)], Style::Revert, true)
+                .await?
+                .tree;
+        }
+        let (trees, workspace) = ([now, planned.tree], self.sandbox().workspace.clone());
+        planned.tree = self.link.call(SpareCheckouts { trees, workspace }).await?;
+        planned.changed = self.link.call(Count { trees: [now, planned.tree] }).await?;
+        Ok(planned)
+    }
+
+    /// What takes back each piece and each restore after `version` that is still stored, newest first.
+    async fn reversals_since(&self, version: Version) -> Result<Vec<Merge>> {
+        let since = |all: &Timeline| {
+            let pieces = all.runs.iter().flat_map(|run| run.pieces.iter().flatten());
+            let pieces: Vec<_> = pieces.filter(|piece| piece.span.to > version).copied().collect();
+            (pieces, Vec::from_iter(all.restores_since(version).map(|one| one.restore.span)))
+        };
+        let (pieces, restores) = self.timeline(since).await?;
+        let kept = self.kept(ends(&pieces)).await?;
+        let mut all: Vec<_> = pieces
+            .iter()
+            .filter(|it| kept.has(it))
+            .map(|it| (it.span.to, reversal(&it.piece)))
+            .collect();
+        let trees = self.trees(&restores, None).await?.into_iter().zip(&restores);
+        all.extend(trees.filter_map(|(trees, span)| {
+            trees.map(|[before, after]| (span.to, Merge::new(after, before)))
+        }));
+        all.sort_by_key(|(end, _)| *end);
+        Ok(all.into_iter().rev().map(|(_, merge)| merge).collect())
+    }
+
     /// Gives the sandbox the manifest's files, layers and container.
     pub async fn make_equal(
         &self,
@@ -122,6 +193,10 @@ impl Desk<'_> {
             }
         }
         self.settle().await?;
+        self.cover_whatever_their_size(manifest.snapshot.roots.clone());
+        if !manifest.snapshot.roots.is_empty() && !dry_run {
+            self.link.call(MakeRoots { tree: manifest.snapshot.tree }).await?;
+        }
         let (present, _quiesced) = self.quiesce(true, dry_run).await?;
         let container = manifest.container();
         if container.is_some() != present.container.is_some() {
@@ -131,9 +206,8 @@ impl Desk<'_> {
             ))
             .hint("restore it to a new name"));
         }
-        let Manifest { snapshot, exclusions, policy, .. } = manifest;
-        let merge = Merge { exclusions, ..Merge::new(present.scanned.tree, snapshot.tree) };
-        let planned = self.plan(&present, vec![merge], Style::Plain, false).await?;
+        let planned = self.plan_restore(&present, &manifest).await?;
+        let Manifest { snapshot, policy, .. } = manifest;
         let beside = Beside { policy: Some(policy), container };
         let done = self.carry_out(action, present, planned, beside, dry_run).await?;
         Ok(Restored { snapshot: Some(snapshot.version), ..done })

@@ -1,6 +1,6 @@
 //! One sandbox's runs and restores, as its events tell them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use sandkeep_protocol::container::ContainerChanged;
 use sandkeep_protocol::event::{
@@ -12,7 +12,9 @@ use sandkeep_protocol::runtime::Denied;
 use sandkeep_service::Projection;
 use sandkeep_timeline::{Action, Call, History, Piece, RecordedPiece, Restore, Run, Span};
 use sandkeep_tree::Dir;
-use sandkeep_types::{Error, RelPath, Result, RunId, SandboxId, Timestamp, Version, printable};
+use sandkeep_types::{
+    Error, HostPath, RelPath, Result, RunId, SandboxId, Timestamp, Version, printable,
+};
 use serde::{Deserialize, Serialize};
 
 use crate::journals::Unrecorded;
@@ -32,11 +34,16 @@ pub struct Timeline {
     pub container: Option<ContainerChanged>,
     /// What runs wrote to protected paths, and has not been accepted since. Of each path, the newest.
     pub waiting: BTreeMap<RelPath, Waiting>,
+    /// Every root that a run or a restore has had beside the workspace.
+    pub roots: BTreeSet<HostPath>,
+    /// What was waiting until a later run wrote the same path, with that run.
+    pub superseded: Vec<(RelPath, Waiting, Option<RunId>)>,
 }
 
 /// Where a protected file waits to be accepted.
 #[derive(Clone, Copy)]
 pub struct Waiting {
+    pub run: Option<RunId>,
     /// They must stay. For a file that was taken out of the workspace, they are with it and without.
     pub snapshots: Span,
     /// For one that never got there, the user's version and the run's.
@@ -49,6 +56,7 @@ pub struct RunRecord {
     pub time: Timestamp,
     pub service: bool,
     pub opening: Version,
+    pub roots: Vec<HostPath>,
     pub finished: Option<RunFinished>,
     pub calls: Vec<CallRecord>,
     /// Oldest first. Absent: the writer of what changed during it is unknown.
@@ -80,6 +88,7 @@ pub struct RestoreRecord {
     pub restore: Restore,
     pub time: Timestamp,
     pub run: Option<RunId>,
+    pub roots: Vec<HostPath>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -132,13 +141,15 @@ impl Projection for Timeline {
         match fact {
             Fact::RunStarted(time, started) => {
                 let RunStarted { run: id, service, version: opening, .. } = *started;
-                let command = started.command.clone();
+                let (command, roots) = (started.command.clone(), started.roots.clone());
+                self.roots.extend(roots.clone());
                 self.runs.push(RunRecord {
                     id,
                     command,
                     time,
                     service,
                     opening,
+                    roots,
                     finished: None,
                     calls: Vec::new(),
                     pieces: started.brokered.then(Vec::new),
@@ -155,7 +166,10 @@ impl Projection for Timeline {
                 self.note_checkpoint(finished.run, finished.version, finished.writes.clone());
                 if let Some(held) = &finished.held {
                     let snapshots = Span { from: finished.version, to: finished.version };
-                    self.note_waiting(&held.paths, Waiting { snapshots, held: Some(held.trees) });
+                    self.note_waiting(
+                        &held.paths,
+                        Waiting { run: Some(finished.run), snapshots, held: Some(held.trees) },
+                    );
                 }
                 self.open.retain(|open| open.started.run != finished.run);
                 if let Some(run) = self.runs.iter_mut().rfind(|run| run.id == finished.run) {
@@ -164,7 +178,10 @@ impl Projection for Timeline {
                     self.last_step_end = if run.service { self.last_step_end } else { seq };
                 }
             }
-            Fact::RestoreStarted(intent) => self.pending = Some(intent),
+            Fact::RestoreStarted(intent) => {
+                self.roots.extend(intent.roots.clone());
+                self.pending = Some(intent);
+            }
             Fact::Denied(egress) => {
                 if let Some(run) = self.run_mut(egress.run) {
                     let open = run.calls.last_mut().filter(|call| call.closing.is_none());
@@ -198,10 +215,17 @@ impl Projection for Timeline {
             Fact::RestoreFailed => self.pending = None,
             Fact::Restored(time, SnapshotRestored { restore: id, action, safety, version }) => {
                 let restore = Restore { id, action, span: Span { from: safety, to: version } };
-                let run = self.pending.take().and_then(|intent| intent.run);
+                let (run, roots) = self
+                    .pending
+                    .take()
+                    .map(|intent| (intent.run, intent.roots))
+                    .unwrap_or_default();
                 match &restore.action {
                     Action::SetAside { paths } => {
-                        self.note_waiting(paths, Waiting { snapshots: restore.span, held: None });
+                        self.note_waiting(
+                            paths,
+                            Waiting { run, snapshots: restore.span, held: None },
+                        );
                     }
                     Action::Accept { paths } => {
                         paths.iter().for_each(|path| _ = self.waiting.remove(path));
@@ -211,7 +235,7 @@ impl Projection for Timeline {
                 for open in self.open.iter_mut().filter(|_| run.is_none()) {
                     open.quiet_at = version;
                 }
-                self.restores.push(RestoreRecord { restore, time, run });
+                self.restores.push(RestoreRecord { restore, time, run, roots });
             }
         }
     }
@@ -329,7 +353,10 @@ impl Timeline {
     }
 
     fn note_waiting(&mut self, paths: &[RelPath], source: Waiting) {
-        self.waiting.extend(paths.iter().map(|path| (path.clone(), source)));
+        for path in paths {
+            let old = self.waiting.insert(path.clone(), source).filter(|old| old.run != source.run);
+            self.superseded.extend(old.map(|old| (path.clone(), old, source.run)));
+        }
     }
 
     fn run_mut(&mut self, id: RunId) -> Option<&mut RunRecord> {
@@ -355,6 +382,39 @@ impl Timeline {
             _ => None,
         };
         self.run(id).map(|run| run.command.clone()).or_else(merge)
+    }
+
+    /// Those of a run, or of the merge of a fork.
+    pub fn roots_of(&self, id: RunId) -> Vec<HostPath> {
+        let merge = || {
+            self.restores.iter().rfind(|one| one.restore.as_run() == Some(id)).map(|one| &one.roots)
+        };
+        self.run(id).map(|run| &run.roots).or_else(merge).cloned().unwrap_or_default()
+    }
+
+    /// Whether `path` is in the workspace, or meets a root that a run or a merge has had.
+    pub fn has_covered(&self, path: &RelPath) -> bool {
+        let roots = self
+            .runs
+            .iter()
+            .map(|run| &run.roots)
+            .chain(self.restores.iter().map(|one| &one.roots));
+        let mut roots = roots.flatten().filter_map(|root| RelPath::outside(root));
+        !path.is_outside() || roots.any(|root| root.starts_with(path) || path.starts_with(&root))
+    }
+
+    /// Those that every scan must have, since a run or a restore is under way in them.
+    pub fn roots_in_use(&self) -> Vec<HostPath> {
+        let of_runs = self.open.iter().map(|open| &open.started.roots);
+        of_runs.chain(self.pending.iter().map(|intent| &intent.roots)).flatten().cloned().collect()
+    }
+
+    /// The git directory outside its source's workspace that this fork has a copy of.
+    pub fn copied_git_directory(&self) -> Option<HostPath> {
+        self.restores.iter().rev().find_map(|one| match &one.restore.action {
+            Action::Fork { git_directory, .. } => Some(git_directory.clone()),
+            _ => None,
+        })?
     }
 
     pub fn run_by_prefix(&self, prefix: &str) -> Result<RunId> {

@@ -13,13 +13,13 @@ use sandkeep_timeline::{
     git_dir_of,
 };
 use sandkeep_tree::{Dir, PathSet};
-use sandkeep_types::{Error, RelPath, Result, Version, some_of};
+use sandkeep_types::{Error, RelPath, Result, RunId, Version, some_of};
 
 use crate::Runtime;
 use crate::desk::{Desk, Present};
 use crate::pieces::{bare, ends, reversal};
 use crate::restore::{Beside, refuse_conflicts};
-use crate::timeline::Timeline;
+use crate::timeline::{RestoreRecord, RunRecord, Timeline};
 
 const MAX_BASELINES: usize = 500;
 /// So many of the newest pieces of services are looked into, to name what an undo leaves.
@@ -29,7 +29,19 @@ impl Runtime {
     pub async fn undo(self: Arc<Self>, link: Link, call: Undo) -> Result<Restored> {
         let desk = self.enter(&link, call.sandbox).await?;
         let selection = desk.select(call.steps.clone()).await?;
-        let (present, unrecorded, _quiesced) =
+        let stray =
+            |all: &Timeline| call.paths.0.iter().find(|path| !all.has_covered(path)).cloned();
+        if let Some(path) = desk.timeline(stray).await? {
+            return Err(Error::usage(format!(
+                "{path} is outside the workspace {}, and no run was granted it",
+                desk.sandbox().workspace
+            )));
+        }
+        let is_newest = call.steps == Steps::Newest;
+        if is_newest && call.paths.is_all() {
+            desk.timeline(refuse_to_pass_held).await??;
+        }
+        let (mut present, unrecorded, _quiesced) =
             if call.dry_run && !desk.brokered_runs().await?.is_empty() {
                 let (present, unrecorded) = desk.scan_with_pieces().await?;
                 (present, unrecorded, None)
@@ -40,7 +52,14 @@ impl Runtime {
         let history = desk.timeline(|all| all.history_of(&all.runs, &unrecorded)).await?;
 
         let mut last = Candidate::default();
-        for candidate in history.candidates(selection, call.all)? {
+        let mut candidates = history.candidates(selection, call.all)?;
+        while let Some(candidate) = candidates.next() {
+            let roots = |all: &Timeline| {
+                Vec::from_iter(candidate.runs.iter().flat_map(|run| all.roots_of(*run)))
+            };
+            if desk.cover(desk.timeline(roots).await?) {
+                present = desk.scan(false).await?;
+            }
             let planned = desk.plan_undo(&present, &history, &candidate, &call).await?;
             // Nobody else edits a container, so what changed there between the steps is theirs.
             let spans = candidate.reversals.iter().chain(&candidate.unclaimed).map(|one| one.span);
@@ -53,8 +72,24 @@ impl Runtime {
                 && notes.conflicts.is_empty()
                 && notes.kept_repositories.is_empty()
             {
+                let beyond_undo = [&*notes.left_out, &notes.not_covered].concat();
+                if let ([run], [_, ..], true) = (&*candidate.runs, &*beyond_undo, is_newest) {
+                    let earlier =
+                        candidates.next().and_then(|earlier| earlier.runs.last().copied());
+                    return Err(wrote_nothing_covered(
+                        *run,
+                        &beyond_undo,
+                        "no snapshot holds",
+                        earlier,
+                    ));
+                }
                 last = candidate;
                 continue;
+            }
+            // A server that is still writing is the likelier cause, and `--force` no cure for it.
+            if !notes.conflicts.is_empty() {
+                desk.refuse_in_use([present.scanned.tree, planned.tree], notes.conflicts.clone())
+                    .await?;
             }
             refuse_losses(&planned, call.force)?;
             let writer_unknown = !candidate.unattributed.is_empty() && !planned.changed.is_zero();
@@ -66,8 +101,16 @@ impl Runtime {
             let Candidate { runs, pieces, reversals, spans, edits, .. } = candidate;
             let starts = pieces.iter().map(|one| one.recorded.span.from);
             let snapshot = starts.chain(reversals.last().map(|oldest| oldest.span.from)).min();
-            let pieces = PieceRange::of(&pieces);
-            let action = Action::Undo { spans, edits, pieces, paths: call.paths };
+            let kept = capped(notes.kept_repositories.iter().chain(&notes.not_covered).cloned());
+            let unfinished = PieceRange::of(&desk.those_writing(&pieces, &kept).await?);
+            let action = Action::Undo {
+                spans,
+                edits,
+                pieces: PieceRange::of(&pieces),
+                paths: call.paths,
+                kept,
+                unfinished,
+            };
             let beside = Beside { container, policy: None };
             let done = desk.carry_out(action, present, planned, beside, call.dry_run).await?;
             let of_newest = |all: &Timeline| all.command_of(*runs.last()?);
@@ -84,6 +127,10 @@ impl Runtime {
         let undo = undo.ok_or_else(|| Error::not_found("there is no undo to reverse"))?;
         let trees = desk.kept_trees(&[undo.span], None).await?;
         let merges = trees.into_iter().map(|[before, after]| Merge::new(after, before)).collect();
+        let roots = |all: &Timeline| {
+            all.restores.iter().rfind(|one| one.restore.id == undo.id).map(|one| one.roots.clone())
+        };
+        desk.cover(desk.timeline(roots).await?.unwrap_or_default());
         let (present, _quiesced) = desk.quiesce(false, call.dry_run).await?;
         let planned = desk.plan(&present, merges, Style::Revert, call.force).await?;
         refuse_conflicts(&planned, call.force, "`--force` takes the content from before the undo")?;
@@ -91,6 +138,37 @@ impl Runtime {
         let beside = Beside { container, policy: None };
         desk.carry_out(Action::Redo { undo: undo.id }, present, planned, beside, call.dry_run).await
     }
+}
+
+/// The user may well mean this run, so an undo does not go on to the `earlier` one by itself.
+fn wrote_nothing_covered(
+    run: RunId,
+    paths: &[RelPath],
+    why: &str,
+    earlier: Option<RunId>,
+) -> Error {
+    let error = Error::refused(format!(
+        "nothing was changed: the last run, {run}, wrote only to {}, which {why}",
+        some_of(paths)
+    ));
+    error.hint(match earlier {
+        Some(earlier) => format!("`sandkeep undo --run {earlier}` reverts the run before it"),
+        None => "`sandkeep status` lists what waits, and what snapshots leave out".to_owned(),
+    })
+}
+
+/// Fails if the last run wrote only its own copies of protected files, and nothing was undone since.
+fn refuse_to_pass_held(all: &Timeline) -> Result<()> {
+    let mut runs = all.runs.iter().rev().filter(|run| !run.service);
+    let has_pieces = |run: &&RunRecord| run.pieces.as_ref().is_none_or(|it| !it.is_empty());
+    let last = runs.next().filter(|run| !has_pieces(run)).and_then(|run| run.finished.as_ref());
+    let Some(last) = last.filter(|end| !end.set_aside.is_empty()) else { return Ok(()) };
+    let is_accept = |one: &RestoreRecord| matches!(one.restore.action, Action::Accept { .. });
+    if !all.restores_since(last.version).all(is_accept) {
+        return Ok(());
+    }
+    let (why, earlier) = ("only `accept` changes", runs.find(has_pieces).map(|run| run.id));
+    earlier.map_or(Ok(()), |_| Err(wrote_nothing_covered(last.run, &last.set_aside, why, earlier)))
 }
 
 /// Fails where the plan would take somebody's later work, unless that is forced.
@@ -140,11 +218,14 @@ impl Desk<'_> {
     ) -> Result<Planned> {
         let pieces: Vec<_> = candidate.pieces.iter().map(|one| one.recorded).collect();
         self.require_kept(&pieces).await?;
-        let of_piece = |StandingPiece { recorded, except }: &StandingPiece| {
-            let (paths, except) = (call.paths.clone(), except.clone());
-            (recorded.span.to, Merge { paths, except, ..reversal(&recorded.piece) })
+        let of_piece = |StandingPiece { recorded, except, only }: &StandingPiece| {
+            let paths = narrowed(&call.paths, &Scope { only: only.clone(), except: Vec::new() })?;
+            Some((
+                recorded.span.to,
+                Merge { paths, except: except.clone(), ..reversal(&recorded.piece) },
+            ))
         };
-        let mut merges: Vec<_> = candidate.pieces.iter().map(of_piece).collect();
+        let mut merges: Vec<_> = candidate.pieces.iter().filter_map(of_piece).collect();
 
         let spans: Vec<_> = candidate.reversals.iter().map(|reversal| reversal.span).collect();
         let trees = self.kept_trees(&spans, Some(present.scanned.tree)).await?;
@@ -183,6 +264,24 @@ impl Desk<'_> {
         }
         baselines.extend(baselines.is_empty().then_some(present.scanned.tree));
         self.vet(present, planned, baselines, Vec::new()).await
+    }
+
+    /// Those of `pieces` that wrote at or beneath one of `paths`.
+    async fn those_writing(
+        &self,
+        pieces: &[StandingPiece],
+        paths: &[RelPath],
+    ) -> Result<Vec<StandingPiece>> {
+        let mut found = Vec::new();
+        for one in pieces.iter().filter(|_| !paths.is_empty()) {
+            let (piece, paths) = (one.recorded.piece, PathSet(paths.into()));
+            let diff = Diff { trees: piece.trees, paths, after: None, contents: false };
+            found.extend(
+                (piece.marks.is_some() || !self.link.call(diff).await?.changes.is_empty())
+                    .then(|| one.clone()),
+            );
+        }
+        Ok(found)
     }
 
     /// The trees from before the runs that were under way where `spans` start, which are newest first.
@@ -229,7 +328,8 @@ impl Desk<'_> {
 
         let served = &candidate.of_services[..candidate.of_services.len().min(MAX_PASSED_OVER)];
         let kept = self.kept(Vec::from_iter(served.iter().map(|one| one.recorded.span.to))).await?;
-        for StandingPiece { recorded, except } in served.iter().filter(|it| kept.has(&it.recorded))
+        for StandingPiece { recorded, except, .. } in
+            served.iter().filter(|it| kept.has(&it.recorded))
         {
             all.push((recorded.piece.trees, Scope { only: None, except: except.clone() }));
         }

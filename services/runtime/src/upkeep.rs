@@ -2,11 +2,14 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use sandkeep_confine::{ProcessId, resume};
 use sandkeep_protocol::runtime::{Backend, Heal, Prune, Pruned, Sandbox};
-use sandkeep_protocol::snapshot::{Collect, Collected, Forget, Verified, Verify, Which};
+use sandkeep_protocol::snapshot::{
+    Collect, Collected, Forget, Needs, Scrub, Verified, Verify, Which,
+};
 use sandkeep_rpc::Link;
 use sandkeep_timeline::Action;
 use sandkeep_types::{ErrorKind, Result, SandboxId};
@@ -18,6 +21,8 @@ use crate::timeline::Timeline;
 /// Until a killed run is closed, what it planted stays in the workspace.
 const LOOK_FOR_DEAD_RUNS: Duration = Duration::from_millis(250);
 const QUIET: Duration = Duration::from_secs(60);
+/// The node reads one pack back each time that it has been quiet for this long.
+const SCRUB_PAUSE: Duration = Duration::from_secs(5);
 const RETENTION_EVERY: Duration = Duration::from_secs(3600);
 
 impl Runtime {
@@ -25,7 +30,8 @@ impl Runtime {
         let everyone = self.local_entries(link, |sandbox| !sandbox.destroyed).await;
         let mut unsettled: Vec<_> = everyone.iter().flatten().map(|one| one.sandbox.id).collect();
         let (mut quiet_since, mut activity) = (Instant::now(), 0);
-        let [mut retention_due, mut plans_due] = [Instant::now(); 2];
+        let [mut retention_due, mut plans_due, mut scrub_due] = [Instant::now(); 3];
+        let mut floor = 0;
         loop {
             unsettled.extend(self.take_dead());
             let mut again = Vec::new();
@@ -46,8 +52,23 @@ impl Runtime {
                 plans_due = Instant::now() + QUIET;
             }
 
-            if std::mem::replace(&mut activity, self.locks.activity()) != activity {
+            let was_active = std::mem::replace(&mut activity, self.locks.activity()) != activity;
+            if was_active {
                 quiet_since = Instant::now();
+            }
+            if (was_active || self.has_garbage.load(Ordering::Relaxed))
+                && let Err(error) = self.keep_to_budget(link, &mut floor).await
+                && error.kind != ErrorKind::Unavailable
+            {
+                tracing::warn!("cannot keep the store to its budget: {error}");
+            }
+            if quiet_since.elapsed() >= SCRUB_PAUSE && Instant::now() >= scrub_due {
+                let scrubbed = self
+                    .scrub(link)
+                    .await
+                    .inspect_err(|error| tracing::warn!("cannot check the store: {error}"));
+                scrub_due = Instant::now()
+                    + if scrubbed.unwrap_or(false) { SCRUB_PAUSE } else { RETENTION_EVERY };
             }
             if quiet_since.elapsed() >= QUIET && Instant::now() >= retention_due {
                 retention_due = Instant::now() + RETENTION_EVERY;
@@ -61,6 +82,21 @@ impl Runtime {
                 return;
             }
         }
+    }
+
+    /// Returns whether more is due.
+    async fn scrub(self: &Arc<Self>, link: &Link) -> Result<bool> {
+        let damaged = link.call(Scrub {}).await?;
+        if damaged > Some(0) {
+            let Verified { healed_objects, damaged_objects, .. } =
+                Arc::clone(self).heal(link.clone(), Heal { sandbox: None }).await?;
+            let notice = format!(
+                "the store was damaged, so check its disk. {healed_objects} objects were stored again and {damaged_objects} could not be; `sandkeep snapshot verify` says more"
+            );
+            tracing::warn!("{notice}");
+            let _ = std::fs::write(self.environment.daemon_notice(), notice);
+        }
+        Ok(damaged.is_some())
     }
 
     fn take_dead(&self) -> Vec<SandboxId> {
@@ -94,7 +130,7 @@ impl Runtime {
     }
 
     pub async fn prune(self: Arc<Self>, link: Link, _: Prune) -> Result<Pruned> {
-        let snapshots = self.expire(&link).await?;
+        let snapshots = self.expire(&link).await? + self.drop_surplus(&link).await?;
         let Collected { freed_bytes, stored_bytes } = self.free_space(&link, None).await?;
         Ok(Pruned { snapshots, freed_bytes, stored_bytes })
     }
@@ -126,21 +162,25 @@ impl Runtime {
         let mut dropped = 0;
         for entry in self.local_entries(link, |_| true).await? {
             let sandbox = entry.sandbox.about();
-            // What was set aside may be the user's own, and then has no other copy.
-            let needed = |all: &Timeline| {
-                let waiting =
-                    all.waiting.values().map(|one| one.snapshots).collect::<BTreeSet<_>>();
-                (all.needed_from(), waiting.iter().flat_map(|span| [span.from, span.to]).collect())
-            };
-            let (keep_from, keep) = self.timelines.read(link, sandbox.id, needed).await?;
+            let Needs { keep_from, keep, .. } = self.needs_of(link, sandbox.id).await?;
             dropped +=
                 link.call(Forget { sandbox, which: Which::Expired, keep_from, keep }).await?;
         }
         Ok(dropped)
     }
 
+    pub async fn needs_of(&self, link: &Link, sandbox: SandboxId) -> Result<Needs> {
+        // What was set aside may be the user's own, and then has no other copy.
+        let needs = |all: &Timeline| {
+            let waiting = all.waiting.values().map(|one| one.snapshots).collect::<BTreeSet<_>>();
+            let keep = waiting.iter().flat_map(|span| [span.from, span.to]).collect();
+            Needs { sandbox, keep_from: all.needed_from(), keep }
+        };
+        self.timelines.read(link, sandbox, needs).await
+    }
+
     /// `engine` is one that a sandbox which has just been purged used.
-    async fn free_space(&self, link: &Link, engine: Option<&str>) -> Result<Collected> {
+    pub async fn free_space(&self, link: &Link, engine: Option<&str>) -> Result<Collected> {
         let _alone = self.locks.whole_node().await;
         let live = self.local_entries(link, |sandbox| !sandbox.destroyed).await?;
         let live: Vec<_> = live.iter().map(|entry| entry.sandbox.id).collect();

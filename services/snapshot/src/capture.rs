@@ -1,123 +1,195 @@
-//! Keeping track of workspaces, and storing what is in them.
+//! Storing what is in a sandbox's roots.
 
-use std::path::{Path, PathBuf};
+use std::collections::BTreeMap;
+use std::path::Path;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
+use sandkeep_config::Snapshot as Config;
 use sandkeep_policy::{PathPattern, Roots};
-use sandkeep_protocol::snapshot::{Import, Scan, Scanned};
+use sandkeep_protocol::snapshot::{Import, Root, Scan, Scanned};
 use sandkeep_protocol::{Doing, capped};
 use sandkeep_rpc::{Link, read_config};
 use sandkeep_service::blocking;
 use sandkeep_store::Store;
 use sandkeep_timeline::git_dir_of;
-use sandkeep_tree::{Dir, Entry, File, Mtime, Node, Reach, reach, write_dir, write_file};
-use sandkeep_types::{Digest, HostPath, IoContext, RelPath, Result};
-use sandkeep_worktree::{Depth, Rules, Tracker};
+use sandkeep_tree::{
+    Dir, Entry, File, Mtime, Node, Reach, Skip, lookup, reach, with_roots, write_dir, write_file,
+};
+use sandkeep_types::{Error, HostPath, IoContext, RelPath, Result};
+use sandkeep_worktree::{CapturedRoot, Depth, Rules, Totals, Tracker};
 
+use crate::compare::skipped;
 use crate::journals::without_mount_points;
-use crate::{Snapshots, report};
+use crate::manifests::Catalog;
+use crate::rewrite::save;
+use crate::trackers::{Place, Tracked};
+use crate::{Snapshots, draft, report};
 
-/// Each costs memory and inotify watches. One that is dropped resumes from its saved scan.
-const MAX_TRACKED: usize = 16;
+/// The most that a granted path may hold when it is first covered. A git directory has no limit.
+const MAX_GRANT: Totals = Totals { entries: 200_000, bytes: 5_000_000_000 };
 
-/// Its lock also keeps a capture and a write-back of one workspace apart.
-pub type Slot = Arc<Mutex<Option<Tracked>>>;
-
-pub struct Tracked {
-    tracker: Tracker,
-    /// What the last scan went by. The watcher does not see these change.
-    rules: (Vec<PathPattern>, Vec<RelPath>),
+/// One request's scan of all its roots.
+struct Capture<'a> {
+    snapshots: &'a Snapshots,
+    link: &'a Link,
+    store: &'a Store,
+    config: &'a Config,
+    call: &'a Scan,
+    /// The tree of the sandbox's newest snapshot.
+    newest: Option<Dir>,
+    /// For each root, that of the newest snapshot which has any of it.
+    newest_with: BTreeMap<HostPath, Dir>,
 }
 
-pub struct Trackers {
-    cache_dir: PathBuf,
-    /// The least recently used comes first.
-    slots: Mutex<Vec<(HostPath, Slot)>>,
-}
-
-impl Trackers {
-    pub fn new(cache_dir: PathBuf) -> Self {
-        Self { cache_dir, slots: Mutex::default() }
-    }
-
-    pub fn slot(&self, workspace: &HostPath) -> Slot {
-        let mut slots = self.slots.lock();
-        let known = slots.iter().position(|(path, _)| path == workspace);
-        let slot = known.map(|at| slots.remove(at).1).unwrap_or_default();
-        slots.push((workspace.clone(), Arc::clone(&slot)));
-        let unused = slots.iter().position(|(_, slot)| Arc::strong_count(slot) == 1);
-        if let Some(at) = unused.filter(|_| slots.len() > MAX_TRACKED) {
-            slots.remove(at).1.lock().iter_mut().for_each(|tracked| tracked.tracker.save());
+impl Capture<'_> {
+    fn all(&self) -> Result<Scanned> {
+        let Self { store, call, .. } = *self;
+        let workspace = Place::Workspace(call.workspace.clone());
+        let captured = self.tracked(
+            &workspace,
+            &RelPath::root(),
+            &call.protected,
+            |tracker, rules, depth| {
+                tracker.capture(
+                    store,
+                    Rules { always_covered: &call.protected, ..rules },
+                    depth,
+                    &report(self.link, Doing::Capturing),
+                )
+            },
+        )?;
+        let (mut tree, mut totals, mut watched) =
+            (captured.root, captured.totals, captured.watched);
+        let (mut nodes, mut roots) = (Vec::new(), Vec::new());
+        for root in outermost(call) {
+            let Some(path) = RelPath::outside(&root.path) else { continue };
+            let Some(captured) = self.root(root, &path)? else { continue };
+            totals.entries += captured.totals.entries;
+            totals.bytes = totals.bytes.saturating_add(captured.totals.bytes);
+            watched &= captured.watched;
+            nodes.push((path, captured.node));
+            roots.push(root.path.clone());
         }
-        slot
-    }
-
-    pub fn save(&self) {
-        for (_, slot) in self.slots.lock().iter() {
-            slot.lock().iter_mut().for_each(|tracked| tracked.tracker.save());
+        self.snapshots.trackers.keep_to_budget(1 + call.roots.len());
+        if !nodes.is_empty() {
+            let objects = &draft(store)?;
+            tree = with_roots(objects, tree, nodes)?;
+            save(store, objects)?;
         }
+        let (tree, mount_points) = without_mount_points(store, &call.workspace, tree, &call.live)?;
+        let unstored = skipped(store, &tree)?.into_iter().filter(|one| one.why == Skip::NoRoom);
+        Ok(Scanned {
+            tree,
+            mount_points: capped(mount_points),
+            entries: totals.entries,
+            bytes: totals.bytes,
+            watched,
+            exclusions: self.config.exclude.clone(),
+            roots,
+            unstored: capped(unstored.map(|one| one.path)),
+        })
     }
 
-    /// Forgets each workspace whose last tree is about to lose objects.
-    pub fn retain(&self, is_kept: impl Fn(&Dir) -> bool) {
-        self.slots.lock().retain(|(workspace, slot)| {
-            let root = slot.lock().as_ref().and_then(|tracked| tracked.tracker.root());
-            let kept = root.is_some_and(|root| is_kept(&root));
-            if !kept {
-                let _ = std::fs::remove_file(self.cache_file(workspace));
+    fn root(&self, root: &Root, path: &RelPath) -> Result<Option<CapturedRoot>> {
+        let environment = &self.snapshots.environment;
+        let others = [&self.call.workspace, &environment.state_dir, &environment.config_dir];
+        let others =
+            others.iter().filter_map(|other| RelPath::outside(&other.canonicalize().ok()?));
+        let elsewhere: Vec<_> = others.filter(|other| other.starts_with(path)).collect();
+        let is_git_directory =
+            ["HEAD", "objects", "refs"].iter().all(|name| root.path.join(name).exists());
+        self.tracked(&Place::Root(root.path.clone()), path, &elsewhere, |tracker, rules, depth| {
+            let always_covered = if is_git_directory { std::slice::from_ref(path) } else { &[] };
+            let previous = self.call.previous.or(self.newest_with.get(&root.path).copied());
+            let rules = Rules { elsewhere: &elsewhere, always_covered, previous, ..rules };
+            if root.is_new && !is_git_directory && tracker.exceeds(self.store, rules, MAX_GRANT) {
+                return Err(too_large(&root.path));
             }
-            kept
-        });
+            tracker.capture_root(self.store, rules, depth, &report(self.link, Doing::Capturing))
+        })
     }
 
-    fn cache_file(&self, workspace: &HostPath) -> PathBuf {
-        self.cache_dir.join(format!("{:.32}", Digest::of(workspace.as_bytes())))
+    /// Has `capture` use the tracker of `place`, whose path in the tree is `top`. `special` are the
+    /// paths that it treats in their own way.
+    fn tracked<T>(
+        &self,
+        place: &Place,
+        top: &RelPath,
+        special: &[RelPath],
+        capture: impl FnOnce(&mut Tracker, Rules, Depth) -> Result<T>,
+    ) -> Result<T> {
+        let Self { snapshots, store, config, call, newest, .. } = *self;
+        let (slot, rules) =
+            (snapshots.trackers.slot(place), (config.exclude.clone(), special.to_vec()));
+        let mut slot = slot.lock();
+        let tracked = slot.get_or_insert_with(|| {
+            let is_newest = |dir: &Dir| {
+                newest.is_some_and(|tree| {
+                    lookup(store, &tree, top).is_ok_and(|it| it == Some(Node::Dir(*dir)))
+                })
+            };
+            let is_kept = |dir: &Dir| is_newest(dir) || is_whole(store, dir);
+            let (Place::Workspace(path) | Place::Root(path)) = place;
+            let tracker =
+                Tracker::open(path.clone(), snapshots.trackers.cache_file(place), store, &is_kept);
+            Tracked { tracker: tracker.at(top.clone()), rules: rules.clone() }
+        });
+        let depth = if call.full || tracked.rules != rules { Depth::Full } else { Depth::Watched };
+        tracked.rules = rules;
+        let excluded = |path: &RelPath| {
+            let near = |other: &RelPath| other.starts_with(path) || path.starts_with(other);
+            is_excluded(&config.exclude, path, snapshots.home.as_deref())
+                && !call.protected.iter().any(near)
+        };
+        let rules = Rules {
+            excluded: (!config.exclude.is_empty()).then_some(&excluded),
+            previous: call.previous.or(newest),
+            max_entries: config.max_entries,
+            is_abandoned: &|| self.link.require_wanted().is_err(),
+            ..Rules::NONE
+        };
+        capture(&mut tracked.tracker, rules, depth)
+            .or_else(|error| self.link.require_wanted().and(Err(error)))
     }
+}
+
+/// The roots that lie in no other, nor in the workspace.
+fn outermost(call: &Scan) -> impl Iterator<Item = &Root> {
+    let is_around = |inner: &Root, outer: &Root| {
+        inner.path != outer.path && inner.path.starts_with(&outer.path)
+    };
+    let outside = call.roots.iter().filter(|root| !root.path.starts_with(&call.workspace));
+    outside.filter(move |root| !call.roots.iter().any(|other| is_around(root, other)))
+}
+
+fn too_large(path: &HostPath) -> Error {
+    let (entries, gigabytes) = (MAX_GRANT.entries, MAX_GRANT.bytes / 1_000_000_000);
+    Error::refused(format!("{path} has more than {entries} entries or {gigabytes} GB, which is too much for undo to cover")).hint(format!(
+        "grant a smaller directory; or grant it with `--write-uncovered {path}`, or list it under `snapshot.exclude` in config.yaml, \
+         and nothing that a run does there can be undone"
+    ))
 }
 
 impl Snapshots {
     pub async fn scan(self: Arc<Self>, link: Link, call: Scan) -> Result<Scanned> {
-        let newest = self.catalogs.read(&link, call.sandbox, |all| all.newest_tree()).await?;
+        let trees = |all: &Catalog| {
+            let with = |root: &Root| Some((root.path.clone(), all.newest_tree_with(&root.path)?));
+            (all.newest_tree(), call.roots.iter().filter_map(with).collect())
+        };
+        let (newest, newest_with) = self.catalogs.read(&link, call.sandbox, trees).await?;
         blocking(move || {
-            let config = read_config(&self.environment)?.snapshot;
-            let store = self.store.read();
+            let (config, store) = (&read_config(&self.environment)?.snapshot, &*self.store.read());
             store.notice_deletions()?;
-            let slot = self.trackers.slot(&call.workspace);
-            let mut slot = slot.lock();
-            let rules = (config.exclude.clone(), call.protected.clone());
-            let tracked = slot.get_or_insert_with(|| {
-                let file = self.trackers.cache_file(&call.workspace);
-                let is_kept = |root: &Dir| Some(*root) == newest || is_whole(&store, root);
-                let tracker = Tracker::open(call.workspace.clone(), file, &store, &is_kept);
-                Tracked { tracker, rules: rules.clone() }
-            });
-            let full = call.full || tracked.rules != rules;
-            tracked.rules = rules;
-
-            let excluded = |path: &RelPath| {
-                let near = |other: &RelPath| other.starts_with(path) || path.starts_with(other);
-                is_excluded(&config.exclude, path) && !call.protected.iter().any(near)
-            };
-            let rules = Rules {
-                excluded: (!config.exclude.is_empty()).then_some(&excluded),
-                previous: call.previous.or(newest),
-                always_covered: &call.protected,
-                max_entries: config.max_entries,
-            };
-            let depth = if full { Depth::Full } else { Depth::Watched };
-            let progress = report(&link, Doing::Capturing);
-            let captured = tracked.tracker.capture(&store, rules, depth, &progress)?;
-            let (tree, mount_points) =
-                without_mount_points(&store, &call.workspace, captured.root, &call.live)?;
-            Ok(Scanned {
-                tree,
-                mount_points: capped(mount_points),
-                entries: captured.totals.entries,
-                bytes: captured.totals.bytes,
-                watched: captured.watched,
-                exclusions: config.exclude,
-            })
+            Capture {
+                snapshots: &self,
+                link: &link,
+                store,
+                config,
+                call: &call,
+                newest,
+                newest_with,
+            }
+            .all()
         })
         .await
     }
@@ -128,7 +200,14 @@ impl Snapshots {
         let store = self.store.read();
         let batch = store.batch();
         let (content, size) = write_file(&batch, file, u64::MAX)?;
-        let file = File { mode: 0o600, size, mtime: Mtime::default(), content, link: None };
+        let file = File {
+            mode: 0o600,
+            size,
+            mtime: Mtime::default(),
+            content,
+            link: None,
+            attributes: None,
+        };
         let name = path.file_name().unwrap_or_default().as_encoded_bytes().into();
         let tree = write_dir(&batch, 0o700, &[Entry { name, node: Node::File(file) }])?;
         batch.commit().map(|()| tree)
@@ -136,9 +215,14 @@ impl Snapshots {
 }
 
 /// Of a git directory only the objects can be left out: the rest has to be examined after a run.
-pub fn is_excluded(patterns: &[PathPattern], path: &RelPath) -> bool {
+pub fn is_excluded(patterns: &[PathPattern], path: &RelPath, home: Option<&Path>) -> bool {
     let top = Path::new("/");
-    let roots = Roots { workspace: top, home: top };
+    // In another root, a relative pattern holds only if it starts with `**`.
+    let nowhere = Path::new("");
+    let roots = match path.is_outside() {
+        true => Roots { workspace: nowhere, home: home.unwrap_or(nowhere) },
+        false => Roots { workspace: top, home: top },
+    };
     patterns.iter().any(|pattern| pattern.matches(&path.under(top), roots))
         && git_dir_of(path).is_none_or(|git| {
             path.starts_with(&git.join("objects")) || path.starts_with(&git.join("lfs"))

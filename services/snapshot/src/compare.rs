@@ -1,15 +1,17 @@
 //! Reading trees out: what differs, what a file holds, and what was left out.
 
+use std::collections::BTreeSet;
 use std::ops::ControlFlow;
 
 use sandkeep_protocol::capped;
 use sandkeep_protocol::snapshot::{
-    Change, Count, Counted, Diff, DiffPage, EntryKind, Inspect, Inspected, LeftOut, Read, Side,
+    Change, Count, Counted, Diff, DiffPage, DifferInContent, EntryKind, Inspect, Inspected,
+    LeftOut, Read, Side, Uncovered,
 };
 use sandkeep_rpc::Link;
-use sandkeep_timeline::{git_dir_of, is_index_refresh};
+use sandkeep_timeline::{Mark, git_dir_of, is_index_refresh};
 use sandkeep_tree::{
-    Dir, File, Holds, Mtime, Node, PathSet, Source, chunks, diff, read_file, walk,
+    Dir, File, Holds, Mtime, Node, PathSet, Skip, Source, chunks, diff, read_file, walk,
 };
 use sandkeep_types::{Error, RelPath, Result};
 use serde_bytes::ByteBuf;
@@ -59,15 +61,45 @@ impl Snapshots {
         count(&draft(&self.store.read())?, call.trees.each_ref())
     }
 
+    pub fn differ_in_content(&self, _: &Link, call: DifferInContent) -> Result<bool> {
+        let (store, mut differs) = (&*self.store.read(), false);
+        diff(&draft(store)?, call.trees.each_ref(), &PathSet::ALL, None, &mut |change| {
+            differs = match (&change.old, &change.new) {
+                // The first release listed every chunk of a huge file, and so gave it another digest.
+                (Some(Node::File(old)), Some(Node::File(new))) => {
+                    old.size != new.size || chunks(store, old)? != chunks(store, new)?
+                }
+                (Some(Node::Dir(_)), Some(Node::Dir(_))) => false,
+                _ => true,
+            } && !is_index_refresh(store, &change)?;
+            Ok(if differs { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
+        })?;
+        Ok(differs)
+    }
+
+    pub fn uncovered(&self, _: &Link, call: Uncovered) -> Result<Vec<RelPath>> {
+        let (store, mut paths) = (&*self.store.read(), BTreeSet::new());
+        let is_meant = |(_, mark): &(RelPath, Mark)| {
+            *mark == Mark::NotCovered || *mark == Mark::LeftOut && call.with_caches
+        };
+        for marks in &call.marks {
+            paths.extend(
+                Mark::read(store, marks)?.into_iter().filter(is_meant).map(|(path, _)| path),
+            );
+        }
+        Ok(capped(paths))
+    }
+
     pub fn read(&self, _: &Link, call: Read) -> Result<ByteBuf> {
         let store = &*self.store.read();
         let (content, size) = (call.digest, call.size);
-        let file = File { mode: 0, size, mtime: Mtime::default(), content, link: None };
+        let file =
+            File { mode: 0, size, mtime: Mtime::default(), content, link: None, attributes: None };
         let chunks = chunks(store, &file)?;
-        let Some(digest) = chunks.get((call.part / PARTS_PER_OBJECT) as usize) else {
+        let Some(digest) = chunks.in_order().nth((call.part / PARTS_PER_OBJECT) as usize) else {
             return Ok(ByteBuf::new());
         };
-        let object = store.get(digest)?;
+        let object = store.get(&digest)?;
         let mut parts = object.chunks(object.len().div_ceil(PARTS_PER_OBJECT as usize).max(1));
         Ok(ByteBuf::from(parts.nth((call.part % PARTS_PER_OBJECT) as usize).unwrap_or_default()))
     }
@@ -76,7 +108,7 @@ impl Snapshots {
         let store = &*self.store.read();
         let mut left_out = skipped(store, &call.tree)?;
         left_out.truncate(capped(left_out.iter().map(|one| one.path.clone())).len());
-        Ok(Inspected { left_out, stored_bytes: store.size()? })
+        Ok(Inspected { left_out, usage: self.usage(store)? })
     }
 }
 
@@ -84,7 +116,9 @@ pub fn skipped(source: &dyn Source, tree: &Dir) -> Result<Vec<LeftOut>> {
     let mut left_out = Vec::new();
     walk(source, &RelPath::root(), tree, Holds::SKIPPED, &mut |dir, entries| {
         left_out.extend(entries.iter().filter_map(|entry| match entry.node {
-            Node::Skipped(why) => Some(LeftOut { path: dir.join(&entry.name), why }),
+            Node::Skipped(why) if why != Skip::Elsewhere => {
+                Some(LeftOut { path: dir.join(&entry.name), why })
+            }
             _ => None,
         }));
         Ok(())

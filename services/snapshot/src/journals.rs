@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::{BufReader, ErrorKind, Read, Seek, SeekFrom};
+use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 
 use sandkeep_journal::{Directory, HeldFiles, Record, read_frame};
@@ -13,10 +14,11 @@ use sandkeep_rpc::Link;
 use sandkeep_store::Store;
 use sandkeep_timeline::{Extent, Interval, Piece, combine, extents, fold};
 use sandkeep_tree::{
-    Dir, Editor, Mtime, Node, PathSet, Skip, changes, lookup, read_dir, read_file, write_file,
+    Dir, Editor, Metadata, Mtime, Node, PathSet, Skip, changes, lookup, read_dir, read_file,
+    write_sparse,
 };
 use sandkeep_types::{Digest, Error, HostPath, IoContext, RelPath, Result};
-use sandkeep_worktree::{capture_whole, remove_if_empty};
+use sandkeep_worktree::{FileRange, capture_whole, remove_if_empty};
 
 use crate::rewrite::save;
 use crate::{Snapshots, draft};
@@ -63,7 +65,7 @@ impl Snapshots {
         for files in holds.iter().filter_map(|hold| hold.node.as_dir()) {
             let entry = |name: &str| lookup(objects, files, &RelPath::root().join(name));
             let Some(Node::File(name)) = entry(HeldFiles::PATH)? else { continue };
-            let path = RelPath::new(read_file(objects, &name)?)?;
+            let path = RelPath::parse(&read_file(objects, &name)?)?;
             let Some(parent) = path.parent() else { continue };
             // It was another run's mount point.
             let is_gone = |node: &Node| {
@@ -74,7 +76,7 @@ impl Snapshots {
             for (tree, node) in [(&mut base, old), (&mut own, entry(HeldFiles::OWN)?)] {
                 // Both have the parents, so that to accept a deletion removes no more than that.
                 if tree.node(&parent)?.is_none() {
-                    tree.set_directory(&parent, 0o755)?;
+                    tree.set_directory(&parent, Metadata::PARENT)?;
                 }
                 tree.set(&path, node)?;
             }
@@ -100,7 +102,8 @@ pub fn without_mount_points(
     let (mut editor, mut found) = (Editor::new(objects, tree), Vec::new());
     for recording in live {
         for (_, path) in mount_points(recording) {
-            let path = RelPath::within(&path.under(&recording.workspace), workspace);
+            let path = path.under(&recording.workspace);
+            let path = RelPath::within(&path, workspace).or_else(|| RelPath::outside(&path));
             let Some(path) = path.filter(|path| !path.is_root()) else { continue };
             let is_empty = match editor.node(&path)? {
                 Some(Node::File(file)) => file.size == 0,
@@ -129,7 +132,7 @@ fn mount_points(recording: &Recording) -> Vec<(HeldFiles, RelPath)> {
     let holds = fs::read_dir(directory_of(recording).held()).into_iter().flatten().flatten();
     let with_path = |files: HeldFiles| {
         files.0.join(HeldFiles::MOUNT_POINT).symlink_metadata().ok()?;
-        let path = RelPath::new(fs::read(files.0.join(HeldFiles::PATH)).ok()?).ok()?;
+        let path = RelPath::parse(&fs::read(files.0.join(HeldFiles::PATH)).ok()?).ok()?;
         Some((files, path))
     };
     holds.filter_map(|hold| with_path(HeldFiles(hold.path()))).collect()
@@ -162,10 +165,13 @@ fn store_copies(
         return Ok(copies);
     }
     let reading = || format!("read {}", path.display());
-    let (mut file, batch) = (File::open(&path).cannot(reading)?, store.batch());
+    let (file, batch) = (File::open(&path).cannot(reading)?, store.batch());
     for extent in wanted {
-        file.seek(SeekFrom::Start(extent.offset)).cannot(reading)?;
-        let (content, size) = write_file(&batch, (&file).take(extent.size), extent.size)?;
+        let (content, size) = write_sparse(
+            &batch,
+            FileRange::new(file.as_fd(), extent.offset, extent.size),
+            extent.size,
+        )?;
         copies.extend((size == extent.size).then_some((extent, content)));
     }
     batch.commit().map(|()| copies)

@@ -3,15 +3,19 @@
 //! It must not know steps or what a layer says, and it calls no other service. Runtime decides when
 //! to capture and what to restore.
 
+mod budget;
 mod capture;
 mod compare;
+mod copies;
 mod journals;
+mod linked;
 mod logs;
 mod manifests;
 mod parcel;
 mod protect;
 mod repositories;
 mod rewrite;
+mod trackers;
 mod transfer;
 mod upkeep;
 
@@ -28,11 +32,13 @@ use sandkeep_tree::{Draft, write_dir};
 use sandkeep_types::Result;
 use sandkeep_worktree::Totals;
 
-use crate::capture::Trackers;
 use crate::manifests::Catalog;
+use crate::trackers::Trackers;
 
 struct Snapshots {
     environment: Environment,
+    /// What `~` means in an exclusion.
+    home: Option<PathBuf>,
     /// Written only by garbage collection.
     store: RwLock<Store>,
     log_marker: PathBuf,
@@ -59,6 +65,7 @@ pub async fn start(link: Link, environment: Environment) -> Result<Serving> {
         gitlinks: protect::Gitlinks::default(),
         pushed: tokio::sync::Mutex::default(),
         environment,
+        home: std::env::home_dir().and_then(|home| home.canonicalize().ok()),
     });
     let router = Router::new(Service::Snapshot, Arc::clone(&snapshots))
         .route(Snapshots::scan)
@@ -74,6 +81,18 @@ pub async fn start(link: Link, environment: Environment) -> Result<Serving> {
         .route(Snapshots::dispatch)
         .route(Snapshots::receive)
         .route(Snapshots::push)
+        .route(Snapshots::find_surplus)
+        .route_blocking(Snapshots::measure)
+        .route_blocking(Snapshots::scrub)
+        .route_blocking(Snapshots::check_files)
+        .route_blocking(Snapshots::refuse_in_use)
+        .route_blocking(Snapshots::spare_checkouts)
+        .route_blocking(Snapshots::make_roots)
+        .route_blocking(Snapshots::differ_in_content)
+        .route_blocking(Snapshots::uncovered)
+        .route_blocking(Snapshots::detach)
+        .route_blocking(Snapshots::attach)
+        .route_blocking(Snapshots::restore_checkout)
         .route_blocking(Snapshots::missing)
         .route_blocking(Snapshots::import)
         .route_blocking(Snapshots::fold)

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ops::Bound::{Excluded, Unbounded};
+use std::path::Path;
 use std::sync::Arc;
 
 use futures_util::TryStreamExt;
@@ -15,7 +16,7 @@ use sandkeep_protocol::snapshot::{
 use sandkeep_protocol::subject;
 use sandkeep_rpc::{Link, read_config};
 use sandkeep_service::{CONFLICT_RETRIES, Projection};
-use sandkeep_timeline::{Retention, SnapshotKind, Stored};
+use sandkeep_timeline::{Retention, SnapshotKind};
 use sandkeep_tree::Dir;
 use sandkeep_types::{
     Error, ErrorKind, IoContext, NodeName, Result, SandboxId, SnapshotId, Timestamp, Version,
@@ -23,6 +24,7 @@ use sandkeep_types::{
 };
 use serde::{Deserialize, Serialize};
 
+use crate::budget::stored;
 use crate::{Snapshots, logs};
 
 const PAGE: usize = 1000;
@@ -39,7 +41,7 @@ pub struct Catalog {
 
 #[derive(Serialize, Deserialize)]
 pub enum Fact {
-    Created(Snapshot, NodeName),
+    Created(Box<Snapshot>, NodeName),
     Pruned(Vec<Version>),
 }
 
@@ -50,7 +52,9 @@ impl Projection for Catalog {
 
     fn fact(Event { header, data, .. }: Event) -> Option<(SandboxId, Fact)> {
         let fact = match data {
-            Data::SnapshotCreated(manifest) => Fact::Created(manifest.snapshot, header.node),
+            Data::SnapshotCreated(manifest) => {
+                Fact::Created(Box::new(manifest.snapshot), header.node)
+            }
             Data::SnapshotPruned(pruned) => Fact::Pruned(pruned.versions),
             _ => return None,
         };
@@ -61,7 +65,7 @@ impl Projection for Catalog {
         match fact {
             Fact::Created(snapshot, node) => {
                 (self.newest, self.node) = (Some((snapshot.version, seq)), Some(node));
-                self.snapshots.insert(snapshot.version, (seq, snapshot));
+                self.snapshots.insert(snapshot.version, (seq, *snapshot));
             }
             Fact::Pruned(versions) => versions.iter().for_each(|v| drop(self.snapshots.remove(v))),
         }
@@ -71,6 +75,16 @@ impl Projection for Catalog {
 impl Catalog {
     pub fn newest_tree(&self) -> Option<Dir> {
         self.snapshots.values().next_back().map(|(_, snapshot)| snapshot.tree)
+    }
+
+    /// The newest tree that has all of `root`, or failing that a part of it.
+    pub fn newest_tree_with(&self, root: &Path) -> Option<Dir> {
+        let newest = |fits: &dyn Fn(&Path) -> bool| {
+            let mut all = self.snapshots.values().map(|(_, snapshot)| snapshot);
+            all.rfind(|it| it.roots.iter().any(|other| fits(other))).map(|it| it.tree)
+        };
+        newest(&|other| root.starts_with(other))
+            .or_else(|| newest(&|other| other.starts_with(root)))
     }
 
     fn labelled(&self, name: &str) -> Option<&(u64, Snapshot)> {
@@ -110,16 +124,13 @@ impl Catalog {
         }
     }
 
-    fn select(&self, which: Which, retention: Retention) -> Vec<Version> {
+    fn select(&self, which: &Which, retention: Retention) -> Vec<Version> {
         match which {
             Which::All => self.snapshots.keys().copied().collect(),
-            Which::One(version) => vec![version],
+            Which::These(versions) => versions.clone(),
             Which::Expired => {
-                let stored = self.snapshots.values().map(|(_, snapshot)| {
-                    let &Snapshot { version, kind, created_at, run, .. } = snapshot;
-                    Stored { version, kind, created_at, run }
-                });
-                retention.expired(&stored.collect::<Vec<_>>(), Timestamp::now())
+                let all = self.snapshots.values().map(|(_, snapshot)| stored(snapshot));
+                retention.expired(&all.collect::<Vec<_>>(), Timestamp::now())
             }
         }
     }
@@ -146,10 +157,12 @@ impl Snapshots {
             tree: call.tree,
             container: call.container.as_ref().map(|state| Box::new(state.contents.clone())),
             kept: call.kept,
+            roots: call.roots,
         };
         let creation = call.container.map(|state| state.creation);
         let (exclusions, policy) = (call.exclusions, call.policy);
-        let mut manifest = Manifest { snapshot, exclusions, policy, creation };
+        let mut manifest =
+            Manifest { snapshot, exclusions, policy, creation, has_attributes: true };
         let mut retries = 0..CONFLICT_RETRIES;
         loop {
             let (last, expect) = link.last(subject::event(id, Manifest::TYPE)).await?;
@@ -239,7 +252,7 @@ impl Snapshots {
         let retention =
             Retention { checkpoints: config.checkpoints, runs: config.runs, safety: config.safety };
         let select = |all: &Catalog| {
-            let versions = all.select(call.which, retention).into_iter();
+            let versions = all.select(&call.which, retention).into_iter();
             let versions = versions
                 .filter(|version| *version < call.keep_from && !call.keep.contains(version));
             let doomed = versions.filter_map(|v| Some((v, all.snapshots.get(&v)?.0)));

@@ -29,7 +29,9 @@ impl Snapshots {
         let objects = &draft(store)?;
         let Guards { workspace, tree, protected: paths, hooks_paths, brokered } = &call;
         let protection = Protection { objects, workspace, paths, hooks_paths };
-        let left_out = skipped(store, tree)?.into_iter().filter(|one| one.why != Skip::Special);
+        let left_out = skipped(store, tree)?
+            .into_iter()
+            .filter(|one| matches!(one.why, Skip::Cache | Skip::Configured));
         Ok(Guarded {
             guards: protection.guards(tree, *brokered)?,
             rules: protection.rules(tree)?,
@@ -48,7 +50,8 @@ impl Snapshots {
             let mut all = protection.sweep(baseline, &clean, Shields::Held)?;
             all.extend(newly_denied(objects, [baseline, &clean], &call)?);
             for Replacement { path, node } in all {
-                if was_asked_for(objects, &call, &path)? {
+                if path.is_outside() && !call.is_attributed || was_asked_for(objects, &call, &path)?
+                {
                     continue;
                 }
                 if lookup(objects, &clean, &path)?.is_some_and(|there| !is_held_whole(&there)) {
@@ -72,12 +75,14 @@ impl Snapshots {
             return Ok(Vec::new());
         }
         let mut strays = Vec::new();
-        for path in self.submodules(protection, &call.present)? {
+        for path in
+            self.submodules(protection, &call.present)?.into_iter().filter(|it| !it.is_outside())
+        {
             let is_stray = match (
                 left_out(protection.objects, &call.present, &path)?,
                 call.baselines.last(),
             ) {
-                (None, _) => false,
+                (None | Some(Skip::Unreadable), _) => false,
                 (Some(Skip::Configured), Some(before)) => {
                     !self.submodules(protection, before)?.contains(&path)
                 }

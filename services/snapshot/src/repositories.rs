@@ -21,6 +21,8 @@ const MAX_BYTES: usize = 256 << 10;
 const MAX_REPOSITORIES: usize = 16;
 /// A search of a pack's index goes back and forth among a few chunks.
 const CACHED_CHUNKS: usize = 32;
+/// More than any real pack has.
+const MAX_CHUNKS: usize = 1 << 20;
 /// The entries of a git directory that a [`Difference`] is about.
 const COMPARED: [&str; 6] =
     ["HEAD", "config", "logs/refs/stash", "packed-refs", "refs", "reftable"];
@@ -141,7 +143,7 @@ impl Files for Stored<'_> {
                 end += size.map_or_else(|| self.chunk(digest).map(|it| it.len() as u64), Ok)?;
                 Ok((end, digest))
             };
-            chunks(self.objects, &file)?.into_iter().map(place).collect()
+            chunks(self.objects, &file)?.in_order().take(MAX_CHUNKS).map(place).collect()
         })?;
         let mut bytes = Vec::new();
         for (end, digest) in &layout[layout.partition_point(|(end, _)| *end <= offset)..] {

@@ -89,6 +89,7 @@ impl<'a> Survey<'a> {
     }
 
     fn enter(&mut self, dir: &Dir) -> Result<()> {
+        self.contents.extend(dir.attributes.filter(|it| self.known.insert(*it)));
         if !self.entered.insert(dir.listing) {
             return Ok(());
         }
@@ -96,8 +97,14 @@ impl<'a> Survey<'a> {
             match &entry.node {
                 Node::Dir(child) => self.enter(child)?,
                 Node::File(file) => {
-                    let chunks = self.unless_missing(chunks(self, file))?.into_iter();
-                    self.contents.extend(chunks.filter(|chunk| self.known.insert(*chunk)));
+                    let chunks =
+                        self.unless_missing(chunks(self, file).map(|all| all.objects().collect()))?;
+                    self.contents.extend(
+                        chunks
+                            .into_iter()
+                            .chain(file.attributes)
+                            .filter(|chunk| self.known.insert(*chunk)),
+                    );
                 }
                 _ => {}
             }

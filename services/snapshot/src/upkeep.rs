@@ -136,12 +136,17 @@ impl DamageSearch<'_> {
         for entry in entries {
             let here = RelPath::root().join(&entry.name);
             match &entry.node {
+                Node::Dir(child) if child.attributes.is_some_and(|it| self.bad.contains(&it)) => {
+                    paths.push(here)
+                }
                 Node::Dir(child) => {
                     let below = self.dir(child).into_iter();
                     paths.extend(below.map(|p| p.names().fold(here.clone(), |at, n| at.join(n))));
                 }
                 Node::File(file) => {
-                    let is_whole = |all: Vec<Digest>| !all.iter().any(|one| self.bad.contains(one));
+                    let is_whole = |all: sandkeep_tree::Chunks| {
+                        !all.objects().chain(file.attributes).any(|one| self.bad.contains(&one))
+                    };
                     paths.extend((!chunks(self.store, file).is_ok_and(is_whole)).then_some(here));
                 }
                 _ => {}

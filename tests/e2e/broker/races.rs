@@ -74,6 +74,7 @@ fn the_way_to_the_workspace_cannot_be_renamed(w: &mut World) {
     };
     run("", "mv ~/code ~/moved").says("busy").exits(1);
     run("--write ..", "mv ../app ../moved").says("busy").exits(1);
+    run("--write ..", "rmdir ../app").says("busy").exits(1);
     run("--write ..", "mv ../other ../moved").exits(0);
 }
 

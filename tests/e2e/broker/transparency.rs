@@ -26,10 +26,10 @@ fn compare(w: &World, script: &str, places: &[&str]) -> String {
     for place in places {
         let inside = w.try_run(TOOLS, &format!("mkdir -p {place}; cd {place}; {script}")).ok();
         let mut pairs = outside.lines().zip(inside.lines()).enumerate();
-        if let Some((line, difference)) = pairs.find(|(_, (outside, inside))| outside != inside) {
-            let seed = outside.lines().take(line).filter(|it| it.starts_with("seed")).last();
-            panic!("in {place}, line {line}, after {seed:?}: {difference:?}");
-        }
+        let difference = pairs.find(|(_, (outside, inside))| outside != inside);
+        let before = outside.lines().take(difference.map_or(0, |(line, _)| line));
+        let seed = before.filter(|line| line.starts_with("seed")).last();
+        assert_eq!(difference, None, "in {place}, after {seed:?}");
         assert_eq!(inside.len(), outside.len(), "in {place}");
     }
     outside

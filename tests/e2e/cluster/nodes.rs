@@ -149,7 +149,7 @@ fn a_pushed_snapshot_outlives_its_node(w: &mut World) {
 
     // The node is back, with an empty disk.
     let before = w.tree(".");
-    w.host("mkdir $TOP/state; rm -r a");
+    w.host("mkdir -p $TOP/state; rm -r a");
     w.start_services();
     w.sandkeep(&format!("snapshot push {restore}")).refuses(1, "no longer has");
     w.host(&format!("sandkeep snapshot restore {restore}"));

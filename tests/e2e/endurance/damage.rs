@@ -14,8 +14,9 @@ cases![
     an_index_or_a_saved_scan_is_rebuilt: EMBEDDED_ONLY,
     a_damaged_object_is_named_and_never_restored: EMBEDDED_ONLY,
     what_the_workspace_still_has_is_healed,
-    a_damaged_log_is_named_and_costs_no_object: EMBEDDED_ONLY,
-    an_earlier_copy_of_the_log_costs_no_object_and_misleads_no_index: EMBEDDED_ONLY,
+    a_damaged_log_is_rebuilt: EMBEDDED_ONLY,
+    an_earlier_log_gets_its_newer_events_back: EMBEDDED_ONLY,
+    without_its_copy_an_earlier_log_costs_no_object_and_misleads_no_index: EMBEDDED_ONLY,
     packs_that_are_deleted_between_runs_are_stored_again_before_the_next,
     a_run_that_loses_its_opening_checkpoint_still_ends_and_leaves_no_hook,
     damage_is_named_by_its_path_and_the_log_goes_on_past_it: EMBEDDED_ONLY,
@@ -161,29 +162,26 @@ fn what_the_workspace_still_has_is_healed(w: &mut World) {
     }
 }
 
-fn a_damaged_log_is_named_and_costs_no_object(w: &mut World) {
-    Subject::new(w).each(w, "daemon/events.redb", 160, |w, subject| {
-        let listed = w.sandkeep("list --json");
-        if listed.code == 0 && listed.json() != json!([]) {
-            return subject.assert_whole(w);
-        }
-        if listed.code != 0 {
-            listed.refuses(1, "events.redb");
-            w.try_run("", "touch ran").refuses(125, "events.redb");
-            w.host("mv $SANDKEEP_HOME/daemon/events.redb $TOP/damaged");
-        }
-        // A new history begins, which frees nothing that the old one needs.
-        w.run("true");
-        w.sandkeep("snapshot prune").refuses(1, "another event log");
-        w.host("sandkeep daemon stop; cp $TOP/whole/daemon/events.redb $SANDKEEP_HOME/daemon");
-        subject.assert_whole(w);
-    });
+fn a_damaged_log_is_rebuilt(w: &mut World) {
+    Subject::new(w)
+        .each(w, "daemon/events.redb store/events", 160, |w, subject| subject.assert_whole(w));
 }
 
-fn an_earlier_copy_of_the_log_costs_no_object_and_misleads_no_index(w: &mut World) {
+fn an_earlier_log_gets_its_newer_events_back(w: &mut World) {
+    let log = "$SANDKEEP_HOME/daemon/events.redb";
+    w.host(&format!(
+        "sandkeep snapshot create --label first; sandkeep daemon stop; cp {log} ../earlier"
+    ));
+    w.host(&format!(
+        "sandkeep snapshot create --label second; sandkeep daemon stop; cp ../earlier {log}"
+    ));
+    w.sandkeep("snapshot list").says("lacked the newest events").says("second").exits(0);
+}
+
+fn without_its_copy_an_earlier_log_costs_no_object_and_misleads_no_index(w: &mut World) {
     let copy = |from: &str, to: &str| {
         w.host(&format!(
-            "sandkeep daemon stop; log=$SANDKEEP_HOME/daemon/events.redb; cp {from} {to}"
+            "sandkeep daemon stop; log=$SANDKEEP_HOME/daemon/events.redb; cp {from} {to}; rm -rf $SANDKEEP_HOME/store/events"
         ));
     };
     let labels = || column(&w.json("snapshot list"), "label");
@@ -235,7 +233,7 @@ fn damage_is_named_by_its_path_and_the_log_goes_on_past_it(w: &mut World) {
     let pack = "$SANDKEEP_HOME/store/00000001.pack";
     w.host(&format!("echo damage | dd of={pack} bs=1K seek=300 conv=notrunc"));
     let verified = w.sandkeep("snapshot verify --json").exits(1).json();
-    assert_eq!(column(&verified["damaged"], "paths"), json!([["dir/large"]]));
+    assert_eq!(column(&verified["damaged"], "paths"), json!([["dir/large"], ["dir/large"]]));
     w.sandkeep("diff --step v2").refuses(1, "dir/large");
 
     w.host(&format!("sandkeep daemon stop; rm {pack}; sandkeep run -- touch last"));

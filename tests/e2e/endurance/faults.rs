@@ -8,7 +8,7 @@ use sandkeep_tests::{
     wait_until,
 };
 
-use super::scenarios::{SCENARIOS, Start};
+use super::scenarios::{SCENARIOS, Start, TOOLS};
 
 cases![
     a_kill_at_any_point_leaves_the_old_state_or_the_new,
@@ -39,6 +39,9 @@ struct Disturbed {
 }
 
 fn at_each_point(w: &mut World, action: &str, react: impl Fn(&mut World, Disturbed) -> Ran) {
+    if !w.has(TOOLS) {
+        return;
+    }
     w.set("SANDKEEP_FAULTS", "$TOP/faults");
     w.restart_services(Signal::TERM);
     let (mut random, mut names, mut trials) = (seeded(w), BTreeSet::new(), 0);

@@ -5,11 +5,14 @@ use std::time::{Duration, Instant};
 use rustix::process::{Pid, kill_process};
 use sandkeep_tests::{Setup, Signal, World, cases, effort, is_running, report, seeded, wait_until};
 
-use super::scenarios::SCENARIOS;
+use super::scenarios::{SCENARIOS, TOOLS};
 
 cases![random_kills_of_the_command_or_the_services_lose_nothing];
 
 fn random_kills_of_the_command_or_the_services_lose_nothing(w: &mut World) {
+    if !w.has(TOOLS) {
+        return;
+    }
     let trials = SCENARIOS.each_ref().map(|scenario| {
         let mut took = Duration::ZERO;
         let trial = scenario.rehearse(w, |w, start| {

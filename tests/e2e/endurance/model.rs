@@ -7,11 +7,19 @@ use sandkeep_tests::{Process, Signal, Tree, Value, World, cases, effort, report,
 
 use super::scenarios::Context;
 
-cases![random_work_agrees_with_the_model_and_every_state_comes_back];
+cases![
+random_work_agrees_with_the_model_and_every_state_comes_back,
+so_it_does_in_a_store_that_is_past_its_cap: EMBEDDED_ONLY,
+];
 
+pub const TOOLS: &str = "python3 setfacl setfattr";
 const KEPT_RUNS: usize = 4;
+/// How many runs no cap can take away.
+const NEWEST_RUNS: usize = 2;
+/// Holds the workspace and a granted directory.
+const HOME: &str = "..";
 /// The names of each file that has several.
-const LINKS: &str = "find . -type f -links +1 -printf '%i %p\n' | sort -k2 |
+const LINKS: &str = "find .. -type f -links +1 -printf '%i %p\n' | sort -k2 |
     awk '{ if (!($1 in first)) first[$1] = $2; print first[$1], $2 }'";
 /// Its second write finds the page dirty, and so moves no time and raises no event.
 const MAPPER: &str = r#"exec python3 -uc 'import mmap, sys
@@ -43,10 +51,11 @@ pub struct Model {
     /// How many undos and redos had one right result, and how many had not.
     predicted: [u32; 2],
     pub runs: u32,
+    is_past_cap: bool,
 }
 
 fn look(w: &World) -> Seen {
-    Seen { tree: w.tree("."), links: w.host(LINKS) }
+    Seen { tree: w.tree(HOME), links: w.host(LINKS) }
 }
 
 fn number(value: &Value) -> u64 {
@@ -82,18 +91,48 @@ pub fn edits(random: &mut Rng, prefix: &str) -> String {
     script + "true"
 }
 
+fn edits_in_both_roots(random: &mut Rng) -> String {
+    let root = |random: &mut Rng| ["", "", "../granted/"][random.usize(..3)];
+    let path =
+        |random: &mut Rng| root(random).to_owned() + ["a", "b", "c", "a/b"][random.usize(..4)];
+    let mut script = String::new();
+    for _ in 0..random.usize(1..=2) {
+        let (root, one, other, number) = (root(random), path(random), path(random), random.u8(..3));
+        let last = match random.u8(..8) {
+            0 | 1 => format!("setfattr -h -n user.note -v {number} {one}"),
+            2 => format!("setfacl -P -m u:424{number}:rx {one}"),
+            3 => format!("setfacl -P -d -m g:424{number}:r {one}"),
+            4 => format!("setfacl -P -b {one}; setfattr -h -x user.note {other}"),
+            5 => format!("mv -fT {one} {other}"),
+            _ => "true".into(),
+        };
+        script += &format!("{}\n{last}\n", edits(random, root));
+    }
+    script + "true"
+}
+
 impl Model {
     pub fn new(w: &World) -> Self {
         w.configure(&format!("retention: {{checkpoints: 0s, runs: {KEPT_RUNS}}}"));
+        w.host("mkdir ../granted; echo 'filesystem: {write: [~/granted]}' > sandkeep.yaml; sandkeep trust");
         w.run("true");
         let (snapshots, steps, undone, mapper, predicted, runs) = Default::default();
-        Self { random: seeded(w), snapshots, steps, undone, mapper, predicted, runs }
+        Self {
+            random: seeded(w),
+            snapshots,
+            steps,
+            undone,
+            mapper,
+            predicted,
+            runs,
+            is_past_cap: false,
+        }
     }
 
     /// Anything but a restart.
     pub fn act(&mut self, w: &World) {
         match self.random.u8(..20) {
-            0..4 => drop(w.host(&edits(&mut self.random, ""))),
+            0..4 => drop(w.host(&edits_in_both_roots(&mut self.random))),
             4..10 => self.run(w),
             10..14 => self.undo(w),
             14 | 15 => self.redo(w),
@@ -106,7 +145,7 @@ impl Model {
 
     fn run(&mut self, w: &World) {
         let before = look(w);
-        let report = w.try_run("--json", &edits(&mut self.random, "")).exits(0).json();
+        let report = w.try_run("--json", &edits_in_both_roots(&mut self.random)).exits(0).json();
         let (after, version) = (look(w), number(&report["version"]));
         if self.random.u8(..3) == 0 {
             let scanned = self.snapshot(w);
@@ -119,6 +158,9 @@ impl Model {
         self.snapshots
             .extend([(number(&report["from"]), (before, true)), (version, (after, true))]);
         self.runs += 1;
+        if self.is_past_cap {
+            self.keep_checkpoints_of(NEWEST_RUNS);
+        }
     }
 
     fn snapshot(&mut self, w: &World) -> u64 {
@@ -132,7 +174,7 @@ impl Model {
         let now = look(w);
         let expected = now.tree.merged(&change.after, &change.before);
         self.predicted[usize::from(expected.is_none())] += 1;
-        let (ran, after) = (w.sandkeep(&format!("--json {command}")), w.tree("."));
+        let (ran, after) = (w.sandkeep(&format!("--json {command}")), w.tree(HOME));
         match expected {
             Some(expected) => assert_eq!(after.differences(&expected), [""; 0], "{ran}"),
             None if ran.code != 0 => assert!(after == now.tree, "it changed something: {ran}"),
@@ -171,10 +213,12 @@ impl Model {
     }
 
     fn restore(&mut self, w: &World, version: u64) {
+        // A restore replaces no file that is in use.
+        self.end_mapping();
         let before = look(w);
         let safety = number(&w.json(&format!("snapshot restore v{version}"))["safety"]);
         let (expected, _) = &self.snapshots[&version];
-        w.assert_tree(".", &expected.tree);
+        w.assert_tree(HOME, &expected.tree);
         assert_eq!(w.host(LINKS), expected.links);
         self.snapshots.insert(safety, (before, false));
         (self.steps, self.undone) = Default::default();
@@ -182,16 +226,24 @@ impl Model {
 
     fn prune(&mut self, w: &World) {
         w.host("sandkeep snapshot prune");
+        self.keep_checkpoints_of(KEPT_RUNS);
+    }
+
+    fn keep_checkpoints_of(&mut self, runs: usize) {
         let checkpoints = self.snapshots.iter().filter(|(_, (_, may_expire))| *may_expire);
-        let expired: Vec<_> = checkpoints.rev().skip(2 * KEPT_RUNS).map(|(one, _)| *one).collect();
+        let expired: Vec<_> = checkpoints.rev().skip(2 * runs).map(|(one, _)| *one).collect();
         self.snapshots.retain(|version, _| !expired.contains(version));
         self.steps.retain(|step| !expired.contains(&step.version));
     }
 
-    /// Starts a mapping, or ends it after a last write.
+    /// After a last write. Returns whether there was one.
+    fn end_mapping(&mut self) -> bool {
+        self.mapper.take().map(|mapper| mapper.finish().exits(0).code).is_some()
+    }
+
+    /// Starts a mapping, or ends it.
     fn map(&mut self, w: &World) {
-        if let Some(mapper) = self.mapper.take() {
-            mapper.finish().exits(0);
+        if self.end_mapping() {
             return;
         }
         w.host("rm -rf mapped; echo text > mapped");
@@ -210,10 +262,23 @@ impl Model {
 }
 
 fn random_work_agrees_with_the_model_and_every_state_comes_back(w: &mut World) {
-    if !w.has("python3") {
+    if w.has(TOOLS) {
+        work_at_random(w, Model::new(w));
+    }
+}
+
+fn so_it_does_in_a_store_that_is_past_its_cap(w: &mut World) {
+    if !w.has(TOOLS) {
         return;
     }
-    let (mut model, actions) = (Model::new(w), effort(80, 3000));
+    let model = Model { is_past_cap: true, ..Model::new(w) };
+    w.configure("snapshot: {max_size: 1KB}");
+    work_at_random(w, model);
+    assert_eq!(w.json("log")[0]["expired"], true);
+}
+
+fn work_at_random(w: &mut World, mut model: Model) {
+    let actions = effort(80, 3000);
     for number in 0..actions {
         let _context = Context(format!("action {number}"));
         match model.random.u8(..30) {

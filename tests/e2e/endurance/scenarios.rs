@@ -16,10 +16,15 @@ pub struct Scenario {
 
 /// Leaves v1 labelled, a run's two checkpoints, and a change of every kind since v1.
 const COMMON: &str = "
-    seq 30000 > big; echo page > ../docs/page; sandkeep snapshot create --label first
+    echo page > ../docs/page; sandkeep trust; sandkeep snapshot create --label first
     sandkeep run -- sh -c 'rm -r src/deep link two; sed -i 1d src/lines; chmod 700 empty
-        mkdir -p new/dir; echo new > new/dir/file; seq 5 > big; rm binary; mkdir binary'
+        mkdir -p new/dir; echo new > new/dir/file; seq 5 > big; rm binary; mkdir binary
+        cd ../granted; rm gone; echo new | tee new >> kept; setfacl -b kept; setfattr -x user.note .'
     echo mine > mine";
+pub const TOOLS: &str = "setfacl setfattr";
+const GRANTED: &str = "cd ../granted; echo old | tee gone kept; chmod 600 gone kept
+    setfacl -m u:4242:rw,g::--- gone kept; setfattr -n user.note -v mine . gone";
+const ROOTS: [&str; 3] = [".", "../docs", "../granted"];
 const PLAN: &str = "name: upgrade
 resources:
   docs: {type: fs-directory, path: docs}
@@ -28,7 +33,7 @@ steps:
   - {on: code, run: echo planned > mine; rm script}
   - {on: docs, run: echo planned > page}";
 
-pub const SCENARIOS: [Scenario; 7] = [
+pub const SCENARIOS: [Scenario; 8] = [
     Scenario {
         name: "capture",
         prepare: "",
@@ -38,7 +43,7 @@ pub const SCENARIOS: [Scenario; 7] = [
     Scenario {
         name: "run",
         prepare: "",
-        act: "run -- sh -c 'echo theirs > mine; rm -r new; echo planted > .envrc; sync -f .'",
+        act: "run -- sh -c 'echo theirs > mine; rm -r new ../granted/new; echo planted > .envrc; sync -f .'",
         back: "sandkeep undo --force",
     },
     Scenario {
@@ -59,6 +64,13 @@ pub const SCENARIOS: [Scenario; 7] = [
         act: "snapshot prune",
         back: "rm -r ./*; sandkeep snapshot restore second",
     },
+    Scenario {
+        name: "budget",
+        prepare: "for n in 1 2; do sandkeep run -- sh -c \"seq 900$n > ../granted/new\"; done
+            sandkeep snapshot create --label second",
+        act: "snapshot prune",
+        back: "rm -r ./* ../granted/*; sandkeep snapshot restore second",
+    },
     Scenario { name: "policy", prepare: "", act: "policy add npm pypi", back: "" },
     Scenario {
         name: "apply",
@@ -70,16 +82,26 @@ pub const SCENARIOS: [Scenario; 7] = [
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct State {
-    trees: [Tree; 2],
+    trees: [Tree; 3],
     policy: Value,
     /// Those that were there before, or have a label.
     snapshots: Vec<Value>,
 }
 
+impl State {
+    fn differences(&self, other: &Self) -> Vec<String> {
+        self.trees
+            .iter()
+            .zip(&other.trees)
+            .flat_map(|(one, other)| one.differences(other))
+            .collect()
+    }
+}
+
 /// One scenario, with the states that it leads from and to when nothing disturbs it.
 pub struct Trial {
     scenario: &'static Scenario,
-    first: Tree,
+    first: [Tree; 2],
     old: State,
     new: State,
 }
@@ -91,7 +113,7 @@ fn state(w: &World) -> State {
         if one["label"].is_null() { one["version"].clone() } else { one["label"].clone() }
     };
     State {
-        trees: [w.tree("."), w.tree("../docs")],
+        trees: ROOTS.map(|root| w.tree(root)),
         policy: w.json("policy show")["digest"].clone(),
         snapshots: snapshots.into_iter().map(name).collect(),
     }
@@ -99,16 +121,20 @@ fn state(w: &World) -> State {
 
 impl Scenario {
     /// Each sandbox is new, but the store and the log have all that earlier trials left.
-    fn set_up(&self, w: &World) -> Tree {
+    fn set_up(&self, w: &World) -> [Tree; 2] {
         for sandbox in w.json("list --all").as_array().unwrap() {
             w.sandkeep(&format!("destroy --purge {}", sandbox["name"])).ok();
         }
-        w.configure("retention: {checkpoints: 0s, runs: 0, safety: 0s}");
+        w.configure(match self.name {
+            "budget" => "",
+            _ => "retention: {checkpoints: 0s, runs: 0, safety: 0s}",
+        });
         w.write("../plan.yaml", PLAN);
         w.host(&format!(
-            "mkdir -p ../docs; find . ../docs -mindepth 1 -delete; {ODDITIES}; seq 30000 > big"
+            "mkdir -p ../docs ../granted; find . ../docs ../granted -mindepth 1 -delete; {ODDITIES}
+            seq 30000 > big; echo 'filesystem: {{write: [~/granted]}}' > sandkeep.yaml; {GRANTED}"
         ));
-        let first = w.tree(".");
+        let first = [w.tree("."), w.tree("../granted")];
         w.host(&format!("{COMMON}\n{}", self.prepare));
         first
     }
@@ -120,18 +146,22 @@ impl Scenario {
         undisturbed: impl FnOnce(&mut World, Start) -> Ran,
     ) -> Trial {
         let (first, old) = (self.set_up(w), state(w));
-        undisturbed(w, Start(self.act)).exits(0);
+        undisturbed(w, Start(self)).exits(0);
         let new = state(w);
         assert!(new != old, "{} changes nothing", self.name);
         Trial { scenario: self, first, old, new }
     }
 }
 
-pub struct Start(&'static str);
+pub struct Start(&'static Scenario);
 
 impl Start {
     pub fn on(&self, w: &World) -> Process {
-        w.spawn(&format!("exec sandkeep {}", self.0))
+        // Only now, since the node trims by itself soon after any work.
+        if self.0.name == "budget" {
+            w.configure("snapshot: {max_size: 1KB}");
+        }
+        w.spawn(&format!("exec sandkeep {}", self.0.act))
     }
 }
 
@@ -146,7 +176,7 @@ impl Trial {
         let Self { scenario, first, old, new } = self;
         let _context = Context(format!("{}, {what}", scenario.name));
         scenario.set_up(w);
-        let ran = disturbed(w, Start(scenario.act));
+        let ran = disturbed(w, Start(scenario));
         w.host(
             "sandkeep plan status upgrade || true; sandkeep run -- true; sandkeep snapshot verify",
         );
@@ -155,19 +185,18 @@ impl Trial {
         let is_cut_short = scenario.name == "run" && ran.code != 0 && !w.exists(".envrc");
         assert!(
             now == *new || ran.code != 0 && now == *old || is_cut_short,
-            "after {ran}\nthe state is not the new one: {:?} {:?} {:?}\nnor the old: {:?}",
+            "after {ran}\nthe state is not the new one: {:?} {:?}\nnor the old: {:?}",
             now.snapshots,
-            now.trees[0].differences(&new.trees[0]),
-            now.trees[1].differences(&new.trees[1]),
-            now.trees[0].differences(&old.trees[0]),
+            now.differences(new),
+            now.differences(old),
         );
         if now != *old {
             w.host(scenario.back);
-            w.assert_tree(".", &old.trees[0]);
-            w.assert_tree("../docs", &old.trees[1]);
+            ROOTS.iter().zip(&old.trees).for_each(|(root, tree)| w.assert_tree(root, tree));
         }
         w.host("sandkeep snapshot restore first");
-        w.assert_tree(".", first);
+        w.assert_tree(".", &first[0]);
+        w.assert_tree("../granted", &first[1]);
     }
 }
 

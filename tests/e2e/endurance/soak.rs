@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use sandkeep_tests::{Signal, World, cases, effort, report, wait_until};
 
-use super::model::Model;
+use super::model::{Model, TOOLS};
 use crate::projects::{mark, processes_with};
 
 cases![mixed_work_leaves_the_daemon_flat_and_nothing_behind: EMBEDDED_ONLY];
@@ -52,15 +52,13 @@ fn rough_runs(w: &World) {
 }
 
 fn mixed_work_leaves_the_daemon_flat_and_nothing_behind(w: &mut World) {
-    if !w.has("python3") {
+    if !w.has(TOOLS) {
         return;
     }
-    w.host(
-        "mkdir $TOP/tmp ../rough; sandkeep create rough --workspace ../rough
-        sandkeep snapshot create --label empty",
-    );
+    w.host("mkdir $TOP/tmp ../rough; sandkeep create rough --workspace ../rough");
     w.set("TMPDIR", "$TOP/tmp");
     let (mut model, mut first) = (Model::new(w), None);
+    w.host("sandkeep snapshot create --label empty");
     let daemon = w.daemon().unwrap();
     for period in 1..=effort(2, PERIODS) {
         let until = Instant::now() + effort(Duration::ZERO, Duration::from_secs(3600) / PERIODS);
@@ -77,7 +75,7 @@ fn mixed_work_leaves_the_daemon_flat_and_nothing_behind(w: &mut World) {
         wait_until("no process is left", || processes_with(&mark(w)) == 0);
         let (then, left) = first.get_or_insert_with(|| (holdings(daemon), litter(w))).clone();
         assert_eq!(litter(w), left);
-        assert_eq!(w.host("ls -A . $TOP/tmp | grep -v : || true").trim(), "");
+        assert_eq!(w.host("ls -A . ../granted $TOP/tmp | grep -v :").trim(), "sandkeep.yaml");
         wait_until(&format!("the daemon holds no more than {then:?}"), || {
             let now = holdings(daemon);
             now.descriptors <= then.descriptors

@@ -57,16 +57,21 @@ struct Stat {
 /// What git would keep of one side.
 type Blob = Option<(Kind, Vec<u8>)>;
 
+/// For an argument that names a snapshot or a fork.
+pub fn warn_of_paths(name: &Option<String>) {
+    if let Some(name) = name.as_ref().filter(|name| Path::new(name).exists()) {
+        say(format!(
+            "`{}` is taken for a snapshot or fork; a path goes after `--`",
+            printable(name)
+        ));
+    }
+}
+
 impl Diff {
     pub async fn execute(self, context: &mut Context) -> Result<u8> {
         let sandbox = context.existing().await?;
         let (client, paths) = (&context.client, resolve(&sandbox, &self.paths)?);
-        for name in self.from.iter().chain(&self.to).filter(|name| Path::new(name).exists()) {
-            say(format!(
-                "`{}` is taken for a snapshot or fork; a path goes after `--`",
-                printable(name)
-            ));
-        }
+        [&self.from, &self.to].into_iter().for_each(warn_of_paths);
         let between = match (self.step, self.from, self.to) {
             (Some(step), ..) => Between::StepEndingAt(step),
             (None, Some(from), Some(to)) => Between::Snapshots(from, to),
@@ -74,6 +79,7 @@ impl Diff {
             (None, None, _) => Between::LastRun,
         };
         let trees = client.call(Compare { sandbox: sandbox.id, between }).await?;
+        let (is_named, mut outside) = (!paths.0.is_empty(), Vec::new());
         let mut changes = trees.map(|two| client.changes(two.trees, paths, true).within(two.scope));
         let (mut out, mut stats, mut patch, mut too_large) =
             (Out::paged(context.json), vec![], vec![], vec![]);
@@ -89,6 +95,10 @@ impl Diff {
             }
             match &blobs {
                 _ if self.stat => {}
+                // `git apply` would take it for a file of the workspace.
+                _ if change.path.is_outside() && !is_named && !out.is_terminal => {
+                    outside.push(change.path)
+                }
                 None => too_large.push(change.path),
                 Some([old, new]) => {
                     write_patch(&mut patch, change.path.as_bytes(), side(old), side(new));
@@ -105,6 +115,12 @@ impl Diff {
             print_stats(&mut out, &stats)?;
         }
         let status = out.finish();
+        if !outside.is_empty() {
+            say(format!(
+                "the patch leaves out what is outside the workspace, unless that is named after `--`: {}",
+                some_of(&outside)
+            ));
+        }
         if !too_large.is_empty() {
             let (paths, limit) = (some_of(&too_large), MAX_PATCHED >> 20);
             say(format!("the patch leaves out what is larger than {limit} MiB: {paths}"));

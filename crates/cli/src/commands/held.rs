@@ -21,8 +21,13 @@ pub async fn offer(context: &Context, sandbox: &Sandbox, paths: &[RelPath]) -> R
         return Ok(());
     }
     let client = &context.client;
-    let accept =
-        |dry_run| Accept { sandbox: sandbox.id, paths: paths.into(), force: false, dry_run };
+    let accept = |dry_run| Accept {
+        sandbox: sandbox.id,
+        paths: paths.into(),
+        run: None,
+        force: false,
+        dry_run,
+    };
     let planned = client.call(accept(true)).await?;
     let (mut changes, mut shown) = (client.changes(planned.trees, PathSet::ALL, true), Vec::new());
     while let Some(change) = changes.next().await? {

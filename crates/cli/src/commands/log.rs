@@ -71,6 +71,8 @@ impl Log {
             out.json(&items)?;
         } else if shown == 0 && self.denied {
             say("nothing was denied");
+        } else if shown == 0 && !self.paths.is_empty() {
+            say("no step changed those paths");
         } else if shown == 0 {
             say(format!("there is no step to show; {} makes one", context.suggest("run -- CMD")));
         }
@@ -95,8 +97,11 @@ impl Log {
             }
             None => Vec::new(),
         };
-        let is_eventful =
-            step.claimed || was_denied || !step.set_aside.is_empty() || !step.container.is_empty();
+        let is_eventful = step.claimed
+            || was_denied
+            || !step.set_aside.is_empty()
+            || !step.container.is_empty()
+            || !step.not_covered.is_empty();
         Ok(Some(changed)
             .filter(|changed| !changed.is_empty() || is_eventful && self.paths.is_empty()))
     }
@@ -115,6 +120,7 @@ fn item(step: &Step, changed: &[Changed]) -> Value {
         "files": changed.iter().map(|one| &one.path).collect::<Vec<_>>(),
         "container": step.container,
         "set_aside": step.set_aside,
+        "not_covered": step.not_covered,
         "denied": step.denied,
         "denied_tools": step.denied_tools,
         "claimed": step.claimed,
@@ -128,6 +134,9 @@ fn print(out: &mut Out, step: &Step, changed: &[Changed]) -> Result<()> {
     print_heading(out, step)?;
     changes::print(out, changed)?;
     changes::print_places(out, &step.container)?;
+    step.not_covered
+        .iter()
+        .try_for_each(|path| out.line(format!("  ~ {path} (written to, but in no snapshot)")))?;
     step.set_aside.iter().try_for_each(|path| out.line(format!("  ! {path} (set aside)")))?;
     let label = out.paint(RED, "denied");
     for ToolUse { tool, argument, .. } in &step.denied_tools {

@@ -31,7 +31,7 @@ pub fn print(out: &mut Out, repositories: &Repositories) -> Result<()> {
             out.line(format!("  {label}: and {}", count(*more_refs, "more ref")))?;
         }
         if *unread_refs {
-            out.line(format!("  {label}: refs change, in a reftable that Sandkeep cannot read"))?;
+            out.line(format!("  {label}: refs change, but are too many to list, or damaged"))?;
         }
         if !config.is_empty() {
             let more =

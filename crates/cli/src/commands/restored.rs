@@ -1,9 +1,11 @@
 //! Telling what a pass through the restore path did.
 
+use std::collections::BTreeSet;
+
 use sandkeep_client::protocol::PathSet;
 use sandkeep_client::protocol::runtime::Restored;
 use sandkeep_client::protocol::snapshot::{CompareRepositories, Repositories};
-use sandkeep_types::{Result, some_of};
+use sandkeep_types::{RelPath, Result, some_of};
 use serde_json::json;
 
 use super::policy::{print_difference, report_enforced};
@@ -64,7 +66,8 @@ pub async fn print(context: &Context, restored: &Restored, wording: Wording) -> 
             "conflicts": notes.conflicts,
             "kept_repositories": notes.kept_repositories,
             "withheld": notes.withheld,
-            "not_covered": notes.not_covered,
+            "not_covered": not_covered(restored),
+            "rescued_branches": notes.rescued,
             "unclaimed": restored.unclaimed,
             "writer_unknown": restored.writer_unknown,
         }))?;
@@ -102,9 +105,14 @@ pub fn remarks(context: &Context, restored: &Restored) -> Vec<String> {
     let all = context.suggest("undo --all");
     for (paths, remark) in [
         (&notes.conflicts, "--force overrides later changes in".to_owned()),
-        (&notes.kept_repositories, "refs and index stay, as they have moved since, in".to_owned()),
-        (&notes.withheld, "left as it is, since your own tools would run it:".to_owned()),
-        (&notes.not_covered, "left as it is, since no snapshot has its content:".to_owned()),
+        (
+            &notes.kept_repositories,
+            "some refs or an index stay, as they have moved since, in".to_owned(),
+        ),
+        (&notes.kept_refs, "those are".to_owned()),
+(&notes.withheld, "left as it is, since your own tools would run it:".to_owned()),
+        (&notes.rescued, "the fork's files are in place; commit them, and then merge its commits from the new branch".to_owned()),
+        (&not_covered(restored), "left as it is, since no snapshot has its content:".to_owned()),
         (
             &restored.unclaimed,
             format!("a service or no step made these changes, so only {all} reverts them:"),
@@ -119,20 +127,14 @@ pub fn remarks(context: &Context, restored: &Restored) -> Vec<String> {
             "the run's writes cannot be told from yours, so some of these may be yours".into(),
         );
     }
-    if !notes.kept_repositories.is_empty() {
-        remarks.push(match restored.snapshot {
-            Some(version) => format!(
-                "{} makes a copy with them as they were",
-                context.suggest(format!("snapshot restore {version} --to NAME"))
-            ),
-            None => "`git fetch` can bring their branches over from the other directory".to_owned(),
-        });
-    }
-    if !restored.runs.is_empty() && restored.sandbox.workspace.join(".git").is_file() {
-        remarks.push(
-            "this checkout's git directory is outside it, so commits and branches stay as they are"
-                .into(),
-        );
+    if let Some(version) = restored.snapshot.filter(|_| !notes.kept_repositories.is_empty()) {
+        let copy = context.suggest(format!("snapshot restore {version} --to NAME"));
+        remarks.push(format!("{copy} makes a copy with them as they were"));
     }
     remarks
+}
+
+fn not_covered(Restored { notes, .. }: &Restored) -> Vec<RelPath> {
+    let all: BTreeSet<_> = notes.not_covered.iter().chain(&notes.left_out).cloned().collect();
+    all.into_iter().collect()
 }

@@ -46,9 +46,12 @@ pub struct Run {
     /// Let it read this file or directory
     #[arg(long, value_name = "PATH")]
     read: Vec<PathBuf>,
-    /// Let it write this file or directory, which undo does not cover
+    /// Let it write this file or directory, which snapshots and undo then cover too
     #[arg(long, value_name = "PATH")]
     write: Vec<PathBuf>,
+    /// Let it write this file or directory, with no snapshot and no undo
+    #[arg(long, value_name = "PATH")]
+    write_uncovered: Vec<PathBuf>,
     /// Pass on this variable, or set it
     #[arg(long, value_name = "NAME[=VALUE]", value_parser = OsStringValueParser::new().try_map(variable))]
     env: Vec<(OsString, Option<OsString>)>,
@@ -171,9 +174,18 @@ impl Run {
         let position = position(&sandbox);
         if let Some(name) = self.fork.clone() {
             let (snapshot, workspace, force, dry_run) = Default::default();
-            let of_present = true;
-            let fork =
-                Fork { sandbox: sandbox.id, snapshot, of_present, name, workspace, force, dry_run };
+            let (of_present, roots) =
+                (true, sandkeep_supervisor::roots_of(&context.client, &sandbox).await);
+            let fork = Fork {
+                sandbox: sandbox.id,
+                snapshot,
+                of_present,
+                name,
+                workspace,
+                force,
+                dry_run,
+                roots,
+            };
             sandbox = context.client.call(fork).await?.sandbox;
             context.name = Some(sandbox.name.clone());
         }
@@ -189,6 +201,7 @@ impl Run {
             grants: Grants {
                 read: absolute(&self.read)?,
                 write: absolute(&self.write)?,
+                write_uncovered: absolute(&self.write_uncovered)?,
                 sockets: absolute(&self.socket)?,
                 env: self.env.clone(),
             },
@@ -206,7 +219,7 @@ impl Run {
 
     fn tell(&self, context: &Context, sandbox: &Sandbox, report: &Report) -> Result<u8> {
         report.end.explanation().iter().for_each(explain);
-        let Finished { event, moved_aside, denied, denied_tools } = report.finished.as_ref().map_err(|error| {
+        let Finished { event, moved_aside, denied, denied_tools, not_covered, superseded } = report.finished.as_ref().map_err(|error| {
             say(format!(
                 "the command ended with status {}. {} has the workspace from before it; what it \
                  wrote to protected paths is still in place",
@@ -219,14 +232,25 @@ impl Run {
         if let [first, rest @ ..] = &*event.set_aside {
             let path = if rest.is_empty() { quoted(first) } else { "PATH".into() };
             say(format!(
-                "set aside {}, which a run may not write; {} brings it in",
+                "set aside {}, which your own tools would run; {} brings it in",
                 some_of(&event.set_aside),
                 context.suggest(format!("accept {path}"))
             ));
         }
+        for (path, run) in superseded {
+            let accept = context.suggest(format!("accept --run {run} {}", quoted(path)));
+            say(format!("an earlier run's {path} was waiting too; {accept} takes that one"));
+        }
         moved_aside
             .iter()
             .for_each(|path| say(format!("renamed what a run may not create to {path}")));
+        if !not_covered.is_empty() {
+            say(format!(
+                "no snapshot could hold {}, so an undo leaves that as it is; {} says why",
+                some_of(not_covered),
+                context.suggest("status")
+            ));
+        }
         if event.damaged {
             say(format!(
                 "the checkpoint from before this run is damaged, so it cannot be undone; {} says more",
@@ -280,6 +304,7 @@ impl Run {
                 "git_files_changed": event.git_files,
                 "container": event.container,
                 "set_aside": event.set_aside,
+                "not_covered": not_covered,
                 "denied": denied,
                 "denied_tools": denied_tools,
             }))?;

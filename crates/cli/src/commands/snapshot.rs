@@ -89,8 +89,10 @@ impl Snapshot {
     pub async fn execute(self, context: &mut Context) -> Result<u8> {
         match self {
             Self::Create { label } => {
-                let sandbox = context.find_or_create().await?.id;
-                let made = context.client.call(TakeSnapshot { sandbox, label }).await?;
+                let sandbox = context.find_or_create().await?;
+                let roots = sandkeep_supervisor::roots_of(&context.client, &sandbox).await;
+                let made =
+                    context.client.call(TakeSnapshot { sandbox: sandbox.id, label, roots }).await?;
                 answer(context.json, &item(&made), format!("Created {}", title(&made)))
             }
             Self::List => list(context).await,
@@ -149,7 +151,16 @@ impl Restore {
                 let (workspace, of_present) =
                     (workspace.map(|path| workspace_on(client, &path)), false);
                 let workspace = workspace.transpose()?;
-                let fork = Fork { sandbox, snapshot, of_present, name, workspace, force, dry_run };
+                let fork = Fork {
+                    sandbox,
+                    snapshot,
+                    of_present,
+                    name,
+                    workspace,
+                    force,
+                    dry_run,
+                    roots: Vec::new(),
+                };
                 client.call(fork).await?
             }
         };
@@ -212,6 +223,7 @@ fn show(json: bool, manifest: &Manifest) -> Result<u8> {
     let mut value = item(snapshot);
     value["exclusions"] = json!(exclusions);
     value["policy"] = json!(policy);
+    value["roots"] = json!(snapshot.roots);
     let layers: Vec<_> = policy.layers.iter().map(|layer| layer.name.as_str()).collect();
     let mut lines = vec![
         title(snapshot),
@@ -220,6 +232,7 @@ fn show(json: bool, manifest: &Manifest) -> Result<u8> {
         format!("  policy    {:.12}: {}", policy.digest, layers.join(", ")),
     ];
     lines.extend(snapshot.run.map(|run| format!("  run       {run}")));
+    lines.extend(snapshot.roots.iter().map(|root| format!("  covers    {root}")));
     lines.extend(exclusions.iter().map(|pattern| format!("  excludes  {pattern}")));
     value["container"] = json!(manifest.container().as_ref().map(container::item));
     if let Some(contents) = &snapshot.container {

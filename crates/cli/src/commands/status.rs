@@ -3,6 +3,7 @@ use sandkeep_agents::Agent;
 use sandkeep_client::Sources;
 use sandkeep_client::protocol::container::Describe;
 use sandkeep_client::protocol::runtime::{self, Condition};
+use sandkeep_client::protocol::snapshot::Usage;
 use sandkeep_client::protocol::{GuardKind, Holds, Skip};
 use sandkeep_confine::Support;
 use sandkeep_devcontainer::Definition;
@@ -36,13 +37,22 @@ impl Status {
                 sandbox: sandbox.id,
                 protected: protect,
                 hooks_paths: view.user_settings.hooks_paths.clone(),
+                roots: view.roots.clone(),
             })
             .await?;
         let support = sandkeep_confine::probe();
         let state = context.client.call(Describe { sandbox: sandbox.id }).await?;
         let definition = state.as_ref().map(|state| &state.creation.definition);
         let own = definition.map_or_else(|| support.weaknesses.clone(), container::weaknesses);
-        let weaknesses = [own, weaknesses(&condition, &policy)].concat();
+        let weaknesses = [
+            own,
+            weaknesses(
+                &condition,
+                &policy,
+                definition.is_none() && sandkeep_confine::why_no_broker().is_none(),
+            ),
+        ]
+        .concat();
         let mut out = Out::new();
         if context.json {
             let Condition { scanned, inspected, .. } = &condition;
@@ -57,7 +67,9 @@ impl Status {
             value["watched"] = json!(scanned.watched);
             value["excluded"] = json!(inspected.left_out);
             value["not_covered"] = json!(view.uncovered);
-            value["stored_bytes"] = json!(inspected.stored_bytes);
+            value["stored_bytes"] = json!(inspected.usage.stored_bytes);
+            value["store_cap_bytes"] = json!(inspected.usage.cap_bytes);
+            value["roots"] = json!(scanned.roots);
             value["live_runs"] = json!(condition.live_runs);
             value["set_aside"] = json!(condition.set_aside);
             value["mounts"] =
@@ -138,9 +150,13 @@ fn enforced(
     lines
 }
 
-fn weaknesses(condition: &Condition, policy: &Policy) -> Vec<String> {
-    let mut lines =
-        vec!["a protected path that does not exist yet is set aside only when the run ends".into()];
+fn weaknesses(condition: &Condition, policy: &Policy, has_broker: bool) -> Vec<String> {
+    let mut lines = Vec::new();
+    if !has_broker {
+        lines.push(
+            "a protected path that does not exist yet is set aside only when the run ends".into(),
+        );
+    }
     let rules = policy.summary().rules;
     let has = |section, effect| {
         rules
@@ -163,7 +179,7 @@ fn weaknesses(condition: &Condition, policy: &Policy) -> Vec<String> {
     let is_installed = |agent: &Agent| find_program(agent.name().as_ref(), "/".as_ref()).is_some();
     let agents = Agent::ALL.into_iter().filter(is_installed);
     lines.extend(agents.map(|agent| agent.vendor().weakness.to_owned()));
-    if condition.scanned.tree.holds.has(Holds::HARD_LINKS) {
+    if !has_broker && condition.scanned.tree.holds.has(Holds::HARD_LINKS) {
         lines.push(
             "some files here have other names; a write reaches those too, even outside".into(),
         );
@@ -177,9 +193,20 @@ fn weaknesses(condition: &Condition, policy: &Policy) -> Vec<String> {
 }
 
 fn covered(Condition { scanned, inspected, .. }: &Condition) -> Vec<String> {
+    let Usage { stored_bytes, cap_bytes, room_bytes } = inspected.usage;
+    let what = if scanned.roots.is_empty() {
+        "the workspace".to_owned()
+    } else {
+        format!("the workspace and {}", some_of(&scanned.roots))
+    };
+    let limit = match room_bytes < cap_bytes {
+        true => format!("{} that their disk has room for", size(room_bytes)),
+        false => format!("{} (`snapshot.max_size`)", size(cap_bytes)),
+    };
     vec![
-        format!("the workspace: {} entries, {}", scanned.entries, size(scanned.bytes)),
-        format!("the snapshots of all sandboxes take {}", size(inspected.stored_bytes)),
+        format!("{what}: {} entries, {}", scanned.entries, size(scanned.bytes)),
+        "each path given with --write, for the run that has it".to_owned(),
+        format!("the snapshots of all sandboxes take {} of {limit}", size(stored_bytes)),
     ]
 }
 
@@ -189,7 +216,10 @@ fn not_covered(view: &View, condition: &Condition) -> Vec<String> {
             Skip::Cache => "tagged with CACHEDIR.TAG",
             Skip::Configured => "excluded in config.yaml",
             Skip::Special => "a socket or a device",
-            Skip::TooDeep => "nested too deep",
+            Skip::TooDeep => "nested too deep; a run cannot change it",
+            Skip::Unreadable => "another user's, and closed to you",
+            Skip::NoRoom => "no room for it on the disk of Sandkeep's state",
+            Skip::Elsewhere => "covered by itself",
         };
         format!("{} ({why})", one.path)
     });
@@ -197,10 +227,9 @@ fn not_covered(view: &View, condition: &Condition) -> Vec<String> {
         let why = match one.why {
             Why::PrivateHome => "the private home",
             Why::Cache => "a private copy of this cache",
-            Why::Grant => "granted by the policy",
-            Why::GitDirectory => "this checkout's git directory",
+            Why::Grant => "granted without cover",
         };
         format!("{} ({why})", one.path)
     });
-    left_out.chain(outside).chain(["any path given with --write".to_owned()]).collect()
+    left_out.chain(outside).collect()
 }

@@ -64,6 +64,9 @@ pub struct Accept {
     /// What `run` or `status` named, or a directory for all within it
     #[arg(required = true, value_name = "PATH")]
     paths: Vec<PathBuf>,
+    /// Take this run's version, in place of the newest
+    #[arg(long, value_name = "ID")]
+    run: Option<String>,
     /// Only show it, as a patch
     #[arg(long)]
     dry_run: bool,
@@ -77,6 +80,7 @@ impl Undo {
         let Self { dry_run, all, force, .. } = self;
         let sandbox = context.existing().await?;
         let paths = resolve(&sandbox, &self.paths)?;
+        super::diff::warn_of_paths(&self.step);
         let steps = (self.step.map(Steps::EndingAt))
             .or(self.since.map(Steps::Since))
             .or(self.run.map(Steps::OfRun))
@@ -97,7 +101,11 @@ impl Undo {
             undone => undone?,
         };
         if undone.runs.is_empty() {
-            return Err(nothing_to_undo(context, &undone));
+            let error = nothing_to_undo(context, &undone);
+            return Err(match &*self.paths {
+                [] => error,
+                _ => Error { message: format!("{} at those paths", error.message), ..error },
+            });
         }
         restored::print(context, &undone, wording(&undone)).await
     }
@@ -168,7 +176,7 @@ impl Accept {
         let Self { dry_run, force, .. } = self;
         let sandbox = context.existing().await?;
         let paths = resolve(&sandbox, &self.paths)?.0;
-        let accept = runtime::Accept { sandbox: sandbox.id, paths, force, dry_run };
+        let accept = runtime::Accept { sandbox: sandbox.id, paths, run: self.run, force, dry_run };
         let accepted = context.client.call(accept).await?;
         if dry_run && !context.json {
             return super::diff::print_all(&context.client, accepted.trees).await;

@@ -43,7 +43,6 @@ use self::guards::Guards;
 use self::job::Job;
 use self::landlock::{Rules, Subject};
 use self::limits::Watchdog;
-
 use self::network::Desk;
 use self::root::Root;
 use self::streams::Streams;
@@ -164,7 +163,8 @@ impl<'a> Init<'a> {
         let mut fds = fds.into_iter();
         let mut streams = Streams::new(is_terminal, &mut fds, &root)?;
         let open = |recording| {
-            Records::open(recording, fds.next().ok_or_else(out_of_turn)?, &mut root.attic)
+            let sockets = fds.next().zip(fds.next()).ok_or_else(out_of_turn)?;
+            Records::open(recording, sockets.into(), &mut root.attic)
         };
         let records = recording.map(open).transpose()?;
         let cgroup = fds.next();

@@ -82,6 +82,7 @@ fn supervise(wishes: &Wishes, orders: Option<UnixStream>) -> Result<u8> {
             ..Grants::default()
         },
         limits: Default::default(),
+        has_broker: false,
     };
     let egress = Egress::new(Arc::clone(&policy), &spec.env, &wishes.pins, Site::Native)?;
     let mut view = sandkeep_hostview::build(&spec)?;

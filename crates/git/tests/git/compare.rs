@@ -137,12 +137,18 @@ fn a_long_history_is_counted_as_git_counts_it_and_little_of_a_pack_is_read() {
 }
 
 #[test]
-fn changed_keys_are_named_and_a_reftable_is_said_to_be_unread() {
+fn changed_keys_are_named_and_a_reftable_is_read() {
     let Some(scratch) = Scratch::new() else { return };
     scratch.sh("git init -q old; cp -a old new; git -C new remote add up ../old");
     assert_eq!(difference(&scratch).0.config, ["remote.up.fetch", "remote.up.url"]);
-    if scratch.try_sh("rm -rf old new; git init -q --ref-format=reftable old").status.success() {
+    if scratch
+        .try_sh("rm -rf old new; git init -q -b main --ref-format=reftable old")
+        .status
+        .success()
+    {
         scratch.sh("cp -a old new; git -C new commit -q --allow-empty -m a");
+        assert_eq!(difference(&scratch).0.refs[0].name, "refs/heads/main");
+        scratch.sh("truncate -s 30 new/.git/reftable/*.ref");
         assert_eq!(difference(&scratch).0, Difference { unread_refs: true, ..Default::default() });
     }
 }

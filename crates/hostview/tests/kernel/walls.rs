@@ -41,7 +41,7 @@ fn nothing_beside_the_workspace_shows_until_it_is_granted(world: &mut World) {
     world.allows("echo changed > ../sibling/sentinel");
     assert_eq!(world.host("cat home/sibling/sentinel home/sentinel"), "changed\nsecret\n");
     let uncovered = world.describe().unwrap().uncovered;
-    assert_eq!(uncovered.iter().map(|x| x.why).collect::<Vec<_>>(), [Why::Grant, Why::PrivateHome]);
+    assert_eq!(uncovered.iter().map(|x| x.why).collect::<Vec<_>>(), [Why::PrivateHome]);
 }
 
 fn the_home_lasts_and_the_temporary_directories_do_not(world: &mut World) {

@@ -76,8 +76,10 @@ impl Wishes {
                 write: self.write.clone(),
                 sockets: self.sockets.clone(),
                 env: passed.collect(),
+                write_uncovered: Vec::new(),
             },
             limits: Limits::default(),
+            has_broker: false,
         })
     }
 }

@@ -185,11 +185,10 @@ fn a_walk_descends_only_where_a_place_protects() {
     let rules = Rules::new(&HostPath::new("/w").unwrap(), &[".claude", "ci/deploy.sh"].map(path));
     let exists = |at: &RelPath| at.parent() == Some(path("bare"));
     let protects = |text| rules.may_protect_beneath(&path(text), &exists);
-    let yes =
-        "ci .claude .claude/worktrees/x a/.git .git/hooks .git/modules/a .git/rebase-merge bare";
+    let yes = "ci .claude .claude/worktrees/x a/.git .git/hooks .git/objects .git/modules/a .git/rebase-merge bare";
     assert!(yes.split(' ').all(protects));
     assert!(
-        !"src .git/objects .git/modules/a/refs .claude/worktrees/x/src".split(' ').any(protects)
+        !"src .git/objects/ab .git/modules/a/refs .claude/worktrees/x/src".split(' ').any(protects)
     );
     let completes = |text| rules.may_complete_repository(&path(text));
     assert!(["HEAD", "a/refs"].map(completes) == [true; 2]);

@@ -1,13 +1,19 @@
-//! The run's writes to repositories, whose refs and index go back together or not at all.
+//! The run's writes to repositories, in which a checkout and its branch go back together or not at all.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use sandkeep_tree::{Dir, Draft, Editor, Entry, Mtime, Node, PathSet, changes, lookup};
-use sandkeep_types::{RelPath, Result};
+use sandkeep_git::{STASH_LOG, merge_stashes};
+use sandkeep_tree::{
+    Dir, Draft, Editor, Entry, File, Mtime, Node, PathSet, changes, lookup, write_file,
+};
+use sandkeep_types::{MAX_TEXT, RelPath, Result};
 
 use super::{Operation, Turn, Version, Write};
+use crate::git_directory::GitDirectory;
 use crate::is_index_refresh;
-use crate::repository::{Part, is_git_dir, is_position, stage_the_same};
+use crate::repository::{
+    Place, is_git_dir, is_incidental, merge_index, small_files, stage_the_same,
+};
 
 /// A path at or within a git directory.
 #[derive(Clone, Debug)]
@@ -16,6 +22,9 @@ pub struct GitFile {
     /// The earlier checkpoint had no such repository.
     pub is_in_new_repository: bool,
     pub role: Role,
+    /// What it goes back with, or stays with: a ref's own file, a checkout's `HEAD`, or the whole
+    /// repository.
+    pub part: RelPath,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,11 +53,9 @@ pub fn classify(objects: &Draft, trees: [Dir; 2], writes: &mut Vec<Write>) -> Re
                     known.entry(parent).or_insert(repository)
                 }
             };
-            turn.git = repository.clone().map(|(repository, is_in_new_repository)| GitFile {
-                role: role(turn, &repository),
-                repository,
-                is_in_new_repository,
-            });
+            turn.git = repository
+                .clone()
+                .map(|(repository, is_new)| GitFile::of(turn, repository, is_new));
             if !turn.shared && turn.is_refresh(objects, turn.after.as_ref(), &turn.before)? {
                 continue;
             }
@@ -75,9 +82,7 @@ fn repository_of(trees: &mut [Editor; 2], directory: &RelPath) -> Result<Option<
             found = Some((at.clone(), !was_one));
         }
         match names.next() {
-            Some(name) if !is_repository || Part::of(name) == Part::Submodules => {
-                at = at.join(name)
-            }
+            Some(name) if !is_repository || name == b"modules" => at = at.join(name),
             _ => return Ok(found),
         }
     }
@@ -92,75 +97,133 @@ fn has_git_dir(tree: &mut Editor, path: &RelPath) -> Result<bool> {
     Ok(is_git_dir(&entries))
 }
 
-fn role(turn: &Turn, repository: &RelPath) -> Role {
-    let inner = within(&turn.path, repository);
-    let is_directory = |version: &Version| matches!(version, Version::Directory { .. });
-    match Part::of(inner.names().next().unwrap_or_default()) {
-        Part::Objects => Role::Object,
-        Part::Settings => Role::Setting,
-        _ if is_directory(&turn.before) || turn.after.as_ref().is_some_and(is_directory) => {
-            Role::Incidental
+impl GitFile {
+    fn of(turn: &Turn, repository: RelPath, is_in_new_repository: bool) -> Self {
+        let (mut role, part) = role_and_part(&turn.path, &repository);
+        let is_directory = |version: &Version| matches!(version, Version::Directory(_));
+        if role == Role::Position
+            && (is_directory(&turn.before) || turn.after.as_ref().is_some_and(is_directory))
+        {
+            role = Role::Incidental;
         }
-        _ if is_settled_position(&inner) => Role::Position,
-        _ => Role::Incidental,
+        let part = if is_in_new_repository { repository.clone() } else { part };
+        Self { repository, is_in_new_repository, role, part }
     }
 }
 
-/// A lock beside a ref moves nothing yet.
-fn is_settled_position(inner: &RelPath) -> bool {
-    is_position(inner) && !inner.name().ends_with(b".lock")
-}
-
-fn within(path: &RelPath, repository: &RelPath) -> RelPath {
-    path.names().skip(repository.names().count()).fold(RelPath::root(), |at, name| at.join(name))
+fn role_and_part(path: &RelPath, repository: &RelPath) -> (Role, RelPath) {
+    // A lock beside a ref moves nothing yet.
+    let role = |moves: bool| {
+        if moves && !path.name().ends_with(b".lock") { Role::Position } else { Role::Incidental }
+    };
+    match Place::of(&path.after(repository)) {
+        Place::Objects => (Role::Object, repository.clone()),
+        Place::Settings => (Role::Setting, repository.clone()),
+        Place::Ref(name) => (role(!is_incidental(name.as_bytes())), path.clone()),
+        Place::RefLog(name) => {
+            (role(name.as_bytes() == sandkeep_git::STASH), repository.join_all(&name))
+        }
+        Place::RefFiles | Place::Submodules => (role(true), repository.clone()),
+        Place::Checkout { directory, is_position } => {
+            (role(is_position), repository.join_all(&directory).join("HEAD"))
+        }
+    }
 }
 
 impl Turn {
     /// Whether this is a repository's index, and the two versions of it stage the same.
     pub fn is_refresh(&self, objects: &Draft, a: Option<&Version>, b: &Version) -> Result<bool> {
-        let is_index = self.path.name() == b"index" && self.repository_it_moves().is_some();
+        let is_index = self.path.name() == b"index" && self.part_it_moves().is_some();
         Ok(is_index && stage_the_same(objects, a.and_then(Version::leaf), b.leaf())?)
     }
 
-    pub fn repository_it_moves(&self) -> Option<&RelPath> {
-        let git = self.git.as_ref().filter(|git| git.role == Role::Position && !self.is_void());
-        git.map(|git| &git.repository)
+    /// For an index or the stash, what to put in place of `now` to take back only this turn's entries.
+    /// `None` if that cannot be done.
+    pub fn without_own_entries(&self, objects: &Draft, now: &Version) -> Result<Option<Version>> {
+        let (Some(git), Some(after), false) = (self.part_it_moves(), &self.after, self.shared)
+        else {
+            return Ok(None);
+        };
+        let sides = [after, now, &self.before];
+        let version = |node: Option<Node>| node.map_or(Version::Absent, Version::Leaf);
+        let inner = self.path.after(&git.repository);
+        if inner.as_bytes() == sandkeep_git::STASH {
+            // It names the newest entry, which is the other writer's.
+            return Ok(now.leaf().is_some().then(|| now.clone()));
+        }
+        if sides.iter().any(|side| !matches!(side, Version::Absent | Version::Leaf(_))) {
+            return Ok(None);
+        }
+        let sides = sides.map(Version::leaf);
+        if self.path.name() == b"index" && !git.is_in_new_repository {
+            return Ok(merge_index(objects, sides)?.map(version));
+        }
+        let (STASH_LOG, Some(Node::File(file))) = (inner.as_bytes(), sides[1]) else {
+            return Ok(None);
+        };
+        let Some([base, ours, theirs]) = small_files(objects, sides, MAX_TEXT)? else {
+            return Ok(None);
+        };
+        let (content, size) = write_file(objects, &*merge_stashes([&base, &ours, &theirs]).0, 0)?;
+        Ok(Some(Version::Leaf(Node::File(File { content, size, ..*file }))))
+    }
+
+    pub fn part_it_moves(&self) -> Option<&GitFile> {
+        self.git.as_ref().filter(|git| git.role == Role::Position && !self.is_void())
     }
 }
 
-/// The repositories in which, after the run had moved them, somebody else wrote a ref that the run
-/// did not. `others` is the later checkpoint without the run's writes.
-pub fn moved_afterwards<'a>(
+/// The parts that must stay as they are: `moved`, which somebody else wrote after the run did, the
+/// checkouts in which they wrote another file afterwards, and what goes with those. `others` is the
+/// later checkpoint without the run's writes.
+pub fn kept(
     objects: &Draft,
     [base, others, present]: [Dir; 3],
-    operations: impl Iterator<Item = &'a Operation>,
-) -> Result<Vec<RelPath>> {
+    turns: &[&Turn],
+    mut moved: BTreeSet<RelPath>,
+) -> Result<BTreeSet<RelPath>> {
     // When the run first moved each. A deletion leaves no time.
-    let mut first_moved = BTreeMap::<&RelPath, Option<Mtime>>::new();
-    for operation in operations {
-        if let Operation::Turn(turn) = operation
-            && let Some(repository) = turn.repository_it_moves()
-        {
+    let mut first_moved = BTreeMap::<(&RelPath, bool), Option<Mtime>>::new();
+    for turn in turns {
+        if let Some(git) = turn.part_it_moves() {
             let time = turn.after.as_ref().and_then(Version::stamp).map(|stamp| stamp.mtime);
-            let first = first_moved.entry(repository).or_default();
+            let first = first_moved.entry((&git.repository, git.is_in_new_repository)).or_default();
             *first = first.iter().copied().chain(time).min();
         }
     }
-    let mut moved = Vec::new();
-    for (repository, first) in first_moved {
+    for ((repository, is_new), first) in first_moved {
         for change in changes(objects, [&base, &others], &PathSet(vec![repository.clone()]))? {
             let is_later = match &change.new {
                 Some(Node::File(file)) => Some(file.mtime) > first,
                 Some(_) => false,
                 None => change.old.as_ref().is_some_and(|old| old.as_dir().is_none()),
             };
+            let (role, part) = role_and_part(&change.path, repository);
             if is_later
-                && is_settled_position(&within(&change.path, repository))
+                && role == Role::Position
+                && (is_new || part.name() == b"HEAD")
                 && lookup(objects, &present, &change.path)? == change.new
-                && !is_index_refresh(objects, &change)?
+                && (change.path.name() != b"index"
+                    || is_new && !is_index_refresh(objects, &change)?)
             {
-                moved.push(repository.clone());
-                break;
+                moved.insert(if is_new { repository.clone() } else { part });
+            }
+        }
+        let Some(Node::Dir(dir)) = lookup(objects, &present, repository)? else { continue };
+        let now = GitDirectory::new(objects, dir);
+        for checkout in now.checkouts()? {
+            let Some(branch) = now.branch_of(&checkout)?.and_then(|name| RelPath::new(name).ok())
+            else {
+                continue;
+            };
+            let mut both =
+                vec![repository.join_all(&checkout).join("HEAD"), repository.join_all(&branch)];
+            if both.iter().any(|part| moved.contains(part)) {
+                // A reftable's files have all the refs in them.
+                both.extend(
+                    now.node(&RelPath::root().join("reftable"))?.map(|_| repository.clone()),
+                );
+                moved.extend(both);
             }
         }
     }

@@ -8,22 +8,25 @@ mod git;
 #[cfg(test)]
 mod model;
 mod order;
+mod refs;
 mod resolve;
 mod reverse;
 #[cfg(test)]
 mod tests;
 
 use std::collections::{BTreeSet, HashMap};
+use std::mem::discriminant;
 use std::ops::ControlFlow;
 
 use sandkeep_journal::{CallNumber, Content, FileState, Record, State};
-use sandkeep_tree::{Dir, Draft, Mtime, Node, PathSet, diff};
+use sandkeep_tree::{Dir, Draft, Metadata, Mtime, Node, PathSet, Skip, changes, diff, lookup};
 use sandkeep_types::{Digest, RelPath, Result};
 
 use self::git::GitFile;
 use self::order::Segment;
 use self::reverse::Reverser;
-use crate::{Piece, is_index_refresh};
+use crate::database::{database_files, is_text};
+use crate::{Mark, Piece, is_index_refresh};
 
 /// Some bytes of a journal's file of contents.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -48,9 +51,7 @@ pub struct Interval<'a> {
 #[derive(Clone, Debug, PartialEq, Eq)]
 enum Version {
     Absent,
-    Directory {
-        mode: u16,
-    },
+    Directory(Metadata),
     Leaf(Node),
     /// A file whose content was not stored.
     Unstored(Stamp),
@@ -69,6 +70,8 @@ struct Turn {
     before: Version,
     /// Absent while it goes on.
     after: Option<Version>,
+    /// It has left the attributes as it found them. Its `after` says nothing of those.
+    keeps_attributes: bool,
     shared: bool,
     followed: bool,
     git: Option<GitFile>,
@@ -85,6 +88,8 @@ struct Move {
 enum Operation {
     Turn(Turn),
     Move(Move),
+    /// A write to or beneath a path that the earlier checkpoint left out.
+    Uncovered(RelPath, Mark),
 }
 
 struct Write {
@@ -105,7 +110,7 @@ pub fn extents(records: &[Record]) -> BTreeSet<Extent> {
     for record in records {
         match record {
             Record::Began { before, .. } => befores.extend(of(before)),
-            Record::Ended { turn, after } => drop(afters.insert(turn, of(after))),
+            Record::Ended { turn, after, .. } => drop(afters.insert(turn, of(after))),
             Record::Resumed { turn } => drop(afters.remove(turn)),
             _ => {}
         }
@@ -121,19 +126,29 @@ pub fn fold(objects: &Draft, interval: Interval) -> Result<Vec<Piece>> {
     let mut writes = resolve::writes(objects, interval)?;
     git::classify(objects, [base, present], &mut writes)?;
     let segments = order::segments(writes);
-    let reverse = |kept: &BTreeSet<RelPath>| -> Result<_> {
-        let mut reverser = Reverser::new(objects, [base, present], last_heard, kept);
+    let reverse = |kept: &BTreeSet<RelPath>, databases: &BTreeSet<RelPath>| -> Result<_> {
+        let mut reverser = Reverser::new(objects, [base, present], last_heard, [kept, databases]);
         let pieces = segments.iter().rev().map(|segment| reverser.piece(segment));
         Ok((pieces.collect::<Result<Vec<_>>>()?, reverser.moved_by_others))
     };
-    let (mut pieces, mut kept) = reverse(&BTreeSet::new())?;
-    if let Some(oldest) = pieces.last() {
-        let writes = segments.iter().flat_map(|Segment { operations, .. }| operations);
-        kept.extend(git::moved_afterwards(objects, [base, oldest.trees[0], present], writes)?);
+    let (mut pieces, moved_by_others) = reverse(&BTreeSet::new(), &BTreeSet::new())?;
+    if let Some(oldest) =
+        pieces.last().filter(|oldest| oldest.trees[0] != base || !moved_by_others.is_empty())
+    {
+        let operations = segments.iter().flat_map(|Segment { operations, .. }| operations);
+        let turns: Vec<_> = operations
+            .filter_map(|one| if let Operation::Turn(turn) = one { Some(turn) } else { None })
+            .collect();
+        let trees = [base, oldest.trees[0], present];
+        let (kept, databases) = (
+            git::kept(objects, trees, &turns, moved_by_others)?,
+            shared_databases(objects, trees, &turns)?,
+        );
+        if !kept.is_empty() || !databases.is_empty() {
+            (pieces, _) = reverse(&kept, &databases)?;
+        }
     }
-    if !kept.is_empty() {
-        (pieces, _) = reverse(&kept)?;
-    }
+
     let mut telling = Vec::new();
     for piece in pieces.into_iter().rev() {
         if piece.marks.is_some() || differ(objects, &piece.trees)? {
@@ -141,6 +156,47 @@ pub fn fold(objects: &Draft, interval: Interval) -> Result<Vec<Piece>> {
         }
     }
     Ok(telling)
+}
+
+/// The run's files of each database of which somebody else wrote another file afterwards. `others`
+/// is the later checkpoint without the run's writes.
+fn shared_databases(
+    objects: &Draft,
+    [base, others, present]: [Dir; 3],
+    turns: &[&Turn],
+) -> Result<BTreeSet<RelPath>> {
+    let time = |turn: &Turn| turn.after.as_ref().and_then(Version::stamp).map(|stamp| stamp.mtime);
+    let written: HashMap<_, _> =
+        turns.iter().filter(|turn| !turn.is_void()).map(|turn| (&turn.path, time(turn))).collect();
+    let mut shared = BTreeSet::new();
+    for change in changes(objects, [&base, &others], &PathSet::ALL)?
+        .iter()
+        .filter(|change| !change.path.is_root())
+    {
+        let [files @ .., index] = database_files(&change.path);
+        let when = change.new.as_ref().and_then(Node::as_file).map(|file| file.mtime);
+        let is_earlier =
+            |path: &RelPath| written.get(path).is_some_and(|time| when.is_none() || *time <= when);
+        let own =
+            |path: &&RelPath| change.path != index && **path != change.path && is_earlier(path);
+        let own: Vec<_> = files.iter().filter(own).cloned().collect();
+        if own.is_empty() {
+            continue;
+        }
+        let [old, new] = [base, present].map(|tree| lookup(objects, &tree, &files[0]));
+        if !is_text(objects, &[old?.as_ref(), new?.as_ref()])? {
+            shared.extend(own);
+        }
+    }
+    Ok(shared)
+}
+
+/// The mark for a write to what a snapshot has left out for this reason.
+fn mark_for(node: &Node) -> Mark {
+    match node {
+        Node::Skipped(Skip::Cache | Skip::Configured) => Mark::LeftOut,
+        _ => Mark::NotCovered,
+    }
 }
 
 /// Whether more differs than file times, in the tree or in a repository's index.
@@ -168,19 +224,44 @@ impl Version {
         }
     }
 
+    fn attributes(&self) -> Option<Digest> {
+        match self {
+            Self::Directory(metadata) => metadata.attributes,
+            _ => self.leaf()?.attributes(),
+        }
+    }
+
+    fn with_attributes(&self, attributes: Option<Digest>) -> Self {
+        match self {
+            Self::Directory(metadata) => Self::Directory(Metadata { attributes, ..*metadata }),
+            Self::Leaf(node) => Self::Leaf(node.with_attributes(attributes)),
+            other => other.clone(),
+        }
+    }
+
     /// Known to be equal in type, mode and content.
     fn is_alike(&self, other: &Self) -> bool {
-        match (self, other) {
-            (Self::Leaf(a), Self::Leaf(b)) => Node::alike(Some(a), Some(b)),
-            (Self::Unstored(_), _) => false,
-            _ => self == other,
+        match [self, other].map(|version| version.with_attributes(None)) {
+            [Self::Leaf(a), Self::Leaf(b)] => Node::alike(Some(&a), Some(&b)),
+            [Self::Unstored(_), _] => false,
+            [a, b] => a == b,
         }
     }
 }
 
 impl Turn {
+    /// What to put in place of `now`, which is what it left. Attributes that it did not change stay.
+    fn undone(&self, now: &Version) -> Version {
+        match self.keeps_attributes && discriminant(now) == discriminant(&self.before) {
+            true => self.before.with_attributes(now.attributes()),
+            false => self.before.clone(),
+        }
+    }
+
     /// It left the path as it found it, as with a temporary file.
     fn is_void(&self) -> bool {
-        !self.shared && self.after.as_ref().is_some_and(|after| after.is_alike(&self.before))
+        !self.shared
+            && self.keeps_attributes
+            && self.after.as_ref().is_some_and(|after| after.is_alike(&self.before))
     }
 }

@@ -27,7 +27,7 @@ impl Model<'_> {
     fn file(&self, text: &str) -> Option<Node> {
         let (content, size) = write_file(self.objects, text.as_bytes(), 0).unwrap();
         let mtime = Mtime { secs: self.clock, nanos: 0 };
-        Some(Node::File(File { mode: 0o644, size, mtime, content, link: None }))
+        Some(Node::File(File { mode: 0o644, size, mtime, content, link: None, attributes: None }))
     }
 
     fn with_new_line(&self, tree: &Dir, path: &RelPath, line: usize) -> Option<Node> {

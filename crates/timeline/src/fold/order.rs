@@ -38,6 +38,7 @@ pub fn segments(writes: Vec<Write>) -> Vec<Segment> {
     for Write { call, operation } in writes {
         let (paths, is_void) = match &operation {
             Operation::Turn(turn) => (vec![&turn.path], turn.is_void()),
+            Operation::Uncovered(..) => (Vec::new(), false),
             Operation::Move(moved) => (vec![&moved.from, &moved.to], false),
         };
         let known = |path: &[u8]| newest.get(path).copied().unwrap_or_default();

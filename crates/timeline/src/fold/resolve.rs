@@ -1,13 +1,16 @@
 //! The forward pass: records become turns and moves, and each old content is found.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ops::ControlFlow;
 
 use sandkeep_journal::{Content, FileState, Record, State, TurnId};
-use sandkeep_tree::{Dir, Draft, Editor, File, Found, MAX_DEPTH, Mtime, Node, PathSet, Skip, diff};
-use sandkeep_types::{Digest, RelPath, Result};
+use sandkeep_tree::{
+    Class, Dir, Draft, Editor, File, Found, MAX_DEPTH, Metadata, Mtime, Node, PathSet, Sink, Skip,
+    Source, diff,
+};
+use sandkeep_types::{Attributes, Digest, RelPath, Result};
 
-use super::{Extent, Interval, Move, Operation, Stamp, Turn, Version, Write};
+use super::{Extent, Interval, Move, Operation, Stamp, Turn, Version, Write, mark_for};
 
 /// Files by their name, size and time.
 type ByStamp = HashMap<(Box<[u8]>, u64, Mtime), Vec<(RelPath, File)>>;
@@ -20,27 +23,42 @@ struct Resolver<'a> {
     base: Editor<'a>,
     /// The files of the earlier checkpoint that the later one lacks, once they are needed.
     departed: Option<ByStamp>,
+    present: Editor<'a>,
 }
 
 /// In the order in which they began.
 pub fn writes(objects: &Draft, interval: Interval) -> Result<Vec<Write>> {
     let Interval { trees, records, copies, .. } = interval;
     let base = Editor::new(objects, trees[0]);
-    let mut resolver = Resolver { objects, trees, copies, base, departed: None };
-    let (mut writes, mut places) = (Vec::new(), HashMap::new());
+    let mut resolver = Resolver {
+        objects,
+        trees,
+        copies,
+        base,
+        departed: None,
+        present: Editor::new(objects, trees[1]),
+    };
+    let (mut writes, mut places, mut uncovered) = (Vec::new(), HashMap::new(), HashSet::new());
     for record in records {
         match record {
-            Record::Began { turn, call, path, before } => {
-                if let Some(before) = resolver.before(&path, before)? {
+            Record::Began { turn, call, path, before, attributes } => {
+                if let Some((top, node)) = resolver.left_out(&path, &before)?
+                    && uncovered.insert((call, top.clone()))
+                {
+                    writes.push(Write {
+                        call,
+                        operation: Operation::Uncovered(top, mark_for(&node)),
+                    });
+                }
+                let is_from_checkpoint = before == State::Checkpointed;
+                if let Some(mut before) = resolver.before(&path, before)? {
+                    if !is_from_checkpoint {
+                        before = before.with_attributes(resolver.attributes(&path, &attributes)?);
+                    }
                     places.insert(turn, writes.len());
-                    let turn = Turn {
-                        path,
-                        before,
-                        after: None,
-                        shared: false,
-                        followed: false,
-                        git: None,
-                    };
+                    let (after, keeps_attributes, shared, followed, git) = Default::default();
+                    let turn =
+                        Turn { path, before, after, keeps_attributes, shared, followed, git };
                     writes.push(Write { call, operation: Operation::Turn(turn) });
                 }
             }
@@ -48,12 +66,15 @@ pub fn writes(objects: &Draft, interval: Interval) -> Result<Vec<Write>> {
                 let moved = resolver.moved(from, to, exchanged)?;
                 writes.push(Write { call, operation: Operation::Move(moved) });
             }
-            Record::Ended { turn, after } => {
-                update(&mut writes, &places, turn, |turn| turn.after = resolver.version(after));
+            Record::Ended { turn, after, has_same_attributes } => {
+                update(&mut writes, &places, turn, |turn| {
+                    (turn.after, turn.keeps_attributes) =
+                        (resolver.version(after), has_same_attributes);
+                })
             }
-            Record::Resumed { turn } => {
-                update(&mut writes, &places, turn, |turn| turn.after = None)
-            }
+            Record::Resumed { turn } => update(&mut writes, &places, turn, |turn| {
+                (turn.after, turn.keeps_attributes) = (None, false)
+            }),
             Record::Shared { turn } => {
                 update(&mut writes, &places, turn, |turn| turn.shared = true)
             }
@@ -89,13 +110,41 @@ impl From<Found> for Version {
             Found::Nothing | Found::Beneath(..) | Found::Leaf(Node::Skipped(Skip::Special)) => {
                 Self::Absent
             }
-            Found::Directory { mode } => Self::Directory { mode },
+            Found::Directory(metadata) => Self::Directory(metadata),
             Found::Leaf(node) => Self::Leaf(node),
         }
     }
 }
 
 impl Resolver<'_> {
+    /// What the earlier checkpoint has left out at or above `path`, unless the broker has a copy.
+    fn left_out(&mut self, path: &RelPath, before: &State) -> Result<Option<(RelPath, Node)>> {
+        Ok(match self.base.find(path)? {
+            Found::Beneath(top, node) => Some((top, node)),
+            Found::Leaf(node) if !self.stands_in_for(&node, before) => Some((path.clone(), node)),
+            _ => None,
+        }
+        .filter(|(_, node)| node.is_uncaptured()))
+    }
+
+    /// Whether `state` is a copy of a file that the earlier checkpoint could not store.
+    fn stands_in_for(&self, node: &Node, state: &State) -> bool {
+        matches!(node, Node::Skipped(Skip::NoRoom | Skip::Unreadable))
+            && matches!(self.version(state.clone()), Some(Version::Leaf(_)))
+    }
+
+    /// What the broker has `seen` of a path's attributes, completed from the checkpoints.
+    fn attributes(&mut self, path: &RelPath, seen: &Attributes) -> Result<Option<Digest>> {
+        if seen.is_empty() {
+            return Ok(None);
+        }
+        let [old, new] = [self.base.find(path)?, self.present.find(path)?]
+            .map(|it| Version::from(it).attributes());
+        let known = old.or(new).map(|digest| self.objects.get(&digest)).transpose()?;
+        let whole = seen.with_ids_of(&Attributes::from_bytes(known.unwrap_or_default()));
+        (!whole.is_empty()).then(|| self.objects.put(Class::Listing, whole.as_bytes())).transpose()
+    }
+
     /// `None` for a path that no snapshot could hold.
     fn before(&mut self, path: &RelPath, state: State) -> Result<Option<Version>> {
         if is_too_deep(path) {
@@ -106,7 +155,9 @@ impl Resolver<'_> {
         }
         let found = match self.base.find(path)? {
             Found::Beneath(_, node) if node.is_uncaptured() => return Ok(None),
-            Found::Leaf(node) if node.is_uncaptured() => return Ok(Some(Version::Leaf(node))),
+            Found::Leaf(node) if node.is_uncaptured() && !self.stands_in_for(&node, &state) => {
+                return Ok(Some(Version::Leaf(node)));
+            }
             found => Version::from(found),
         };
         let is_checkpointed =
@@ -125,7 +176,8 @@ impl Resolver<'_> {
             }
             // To lose or gain a name is enough to have a file copied. It keeps its other names.
             Some(Version::Leaf(Node::File(copy))) => {
-                let same = in_base.filter(|file| File { link: None, ..*file } == copy);
+                let same =
+                    in_base.filter(|file| File { link: None, attributes: None, ..*file } == copy);
                 same.unwrap_or(copy)
             }
             other => return Ok(other),
@@ -138,7 +190,7 @@ impl Resolver<'_> {
         Some(match state {
             State::Checkpointed => return None,
             State::Absent => Version::Absent,
-            State::Directory { mode } => Version::Directory { mode },
+            State::Directory { mode } => Version::Directory(Metadata { mode, attributes: None }),
             State::Symlink(target) => Version::Leaf(Node::Symlink(target.into_boxed_slice())),
             State::Fifo { mode } => Version::Leaf(Node::Fifo { mode }),
             State::File(FileState { mode, size, mtime: (secs, nanos), content }) => {
@@ -148,7 +200,14 @@ impl Resolver<'_> {
                     Content::Checkpointed | Content::NotKept => None,
                 };
                 copy.map_or(Version::Unstored(Stamp { mode, size, mtime }), |&content| {
-                    Version::Leaf(Node::File(File { mode, size, mtime, content, link: None }))
+                    Version::Leaf(Node::File(File {
+                        mode,
+                        size,
+                        mtime,
+                        content,
+                        link: None,
+                        attributes: None,
+                    }))
                 })
             }
         })

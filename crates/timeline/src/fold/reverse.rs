@@ -5,15 +5,17 @@ use std::mem::discriminant;
 use std::num::NonZeroU64;
 
 use sandkeep_tree::{
-    Dir, Draft, Editor, File, Found, Holds, MAX_DEPTH, Mtime, Node, Skip, read_dir, walk,
+    Dir, Draft, Editor, File, Found, Holds, MAX_DEPTH, Mtime, Node, Skip, lookup, read_dir, walk,
 };
 use sandkeep_types::{Digest, RelPath, Result};
 
 use super::git::{GitFile, Role};
 use super::order::Segment;
+use super::refs::Packer;
 use super::resolve::is_too_deep;
-use super::{Move, Operation, Turn, Version};
-use crate::merge::merge_files;
+use super::{Move, Operation, Turn, Version, mark_for};
+use crate::database::database_files;
+use crate::merge::{Syntax, merge_files};
 use crate::{Mark, Piece};
 
 pub struct Reverser<'a> {
@@ -21,9 +23,11 @@ pub struct Reverser<'a> {
     base: Dir,
     tree: Editor<'a>,
     last_heard: Option<Mtime>,
-    /// Git directories whose refs and index are to stay as they are.
+    /// The parts of repositories that are to stay as they are: see [`GitFile::part`].
     kept: &'a BTreeSet<RelPath>,
-    /// Those in which somebody else has written a ref or the index after the run did.
+    /// Files of databases that somebody else has written too.
+    databases: &'a BTreeSet<RelPath>,
+    /// The parts that somebody else has moved after the run did.
     pub moved_by_others: BTreeSet<RelPath>,
     /// Directories that were made only to hold a path that came back, and what was in their place.
     /// An earlier turn usually accounts for each.
@@ -40,7 +44,7 @@ impl<'a> Reverser<'a> {
         objects: &'a Draft<'a>,
         [base, present]: [Dir; 2],
         last_heard: Option<Mtime>,
-        kept: &'a BTreeSet<RelPath>,
+        [kept, databases]: [&'a BTreeSet<RelPath>; 2],
     ) -> Self {
         Self {
             objects,
@@ -48,6 +52,7 @@ impl<'a> Reverser<'a> {
             tree: Editor::new(objects, present),
             last_heard,
             kept,
+            databases,
             moved_by_others: BTreeSet::new(),
             made: HashMap::new(),
             heights: HashMap::new(),
@@ -63,6 +68,7 @@ impl<'a> Reverser<'a> {
             match operation {
                 Operation::Turn(turn) => self.turn(turn)?,
                 Operation::Move(moved) => self.move_back(moved)?,
+                Operation::Uncovered(path, mark) => self.note(path, *mark),
             }
         }
         self.relink()?;
@@ -81,37 +87,75 @@ impl<'a> Reverser<'a> {
         if turn.is_void() && made.is_none() || self.stays_with_its_repository(turn) {
             return Ok(());
         }
-        let now = match (made.clone().flatten(), self.tree.find(path)?) {
+        if self.databases.contains(path) {
+            return self.contest_database(path);
+        }
+        let mut now = match (made.clone().flatten(), self.tree.find(path)?) {
             (Some(displaced), _) => Version::Leaf(displaced),
-            (_, Found::Leaf(node) | Found::Beneath(_, node)) if node.is_uncaptured() => {
+            (_, Found::Leaf(node)) if node.is_uncaptured() => {
+                self.note(path, mark_for(&node));
+                return Ok(());
+            }
+            (_, Found::Beneath(top, node)) if node.is_uncaptured() => {
+                self.note(&top, mark_for(&node));
                 return Ok(());
             }
             (_, found) => found.into(),
         };
-        let is_own = self.is_own(turn, &now)? || made == Some(None);
+
+        let mut is_own = self.is_own(turn, &now)? || made == Some(None);
+        if !is_own {
+            let mut packer =
+                Packer { objects: self.objects, base: self.base, tree: &mut self.tree };
+            let Some(by_value) = packer.unpack(turn, now)? else { return Ok(()) };
+            (is_own, now) = (self.is_own(turn, &by_value)?, by_value);
+        }
         match (before, &now) {
             // No snapshot had it, so all that can be told is that it is gone.
             (Version::Leaf(old), now) if old.is_uncaptured() && *now != Version::Absent => Ok(()),
-            (Version::Directory { .. }, Version::Directory { .. }) if !is_own => Ok(()),
-            (Version::Directory { .. }, Version::Directory { .. }) => self.put(path, before),
-            (_, Version::Directory { .. }) => {
-                let was_made = is_own || matches!(after, Some(Version::Directory { .. }));
+            (Version::Directory(_), Version::Directory(_)) if !is_own => Ok(()),
+            (Version::Directory(_), Version::Directory(_)) if made.is_some() => {
+                self.put(path, before)
+            }
+            (Version::Directory(_), Version::Directory(_)) => self.put(path, &turn.undone(&now)),
+            (_, Version::Directory(_)) => {
+                let was_made = is_own || matches!(after, Some(Version::Directory(_)));
                 match was_made && !self.tree.has_entries(path, is_special)? {
                     true => self.put(path, before),
                     false if *before == Version::Absent => Ok(()),
                     false => self.contest(turn),
                 }
             }
-            _ if is_own => self.put(path, before),
+            _ if is_own => self.put(path, &turn.undone(&now)),
             _ if now.is_alike(before) => Ok(()),
             _ => self.separate(turn, &now),
         }
     }
 
+    fn note(&mut self, path: &RelPath, mark: Mark) {
+        if !self.marks.contains_key(path) {
+            self.marks.insert(path.clone(), mark);
+        }
+    }
+
+    /// Only at the earlier checkpoint are its files known to have belonged together.
+    fn contest_database(&mut self, path: &RelPath) -> Result<()> {
+        for path in database_files(path) {
+            self.tree.set(&path, lookup(self.objects, &self.base, &path)?)?;
+            self.marks.insert(path, Mark::Contested);
+        }
+        Ok(())
+    }
+
     fn stays_with_its_repository(&mut self, turn: &Turn) -> bool {
-        let git = turn.git.as_ref().filter(|git| self.kept.contains(&git.repository));
-        let Some(GitFile { repository, is_in_new_repository, role }) = git else { return false };
-        if turn.repository_it_moves().is_some() {
+        let git = turn
+            .git
+            .as_ref()
+            .filter(|git| self.kept.contains(&git.repository) || self.kept.contains(&git.part));
+        let Some(GitFile { repository, is_in_new_repository, role, .. }) = git else {
+            return false;
+        };
+        if turn.part_it_moves().is_some() {
             self.marks.insert(repository.join("HEAD"), Mark::KeptRepository);
         }
         match role {
@@ -137,10 +181,13 @@ impl<'a> Reverser<'a> {
     /// Takes the turn's changes out of `now`, which has somebody else's too and is no directory.
     fn separate(&mut self, turn: &Turn, now: &Version) -> Result<()> {
         let Turn { path, before, after, .. } = turn;
-        if let Some(repository) = turn.repository_it_moves()
+        if let Some(version) = turn.without_own_entries(self.objects, now)? {
+            return self.put(path, &version);
+        }
+        if let Some(git) = turn.part_it_moves()
             && !turn.is_refresh(self.objects, Some(before), now)?
         {
-            self.moved_by_others.insert(repository.clone());
+            self.moved_by_others.insert(git.part.clone());
         }
         if turn.git.as_ref().is_some_and(|git| git.role != Role::Setting) {
             return Ok(());
@@ -150,7 +197,8 @@ impl<'a> Reverser<'a> {
         };
         // Where only the mode differs from another version's, that one has the content.
         let known = [before].into_iter().chain((!turn.followed).then_some(now));
-        let after = &with_content(after, known);
+        let attributes = if turn.keeps_attributes { before } else { now }.attributes();
+        let after = &with_content(after, known).with_attributes(attributes);
         let files = [after, now, before].map(|version| version.leaf().and_then(Node::as_file));
         let is_other_type = match (after, now) {
             (Version::Leaf(a), Version::Leaf(b)) => discriminant(a) != discriminant(b),
@@ -159,17 +207,19 @@ impl<'a> Reverser<'a> {
         };
         let nothing_is_left = match before {
             Version::Absent => is_other_type,
-            Version::Directory { .. } => matches!(after, Version::Directory { .. }),
+            Version::Directory(_) => matches!(after, Version::Directory(_)),
             _ => after.is_alike(before),
         };
         if nothing_is_left {
             return Ok(());
         }
         if after.is_alike(now) {
-            return self.put(path, before);
+            return self.put(path, &turn.undone(now));
         }
+        let is_config = turn.git.is_some() && path.name() == b"config";
+        let syntax = if is_config { Syntax::GitConfig } else { Syntax::Lines };
         if let [Some(base), Some(ours), Some(theirs)] = files
-            && let Some(merged) = merge_files(self.objects, [base, ours, theirs], true)?
+            && let Some(merged) = merge_files(self.objects, [base, ours, theirs], syntax)?
         {
             return self.put(path, &Version::Leaf(Node::File(merged)));
         }
@@ -188,9 +238,9 @@ impl<'a> Reverser<'a> {
                 return Ok(());
             }
             Version::Absent => self.tree.set(path, None)?,
-            Version::Directory { mode } => {
+            Version::Directory(metadata) => {
                 self.make_parents(path)?;
-                self.tree.set_directory(path, *mode)?;
+                self.tree.set_directory(path, *metadata)?;
             }
             Version::Leaf(node) => {
                 self.links.extend(node.as_file().and_then(|file| file.link));
@@ -209,7 +259,7 @@ impl<'a> Reverser<'a> {
     fn make_parents(&mut self, path: &RelPath) -> Result<()> {
         for parent in std::iter::successors(path.parent(), RelPath::parent) {
             let displaced = match self.tree.find(&parent)? {
-                Found::Directory { .. } => break,
+                Found::Directory(_) => break,
                 Found::Leaf(node) => Some(node),
                 Found::Nothing | Found::Beneath(..) => None,
             };
@@ -267,9 +317,9 @@ impl<'a> Reverser<'a> {
     fn join(&mut self, path: &RelPath, node: Node) -> Result<()> {
         match (self.tree.find(path)?.into(), &node) {
             (Version::Absent, _) => {}
-            (Version::Directory { .. }, Node::Dir(dir)) => {
+            (Version::Directory(_), Node::Dir(dir)) => {
                 self.made.remove(path);
-                self.tree.set_directory(path, dir.mode)?;
+                self.tree.set_directory(path, dir.metadata())?;
                 let mut entries = read_dir(self.objects, dir)?.into_iter();
                 return entries.try_for_each(|entry| self.join(&path.join(entry.name), entry.node));
             }

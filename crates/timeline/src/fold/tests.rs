@@ -39,8 +39,18 @@ impl Journal {
 
     pub fn turn(&mut self, path: RelPath, before: State, after: Option<State>) -> TurnId {
         let turn = TurnId(self.records.len() as u64);
-        self.records.push(Record::Began { turn, call: self.call, path, before });
-        self.records.extend(after.map(|after| Record::Ended { turn, after }));
+        self.records.push(Record::Began {
+            turn,
+            call: self.call,
+            path,
+            before,
+            attributes: Default::default(),
+        });
+        self.records.extend(after.map(|after| Record::Ended {
+            turn,
+            after,
+            has_same_attributes: true,
+        }));
         turn
     }
 
@@ -67,7 +77,8 @@ impl Journal {
                     journal.records.push(Record::Moved { call, from, to, exchanged });
                 }
                 [name, before, after, ref remarks @ ..] => {
-                    let [before, after] = [before, after].map(|word| journal.word(objects, word));
+                    let [before, after] =
+                        [before, after].map(|word| journal.word(objects, name, word));
                     let turn = journal.turn(path(name), before.unwrap(), after);
                     journal.records.extend(remarks.iter().map(|remark| match *remark {
                         "shared" => Record::Shared { turn },
@@ -80,7 +91,7 @@ impl Journal {
         journal
     }
 
-    fn word(&mut self, objects: &Draft, word: &str) -> Option<State> {
+    fn word(&mut self, objects: &Draft, name: &str, word: &str) -> Option<State> {
         let (content, rest) = match (word, word.strip_prefix("old"), word.strip_prefix("lost")) {
             ("...", ..) => return None,
             ("-", ..) => return Some(State::Absent),
@@ -89,7 +100,7 @@ impl Journal {
             (_, _, Some(rest)) => (Some(Content::NotKept), rest),
             _ => (None, word),
         };
-        let node = lookup(objects, &tree(objects, &format!("x{rest}")), &path("x")).unwrap();
+        let node = lookup(objects, &tree(objects, &format!("{name}{rest}")), &path(name)).unwrap();
         Some(self.state(node, content))
     }
 }
@@ -208,8 +219,9 @@ fn a_file_is_found_after_the_user_has_renamed_its_directory() {
 #[test]
 fn what_snapshots_leave_out_is_left_alone() {
     let journal = "target/a lost=1 -; target/b - lost=1; tmp - /; tmp/tag - lost=1; mv tmp cache";
-    check("target!", journal, "target! cache!", &[]);
-    check("target! f=1", "target/a lost=1 -; target / -; f old=1 -", "", &[("target! f=1", "")]);
+    check("target!", journal, "target! cache!", &[("target! cache!", "target:LeftOut")]);
+    let deletion = "target/a lost=1 -; target / -; f old=1 -";
+    check("target! f=1", deletion, "", &[("target! f=1", "target:LeftOut")]);
     check("src/f=1 target!", "mv src target/src", "target!", &[("src/f=1 target!", "")]);
     check("target!", "mv target/out out", "out/f=1 target!", &[("target!", "")]);
 }
@@ -261,7 +273,7 @@ fn moves_cannot_make_a_tree_deeper_than_a_scan_would() {
 
 const REPOSITORY: &str = ".git/HEAD=main .git/objects/1=1 .git/config=a|b|";
 const COMMIT: &str =
-    ".git/objects/2 - lost=2@1; .git/index old^1,1 ^2,1; .git/refs/main old=1 =2@1";
+    ".git/objects/2 - lost=2@1; .git/index old^1,1 ^2,1; .git/refs/heads/main old=1 =2@1";
 
 fn repository(rest: &str) -> String {
     format!("{REPOSITORY} {rest}")
@@ -269,33 +281,38 @@ fn repository(rest: &str) -> String {
 
 #[test]
 fn a_commit_goes_back_although_somebody_refreshed_the_index() {
-    let base = repository(".git/refs/main=1 .git/index^1,1");
-    let present = repository(".git/refs/main=2@1 .git/index^2,2 .git/objects/2=2@1");
+    let base = repository(".git/refs/heads/main=1 .git/index^1,1");
+    let present = repository(".git/refs/heads/main=2@1 .git/index^2,2 .git/objects/2=2@1");
     check(&base, COMMIT, &present, &[(&base, "")]);
 }
 
 #[test]
-fn a_repository_that_somebody_moved_afterwards_stays_whole() {
-    let base = repository(".git/refs/main=1 .git/index^1,1");
-    for moved in [".git/refs/main=3@2", ".git/index^3,2", ".git/refs/branch=2@2"] {
-        let kept = ".git/refs/main=2@1 .git/index^2,1 .git/objects/2=2@1";
-        let kept = repository(&format!("{kept} {moved}"));
-        let (journal, present) = (format!("{COMMIT}; f - =1"), format!("{kept} f=1"));
+fn a_checkout_that_somebody_moved_afterwards_stays_whole() {
+    let base = repository(".git/refs/heads/main=1 .git/index^1,1");
+    let journal = format!("{COMMIT}; f - =1");
+    let committed = repository(".git/refs/heads/main=2@1 .git/index^2,1");
+    for moved in [".git/refs/heads/main=3@2", ".git/index^3,2"] {
+        let kept = format!("{committed} {moved}");
+        let present = format!("{kept} .git/objects/2=2@1 f=1");
         check(&base, &journal, &present, &[(&kept, ".git/HEAD:KeptRepository")]);
     }
+    let branch = ".git/refs/heads/other=2@2";
+    let present = format!("{committed} {branch} .git/objects/2=2@1 f=1");
+    check(&base, &journal, &present, &[(&format!("{base} {branch}"), "")]);
     let init =
-        "r - /; r/HEAD - =main; r/config - =1; r/objects - /; r/refs - /; r/refs/main - =1@1";
-    let kept = "r/HEAD=main r/config=1 r/objects/ r/refs/main=2@2";
+        "r - /; r/HEAD - =main; r/config - =1; r/objects - /; r/refs - /; r/refs/heads/main - =1@1";
+    let kept = "r/HEAD=main r/config=1 r/objects/ r/refs/heads/main=2@2";
     check("", init, kept, &[(kept, "r/HEAD:KeptRepository")]);
 }
 
 #[test]
 fn what_the_user_did_to_a_repository_before_or_beside_the_run_stays() {
-    let base = repository(".git/refs/main=1 .git/index^1,1");
-    let present = repository(".git/refs/main=2@1 .git/index^2,1 .git/objects/2=2@1 .git/refs/b=1");
+    let base = repository(".git/refs/heads/main=1 .git/index^1,1");
+    let present =
+        repository(".git/refs/heads/main=2@1 .git/index^2,1 .git/objects/2=2@1 .git/refs/b=1");
     check(&base, COMMIT, &present, &[(&format!("{base} .git/refs/b=1"), "")]);
 
-    let mine = repository(".git/refs/main=3@2 .git/index^3,2 .git/config=a|b|remote|");
+    let mine = repository(".git/refs/heads/main=3@2 .git/index^3,2 .git/config=a|b|remote|");
     let status = ".git/index.lock - -; .git/index old^1,1 ^1,2; f - =1";
     check(&base, status, &format!("{mine} f=1"), &[(&mine, "")]);
 }
@@ -304,7 +321,14 @@ fn what_the_user_did_to_a_repository_before_or_beside_the_run_stays() {
 fn a_hundred_thousand_paths_are_one_piece() {
     let (objects, mut journal) = (Draft::default(), Journal::default());
     let (content, size) = write_file(&objects, &b"x"[..], 1).unwrap();
-    let file = Node::File(File { mode: 0o644, size, mtime: Mtime::default(), content, link: None });
+    let file = Node::File(File {
+        mode: 0o644,
+        size,
+        mtime: Mtime::default(),
+        content,
+        link: None,
+        attributes: None,
+    });
     let [mut base, mut present] = [(); 2].map(|()| Editor::empty(&objects));
     for number in 0..100_000 {
         let path = path(&format!("{number}"));

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use sandkeep_tree::PathSet;
 use sandkeep_types::{RelPath, RunId, Version};
 use serde::{Deserialize, Serialize};
 
@@ -24,6 +25,16 @@ pub struct RecordedPiece {
 pub struct StandingPiece {
     pub recorded: RecordedPiece,
     pub except: Vec<RelPath>,
+    /// An undo has had all the rest, and could not revert these.
+    pub only: Option<Vec<RelPath>>,
+}
+
+/// What one undo did to some pieces of a run. See [`crate::Action::Undo`].
+pub(super) struct UndonePieces {
+    pub range: PieceRange,
+    pub paths: PathSet,
+    pub kept: Vec<RelPath>,
+    pub unfinished: Vec<PieceRange>,
 }
 
 /// Consecutive pieces of one run, by their numbers.
@@ -97,8 +108,10 @@ impl History {
 
     fn how_pieces_are_undone(&self, pieces: &[RecordedPiece]) -> Undone {
         let standing: Vec<_> = pieces.iter().filter_map(|piece| self.standing(piece)).collect();
-        let is_whole = |StandingPiece { recorded, except }: &StandingPiece| {
-            except.is_empty() && self.hidden.during(recorded.span).next().is_none()
+        let is_whole = |StandingPiece { recorded, except, only }: &StandingPiece| {
+            except.is_empty()
+                && only.is_none()
+                && self.hidden.during(recorded.span).next().is_none()
         };
         match standing.iter().filter(|piece| is_whole(piece)).count() == pieces.len() {
             true => Undone::No,
@@ -111,19 +124,37 @@ impl History {
         if self.hidden.cut_from(piece.span).is_empty() {
             return None;
         }
-        let mut except = Vec::new();
+        let (mut except, mut only) = (Vec::new(), None);
         let undos = self.undone_pieces.get(&piece.run).into_iter().flatten();
-        for (_, paths) in undos.filter(|(range, _)| range.contains(piece)) {
-            if paths.is_all() {
-                return None;
+        for undo in undos.filter(|undo| undo.range.contains(piece)) {
+            match undo.unfinished.iter().any(|range| range.contains(piece)) {
+                true if undo.paths.is_all() => drop(only.get_or_insert_with(|| undo.kept.clone())),
+                false if undo.paths.is_all() => return None,
+                _ => except.extend(
+                    undo.paths
+                        .0
+                        .iter()
+                        .filter(|path| !undo.kept.iter().any(|kept| kept.starts_with(path)))
+                        .cloned(),
+                ),
             }
-            except.extend_from_slice(&paths.0);
         }
-        Some(StandingPiece { recorded: *piece, except })
+        Some(StandingPiece { recorded: *piece, except, only })
+    }
+
+    /// As [`Self::remains_after`], but without those that an undo has already done all it could to.
+    pub(super) fn pieces_after(
+        &self,
+        from: Version,
+        is_meant: impl Fn(&Run, &RecordedPiece) -> bool,
+    ) -> Vec<StandingPiece> {
+        let mut found = self.remains_after(from, is_meant);
+        found.retain(|piece| piece.only.is_none());
+        found
     }
 
     /// The standing pieces that end after `from` and that `is_meant` picks, newest first.
-    pub(super) fn pieces_after(
+    pub(super) fn remains_after(
         &self,
         from: Version,
         is_meant: impl Fn(&Run, &RecordedPiece) -> bool,
@@ -167,7 +198,17 @@ mod tests {
 
     fn undo(at: u64, candidate: &Candidate, paths: PathSet) -> Restore {
         let pieces = PieceRange::of(&candidate.pieces);
-        restore(at, Action::Undo { spans: vec![], edits: vec![], pieces, paths })
+        restore(
+            at,
+            Action::Undo {
+                spans: vec![],
+                edits: vec![],
+                pieces,
+                paths,
+                kept: Vec::new(),
+                unfinished: Vec::new(),
+            },
+        )
     }
 
     #[test]

@@ -20,7 +20,14 @@ pub(super) fn restore(from: u64, action: Action) -> Restore {
 fn undo(at: u64, undone: Span) -> Restore {
     restore(
         at,
-        Action::Undo { spans: vec![undone], edits: vec![], pieces: vec![], paths: PathSet::ALL },
+        Action::Undo {
+            spans: vec![undone],
+            edits: vec![],
+            pieces: vec![],
+            paths: PathSet::ALL,
+            kept: Vec::new(),
+            unfinished: Vec::new(),
+        },
     )
 }
 
@@ -125,6 +132,8 @@ fn one_call_is_undone_alone_and_the_rest_of_its_run_later() {
         edits: middle.edits,
         pieces: vec![],
         paths: PathSet::ALL,
+        kept: Vec::new(),
+        unfinished: Vec::new(),
     };
     let history = History::new(runs, &[restore(6, action)]);
     assert_eq!(shown(&first(&history, Selection::Newest, false).reversals), ["3-4 *", "1-2 *"]);
@@ -153,8 +162,17 @@ pub(super) fn states(history: &History) -> Vec<Undone> {
 #[test]
 fn a_step_is_undone_wholly_or_in_part() {
     let paths = PathSet(vec![RelPath::new("a").unwrap()]);
-    let some =
-        restore(9, Action::Undo { spans: vec![span(3, 4)], edits: vec![], pieces: vec![], paths });
+    let some = restore(
+        9,
+        Action::Undo {
+            spans: vec![span(3, 4)],
+            edits: vec![],
+            pieces: vec![],
+            paths,
+            kept: Vec::new(),
+            unfinished: Vec::new(),
+        },
+    );
     let runs = vec![run(1, 2), run(3, 4), run(5, 6)];
     let history = History::new(runs, &[undo(7, span(1, 2)), some]);
     assert_eq!(states(&history), [Undone::Yes, Undone::Partly, Undone::No]);
@@ -171,7 +189,14 @@ fn an_edit_that_was_undone_is_not_chosen_again() {
     let runs = agent(4, &[call(1, 2, "a"), call(2, 3, "b")]);
     let edits = first(&History::new(runs.clone(), &[]), Selection::Step(Version(2)), false).edits;
     assert_eq!(edits, [StepId { run: runs[0].id, call: Some(0) }]);
-    let whole = Action::Undo { spans: vec![], edits, pieces: vec![], paths: PathSet::ALL };
+    let whole = Action::Undo {
+        spans: vec![],
+        edits,
+        pieces: vec![],
+        paths: PathSet::ALL,
+        kept: Vec::new(),
+        unfinished: Vec::new(),
+    };
     let history = History::new(runs.clone(), &[restore(5, whole)]);
     let claimed = history.steps().into_iter().filter(|step| step.claimed);
     assert!(claimed.map(|step| step.undone).eq([Undone::Yes, Undone::No]));
@@ -248,7 +273,8 @@ fn a_merged_fork_is_undone_like_a_run_and_a_fork_begins_a_new_history() {
     assert_eq!(first(&history, Selection::Newest, false).unattributed, []);
     assert_eq!(History::new(vec![], &[apply, undo(5, span(3, 4))]).last_applied(fork), None);
 
-    let over = restore(3, Action::Fork { source: fork, version: Version(9), tree });
+    let over =
+        restore(3, Action::Fork { source: fork, version: Version(9), tree, git_directory: None });
     assert_eq!(reverted(&History::new(vec![run(1, 2)], &[over]), Selection::Newest, false), []);
 }
 

@@ -1,3 +1,6 @@
+use sandkeep_tree::{File, write_file};
+use sandkeep_types::MAX_TEXT;
+
 use super::*;
 use crate::testing::{show, tree};
 
@@ -13,7 +16,7 @@ fn check_with(rules: MergeRules, sides: [&str; 3], expected: &str) -> MergeNotes
 }
 
 fn revert(paths: &PathSet) -> MergeRules<'_> {
-    MergeRules { style: Style::Revert, paths, except: None, force: false }
+    MergeRules { style: Style::Revert, paths, except: None, force: false, rescue: None }
 }
 
 /// The sides are: after the run, now, before the run.
@@ -153,7 +156,14 @@ fn a_mode_and_lines_merge_apart_and_a_large_file_or_a_plain_merge_has_no_lines()
         let trees = sides.map(|text| tree(&objects, text));
         let text = format!("X\nb\nc\n{}", "Y".repeat(size as usize - 6));
         let (content, size) = write_file(&objects, text.as_bytes(), size).unwrap();
-        let file = File { mode: 0o644, size, mtime: Default::default(), content, link: None };
+        let file = File {
+            mode: 0o644,
+            size,
+            mtime: Default::default(),
+            content,
+            link: None,
+            attributes: None,
+        };
         let entry = Entry { name: b"f"[..].into(), node: Node::File(file) };
         let (ours, mut notes) = (write_dir(&objects, 0o755, &[entry]).unwrap(), Default::default());
         merge(&objects, [&trees[0], &ours, &trees[2]], revert(&ALL), &mut notes).unwrap();
@@ -221,14 +231,14 @@ fn no_object_goes_from_a_repository_at_any_depth_and_lost_ones_come_back_with_it
 }
 
 #[test]
-fn in_a_repository_nothing_merges_by_line_and_what_else_the_user_changed_stays() {
+fn in_a_repository_only_the_config_merges_by_line_and_what_else_the_user_changed_stays() {
     let with =
         |name: &str, texts: [&str; 3]| texts.map(|text| format!("{REPO} .git/{name}={text}"));
     let lines = ["X|b|c|d|", "X|b|c|Y|", "a|b|c|d|"];
-    for (name, conflicts) in [("config", 1), ("COMMIT_EDITMSG", 0)] {
+    for (name, expected) in [("config", "a|b|c|Y|"), ("COMMIT_EDITMSG", lines[1])] {
         let sides = with(name, lines);
-        let notes = check(sides.each_ref().map(|it| &**it), &sides[1]);
-        assert_eq!((notes.conflicts.len(), notes.kept_repositories), (conflicts, vec![]), "{name}");
+        let notes = check(sides.each_ref().map(|it| &**it), &with(name, [expected; 3])[0]);
+        assert_eq!((notes.conflicts, notes.kept_repositories), (vec![], vec![]), "{name}");
     }
     let [after, now, before] = with("refs/heads/main", ["2", "1", "1"]);
     assert_eq!(
@@ -276,8 +286,8 @@ fn a_repository_that_is_planted_at_the_top_does_not_hold_the_project_back() {
 fn a_repository_is_named_as_kept_only_if_the_run_moved_it_too() {
     let at = |n: u8| format!("{REPO} .git/refs/heads/main={n} .git/logs/HEAD=");
     let before = at(1) + "old";
-    assert_eq!(check([&at(1), &at(2), &before], &at(2)).kept_repositories, []);
-    assert_eq!(check([&at(2), &at(1), &before], &at(1)).kept_repositories, []);
+    assert_eq!(check([&at(1), &at(2), &before], &(at(2) + "old")).kept_repositories, []);
+    assert_eq!(check([&at(2), &at(1), &before], &before).kept_repositories, []);
 }
 
 #[test]

@@ -11,15 +11,17 @@ mod swap;
 use std::collections::BTreeSet;
 use std::os::fd::{AsFd, BorrowedFd};
 
-use rustix::fs::{Mode, fchmod, fsync, syncfs};
+use rustix::fs::{fstat, fsync, syncfs};
+use sandkeep_confine::write_attributes;
 use sandkeep_fault::point;
-use sandkeep_tree::{Dir, Source};
-use sandkeep_types::{Error, HostPath, IoContext, RelPath, RestoreId, Result};
+use sandkeep_tree::{Dir, Metadata, Source};
+use sandkeep_types::{Attributes, Error, HostPath, IoContext, RelPath, RestoreId, Result};
 
 use self::plan::Plan;
 use self::stage::Stage;
 use crate::Progress;
 use crate::fsutil::{open_beneath, open_workspace};
+use swap::Swap;
 
 const STAGING_PREFIX: &str = ".sandkeep-restore-";
 /// Up to this many files or directories are synced one by one; more, with their file system.
@@ -72,16 +74,17 @@ pub fn write_back(
     let (mut swapped, mut chmodded) = (0, 0);
     let mut apply = || -> Result<()> {
         stage.swaps(&plan.swaps)?;
-        stage.sync()?;
+        stage.sync(&plan.swaps)?;
         for swap in &plan.swaps {
             swap.check_in_place(root)?;
             swap.forward(root)?;
             swapped += 1;
             swap.check_displaced(source, root)?;
         }
-        for (path, [_, mode]) in &plan.modes {
-            chmod(root, path, *mode)?;
+        for (path, [_, metadata]) in &plan.modes {
+            // One that fails may be half done.
             chmodded += 1;
+            chmod(source, root, path, *metadata)?;
         }
         Ok(())
     };
@@ -106,7 +109,10 @@ fn roll_back(
     swapped: usize,
     chmodded: usize,
 ) -> Result<()> {
-    plan.modes[..chmodded].iter().rev().try_for_each(|(path, [old, _])| chmod(root, path, *old))?;
+    plan.modes[..chmodded]
+        .iter()
+        .rev()
+        .try_for_each(|(path, [old, _])| chmod(source, root, path, *old))?;
     plan.swaps[..swapped].iter().rev().try_for_each(|swap| swap.backward(root))?;
     plan.swaps
         .iter()
@@ -114,11 +120,38 @@ fn roll_back(
     if swapped + chmodded > 0 { sync_dirs(root, plan) } else { Ok(()) }
 }
 
-fn chmod(root: BorrowedFd, path: &RelPath, mode: u16) -> Result<()> {
-    point("change a mode")
-        .and_then(|()| open_beneath(root, path))
-        .and_then(|dir| fchmod(dir, Mode::from_raw_mode(mode.into())))
-        .cannot(|| format!("change the mode of {path}"))
+fn chmod(source: &dyn Source, root: BorrowedFd, path: &RelPath, metadata: Metadata) -> Result<()> {
+    let dir = point("change a mode").and_then(|()| open_beneath(root, path));
+    set_metadata(
+        source,
+        dir.cannot(|| format!("change the mode of {path}"))?.as_fd(),
+        path,
+        metadata,
+    )
+}
+
+fn set_metadata(
+    source: &dyn Source,
+    fd: BorrowedFd,
+    path: &RelPath,
+    metadata: Metadata,
+) -> Result<()> {
+    let stored = metadata.attributes.map(|digest| source.get(&digest)).transpose()?;
+    write_attributes(fd, metadata.mode, &Attributes::from_bytes(stored.unwrap_or_default()))
+        .cannot(|| format!("set the mode and attributes of {path}"))
+}
+
+/// Syncs each filesystem that `swaps` write to. Another root may be on its own.
+fn sync_filesystems(root: BorrowedFd, swaps: &[Swap]) -> rustix::io::Result<()> {
+    let mut synced = BTreeSet::from([fstat(root)?.st_dev]);
+    let outside: BTreeSet<_> =
+        swaps.iter().map(|swap| &swap.dir).filter(|dir| dir.is_outside()).collect();
+    for dir in outside.into_iter().filter_map(|dir| open_beneath(root, dir).ok()) {
+        if synced.insert(fstat(&dir)?.st_dev) {
+            syncfs(dir)?;
+        }
+    }
+    syncfs(root)
 }
 
 fn sync_dirs(root: BorrowedFd, plan: &Plan) -> Result<()> {
@@ -129,5 +162,5 @@ fn sync_dirs(root: BorrowedFd, plan: &Plan) -> Result<()> {
     if dirs.len() <= FEW && one_by_one().is_ok() {
         return Ok(());
     }
-    syncfs(root).cannot(|| "sync the workspace")
+    sync_filesystems(root, &plan.swaps).cannot(|| "sync the workspace")
 }

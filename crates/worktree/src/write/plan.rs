@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::num::NonZeroU64;
 
-use sandkeep_tree::{Dir, File, Holds, Node, Source, align, lookup, read_dir, walk};
+use sandkeep_tree::{
+    Dir, File, Holds, Metadata, Node, Source, align_known, lookup, read_dir, walk,
+};
 use sandkeep_types::{Digest, Error, RelPath, Result};
 
 use super::swap::Swap;
@@ -17,8 +19,8 @@ pub fn group(file: &File) -> Option<Group> {
 
 pub struct Plan {
     pub swaps: Vec<Swap>,
-    /// Directories that stay, with their old and new modes, deepest first.
-    pub modes: Vec<(RelPath, [u16; 2])>,
+    /// Directories that stay, with their old and new metadata, deepest first.
+    pub modes: Vec<(RelPath, [Metadata; 2])>,
     /// For a group of hard links, a name that is already right.
     pub links: HashMap<Group, RelPath>,
     prefix: String,
@@ -36,7 +38,10 @@ impl Plan {
     fn compare(&mut self, source: &dyn Source, path: &RelPath, from: &Dir, to: &Dir) -> Result<()> {
         if from.listing != to.listing {
             let (old, new) = (read_dir(source, from)?, read_dir(source, to)?);
-            for (name, nodes) in align([&old, &new]) {
+            for (name, nodes) in align_known([Some(from), Some(to)], [&old, &new]) {
+                if name == RelPath::HOST && !path.is_root() {
+                    return Err(Error::damaged(format!("the listing of {path} leads out of it")));
+                }
                 match nodes {
                     [old, new] if Node::alike(old, new) => {}
                     [_, Some(Node::Skipped(_))] | [Some(Node::Skipped(_)), None] => {}
@@ -54,8 +59,8 @@ impl Plan {
                 }
             }
         }
-        if from.mode != to.mode {
-            self.modes.push((path.clone(), [from.mode, to.mode]));
+        if from.metadata() != to.metadata() && !from.is_partial() && !to.is_partial() {
+            self.modes.push((path.clone(), [from.metadata(), to.metadata()]));
         }
         Ok(())
     }

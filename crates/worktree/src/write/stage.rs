@@ -1,12 +1,11 @@
 //! Writing new entries under their temporary names.
 
 use std::collections::HashMap;
-use std::fs;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::thread;
 use std::time::Duration;
+use std::{fs, thread};
 
 use parking_lot::Mutex;
 use rayon::prelude::*;
@@ -20,7 +19,7 @@ use sandkeep_types::{Error, IoContext, RelPath, Result};
 
 use super::plan::{Group, group};
 use super::swap::Swap;
-use super::{FEW, Times};
+use super::{FEW, Times, set_metadata, sync_filesystems};
 use crate::fsutil::{open_beneath, open_dir, open_file};
 use crate::{Progress, Totals, pool};
 
@@ -103,11 +102,11 @@ impl<'a> Stage<'a> {
     }
 
     /// A rename must not reach the disk before the content that it brings in.
-    pub fn sync(&self) -> Result<()> {
+    pub fn sync(&self, swaps: &[Swap]) -> Result<()> {
         point("sync what is staged").cannot(|| "sync the workspace")?;
         match self.unsynced.lock().take() {
             Some(few) => few.iter().try_for_each(fsync),
-            None => syncfs(self.root),
+            None => sync_filesystems(self.root, swaps),
         }
         .cannot(|| "sync the workspace")
     }
@@ -122,11 +121,17 @@ impl<'a> Stage<'a> {
                 mkdirat(parent, name, Mode::RWXU).cannot(write)?;
                 let fd = open_dir(parent, name).cannot(write)?;
                 each(&read_dir(self.source, dir)?, true, |entry| {
+                    if *entry.name == *RelPath::HOST {
+                        return Err(Error::damaged(format!(
+                            "the listing of {} leads out of it",
+                            place.shown
+                        )));
+                    }
                     let (actual, shown) =
                         (place.actual.join(&entry.name), place.shown.join(&entry.name));
                     self.node(&Place { parent: fd.as_fd(), actual, shown }, &entry.node)
                 })?;
-                fchmod(&fd, mode(dir.mode)).cannot(write)?;
+                set_metadata(self.source, fd.as_fd(), &place.shown, dir.metadata())?;
                 self.must_sync(fd);
             }
             Node::Symlink(target) => symlinkat(&**target, parent, name).cannot(write)?,
@@ -156,15 +161,22 @@ impl<'a> Stage<'a> {
         }
         let write = || format!("write {}", place.shown);
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-        let out = fs::File::from(openat(place.parent, name, flags, Mode::RUSR).cannot(write)?);
+        let out = fs::File::from(
+            openat(place.parent, name, flags, Mode::RUSR | Mode::WUSR).cannot(write)?,
+        );
         let (mut at, mut written) = (0, 0);
-        for chunk in chunks(self.source, file).map_err(|error| error.context(&place.shown))? {
+        for (chunk, times) in
+            chunks(self.source, file).map_err(|error| error.context(&place.shown))?.0
+        {
             let bytes = self.source.get(&chunk).map_err(|error| error.context(&place.shown))?;
-            let end = at + bytes.len() as u64;
+            let end = (bytes.len() as u64).saturating_mul(times).saturating_add(at);
             // Chunks of zeros become holes, so that a sparse file stays sparse.
             if bytes.iter().any(|byte| *byte != 0) {
                 point("write a chunk").cannot(write)?;
-                out.write_all_at(&bytes, at).cannot(write)?;
+                (at..end)
+                    .step_by(bytes.len())
+                    .try_for_each(|at| out.write_all_at(&bytes, at))
+                    .cannot(write)?;
                 written = end;
             }
             at = end;
@@ -172,7 +184,7 @@ impl<'a> Stage<'a> {
         if written != at {
             out.set_len(at).cannot(write)?;
         }
-        fchmod(&out, mode(file.mode)).cannot(write)?;
+        set_metadata(self.source, out.as_fd(), &place.shown, file.metadata())?;
         if self.times == Times::Recorded {
             let times = Timestamps {
                 last_access: Timespec { tv_sec: 0, tv_nsec: UTIME_OMIT },

@@ -1,6 +1,5 @@
 //! Putting one staged entry in its place, and taking that back.
 
-use std::fs;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::fs::{
@@ -8,9 +7,10 @@ use rustix::fs::{
 };
 use rustix::io::Errno;
 use sandkeep_fault::point;
-use sandkeep_tree::{Discard, Node, Source, read_dir, write_file};
+use sandkeep_tree::{Discard, Node, Source, read_dir, write_sparse};
 use sandkeep_types::{Error, IoContext, RelPath, Result};
 
+use crate::FileRange;
 use crate::fsutil::{self, open_beneath, open_dir, open_file};
 
 /// Before it, `old` is at `name` and `new` at `temporary`; after it, the other way round.
@@ -159,8 +159,9 @@ fn check(
     let fail = |cause| failed(path, "check", cause);
     let same = match node {
         Node::File(file) => {
-            let content = fs::File::from(open_file(parent, name).map_err(fail)?);
-            write_file(&Discard, content, file.size).map_err(|error| error.context(path))?
+            let opened = open_file(parent, name).map_err(fail)?;
+            let content = FileRange::new(opened.as_fd(), 0, file.size + 1);
+            write_sparse(&Discard, content, file.size).map_err(|error| error.context(path))?
                 == (file.content, file.size)
         }
         Node::Dir(dir) => {

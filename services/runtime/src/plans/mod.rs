@@ -1,7 +1,9 @@
 //! Moving a plan forward: staging, checkpoints after its steps, and Apply.
 
 mod back;
-mod record;
+pub mod record;
+
+pub use self::record::Plans;
 
 use std::sync::Arc;
 
@@ -18,7 +20,6 @@ use sandkeep_timeline::SnapshotKind;
 use sandkeep_types::{Error, Result, SandboxName, Version, did_you_mean, printable};
 use tokio::sync::MutexGuard;
 
-pub use self::record::Plans;
 use self::record::{EVERY_PLAN, PlanRecord};
 use crate::Runtime;
 
@@ -99,6 +100,7 @@ impl Runtime {
             );
             let (snapshot, workspace, force, dry_run) = Default::default();
             let fork = Fork {
+                roots: Vec::new(),
                 sandbox: real.id,
                 snapshot,
                 of_present: true,

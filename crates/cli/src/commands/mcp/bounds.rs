@@ -19,17 +19,27 @@ pub struct Bounds {
     home: PathBuf,
     /// The policy goes by spelling. These also cover what a denied link leads to.
     guards: Vec<Guard>,
+    /// What every run may write beside the workspace. Another run may have been granted more.
+    other_roots: Vec<HostPath>,
 }
 
 impl Bounds {
     pub async fn of(client: &Client, sandbox: &Sandbox) -> Result<Self> {
         let sources = client.policy_sources(sandbox).await?;
-        let guards = match sandbox.backend {
-            Backend::Native => describe(client, sandbox).await?.plan.guards,
-            _ => Vec::new(),
+        let (guards, other_roots) = match sandbox.backend {
+            Backend::Native => {
+                describe(client, sandbox).await.map(|view| (view.plan.guards, view.roots))?
+            }
+            _ => (Vec::new(), sandkeep_supervisor::roots_of(client, sandbox).await),
         };
         let home = sources.home.as_deref().map_or("/".into(), resolve);
-        Ok(Self { policy: sources.compile()?, workspace: sources.workspace, home, guards })
+        Ok(Self {
+            policy: sources.compile()?,
+            workspace: sources.workspace,
+            home,
+            guards,
+            other_roots,
+        })
     }
 
     fn roots(&self) -> Roots<'_> {
@@ -41,16 +51,27 @@ impl Bounds {
         self.guards.iter().filter(move |guard| path.starts_with(&guard.path))
     }
 
+    /// `verdict` is the policy's, which does not know of a git directory outside the workspace.
+    fn reaches(&self, path: &RelPath, verdict: &sandkeep_policy::Verdict) -> bool {
+        match path.is_outside() {
+            true => {
+                self.other_roots.iter().any(|root| path.under(&self.workspace).starts_with(root))
+                    && (verdict.passes() || sandkeep_client::protocol::git_dir_of(path).is_some())
+            }
+            false => verdict.passes(),
+        }
+    }
+
     pub fn can_read(&self, path: &RelPath) -> bool {
-        self.policy.check_read(&path.under(&self.workspace), self.roots()).passes()
+        self.reaches(path, &self.policy.check_read(&path.under(&self.workspace), self.roots()))
             && self.guards_over(path).all(|guard| guard.kind != GuardKind::Hidden)
     }
 
     fn can_write(&self, path: &RelPath) -> bool {
         let nearest = self.guards_over(path).max_by_key(|guard| guard.path.as_bytes().len());
-        let path = path.under(&self.workspace);
-        self.policy.check_write(&path, self.roots()).passes()
-            && sandkeep_protect::policy_denial(&self.policy, &self.workspace, &path).is_none()
+        let whole = path.under(&self.workspace);
+        self.reaches(path, &self.policy.check_write(&whole, self.roots()))
+            && sandkeep_protect::policy_denial(&self.policy, &self.workspace, &whole).is_none()
             && nearest.is_none_or(|guard| guard.kind == GuardKind::Writable)
     }
 

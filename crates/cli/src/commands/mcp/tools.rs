@@ -12,6 +12,7 @@ use sandkeep_client::protocol::runtime::{
 };
 use sandkeep_client::protocol::{PathSet, git_dir_of};
 use sandkeep_policy::Statement;
+use sandkeep_supervisor::roots_of;
 use sandkeep_types::{Error, Result, RunId, SandboxName, Version, some_of};
 use tokio::sync::Mutex;
 
@@ -90,7 +91,9 @@ impl Tools {
                 (Child::new(sandbox, &["log"]).option("run", run).operands(from_top(paths)), None)
             }
             Action::Snapshot { label } => {
-                let taken = self.client.call(TakeCheckpoint { sandbox: sandbox.id, label }).await?;
+                let roots = roots_of(&self.client, sandbox).await;
+                let taken =
+                    self.client.call(TakeCheckpoint { sandbox: sandbox.id, label, roots }).await?;
                 return Ok(Answer { text: format!("Created {}", taken.version), failed: false });
             }
             Action::Undo { step, run, paths, dry_run } => {
@@ -143,8 +146,8 @@ impl Tools {
         }
         let rules = rules_of(&self.client, &self.own).await?;
         let (snapshot, workspace, force, dry_run) = Default::default();
-        let (sandbox, of_present) = (of.id, true);
-        let fork = Fork { sandbox, snapshot, of_present, name, workspace, force, dry_run };
+        let (sandbox, of_present, roots) = (of.id, true, roots_of(&self.client, of).await);
+        let fork = Fork { sandbox, snapshot, of_present, name, workspace, force, dry_run, roots };
         let forked = self.client.call(fork).await?;
         let Sandbox { name, workspace, .. } = &forked.sandbox;
         let start = forked.version.map(|at| format!(", starting at {at}")).unwrap_or_default();

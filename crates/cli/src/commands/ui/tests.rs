@@ -32,6 +32,7 @@ fn trees(number: u64) -> [Dir; 2] {
         mode: 0o755,
         listing: Digest::of(&at.to_le_bytes()),
         holds: Default::default(),
+        attributes: None,
     })
 }
 
@@ -57,6 +58,7 @@ fn step(version: u64, argument: &str) -> Step {
         denied_tools,
         scope,
         container,
+        not_covered: Vec::new(),
     }
 }
 

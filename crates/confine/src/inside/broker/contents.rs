@@ -1,15 +1,15 @@
 //! Copies of files that no snapshot has, one after the other in one file.
 
 use std::fs::File;
-use std::io::{self, Read, Seek, SeekFrom};
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 
 use rustix::fs::{FallocateFlags, OFlags, Stat, fallocate};
 use rustix::io::{Errno, Result};
-use sandkeep_journal::{Content, Directory, FileState};
+use sandkeep_journal::{Content, Directory, FileState, Fingerprint};
 
+use super::copy::copy_data;
 use super::entry::{Entry, Found, Inode};
 use super::{errno_of, rights};
 
@@ -33,6 +33,10 @@ impl Stamp {
             size: stat.st_size.cast_unsigned(),
             mtime: (stat.st_mtime, stat.st_mtime_nsec as u32),
         }
+    }
+
+    pub fn fingerprint(self, path: &sandkeep_types::RelPath) -> Fingerprint {
+        Fingerprint::of(path, self.size, self.mtime)
     }
 
     pub fn has_content_of(self, other: Self) -> bool {
@@ -63,15 +67,9 @@ impl Contents {
         let from = File::from(rights::as_owner_if_need_be(|| {
             file.reopen(OFlags::RDONLY | OFlags::NONBLOCK)
         })?);
-        let mut to = File::from(self.file.reopen(OFlags::WRONLY)?);
+        let to = File::from(self.file.reopen(OFlags::WRONLY)?);
         let offset = self.end.fetch_add(size.next_multiple_of(BLOCK), SeqCst);
-        let mut copy = move || {
-            to.seek(SeekFrom::Start(offset))?;
-            let copied = io::copy(&mut (&from).take(size), &mut to)?;
-            // Somebody has cut it short meanwhile.
-            io::copy(&mut io::repeat(0).take(size - copied), &mut to)
-        };
-
+        let copy = || copy_data(&from, &to, offset, size);
         copy().map(|_| offset).map_err(|error| {
             self.free(offset, size);
             errno_of(&error)

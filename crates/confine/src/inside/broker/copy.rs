@@ -1,12 +1,12 @@
 //! Copies of files and directories, with their modes, times and attributes. No link is followed.
 
 use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use rustix::fs::{self, FileType, Mode, OFlags, RenameFlags, Timespec, Timestamps, XattrFlags};
 use rustix::io::{Errno, Result};
-
 use sandkeep_protect::Rules;
 
 use super::call::{Change, New};
@@ -14,8 +14,7 @@ use super::entry::{Entry, Found};
 use super::{errno_of, rights};
 use crate::sys::path_of;
 
-/// As deep as a snapshot goes.
-pub const MAX_DEPTH: usize = 256;
+pub use sandkeep_types::MAX_DEPTH;
 const MAX_JUDGED: u64 = Rules::MAX_JUDGED as u64;
 const MAX_ATTRIBUTES: usize = 64 << 10;
 
@@ -27,9 +26,10 @@ pub fn copy(from: &Found, to: &Entry) -> Result<()> {
 fn copy_at_depth(from: &Found, to: &Entry, depth: usize) -> Result<()> {
     match from.kind() {
         FileType::RegularFile => {
-            let mut reader = File::from(from.reopen(OFlags::RDONLY)?);
-            let mut writer = File::from(to.create(OFlags::WRONLY, Mode::RUSR | Mode::WUSR)?);
-            io::copy(&mut reader, &mut writer).map_err(|error| errno_of(&error))?;
+            let reader = File::from(from.reopen(OFlags::RDONLY)?);
+            let writer = File::from(to.create(OFlags::WRONLY, Mode::RUSR | Mode::WUSR)?);
+            copy_data(&reader, &writer, 0, from.stat.st_size.cast_unsigned())
+                .map_err(|error| errno_of(&error))?;
             return copy_details(from, &Found::of(writer.into())?);
         }
         FileType::Symlink => return to.make(&New::Symlink(from.link_target()?)),
@@ -44,6 +44,27 @@ fn copy_at_depth(from: &Found, to: &Entry, depth: usize) -> Result<()> {
         }
     }
     copy_details(from, &made)
+}
+
+/// Puts the first `size` bytes of `from` at `offset` in `to`, which has nothing there yet. Holes stay
+/// holes, and so does whatever somebody has cut off meanwhile.
+pub fn copy_data(mut from: &File, mut to: &File, offset: u64, size: u64) -> io::Result<()> {
+    let mut at = 0;
+    while at < size {
+        let (start, end) = match fs::seek(from, fs::SeekFrom::Data(at)) {
+            Ok(start) if start < size => {
+                (start, fs::seek(from, fs::SeekFrom::Hole(start))?.min(size))
+            }
+            Ok(_) | Err(Errno::NXIO) => break,
+            Err(_) => (at, size),
+        };
+        from.seek(SeekFrom::Start(start)).and_then(|_| to.seek(SeekFrom::Start(offset + start)))?;
+        at = start + io::copy(&mut from.take(end - start), &mut to)?;
+        if at < end || end == start {
+            break;
+        }
+    }
+    if at < size { to.write_all_at(&[0], offset + size - 1) } else { Ok(()) }
 }
 
 fn copy_details(from: &Found, to: &Found) -> Result<()> {

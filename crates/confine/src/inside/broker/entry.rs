@@ -53,7 +53,8 @@ pub fn open_beneath(top: impl AsFd, path: &[u8]) -> Result<OwnedFd> {
     match open(top.as_fd(), if path.is_empty() { b"." } else { path }) {
         Err(Errno::NAMETOOLONG) => {
             let mut names = path.split(|byte| *byte == b'/').filter(|name| !name.is_empty());
-            names.try_fold(open(top.as_fd(), b".")?, |at, name| open(at.as_fd(), name))
+            let start = if path.starts_with(b"/") { b"/" } else { b"." };
+            names.try_fold(open(top.as_fd(), start)?, |at, name| open(at.as_fd(), name))
         }
         opened => opened,
     }

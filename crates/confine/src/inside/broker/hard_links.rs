@@ -37,7 +37,11 @@ impl Workspace {
         at: &Named,
         file: Found,
     ) -> Result<(Found, Vec<Named>)> {
-        if file.kind() != FileType::RegularFile || file.stat.st_nlink == 1 {
+        // A file that was granted by itself is a mount, and cannot be replaced.
+        if file.kind() != FileType::RegularFile
+            || file.stat.st_nlink == 1
+            || self.locator.root_of(&at.path) == at.path
+        {
             return Ok((file, Vec::new()));
         }
         self.hard_links.note(file.inode(), &at.path);
@@ -76,13 +80,9 @@ impl Workspace {
         let open = |path: &RelPath| {
             let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
             let how = ResolveFlags::NO_SYMLINKS | ResolveFlags::NO_XDEV;
-            Found::of(fs::openat2(
-                &self.locator.workspace,
-                path.as_bytes(),
-                flags,
-                Mode::empty(),
-                how,
-            )?)
+            let top = self.locator.root_of(path);
+            let from = super::entry::open_beneath(&self.locator.workspace, top.as_bytes())?;
+            Found::of(fs::openat2(from, path.after(&top).as_bytes(), flags, Mode::empty(), how)?)
         };
         let known = self.hard_links.names.get(&file.inode()).into_iter().flatten();
         let names = known
@@ -93,8 +93,12 @@ impl Workspace {
     }
 
     fn search_for_links(&mut self) -> Result<()> {
-        let mut directories = vec![RelPath::root()];
+        let mut directories: Vec<_> = self.locator.tops().collect();
         while let Some(path) = directories.pop() {
+            // Its names would count twice, and so hide one that is outside.
+            if self.locator.leads_to_workspace(&path) {
+                continue;
+            }
             let found = self.locator.named(path.clone()).and_then(|named| named.entry.find());
             let Some(directory) = found.ok().flatten().filter(Found::is_directory) else {
                 continue;

@@ -2,53 +2,31 @@
 //!
 //! [`sandkeep_journal`] says what the records mean.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, HashMap};
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::time::Duration;
 
-use rustix::fs::{self, FallocateFlags, FileType, Mode, OFlags, Stat};
-use rustix::io::{Errno, Result};
-use sandkeep_journal::{CallNumber, Content, Directory, Record, State, TurnId, write_frame};
-use sandkeep_types::RelPath;
+use rustix::fs::{self, FallocateFlags, FileType, Mode, OFlags};
+use rustix::io::Result;
+use sandkeep_journal::{CallNumber, Directory, Record, State, TurnId, write_frame};
+use sandkeep_types::{Attributes, MAX_TEXT, RelPath};
 
 use super::author::Author;
-use super::contents::{Contents, Stamp};
-use super::entry::{Found, Inode, kind_of};
+use super::contents::Stamp;
+use super::entry::{Found, Inode};
 use super::locate::{Locator, Named, moved, take_beneath};
+use super::originals::Originals;
+use super::turn::{Now, Turn, attributes_of, may_hold_refs, state_of};
 use super::writers::{News, Writers};
-use super::{Attempt, Stop, rights};
+use super::{Attempt, rights};
 use crate::recording::FileTime;
 
-/// A larger file is copied before the workspace is locked.
-const MAX_QUICK_COPY: u64 = 1 << 20;
-/// Undo merges no larger file by line.
-const MAX_TEXT: u64 = 8 << 20;
-const MAX_GIT_INDEX: u64 = 32 << 20;
+/// Of git's index or refs.
+const MAX_GIT_FILE: u64 = 32 << 20;
 /// A file that is closed more often in one turn, such as a log, is copied only when it is quiet.
 const PROMPT_COPIES: u32 = 8;
 /// Each costs a descriptor and a watch.
 const MAX_UNATTENDED_FILES: usize = 512;
-
-struct Turn {
-    call: Option<CallNumber>,
-    began_absent: bool,
-    /// The largest content that is worth keeping at its end, and whether that must be text.
-    keeps: Option<(u64, bool)>,
-    now: Now,
-    /// The file as it last was with its content to be had.
-    kept: Option<(Stamp, Content)>,
-    /// That copy is not the one from before the turn.
-    owns_copy: bool,
-    closes: u32,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Now {
-    Absent,
-    Directory,
-    Open(Inode),
-    Closed(Stamp),
-}
 
 pub struct Journal {
     file: OwnedFd,
@@ -56,12 +34,8 @@ pub struct Journal {
     /// Records that are not in the file yet.
     unwritten: Vec<u8>,
     locator: &'static Locator,
-    contents: &'static Contents,
+    pub originals: Originals,
     pub writers: Writers,
-    /// A file that last changed before this is in the last checkpoint.
-    since: FileTime,
-    /// Directories that snapshots leave out.
-    left_out: BTreeSet<RelPath>,
     next: u64,
     turns: HashMap<TurnId, Turn>,
     by_path: BTreeMap<RelPath, TurnId>,
@@ -73,9 +47,7 @@ impl Journal {
     pub fn open(
         directory: BorrowedFd<'_>,
         locator: &'static Locator,
-        contents: &'static Contents,
-        since: FileTime,
-        left_out: Vec<RelPath>,
+        originals: Originals,
     ) -> Result<Self> {
         let flags = OFlags::WRONLY | OFlags::CLOEXEC;
         Ok(Self {
@@ -83,10 +55,8 @@ impl Journal {
             length: 0,
             unwritten: Vec::new(),
             locator,
-            contents,
+            originals,
             writers: Writers::new(&locator.workspace)?,
-            since,
-            left_out: left_out.into_iter().collect(),
             next: 0,
             turns: HashMap::new(),
             by_path: BTreeMap::new(),
@@ -111,10 +81,20 @@ impl Journal {
         });
         let result = begun.and_then(|()| Ok(self.flush()?)).and_then(|()| act(&mut self.writers));
         for (id, at) in turns.into_iter().zip(names) {
-            match rights::as_owner_if_need_be(|| at.entry.stat()) {
+            let stat = rights::as_owner_if_need_be(|| at.entry.stat());
+            if let Ok(Some(stat)) = &stat
+                && self.turns.get(&id).is_some_and(|turn| turn.began_absent)
+            {
+                self.originals.note_new(&at.path, Stamp::of(stat));
+            }
+            match stat {
                 Ok(Some(stat)) if self.writers.is_open(Inode::of(&stat)) => {
                     self.stay_open(id, Inode::of(&stat));
                 }
+                // Nobody watches for its close, and its directory may yet prove to be no cache.
+                Ok(Some(stat))
+                    if super::entry::kind_of(&stat) == FileType::RegularFile
+                        && self.originals.is_left_out(&at.path) => {}
                 Ok(Some(_)) => self.end_as_found(id, find(at).ok().flatten().as_ref()),
                 _ => self.end_as_found(id, None),
             }
@@ -128,7 +108,7 @@ impl Journal {
 
     /// For a file that the broker has filled in place of an empty mount point.
     pub fn record_new(&mut self, author: &Author, path: &RelPath, file: &Found) {
-        let id = self.start(author.tool_call(path), path, State::Absent);
+        let id = self.start(author.tool_call(path), path, State::Absent, None);
         self.end_as_found(id, Some(file));
     }
 
@@ -146,8 +126,7 @@ impl Journal {
         self.locator.note_move();
         let call = author.tool_call(to);
         if let Some(replaced) = replaced.filter(|_| !exchanged) {
-            let id =
-                self.start(call, to, State::Directory { mode: Stamp::of(&replaced.stat).mode });
+            let id = self.start(call, to, state_of(Some(replaced)), attributes_of(replaced));
             self.end_as_found(id, None);
         }
         if !exchanged {
@@ -157,37 +136,28 @@ impl Journal {
         for (turns, old, new) in [(forth, from, to), (back, to, from)] {
             self.by_path.extend(turns.into_iter().map(|(path, id)| (moved(&path, old, new), id)));
         }
-        // What arrives in a build cache may be the user's, so that cache is one no longer.
-        let is_kept =
-            |dir: &RelPath| !to.starts_with(dir) || self.left_out.contains(&moved(dir, to, from));
-        let left_out = self.left_out.iter().filter(|dir| from.starts_with(dir) || is_kept(dir));
-        self.left_out = left_out.map(|dir| moved(dir, from, to)).collect();
+        self.originals.follow_move(from, to);
         self.push(&Record::Moved { call, from: from.clone(), to: to.clone(), exchanged });
         // It has been done. The next call reports a full disk.
         let _ = self.flush();
         Ok(())
     }
 
-    pub fn is_left_out(&self, path: &RelPath) -> bool {
-        !self.left_out.is_empty()
-            && std::iter::successors(Some(path.clone()), RelPath::parent)
-                .any(|above| self.left_out.contains(&above))
-    }
-
     /// A tag keeps a directory out of snapshots only if none has covered it.
     pub fn note_cache_tag(&mut self, directory: &RelPath) {
         let turn = self.by_path.get(directory).and_then(|id| self.turns.get(id));
         if turn.is_some_and(|turn| turn.began_absent && turn.now == Now::Directory) {
-            self.left_out.insert(directory.clone());
+            self.originals.left_out.insert(directory.clone());
         }
     }
 
     pub fn note_removal_of(&mut self, directory: &RelPath) {
         self.drop_turns_beneath(directory);
-        self.left_out.remove(directory);
+        self.originals.left_out.remove(directory);
     }
 
     fn begin(&mut self, author: &Author, path: &RelPath, found: Option<Found>) -> Attempt<TurnId> {
+        found.iter().try_for_each(|found| self.originals.require_within_reach(path, found))?;
         let stamp = found.as_ref().map(|found| Stamp::of(&found.stat));
         let is_watched = stamp.is_some_and(|stamp| self.writers.is_watched(stamp.inode));
         if is_watched || self.writers.count() > MAX_UNATTENDED_FILES {
@@ -209,53 +179,45 @@ impl Journal {
                 _ => {}
             }
         }
+        let attributes = found.as_ref().and_then(attributes_of);
         let before = match found {
             Some(file) if file.kind() == FileType::RegularFile => {
-                State::File(Stamp::of(&file.stat).with(self.keep_before(author, path, file)?))
+                let is_open = self.writers.is_open(file.inode());
+                State::File(
+                    Stamp::of(&file.stat).with(self.originals.keep(author, path, file, is_open)?),
+                )
             }
             found => state_of(found.as_ref()),
         };
         let kept =
             stamp.zip(if let State::File(file) = before { Some(file.content) } else { None });
-        let id = self.start(call, path, before);
+        let id = self.start(call, path, before, attributes);
         self.turns.entry(id).and_modify(|turn| turn.kept = kept);
         Ok(id)
     }
 
-    fn keep_before(&self, author: &Author, path: &RelPath, file: Found) -> Attempt<Content> {
-        let stamp = Stamp::of(&file.stat);
-        if self.since.is_after_change_of(&file.stat) && !self.writers.is_open(stamp.inode) {
-            return Ok(Content::Checkpointed);
-        }
-        if self.is_left_out(path) {
-            return Ok(Content::NotKept);
-        }
-        let offset = match author.copy_of(stamp).filter(|offset| self.contents.has(*offset)) {
-            Some(offset) => offset,
-            None if stamp.size > MAX_QUICK_COPY && author.can_copy_ahead() => {
-                return Err(Stop::CopyFirst(Box::new(file)));
-            }
-            None => match self.contents.keep(&file) {
-                Err(Errno::AGAIN) => return Err(Stop::Leased),
-                kept => kept?,
-            },
-        };
-        Ok(Content::Copied { offset })
-    }
-
-    fn start(&mut self, call: Option<CallNumber>, path: &RelPath, before: State) -> TurnId {
+    fn start(
+        &mut self,
+        call: Option<CallNumber>,
+        path: &RelPath,
+        before: State,
+        attributes: Option<Attributes>,
+    ) -> TurnId {
         let id = TurnId(self.next);
         self.next += 1;
         let keeps = match before {
             // An editor refreshes git's index all the time, which only its content shows.
-            _ if path.name() == b"index" => Some((MAX_GIT_INDEX, false)),
+            _ if path.name() == b"index" => Some((MAX_GIT_FILE, false)),
+            // A ref is followed by its value when somebody packs it.
+            _ if may_hold_refs(path) => Some((MAX_GIT_FILE, true)),
             State::File(_) | State::Checkpointed => Some((MAX_TEXT, true)),
             _ => None,
         };
         let turn = Turn {
             call,
             began_absent: before == State::Absent,
-            keeps: keeps.filter(|_| !self.is_left_out(path)),
+            attributes: attributes.clone(),
+            keeps: keeps.filter(|_| !self.originals.is_left_out(path)),
             now: if let State::Directory { .. } = before { Now::Directory } else { Now::Absent },
             kept: None,
             owns_copy: false,
@@ -265,7 +227,8 @@ impl Journal {
         if let Some(earlier) = self.by_path.insert(path.clone(), id) {
             self.turns.remove(&earlier);
         }
-        self.push(&Record::Began { turn: id, call, path: path.clone(), before });
+        let attributes = attributes.unwrap_or_default();
+        self.push(&Record::Began { turn: id, call, path: path.clone(), before, attributes });
         id
     }
 
@@ -279,15 +242,15 @@ impl Journal {
 
     fn end_as_found(&mut self, id: TurnId, found: Option<&Found>) {
         if let Some(turn) = self.turns.get_mut(&id) {
-            let after = turn.end(found, self.contents, true);
-            self.push(&Record::Ended { turn: id, after });
+            let ended = turn.ending(id, found, self.originals.contents, true);
+            self.push(&ended);
         }
     }
 
     fn end_as_watched(&mut self, id: TurnId, inode: Inode, may_copy: bool) {
         if let (Some(turn), Some(file)) = (self.turns.get_mut(&id), self.writers.file(inode)) {
-            let after = turn.end(Some(file), self.contents, may_copy);
-            self.push(&Record::Ended { turn: id, after });
+            let ended = turn.ending(id, Some(file), self.originals.contents, may_copy);
+            self.push(&ended);
         }
     }
 
@@ -393,73 +356,28 @@ impl Journal {
     /// checkpoint has all the records so far, and all files that last changed before then.
     pub fn pass_checkpoint(&mut self, committed: Option<FileTime>) {
         if let Some(since) = committed {
-            self.since = since;
-            self.contents.free_all();
+            self.originals.pass_checkpoint(since);
             let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
             let _ = fs::fallocate(&self.file, flags, 0, self.length);
+        }
+        for (path, turn) in
+            self.by_path.iter().filter_map(|(path, id)| Some((path, self.turns.get(id)?)))
+        {
+            if let (Now::Closed(stamp), true) = (turn.now, turn.began_absent) {
+                self.originals.note_new(path, stamp);
+            }
         }
         let (open, turns) = (self.open_turns(), std::mem::take(&mut self.turns));
         (self.by_path, self.by_inode) = Default::default();
         for (path, id, inode) in open {
-            let id =
-                self.start(turns.get(&id).and_then(|turn| turn.call), &path, State::Checkpointed);
+            let id = self.start(
+                turns.get(&id).and_then(|turn| turn.call),
+                &path,
+                State::Checkpointed,
+                None,
+            );
             self.stay_open(id, inode);
         }
         let _ = self.flush();
-    }
-}
-
-impl Turn {
-    fn end(&mut self, found: Option<&Found>, contents: &Contents, may_copy: bool) -> State {
-        let was_directory = self.now == Now::Directory;
-        self.now = match found {
-            // A turn that had to do with a directory is never continued, so that it keeps its
-            // place among the turns of that directory's entries.
-            _ if was_directory || found.is_some_and(Found::is_directory) => Now::Directory,
-            Some(found) => Now::Closed(Stamp::of(&found.stat)),
-            None => Now::Absent,
-        };
-        let Some(file) = found.filter(|found| found.kind() == FileType::RegularFile) else {
-            return state_of(found);
-        };
-        let stamp = Stamp::of(&file.stat);
-        match self.kept {
-            // A write within one tick of the last can leave the size and the time as they were.
-            Some((kept, content)) if kept.has_content_of(stamp) && self.closes == 0 => {
-                return State::File(stamp.with(content));
-            }
-            Some((kept, Content::Copied { offset })) if self.owns_copy => {
-                contents.free(offset, kept.size);
-            }
-            _ => {}
-        }
-        let is_wanted = |(most, must_be_text): (u64, bool)| {
-            may_copy && stamp.size <= most && (!must_be_text || is_text(file))
-        };
-        let copy =
-            self.keeps.filter(|keeps| is_wanted(*keeps)).and_then(|_| contents.keep(file).ok());
-        (self.kept, self.owns_copy) =
-            (copy.map(|offset| (stamp, Content::Copied { offset })), true);
-        State::File(stamp.with(self.kept.map_or(Content::NotKept, |(_, content)| content)))
-    }
-}
-
-fn is_text(file: &Found) -> bool {
-    let mut start = [0; 8000];
-    let reader = rights::as_owner_if_need_be(|| file.reopen(OFlags::RDONLY | OFlags::NONBLOCK));
-    let length = reader.and_then(|reader| rustix::io::read(reader, &mut start));
-    length.is_ok_and(|length| !start[..length].contains(&0))
-}
-
-/// Of anything but a regular file.
-fn state_of(found: Option<&Found>) -> State {
-    let mode = |stat: &Stat| Stamp::of(stat).mode;
-    match found.map(|found| (kind_of(&found.stat), found)) {
-        Some((FileType::Directory, found)) => State::Directory { mode: mode(&found.stat) },
-        Some((FileType::Fifo, found)) => State::Fifo { mode: mode(&found.stat) },
-        Some((FileType::Symlink, found)) => {
-            found.link_target().map_or(State::Absent, |target| State::Symlink(target.into()))
-        }
-        _ => State::Absent,
     }
 }

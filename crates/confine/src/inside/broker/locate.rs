@@ -1,4 +1,5 @@
-//! Whether a directory that a path led to is in the workspace, and where.
+//! Whether a directory that a path led to is in the workspace, and where. To the broker, the
+//! sandbox's other roots are parts of the workspace that have absolute paths.
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
@@ -9,7 +10,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use rustix::fs::{self, Mode, OFlags};
 use rustix::io::{Errno, Result};
-use sandkeep_types::RelPath;
+use sandkeep_types::{HostPath, RelPath};
 
 use super::entry::{Entry, Found, Inode};
 use super::rights;
@@ -37,16 +38,23 @@ impl Located {
 pub struct Locator {
     pub workspace: OwnedFd,
     path: PathBuf,
+    pub roots: Vec<HostPath>,
     /// `/proc/self/fd`.
     descriptors: OwnedFd,
     moves: AtomicU64,
 }
 
 impl Locator {
-    pub fn new(path: &Path) -> Result<Self> {
+    pub fn new(path: &Path, roots: &[HostPath]) -> Result<Self> {
         let open = |path| fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
         let (workspace, descriptors) = (open(path)?, open(Path::new("/proc/self/fd"))?);
-        Ok(Self { workspace, path: path.into(), descriptors, moves: AtomicU64::new(0) })
+        Ok(Self {
+            workspace,
+            path: path.into(),
+            roots: roots.into(),
+            descriptors,
+            moves: AtomicU64::new(0),
+        })
     }
 
     /// Counts the run's renames of directories. A path that was found before one may be stale.
@@ -67,33 +75,64 @@ impl Locator {
     }
 
     pub fn locate(&self, entry: Entry) -> Result<Located> {
-        let parent = if entry.has_plain_name() { self.path_within(&entry.dir)? } else { None };
-        Ok(match parent {
-            Some(parent) => Located::Inside(Named { path: parent.join(&entry.name), entry }),
+        if !entry.has_plain_name() {
+            return Ok(Located::Outside(entry));
+        }
+        let whole = self.path_of(entry.dir.as_fd())?.join(OsStr::from_bytes(&entry.name));
+        Ok(match self.covered(&whole)?.filter(|path| !path.is_root()) {
+            Some(path) => Located::Inside(Named { path, entry }),
             None => Located::Outside(entry),
         })
     }
 
     /// For a file that has lost the name it was opened by, this ends in ` (deleted)`.
     pub fn path_within(&self, fd: impl AsFd) -> Result<Option<RelPath>> {
-        let path = self.path_of(fd.as_fd())?;
-        if let Some(within) = RelPath::within(&path, &self.path) {
+        self.covered(&self.path_of(fd.as_fd())?)
+    }
+
+    fn covered(&self, path: &Path) -> Result<Option<RelPath>> {
+        if let Some(within) = RelPath::within(path, &self.path) {
             return Ok(Some(within));
         }
         // The host can move the workspace within a granted directory, or take its mount point.
         match self.path_of(self.workspace.as_fd())? {
             now if now.parent().is_none() => Err(Errno::STALE),
-            now => Ok(RelPath::within(&path, &now)),
+            now => Ok(RelPath::covered(path, &now, &self.roots)),
         }
     }
 
-    /// The workspace is known by its path, so nothing on the way to it may be renamed.
-    pub fn require_off_the_way(&self, entry: &Entry) -> Result<()> {
-        let workspace = self.path_of(self.workspace.as_fd())?;
-        let name = OsStr::from_bytes(&entry.name);
-        let is_on_it = workspace.iter().any(|part| part == name)
-            && workspace.starts_with(self.path_of(entry.dir.as_fd())?.join(name));
-        if is_on_it { Err(Errno::BUSY) } else { Ok(()) }
+    /// A root is known by its path, so nothing on the way to one may be renamed or removed.
+    pub fn require_off_the_way(&self, at: &Located) -> Result<()> {
+        let entry = match at {
+            Located::Inside(named) if !named.path.is_outside() => return Ok(()),
+            _ => at.entry(),
+        };
+        let (workspace, name) =
+            (self.path_of(self.workspace.as_fd())?, OsStr::from_bytes(&entry.name));
+        for root in self.roots.iter().map(|root| &**root).chain([&*workspace]) {
+            if root.iter().any(|part| part == name)
+                && root.starts_with(self.path_of(entry.dir.as_fd())?.join(name))
+            {
+                return Err(Errno::BUSY);
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether `path` is the workspace as it is reached through a root around it.
+    pub fn leads_to_workspace(&self, path: &RelPath) -> bool {
+        path.as_bytes() == self.path.as_os_str().as_bytes()
+    }
+
+    /// The top of the root that `path` lies in.
+    pub fn root_of(&self, path: &RelPath) -> RelPath {
+        self.tops().rfind(|top| path.starts_with(top)).unwrap_or_default()
+    }
+
+    pub fn tops(&self) -> impl DoubleEndedIterator<Item = RelPath> {
+        [RelPath::root()]
+            .into_iter()
+            .chain(self.roots.iter().filter_map(|root| RelPath::outside(root)))
     }
 
     fn link_of(&self, fd: BorrowedFd<'_>) -> Result<PathBuf> {

@@ -5,6 +5,7 @@
 //! own copy of its arguments, with no more rights than the command. In the workspace they also
 //!
 //! - record each write, with what it replaces ([`journal`]),
+//! - see to it that this can be had again ([`originals`]),
 //! - give the run its own copy of a protected path ([`held`]), and
 //! - break a hard link that leads out ([`hard_links`]).
 
@@ -24,12 +25,15 @@ mod judged;
 mod listener;
 mod locate;
 mod mounter;
+mod originals;
 mod rename;
 mod resolve;
 mod rights;
 mod serve;
 mod shells;
+mod stored;
 mod tool_calls;
+mod turn;
 mod watcher;
 mod workers;
 mod workspace;
@@ -42,6 +46,7 @@ use std::{io, thread};
 
 use rustix::fs::{Mode, OFlags, open};
 use rustix::io::Errno;
+use sandkeep_journal::Question;
 use sandkeep_types::{IoContext, Result};
 
 use self::contents::Contents;
@@ -50,6 +55,8 @@ use self::held::Holds;
 use self::journal::Journal;
 use self::listener::Listener;
 use self::locate::Locator;
+use self::originals::Originals;
+use self::stored::StoredCopies;
 use self::tool_calls::ToolCalls;
 use self::watcher::Watcher;
 use self::workspace::Workspace;
@@ -65,6 +72,7 @@ pub struct Broker {
     processes: OwnedFd,
     locator: &'static Locator,
     contents: &'static Contents,
+    stored: &'static StoredCopies,
     workspace: Mutex<Workspace>,
     tool_calls: Mutex<ToolCalls>,
     watcher: Watcher,
@@ -81,6 +89,8 @@ enum Stop {
     Leased,
     /// This file's content must be kept, and is too large to copy while other calls wait.
     CopyFirst(Box<Found>),
+    /// The same for the check of its stored copy.
+    AskFirst(Box<Question>),
 }
 
 type Attempt<T> = std::result::Result<T, Stop>;
@@ -95,18 +105,23 @@ impl From<Errno> for Stop {
 pub struct Records {
     pub directory: OwnedFd,
     pub socket: UnixListener,
+    questions: OwnedFd,
     recording: Recording,
 }
 
 impl Records {
     /// Call it while the host's files are still in view.
-    pub fn open(recording: Recording, socket: OwnedFd, attic: &mut Attic) -> Result<Self> {
+    pub fn open(
+        recording: Recording,
+        [socket, questions]: [OwnedFd; 2],
+        attic: &mut Attic,
+    ) -> Result<Self> {
         let mut bind = || -> io::Result<OwnedFd> {
             let directory = mount::bind(mount::open_source(&recording.directory)?, WRITABLE)?;
             attic.keep(&directory).map(|()| directory)
         };
         let directory = bind().cannot(|| format!("open {}", recording.directory))?;
-        Ok(Self { directory, socket: socket.into(), recording })
+        Ok(Self { directory, socket: socket.into(), questions, recording })
     }
 }
 
@@ -114,17 +129,21 @@ impl Broker {
     /// It lasts as long as pid 1. No thread is started yet.
     pub fn new(records: &Records, protection: Protection) -> Result<&'static Self> {
         let build = || -> rustix::io::Result<Self> {
-            let Records { directory, recording, .. } = records;
-            let locator = &*Box::leak(Box::new(Locator::new(&recording.workspace)?));
+            let Records { directory, recording, questions, .. } = records;
+            let locator =
+                &*Box::leak(Box::new(Locator::new(&recording.workspace, &recording.roots)?));
             let contents = &*Box::leak(Box::new(Contents::open(directory.as_fd())?));
             let Protection { rules, left_out } = protection;
-            let journal =
-                Journal::open(directory.as_fd(), locator, contents, recording.since, left_out)?;
+            let questions = rustix::io::fcntl_dupfd_cloexec(questions, 0)?;
+            let stored = &*Box::leak(Box::new(StoredCopies::new(questions.into())));
+            let originals = Originals::new(contents, stored, recording.since, left_out);
+            let journal = Journal::open(directory.as_fd(), locator, originals)?;
             let holds = Holds::open(directory.as_fd(), locator)?;
             Ok(Self {
                 processes: open("/proc", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?,
                 locator,
                 contents,
+                stored,
                 workspace: Mutex::new(Workspace::new(locator, rules, journal, holds)),
                 tool_calls: Mutex::default(),
                 watcher: Watcher::new()?,

@@ -47,6 +47,7 @@ impl Workspace {
             return Ok(rename()?);
         }
         if source.is_directory() || coming_back.is_some_and(Found::is_directory) {
+            self.journal.originals.require_within_reach(&from.path, &source)?;
             let paths = [&from.path, &to.path];
             self.journal.record_move(author, paths, replaced.as_ref(), exchanged, rename)?;
             self.holds.follow_move(paths, exchanged);

@@ -109,6 +109,7 @@ impl Serving<'_> {
                 Ok(answer) => return Ok(answer),
                 Err(Stop::Failed(error)) => return Err(error),
                 Err(Stop::Again) => {}
+                Err(Stop::AskFirst(question)) => self.broker.stored.ask(&question),
                 Err(Stop::CopyFirst(file)) => {
                     self.author.copy_ahead(self.broker.contents, &file)?
                 }
@@ -260,6 +261,9 @@ impl Serving<'_> {
     }
 
     fn remove(&self, at: Located, directory: bool) -> Attempt<()> {
+        if directory {
+            self.broker.locator.require_off_the_way(&at)?;
+        }
         match at {
             Located::Inside(at) => {
                 self.in_workspace(|all| all.remove(&self.author, &at, directory))
@@ -292,15 +296,13 @@ impl Serving<'_> {
             fs::statat(&located.entry().dir, ".", fs::AtFlags::empty())?;
             Attempt::Ok(located)
         };
-        match (locate(from)?, locate(to)?) {
+        let (from, to) = (locate(from)?, locate(to)?);
+        [&from, &to].into_iter().try_for_each(|at| self.broker.locator.require_off_the_way(at))?;
+        match (from, to) {
             (Located::Inside(from), Located::Inside(to)) => {
                 self.in_workspace(|all| all.rename(&self.author, &from, &to, flags))
             }
-            (Located::Outside(from), Located::Outside(to)) => {
-                self.broker.locator.require_off_the_way(&from)?;
-                self.broker.locator.require_off_the_way(&to)?;
-                Ok(from.rename(&to, flags)?)
-            }
+            (Located::Outside(from), Located::Outside(to)) => Ok(from.rename(&to, flags)?),
             // The kernel refuses these, each in its own way.
             (from, to) if !from.entry().has_plain_name() || !to.entry().has_plain_name() => {
                 Ok(from.entry().rename(to.entry(), flags)?)

@@ -7,7 +7,7 @@ use rustix::fs::{FileType, Mode, OFlags, RenameFlags};
 use rustix::io::{Errno, Result};
 use rustix::process::geteuid;
 use sandkeep_protect::{Rules, Shape};
-use sandkeep_types::RelPath;
+use sandkeep_types::{ENVIRONMENT_MARKERS, RelPath};
 
 use super::author::Author;
 use super::call::{Change, New};
@@ -78,18 +78,32 @@ impl Workspace {
             None => self.before_making(author, &at.path)?,
         }
         let access = flags & OFlags::ACCMODE;
-        let is_watched =
-            [OFlags::WRONLY, OFlags::RDWR].contains(&access) && !self.journal.is_left_out(&at.path);
+        let is_watched = [OFlags::WRONLY, OFlags::RDWR].contains(&access)
+            && !self.journal.originals.is_left_out(&at.path);
         let names: Vec<_> = [at].into_iter().chain(&others).collect();
         let open = || open_entry(&at.entry, found.as_ref(), flags, mode);
         let file = self.journal.record(author, &names, |writers| match is_watched {
             true => writers.open(found.as_ref(), open),
             false => open(),
         })?;
-        if at.path.name() == CACHE_TAG {
-            at.path.parent().inspect(|directory| self.journal.note_cache_tag(directory));
-        }
+        self.follow_cache_tags(&at.path);
         Ok(file)
+    }
+
+    /// As a scan does, for an entry that was made at `path`.
+    fn follow_cache_tags(&mut self, path: &RelPath) {
+        let marks_environment =
+            ENVIRONMENT_MARKERS.iter().any(|name| name.as_bytes() == path.name());
+        let Some(directory) =
+            path.parent().filter(|_| marks_environment || path.name() == CACHE_TAG)
+        else {
+            return;
+        };
+        if ENVIRONMENT_MARKERS.iter().any(|name| self.exists(&directory.join(name))) {
+            self.journal.originals.left_out.remove(&directory);
+        } else {
+            self.journal.note_cache_tag(&directory);
+        }
     }
 
     /// It may be given a name while it is still open.
@@ -111,6 +125,7 @@ impl Workspace {
         }
         self.before_making(author, &at.path)?;
         self.journal.record(author, &[at], |_| Ok(at.entry.make(new)?))?;
+        self.follow_cache_tags(&at.path);
         if matches!(shape, Shape::Directory) && self.may_protect_beneath(&at.path) {
             self.holds.made_directories.insert(at.path.clone());
         }

@@ -1,32 +1,28 @@
 //! One pass over a workspace, or over the parts of it that may have changed.
 
-use std::fs::File;
-use std::io::{ErrorKind, Read};
-use std::num::NonZeroU64;
+mod caches;
+mod file;
+
+use std::io::ErrorKind;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::time::Duration;
 
 use rayon::prelude::*;
-use rustix::fs::{AtFlags, FileType, Stat, fstat, fstatfs, readlinkat, statat};
+use rustix::fs::{AtFlags, FileType, fstat, fstatfs, readlinkat, statat};
 use rustix::io::Errno;
-use rustix::time::{ClockId, clock_gettime};
-use sandkeep_confine::is_open_for_writing;
 use sandkeep_store::{Batch, Store};
-use sandkeep_tree::{self as tree, Dir, Entry, MAX_DEPTH, Mtime, Node, Skip};
+use sandkeep_tree::{self as tree, Dir, Entry, MAX_DEPTH, Metadata, Node, Skip};
 use sandkeep_types::{Error, RelPath, Result};
 
-use crate::cache::{Detail, Known, KnownDir, Stamp, Trust};
-use crate::fsutil::{self, open_dir, open_file};
+use crate::cache::{Detail, Known, KnownDir};
+use crate::fsutil::{self, open_dir};
+use crate::room::Room;
 use crate::watcher::{Touch, Touched, Watch, Watcher};
-use crate::{Progress, is_staging_name, pool};
+use crate::{Progress, pool};
 
-const CACHE_TAG: &[u8; 43] = b"Signature: 8a477f597d28d172789f06886806bc55";
 /// How often to look again at a name that is swapped between two calls.
 const ATTEMPTS: usize = 8;
-/// A file that is read in the tick of its last change must be read again, unless it is waited out.
-const WORTH_A_TICK: i64 = 16 << 20;
 /// File systems that others write to without this kernel hearing of it, by `statfs` type: NFS,
 /// FUSE, 9P, SMB in three versions, Ceph, AFS, Lustre, VirtualBox's shares, GFS2 and OCFS2.
 const SHARED_FILE_SYSTEMS: [u32; 12] = [
@@ -52,7 +48,27 @@ pub struct Rules<'a> {
     pub previous: Option<Dir>,
     /// Nor these paths.
     pub always_covered: &'a [RelPath],
+    /// Directories that are not this root's to hold.
+    pub elsewhere: &'a [RelPath],
     pub max_entries: u64,
+    /// Once this is true, the capture fails soon.
+    pub is_abandoned: &'a (dyn Fn() -> bool + Sync),
+}
+
+impl Rules<'_> {
+    /// Nothing is left out but build caches.
+    pub const NONE: Self = Self {
+        excluded: None,
+        previous: None,
+        always_covered: &[],
+        elsewhere: &[],
+        max_entries: u64::MAX,
+        is_abandoned: &|| false,
+    };
+
+    pub(crate) fn is_excluded(&self, path: &RelPath) -> bool {
+        self.excluded.is_some_and(|excluded| excluded(path))
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -74,6 +90,7 @@ pub struct Findings {
     pub examined: AtomicU64,
     bytes_read: AtomicU64,
     listed: AtomicU64,
+    room: Room,
 }
 
 pub struct Scan<'a> {
@@ -101,6 +118,7 @@ enum Miss {
     /// It became something else between two calls.
     Swapped,
     Gone,
+    Closed,
     Failed(Error),
 }
 
@@ -129,9 +147,16 @@ fn unreadable(path: &RelPath, cause: Errno) -> Error {
 }
 
 impl At<'_> {
+    /// The user's own is never left out for its mode, or a run could hide a change that way.
+    fn is_somebody_elses(&self, name: &[u8]) -> bool {
+        let stat = statat(self.fd, name, AtFlags::SYMLINK_NOFOLLOW).or_else(|_| fstat(self.fd));
+        stat.is_ok_and(|stat| stat.st_uid != rustix::process::geteuid().as_raw())
+    }
+
     fn miss(&self, name: &[u8], cause: Errno) -> Miss {
         match cause {
             Errno::NOENT => Miss::Gone,
+            Errno::ACCESS | Errno::PERM if self.is_somebody_elses(name) => Miss::Closed,
             Errno::LOOP | Errno::NOTDIR | Errno::NXIO | Errno::INVAL => Miss::Swapped,
             _ => Miss::Failed(unreadable(&self.path.join(name), cause)),
         }
@@ -151,11 +176,14 @@ impl Scan<'_> {
         all: bool,
     ) -> Result<KnownDir> {
         let stat = fstat(fd).map_err(|cause| unreadable(path, cause))?;
-        let mode = fsutil::permissions(&stat);
+        let metadata = Metadata {
+            mode: fsutil::permissions(&stat),
+            attributes: self.attributes(fd, &stat, path)?,
+        };
         let is_quiet = !all && touched.is_none_or(|touched| touched.below.is_empty());
         let old = match old {
             Some(mut old) if is_quiet && !old.needs_look => {
-                old.dir.mode = mode;
+                old.dir = old.dir.with(metadata);
                 return Ok(old);
             }
             old => {
@@ -189,10 +217,23 @@ impl Scan<'_> {
         entries.retain(|known| !matches!(known.detail, Detail::Absent));
         entries.shrink_to_fit();
         let dir = match old_dir {
-            Some(old) if !changed => Dir { mode, ..old },
-            _ => tree::write_dir(self.batch, mode, entries.iter().map(|known| &known.entry))?,
+            Some(old) if !changed => old,
+            _ => tree::write_dir(self.batch, 0, entries.iter().map(|known| &known.entry))?,
         };
-        Ok(KnownDir::new(dir, watch, entries))
+        Ok(KnownDir::new(dir.with(metadata), watch, entries))
+    }
+
+    /// Brings up to date the entry at `path`, in a directory of which nothing else is looked at.
+    pub fn lone_entry(&self, parent: BorrowedFd, path: &RelPath, known: &mut Known) -> Result<()> {
+        let at = At {
+            fd: parent,
+            path: &path.parent().unwrap_or_default(),
+            device: 0,
+            watch: None,
+            all: true,
+        };
+        self.entry(at, known, Some(&Touched { touch: Touch::Opened, ..Touched::default() }))
+            .map(drop)
     }
 
     fn watch(&self, fd: BorrowedFd, path: &RelPath, new_device: bool) -> Option<Watch> {
@@ -260,16 +301,17 @@ impl Scan<'_> {
         }
         for _ in 0..ATTEMPTS {
             let old_detail = std::mem::replace(&mut detail, Detail::None);
-            match self.node(at, name, old, old_detail, touched) {
-                Ok((node, detail)) => {
-                    let differs = old != Some(&node);
-                    (known.entry.node, known.detail) = (node, detail);
-                    return Ok(differs);
-                }
+
+            let (node, detail) = match self.node(at, name, old, old_detail, touched) {
+                Ok(found) => found,
+                Err(Miss::Closed) => (Node::Skipped(Skip::Unreadable), Detail::None),
                 Err(Miss::Gone) => return Ok(old.is_some()),
                 Err(Miss::Failed(error)) => return Err(error),
-                Err(Miss::Swapped) => {}
-            }
+                Err(Miss::Swapped) => continue,
+            };
+            let differs = old != Some(&node);
+            (known.entry.node, known.detail) = (node, detail);
+            return Ok(differs);
         }
         Err(Error::conflict(format!("{} keeps changing its type", at.path.join(name)))
             .hint("stop the program that is replacing it, and try again"))
@@ -290,13 +332,8 @@ impl Scan<'_> {
         let node = match FileType::from_raw_mode(stat.st_mode) {
             FileType::Directory => return self.subdir(at, name, old, detail, touched),
             FileType::RegularFile => {
-                let old = match (old, detail) {
-                    (Some(Node::File(file)), Detail::File(stamp)) => Some((*file, stamp)),
-                    _ => None,
-                };
                 let touch = touched.map_or(Touch::None, |touched| touched.touch);
-                let (file, stamp) = self.file(at, name, &stat, old, touch)?;
-                return Ok((Node::File(file), Detail::File(stamp)));
+                return self.file(at, name, &stat, (old, detail), touch);
             }
             FileType::Symlink => {
                 let target = readlinkat(at.fd, name, Vec::new()).map_err(|e| at.miss(name, e))?;
@@ -320,9 +357,12 @@ impl Scan<'_> {
         if path.names().count() > MAX_DEPTH {
             return Ok((Node::Skipped(Skip::TooDeep), Detail::None));
         }
+        if self.rules.elsewhere.contains(&path) {
+            return Ok((Node::Skipped(Skip::Elsewhere), Detail::None));
+        }
         let fd = open_dir(at.fd, name).map_err(|cause| at.miss(name, cause))?;
         let covered = old.is_some_and(|old| !matches!(old, Node::Skipped(_)));
-        if !covered && has_cache_tag(fd.as_fd()) && self.may_skip(fd.as_fd(), &path)? {
+        if !covered && self.rules.is_cache(self.store, fd.as_fd(), &path) {
             return Ok((Node::Skipped(Skip::Cache), Detail::None));
         }
         let old = if let Detail::Dir(old) = detail { Some(*old) } else { None };
@@ -330,105 +370,4 @@ impl Scan<'_> {
         let known = self.dir(fd.as_fd(), &path, Some(at.device), old, touched, all)?;
         Ok((Node::Dir(known.dir), Detail::Dir(Box::new(known))))
     }
-
-    /// A tag must not hide what was covered, nor what the host might run.
-    fn may_skip(&self, fd: BorrowedFd, path: &RelPath) -> Result<bool> {
-        let has = |name| statat(fd, name, AtFlags::SYMLINK_NOFOLLOW).is_ok();
-        let related = |other: &RelPath| path.starts_with(other) || other.starts_with(path);
-        if has(".git")
-            || has("HEAD")
-            || path.names().any(|name| name == b".git" || is_staging_name(name, None))
-            || self.rules.always_covered.iter().any(related)
-        {
-            return Ok(false);
-        }
-        let Some(previous) = &self.rules.previous else { return Ok(true) };
-        // A damaged tree cannot say, and covering too much is the safe mistake.
-        Ok(matches!(tree::lookup(self.store, previous, path), Ok(None | Some(Node::Skipped(_)))))
-    }
-
-    fn file(
-        &self,
-        at: At,
-        name: &[u8],
-        stat: &Stat,
-        old: Option<(tree::File, Stamp)>,
-        touch: Touch,
-    ) -> Result<(tree::File, Stamp), Miss> {
-        let unchanged = old.filter(|(file, stamp)| {
-            touch <= Touch::Opened
-                && stamp.trust == Trust::Settled
-                && (stamp.inode, stamp.ctime) == (stat.st_ino, fsutil::ctime(stat))
-                && *file == describe(stat, file.content, stat.st_size as u64)
-                && self.store.contains(&file.content)
-        });
-        if let (Some(known), Touch::None) = (unchanged, touch) {
-            return Ok(known);
-        }
-
-        if let Some((watcher, watch)) = self.watcher.zip(at.watch) {
-            watcher.expect_open(watch, name);
-        }
-        let now = match stat.st_size > WORTH_A_TICK {
-            true => tick_past(fsutil::ctime(stat)),
-            false => coarse_time(),
-        };
-        let fd = open_file(at.fd, name).map_err(|cause| at.miss(name, cause))?;
-        let busy = is_open_for_writing(fd.as_fd());
-        if let (Some(known), false) = (unchanged, busy) {
-            return Ok(known);
-        }
-        let stat = fstat(&fd).map_err(|cause| at.miss(name, cause))?;
-        if FileType::from_raw_mode(stat.st_mode) != FileType::RegularFile {
-            return Err(Miss::Swapped);
-        }
-        // No further than its size now, or a file that keeps growing would never end.
-        let expected = stat.st_size as u64;
-        let (content, size) = tree::write_file(self.batch, File::from(fd).take(expected), expected)
-            .map_err(|error| error.context(at.path.join(name)))?;
-        let file = describe(&stat, content, size);
-
-        if file.link.is_some() && old.is_none_or(|(old, _)| old.link != file.link) {
-            self.findings.new_links.store(true, Relaxed);
-        }
-        (self.progress)(Totals {
-            entries: self.findings.files_read.fetch_add(1, Relaxed) + 1,
-            bytes: self.findings.bytes_read.fetch_add(size, Relaxed) + size,
-        });
-        let ctime = fsutil::ctime(&stat);
-        // Whole seconds suggest a file system that keeps nothing finer, and FAT keeps even ones.
-        let tick = if ctime.nanos == 0 { 2 } else { 0 };
-        let settled = ctime < Mtime { secs: now.secs - tick, ..now };
-        let trust = match (busy, settled) {
-            (true, _) => Trust::Busy,
-            (false, true) => Trust::Settled,
-            (false, false) => Trust::Recent,
-        };
-        Ok((file, Stamp { inode: stat.st_ino, ctime, trust }))
-    }
-}
-
-/// The clock that file times come from.
-fn coarse_time() -> Mtime {
-    let now = clock_gettime(ClockId::RealtimeCoarse);
-    Mtime { secs: now.tv_sec, nanos: now.tv_nsec as u32 }
-}
-
-/// Waits for that clock to pass `time`, but for no longer than its longest tick.
-fn tick_past(time: Mtime) -> Mtime {
-    for _ in (0..12).take_while(|_| coarse_time() <= time) {
-        std::thread::sleep(Duration::from_millis(1));
-    }
-    coarse_time()
-}
-
-fn describe(stat: &Stat, content: sandkeep_types::Digest, size: u64) -> tree::File {
-    let link = NonZeroU64::new(stat.st_ino).filter(|_| stat.st_nlink > 1);
-    tree::File { mode: fsutil::permissions(stat), size, mtime: fsutil::mtime(stat), content, link }
-}
-
-fn has_cache_tag(dir: BorrowedFd) -> bool {
-    let mut start = [0; CACHE_TAG.len()];
-    open_file(dir, b"CACHEDIR.TAG")
-        .is_ok_and(|tag| rustix::io::pread(tag, &mut start, 0).is_ok() && start == *CACHE_TAG)
 }

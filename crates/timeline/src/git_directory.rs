@@ -1,0 +1,105 @@
+//! Reading and editing a git directory in a tree.
+
+use std::cell::RefCell;
+
+use sandkeep_git::{Edit, Files, Refs};
+use sandkeep_tree::{
+    Dir, Draft, Editor, File, Found, Mtime, Node, read_dir, read_part, write_file,
+};
+use sandkeep_types::{RelPath, Result};
+
+/// Of a larger file nothing is read. It shows as too long for any reader.
+const MAX_READ: u64 = 64 << 20;
+
+pub(crate) struct GitDirectory<'a> {
+    objects: &'a Draft<'a>,
+    tree: RefCell<Editor<'a>>,
+}
+
+impl<'a> GitDirectory<'a> {
+    pub fn new(objects: &'a Draft<'a>, dir: Dir) -> Self {
+        Self { objects, tree: RefCell::new(Editor::new(objects, dir)) }
+    }
+
+    pub fn node(&self, path: &RelPath) -> Result<Option<Node>> {
+        self.tree.borrow_mut().node(path)
+    }
+
+    /// The directory of each checkout's own files: the top, and one for each linked worktree.
+    pub fn checkouts(&self) -> Result<Vec<RelPath>> {
+        let linked = self.list(b"worktrees")?.into_iter();
+        let linked = linked.map(|name| RelPath::root().join("worktrees").join(name));
+        Ok([RelPath::root()].into_iter().chain(linked).collect())
+    }
+
+    /// The full name of the branch that one of [`Self::checkouts`] is on.
+    pub fn branch_of(&self, checkout: &RelPath) -> Result<Option<Vec<u8>>> {
+        let Some(Node::Dir(dir)) = self.node(checkout)? else { return Ok(None) };
+        let own = Self::new(self.objects, dir);
+        // Its `HEAD` is never packed, and to read what is can take long.
+        if own.node(&RelPath::root().join("reftable"))?.is_none() {
+            let head = own.read(b"HEAD", 0, 4096)?.and_then(|text| sandkeep_git::Ref::parse(&text));
+            return Ok(head.and_then(|head| head.value.into_symbolic()));
+        }
+        Refs::open(&own)?.map_or(Ok(None), |refs| refs.branch())
+    }
+}
+
+impl Files for GitDirectory<'_> {
+    fn read(&self, path: &[u8], offset: u64, length: usize) -> Result<Option<Vec<u8>>> {
+        let Ok(path) = RelPath::new(path) else { return Ok(None) };
+        let Found::Leaf(Node::File(file)) = self.tree.borrow_mut().find(&path)? else {
+            return Ok(None);
+        };
+        if length == 0 || file.size > MAX_READ {
+            return Ok(Some(vec![0; length]));
+        }
+        read_part(self.objects, &file, offset, length).map(Some)
+    }
+
+    fn list(&self, path: &[u8]) -> Result<Vec<Vec<u8>>> {
+        let Some(Node::Dir(dir)) = RelPath::new(path).map_or(Ok(None), |path| self.node(&path))?
+        else {
+            return Ok(Vec::new());
+        };
+        Ok(read_dir(self.objects, &dir)?.into_iter().map(|entry| entry.name.into()).collect())
+    }
+}
+
+/// Makes `edits` in the git directory at `repository`. A new file gets the rights of its `HEAD`.
+pub(crate) fn edit(
+    objects: &Draft,
+    tree: &mut Editor,
+    repository: &RelPath,
+    edits: Vec<Edit>,
+) -> Result<()> {
+    let head =
+        tree.node(&repository.join("HEAD"))?.as_ref().and_then(Node::as_file).map(File::metadata);
+    for (path, text) in edits {
+        // A name in `packed-refs` or a reftable can be anything.
+        let Some(path) = RelPath::new(path).ok().filter(is_for_refs) else { continue };
+        let written = text.map(|text| write_file(objects, &*text, 0)).transpose()?;
+        let file = written.map(|(content, size)| {
+            let file = File {
+                mode: 0o644,
+                size,
+                mtime: Mtime::default(),
+                content,
+                link: None,
+                attributes: None,
+            };
+            Node::File(head.map_or(file, |metadata| file.with(metadata)))
+        });
+        tree.set(&repository.join_all(&path), file)?;
+    }
+    Ok(())
+}
+
+fn is_for_refs(path: &RelPath) -> bool {
+    matches!(
+        *Vec::from_iter(path.names()),
+        [b"refs" | b"reftable", _, ..]
+            | [b"packed-refs" | b"config"]
+            | [b"logs", b"refs", b"stash"]
+    ) && path.names().count() < sandkeep_tree::MAX_DEPTH / 2
+}
