@@ -11,6 +11,7 @@ mod confinement;
 mod containers;
 mod coverage;
 mod crashes;
+mod detached;
 mod doctor;
 mod edges;
 mod endurance;
@@ -55,6 +56,7 @@ fn main() -> std::process::ExitCode {
         &containers::cases(),
         &coverage::cases(),
         crashes::CASES,
+        detached::CASES,
         doctor::CASES,
         edges::CASES,
         &endurance::cases(),

@@ -105,6 +105,10 @@ fn every_command_prints_the_fields_that_it_always_has(w: &mut World) {
     w.write("sandkeep.yaml", "tools: {ask: [{command: git push}]}");
     let run = w.start_run("", "true", "");
     check(w, "publish", "publish 8000");
+    check(w, "ps", "ps");
+    check(w, "run-detach", "run --detach -- sleep 600");
+    check(w, "output", "output");
+    check(w, "stop", &format!("stop {}", w.json("ps")[1]["run"]));
     run.finish().exits(0);
     for answer in ["allow", "deny"] {
         let call = quote(&before(1, "Bash", "command", "git push"));

@@ -25,6 +25,15 @@ pub fn end_with_the_node() {
 impl Context {
     /// Returns the exit status, unless the command is to be carried out here.
     pub async fn forward(&mut self, takes_input: bool) -> Result<Option<u8>> {
+        self.forward_with(Vec::new(), takes_input).await
+    }
+
+    /// The same, with `options` added to the command.
+    pub async fn forward_with(
+        &mut self,
+        options: Vec<OsString>,
+        takes_input: bool,
+    ) -> Result<Option<u8>> {
         if self.client.environment().nats_url.is_none() {
             return Ok(None);
         }
@@ -33,13 +42,13 @@ impl Context {
             workspace = Some(self.named(name).await?.workspace);
         }
         match self.client.is_remote() {
-            true => to(&self.client, Vec::new(), workspace, takes_input).await.map(Some),
+            true => to(&self.client, options, workspace, takes_input).await.map(Some),
             false => Ok(None),
         }
     }
 }
 
-/// This very command, with `more` after its arguments. It starts in `workspace` if the node
+/// This very command, with `more` options. It starts in `workspace` if the node
 /// lacks the current directory.
 pub async fn to(
     client: &Client,
@@ -56,7 +65,10 @@ pub async fn to(
     };
     let signals = [Signal::INT, Signal::TERM, Signal::HUP].into_iter().map(listen);
     let signals = stream::select_all(signals.collect::<Result<Vec<_>>>()?);
-    let arguments = std::env::args_os().skip(1).chain(more).collect();
+    let mut arguments: Vec<_> = std::env::args_os().skip(1).collect();
+    // After a run's command they would be that command's.
+    let at = arguments.iter().position(|word| word == "--detach").unwrap_or(arguments.len());
+    arguments.splice(at..at, more);
     let directories = cwd().and_then(HostPath::new).into_iter().chain(workspace).collect();
     // To read its terminal would stop a job in the background.
     let is_behind = tcgetpgrp(std::io::stdin()).is_ok_and(|group| group != getpgrp());

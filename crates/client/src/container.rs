@@ -4,6 +4,8 @@ mod build;
 mod files;
 mod trust;
 
+pub use self::files::Place;
+pub use self::trust::Review;
 use std::path::{Path, PathBuf};
 
 use sandkeep_container::Engine;
@@ -14,14 +16,11 @@ use sandkeep_protocol::runtime::{
 };
 use sandkeep_types::{Error, ErrorKind, HostPath, IoContext, Result, SandboxName, printable};
 
-pub use self::files::Place;
-pub use self::trust::Review;
 use crate::Client;
 
+/// The output of builds goes to this process's stderr.
 pub struct Maker<'a> {
     pub client: &'a Client,
-    /// The `sandkeep` binary. Its output, and that of builds, goes to this process's stderr.
-    pub program: PathBuf,
     /// Hears of warnings, and of long work as it starts.
     pub on_note: &'a (dyn Fn(&str) + Sync),
 }
@@ -134,30 +133,14 @@ impl Maker<'_> {
         rebuilt
     }
 
-    /// Runs a devcontainer's lifecycle commands, confined. Any other sandbox has none.
-    pub async fn set_up(&self, sandbox: &Sandbox) -> Result<()> {
-        let state = self.client.call(Describe { sandbox: sandbox.id }).await?;
-        let origin = state.map(|state| state.creation.definition.origin);
-        if !matches!(origin, Some(Origin::Devcontainer(_))) {
-            return Ok(());
-        }
-        let name = &sandbox.name;
-        let mut command = self.client.own_command(&self.program, sandbox);
-        command.args(["run", "--set-up", "--", "true"]).current_dir(&sandbox.workspace);
-        let end = command.status().await.cannot(|| "start the lifecycle commands")?;
-        if end.success() {
-            return Ok(());
-        }
-        Err(Error::failed(format!("{name} is kept, but its set-up failed ({end})")).hint(format!(
-            "lifecycle commands run under the policy; if they were denied a host, `sandkeep -n \
-             {name} policy add PRESET` or `policy allow HOST`; then `sandkeep -n {name} rebuild`"
-        )))
-    }
-
-    /// The container sandbox of a directory, made and set up if there is none. Of several, one that
+    /// The container sandbox of a directory. Of several, one that
     /// was made from what is `wanted` comes first, and then the oldest.
-    pub async fn sandbox_at(&self, workspace: NewWorkspace, wanted: &Wanted) -> Result<Sandbox> {
-        let path = real(&workspace)?;
+    pub async fn find_at(
+        &self,
+        workspace: &NewWorkspace,
+        wanted: &Wanted,
+    ) -> Result<Option<Sandbox>> {
+        let path = real(workspace)?;
         let mut all = self.client.sandboxes().await?;
         all.retain(|one| {
             (one.backend, &one.node, &one.workspace)
@@ -172,18 +155,24 @@ impl Maker<'_> {
                 (Some(Origin::Devcontainer(_)), Wanted::Devcontainer(_)) => {}
                 _ => continue,
             }
-            return Ok(one.clone());
+            return Ok(Some(one.clone()));
         }
         if let Some(other) = all.into_iter().next() {
             let (name, what) = (&other.name, wanted.describe());
             (self.on_note)(&format!(
                 "{path} has the sandbox {name}, which was not made from {what}"
             ));
-            return Ok(other);
+            return Ok(Some(other));
         }
+        Ok(None)
+    }
+
+    /// With a name made from the directory's.
+    pub async fn create_at(&self, workspace: NewWorkspace, wanted: &Wanted) -> Result<Sandbox> {
+        let path = real(&workspace)?;
         let made = self.create(self.free_name(&path).await?, workspace, wanted).await?;
         (self.on_note)(&format!("created {} for {path}", made.name));
-        self.set_up(&made).await.map(|()| made)
+        Ok(made)
     }
 
     /// A destroyed sandbox's snapshots are still found by its name, so that is not free.

@@ -86,14 +86,16 @@ async fn end(daemon: &ProcessId) -> Result<()> {
     Ok(())
 }
 
+/// What starts this binary again. Its own path gives the process its name, but is gone after an upgrade.
+pub fn own_program() -> PathBuf {
+    env::current_exe().ok().filter(|path| path.exists()).unwrap_or(THIS_PROGRAM.into())
+}
+
 fn starter(environment: &Environment, launch: &Launch) -> Option<Starter> {
     let program = match launch {
         Launch::Never => return None,
         Launch::Program(program) => program.clone(),
-        // Its own path gives the process its name. That is gone after an upgrade.
-        Launch::ThisProgram => {
-            env::current_exe().ok().filter(|path| path.exists()).unwrap_or(THIS_PROGRAM.into())
-        }
+        Launch::ThisProgram => own_program(),
     };
     let environment = environment.clone();
     Some(Arc::new(move || {

@@ -21,15 +21,14 @@ mod errand;
 mod nodes;
 mod pages;
 mod place;
-mod plan;
+
 mod policy;
 
 pub use sandkeep_protocol as protocol;
 pub use sandkeep_rpc::{environment, read_config};
 pub use sandkeep_types as types;
 
-use std::path::Path;
-use std::process::Stdio;
+use std::ffi::OsString;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -40,15 +39,14 @@ use sandkeep_protocol::runtime::Sandbox;
 use sandkeep_protocol::{Call, Progress, subject};
 use sandkeep_rpc::{Link, connect_nats};
 use sandkeep_types::{Error, NodeName, Result, SandboxId, TraceId};
-use tokio::process::Command;
 
 pub use crate::container::{Maker, Place, Review, Wanted};
 pub use crate::cursor::Cursor;
-pub use crate::daemon::{Launch, daemon_greeting, own_greeting, stop_daemon};
+pub use crate::daemon::{Launch, daemon_greeting, own_greeting, own_program, stop_daemon};
 pub use crate::nodes::Node;
 pub use crate::pages::Changes;
 pub use crate::place::{home, new_workspace};
-pub use crate::plan::{Driver, PlanFile};
+
 pub use crate::policy::{Project, Sources, read_ceiling, read_preset, read_presets};
 
 const SERVICE_RESTART: Duration = Duration::from_secs(2);
@@ -119,14 +117,13 @@ impl Client {
         }
     }
 
-    /// `program` is the `sandkeep` binary. It has no stdin, and its output goes to our stderr.
-    fn own_command(&self, program: &Path, sandbox: &Sandbox) -> Command {
-        let (mut command, variables) = (Command::new(program), self.environment.variables());
-        command.args(["--name", sandbox.name.as_str()]);
-        command.envs(variables.into_iter().filter(|(name, _)| *name == "SANDKEEP_HOME"));
-        command.envs(self.link.trace().map(|trace| (TRACE, trace.to_string())));
-        command.stdin(Stdio::null()).stdout(std::io::stderr()).kill_on_drop(true);
-        command
+    /// What a child process needs, beside this one's variables, to be a client like this one.
+    pub fn variables(&self) -> Vec<(&'static str, OsString)> {
+        let home =
+            self.environment.variables().into_iter().filter(|(name, _)| *name == "SANDKEEP_HOME");
+        home.map(|(name, value)| (name, value.into()))
+            .chain(self.link.trace().map(|trace| (TRACE, trace.to_string().into())))
+            .collect()
     }
 
     /// The events of one sandbox, or of all, that come after the sequence `since`.

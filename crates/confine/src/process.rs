@@ -55,6 +55,11 @@ impl ProcessId {
         self.signal(Signal::TERM)
     }
 
+    /// Lets it go on if it is suspended.
+    pub fn wake(&self) -> Result<()> {
+        self.signal(Signal::CONT)
+    }
+
     /// Does nothing if it is dead.
     pub(crate) fn signal(&self, signal: Signal) -> Result<()> {
         // Opened before the check, so that the signal cannot reach a later owner of the pid.

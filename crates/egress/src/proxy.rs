@@ -41,6 +41,7 @@ pub struct Shared {
     pub sessions: Sessions,
     pub listeners: Tasks,
     pub stand_ins: Mutex<StandIns>,
+    published: Mutex<Vec<(u16, SocketAddr)>>,
     dialer: Dialer,
     trust: LazyTrust,
     /// The directory that the sandbox sees the certificates in.
@@ -147,6 +148,7 @@ impl Proxy {
             sessions: Sessions::new(runtime.clone()),
             listeners: Tasks::new(runtime.clone()),
             stand_ins: Mutex::default(),
+            published: Mutex::default(),
             dialer,
             trust,
             feed,
@@ -217,7 +219,13 @@ impl Proxy {
                 }
             }
         }));
+        self.shared().published.lock().push((port, address));
         Ok(address)
+    }
+
+    /// Each port that was published, with its address on the host.
+    pub fn published(&self) -> Vec<(u16, SocketAddr)> {
+        self.shared().published.lock().clone()
     }
 
     /// How many attempts were refused, or went unrecorded, while the sink was full.

@@ -63,15 +63,35 @@ pub struct Spec<'a> {
 }
 
 /// As typed on the command line. Paths are relative to the working directory.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
 pub struct Grants {
+    #[serde(with = "any_paths")]
     pub read: Vec<PathBuf>,
+    #[serde(with = "any_paths")]
     pub write: Vec<PathBuf>,
     /// The same, but no snapshot is to hold them.
+    #[serde(with = "any_paths")]
     pub write_uncovered: Vec<PathBuf>,
+    #[serde(with = "any_paths")]
     pub sockets: Vec<PathBuf>,
     /// Without a value, the caller's is passed on.
     pub env: Vec<(OsString, Option<OsString>)>,
+}
+
+/// Serde's own form of a path must be UTF-8.
+mod any_paths {
+    use std::ffi::OsString;
+    use std::path::PathBuf;
+
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    pub fn serialize<S: Serializer>(paths: &[PathBuf], to: S) -> Result<S::Ok, S::Error> {
+        to.collect_seq(paths.iter().map(|path| path.as_os_str()))
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<PathBuf>, D::Error> {
+        Ok(Vec::<OsString>::deserialize(from)?.into_iter().map(PathBuf::from).collect())
+    }
 }
 
 /// Makes the private directories that the plan names. Keep the view until the run has ended.

@@ -80,6 +80,9 @@ messages! {
         command: Vec<String>,
         cwd: HostPath,
         service: bool,
+        /// It was started with `--detach`.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        detached: bool,
         /// The opening checkpoint, and its tree.
         version: Version,
         tree: Dir,
@@ -129,6 +132,9 @@ messages! {
         /// Absent if the supervisor died, or the sandbox could not be built.
         end: Option<End>,
         exit_code: Option<u8>,
+        /// `stop` or `destroy --force` asked it to end.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        stopped: bool,
         duration: Duration,
         /// The closing checkpoint.
         version: Version,

@@ -14,6 +14,7 @@ pub mod plan;
 pub mod policy;
 #[cfg(test)]
 mod reference;
+pub mod runs;
 pub mod runtime;
 pub mod snapshot;
 pub mod subject;

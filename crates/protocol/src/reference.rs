@@ -3,8 +3,8 @@
 use std::fmt::Write;
 
 use crate::{
-    Service, container, event, guard, node, plan, policy, runtime, snapshot, subject, supervisor,
-    transfer, wire,
+    Service, container, event, guard, node, plan, policy, runs, runtime, snapshot, subject,
+    supervisor, transfer, wire,
 };
 
 /// Its service, operation, type and reply.
@@ -53,7 +53,7 @@ fn page() -> Result<String, std::fmt::Error> {
         ($list:ident: $($module:ident)*) => { [$($module::$list),*].into_iter().flatten() };
     }
     let messages: Vec<_> =
-        all!(MESSAGES: event container guard node plan policy runtime snapshot supervisor transfer wire).collect();
+        all!(MESSAGES: event container guard node plan policy runs runtime snapshot supervisor transfer wire).collect();
     let link = |name: &str| match messages.iter().filter(|one| one.name == name).count() {
         1 => format!("[{name}](#{})", name.to_lowercase()),
         _ => format!("`{name}`"),
@@ -73,7 +73,7 @@ fn page() -> Result<String, std::fmt::Error> {
     }
     page.push_str(REQUESTS);
     for (service, operation, request, reply) in
-        all!(CALLS: policy guard runtime container plan node snapshot transfer supervisor)
+        all!(CALLS: policy guard runtime runs container plan node snapshot transfer supervisor)
     {
         let place = if *service == Service::Supervisor { "RUN" } else { "NODE" };
         let subject = subject::rpc_at(*service, place, operation);

@@ -127,6 +127,8 @@ messages! {
         command: Vec<String>,
         cwd: HostPath,
         service: bool,
+        #[serde(default)]
+        detached: bool,
         /// Of the policy that the caller built the sandbox from. Another is a conflict.
         policy_digest: Digest,
         keep_absent: Vec<HostPath>,
@@ -210,8 +212,6 @@ messages! {
         count: u64,
     }
 
-    /// Oldest first.
-    LiveRuns { sandbox: SandboxId }
     LiveRun { run: RunId, command: Vec<String>, service: bool }
 
     /// Has a live run offer a port on a free one of the node's loopback.
@@ -409,7 +409,6 @@ calls! { Runtime:
     EndCall = "end_call" -> ();
     CheckCopies = "check_copies" -> Vec<Fingerprint>;
     ReportEgress = "report_egress" -> ();
-    LiveRuns = "live_runs" -> Vec<LiveRun>;
     PublishPort = "publish_port" -> SocketAddr;
     Enforce = "enforce" -> Vec<Enforced>;
     TakeSnapshot = "take_snapshot" -> Snapshot;

@@ -13,7 +13,7 @@ use sandkeep_protocol::event;
 use sandkeep_protocol::runtime::Sandbox;
 use sandkeep_types::{HostPath, RunId, printable};
 
-#[derive(Clone)]
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub struct Job {
     pub sandbox: Sandbox,
     pub argv: Vec<OsString>,

@@ -5,6 +5,7 @@
 
 mod agent;
 mod calls;
+mod console;
 mod container;
 mod hooks;
 mod job;
@@ -33,6 +34,7 @@ use sandkeep_confine::{
     self as confine, Building, End, Launcher, Mount, MountKind, Network, Outcome, Plan, ProcessId,
     Protection,
 };
+use sandkeep_console::Console;
 use sandkeep_egress::{Egress, Proxy, Site};
 use sandkeep_journal::Directory;
 use sandkeep_protocol::container::{Boarding, RenewGuards};
@@ -73,7 +75,10 @@ pub trait Audience {
 }
 
 /// A container needs no launcher, so a failure to make one waits until it matters.
-pub struct Supervisor(Result<Launcher>);
+pub struct Supervisor {
+    launcher: Result<Launcher>,
+    console: Option<Arc<Console>>,
+}
 
 /// A run whose opening checkpoint has been taken.
 struct Opened<'a> {
@@ -84,6 +89,7 @@ struct Opened<'a> {
     started: &'a Started,
     /// The write broker's, if the run has one.
     records: Option<Directory>,
+    console: Option<Arc<Console>>,
     audience: &'a dyn Audience,
 }
 
@@ -104,7 +110,13 @@ struct Ran {
 impl Supervisor {
     /// Call it with one thread, which must live as long as the run.
     pub fn fork() -> Self {
-        Self(Launcher::fork())
+        Self { launcher: Launcher::fork(), console: None }
+    }
+
+    /// For a detached run, whose streams `console` took over before [`Self::fork`].
+    #[must_use]
+    pub fn with_console(self, console: Arc<Console>) -> Self {
+        Self { console: Some(console), ..self }
     }
 
     /// It blocks its thread while the command runs, so the runtime needs another.
@@ -113,7 +125,7 @@ impl Supervisor {
         let job = &agent.as_ref().map_or_else(|| Ok(job.clone()), |agent| agent.widen(job))?;
         let ground = Ground::of(client, job).await?;
         let site = ground.site();
-        let mut launcher = if ground.seat.is_some() { None } else { Some(self.0?) };
+        let mut launcher = if ground.seat.is_some() { None } else { Some(self.launcher?) };
         let mut spec = ground.spec(client, job);
         spec.env.extend(agent.iter().flat_map(AgentRun::keys));
         let egress = Egress::new(Arc::new(ground.policy.clone()), &spec.env, &job.pins, site)?;
@@ -152,6 +164,7 @@ impl Supervisor {
             command: job.command_on_record(ground.policy.credentials()),
             cwd: job.cwd.clone(),
             service: job.service,
+            detached: self.console.is_some(),
             policy_digest: ground.sources.revision.digest,
             keep_absent: view.keep_absent.clone(),
             grants: job.grants_on_record(&ground.sources),
@@ -176,8 +189,16 @@ impl Supervisor {
         tell_of_shortcomings(&started, no_broker, &ground.private.path, audience);
         // A write through a new hard link raises no event in the directory of its first name.
         let full_scan = no_broker.is_some();
-        let opened =
-            Opened { client, job, run, ground: &ground, started: &started, records, audience };
+        let opened = Opened {
+            client,
+            job,
+            run,
+            ground: &ground,
+            started: &started,
+            records,
+            console: self.console,
+            audience,
+        };
         let ran = match (building, berth.zip(started.container.as_ref())) {
             (Some(Ok(building)), _) => opened.confine(building, &view, egress).await,
             (Some(Err(error)), _) => Err(error),
@@ -306,6 +327,7 @@ impl Opened<'_> {
             reminders: Reminders::new(self.started.rules.clone()),
             had_tool_denied: false.into(),
             broker: self.records.clone(),
+            console: self.console.clone(),
             open_calls: Mutex::default(),
         });
         let listener = hooks::listen(&network, ground.site().spare())?;

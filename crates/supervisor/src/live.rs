@@ -7,12 +7,14 @@ use std::time::Duration;
 
 use futures_util::TryStreamExt;
 use sandkeep_client::{Client, Sources};
+use sandkeep_console::Console;
 use sandkeep_egress::{self as egress, Decision, Proxy};
 use sandkeep_journal::Directory;
 use sandkeep_policy::Verdict;
 use sandkeep_protocol::event::Egress;
+use sandkeep_protocol::runs::PublishedPort;
 use sandkeep_protocol::runtime::{ReportEgress, Sandbox};
-use sandkeep_protocol::supervisor::{Publish, Reload, address};
+use sandkeep_protocol::supervisor::{Ports, Publish, Reload, address};
 use sandkeep_protocol::{Service, subject};
 use sandkeep_rpc::Link;
 use sandkeep_service::Router;
@@ -42,6 +44,7 @@ pub struct Live {
     pub had_tool_denied: AtomicBool,
     /// Where the run's write broker answers, if it has one.
     pub broker: Option<Directory>,
+    pub console: Option<Arc<Console>>,
     pub open_calls: Mutex<Vec<OpenCall>>,
 }
 
@@ -59,7 +62,12 @@ impl Live {
         let link = self.client.link();
         let router = Router::new(Service::Supervisor, Arc::clone(self))
             .route(|live, _: Link, _: Reload| async move { live.reload().await })
-            .route(Self::publish);
+            .route(Self::publish)
+            .route(Self::ports)
+            .route(Self::describe_console)
+            .route(Self::await_output)
+            .route(Self::keys)
+            .route(Self::set_size);
         let _serving = router.serve(link.on(&address(self.run)?), |_| async {}).await?;
         let changes = subject::event(self.sandbox.id, "policy.*");
         // The newest may have come since the run started.
@@ -81,6 +89,15 @@ impl Live {
             self.proxy.set_policy(policy).await?;
         }
         Ok(())
+    }
+
+    async fn ports(self: Arc<Self>, _: Link, _: Ports) -> Result<Vec<PublishedPort>> {
+        Ok(self
+            .proxy
+            .published()
+            .into_iter()
+            .map(|(port, address)| PublishedPort { port, address })
+            .collect())
     }
 
     async fn publish(self: Arc<Self>, _: Link, call: Publish) -> Result<SocketAddr> {

@@ -105,6 +105,7 @@ impl Desk<'_> {
             run: started.run,
             exit_code: call.end.as_ref().map(|end| end.exit_code()),
             end: call.end,
+            stopped: self.runtime.stopping.lock().contains(&started.run),
             duration,
             version: checkpoint.version,
             files: changed.files,
@@ -120,6 +121,7 @@ impl Desk<'_> {
         };
         self.append(&event).await?;
         self.runtime.watched.lock().remove(&(call.sandbox, started.run));
+        self.runtime.stopping.lock().remove(&started.run);
         if started.brokered
             && let Err(error) = remove_tree(self.journal_of(started.run).0).await
         {

@@ -182,7 +182,7 @@ impl Desk<'_> {
         };
         let (name, command) = (&self.sandbox().name, live.started.command.join(" "));
         Err(Error::refused(format!("cannot {verb} {name} while `{command}` runs in it"))
-            .hint(format!("wait for it, or end process {}", live.started.supervisor.pid())))
+            .hint(format!("wait for it, or `sandkeep stop {}`", live.started.run)))
     }
 
     /// Stops every run that could write this sandbox's roots.

@@ -21,6 +21,7 @@ mod plans;
 mod registry;
 mod reports;
 mod restore;
+mod run_control;
 mod runs;
 mod snapshots;
 mod timeline;
@@ -28,7 +29,7 @@ mod transfer;
 mod undo;
 mod upkeep;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
@@ -69,6 +70,8 @@ struct Runtime {
     /// What each policy protects, by its digest.
     protected: Mutex<HashMap<Digest, Vec<RelPath>>>,
     creating: tokio::sync::Mutex<()>,
+    /// The open runs that were asked to stop.
+    stopping: Mutex<HashSet<RunId>>,
     /// The supervisor and pid 1 of each run that is to be closed if both die, until they have.
     watched: Mutex<HashMap<(SandboxId, RunId), Option<Processes>>>,
 }
@@ -97,6 +100,7 @@ pub async fn start(link: Link, environment: Environment) -> Result<Serving> {
         protected: Mutex::default(),
         creating: tokio::sync::Mutex::default(),
         watched: Mutex::default(),
+        stopping: Mutex::default(),
     });
     runtime.note_interrupted_plans(&link).await?;
     runtime.announce(&link).await?;
@@ -125,7 +129,14 @@ pub async fn start(link: Link, environment: Environment) -> Result<Serving> {
         .route(Runtime::end_call)
         .route(Runtime::check_copies)
         .route(Runtime::report_egress)
-        .route(Runtime::live_runs)
+        .route(Runtime::find_runs)
+        .route(Runtime::list_ports)
+        .route(Runtime::await_run)
+        .route(Runtime::stop_run)
+        .route(Runtime::read_output)
+        .route(Runtime::attach_run)
+        .route(Runtime::send_keys)
+        .route(Runtime::resize)
         .route(Runtime::enforce)
         .route(Runtime::publish_port)
         .route(Runtime::take_snapshot)

@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use sandkeep_bus::Expect;
 use sandkeep_protocol::event::{Egress, EgressAllowed, EgressDenied};
-use sandkeep_protocol::runtime::{Enforce, Enforced, LiveRun, LiveRuns, PublishPort, ReportEgress};
+use sandkeep_protocol::runtime::{Enforce, Enforced, LiveRun, PublishPort, ReportEgress};
 use sandkeep_protocol::supervisor::{self, Reload};
 use sandkeep_rpc::Link;
 use sandkeep_types::{Error, Result, SandboxId};
@@ -30,10 +30,6 @@ impl Runtime {
             LiveRun { run: started.run, command: started.command, service: started.service }
         });
         Ok(live.collect())
-    }
-
-    pub async fn live_runs(self: Arc<Self>, link: Link, call: LiveRuns) -> Result<Vec<LiveRun>> {
-        self.live(&link, call.sandbox).await
     }
 
     pub async fn publish_port(

@@ -310,6 +310,8 @@ mod tests {
                 let (id, service, opening) =
                     (RunId::random().unwrap(), random.u8(..9) == 0, version);
                 timeline.runs.push(RunRecord {
+                    detached: false,
+                    supervisor: sandkeep_confine::ProcessId::current().unwrap(),
                     id,
                     command,
                     time,
@@ -343,6 +345,7 @@ mod tests {
                 let (end, exit_code, duration, files, git_files) = Default::default();
                 let (set_aside, shared, late, damaged, container) = Default::default();
                 run.finished = Some(RunFinished {
+                    stopped: false,
                     run: run.id,
                     end,
                     exit_code,

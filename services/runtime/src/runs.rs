@@ -70,12 +70,16 @@ impl Runtime {
             guards(tree),
             desk.record(&present, SnapshotKind::Checkpoint, Some(run)),
         )?;
+        if call.detached {
+            self.drop_old_output(&link, call.sandbox).await?;
+        }
         let processes = [call.supervisor.clone(), call.init.clone()];
         let started = RunStarted {
             run,
             command: cut_short(&call.command),
             cwd: call.cwd,
             service: call.service,
+            detached: call.detached,
             version: opening.version,
             tree,
             baseline: oldest.map(|oldest| oldest.baseline.unwrap_or(oldest.tree)),

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use sandkeep_confine::ProcessId;
 use sandkeep_protocol::container::ContainerChanged;
 use sandkeep_protocol::event::{
     Data, Egress, Event, RestoreStarted, RunCheckpointed, RunFinished, RunStarted,
@@ -55,6 +56,8 @@ pub struct RunRecord {
     pub command: Vec<String>,
     pub time: Timestamp,
     pub service: bool,
+    pub detached: bool,
+    pub supervisor: ProcessId,
     pub opening: Version,
     pub roots: Vec<HostPath>,
     pub finished: Option<RunFinished>,
@@ -107,7 +110,7 @@ pub enum Fact {
 }
 
 impl Projection for Timeline {
-    const NAME: &'static str = "timelines-3";
+    const NAME: &'static str = "timelines-4";
     const TYPES: &'static [&'static str] = &[
         "run.*",
         "step.*",
@@ -148,6 +151,8 @@ impl Projection for Timeline {
                     command,
                     time,
                     service,
+                    detached: started.detached,
+                    supervisor: started.supervisor.clone(),
                     opening,
                     roots,
                     finished: None,

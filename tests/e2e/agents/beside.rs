@@ -1,13 +1,14 @@
 //! A person who works in the project while a real agent does.
 
 use sandkeep_testkit::{MockModel, Provider, Turn};
-use sandkeep_tests::{World, cases, column, json, wait_until};
+use sandkeep_tests::{Signal, World, cases, column, json, wait_until};
 
 use super::{Cli, absolute, model_and_clis, submit};
 
 cases![
     after_an_interrupted_call_and_edits_by_hand_undo_takes_only_claudes_work: EMBEDDED_ONLY,
     a_background_job_stays_with_the_call_that_started_it: EMBEDDED_ONLY,
+    claude_is_started_detached_and_finished_from_another_terminal,
 ];
 
 fn after_an_interrupted_call_and_edits_by_hand_undo_takes_only_claudes_work(w: &mut World) {
@@ -47,4 +48,26 @@ fn a_background_job_stays_with_the_call_that_started_it(w: &mut World) {
     ];
     Cli::Claude.play(w, &model, "", turns).exits(0);
     assert_eq!(column(&w.json("log"), "files"), json!([["by-job"], ["second"]]));
+}
+
+fn claude_is_started_detached_and_finished_from_another_terminal(w: &mut World) {
+    let Some(model) = model_and_clis(w) else { return };
+    w.set("LANG", "C.UTF-8");
+    let Some(first) = w.terminal() else { return };
+    model.script(Provider::Anthropic, vec![Cli::Claude.shell("echo agent > made")]);
+    first.enter("sandkeep run --detach -- claude; echo started=$?");
+    first.wait_for("started=0");
+    drop(first);
+    w.restart_services(Signal::TERM);
+
+    let Some(terminal) = w.terminal() else { return };
+    terminal.enter("sandkeep attach; echo ended=$?");
+    terminal.wait_for("bypass permissions on");
+    submit(&terminal, "proceed", || terminal.screen().contains(MockModel::LAST_WORDS));
+    terminal.press("'C-\\'");
+    terminal.wait_for("ended=0");
+    terminal.enter("clear; sandkeep attach; echo exited=$?");
+    terminal.wait_for(MockModel::LAST_WORDS);
+    submit(&terminal, "/exit", || terminal.screen().contains("exited=0"));
+    assert_eq!(w.host("cat made; sandkeep undo >&2; ls -A"), "agent");
 }

@@ -7,6 +7,7 @@ cases![
     names_within_the_workspace_stay_one_file: EMBEDDED_ONLY,
     a_descriptor_is_no_way_to_the_stores_copy: EMBEDDED_ONLY,
     a_second_name_is_no_way_to_a_protected_or_denied_file: AS_USER_AND_ROOT,
+    a_fifos_mode_goes_back_under_all_its_names: EMBEDDED_ONLY,
 ];
 
 fn a_package_stores_copy_stays_as_it_is(w: &mut World) {
@@ -60,4 +61,12 @@ fn a_second_name_is_no_way_to_a_protected_or_denied_file(w: &mut World) {
         w.host("cat .envrc denied first second third"),
         "mine\nmine\nplanted\nplanted\nplanted"
     );
+}
+
+fn a_fifos_mode_goes_back_under_all_its_names(w: &mut World) {
+    w.host("mkfifo old; ln old ../outside");
+    let before = w.tree("..");
+    w.run("mkfifo a; ln a b; chmod 700 a; ln old c; chmod 700 c");
+    w.host("sandkeep undo");
+    w.assert_tree("..", &before);
 }

@@ -18,6 +18,7 @@ cases![
     without_a_cluster_there_is_one_node: EMBEDDED_ONLY,
     a_pushed_container_outlives_its_node_and_its_engine: NATS_ONLY,
     a_service_explains_itself_and_refuses_wrong_settings: NATS_ONLY,
+    a_run_is_detached_on_another_node_and_attached_from_here: NATS_ONLY,
 ];
 
 fn nodes_are_listed_and_a_new_sandbox_goes_to_the_least_loaded(w: &mut World) {
@@ -225,4 +226,19 @@ fn a_service_explains_itself_and_refuses_wrong_settings(w: &mut World) {
     ] {
         w.spawn_service("policy", variables).finish().says(cause).exits(1);
     }
+}
+
+fn a_run_is_detached_on_another_node_and_attached_from_here(w: &mut World) {
+    let _far = start_node(w, "far", "");
+    let Some(terminal) = w.terminal() else { return };
+    w.host("sandkeep --node far create there");
+    terminal.enter(
+        "sandkeep -n there run --detach sh -c 'test -t 0 && echo ready-$((1+1)); read a; touch $a'",
+    );
+    sandkeep_tests::wait_until("it is live", || w.json("ps --all")[0]["node"] == "far");
+    terminal.enter("sandkeep -n there attach; echo ended=$?");
+    terminal.wait_for("ready-2");
+    terminal.enter("typed");
+    terminal.wait_for("ended=0");
+    assert_eq!(w.json("-n there undo")["files"], json!(["typed"]));
 }

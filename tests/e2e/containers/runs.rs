@@ -1,5 +1,6 @@
 //! `run` in a container, with an image that has only busybox.
 
+use sandkeep_testkit::Image;
 use sandkeep_testkit::Image::Busybox;
 use sandkeep_tests::{Signal, World, cases, json, wait_until};
 
@@ -19,6 +20,7 @@ cases![
     runs_go_on_protected_when_the_host_replaces_a_guarded_file: EMBEDDED_ONLY,
     a_run_ends_when_the_host_puts_a_link_in_place_of_a_guarded_file: EMBEDDED_ONLY,
     its_files_are_handed_over_however_the_container_ends: EMBEDDED_ONLY,
+    a_detached_run_is_read_and_stopped: EMBEDDED_ONLY,
 ];
 
 fn a_command_sees_the_image_and_the_workspace_and_its_files_are_the_users(w: &mut World) {
@@ -249,4 +251,20 @@ fn its_files_are_handed_over_however_the_container_ends(w: &mut World) {
     w.host(&format!("docker rm -f {}", only_container(w)));
     run.finish().exits(125);
     assert_handed_over();
+}
+
+fn a_detached_run_is_read_and_stopped(w: &mut World) {
+    if !create(w, Image::Busybox) {
+        return;
+    }
+    for (flags, trap, status) in [("--terminal", "exit 7", 7), ("", "", 137)] {
+        let script =
+            format!("trap '{trap}' TERM; touch /made; echo ready; {}", crate::detached::UNTIL_GO);
+        let run = crate::detached::detach(w, flags, &script);
+        let mut follower = w.spawn("exec sandkeep output --follow");
+        follower.wait_for("ready");
+        assert_eq!(w.json(&format!("stop {run}"))[0]["exit_code"], status);
+        follower.finish().exits(0);
+        w.host("sandkeep undo --force; sandkeep run -- test ! -e /made");
+    }
 }

@@ -1,6 +1,7 @@
 //! The subcommands. Each returns its exit status.
 
 mod agent;
+mod attach;
 mod changes;
 mod completions;
 mod container;
@@ -21,19 +22,22 @@ mod publish;
 mod repositories;
 mod restored;
 mod run;
+mod runs;
 mod sandbox;
 mod snapshot;
 mod status;
+mod summary;
+mod supervise;
 mod ui;
 mod undo;
 mod welcome;
 
+pub use self::completions::complete_if_asked;
+pub use self::welcome::welcome;
 use clap::Subcommand;
 use sandkeep_confine::{keeper, remount};
 use sandkeep_types::{Error, IoContext, Result};
 
-pub use self::completions::complete_if_asked;
-pub use self::welcome::welcome;
 use crate::Global;
 use crate::context::Context;
 
@@ -60,6 +64,9 @@ pub enum Command {
     Doctor(doctor::Doctor),
     /// Print the script that makes a shell complete commands and names
     Completions(completions::Completions),
+    /// Supervise a run that another command has started
+    #[command(name = sandkeep_operations::launch::COMMAND, hide = true)]
+    Supervise { socket: String },
     /// Be a container's first process
     #[command(name = keeper::COMMAND, hide = true)]
     Keep { charter: String },
@@ -72,6 +79,16 @@ pub enum Command {
 #[derive(Subcommand)]
 #[command(defer = true)]
 pub enum Request {
+    /// List the live runs
+    Ps(runs::Ps),
+    /// Join the terminal of a detached run, with its scrollback. Ctrl-\ leaves it running again
+    Attach(attach::Attach),
+    /// Print what a detached run has printed: its stdout to stdout, and its stderr to stderr
+    Output(runs::Output),
+    /// Wait until a run has ended, and exit with its status
+    Wait(runs::Wait),
+    /// End runs: SIGTERM, and SIGKILL five seconds later
+    Stop(runs::Stop),
     /// List the steps, oldest first, with the files that each changed and what it was denied
     Log(log::Log),
     /// Show what the last run changed, as a patch that `git apply` takes
@@ -118,7 +135,7 @@ impl Command {
     pub fn failure_status(&self) -> u8 {
         match self {
             // 1 is its command's.
-            Self::Run(_) | Self::Agent(_) => run::OWN_FAILURE,
+            Self::Run(_) | Self::Agent(_) | Self::Supervise { .. } => run::OWN_FAILURE,
             // After 1, every agent would make the call.
             Self::Guard(_) => 2,
             _ => 1,
@@ -136,6 +153,7 @@ impl Command {
             Self::Daemon(daemon) => daemon.execute(&global),
             Self::Doctor(doctor) => doctor.execute(global),
             Self::Completions(completions) => completions.execute(global.json),
+            Self::Supervise { socket } => supervise::execute(&socket),
             Self::Keep { charter } => {
                 let charter = serde_json::from_str(&charter);
                 keeper::keep(&charter.map_err(|cause| Error::usage(cause.to_string()))?).map(|()| 0)
@@ -173,6 +191,11 @@ impl Request {
             return Ok(status);
         }
         match self {
+            Self::Ps(command) => command.execute(context).await,
+            Self::Attach(command) => command.execute(context).await,
+            Self::Output(command) => command.execute(context).await,
+            Self::Wait(command) => command.execute(context).await,
+            Self::Stop(command) => command.execute(context).await,
             Self::Nodes(command) => command.execute(context).await,
             Self::Log(command) => command.execute(context).await,
             Self::Diff(command) => command.execute(context).await,

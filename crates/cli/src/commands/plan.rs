@@ -2,9 +2,9 @@ use std::path::PathBuf;
 
 use clap::Subcommand;
 use sandkeep_client::protocol::plan::{FindPlan, PlanStatus, RollBackPlan, State};
-use sandkeep_client::{Driver, PlanFile};
+use sandkeep_operations::plan::{Driver, PlanFile};
 use sandkeep_plan::{Phase, Step, Work};
-use sandkeep_types::{IoContext, Result, printable};
+use sandkeep_types::{Result, printable};
 use serde_json::json;
 
 use crate::context::Context;
@@ -63,13 +63,9 @@ pub enum Plan {
 impl Plan {
     pub async fn execute(self, context: &mut Context) -> Result<u8> {
         let client = &context.client;
-        let program = std::env::current_exe().cannot(|| "find this program")?;
-        let driver = Driver {
-            client,
-            program,
-            on_step: &|step| say(title(step)),
-            on_note: &|note| say(note),
-        };
+
+        let driver =
+            Driver { client, on_step: &|step| say(title(step)), on_note: &|note| say(note) };
         let is_attempt = matches!(self, Self::Run { .. } | Self::Apply { .. });
         let status = match self {
             Self::Explain { file } => return explain(context, &PlanFile::read(&file)?),

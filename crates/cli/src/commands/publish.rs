@@ -1,7 +1,9 @@
 use clap::Args;
-use sandkeep_client::protocol::runtime::{LiveRuns, PublishPort};
-use sandkeep_types::{Error, Result};
-use serde_json::json;
+use sandkeep_client::protocol::runs::WhichRuns;
+use sandkeep_client::protocol::runtime::PublishPort;
+use sandkeep_operations::runs::{self, Port};
+use sandkeep_types::{Error, Result, RunId};
+use serde::Serialize;
 
 use crate::context::Context;
 use crate::output::{answer, say};
@@ -19,10 +21,17 @@ pub struct Publish {
     run: Option<String>,
 }
 
+#[derive(Serialize)]
+struct Published {
+    run: RunId,
+    #[serde(flatten)]
+    port: Port,
+}
+
 impl Publish {
     pub async fn execute(self, context: &mut Context) -> Result<u8> {
         let sandbox = context.existing().await?;
-        let live = context.client.call(LiveRuns { sandbox: sandbox.id }).await?.into_iter();
+        let live = runs::find(&context.client, Some(&sandbox), WhichRuns::Live).await?.into_iter();
         let live = live.filter(|one| self.run.as_ref().is_none_or(|id| one.run.starts_with(id)));
         let run = live.max_by_key(|one| one.service).map(|one| one.run).ok_or_else(|| {
             Error::not_found(format!("no such run is live in {}", sandbox.name))
@@ -32,9 +41,7 @@ impl Publish {
         if context.client.is_remote() {
             say(format!("that address is on the node {}", sandbox.node));
         }
-        let url = format!("http://{address}");
-        let value =
-            json!({ "run": run, "port": self.port, "host_port": address.port(), "url": url });
-        answer(context.json, &value, &url)
+        let published = Published { run, port: Port::new(self.port, address) };
+        answer(context.json, &published, &published.port.url)
     }
 }

@@ -1,5 +1,6 @@
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
+use std::io::{IsTerminal, stdin};
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
@@ -8,23 +9,33 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use clap::Args;
 use clap::builder::{OsStringValueParser, TypedValueParser};
-use rustix::process::{Signal, set_parent_process_death_signal};
-use sandkeep_client::protocol::runtime::{Finished, Fork, Sandbox};
+use sandkeep_client::protocol::runtime::Fork;
 use sandkeep_client::read_preset;
 use sandkeep_confine::Limits;
+use sandkeep_console::Size;
+use sandkeep_operations::launch::{self, Purpose, Request};
 use sandkeep_policy::{Credential, Destination, Layer};
 use sandkeep_policy_formats::{allow, builtin};
-use sandkeep_supervisor::{Audience, Grants, Job, Pin, Publish, Report, Supervisor};
-use sandkeep_types::{Error, HostPath, IoContext, Result, RunId, SandboxName, count, some_of};
-use serde_json::json;
+use sandkeep_supervisor::{Grants, Job, Pin, Publish, Supervisor};
+use sandkeep_types::{Error, HostPath, IoContext, Result, RunId, SandboxName};
+use serde::Serialize;
 
-use super::policy::{denials, warn_about};
-use super::{block_on, changes, held};
-use crate::context::{Context, position};
-use crate::output::{Out, explain, quoted, say};
-use crate::{Global, progress};
+use super::attach::terminal_size;
+use super::policy::warn_about;
+use super::summary::{self, Stderr};
+use super::{block_on, held};
+use crate::Global;
+use crate::context::{Context, position, resolve};
+use crate::output::{answer, explain, say};
 
 pub const OWN_FAILURE: u8 = 125;
+const USUAL_SIZE: Size = Size { rows: 24, columns: 80 };
+
+/// `run --detach --json`.
+#[derive(Serialize)]
+struct Detached {
+    run: RunId,
+}
 
 /// Run a command confined to this project, with a checkpoint before and after
 ///
@@ -41,6 +52,7 @@ Examples:
   sandkeep run -- cargo test
   sandkeep run --preset npm --publish 3000 -- npm start
   sandkeep run --read ../library --env RUST_LOG=debug --timeout 10m -- make
+  sandkeep run --detach -- claude && sandkeep attach
   sandkeep run --fork try -- ./refactor.sh && sandkeep apply try")]
 pub struct Run {
     /// Let it read this file or directory
@@ -94,15 +106,15 @@ pub struct Run {
     /// Give Claude Code, Codex or Gemini CLI no hooks: the kernel alone confines it, in one step
     #[arg(long)]
     no_hooks: bool,
-    /// The run's id, chosen by the `sandkeep agent` that started it and with which it ends
-    #[arg(long, hide = true)]
-    candidate: Option<RunId>,
-    /// First run the lifecycle commands of a new devcontainer
-    #[arg(long, hide = true)]
-    set_up: bool,
-    /// It is a step of a plan, which is taken back as a whole
-    #[arg(long, hide = true)]
-    in_plan: bool,
+    /// Start it in this directory, and not in the current one
+    #[arg(long, value_name = "DIR")]
+    cwd: Option<PathBuf>,
+    /// Print its id and return. It goes on without this terminal, until it ends or `stop` ends it
+    #[arg(long, conflicts_with = "fail_on_denial")]
+    detach: bool,
+    /// Give a detached run a terminal to `attach` to. It gets one anyway if stdin is a terminal
+    #[arg(long, requires = "detach")]
+    terminal: bool,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
     command: Vec<OsString>,
@@ -131,30 +143,39 @@ fn variable(text: OsString) -> Result<(OsString, Option<OsString>), &'static str
 
 impl Run {
     pub fn execute(self, global: Global) -> Result<u8> {
-        if self.candidate.is_some() {
-            set_parent_process_death_signal(Some(Signal::KILL)).cannot(|| "watch the parent")?;
-        }
-        let supervisor = Supervisor::fork();
+        let supervisor = (!self.detach).then(Supervisor::fork);
         block_on(async {
             let mut context = Context::connect(global).await?;
-            if let Some(status) = context.forward(true).await? {
+            let has_terminal = self.detach && !self.terminal && stdin().is_terminal();
+            let more = Vec::from_iter(has_terminal.then(|| "--terminal".into()));
+            if let Some(status) = context.forward_with(more, !self.detach).await? {
                 return Ok(status);
             }
             let job = self.job(&mut context).await?;
+            let purpose = if self.fork.is_some() { Purpose::NewFork } else { Purpose::Plain };
+            let Some(supervisor) = supervisor else {
+                let terminal =
+                    (has_terminal || self.terminal).then(|| terminal_size().unwrap_or(USUAL_SIZE));
+                let request =
+                    Request { job, purpose, is_named: context.name.is_some(), detached: None };
+                let run =
+                    launch::detach(&context.client, request, terminal, |note| say(note)).await?;
+                return answer(context.json, &Detached { run }, run);
+            };
             let report = {
                 let _diverted = context.json.then(DivertedStdout::new).transpose()?;
                 supervisor.run(&context.client, &job, &Stderr).await?
             };
-            let status = self.tell(&context, &job.sandbox, &report)?;
-            let is_users_own = self.candidate.is_none() && !self.set_up && !self.in_plan;
-            if let Ok(Finished { event, .. }) = &report.finished
-                && is_users_own
-                && !context.json
-                && let Err(error) = held::offer(&context, &job.sandbox, &event.set_aside).await
-            {
+            let ended = summary::tell(&context, &job, purpose, &report)?;
+            if context.json {
+                answer(true, &ended, "")?;
+            } else if let Err(error) = held::offer(&context, &job.sandbox, &ended.set_aside).await {
                 explain(&error);
             }
-            Ok(status)
+            Ok(match report.end.exit_code() {
+                0 if self.fail_on_denial && ended.denied.len() + ended.denied_tools.len() > 0 => 1,
+                status => status,
+            })
         })
     }
 
@@ -171,7 +192,16 @@ impl Run {
         let allowed = self.allow.iter().map(allow);
         let layers = presets.into_iter().map(Ok).chain(allowed).collect::<Result<_>>()?;
         let mut sandbox = context.find_or_create().await?;
-        let position = position(&sandbox);
+        let position = match &self.cwd {
+            None => position(&sandbox),
+            Some(typed) => {
+                let path =
+                    resolve(&sandbox, std::slice::from_ref(typed))?.0.pop().unwrap_or_default();
+                let missing =
+                    || Error::usage(format!("--cwd: {} is not a directory", typed.display()));
+                path.under(&sandbox.workspace).is_dir().then_some(path).ok_or_else(missing)?
+            }
+        };
         if let Some(name) = self.fork.clone() {
             let (snapshot, workspace, force, dry_run) = Default::default();
             let (of_present, roots) =
@@ -212,120 +242,9 @@ impl Run {
             limits: Limits { memory: self.memory, pids: self.pids, timeout: self.timeout },
             service: self.service,
             no_hooks: self.no_hooks,
-            set_up: self.set_up,
-            id: self.candidate,
+            set_up: false,
+            id: None,
         })
-    }
-
-    fn tell(&self, context: &Context, sandbox: &Sandbox, report: &Report) -> Result<u8> {
-        report.end.explanation().iter().for_each(explain);
-        let Finished { event, moved_aside, denied, denied_tools, not_covered, superseded } = report.finished.as_ref().map_err(|error| {
-            say(format!(
-                "the command ended with status {}. {} has the workspace from before it; what it \
-                 wrote to protected paths is still in place",
-                report.end.exit_code(),
-                report.started.version
-            ));
-            Error { kind: sandkeep_types::ErrorKind::Failed, ..error.clone() }
-                .context("cannot take the closing checkpoint")
-        })?;
-        if let [first, rest @ ..] = &*event.set_aside {
-            let path = if rest.is_empty() { quoted(first) } else { "PATH".into() };
-            say(format!(
-                "set aside {}, which your own tools would run; {} brings it in",
-                some_of(&event.set_aside),
-                context.suggest(format!("accept {path}"))
-            ));
-        }
-        for (path, run) in superseded {
-            let accept = context.suggest(format!("accept --run {run} {}", quoted(path)));
-            say(format!("an earlier run's {path} was waiting too; {accept} takes that one"));
-        }
-        moved_aside
-            .iter()
-            .for_each(|path| say(format!("renamed what a run may not create to {path}")));
-        if !not_covered.is_empty() {
-            say(format!(
-                "no snapshot could hold {}, so an undo leaves that as it is; {} says why",
-                some_of(not_covered),
-                context.suggest("status")
-            ));
-        }
-        if event.damaged {
-            say(format!(
-                "the checkpoint from before this run is damaged, so it cannot be undone; {} says more",
-                context.suggest("snapshot verify")
-            ));
-        }
-        let files = (event.files > 0).then(|| count(event.files, "file"));
-        let repository = (event.git_files > 0).then(|| "the git repository".to_owned());
-        let places = event.container.iter().map(changes::place);
-        let changed: Vec<_> = files.into_iter().chain(repository).chain(places).collect();
-        let changed = match changed.split_last() {
-            Some((last, rest @ [_, ..])) => Some(format!("{} and {last}", rest.join(", "))),
-            only => only.map(|(only, _)| only.clone()),
-        };
-        let see = context.suggest(if event.files == 0 { "log" } else { "diff" });
-        match (changed, &self.fork) {
-            (None, None) => {}
-            _ if self.set_up || event.damaged => {}
-            (None, Some(fork)) => say(format!("the fork {fork} is in {}", sandbox.workspace)),
-            (Some(changed), Some(fork)) => say(format!(
-                "changed {changed} in the fork {fork}; {} to see, `sandkeep apply {fork}` to merge",
-                if event.files == 0 { see } else { format!("`sandkeep diff {fork}`") }
-            )),
-            (Some(changed), None) if self.in_plan => say(format!("changed {changed}")),
-            (Some(changed), None) if self.service && event.attributed => say(format!(
-                "changed {changed}; {} to see, {} to revert",
-                context.suggest("log"),
-                context.suggest(format!("undo --run {}", event.run))
-            )),
-            (Some(changed), None) if self.service => {
-                say(format!("{changed} changed meanwhile; {} to see", context.suggest("log")));
-            }
-            (Some(changed), None) => {
-                say(format!(
-                    "changed {changed}; {see} to see, {} to revert",
-                    context.suggest("undo")
-                ));
-            }
-        }
-        denials::tell(context, denied, denied_tools);
-        if context.json {
-            let mut out = Out::new();
-            out.json(&json!({
-                "sandbox": sandbox.name,
-                "workspace": sandbox.workspace,
-                "run": event.run,
-                "exit_code": report.end.exit_code(),
-                "from": report.started.version,
-                "version": event.version,
-                "files_changed": event.files,
-                "git_files_changed": event.git_files,
-                "container": event.container,
-                "set_aside": event.set_aside,
-                "not_covered": not_covered,
-                "denied": denied,
-                "denied_tools": denied_tools,
-            }))?;
-            out.finish()?;
-        }
-        Ok(match report.end.exit_code() {
-            0 if self.fail_on_denial && denied.len() + denied_tools.len() > 0 => 1,
-            status => status,
-        })
-    }
-}
-
-struct Stderr;
-
-impl Audience for Stderr {
-    fn note(&self, text: &str) {
-        say(text);
-    }
-
-    fn starting(&self) {
-        progress::clear();
     }
 }
 

@@ -1,11 +1,15 @@
 use std::path::PathBuf;
 
 use clap::Args;
+use futures_util::future::try_join_all;
 use sandkeep_client::protocol::node::Vacancy;
+use sandkeep_client::protocol::runs::WhichRuns;
 use sandkeep_client::protocol::runtime;
+use sandkeep_client::protocol::runtime::Sandbox;
 use sandkeep_client::{Client, Maker, Wanted, new_workspace};
-use sandkeep_types::{IoContext, Result, SandboxName};
-use serde_json::json;
+use sandkeep_operations::{launch, runs};
+use sandkeep_types::{HostPath, Result, SandboxName};
+use serde::Serialize;
 
 use super::restored::{self, Reverse, Wording};
 use crate::context::{Context, cwd};
@@ -45,12 +49,23 @@ pub struct List {
 #[derive(Args)]
 #[command(after_help = "Example:\n  sandkeep destroy api --purge")]
 pub struct Destroy {
-    /// The sandbox, as `list` names it
-    #[arg(value_name = "NAME")]
-    sandbox: SandboxName,
-    /// Delete its snapshots too
+    /// The sandboxes, as `list` names them
+    #[arg(required = true, value_name = "NAME")]
+    sandboxes: Vec<SandboxName>,
+    /// Delete their snapshots too
     #[arg(long)]
     purge: bool,
+    /// First stop their live runs
+    #[arg(long)]
+    force: bool,
+}
+
+/// `destroy --json` prints one on a line for each sandbox.
+#[derive(Serialize)]
+struct Destroyed<'a> {
+    name: &'a SandboxName,
+    workspace: &'a HostPath,
+    purged: bool,
 }
 
 /// Take a snapshot, then reset the sandbox's package caches, or make its container anew
@@ -76,9 +91,8 @@ pub struct Apply {
     force: bool,
 }
 
-fn maker(client: &Client) -> Result<Maker<'_>> {
-    let program = std::env::current_exe().cannot(|| "find this program")?;
-    Ok(Maker { client, program, on_note: &|note| say(note) })
+fn maker(client: &Client) -> Maker<'_> {
+    Maker { client, on_note: &|note| say(note) }
 }
 
 impl Create {
@@ -103,9 +117,8 @@ impl Create {
                 return forward::to(&client, more, Some(workspace.path), false).await;
             }
             Some(wanted) => {
-                let maker = maker(&client)?;
-                let made = maker.create(name, workspace, &wanted).await?;
-                maker.set_up(&made).await?;
+                let made = maker(&client).create(name, workspace, &wanted).await?;
+                launch::set_up(&client, &made).await?;
                 // Without this, the next `run` would quietly be outside the container.
                 let usual = client.find_sandbox(&made.workspace).await.ok().flatten();
                 if let Some(usual) = usual.filter(|usual| usual.id != made.id) {
@@ -148,8 +161,23 @@ impl List {
 
 impl Destroy {
     pub async fn execute(self, context: &mut Context) -> Result<u8> {
-        let sandbox = context.named(self.sandbox).await?;
-        context.client.call(runtime::Destroy { sandbox: sandbox.id, purge: self.purge }).await?;
+        // A name that is mistyped destroys none.
+        let mut all = Vec::new();
+        for name in &self.sandboxes {
+            all.push(context.named(name.clone()).await?);
+        }
+        for sandbox in all {
+            self.destroy(&context.client.on_node(&sandbox.node), &sandbox, context.json).await?;
+        }
+        Ok(0)
+    }
+
+    async fn destroy(&self, client: &Client, sandbox: &Sandbox, json: bool) -> Result<u8> {
+        if self.force {
+            let live = runs::find(client, Some(sandbox), WhichRuns::Live).await?;
+            try_join_all(live.iter().map(|run| runs::stop(client, run))).await?;
+        }
+        client.call(runtime::Destroy { sandbox: sandbox.id, purge: self.purge }).await?;
         let (name, workspace) = (&sandbox.name, &sandbox.workspace);
         let text = match self.purge {
             true => format!("Destroyed {name} and its snapshots; {workspace} stays"),
@@ -157,17 +185,15 @@ impl Destroy {
                 format!("Destroyed {name}; {workspace} stays, and its snapshots until --purge")
             }
         };
-        let value = json!({ "name": name, "workspace": workspace, "purged": self.purge });
-        answer(context.json, &value, text)
+        answer(json, &Destroyed { name, workspace, purged: self.purge }, text)
     }
 }
 
 impl Rebuild {
     pub async fn execute(self, context: &mut Context) -> Result<u8> {
         let sandbox = context.existing().await?;
-        let maker = maker(&context.client)?;
-        let rebuilt = maker.rebuild(&sandbox).await?;
-        maker.set_up(&sandbox).await?;
+        let rebuilt = maker(&context.client).rebuild(&sandbox).await?;
+        launch::set_up(&context.client, &sandbox).await?;
         let wording = Wording::new(["Rebuilt", "rebuild"], sandbox.name, Reverse::Needless);
         restored::print(context, &rebuilt, wording).await
     }

@@ -1,24 +1,29 @@
 //! One candidate's try at the prompt.
 
-use std::io::{BufRead, BufReader, IsTerminal, Read, Write, stdout};
-use std::os::unix::process::ExitStatusExt;
-use std::process::{Child, ChildStdout, Command, Stdio};
+use std::cell::Cell;
+use std::env;
+use std::ffi::OsString;
+use std::io::{IsTerminal, stdout};
+use std::pin::pin;
+use std::process::Stdio;
 use std::time::Duration;
-use std::{env, thread};
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::Signal;
 use sandkeep_agents::{Candidate, Heard, MAX_PAYLOAD, Way};
-use sandkeep_supervisor::find_program;
-use sandkeep_types::{Error, IoContext, Result, RunId};
+use sandkeep_operations::launch::{self, ChildRun, Purpose, Request, Streams, wait_or_stop};
+use sandkeep_supervisor::{Job, find_program};
+use sandkeep_types::{Error, HostPath, IoContext, Result, RunId};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::process::{Child, ChildStdout, Command};
 use tokio::signal::unix::{self, SignalKind};
-use tokio::sync::mpsc;
 
 use crate::Global;
-use crate::context::cwd;
+use crate::commands::run::OWN_FAILURE;
+use crate::context::{Context, cwd, position};
 use crate::output::Out;
 
-/// How long an interrupted CLI has to end by itself.
-const GRACE: Duration = Duration::from_secs(5);
+/// What a CLI left in the background may hold its output open after it has ended.
+const LAST_OUTPUT: Duration = Duration::from_secs(5);
 
 pub enum Outcome {
     Answered(String),
@@ -58,15 +63,6 @@ pub struct Attempt<'a> {
     end: Option<Result<(), String>>,
 }
 
-/// However this process ends its work, the child does not go on alone.
-struct Running(Child);
-
-impl Drop for Running {
-    fn drop(&mut self) {
-        let _ = (self.0.kill(), self.0.wait());
-    }
-}
-
 impl<'a> Attempt<'a> {
     pub fn new(candidate: &'a Candidate, prompt: &'a str, run: RunId, global: &'a Global) -> Self {
         Self { candidate, prompt, run, global, text: String::new(), end: None }
@@ -75,19 +71,34 @@ impl<'a> Attempt<'a> {
     /// An error is Sandkeep's own, which no fallback would cure.
     pub async fn make(mut self, interrupts: &mut Interrupts) -> Result<Outcome> {
         let agent = self.candidate.provider();
+        let arguments = agent.headless(self.candidate.model());
         let outcome = match self.candidate.way() {
             Way::Api => self.api(interrupts).await,
             _ if find_program(agent.name().as_ref(), &cwd()?).is_none() => {
                 Outcome::Failed { error: agent.not_installed(), status: 127 }
             }
-            Way::BareCli => self.cli(Command::new(agent.name()), interrupts).await?,
+            Way::BareCli => {
+                let mut command = Command::new(agent.name());
+                command
+                    .args(arguments)
+                    .stdin(Stdio::piped())
+                    .stdout(Stdio::piped())
+                    .kill_on_drop(true);
+                match command.spawn() {
+                    Ok(mut child) => self.cli(&mut child, interrupts).await?,
+                    Err(cause) => Outcome::Failed {
+                        error: Error::io(format!("start {agent}"), cause),
+                        status: 126,
+                    },
+                }
+            }
             Way::SandboxedCli => {
-                // A sandbox is started from a process with one thread.
-                let own = env::current_exe().cannot(|| "find Sandkeep's own program")?;
-                let mut command = Command::new(own);
-                command.args(self.global.name.iter().map(|name| format!("--name={name}")));
-                command.args(["run", &format!("--candidate={}", self.run), "--", agent.name()]);
-                self.cli(command, interrupts).await?
+                let argv =
+                    [agent.name().into()].into_iter().chain(arguments.into_iter().map(Into::into));
+                match self.start_run(argv.collect()).await {
+                    Ok(mut run) => self.cli(&mut run.process, interrupts).await?,
+                    Err(error) => Outcome::Failed { error, status: OWN_FAILURE },
+                }
             }
         };
         self.hear(Heard::Pause)?;
@@ -142,71 +153,65 @@ impl<'a> Attempt<'a> {
         streamed.map_or_else(|error| Outcome::Failed { error, status: 1 }, |()| self.outcome(0))
     }
 
-    async fn cli(&mut self, mut command: Command, interrupts: &mut Interrupts) -> Result<Outcome> {
-        let agent = self.candidate.provider();
-        command.args(agent.headless(self.candidate.model()));
-        let mut child = match command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn() {
-            Ok(child) => Running(child),
-            Err(cause) => {
-                let error = Error::io(format!("start {agent}"), cause);
-                return Ok(Outcome::Failed { error, status: 126 });
-            }
+    async fn start_run(&self, argv: Vec<OsString>) -> Result<ChildRun> {
+        let mut context = Context::connect(self.global.clone()).await?;
+        let sandbox = context.find_or_create().await?;
+        let cwd = HostPath::new(position(&sandbox).under(&sandbox.workspace))?;
+        let job = Job { cwd, id: Some(self.run), ..Job::new(sandbox, argv) };
+        let request = Request {
+            job,
+            purpose: Purpose::Plain,
+            is_named: context.name.is_some(),
+            detached: None,
         };
-        let (input, prompt) = (child.0.stdin.take(), self.prompt.to_owned());
-        let writer = move || input.map(|mut input| input.write_all(prompt.as_bytes()));
-        let ((sender, mut lines), output) = (mpsc::channel(16), child.0.stdout.take());
-        let reader = move || output.map(|output| read_lines(output, &sender));
-        thread::Builder::new().spawn(writer).cannot(|| "start a thread")?;
-        thread::Builder::new().spawn(reader).cannot(|| "start a thread")?;
-
-        let (mut interrupt, mut is_open, mut is_told) = (None, true, false);
-        let mut exits = unix::signal(SignalKind::child()).cannot(|| "catch signals")?;
-        let status = loop {
-            let ended = child.0.try_wait().cannot(|| format!("wait for {agent}"))?;
-            if let Some(status) = ended.filter(|_| !is_open || interrupt.is_some()) {
-                break status;
-            }
-            tokio::select! {
-                biased;
-                signal = interrupts.next() => {
-                    // A terminal's Ctrl-C has reached the child too, but a `kill` has not.
-                    if ended.is_none() {
-                        let _ = kill_process(Pid::from_child(&child.0), signal);
-                    }
-                    interrupt = Some(signal);
-                }
-                line = lines.recv(), if is_open => match line {
-                    Some(line) => agent.hear_cli(&line).into_iter().try_for_each(|x| self.hear(x))?,
-                    None => is_open = false,
-                },
-                _ = exits.recv() => {}
-                () = tokio::time::sleep(GRACE), if interrupt.is_some() || ended.is_some() => {
-                    // What a CLI left in the background may hold its output open.
-                    is_open &= ended.is_none();
-                    if ended.is_none() {
-                        let signal = if is_told { Signal::KILL } else { Signal::TERM };
-                        let _ = kill_process(Pid::from_child(&child.0), signal);
-                        is_told = true;
-                    }
-                }
-            }
-        };
-        if let Some(signal) = interrupt {
-            return Ok(Outcome::Interrupted(status_after(signal.as_raw())));
-        }
-        let code = status.code().and_then(|code| u8::try_from(code).ok());
-        Ok(self.outcome(code.or(status.signal().map(status_after)).unwrap_or(1)))
+        let streams =
+            Streams { stdin: Stdio::piped(), stdout: Stdio::piped(), stderr: Stdio::inherit() };
+        launch::start(&context.client, &request, streams).await
     }
-}
 
-/// A line over the limit comes in pieces, which mean nothing.
-fn read_lines(output: ChildStdout, lines: &mpsc::Sender<Vec<u8>>) {
-    let mut output = BufReader::new(output);
-    loop {
-        let mut line = Vec::new();
-        let read = (&mut output).take(MAX_PAYLOAD as u64).read_until(b'\n', &mut line);
-        if !matches!(read, Ok(1..)) || lines.blocking_send(line).is_err() {
-            return;
+    async fn cli(&mut self, child: &mut Child, interrupts: &mut Interrupts) -> Result<Outcome> {
+        let (input, prompt, output) =
+            (child.stdin.take(), self.prompt.to_owned(), child.stdout.take());
+        if let Some(mut input) = input {
+            tokio::spawn(async move { input.write_all(prompt.as_bytes()).await });
         }
+        let (interrupt, status) = (Cell::new(None), Cell::new(1));
+        let end = async {
+            // A terminal's Ctrl-C has reached the child too, but a `kill` has not.
+            let stop = async {
+                let signal = interrupts.next().await;
+                interrupt.set(Some(signal));
+                signal
+            };
+            status.set(wait_or_stop(child, stop).await?);
+            Ok::<_, Error>(())
+        };
+        {
+            let (mut end, mut listen) = (pin!(end), pin!(self.listen(output)));
+            tokio::select! {
+            heard = &mut listen => { heard?; end.await? }
+            ended = &mut end => {
+            ended?;
+            if interrupt.get().is_none() { tokio::time::timeout(LAST_OUTPUT, listen).await.unwrap_or(Ok(()))?; }
+            }
+            }
+        }
+        Ok(match interrupt.get() {
+            Some(signal) => Outcome::Interrupted(status_after(signal.as_raw())),
+            None => self.outcome(status.get()),
+        })
+    }
+
+    /// A line over the limit comes in pieces, which mean nothing.
+    async fn listen(&mut self, output: Option<ChildStdout>) -> Result<()> {
+        let Some(mut output) = output.map(BufReader::new) else { return Ok(()) };
+        let (agent, mut line) = (self.candidate.provider(), Vec::new());
+        while let Ok(1..) =
+            (&mut output).take(MAX_PAYLOAD as u64).read_until(b'\n', &mut line).await
+        {
+            agent.hear_cli(&line).into_iter().try_for_each(|heard| self.hear(heard))?;
+            line.clear();
+        }
+        Ok(())
     }
 }

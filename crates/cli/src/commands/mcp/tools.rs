@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fmt::Write;
 use std::path::PathBuf;
+use std::process::Stdio;
+use std::time::Duration;
 
 use sandkeep_agents::Agent;
 use sandkeep_client::Client;
@@ -11,13 +13,15 @@ use sandkeep_client::protocol::runtime::{
     Between, Compare, Fork, Named, Redo, Sandbox, Steps, TakeCheckpoint, Undo,
 };
 use sandkeep_client::protocol::{PathSet, git_dir_of};
+use sandkeep_confine::Limits;
+use sandkeep_operations::launch::{self, Purpose, Streams};
 use sandkeep_policy::Statement;
-use sandkeep_supervisor::roots_of;
+use sandkeep_supervisor::{Job, roots_of};
 use sandkeep_types::{Error, Result, RunId, SandboxName, Version, some_of};
 use tokio::sync::Mutex;
 
 use super::bounds::{Bounds, narrowing, rules_of};
-use super::child::{Child, Ended};
+use super::child::{Child, Ended, converse};
 use super::excerpt::{Excerpt, LIMIT};
 use super::requests::{Action, DEFAULT_TIMEOUT_SECONDS, Request};
 use crate::commands::diff::{lines, patch_of};
@@ -79,7 +83,7 @@ impl Tools {
         let (child, _turn) = match request.action {
             Action::Run { command, stdin, timeout_seconds } => {
                 let seconds = timeout_seconds.map_or(DEFAULT_TIMEOUT_SECONDS, Into::into);
-                return run(sandbox, command, stdin, seconds, stop).await;
+                return run(&self.client, sandbox, command, stdin, seconds, stop).await;
             }
             Action::Diff { step, from, to, paths } => {
                 let (paths, between) =
@@ -253,6 +257,7 @@ fn between(step: Option<Version>, from: Option<Version>, to: Option<Version>) ->
 }
 
 async fn run(
+    client: &Client,
     sandbox: &Sandbox,
     command: Vec<String>,
     stdin: String,
@@ -271,9 +276,12 @@ async fn run(
         .hint("put `env` before it, to run it as any other command"));
     }
     let run = RunId::random()?;
-    let child = Child::new(sandbox, &["run"]).option("timeout", Some(seconds));
-    let child = child.option("candidate", Some(run)).operands(command).input(stdin);
-    let Ended { status, stdout, stderr } = child.run(stop).await?;
+    let limits = Limits { timeout: Some(Duration::from_secs(seconds.into())), ..Limits::default() };
+    let job = Job { id: Some(run), limits, ..Job::new(sandbox.clone(), command) };
+    let request = launch::Request { job, purpose: Purpose::Plain, is_named: true, detached: None };
+    let streams = Streams { stdin: Stdio::piped(), stdout: Stdio::piped(), stderr: Stdio::piped() };
+    let mut child = launch::start(client, &request, streams).await?;
+    let Ended { status, stdout, stderr } = converse(&mut child.process, &stdin, stop).await?;
     let mut text = format!("exit status {status} (run {run})");
     if status == TIMED_OUT {
         text += "; `timeout_seconds` gives a command longer";

@@ -38,7 +38,7 @@ impl Workspace {
         file: Found,
     ) -> Result<(Found, Vec<Named>)> {
         // A file that was granted by itself is a mount, and cannot be replaced.
-        if file.kind() != FileType::RegularFile
+        if !matches!(file.kind(), FileType::RegularFile | FileType::Fifo)
             || file.stat.st_nlink == 1
             || self.locator.root_of(&at.path) == at.path
         {

@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Read;
-use std::os::unix::process::ExitStatusExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
+use std::process::Stdio;
 
+use sandkeep_client::{Client, Maker, Wanted, new_workspace, own_program};
 use sandkeep_confine::ProcessId;
 use sandkeep_plan::{
     MAX_FILE, Phase, Placed, Plan, Resource, ResourceName, ResourceType, Step, Work, boundaries,
@@ -14,10 +15,11 @@ use sandkeep_protocol::plan::{
     BeginApply, BeginPlan, BeginStep, EndPhase, EndStep, PlanStatus, PlanStepStarted, ResumePlan,
     RollBackPlan, State,
 };
+use sandkeep_supervisor::Job;
 use sandkeep_types::{Error, HostPath, IoContext, RelPath, Result, SandboxId};
-use tokio::process::Command;
+use tokio::process::{Child, Command};
 
-use crate::{Client, Maker, Wanted, new_workspace};
+use crate::launch::{self, ChildRun, Purpose, Request, Streams};
 
 /// A plan's file, with its resources found on this machine.
 pub struct PlanFile {
@@ -27,10 +29,9 @@ pub struct PlanFile {
     content: String,
 }
 
+/// The output of the steps goes to this process's stderr.
 pub struct Driver<'a> {
     pub client: &'a Client,
-    /// The `sandkeep` binary. The output of its steps goes to this process's stderr.
-    pub program: PathBuf,
     /// Hears of each step as it starts.
     pub on_step: &'a (dyn Fn(&Step) + Sync),
     /// As for [`Maker`].
@@ -93,13 +94,25 @@ impl Driver<'_> {
     /// The sandbox of each container resource. One that has to be made stays after a rollback.
     async fn containers(&self, file: &PlanFile) -> Result<BTreeMap<ResourceName, SandboxId>> {
         let Self { client, on_note, .. } = *self;
-        let maker = Maker { client, program: self.program.clone(), on_note };
+        let maker = Maker { client, on_note };
         let mut containers = BTreeMap::new();
         for (name, Resource { kind, path, image }) in &file.plan.resources {
             if kind.is_a(ResourceType::ContainerInstance) {
                 let wanted = image.clone().map_or(Wanted::Devcontainer(None), Wanted::Image);
-                let sandbox = maker.sandbox_at(new_workspace(path)?, &wanted).await;
-                containers.insert(name.clone(), sandbox.map_err(|error| error.context(name))?.id);
+                let find_or_make = async {
+                    let workspace = new_workspace(path)?;
+                    match maker.find_at(&workspace, &wanted).await? {
+                        Some(sandbox) => Ok(sandbox),
+                        None => {
+                            let made = maker.create_at(workspace, &wanted).await?;
+                            launch::set_up(client, &made).await.map(|()| made)
+                        }
+                    }
+                };
+                containers.insert(
+                    name.clone(),
+                    find_or_make.await.map_err(|error| error.context(name))?.id,
+                );
             }
         }
         Ok(containers)
@@ -165,13 +178,15 @@ impl Driver<'_> {
         }
         for step in plan.steps.iter().filter(|step| phases.contains(&step.phase)) {
             (self.on_step)(step);
-            let mut child = self.command(status, &plan, step)?.spawn().cannot(|| "start a step")?;
+            let mut running = self.start(status, &plan, step).await?;
+            let child = match &mut running {
+                Running::Run(run) => &mut run.process,
+                Running::Agent(child) => child,
+            };
             let process = ProcessId::of(child.id().unwrap_or_default())?;
             let started = PlanStepStarted { step: step.name.clone(), process };
             self.client.call(BeginStep { plan: status.id, started }).await?;
-            let end = child.wait().await.cannot(|| "wait for a step")?;
-            let exit_code =
-                end.code().or(end.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8;
+            let exit_code = launch::wait_or_stop(child, std::future::pending()).await?;
             self.client
                 .call(EndStep { plan: status.id, step: step.name.clone(), exit_code })
                 .await?;
@@ -186,7 +201,7 @@ impl Driver<'_> {
     }
 
     /// It starts in its resource's directory, within the stage or, for Apply, the real workspace.
-    fn command(&self, status: &PlanStatus, plan: &Plan, step: &Step) -> Result<Command> {
+    async fn start(&self, status: &PlanStatus, plan: &Plan, step: &Step) -> Result<Running> {
         let (resource, placed) = (&plan.resources[&step.on], boundaries(&plan.resources)?);
         let boundary =
             status.started.boundaries.iter().find(|one| one.resource == placed[&step.on].boundary);
@@ -196,12 +211,30 @@ impl Driver<'_> {
         let within = RelPath::within(&resource.path, &boundary.real.workspace).unwrap_or_default();
         let directory =
             if resource.kind == ResourceType::FsFile { within.parent() } else { Some(within) };
-        let mut command = self.client.own_command(&self.program, sandbox);
-        command.args(match &step.work {
-            Work::Run(script) => ["run", "--in-plan", "--", "sh", "-ec", script].to_vec(),
-            Work::Agent(prompt) => ["agent", "--sandbox", "--", prompt].to_vec(),
-        });
-        command.current_dir(directory.unwrap_or_default().under(&sandbox.workspace));
-        Ok(command)
+        let cwd = HostPath::new(directory.unwrap_or_default().under(&sandbox.workspace))?;
+        match &step.work {
+            Work::Run(script) => {
+                let job = Job {
+                    cwd,
+                    ..Job::new(sandbox.clone(), ["sh", "-ec", script].map(Into::into).into())
+                };
+                let request =
+                    Request { job, purpose: Purpose::PlanStep, is_named: true, detached: None };
+                launch::start(self.client, &request, Streams::to_stderr()).await.map(Running::Run)
+            }
+            Work::Agent(prompt) => {
+                let mut command = Command::new(own_program());
+                command.args(["--name", sandbox.name.as_str(), "agent", "--sandbox", "--", prompt]);
+                command.envs(self.client.variables()).current_dir(cwd).kill_on_drop(true);
+                let child = command.stdin(Stdio::null()).stdout(std::io::stderr()).spawn();
+                child.cannot(|| "start a step").map(Running::Agent)
+            }
+        }
     }
+}
+
+/// A step. It ends when this is dropped.
+enum Running {
+    Run(ChildRun),
+    Agent(Child),
 }

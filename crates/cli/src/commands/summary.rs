@@ -1,0 +1,99 @@
+//! What a supervisor tells the user, while its run starts and when it has ended.
+
+use sandkeep_client::protocol::runtime::Finished;
+use sandkeep_operations::launch::Purpose;
+use sandkeep_operations::runs::EndedRun;
+use sandkeep_supervisor::{Audience, Job, Report};
+use sandkeep_types::{Error, Result, count, some_of};
+
+use super::changes;
+use super::policy::denials;
+use crate::context::Context;
+use crate::output::{explain, quoted, say};
+use crate::progress;
+
+pub struct Stderr;
+
+impl Audience for Stderr {
+    fn note(&self, text: &str) {
+        say(text);
+    }
+
+    fn starting(&self) {
+        progress::clear();
+    }
+}
+
+pub fn tell(context: &Context, job: &Job, purpose: Purpose, report: &Report) -> Result<EndedRun> {
+    let sandbox = &job.sandbox;
+    report.end.explanation().iter().for_each(explain);
+    let finished @ Finished { event, moved_aside, denied, denied_tools, not_covered, superseded } =
+        report.finished.as_ref().map_err(|error| {
+            say(format!(
+                "the command ended with status {}. {} has the workspace from before it; what it \
+                 wrote to protected paths is still in place",
+                report.end.exit_code(),
+                report.started.version
+            ));
+            Error { kind: sandkeep_types::ErrorKind::Failed, ..error.clone() }
+                .context("cannot take the closing checkpoint")
+        })?;
+    if let [first, rest @ ..] = &*event.set_aside {
+        let path = if rest.is_empty() { quoted(first) } else { "PATH".into() };
+        say(format!(
+            "set aside {}, which your own tools would run; {} brings it in",
+            some_of(&event.set_aside),
+            context.suggest(format!("accept {path}"))
+        ));
+    }
+    for (path, run) in superseded {
+        let accept = context.suggest(format!("accept --run {run} {}", quoted(path)));
+        say(format!("an earlier run's {path} was waiting too; {accept} takes that one"));
+    }
+    moved_aside.iter().for_each(|path| say(format!("renamed what a run may not create to {path}")));
+    if !not_covered.is_empty() {
+        say(format!(
+            "no snapshot could hold {}, so an undo leaves that as it is; {} says why",
+            some_of(not_covered),
+            context.suggest("status")
+        ));
+    }
+    if event.damaged {
+        say(format!(
+            "the checkpoint from before this run is damaged, so it cannot be undone; {} says more",
+            context.suggest("snapshot verify")
+        ));
+    }
+    let files = (event.files > 0).then(|| count(event.files, "file"));
+    let repository = (event.git_files > 0).then(|| "the git repository".to_owned());
+    let places = event.container.iter().map(changes::place);
+    let changed: Vec<_> = files.into_iter().chain(repository).chain(places).collect();
+    let changed = match changed.split_last() {
+        Some((last, rest @ [_, ..])) => Some(format!("{} and {last}", rest.join(", "))),
+        only => only.map(|(only, _)| only.clone()),
+    };
+    let see = context.suggest(if event.files == 0 { "log" } else { "diff" });
+    match (changed, (purpose == Purpose::NewFork).then_some(&sandbox.name)) {
+        (None, None) => {}
+        _ if job.set_up || event.damaged => {}
+        (None, Some(fork)) => say(format!("the fork {fork} is in {}", sandbox.workspace)),
+        (Some(changed), Some(fork)) => say(format!(
+            "changed {changed} in the fork {fork}; {} to see, `sandkeep apply {fork}` to merge",
+            if event.files == 0 { see } else { format!("`sandkeep diff {fork}`") }
+        )),
+        (Some(changed), None) if purpose == Purpose::PlanStep => say(format!("changed {changed}")),
+        (Some(changed), None) if job.service && event.attributed => say(format!(
+            "changed {changed}; {} to see, {} to revert",
+            context.suggest("log"),
+            context.suggest(format!("undo --run {}", event.run))
+        )),
+        (Some(changed), None) if job.service => {
+            say(format!("{changed} changed meanwhile; {} to see", context.suggest("log")));
+        }
+        (Some(changed), None) => {
+            say(format!("changed {changed}; {see} to see, {} to revert", context.suggest("undo")));
+        }
+    }
+    denials::tell(context, denied, denied_tools);
+    Ok(EndedRun::new(sandbox, report.started.version, finished.clone()))
+}

@@ -1,0 +1,223 @@
+//! A run as a resource: finding it, waiting for it, stopping it, and reading what it has printed.
+
+use std::time::{Duration, Instant};
+
+use futures_util::future::{join_all, try_join_all};
+use sandkeep_client::Client;
+use sandkeep_confine::End;
+use sandkeep_protocol::Call;
+use sandkeep_protocol::guard::ToolUse;
+use sandkeep_protocol::runs::{
+    AwaitRun, FindRuns, ListPorts, OutputPage, ReadOutput, Reader, RunStatus, StopRun, WhichRuns,
+};
+use sandkeep_protocol::runtime::{Denied, Finished, Sandbox};
+use sandkeep_types::{
+    Error, ErrorKind, HostPath, NodeName, RelPath, Result, RunId, SandboxName, Timestamp, Version,
+    printable,
+};
+use serde::Serialize;
+
+/// For services that are restarting, or a bus that is electing a leader.
+const PATIENCE: Duration = Duration::from_secs(60);
+/// What a shell reports for SIGKILL.
+const KILLED: u8 = 137;
+
+/// An item of `ps`.
+#[derive(Serialize)]
+pub struct LiveRun {
+    pub run: RunId,
+    pub sandbox: SandboxName,
+    pub node: NodeName,
+    pub command: Vec<String>,
+    pub started_at: Timestamp,
+    pub service: bool,
+    pub detached: bool,
+    pub ports: Vec<Port>,
+}
+
+#[derive(Serialize)]
+pub struct Port {
+    /// Inside the sandbox.
+    pub port: u16,
+    /// On the loopback of its node.
+    pub host_port: u16,
+    pub url: String,
+}
+
+/// The result of `run` and of `wait`.
+#[derive(Serialize)]
+pub struct EndedRun {
+    pub sandbox: SandboxName,
+    pub workspace: HostPath,
+    pub run: RunId,
+    pub exit_code: u8,
+    pub reason: Reason,
+    pub duration_ms: u64,
+    pub from: Version,
+    pub version: Version,
+    pub files_changed: u64,
+    pub git_files_changed: u64,
+    pub container: Vec<HostPath>,
+    pub set_aside: Vec<RelPath>,
+    pub not_covered: Vec<RelPath>,
+    pub denied: Vec<Denied>,
+    pub denied_tools: Vec<ToolUse>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reason {
+    Exit,
+    Signal,
+    Timeout,
+    Memory,
+    Pids,
+    Stopped,
+}
+
+impl EndedRun {
+    /// `opening` is the checkpoint from before it.
+    pub fn new(sandbox: &Sandbox, opening: Version, finished: Finished) -> Self {
+        let Finished { event, denied, denied_tools, not_covered, .. } = finished;
+        let reason = match event.end {
+            _ if event.stopped => Reason::Stopped,
+            Some(End::Exited(_) | End::NotFound(_) | End::NotExecutable(_)) => Reason::Exit,
+            Some(End::Signalled(_)) | None => Reason::Signal,
+            Some(End::TimedOut(_)) => Reason::Timeout,
+            Some(End::MemoryLimit(_)) => Reason::Memory,
+            Some(End::ProcessLimit(_)) => Reason::Pids,
+        };
+        Self {
+            sandbox: sandbox.name.clone(),
+            workspace: sandbox.workspace.clone(),
+            run: event.run,
+            exit_code: event.exit_code.unwrap_or(KILLED),
+            reason,
+            duration_ms: event.duration.as_millis().try_into().unwrap_or(u64::MAX),
+            from: opening,
+            version: event.version,
+            files_changed: event.files,
+            git_files_changed: event.git_files,
+            container: event.container,
+            set_aside: event.set_aside,
+            not_covered,
+            denied,
+            denied_tools,
+        }
+    }
+}
+
+/// Of one sandbox, or of all on every node that is up. Oldest first.
+pub async fn find(
+    client: &Client,
+    sandbox: Option<&Sandbox>,
+    which: WhichRuns,
+) -> Result<Vec<RunStatus>> {
+    let nodes = match sandbox {
+        Some(sandbox) => vec![sandbox.node.clone()],
+        None => client.nodes().await?.into_iter().filter_map(|it| Some(it.status?.name)).collect(),
+    };
+    let call = FindRuns { sandbox: sandbox.map(|it| it.id), which };
+    let ask = async |node: NodeName| client.on_node(&node).call(call.clone()).await;
+    let mut found = try_join_all(nodes.into_iter().map(ask)).await?.concat();
+    found.sort_by_key(|status| status.started_at);
+    Ok(found)
+}
+
+/// The run whose id starts with `start`, in any sandbox.
+pub async fn named(client: &Client, start: &str) -> Result<RunStatus> {
+    let mut found = find(client, None, WhichRuns::Named(start.into())).await?;
+    let start = printable(start);
+    match found.pop() {
+        Some(only) if found.is_empty() => Ok(only),
+        None => Err(Error::not_found(format!("there is no run {start}"))
+            .hint("`sandkeep ps --all` lists the live runs")),
+        _ => Err(Error::refused(format!("several runs have ids that start with `{start}`"))
+            .hint("give more of the id")),
+    }
+}
+
+pub async fn list(client: &Client, sandbox: Option<&Sandbox>) -> Result<Vec<LiveRun>> {
+    let item = async |status: RunStatus| {
+        let RunStatus { run, sandbox, command, started_at, service, detached, .. } = status;
+        let ports = client.on_node(&sandbox.node).call(ListPorts { run }).await.unwrap_or_default();
+        let ports = ports.into_iter().map(|it| Port::new(it.port, it.address)).collect();
+        LiveRun {
+            run,
+            sandbox: sandbox.name,
+            node: sandbox.node,
+            command,
+            started_at,
+            service,
+            detached,
+            ports,
+        }
+    };
+    Ok(join_all(find(client, sandbox, WhichRuns::Live).await?.into_iter().map(item)).await)
+}
+
+impl Port {
+    pub fn new(port: u16, address: std::net::SocketAddr) -> Self {
+        Self { port, host_port: address.port(), url: format!("http://{address}") }
+    }
+}
+
+/// A request about `run` that is safe to repeat. It goes to the run's node, and outlasts a restart.
+pub async fn insist<C: Call + Clone>(
+    client: &Client,
+    run: &RunStatus,
+    call: C,
+) -> Result<C::Reply> {
+    let (client, since) = (client.on_node(&run.sandbox.node), Instant::now());
+    loop {
+        match client.call(call.clone()).await {
+            Err(error) if error.kind == ErrorKind::Unavailable && since.elapsed() < PATIENCE => {
+                tokio::time::sleep(Duration::from_millis(50)).await;
+            }
+            reply => return reply,
+        }
+    }
+}
+
+pub async fn wait(client: &Client, run: &RunStatus) -> Result<EndedRun> {
+    loop {
+        let call = AwaitRun { sandbox: run.sandbox.id, run: run.run };
+        if let Some(finished) = insist(client, run, call).await? {
+            return Ok(EndedRun::new(&run.sandbox, run.opening, finished));
+        }
+    }
+}
+
+/// One that has ended already is left as it is.
+pub async fn stop(client: &Client, run: &RunStatus) -> Result<EndedRun> {
+    insist(client, run, StopRun { sandbox: run.sandbox.id, run: run.run }).await?;
+    wait(client, run).await
+}
+
+/// A reader's place in the output of a detached run.
+pub struct Output<'a> {
+    client: &'a Client,
+    run: &'a RunStatus,
+    pub position: u64,
+}
+
+impl<'a> Output<'a> {
+    pub fn of(client: &'a Client, run: &'a RunStatus) -> Result<Self> {
+        if !run.detached {
+            let why = format!(
+                "run {} was not detached, so its output went to whoever started it",
+                run.run
+            );
+            return Err(
+                Error::refused(why).hint("`sandkeep run --detach -- CMD` starts one that is")
+            );
+        }
+        Ok(Self { client, run, position: 0 })
+    }
+
+    pub async fn next(&mut self, reader: Reader) -> Result<OutputPage> {
+        let Self { client, run, position } = *self;
+        let call = ReadOutput { sandbox: run.sandbox.id, run: run.run, position, reader };
+        insist(client, run, call).await.inspect(|read| self.position = read.page.next)
+    }
+}
