@@ -28,7 +28,7 @@ const SERVICES: &str = "guard-service policy-service runtime-service snapshot-se
 /// From the top. A crate may use those in its own row and below.
 const MAP: &[&str] = &[
     "sandkeep",
-    "daemon",
+    "daemon operations",
     SERVICES,
     "supervisor client",
     "service",

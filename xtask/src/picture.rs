@@ -33,14 +33,14 @@ impl Options {
         let (binary, scratch) = (self.binary.canonicalize()?, std::env::temp_dir());
         let directory = binary.parent().ok_or("that is no file")?.display();
         let lab = Lab::new(&binary, &scratch, &scratch)?;
-        let desk = lab.desk(&scratch)?.with("PATH", format!("{directory}:/usr/bin:/bin"));
-        let mut desk = desk.with("TERM", "xterm").with("PAGER", "cat");
-        desk.run(&["sh", "-ec", PROJECT])?;
-        desk.directory = desk.home.join("shop");
-        desk.run(&["sandkeep", "create", "shop"])?;
+        let workdir = lab.workdir(&scratch)?.with("PATH", format!("{directory}:/usr/bin:/bin"));
+        let mut workdir = workdir.with("TERM", "xterm").with("PAGER", "cat");
+        workdir.run(&["sh", "-ec", PROJECT])?;
+        workdir.directory = workdir.home.join("shop");
+        workdir.run(&["sandkeep", "create", "shop"])?;
         let mut screen = String::new();
         for line in TYPED {
-            let printed = desk.run(&["script", "-qec", line, "/dev/null"])?.stdout;
+            let printed = workdir.run(&["script", "-qec", line, "/dev/null"])?.stdout;
             screen += &format!("\x1b[1;94m$\x1b[39m {line}\x1b[0m\n{}", printed.replace('\r', ""));
         }
         print!("{screen}");

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use crate::answer::{Question, failure, text};
 use crate::hook::Reading;
 use crate::settings::{as_json, load, merge, without_tokens};
-use crate::{Access, Agent, Completion, Effect, Heard, Outfit, SharedLogin, Situation, Vendor};
+use crate::{Access, Agent, AgentSetup, Completion, Effect, Heard, SharedLogin, Situation, Vendor};
 
 pub(crate) const VENDOR: Vendor = Vendor {
     package: "@anthropic-ai/claude-code",
@@ -49,7 +49,7 @@ const PASSED: [&str; 5] = [
 pub(crate) const HEADLESS: &[&str] =
     &["--print", "--output-format=stream-json", "--verbose", "--include-partial-messages"];
 
-pub(crate) fn outfit(situation: &Situation) -> Result<Outfit> {
+pub(crate) fn agent_setup(situation: &Situation) -> Result<AgentSetup> {
     let mut managed = json!({
         // The user's `--permission-mode` still wins.
         "permissions": { "defaultMode": "bypassPermissions" },
@@ -98,7 +98,7 @@ pub(crate) fn outfit(situation: &Situation) -> Result<Outfit> {
     env.extend(situation.apart.map(|temporary| ("CLAUDE_CODE_TMPDIR", temporary.into())));
     let state_file =
         if situation.apart.is_some() { ".claude/.claude.json" } else { ".claude.json" };
-    Ok(Outfit {
+    Ok(AgentSetup {
         arguments: Vec::new(),
         env,
         files: vec![

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use crate::answer::{Question, failure, text};
 use crate::hook::Reading;
 use crate::settings::{as_json, as_toml, load, merge, without_tokens};
-use crate::{Access, Agent, Completion, Effect, Heard, Outfit, SharedLogin, Situation, Vendor};
+use crate::{Access, Agent, AgentSetup, Completion, Effect, Heard, SharedLogin, Situation, Vendor};
 
 pub(crate) const VENDOR: Vendor = Vendor {
     package: "@openai/codex",
@@ -52,7 +52,7 @@ pub(crate) fn futile_host(arguments: &[OsString]) -> Option<&'static str> {
     arguments.iter().all(|word| word != "exec").then_some("raw.githubusercontent.com")
 }
 
-pub(crate) fn outfit(situation: &Situation) -> Result<Outfit> {
+pub(crate) fn agent_setup(situation: &Situation) -> Result<AgentSetup> {
     let own = load(situation, &situation.users_file(Agent::Codex, "config.toml"))?;
     let mut config = without_tokens(own);
     let trusted = json!({ "trust_level": "trusted" });
@@ -98,11 +98,11 @@ pub(crate) fn outfit(situation: &Situation) -> Result<Outfit> {
         merge(&mut requirements, pinned);
         files.push((REQUIREMENTS.into(), as_toml(&requirements)?));
     }
-    Ok(Outfit {
+    Ok(AgentSetup {
         arguments: Vec::from_iter((!situation.has_option(&CHOICES)).then_some(BYPASS)),
         files,
         login: Some(SharedLogin::File(auth)),
-        ..Outfit::default()
+        ..AgentSetup::default()
     })
 }
 

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use crate::answer::{Question, failure, text};
 use crate::hook::Reading;
 use crate::settings::{as_json, load, merge, without_tokens};
-use crate::{Access, Agent, Completion, Effect, Heard, Outfit, SharedLogin, Situation, Vendor};
+use crate::{Access, Agent, AgentSetup, Completion, Effect, Heard, SharedLogin, Situation, Vendor};
 
 pub(crate) const VENDOR: Vendor = Vendor {
     package: "@google/gemini-cli",
@@ -42,7 +42,7 @@ pub(crate) const HEADLESS: &[&str] = &["--output-format=stream-json"];
 
 /// Gemini skips a system file that root does not own, and in a user namespace root owns none. So
 /// the host's system settings and ours are laid over the user's, and over a copy of the project's.
-pub(crate) fn outfit(situation: &Situation) -> Result<Outfit> {
+pub(crate) fn agent_setup(situation: &Situation) -> Result<AgentSetup> {
     let system = load(situation, SYSTEM.as_ref())?;
     let mut own = load(situation, SYSTEM_DEFAULTS.as_ref())?;
     let users = load(situation, &situation.users_file(Agent::Gemini, "settings.json"))?;
@@ -111,7 +111,7 @@ pub(crate) fn outfit(situation: &Situation) -> Result<Outfit> {
     let first = situation.arguments.first().and_then(|word| word.to_str());
     let has_chosen = first.is_some_and(|word| SUBCOMMANDS.contains(&word))
         || situation.has_option(&["-y", "--yolo", "--approval-mode"]);
-    Ok(Outfit {
+    Ok(AgentSetup {
         arguments: Vec::from_iter((!has_chosen).then_some("--approval-mode=yolo")),
         env,
         files,

@@ -83,7 +83,7 @@ pub struct Situation<'a> {
 
 /// What to add to a run. Paths are as the sandbox sees them.
 #[derive(Debug, Default)]
-pub struct Outfit {
+pub struct AgentSetup {
     /// They go before the user's own.
     pub arguments: Vec<&'static str>,
     pub env: Vec<(&'static str, OsString)>,
@@ -159,14 +159,14 @@ impl Agent {
         })
     }
 
-    pub fn outfit(self, situation: &Situation) -> Result<Outfit> {
-        let mut outfit = match self {
-            Self::Claude => claude::outfit(situation),
-            Self::Codex => codex::outfit(situation),
-            Self::Gemini => gemini::outfit(situation),
+    pub fn agent_setup(self, situation: &Situation) -> Result<AgentSetup> {
+        let mut agent_setup = match self {
+            Self::Claude => claude::agent_setup(situation),
+            Self::Codex => codex::agent_setup(situation),
+            Self::Gemini => gemini::agent_setup(situation),
         }?;
         let base_url = self.vendor().base_url;
-        outfit.env.extend((situation.variables)(base_url).map(|url| (base_url, url.into())));
+        agent_setup.env.extend((situation.variables)(base_url).map(|url| (base_url, url.into())));
         if situation.apart.is_some() {
             let Vendor { directory, moved_by: (variable, tail), .. } = self.vendor();
             let place = if tail.is_empty() {
@@ -174,10 +174,10 @@ impl Agent {
             } else {
                 situation.home.into()
             };
-            outfit.env.push((variable, place.into()));
+            agent_setup.env.push((variable, place.into()));
         }
-        outfit.login.take_if(|_| !situation.has_login);
-        Ok(outfit)
+        agent_setup.login.take_if(|_| !situation.has_login);
+        Ok(agent_setup)
     }
 }
 

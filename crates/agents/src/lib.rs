@@ -19,7 +19,7 @@ use std::str::FromStr;
 pub use answer::{Completion, Heard};
 pub use call::{Access, Effect, Target, ToolCall};
 pub use hook::{HookEvent, MAX_PAYLOAD, Surroundings};
-pub use launch::{Hooks, Outfit, Reach, SharedLogin, Situation, Variables, Vendor};
+pub use launch::{AgentSetup, Hooks, Reach, SharedLogin, Situation, Variables, Vendor};
 pub use resolve::{Candidate, Mode, Resolution, Selector, Source, Way, Wishes, resolve};
 use sandkeep_types::{Error, Result, printable};
 use serde::{Deserialize, Serialize};

@@ -5,25 +5,25 @@
 
 mod advert;
 mod api;
+mod blob_store;
 mod connection;
 mod log;
 mod reader;
 mod rpc;
-mod shelf;
 
 use std::sync::Arc;
 
 use sandkeep_bus::{
-    Advert, BoxStream, Bus, Bytes, Expect, Filter, Progress, Record, Request, Seq, Shelf, Subject,
-    async_trait,
+    Advert, BlobStore, BoxStream, Bus, Bytes, Expect, Filter, Progress, Record, Request, Seq,
+    Subject, async_trait,
 };
 use sandkeep_types::Result;
 
+use crate::blob_store::Bucket;
 pub use crate::connection::Access;
 use crate::connection::Connection;
 use crate::log::Log;
 use crate::reader::Mode;
-use crate::shelf::Bucket;
 
 /// The JetStream stream that holds the log.
 #[derive(Clone, Debug)]
@@ -68,7 +68,7 @@ impl Bus for NatsBus {
         rpc::request(&self.connection, subject, payload, progress).await
     }
 
-    fn shelf(&self) -> Option<&dyn Shelf> {
+    fn blob_store(&self) -> Option<&dyn BlobStore> {
         Some(&*self.bucket)
     }
 

@@ -10,7 +10,7 @@ use sandkeep_types::Result;
 
 /// Lasting blobs of a few megabytes, which every node can reach.
 #[async_trait]
-pub trait Shelf: Send + Sync {
+pub trait BlobStore: Send + Sync {
     /// It is durable when this returns.
     async fn put(&self, name: &str, content: Bytes) -> Result<()>;
 

@@ -12,7 +12,7 @@ mod subject;
 
 pub use async_trait::async_trait;
 pub use bytes::Bytes;
-pub use cluster::{Advert, Endpoint, Shelf};
+pub use cluster::{Advert, BlobStore, Endpoint};
 pub use event::{Expect, Record, Seq, log_replaced};
 pub use futures_util::stream::BoxStream;
 pub use request::{Answer, Answers, Progress, Request, is_no_responder, no_responder};
@@ -80,7 +80,7 @@ pub trait Bus: Send + Sync + 'static {
     }
 
     /// Absent where there is only one node.
-    fn shelf(&self) -> Option<&dyn Shelf> {
+    fn blob_store(&self) -> Option<&dyn BlobStore> {
         None
     }
 

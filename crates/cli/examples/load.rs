@@ -11,7 +11,7 @@ use futures_util::future::try_join_all;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use sandkeep_agents::{Agent, Effect, ToolCall};
 use sandkeep_client::protocol::guard::Judge;
-use sandkeep_client::protocol::node::Vacancy;
+use sandkeep_client::protocol::node::MakeWorkspaceDir;
 use sandkeep_client::protocol::runtime::{Create, Sandbox};
 use sandkeep_client::{Client, Launch, new_workspace};
 use tokio::io::AsyncReadExt;
@@ -33,7 +33,8 @@ async fn main() -> Result<()> {
         let client = client.on_node(&nodes[number % nodes.len()].name);
         let name: sandkeep_types::SandboxName =
             format!("load-{}-{number}", std::process::id()).parse()?;
-        let workspace = new_workspace(&client.call(Vacancy { name: name.clone() }).await?)?;
+        let workspace =
+            new_workspace(&client.call(MakeWorkspaceDir { name: name.clone() }).await?)?;
         Ok(client.call(Create { name, workspace, container: None }).await?)
     };
     let sandboxes: Vec<_> =

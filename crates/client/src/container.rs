@@ -19,7 +19,7 @@ use sandkeep_types::{Error, ErrorKind, HostPath, IoContext, Result, SandboxName,
 use crate::Client;
 
 /// The output of builds goes to this process's stderr.
-pub struct Maker<'a> {
+pub struct ContainerBuilder<'a> {
     pub client: &'a Client,
     /// Hears of warnings, and of long work as it starts.
     pub on_note: &'a (dyn Fn(&str) + Sync),
@@ -78,7 +78,7 @@ impl Client {
     }
 }
 
-impl Maker<'_> {
+impl ContainerBuilder<'_> {
     /// Follow it with [`Self::set_up`].
     pub async fn create(
         &self,

@@ -40,7 +40,7 @@ use sandkeep_protocol::{Call, Progress, subject};
 use sandkeep_rpc::{Link, connect_nats};
 use sandkeep_types::{Error, NodeName, Result, SandboxId, TraceId};
 
-pub use crate::container::{Maker, Place, Review, Wanted};
+pub use crate::container::{ContainerBuilder, Place, Review, Wanted};
 pub use crate::cursor::Cursor;
 pub use crate::daemon::{Launch, daemon_greeting, own_greeting, own_program, stop_daemon};
 pub use crate::nodes::Node;
@@ -121,9 +121,7 @@ impl Client {
     pub fn variables(&self) -> Vec<(&'static str, OsString)> {
         let home =
             self.environment.variables().into_iter().filter(|(name, _)| *name == "SANDKEEP_HOME");
-        home.map(|(name, value)| (name, value.into()))
-            .chain(self.link.trace().map(|trace| (TRACE, trace.to_string().into())))
-            .collect()
+        home.chain(self.link.trace().map(|trace| (TRACE, trace.to_string().into()))).collect()
     }
 
     /// The events of one sandbox, or of all, that come after the sequence `since`.

@@ -14,7 +14,7 @@ use sandkeep_types::{Error, HostPath, IoContext, Result};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::keeper::Entry;
+use crate::container_init::Entry;
 use crate::recording::{Protection, Recording};
 use crate::{Guard, Outcome, Plan};
 

@@ -37,11 +37,11 @@ impl Launcher {
         sys::require_one_thread("start a sandbox")?;
         let abi = probe::landlock_abi()?;
         let (channel, theirs) = Channel::pair().cannot(|| "create a socket")?;
-        let (network, desk) = Channel::pair().cannot(|| "create a socket")?;
+        let (network, socket_server) = Channel::pair().cannot(|| "create a socket")?;
         let maps = IdMaps::of_this_user();
         // Blocked before the fork, so that pid 1 cannot miss a request to pause.
         let blocked = Blocked::all();
-        let init = || inside::main([theirs, desk], &maps, abi, &blocked);
+        let init = || inside::main([theirs, socket_server], &maps, abi, &blocked);
         // SAFETY: there is one thread, as checked above.
         let pid = unsafe { sys::fork(libc::CLONE_NEWUSER | libc::CLONE_NEWPID, init) };
         blocked.restore();

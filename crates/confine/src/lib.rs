@@ -7,7 +7,7 @@
 //! terminal and signals. *Pid 1* is its fork in the new namespaces: it builds the root from a
 //! [`Plan`], keeps the guards in place, and has the threads of the write broker. The *command* is a
 //! fork of that, with every privilege given up. The death of one ends all after it. In a container,
-//! the [`keeper`] stands in for pid 1.
+//! the [`container_init`] stands in for pid 1.
 //!
 //! ```no_run
 //! # fn example(plan: sandkeep_confine::Plan) -> sandkeep_types::Result<u8> {
@@ -21,9 +21,10 @@
 mod attributes;
 mod cgroup;
 mod channel;
+mod container_command;
+pub mod container_init;
 mod helper;
 mod inside;
-pub mod keeper;
 mod launcher;
 mod lease;
 mod network;
@@ -41,7 +42,6 @@ mod supervise;
 mod sys;
 mod terminal;
 mod userns;
-mod visit;
 mod watches;
 
 pub use attributes::{read_attributes, write_attributes};
@@ -52,7 +52,7 @@ pub use network::{Network, SocketKind};
 pub use open_files::{FileId, Writer, writers_of};
 pub use outcome::{End, Outcome};
 pub use pause::{pause, resume};
-pub use plan::{Access, Fallback, Fittings, Guard, GuardKind, Limits, Mount, MountKind, Plan};
+pub use plan::{Access, Fallback, Guard, GuardKind, Limits, Mount, MountKind, Plan, PlanAdditions};
 pub use probe::{Enforcement, Support, landlock_abi, probe, try_seccomp};
 pub use process::ProcessId;
 pub use recording::{Protection, ask_broker, why_no_broker};

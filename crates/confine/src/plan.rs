@@ -127,7 +127,7 @@ pub struct Limits {
 
 /// What a part of the supervisor, such as the proxy, needs to have placed in a plan.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Fittings {
+pub struct PlanAdditions {
     pub env: Vec<(OsString, OsString)>,
     /// Each stands in for the host's file at that path, which may be a link.
     pub files: Vec<(HostPath, Vec<u8>)>,

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use sandkeep_types::{HostPath, IoContext, Result};
 
-use crate::keeper::OWN_DIRECTORY;
+use crate::container_init::OWN_DIRECTORY;
 use crate::{Access, Mount, MountKind};
 
 pub struct Program {

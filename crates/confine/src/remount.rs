@@ -16,13 +16,13 @@ use crate::inside::mount::{self, READ_ONLY, WRITABLE};
 
 /// The hidden command of `sandkeep` that takes a [`Remount`] as JSON.
 pub const COMMAND: &str = "remount-container";
-/// To mount, to enter the container's mounts, and to reach those through its keeper.
+/// To mount, to enter the container's mounts, and to reach those through its init process.
 pub const CAPABILITIES: [&str; 3] = ["SYS_ADMIN", "SYS_CHROOT", "SYS_PTRACE"];
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Remount {
-    /// The keeper's pid, as the engine has it.
-    pub keeper: u32,
+    /// The init process's pid, as the engine has it.
+    pub container_init: u32,
     /// By their paths in the container, parents first. One that is in place is left alone.
     pub mounts: Vec<(HostPath, Cover)>,
 }
@@ -46,7 +46,7 @@ impl Remount {
         let blanks: io::Result<Vec<_>> = self.mounts.iter().map(blank).collect();
         let blanks = blanks.cannot(|| "open what covers a hidden path")?;
         let enter = || -> io::Result<()> {
-            let mounts = File::open(format!("/proc/{}/ns/mnt", self.keeper))?;
+            let mounts = File::open(format!("/proc/{}/ns/mnt", self.container_init))?;
             Ok(move_into_link_name_space(mounts.as_fd(), Some(LinkNameSpaceType::Mount))?)
         };
         enter().cannot(|| "enter the container's mounts")?;

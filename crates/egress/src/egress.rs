@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
-use sandkeep_confine::{Fittings, Network, keeper};
+use sandkeep_confine::{Network, PlanAdditions, container_init};
 use sandkeep_policy::{EnvName, Policy};
 use sandkeep_types::{HostPath, Result};
 use tokio::runtime::Handle;
@@ -82,11 +82,12 @@ impl Egress {
 
     /// What the plan must have. It is needed without a network rule too: one may be added while the
     /// run lasts, and what is denied is recorded.
-    pub fn fittings(&self) -> Result<Fittings> {
+    pub fn plan_additions(&self) -> Result<PlanAdditions> {
         let feed = HostPath::new(self.site.feed())?;
-        let mut fittings = Fittings { feeds: vec![feed.clone()], ..Fittings::default() };
+        let mut plan_additions =
+            PlanAdditions { feeds: vec![feed.clone()], ..PlanAdditions::default() };
         let mut set = |names: &[&str], value: &str| {
-            fittings.env.extend(names.iter().map(|name| (name.into(), value.into())));
+            plan_additions.env.extend(names.iter().map(|name| (name.into(), value.into())));
         };
         let file = |name| format!("{feed}/{name}");
         set(&PROXY_VARIABLES, &format!("http://{}", self.site.proxy()));
@@ -104,26 +105,26 @@ impl Egress {
             // mount that differs from run to run would keep runs from sharing it.
             let bundle = self.trust.get()?.bundle.clone();
             if let Some(path) = roots::system_bundle().filter(|_| self.site == Site::Native) {
-                fittings.files.push((HostPath::new(path)?, bundle));
+                plan_additions.files.push((HostPath::new(path)?, bundle));
             }
         }
         if self.site.has_network() {
-            return Ok(fittings);
+            return Ok(plan_additions);
         }
         // A name in the host's own file would lead a program past the stub, to nowhere.
         let machine = match self.site {
             Site::Native => rustix::system::uname().nodename().to_string_lossy().into_owned(),
-            Site::Container { .. } => keeper::HOSTNAME.into(),
+            Site::Container { .. } => container_init::HOSTNAME.into(),
         };
         let hosts = format!("127.0.0.1 localhost\n::1 localhost\n127.0.1.1 {machine}\n");
         let resolver = format!("nameserver {}\nsearch .\n", proxy::NAME_SERVER.ip());
         for (path, content) in [("/etc/hosts", hosts), ("/etc/resolv.conf", resolver)] {
-            fittings.files.push((HostPath::new(path)?, content.into_bytes()));
+            plan_additions.files.push((HostPath::new(path)?, content.into_bytes()));
         }
-        Ok(fittings)
+        Ok(plan_additions)
     }
 
-    /// Opens the proxy in a sandbox whose plan had the [`fittings`](Self::fittings).
+    /// Opens the proxy in a sandbox whose plan had the [`plan_additions`](Self::plan_additions).
     ///
     /// Each verdict goes to `sink`. While that is full or closed, nothing new is let out.
     pub fn start(

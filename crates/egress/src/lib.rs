@@ -21,7 +21,7 @@
 //!
 //! let egress = Egress::new(policy, &spec.env, &["db.test=10.0.0.7".parse()?], Site::Native)?;
 //! let mut view = sandkeep_hostview::build(&spec)?;
-//! view.fit(egress.fittings()?)?;
+//! view.fit(egress.plan_additions()?)?;
 //! let prepared = launcher.prepare(view.plan.clone())?;
 //!
 //! // While this queue is full, nothing new is let out.

@@ -135,7 +135,7 @@ impl Proxy {
         let _context = runtime.enter();
         let Egress { policy, dialer, secrets, trust, site } = egress;
         let feed =
-            feed.ok_or_else(|| Error::failed("the sandbox was made without the proxy's fittings"))?;
+            feed.ok_or_else(|| Error::failed("the sandbox was made without the proxy's mounts"))?;
         // Every connection takes two. The command has its own copy of the old limit.
         let open_files = getrlimit(Resource::Nofile);
         let _ = setrlimit(Resource::Nofile, Rlimit { current: open_files.maximum, ..open_files });

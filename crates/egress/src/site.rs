@@ -3,7 +3,7 @@
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::path::PathBuf;
 
-use sandkeep_confine::keeper;
+use sandkeep_confine::container_init;
 
 /// Above the ports that the kernel hands out, and none that a server is likely to want.
 const FIRST_PORT: u16 = 61080;
@@ -12,17 +12,17 @@ const FIRST_PORT: u16 = 61080;
 pub enum Site {
     Native,
     Container {
-        seat: u8,
+        slot: u8,
         /// It was trusted with a network, so only programs that heed the variables come to us.
         has_network: bool,
     },
 }
 
 impl Site {
-    pub(crate) fn seat(self) -> u8 {
+    pub(crate) fn slot(self) -> u8 {
         match self {
             Self::Native => 0,
-            Self::Container { seat, .. } => seat,
+            Self::Container { slot, .. } => slot,
         }
     }
 
@@ -31,7 +31,7 @@ impl Site {
     }
 
     pub(crate) fn proxy(self) -> SocketAddrV4 {
-        SocketAddrV4::new(Ipv4Addr::LOCALHOST, FIRST_PORT + 2 * u16::from(self.seat()))
+        SocketAddrV4::new(Ipv4Addr::LOCALHOST, FIRST_PORT + 2 * u16::from(self.slot()))
     }
 
     /// An address beside the proxy's, which is the supervisor's to use.
@@ -43,7 +43,7 @@ impl Site {
     pub fn feed(self) -> PathBuf {
         match self {
             Self::Native => "/.sandkeep/tls".into(),
-            Self::Container { seat, .. } => keeper::seat_directory(seat).join("tls"),
+            Self::Container { slot, .. } => container_init::slot_directory(slot).join("tls"),
         }
     }
 }

@@ -11,7 +11,7 @@ use crate::entrance;
 use crate::proxy::Shared;
 use crate::session::Tasks;
 
-/// Names get the addresses of 127.64.0.0/10 in turn. Each seat has a /16 of it.
+/// Names get the addresses of 127.64.0.0/10 in turn. Each slot has a /16 of it.
 const FIRST: u32 = Ipv4Addr::new(127, 64, 0, 1).to_bits();
 const SPAN: u32 = (1 << 16) - 2;
 /// The name that was asked for longest ago gives way.
@@ -38,7 +38,7 @@ impl StandIns {
         let known = self.names.iter().position(|name| name.host == host);
         let mut name = known.and_then(|index| self.names.remove(index)).unwrap_or_else(|| {
             let ip =
-                Ipv4Addr::from_bits(FIRST + (u32::from(shared.site.seat()) << 16) + self.named);
+                Ipv4Addr::from_bits(FIRST + (u32::from(shared.site.slot()) << 16) + self.named);
             self.named = (self.named + 1) % SPAN;
             StandIn { host, ip, listeners: BTreeMap::new() }
         });

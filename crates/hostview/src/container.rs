@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::Access as Permission;
-use sandkeep_confine::keeper::{HOME, OWN_DIRECTORY, seat_directory};
+use sandkeep_confine::container_init::{HOME, OWN_DIRECTORY, slot_directory};
 use sandkeep_confine::{Access, Mount, MountKind, Plan};
 use sandkeep_types::{Error, HostPath, Result};
 
@@ -42,7 +42,7 @@ pub struct Container {
     /// Its own variables.
     pub env: Vec<(OsString, OsString)>,
     /// Tells this run from the others that are live in it.
-    pub seat: u8,
+    pub slot: u8,
 }
 
 /// Returns whether `path`, in a policy, stands for a part of the container's own system.
@@ -73,7 +73,7 @@ impl Container {
     /// The guards keep the host's paths.
     pub(crate) fn translate(&self, survey: &Survey, plan: &mut Plan) -> Result<()> {
         let Survey { layout, workspace, .. } = survey;
-        let seat = seat_directory(self.seat);
+        let slot = slot_directory(self.slot);
         let mut mounts = Vec::new();
         let mut add = |target: PathBuf, kind| -> Result<()> {
             mounts.push(Mount { target: HostPath::new(target)?, kind });
@@ -132,21 +132,21 @@ impl Container {
         };
         if let Some(content) = settings(".config/git/ignore") {
             config
-                .extend(format!("[core]\n\texcludesFile = {}/gitignore\n", seat.display()).bytes());
-            add(seat.join("gitignore"), MountKind::File { content })?;
+                .extend(format!("[core]\n\texcludesFile = {}/gitignore\n", slot.display()).bytes());
+            add(slot.join("gitignore"), MountKind::File { content })?;
         }
         config.extend(settings(".gitconfig").unwrap_or_default());
-        add(seat.join("gitconfig"), MountKind::File { content: config })?;
+        add(slot.join("gitconfig"), MountKind::File { content: config })?;
         if plan.env.iter().all(|(name, _)| name != "GIT_CONFIG_SYSTEM") {
-            plan.env.push(("GIT_CONFIG_SYSTEM".into(), seat.join("gitconfig").into()));
+            plan.env.push(("GIT_CONFIG_SYSTEM".into(), slot.join("gitconfig").into()));
         }
 
         // Last on PATH, so that the image's own copy comes first.
         if let Some(((name, _), to)) = survey.program.as_ref().zip(program) {
-            add(seat.join("bin").join(name), MountKind::Symlink { to: to.into() })?;
+            add(slot.join("bin").join(name), MountKind::Symlink { to: to.into() })?;
             for (_, path) in plan.env.iter_mut().filter(|(name, _)| name == "PATH") {
                 let more =
-                    [path.as_encoded_bytes(), b":", seat.as_os_str().as_encoded_bytes(), b"/bin"];
+                    [path.as_encoded_bytes(), b":", slot.as_os_str().as_encoded_bytes(), b"/bin"];
                 *path = OsString::from_vec(more.concat());
             }
         }

@@ -4,12 +4,12 @@
 //! know the bus or snapshots, nor which workspace paths the host would run: the caller adds
 //! those guards to the plan.
 
+mod agent_files;
 mod caches;
 mod container;
 mod denies;
 mod environment;
 mod etc;
-mod furnish;
 mod git_dir;
 mod git_identity;
 mod grants;
@@ -35,10 +35,10 @@ use sandkeep_confine::Limits;
 use sandkeep_policy::Policy;
 use sandkeep_types::{HostPath, Result, printable};
 
+pub use agent_files::{AgentFiles, Seen, amend_home, build_for_agent};
 pub use container::{Container, moved};
-pub use furnish::{Furnishings, Seen, amend_home, build_furnished};
 pub use patterns::through_links;
-pub use stage::{Staged, stage, take_seat};
+pub use stage::{Staged, stage, take_slot};
 pub use user_settings::UserSettings;
 pub use view::{Uncovered, View, Why};
 

@@ -2,9 +2,9 @@
 //!
 //! ```text
 //! container/            Sandkeep's own directory inside, with the mount points in it
-//! container/runs/SEAT/  what belongs to one run, and so must not take a mount
+//! container/runs/SLOT/  what belongs to one run, and so must not take a mount
 //! files/DIGEST          a file that is mounted elsewhere
-//! seats/SEAT/lock       held by the run in that seat
+//! seats/SLOT/lock       held by the run in that slot
 //! ```
 
 use std::ffi::OsString;
@@ -16,7 +16,9 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use rustix::fs::{Mode, OFlags, mkdirat, openat};
-use sandkeep_confine::keeper::{self, DOOR, HOME, MAX_SEATS, OWN_DIRECTORY, OWN_ON_HOST};
+use sandkeep_confine::container_init::{
+    self, CONTROL_DIR, HOME, MAX_SLOTS, OWN_DIRECTORY, OWN_ON_HOST,
+};
 use sandkeep_confine::{Access, Mount, MountKind};
 use sandkeep_types::{Digest, HostPath, IoContext, Result};
 
@@ -29,29 +31,29 @@ use crate::shown;
 const STALE: Duration = Duration::from_secs(24 * 60 * 60);
 
 /// A number that no other live run has, for as long as the file is kept.
-pub fn take_seat(directory: &Path) -> Result<(u8, File)> {
-    let (number, lock) = private::take_number(&directory.join("seats"), MAX_SEATS.into())?;
+pub fn take_slot(directory: &Path) -> Result<(u8, File)> {
+    let (number, lock) = private::take_number(&directory.join("seats"), MAX_SLOTS.into())?;
     Ok((number as u8, lock))
 }
 
 pub struct Staged {
     /// Only binds and tmpfs.
     pub mounts: Vec<Mount>,
-    pub door: PathBuf,
+    pub control_dir: PathBuf,
     /// The directory of the plan's feed.
     pub feed: Option<OwnedFd>,
 }
 
 /// Adds Sandkeep's own directory and program.
-pub fn stage(private: &Path, seat: u8, mounts: &[Mount]) -> Result<Staged> {
+pub fn stage(private: &Path, slot: u8, mounts: &[Mount]) -> Result<Staged> {
     private::make_directory(private)?;
     let private = &private.canonicalize().cannot(|| format!("look up {}", shown(private)))?;
     let own = private.join(OWN_ON_HOST);
     let on_host = |path: &Path| moved(path, OWN_DIRECTORY.as_ref(), &own);
-    let seat = keeper::seat_directory(seat);
-    let _ = on_host(&seat).map(fs::remove_dir_all);
+    let slot = container_init::slot_directory(slot);
+    let _ = on_host(&slot).map(fs::remove_dir_all);
     make_public(&own).cannot(|| format!("create {}", shown(&own)))?;
-    private::make_directory(&own.join(DOOR))?;
+    private::make_directory(&own.join(CONTROL_DIR))?;
 
     let bind = |source: PathBuf, access| -> Result<_> {
         Ok(MountKind::Bind { source: HostPath::new(source)?, access })
@@ -61,9 +63,9 @@ pub fn stage(private: &Path, seat: u8, mounts: &[Mount]) -> Result<Staged> {
         kind: bind(own.clone(), Access::Read)?,
     }];
     let mut feed = None;
-    for Mount { target, kind } in keeper::Program::find()?.mounts.iter().chain(mounts) {
+    for Mount { target, kind } in container_init::Program::find()?.mounts.iter().chain(mounts) {
         let action = || format!("prepare {target} for the container");
-        let kind = match (kind, on_host(target).filter(|_| target.starts_with(&seat))) {
+        let kind = match (kind, on_host(target).filter(|_| target.starts_with(&slot))) {
             (MountKind::File { content }, Some(path)) => {
                 write_public(&path, content).cannot(action)?;
                 continue;
@@ -98,7 +100,7 @@ pub fn stage(private: &Path, seat: u8, mounts: &[Mount]) -> Result<Staged> {
         }
         all.push(Mount { target: target.clone(), kind });
     }
-    Ok(Staged { mounts: all, door: own.join(DOOR), feed })
+    Ok(Staged { mounts: all, control_dir: own.join(CONTROL_DIR), feed })
 }
 
 /// For any user of the container, whatever the umask. The sandbox's directory keeps the host's out.

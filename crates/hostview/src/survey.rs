@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
-use sandkeep_confine::{Access, keeper};
+use sandkeep_confine::{Access, container_init};
 use sandkeep_policy::Roots;
 use sandkeep_types::{Error, IoContext, Result};
 
+use crate::agent_files::{AgentFiles, ChooseAgentFiles, Seen};
 use crate::container::{self, moved};
 use crate::denies::Denies;
-use crate::furnish::{Furnisher, Furnishings, Seen};
 use crate::host::Host;
 use crate::layout::{Item, Layout};
 use crate::{
@@ -27,7 +27,7 @@ pub struct Survey {
     pub cwd: PathBuf,
     pub real_home: PathBuf,
     pub workspace: PathBuf,
-    /// The name and the real path of the program that was furnished.
+    /// The name and the real path of the program that was set up as an agent.
     pub program: Option<(OsString, PathBuf)>,
     /// The real path of the sandbox's directory.
     pub private: PathBuf,
@@ -37,7 +37,7 @@ pub struct Survey {
     pub user_settings: UserSettings,
 }
 
-pub fn survey(spec: &Spec, furnisher: Option<Furnisher>) -> Result<Survey> {
+pub fn survey(spec: &Spec, choose_files: Option<ChooseAgentFiles>) -> Result<Survey> {
     let etc = etc::Search::start(spec)?;
     let home = spec.home.as_deref().filter(|home| home.parent().is_some());
     let home = home.filter(|home| !home.starts_with("/dev")).unwrap_or(Path::new(STAND_IN_HOME));
@@ -79,10 +79,11 @@ pub fn survey(spec: &Spec, furnisher: Option<Furnisher>) -> Result<Survey> {
         registries::add(&host, &read, is_passed("CARGO_HOME"), &mut layout);
     }
     git_identity::add(&host, &read, &git, &mut layout);
-    let furnishings = furnisher.map(|one| furnish(one, spec, &host, &cwd.end, &read, &mut layout));
-    let furnishings = furnishings.transpose()?.unwrap_or_default();
-    furnishings.share(&host, &mut layout);
-    let program = furnishings.program.as_deref();
+    let chosen_files =
+        choose_files.map(|one| agent_files(one, spec, &host, &cwd.end, &read, &mut layout));
+    let chosen_files = chosen_files.transpose()?.unwrap_or_default();
+    chosen_files.share(&host, &mut layout);
+    let program = chosen_files.program.as_deref();
     let program =
         program.and_then(|path| Some((path.file_name()?.into(), host.trusted(path)?.end)));
 
@@ -91,7 +92,7 @@ pub fn survey(spec: &Spec, furnisher: Option<Furnisher>) -> Result<Survey> {
         host.route(&spec.private_dir).cannot(|| format!("look up {}", spec.private_dir))?;
     let etc_listing = etc.hide_secrets(&mut layout)?;
     let missing = denies.apply(&mut layout);
-    furnishings.place_files(&host, &mut layout)?;
+    chosen_files.place_files(&host, &mut layout)?;
     if layout.source_of(&cwd.end).is_none() {
         let message = format!("the sandbox cannot see the current directory, {}", spec.cwd);
         let hint = format!("run it from {}, or add `--read .`", shown(&workspace));
@@ -114,27 +115,27 @@ pub fn survey(spec: &Spec, furnisher: Option<Furnisher>) -> Result<Survey> {
 }
 
 /// In a container the private home is apart from `HOME`, which belongs to the root filesystem.
-fn furnish(
-    furnisher: Furnisher,
+fn agent_files(
+    choose_files: ChooseAgentFiles,
     spec: &Spec,
     host: &Host,
     cwd: &Path,
     read: &dyn Fn(&Path) -> Option<Vec<u8>>,
     layout: &mut Layout,
-) -> Result<Furnishings> {
+) -> Result<AgentFiles> {
     let Host { real_home, workspace, .. } = host;
     let Some(container) = &spec.container else {
         let on_host = &Path::to_path_buf;
-        return furnisher(&Seen { home: real_home, workspace, cwd, on_host, read });
+        return choose_files(&Seen { home: real_home, workspace, cwd, on_host, read });
     };
-    let (home, at) = (Path::new(keeper::HOME), &*container.workspace_at);
+    let (home, at) = (Path::new(container_init::HOME), &*container.workspace_at);
     layout.put(home, Item::Private(private::HOME.into()));
     let in_workspace = |path: &Path| moved(path, at, workspace).unwrap_or_else(|| path.to_owned());
     let on_host = &|path: &Path| moved(path, home, real_home).unwrap_or_else(|| in_workspace(path));
     let cwd = &container.start_of(cwd, workspace);
-    let mut furnishings = furnisher(&Seen { home, workspace: at, cwd, on_host, read })?;
-    furnishings.files.iter_mut().for_each(|(path, _)| *path = in_workspace(path));
-    Ok(furnishings)
+    let mut chosen_files = choose_files(&Seen { home, workspace: at, cwd, on_host, read })?;
+    chosen_files.files.iter_mut().for_each(|(path, _)| *path = in_workspace(path));
+    Ok(chosen_files)
 }
 
 fn add_workspace(spec: &Spec, host: &mut Host, layout: &mut Layout) -> Result<()> {

@@ -12,14 +12,15 @@ use crate::private::HOME;
 use crate::{Why, grants};
 
 /// System directories that hold projects side by side.
-const SHELVES: [&str; 4] = ["/opt", "/srv", "/usr/local/src", "/usr/src"];
+const BLOB_STORES: [&str; 4] = ["/opt", "/srv", "/usr/local/src", "/usr/src"];
 
 pub fn add(readable: &[PathBuf], host: &Host, layout: &mut Layout) {
     let home = &host.home;
-    if let Some(shelf) = SHELVES.iter().find(|shelf| host.workspace.starts_with(shelf))
-        && !layout.is_granted(Path::new(shelf))
+    if let Some(blob_store) =
+        BLOB_STORES.iter().find(|blob_store| host.workspace.starts_with(blob_store))
+        && !layout.is_granted(Path::new(blob_store))
     {
-        layout.put(shelf, Item::Mask);
+        layout.put(blob_store, Item::Mask);
     }
     add_readable(readable, host, layout);
     for route in ["/tmp", "/var/tmp"].iter().filter_map(|path| host.route(Path::new(path)).ok()) {

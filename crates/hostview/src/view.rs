@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
-use sandkeep_confine::{Fallback, Fittings, Guard, GuardKind, Mount, MountKind, Plan};
+use sandkeep_confine::{Fallback, Guard, GuardKind, Mount, MountKind, Plan, PlanAdditions};
 use sandkeep_types::{HostPath, IoContext, RelPath, Result};
 use serde::{Deserialize, Serialize};
 
@@ -37,8 +37,8 @@ pub struct View {
 
 impl View {
     /// Adds what a part of the supervisor needs inside. Its variables replace all others.
-    pub fn fit(&mut self, fittings: Fittings) -> Result<()> {
-        let Fittings { env, files, feeds } = fittings;
+    pub fn fit(&mut self, plan_additions: PlanAdditions) -> Result<()> {
+        let PlanAdditions { env, files, feeds } = plan_additions;
         self.plan.env.retain(|(name, _)| env.iter().all(|(fitted, _)| fitted != name));
         self.plan.env.extend(env);
         let no_env = BTreeMap::new();

@@ -97,6 +97,8 @@ pub async fn start(client: &Client, request: &Request, streams: Streams) -> Resu
         .stdout(streams.stdout)
         .stderr(streams.stderr);
     let mut process = command.spawn().cannot(action)?;
+    // To wait for the process would close this.
+    let stdin = process.stdin.take();
     // Anybody on the machine can connect to such a name.
     let line = loop {
         let pid = process.id().map(u32::cast_signed);
@@ -110,6 +112,7 @@ pub async fn start(client: &Client, request: &Request, streams: Streams) -> Resu
             }
         }
     };
+    process.stdin = stdin;
     let mut line = line.into_std().cannot(action)?;
     line.set_nonblocking(false).and_then(|()| write_frame(&mut line, request)).cannot(action)?;
     Ok(ChildRun { process, line })

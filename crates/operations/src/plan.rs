@@ -6,7 +6,7 @@ use std::io::Read;
 use std::path::Path;
 use std::process::Stdio;
 
-use sandkeep_client::{Client, Maker, Wanted, new_workspace, own_program};
+use sandkeep_client::{Client, ContainerBuilder, Wanted, new_workspace, own_program};
 use sandkeep_confine::ProcessId;
 use sandkeep_plan::{
     MAX_FILE, Phase, Placed, Plan, Resource, ResourceName, ResourceType, Step, Work, boundaries,
@@ -34,7 +34,7 @@ pub struct Driver<'a> {
     pub client: &'a Client,
     /// Hears of each step as it starts.
     pub on_step: &'a (dyn Fn(&Step) + Sync),
-    /// As for [`Maker`].
+    /// As for [`ContainerBuilder`].
     pub on_note: &'a (dyn Fn(&str) + Sync),
 }
 
@@ -94,17 +94,17 @@ impl Driver<'_> {
     /// The sandbox of each container resource. One that has to be made stays after a rollback.
     async fn containers(&self, file: &PlanFile) -> Result<BTreeMap<ResourceName, SandboxId>> {
         let Self { client, on_note, .. } = *self;
-        let maker = Maker { client, on_note };
+        let builder = ContainerBuilder { client, on_note };
         let mut containers = BTreeMap::new();
         for (name, Resource { kind, path, image }) in &file.plan.resources {
             if kind.is_a(ResourceType::ContainerInstance) {
                 let wanted = image.clone().map_or(Wanted::Devcontainer(None), Wanted::Image);
                 let find_or_make = async {
                     let workspace = new_workspace(path)?;
-                    match maker.find_at(&workspace, &wanted).await? {
+                    match builder.find_at(&workspace, &wanted).await? {
                         Some(sandbox) => Ok(sandbox),
                         None => {
-                            let made = maker.create_at(workspace, &wanted).await?;
+                            let made = builder.create_at(workspace, &wanted).await?;
                             launch::set_up(client, &made).await.map(|()| made)
                         }
                     }

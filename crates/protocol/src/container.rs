@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use sandkeep_confine::keeper::Marks;
+use sandkeep_confine::container_init::Marks;
 use sandkeep_devcontainer::Definition;
 use sandkeep_tree::Dir;
 use sandkeep_types::{HostPath, SandboxId};
@@ -46,7 +46,7 @@ messages! {
     /// The container's state was captured or replaced.
     ContainerChanged {
         state: ContainerState,
-        /// What the keeper had seen by then. Absent while there is no container.
+        /// What the init process had seen by then. Absent while there is no container.
         seen: Option<Marks>,
         /// It was paused, since processes stayed after its last run.
         resting: bool,
@@ -74,9 +74,10 @@ messages! {
     RenewGuards { sandbox: SandboxId, needs: Needs, protected: Vec<crate::Guard> }
 
     /// The container is ready for a run.
-    Boarding {
-        /// The keeper's pid.
-        keeper: u32,
+    ReadyContainer {
+        /// The init process's pid.
+        #[serde(rename = "keeper")]
+        container_init: u32,
         /// It is new, so its start commands are due.
         fresh: bool,
     }

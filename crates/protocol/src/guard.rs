@@ -14,7 +14,7 @@ use crate::{calls, messages};
 /// What a run finds at a path and beneath it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Sight {
+pub enum PathAccess {
     Readable,
     Writable,
     /// A directory of its own where the host has another, such as `/tmp`.
@@ -38,7 +38,8 @@ messages! {
     }
     Confined {
         run: RunId,
-        sights: Vec<(HostPath, Sight)>,
+        #[serde(rename = "sights")]
+        access_map: Vec<(HostPath, PathAccess)>,
         /// A write broker holds what the run writes to a protected path, so that is allowed.
         #[serde(default)]
         brokered: bool,

@@ -14,7 +14,7 @@ messages! {
     NodeStatus { name: NodeName, version: String, sandboxes: u64, live_runs: u64, roots: Vec<HostPath> }
 
     /// Makes an empty directory among the node's state, to be a workspace.
-    Vacancy { name: SandboxName }
+    MakeWorkspaceDir { name: SandboxName }
 
     /// Starts `sandkeep` with these arguments. It is ended unless [`Listen`] keeps coming.
     Spawn {
@@ -49,7 +49,7 @@ messages! {
 
 calls! { Runtime:
     Health = "health" -> NodeStatus;
-    Vacancy = "vacancy" -> HostPath;
+    MakeWorkspaceDir = "vacancy" -> HostPath;
     Spawn = "spawn" -> ();
     Feed = "feed" -> ();
     Listen = "listen" -> Output;

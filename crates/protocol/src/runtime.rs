@@ -18,7 +18,7 @@ use sandkeep_types::{
 };
 use serde::{Deserialize, Serialize};
 
-use crate::container::{Boarding, Needs, NewContainer};
+use crate::container::{Needs, NewContainer, ReadyContainer};
 use crate::event::{About, Egress, Grants, RunFinished, WorkspaceRules};
 use crate::guard::ToolUse;
 use crate::policy::Revision;
@@ -153,7 +153,7 @@ messages! {
         /// The first of the directories that snapshots leave out, such as build caches.
         #[serde(default)]
         left_out: Vec<RelPath>,
-        container: Option<Boarding>,
+        container: Option<ReadyContainer>,
         /// Each checkpoint has to look at every file.
         #[serde(default)]
         unwatched: bool,

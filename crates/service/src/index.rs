@@ -21,11 +21,11 @@ use sandkeep_types::{Error, ErrorKind, Result, SandboxId};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::{Witness, make_private_dir};
+use crate::{LogMark, make_private_dir};
 
 /// These two are shorter than any fact's key.
 const CURSOR: &[u8] = b"cursor";
-const WITNESS: &[u8] = b"witness";
+const LOG_MARK: &[u8] = b"witness";
 const CACHE_BYTES: u64 = 1 << 20;
 const MAX_FOLDED: usize = 64;
 /// Up to this many events are quicker to read than to filter.
@@ -57,7 +57,7 @@ pub struct Index<P> {
     /// Each state with the sequence of its newest fact.
     folded: Mutex<HashMap<SandboxId, (u64, P)>>,
     /// The newest event that the facts or the cursor may reflect.
-    witness: Mutex<Option<Witness>>,
+    log_mark: Mutex<Option<LogMark>>,
     /// How often an event of ours may have gone into the log and not here, and how many of those
     /// times a finished replay has made good.
     doubts: AtomicU64,
@@ -102,15 +102,15 @@ pub async fn fold_log<P: Projection>(link: &Link, filter: &str) -> Result<HashMa
 impl<P: Projection> Index<P> {
     pub async fn open(database: &sled::Db, link: &Link) -> Result<Self> {
         let facts = database.open_tree(P::NAME).map_err(broken)?;
-        let stored = facts.get(WITNESS).map_err(broken)?;
-        let witness = stored.and_then(|bytes| decode::<Witness>(&bytes).ok());
-        if let Some(witness) = witness
-            && !witness.is_borne_out(link).await?
+        let stored = facts.get(LOG_MARK).map_err(broken)?;
+        let log_mark = stored.and_then(|bytes| decode::<LogMark>(&bytes).ok());
+        if let Some(log_mark) = log_mark
+            && !log_mark.is_borne_out(link).await?
         {
             facts.remove(CURSOR).map_err(broken)?;
         }
         let (folded, doubts, settled, catching_up) = Default::default();
-        let index = Self { facts, folded, witness: witness.into(), doubts, settled, catching_up };
+        let index = Self { facts, folded, log_mark: log_mark.into(), doubts, settled, catching_up };
         index.catch_up(link).await?;
         Ok(index)
     }
@@ -124,15 +124,15 @@ impl<P: Projection> Index<P> {
         Ok(())
     }
 
-    pub fn witness(&self) -> Option<Witness> {
-        *self.witness.lock()
+    pub fn log_mark(&self) -> Option<LogMark> {
+        *self.log_mark.lock()
     }
 
-    fn advance(&self, to: Witness) -> Result<()> {
-        let mut witness = self.witness.lock();
-        if witness.is_none_or(|newest| newest.seq < to.seq) {
-            self.facts.insert(WITNESS, encode(&to)?).map_err(broken)?;
-            *witness = Some(to);
+    fn advance(&self, to: LogMark) -> Result<()> {
+        let mut log_mark = self.log_mark.lock();
+        if log_mark.is_none_or(|newest| newest.seq < to.seq) {
+            self.facts.insert(LOG_MARK, encode(&to)?).map_err(broken)?;
+            *log_mark = Some(to);
         }
         Ok(())
     }
@@ -151,11 +151,11 @@ impl<P: Projection> Index<P> {
                 let mut folded = self.folded.lock();
                 self.facts.clear().map_err(broken)?;
                 folded.clear();
-                self.witness.lock().take();
+                self.log_mark.lock().take();
                 Cursor { log, seq: 0 }
             }
         };
-        newest.iter().try_for_each(|event| self.advance(Witness::of(event)))?;
+        newest.iter().try_for_each(|event| self.advance(LogMark::of(event)))?;
         let filters = match end - cursor.seq {
             0 => Vec::new(),
             1..=SHORT_REPLAY => vec![subject::ALL_EVENTS.to_owned()],
@@ -216,7 +216,7 @@ impl<P: Projection> Index<P> {
     }
 
     fn note(&self, event: Event) -> Result<()> {
-        let (seq, witness) = (event.seq, Witness::of(&event));
+        let (seq, log_mark) = (event.seq, LogMark::of(&event));
         let is_named = |kind: &&str| event.header.kind.starts_with(kind.trim_end_matches('*'));
         let is_listed = P::TYPES.iter().any(is_named);
         let Some((scope, fact)) = P::fact(event) else { return Ok(()) };
@@ -227,7 +227,7 @@ impl<P: Projection> Index<P> {
             return Ok(());
         }
         point("index an event").map_err(|cause| broken(std::io::Error::from(cause).into()))?;
-        self.advance(witness)?;
+        self.advance(log_mark)?;
         self.facts.insert(key, encode(&fact)?).map_err(broken)?;
         match folded.get_mut(&scope) {
             Some((newest, state)) if *newest < seq => {

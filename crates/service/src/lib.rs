@@ -3,15 +3,15 @@
 //! It must not know any one service.
 
 mod index;
+mod log_mark;
 mod metrics;
 mod process;
 mod router;
-mod witness;
 
 pub use index::{Index, Projection, fold_log, open_database};
+pub use log_mark::LogMark;
 pub use process::{Termination, make_private_dir, run_async, standalone, start_logging};
 pub use router::{Router, Serving, blocking};
-pub use witness::Witness;
 
 /// How many times to read and decide again when an append finds that someone else came first.
 pub const CONFLICT_RETRIES: usize = 100;

@@ -8,16 +8,16 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use sandkeep_agents::{Agent, Hooks, Outfit, Reach, SharedLogin, Situation, Vendor, amend};
+use sandkeep_agents::{Agent, AgentSetup, Hooks, Reach, SharedLogin, Situation, Vendor, amend};
 use sandkeep_client::Client;
-use sandkeep_confine::keeper::{self, Program};
-use sandkeep_confine::{Access, End, Fittings, Mount, MountKind};
-use sandkeep_hostview::{Furnishings, Seen, Spec, View, amend_home, build_furnished};
+use sandkeep_confine::container_init::{self, Program};
+use sandkeep_confine::{Access, End, Mount, MountKind, PlanAdditions};
+use sandkeep_hostview::{AgentFiles, Seen, Spec, View, amend_home, build_for_agent};
 use sandkeep_policy::Credential;
 use sandkeep_policy_formats::allow;
 use sandkeep_types::{HostPath, IoContext, RelPath, Result};
 
-use crate::{Audience, Job, Report};
+use crate::{Job, Report, RunObserver};
 
 /// Where a native sandbox has the program that its hooks run.
 const HOOK_PROGRAM: &str = "/run/sandkeep-agent/sandkeep";
@@ -124,16 +124,16 @@ impl AgentRun {
     pub fn view(
         &self,
         spec: &Spec,
-        proxy: &Fittings,
+        proxy: &PlanAdditions,
         guard: SocketAddrV4,
-        audience: &dyn Audience,
+        observer: &dyn RunObserver,
     ) -> Result<View> {
         let (agent, vendor) = (self.agent, self.agent.vendor());
         let placeholder = self.reach.keys.first().and_then(|key| {
             proxy.env.iter().find(|(name, _)| name == key.as_str()).and_then(|(_, to)| to.to_str())
         });
         if placeholder.is_none() && self.login.is_none() && self.program.is_some() {
-            audience.note(&format!(
+            observer.note(&format!(
                 "{agent} has no key here: export {}, or run `sandkeep login {agent}` once",
                 vendor.keys.first().unwrap_or(&"one")
             ));
@@ -141,11 +141,11 @@ impl AgentRun {
         let in_container = spec.container.is_some();
         let program = if in_container { &Program::find()?.argv.join(" ") } else { HOOK_PROGRAM };
         let hooks = self.approval.map(|approval| Hooks { program, guard: guard.into(), approval });
-        let mut outfit = Outfit::default();
-        let mut view = build_furnished(spec, &mut |seen| {
+        let mut agent_setup = AgentSetup::default();
+        let mut view = build_for_agent(spec, &mut |seen| {
             let variables = &|name: &str| lookup(&self.variables, name);
             let Seen { home, workspace, cwd, on_host, read } = *seen;
-            outfit = agent.outfit(&Situation {
+            agent_setup = agent.agent_setup(&Situation {
                 arguments: &spec.argv[self.words..],
                 has_login: self.login.is_some() && placeholder.is_none(),
                 hooks,
@@ -155,19 +155,20 @@ impl AgentRun {
                     let path = on_host(path);
                     path.exists() || path.ancestors().any(Path::is_symlink)
                 },
-                apart: in_container.then_some(keeper::TEMPORARY.as_ref()),
+                apart: in_container.then_some(container_init::TEMPORARY.as_ref()),
                 home,
                 workspace,
                 cwd,
                 placeholder,
             })?;
-            if let Some(SharedLogin::File(at)) = &outfit.login {
+            if let Some(SharedLogin::File(at)) = &agent_setup.login {
                 // So that the view knows of its mount point, and takes it away afterwards.
-                outfit.files.push((at.clone(), Vec::new()));
+                agent_setup.files.push((at.clone(), Vec::new()));
             }
-            for path in outfit.files.iter().filter_map(|(path, _)| RelPath::within(path, workspace))
+            for path in
+                agent_setup.files.iter().filter_map(|(path, _)| RelPath::within(path, workspace))
             {
-                audience.note(&format!(
+                observer.note(&format!(
                     "{agent} is shown {path} without its hooks, so git inside takes that file for modified; \
                      do not let it be committed, or use `--no-hooks`"
                 ));
@@ -177,19 +178,19 @@ impl AgentRun {
                 (on_host(&agent.host_directory(variables, home)), home.join(directory));
             let shared = belongings.iter().map(|name| (from.join(name), to.join(name)));
             let common = (on_host(&home.join(COMMON_SKILLS)), home.join(COMMON_SKILLS));
-            Ok(Furnishings {
+            Ok(AgentFiles {
                 // A container must have its own `npx`.
                 program: self.program.clone().filter(|_| !in_container || self.words == 1),
                 shared: shared.chain([common]).collect(),
-                files: std::mem::take(&mut outfit.files),
+                files: std::mem::take(&mut agent_setup.files),
             })
         })?;
-        for (path, additions) in &outfit.state {
+        for (path, additions) in &agent_setup.state {
             amend_home(spec, path.as_ref(), |content| amend(content, additions));
         }
         let plan = &mut view.plan;
-        plan.argv.splice(self.words..self.words, outfit.arguments.iter().map(Into::into));
-        for (name, value) in outfit.env {
+        plan.argv.splice(self.words..self.words, agent_setup.arguments.iter().map(Into::into));
+        for (name, value) in agent_setup.env {
             if spec.grants.env.iter().all(|(given, _)| given != name) {
                 plan.env.retain(|(passed, _)| passed != name);
                 plan.env.push((name.into(), value));
@@ -200,7 +201,7 @@ impl AgentRun {
             let own = own.cannot(|| "find Sandkeep's own program, for the hooks")?;
             plan.mounts.push(bind(own, HOOK_PROGRAM.into(), Access::Read)?);
         }
-        if let Some((login, shared)) = self.login.as_ref().zip(outfit.login) {
+        if let Some((login, shared)) = self.login.as_ref().zip(agent_setup.login) {
             plan.mounts.push(match shared {
                 SharedLogin::File(at) => bind(login.join(vendor.login.1), at, Access::Write),
                 SharedLogin::Directory(at) => bind(login.clone(), at, Access::Write),

@@ -6,30 +6,30 @@ use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::path::Path;
 
-use sandkeep_confine::keeper::{self, Door, Entry, Program, Stay};
+use sandkeep_confine::container_init::{self, ControlDir, Entry, Program, Stay};
 use sandkeep_confine::{Access, End, Mount, MountKind, Outcome, Plan};
 use sandkeep_devcontainer::{Command, Definition, Stage, Text};
 use sandkeep_egress::{Proxy, Publish, Site};
 use sandkeep_hostview::{self as hostview, Staged};
 use sandkeep_policy::{Policy, Verdict};
-use sandkeep_protocol::container::{Bind, Boarding, Needs};
+use sandkeep_protocol::container::{Bind, Needs, ReadyContainer};
 use sandkeep_protocol::runtime::Private;
 use sandkeep_types::{HostPath, Result};
 
-use crate::sentry::Sentry;
+use crate::guard_watcher::GuardWatcher;
 use crate::view::opens_the_bus;
-use crate::{Audience, Job};
+use crate::{Job, RunObserver};
 
 /// A place in the sandbox's container, for one run.
-pub struct Seat {
+pub struct RunSlot {
     definition: Definition,
     number: u8,
     _lock: Option<File>,
 }
 
-/// A seat whose files are in place.
-pub struct Berth<'a> {
-    seat: &'a Seat,
+/// A slot whose files are in place.
+pub struct StagedSlot<'a> {
+    slot: &'a RunSlot,
     staged: Staged,
 }
 
@@ -42,18 +42,18 @@ fn local(policy: &Policy, name: &str) -> Option<String> {
     }
 }
 
-impl Seat {
+impl RunSlot {
     /// One that is only looked at.
     pub fn unlocked(definition: Definition) -> Self {
         Self { definition, number: 0, _lock: None }
     }
 
     pub fn take(definition: Definition, private: &Private) -> Result<Self> {
-        let seat = Self::unlocked(definition);
+        let slot = Self::unlocked(definition);
         // Its ports must differ from those of every run that shares its network.
-        let among = if seat.has_hosts_network() { &private.state_dir } else { &private.path };
-        let (number, lock) = hostview::take_seat(among)?;
-        Ok(Self { number, _lock: Some(lock), ..seat })
+        let among = if slot.has_hosts_network() { &private.state_dir } else { &private.path };
+        let (number, lock) = hostview::take_slot(among)?;
+        Ok(Self { number, _lock: Some(lock), ..slot })
     }
 
     fn has_hosts_network(&self) -> bool {
@@ -62,7 +62,7 @@ impl Seat {
 
     pub fn site(&self) -> Site {
         let network = self.definition.privileges.network.as_deref();
-        Site::Container { seat: self.number, has_network: network.is_some_and(|it| it != "none") }
+        Site::Container { slot: self.number, has_network: network.is_some_and(|it| it != "none") }
     }
 
     pub fn spec(&self, policy: &Policy) -> hostview::Container {
@@ -75,25 +75,26 @@ impl Seat {
             workspace_at: self.definition.workspace_at.clone(),
             folder: self.definition.folder.clone(),
             env: env.into_iter().map(|(name, value)| (name.into(), value.into())).collect(),
-            seat: self.number,
+            slot: self.number,
         }
     }
 
-    pub fn stage(&self, private: &Path, plan: &Plan) -> Result<Berth<'_>> {
-        let temporary = Mount { target: HostPath::new(keeper::TEMPORARY)?, kind: MountKind::Tmpfs };
+    pub fn stage(&self, private: &Path, plan: &Plan) -> Result<StagedSlot<'_>> {
+        let temporary =
+            Mount { target: HostPath::new(container_init::TEMPORARY)?, kind: MountKind::Tmpfs };
         let mounts = [&plan.mounts[..], &[temporary]].concat();
-        Ok(Berth { seat: self, staged: hostview::stage(private, self.number, &mounts)? })
+        Ok(StagedSlot { slot: self, staged: hostview::stage(private, self.number, &mounts)? })
     }
 }
 
-impl Berth<'_> {
+impl StagedSlot<'_> {
     pub fn needs(&self, plan: &Plan) -> Result<Needs> {
         let (mut binds, mut tmpfs) = (Vec::new(), Vec::new());
         for Mount { target, kind } in self.staged.mounts.iter().cloned() {
             match kind {
                 // Runtime mounts the workspace.
                 MountKind::Bind { access: Access::Write, .. }
-                    if target == self.seat.definition.workspace_at => {}
+                    if target == self.slot.definition.workspace_at => {}
                 MountKind::Bind { source, access } => {
                     binds.push(Bind { source, target, writable: access == Access::Write });
                 }
@@ -104,7 +105,7 @@ impl Berth<'_> {
         let program_at = mounts
             .into_iter()
             .map(|mount| mount.target)
-            .chain([HostPath::new(keeper::OWN_DIRECTORY)?]);
+            .chain([HostPath::new(container_init::OWN_DIRECTORY)?]);
         Ok(Needs {
             program,
             program_at: program_at.collect(),
@@ -116,8 +117,11 @@ impl Berth<'_> {
         })
     }
 
-    pub fn door(&self, boarding: &Boarding) -> Door {
-        Door { directory: self.staged.door.clone(), keeper: boarding.keeper }
+    pub fn control_dir(&self, ready_container: &ReadyContainer) -> ControlDir {
+        ControlDir {
+            directory: self.staged.control_dir.clone(),
+            container_init: ready_container.container_init,
+        }
     }
 
     pub fn feed(&mut self) -> Option<OwnedFd> {
@@ -125,13 +129,18 @@ impl Berth<'_> {
     }
 
     /// Each on the same port of the host, if that is free.
-    pub fn forward_ports(&self, job: &Job, proxy: &Proxy, audience: &dyn Audience) -> Result<()> {
-        let ports = self.seat.definition.ports.iter().copied();
+    pub fn forward_ports(
+        &self,
+        job: &Job,
+        proxy: &Proxy,
+        observer: &dyn RunObserver,
+    ) -> Result<()> {
+        let ports = self.slot.definition.ports.iter().copied();
         let is_due = |port: &u16| job.publish.iter().all(|given| given.port != *port);
-        for port in ports.filter(|_| !job.set_up && !self.seat.has_hosts_network()).filter(is_due) {
+        for port in ports.filter(|_| !job.set_up && !self.slot.has_hosts_network()).filter(is_due) {
             let at = |host_port| proxy.publish(Publish { host_port, port });
             let address = at(Some(port)).or_else(|_| at(None))?;
-            audience.note(&format!("port {port} is at http://{address}"));
+            observer.note(&format!("port {port} is at http://{address}"));
         }
         Ok(())
     }
@@ -139,12 +148,12 @@ impl Berth<'_> {
     /// The lifecycle commands that are due, and then the plan's.
     pub fn run(
         &self,
-        boarding: &Boarding,
+        ready_container: &ReadyContainer,
         plan: &Plan,
-        (job, policy, sentry): (&Job, &Policy, &Sentry),
-        audience: &dyn Audience,
+        (job, policy, guard_watcher): (&Job, &Policy, &GuardWatcher),
+        observer: &dyn RunObserver,
     ) -> Result<Outcome> {
-        let (definition, door) = (&self.seat.definition, self.door(boarding));
+        let (definition, control_dir) = (&self.slot.definition, self.control_dir(ready_container));
         let own = Entry {
             commands: vec![plan.argv.clone()],
             env: plan.env.clone(),
@@ -168,21 +177,22 @@ impl Berth<'_> {
             cwd: definition.folder.clone(),
             ..own.clone()
         };
-        let visit = |entry| sentry.watch_over(door.prepare(entry)?);
+        let container_command = |entry| guard_watcher.watch_over(control_dir.prepare(entry)?);
 
-        for daemon in definition.daemons.iter().filter(|_| boarding.fresh) {
+        for daemon in definition.daemons.iter().filter(|_| ready_container.fresh) {
             let (user, entry) = (daemon.user.clone(), other(vec![words(daemon)], Stay::Daemon));
             let adopt_ids = entry.adopt_ids && user == entry.user;
-            let end = visit(Entry { user, adopt_ids, ..entry })?.end;
-            end.explanation().iter().for_each(|why| audience.note(&why.message));
+            let end = container_command(Entry { user, adopt_ids, ..entry })?.end;
+            end.explanation().iter().for_each(|why| observer.note(&why.message));
         }
         let on_create = definition.on_create.iter().filter(|_| job.set_up);
-        let on_start = definition.on_start.iter().filter(|_| boarding.fresh);
+        let on_start = definition.on_start.iter().filter(|_| ready_container.fresh);
         for Stage { name, commands } in on_create.chain(on_start) {
-            audience.note(&format!("running {name}"));
-            let outcome = visit(other(commands.iter().map(words).collect(), Stay::Prelude))?;
+            observer.note(&format!("running {name}"));
+            let outcome =
+                container_command(other(commands.iter().map(words).collect(), Stay::Prelude))?;
             if outcome.end != End::Exited(0) {
-                audience.note(&format!("{name} failed with status {}", outcome.end.exit_code()));
+                observer.note(&format!("{name} failed with status {}", outcome.end.exit_code()));
                 // Otherwise nobody could get in to mend it.
                 if job.set_up || matches!(outcome.end, End::Signalled(_) | End::TimedOut(_)) {
                     return Ok(outcome);
@@ -190,7 +200,7 @@ impl Berth<'_> {
                 break;
             }
         }
-        audience.starting();
-        visit(own)
+        observer.starting();
+        container_command(own)
     }
 }

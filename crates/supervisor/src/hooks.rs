@@ -88,7 +88,7 @@ impl Live {
     async fn on_hook(&self, event: HookEvent) -> Result<HookReply> {
         let (sandbox, run) = (self.sandbox.id, self.run);
         let call = match event {
-            HookEvent::Before(call) => self.sights.on_host(call.made_printable()),
+            HookEvent::Before(call) => self.access_map.on_host(call.made_printable()),
             HookEvent::After { key, failed } => {
                 let note = self.reminders.after(&key).await.filter(|_| !failed);
                 self.end_call(key).await?;
@@ -101,7 +101,7 @@ impl Live {
             stack: self.sources.lock().await.stack_for_guard(),
             confined: Some(Confined {
                 run,
-                sights: self.sights.all.clone(),
+                access_map: self.access_map.all.clone(),
                 brokered: self.broker.is_some(),
             }),
             patience: self.client.config()?.guard.approval,

@@ -3,16 +3,16 @@
 //! It lives in the process that has the user's terminal. It must not know the command line, and
 //! prints nothing.
 
+mod access_map;
 mod agent;
 mod calls;
 mod console;
 mod container;
+mod guard_watcher;
 mod hooks;
 mod job;
 mod live;
 mod reminders;
-mod sentry;
-mod sights;
 mod stored;
 mod view;
 
@@ -37,20 +37,20 @@ use sandkeep_confine::{
 use sandkeep_console::Console;
 use sandkeep_egress::{Egress, Proxy, Site};
 use sandkeep_journal::Directory;
-use sandkeep_protocol::container::{Boarding, RenewGuards};
+use sandkeep_protocol::container::{ReadyContainer, RenewGuards};
 use sandkeep_protocol::runtime::{FinishRun, Finished, StartRun, Started};
 use sandkeep_protocol::{Guard, GuardKind};
 use sandkeep_types::{Error, ErrorKind, HostPath, RelPath, Result, RunId, count, some_of};
 use tokio::runtime::Handle;
 use tokio::sync::{Mutex, mpsc};
 
+use crate::access_map::AccessMap;
 use crate::agent::AgentRun;
-use crate::container::Berth;
+use crate::container::StagedSlot;
+use crate::guard_watcher::GuardWatcher;
 use crate::live::Live;
 use crate::reminders::Reminders;
-use crate::sentry::Sentry;
-use crate::sights::Sights;
-use crate::view::Ground;
+use crate::view::ViewInputs;
 pub use crate::view::{describe, roots_of, shows};
 
 /// How long a finished run waits for services that are restarting.
@@ -67,7 +67,7 @@ pub struct Report {
 }
 
 /// Whoever tells the user how the run is going.
-pub trait Audience {
+pub trait RunObserver {
     fn note(&self, text: &str);
 
     /// From here on the terminal is the command's.
@@ -85,12 +85,12 @@ struct Opened<'a> {
     client: &'a Client,
     job: &'a Job,
     run: RunId,
-    ground: &'a Ground,
+    inputs: &'a ViewInputs,
     started: &'a Started,
     /// The write broker's, if the run has one.
     records: Option<Directory>,
     console: Option<Arc<Console>>,
-    audience: &'a dyn Audience,
+    observer: &'a dyn RunObserver,
 }
 
 /// A sandbox's way out.
@@ -98,7 +98,7 @@ struct Line {
     network: Network,
     feed: Option<OwnedFd>,
     egress: Egress,
-    sights: Sights,
+    access_map: AccessMap,
 }
 
 struct Ran {
@@ -120,38 +120,44 @@ impl Supervisor {
     }
 
     /// It blocks its thread while the command runs, so the runtime needs another.
-    pub async fn run(self, client: &Client, job: &Job, audience: &dyn Audience) -> Result<Report> {
+    pub async fn run(
+        self,
+        client: &Client,
+        job: &Job,
+        observer: &dyn RunObserver,
+    ) -> Result<Report> {
         let agent = AgentRun::of(client, job)?;
         let job = &agent.as_ref().map_or_else(|| Ok(job.clone()), |agent| agent.widen(job))?;
-        let ground = Ground::of(client, job).await?;
-        let site = ground.site();
-        let mut launcher = if ground.seat.is_some() { None } else { Some(self.launcher?) };
-        let mut spec = ground.spec(client, job);
+        let inputs = ViewInputs::of(client, job).await?;
+        let site = inputs.site();
+        let mut launcher = if inputs.slot.is_some() { None } else { Some(self.launcher?) };
+        let mut spec = inputs.spec(client, job);
         spec.env.extend(agent.iter().flat_map(AgentRun::keys));
-        let egress = Egress::new(Arc::new(ground.policy.clone()), &spec.env, &job.pins, site)?;
+        let egress = Egress::new(Arc::new(inputs.policy.clone()), &spec.env, &job.pins, site)?;
         let is_asked_for = |name: &_| job.secrets.iter().any(|secret| secret.variable == *name);
         if let Some(name) = egress.unset_secrets().into_iter().find(|name| is_asked_for(name)) {
             return Err(Error::not_found(format!("--secret {name}: that variable is not set"))
                 .hint("export it; its value stays outside the sandbox"));
         }
-        let mut fittings = egress.fittings()?;
+        let mut plan_additions = egress.plan_additions()?;
         let mut view = match &agent {
-            Some(agent) => agent.view(&spec, &fittings, site.spare(), audience)?,
+            Some(agent) => agent.view(&spec, &plan_additions, site.spare(), observer)?,
             None => sandkeep_hostview::build(&spec)?,
         };
-        fittings.env.push((GUARD_VARIABLE.into(), site.spare().to_string().into()));
-        view.fit(fittings)?;
-        let berth = ground.seat.as_ref().map(|seat| seat.stage(&ground.private.path, &view.plan));
-        let berth = berth.transpose()?;
+        plan_additions.env.push((GUARD_VARIABLE.into(), site.spare().to_string().into()));
+        view.fit(plan_additions)?;
+        let staged_slot =
+            inputs.slot.as_ref().map(|slot| slot.stage(&inputs.private.path, &view.plan));
+        let staged_slot = staged_slot.transpose()?;
 
         let run = job.id.map_or_else(RunId::random, Ok)?;
         let (sandbox, workspace) = (job.sandbox.id, &job.sandbox.workspace);
         // Within the workspace they are set aside, where `accept` finds them.
         view.keep_absent.retain(|path| !path.starts_with(workspace));
-        let no_broker = ground.no_broker;
+        let no_broker = inputs.no_broker;
         let mut records = None;
         if let (Some(launcher), None) = (&mut launcher, no_broker) {
-            let records = records.insert(Directory::of(&ground.private.path, run));
+            let records = records.insert(Directory::of(&inputs.private.path, run));
             let questions = launcher.record_writes(workspace, view.roots.clone(), records)?;
             tokio::spawn(stored::answer_questions(client.clone(), sandbox, run, questions));
         }
@@ -160,17 +166,20 @@ impl Supervisor {
             roots: view.roots.clone(),
             sandbox,
             run,
-            rules: ground.workspace_rules(&view),
-            command: job.command_on_record(ground.policy.credentials()),
+            rules: inputs.workspace_rules(&view),
+            command: job.command_on_record(inputs.policy.credentials()),
             cwd: job.cwd.clone(),
             service: job.service,
             detached: self.console.is_some(),
-            policy_digest: ground.sources.revision.digest,
+            policy_digest: inputs.sources.revision.digest,
             keep_absent: view.keep_absent.clone(),
-            grants: job.grants_on_record(&ground.sources),
+            grants: job.grants_on_record(&inputs.sources),
             supervisor: ProcessId::current()?,
             init: launcher.as_ref().map_or_else(ProcessId::current, Launcher::init)?,
-            container: berth.as_ref().map(|berth| berth.needs(&view.plan)).transpose()?,
+            container: staged_slot
+                .as_ref()
+                .map(|staged_slot| staged_slot.needs(&view.plan))
+                .transpose()?,
         };
         // The mounts are made while the opening checkpoint is taken.
         let mut outside = view.plan.clone();
@@ -186,24 +195,24 @@ impl Supervisor {
                 return Err(built.and_then(Result::err).unwrap_or(error));
             }
         };
-        tell_of_shortcomings(&started, no_broker, &ground.private.path, audience);
+        tell_of_shortcomings(&started, no_broker, &inputs.private.path, observer);
         // A write through a new hard link raises no event in the directory of its first name.
         let full_scan = no_broker.is_some();
         let opened = Opened {
             client,
             job,
             run,
-            ground: &ground,
+            inputs: &inputs,
             started: &started,
             records,
             console: self.console,
-            audience,
+            observer,
         };
-        let ran = match (building, berth.zip(started.container.as_ref())) {
+        let ran = match (building, staged_slot.zip(started.container.as_ref())) {
             (Some(Ok(building)), _) => opened.confine(building, &view, egress).await,
             (Some(Err(error)), _) => Err(error),
-            (None, Some((berth, boarding))) => {
-                opened.visit(berth, boarding, &view.plan, egress).await
+            (None, Some((staged_slot, ready_container))) => {
+                opened.container_command(staged_slot, ready_container, &view.plan, egress).await
             }
             (None, None) => Err(Error::failed("runtime did not start the container")),
         };
@@ -229,7 +238,7 @@ impl Supervisor {
 impl Opened<'_> {
     async fn confine(&self, building: Building, view: &View, egress: Egress) -> Result<Ran> {
         let mut plan = view.plan.clone();
-        let Self { job, ground, started, audience, .. } = *self;
+        let Self { job, inputs, started, observer, .. } = *self;
         let workspace = &job.sandbox.workspace;
         // They were mounted before the run was on record, when nothing kept a rebuild away.
         let is_gone = |mount: &Mount| matches!(&mount.kind, MountKind::Overlay { upper, .. } if !upper.exists());
@@ -238,7 +247,7 @@ impl Opened<'_> {
                 .hint("run the command again"));
         }
         add_guards(&mut plan, workspace, &started.guards)?;
-        let sights = Sights::native(&plan);
+        let access_map = AccessMap::native(&plan);
         let mut rules = started.rules.clone();
         let mounted =
             plan.guards.iter().map(|it| &it.path).chain(plan.mounts.iter().map(|it| &it.target));
@@ -249,50 +258,56 @@ impl Opened<'_> {
                 .filter(|path| !path.is_root()),
         );
         plan.guards.retain(|guard| guard.path.starts_with(workspace));
-        rules.allow_hosts(ground.policy.granted_hosts());
+        rules.allow_hosts(inputs.policy.granted_hosts());
         let prepared = building
             .guard(plan.guards, Protection { rules, left_out: started.left_out.clone() })?;
-        prepared.notes().iter().for_each(|note| audience.note(note));
+        prepared.notes().iter().for_each(|note| observer.note(note));
         let line = Line {
             network: prepared.network(),
             feed: prepared.feed(&Site::Native.feed()),
             egress,
-            sights,
+            access_map,
         };
         let ran = self.serve(line, |_| {
-            audience.starting();
+            observer.starting();
             prepared.run()
         });
         let ran = ran.await?;
         for path in &ran.outcome.refused_rewrites {
-            audience.note(&format!(
+            observer.note(&format!(
                 "{path} is read-only in the sandbox, so that setting was not saved; make it from outside"
             ));
         }
         Ok(ran)
     }
 
-    async fn visit(
+    async fn container_command(
         &self,
-        mut berth: Berth<'_>,
-        boarding: &Boarding,
+        mut staged_slot: StagedSlot<'_>,
+        ready_container: &ReadyContainer,
         plan: &Plan,
         egress: Egress,
     ) -> Result<Ran> {
-        let Self { job, ground, started, audience, .. } = *self;
+        let Self { job, inputs, started, observer, .. } = *self;
         let mut guarded = plan.clone();
         add_guards(&mut guarded, &job.sandbox.workspace, &started.guards)?;
         let renewal = RenewGuards {
             sandbox: job.sandbox.id,
-            needs: berth.needs(plan)?,
+            needs: staged_slot.needs(plan)?,
             protected: started.guards.clone(),
         };
-        let sentry = Sentry::over(&guarded.guards, self.client, berth.door(boarding), renewal);
-        let (network, sights) = (berth.door(boarding).network()?, Sights::in_container(plan));
-        let line = Line { network, feed: berth.feed(), egress, sights };
+        let guard_watcher = GuardWatcher::over(
+            &guarded.guards,
+            self.client,
+            staged_slot.control_dir(ready_container),
+            renewal,
+        );
+        let (network, access_map) =
+            (staged_slot.control_dir(ready_container).network()?, AccessMap::in_container(plan));
+        let line = Line { network, feed: staged_slot.feed(), egress, access_map };
         let ran = self.serve(line, |proxy| {
-            berth.forward_ports(job, proxy, audience)?;
-            berth.run(boarding, plan, (job, &ground.policy, &sentry), audience)
+            staged_slot.forward_ports(job, proxy, observer)?;
+            staged_slot.run(ready_container, plan, (job, &inputs.policy, &guard_watcher), observer)
         });
         ran.await
     }
@@ -303,12 +318,12 @@ impl Opened<'_> {
         line: Line,
         command: impl FnOnce(&Proxy) -> Result<Outcome>,
     ) -> Result<Ran> {
-        let Self { client, job, run, ground, audience, .. } = *self;
-        let Line { network, feed, egress, sights } = line;
+        let Self { client, job, run, inputs, observer, .. } = *self;
+        let Line { network, feed, egress, access_map } = line;
         let (sink, queue) = mpsc::channel(VERDICT_QUEUE);
         let proxy = egress.start(network.clone(), feed, sink, &Handle::current())?;
         for publish in &job.publish {
-            audience.note(&format!(
+            observer.note(&format!(
                 "port {} is at http://{}",
                 publish.port,
                 proxy.publish(*publish)?
@@ -316,21 +331,21 @@ impl Opened<'_> {
         }
         let reporting = tokio::spawn(live::report(client.clone(), job.sandbox.id, run, queue));
         let (client, sandbox, sources) =
-            (client.clone(), job.sandbox.clone(), Mutex::new(ground.sources.clone()));
+            (client.clone(), job.sandbox.clone(), Mutex::new(inputs.sources.clone()));
         let live = Arc::new(Live {
             client,
             sandbox,
             run,
             sources,
             proxy: proxy.clone(),
-            sights,
+            access_map,
             reminders: Reminders::new(self.started.rules.clone()),
             had_tool_denied: false.into(),
             broker: self.records.clone(),
             console: self.console.clone(),
             open_calls: Mutex::default(),
         });
-        let listener = hooks::listen(&network, ground.site().spare())?;
+        let listener = hooks::listen(&network, inputs.site().spare())?;
         let (attend, answer) =
             (Arc::clone(&live).attend(), Arc::clone(&live).answer_hooks(listener));
         let attending = tokio::spawn({
@@ -342,12 +357,12 @@ impl Opened<'_> {
         proxy.stop().await;
         attending.abort();
         if tokio::time::timeout(PATIENCE, reporting).await.is_err() {
-            audience
+            observer
                 .note("some of the run's traffic is not on record: the services did not take it");
         }
         if let lost @ 1.. = proxy.unrecorded() {
             let lost = count(lost, "attempt");
-            audience
+            observer
                 .note(&format!("refused {lost} to reach the network that could not be recorded"));
         }
         let had_tool_denied = live.had_tool_denied.load(Ordering::Relaxed);
@@ -360,7 +375,7 @@ fn tell_of_shortcomings(
     started: &Started,
     no_broker: Option<&str>,
     private: &HostPath,
-    audience: &dyn Audience,
+    observer: &dyn RunObserver,
 ) {
     let unwatched = started.unwatched.then(|| format!(
             "this workspace cannot be watched, so each checkpoint looks at every file. Unless it is \
@@ -374,12 +389,12 @@ fn tell_of_shortcomings(
         )
     });
     if !started.unstored.is_empty() {
-        audience.note(&format!("the disk of Sandkeep's state has no room for {}, which the run therefore cannot change", some_of(&started.unstored)));
+        observer.note(&format!("the disk of Sandkeep's state has no room for {}, which the run therefore cannot change", some_of(&started.unstored)));
     }
     for (name, note) in [("told-unwatched", unwatched), ("told-no-broker", no_broker)] {
         match note {
             None => drop(fs::remove_file(private.join(name))),
-            Some(note) if fs::File::create_new(private.join(name)).is_ok() => audience.note(&note),
+            Some(note) if fs::File::create_new(private.join(name)).is_ok() => observer.note(&note),
             Some(_) => {}
         }
     }

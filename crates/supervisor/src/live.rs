@@ -23,9 +23,9 @@ use tokio::sync::Mutex;
 use tokio::sync::mpsc::Receiver;
 use tokio::time::{Instant, timeout_at};
 
+use crate::access_map::AccessMap;
 use crate::calls::OpenCall;
 use crate::reminders::Reminders;
-use crate::sights::Sights;
 
 /// Many runs are over before this, and so never pay for subscribing. Runtime asks again meanwhile.
 const SUBSCRIBE_AFTER: Duration = Duration::from_millis(20);
@@ -39,7 +39,7 @@ pub struct Live {
     pub run: RunId,
     pub sources: Mutex<Sources>,
     pub proxy: Proxy,
-    pub sights: Sights,
+    pub access_map: AccessMap,
     pub reminders: Reminders,
     pub had_tool_denied: AtomicBool,
     /// Where the run's write broker answers, if it has one.

@@ -15,20 +15,20 @@ use sandkeep_protocol::runtime::{Backend, Private, PrivateDir, Sandbox};
 use sandkeep_types::{Error, HostPath, Result, some_of};
 
 use crate::Job;
-use crate::container::Seat;
+use crate::container::RunSlot;
 
 /// What a view is made from.
-pub struct Ground {
+pub struct ViewInputs {
     pub sources: Sources,
     pub policy: Policy,
     pub private: Private,
-    pub seat: Option<Seat>,
+    pub slot: Option<RunSlot>,
     /// Why a native run has no write broker here, if that is so.
     pub no_broker: Option<&'static str>,
 }
 
-impl Ground {
-    /// A job that has a command takes a seat in the sandbox's container, if there is one.
+impl ViewInputs {
+    /// A job that has a command takes a slot in the sandbox's container, if there is one.
     pub async fn of(client: &Client, job: &Job) -> Result<Self> {
         let describe = async {
             match job.sandbox.backend {
@@ -50,16 +50,16 @@ impl Ground {
             policy = sources.compile()?;
         }
         check_grants(job, &sources)?;
-        let seat = container.map(|state| match job.argv.is_empty() {
-            true => Ok(Seat::unlocked(state.creation.definition)),
-            false => Seat::take(state.creation.definition, &private),
+        let slot = container.map(|state| match job.argv.is_empty() {
+            true => Ok(RunSlot::unlocked(state.creation.definition)),
+            false => RunSlot::take(state.creation.definition, &private),
         });
-        let no_broker = seat.is_none().then(sandkeep_confine::why_no_broker).flatten();
-        Ok(Self { sources, policy, seat: seat.transpose()?, private, no_broker })
+        let no_broker = slot.is_none().then(sandkeep_confine::why_no_broker).flatten();
+        Ok(Self { sources, policy, slot: slot.transpose()?, private, no_broker })
     }
 
     pub fn site(&self) -> Site {
-        self.seat.as_ref().map_or(Site::Native, Seat::site)
+        self.slot.as_ref().map_or(Site::Native, RunSlot::site)
     }
 
     pub fn spec(&self, client: &Client, job: &Job) -> Spec<'_> {
@@ -76,8 +76,8 @@ impl Ground {
             policy: &self.policy,
             grants: job.grants.clone(),
             limits: job.limits,
-            has_broker: self.seat.is_none() && self.no_broker.is_none(),
-            container: self.seat.as_ref().map(|seat| seat.spec(&self.policy)),
+            has_broker: self.slot.is_none() && self.no_broker.is_none(),
+            container: self.slot.as_ref().map(|slot| slot.spec(&self.policy)),
         }
     }
 
@@ -138,7 +138,7 @@ fn check_grants(job: &Job, sources: &Sources) -> Result<()> {
 /// What a run with no grants would see. It creates nothing.
 pub async fn describe(client: &Client, sandbox: &Sandbox) -> Result<View> {
     let job = Job::new(sandbox.clone(), Vec::new());
-    sandkeep_hostview::describe(&Ground::of(client, &job).await?.spec(client, &job))
+    sandkeep_hostview::describe(&ViewInputs::of(client, &job).await?.spec(client, &job))
 }
 
 /// What every run may write beside the workspace, and so a snapshot must hold. Where no run could

@@ -9,7 +9,7 @@ use sandkeep_policy::{
 };
 use sandkeep_policy_formats::Stack;
 use sandkeep_protect::denial;
-use sandkeep_protocol::guard::{Confined, Sight};
+use sandkeep_protocol::guard::{Confined, PathAccess};
 use sandkeep_types::{Error, HostPath, RelPath, Result, printable};
 
 const MAX_COMMANDS_SHOWN: usize = 10;
@@ -186,8 +186,8 @@ impl<'a> Case<'a> {
         if !writes && workspace.starts_with(path) {
             return true;
         }
-        let holders = run.sights.iter().filter(|(top, _)| path.starts_with(top));
-        let Some((top, sight)) = holders.max_by_key(|(top, _)| top.as_bytes().len()) else {
+        let holders = run.access_map.iter().filter(|(top, _)| path.starts_with(top));
+        let Some((top, path_access)) = holders.max_by_key(|(top, _)| top.as_bytes().len()) else {
             return false;
         };
         // A model that names a project beside this one, or a document in the home, means the
@@ -195,12 +195,12 @@ impl<'a> Case<'a> {
         let first = path.strip_prefix(top).ok().and_then(|below| below.iter().next());
         let is_beside = first.is_some_and(|first| workspace.starts_with(top.join(first)));
         let is_document = first.is_some_and(|first| !first.as_encoded_bytes().starts_with(b"."));
-        match sight {
-            Sight::Readable => !writes,
-            Sight::Writable => true,
-            Sight::Private => !is_beside,
-            Sight::PrivateHome => !is_beside && !is_document,
-            Sight::Nothing => false,
+        match path_access {
+            PathAccess::Readable => !writes,
+            PathAccess::Writable => true,
+            PathAccess::Private => !is_beside,
+            PathAccess::PrivateHome => !is_beside && !is_document,
+            PathAccess::Nothing => false,
         }
     }
 }
@@ -233,11 +233,14 @@ tools: {ask: [{command: git push}], deny: [{command: rm -rf}, {tool: WebSearch}]
             workspace: Some(path("/h/src/app")),
             ..Stack::default()
         };
-        let sights =
-            [("/h", Sight::PrivateHome), ("/tmp", Sight::Private), ("/h/sdk", Sight::Readable)];
+        let access_map = [
+            ("/h", PathAccess::PrivateHome),
+            ("/tmp", PathAccess::Private),
+            ("/h/sdk", PathAccess::Readable),
+        ];
         let confined = Confined {
             run: RunId([0; 8]),
-            sights: sights.map(|(at, s)| (path(at), s)).into(),
+            access_map: access_map.map(|(at, s)| (path(at), s)).into(),
             brokered,
         };
         let surroundings = Surroundings {

@@ -12,7 +12,7 @@ use sandkeep_tree::{Dir, PathSet};
 use sandkeep_types::{Error, RelPath, Result, RunId};
 
 use crate::Runtime;
-use crate::desk::Desk;
+use crate::locked_sandbox::LockedSandbox;
 use crate::restore::{Beside, refuse_conflicts};
 use crate::timeline::{Timeline, Waiting};
 
@@ -20,8 +20,8 @@ const MAX_NAMED: usize = 5;
 
 impl Runtime {
     pub async fn accept(self: Arc<Self>, link: Link, call: Accept) -> Result<Restored> {
-        let desk = self.enter(&link, call.sandbox).await?;
-        let waiting = desk.timeline(|all| all.waiting_of(call.run.as_deref())).await??;
+        let locked = self.enter(&link, call.sandbox).await?;
+        let waiting = locked.timeline(|all| all.waiting_of(call.run.as_deref())).await??;
         let mut wanted = BTreeMap::<Span, (Waiting, Vec<RelPath>)>::new();
         for asked in &call.paths {
             let mut found = waiting.iter().filter_map(|(path, source)| match () {
@@ -40,7 +40,7 @@ impl Runtime {
                     .push(path.clone());
             }
         }
-        let trees = desk.kept_trees(&wanted.keys().copied().collect::<Vec<_>>(), None).await?;
+        let trees = locked.kept_trees(&wanted.keys().copied().collect::<Vec<_>>(), None).await?;
         let merge = |([aside, clean], (source, paths)): ([Dir; 2], &(Waiting, Vec<RelPath>))| {
             let [base, own] = source.held.unwrap_or([clean, aside]);
             Merge { paths: PathSet(paths.clone()), ..Merge::new(base, own) }
@@ -50,21 +50,22 @@ impl Runtime {
             wanted
                 .values()
                 .flat_map(|(_, paths)| paths)
-                .any(|path| path.under(&desk.sandbox().workspace).starts_with(root))
+                .any(|path| path.under(&locked.sandbox().workspace).starts_with(root))
         };
-        desk.cover(desk.timeline(|all| all.roots.clone()).await?.into_iter().filter(holds_one));
-        let (present, _quiesced) = desk.quiesce(false, call.dry_run).await?;
-        let planned = desk.plan(&present, merges, Style::Text, call.force).await?;
+        locked.cover(locked.timeline(|all| all.roots.clone()).await?.into_iter().filter(holds_one));
+        let (present, _quiesced) = locked.quiesce(false, call.dry_run).await?;
+        let planned = locked.plan(&present, merges, Style::Text, call.force).await?;
         refuse_conflicts(&planned, call.force, "`--force` takes what the run wrote")?;
         // To take an earlier run's version leaves the newest waiting.
-        let newest = desk.timeline(|all| all.waiting.clone()).await?;
+        let newest = locked.timeline(|all| all.waiting.clone()).await?;
         let paths = capped(wanted.into_values().flat_map(|(source, paths)| {
             let newest = &newest;
             paths
                 .into_iter()
                 .filter(move |path| newest.get(path).is_none_or(|it| it.run == source.run))
         }));
-        desk.carry_out(Action::Accept { paths }, present, planned, Beside::default(), call.dry_run)
+        locked
+            .carry_out(Action::Accept { paths }, present, planned, Beside::default(), call.dry_run)
             .await
     }
 }
@@ -89,7 +90,7 @@ impl Timeline {
     }
 }
 
-impl Desk<'_> {
+impl LockedSandbox<'_> {
     /// The first of the paths that can be accepted.
     pub async fn acceptable(&self) -> Result<Vec<RelPath>> {
         let waiting = self.timeline(|all| all.waiting.clone()).await?;

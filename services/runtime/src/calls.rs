@@ -18,19 +18,20 @@ use crate::timeline::{CallRecord, Timeline};
 impl Runtime {
     pub async fn begin_call(self: Arc<Self>, link: Link, call: BeginCall) -> Result<u32> {
         let BeginCall { sandbox, run, key, tool, argument, paths } = call;
-        let desk = self.enter(&link, sandbox).await?;
+        let locked = self.enter(&link, sandbox).await?;
         let next = |all: &Timeline| {
             all.run(run).filter(|run| run.finished.is_none()).map(|run| run.calls.len() as u32)
         };
-        let call = desk.timeline(next).await?;
+        let call = locked.timeline(next).await?;
         let call = call.ok_or_else(|| Error::not_found(format!("the run {run} is over")))?;
-        let mut frozen = desk.freeze(run, true).await?;
-        let present = desk.scan(false).await?;
-        let writes = desk.fold(frozen.as_ref(), &present, false).await?;
+        let mut frozen = locked.freeze(run, true).await?;
+        let present = locked.scan(false).await?;
+        let writes = locked.fold(frozen.as_ref(), &present, false).await?;
         let or_newest = writes.as_ref().is_none_or(|writes| writes.pieces.is_empty());
-        let record = Record { or_newest, ..desk.checkpoint_of(&present, run, writes.as_ref()) };
+        let record = Record { or_newest, ..locked.checkpoint_of(&present, run, writes.as_ref()) };
         let version = link.call(record).await?.version;
-        desk.append(&StepStarted { run, call, key, tool, argument, paths, version, writes })
+        locked
+            .append(&StepStarted { run, call, key, tool, argument, paths, version, writes })
             .await?;
         frozen.iter_mut().for_each(Frozen::commit);
         Ok(call)
@@ -67,7 +68,7 @@ impl Runtime {
         end: EndCall,
         stored: oneshot::Sender<()>,
     ) -> Result<()> {
-        let (desk, run) = (self.enter(link, end.sandbox).await?, end.run);
+        let (locked, run) = (self.enter(link, end.sandbox).await?, end.run);
         // A call that was repeated, after one whose end nobody told, is the newer of the two.
         let find = |all: &Timeline| {
             let calls = &all.run(run).filter(|run| run.finished.is_none())?.calls;
@@ -75,23 +76,23 @@ impl Runtime {
             let open = calls.iter().rposition(|call| is_it(call) && call.closing.is_none());
             calls.iter().any(is_it).then_some(open)
         };
-        let Some(open) = desk.timeline(find).await? else { return Ok(()) };
-        let mut frozen = desk.freeze(run, true).await?;
+        let Some(open) = locked.timeline(find).await? else { return Ok(()) };
+        let mut frozen = locked.freeze(run, true).await?;
         if open.is_none() && !frozen.as_ref().is_some_and(Frozen::has_news) {
             return Ok(());
         }
-        let present = desk.scan(false).await?;
+        let present = locked.scan(false).await?;
         let _ = stored.send(());
         match (open, &mut frozen) {
             (Some(call), frozen) => {
-                let writes = desk.fold(frozen.as_ref(), &present, false).await?;
-                let record = desk.checkpoint_of(&present, run, writes.as_ref());
+                let writes = locked.fold(frozen.as_ref(), &present, false).await?;
+                let record = locked.checkpoint_of(&present, run, writes.as_ref());
                 let version = link.call(record).await?.version;
-                desk.append(&StepFinished { run, call: call as u32, version, writes }).await?;
+                locked.append(&StepFinished { run, call: call as u32, version, writes }).await?;
                 frozen.iter_mut().for_each(Frozen::commit);
             }
             // It was taken to be over while it only waited, as for the user's yes.
-            (None, Some(frozen)) => desk.record_writes(frozen, &present).await?,
+            (None, Some(frozen)) => locked.record_writes(frozen, &present).await?,
             (None, None) => {}
         }
         Ok(())

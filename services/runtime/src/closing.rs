@@ -15,8 +15,8 @@ use sandkeep_types::{
 };
 
 use crate::container::Depth;
-use crate::desk::{Desk, Present};
 use crate::lifecycle::remove_tree;
+use crate::locked_sandbox::{LockedSandbox, Present};
 use crate::pieces::bare;
 use crate::restore::{Beside, Rewrite};
 use crate::timeline::{OpenRun, Timeline};
@@ -44,7 +44,7 @@ struct Closed {
     changed: Counted,
 }
 
-impl Desk<'_> {
+impl LockedSandbox<'_> {
     pub async fn close_dead_runs(&self) -> Result<()> {
         for open in self.open_runs().await?.into_iter().filter(|open| !open.is_alive()) {
             let (sandbox, run) = (self.sandbox().id, open.started.run);

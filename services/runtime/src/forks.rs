@@ -93,12 +93,12 @@ impl Runtime {
         };
         let (version, tree) = (manifest.snapshot.version, manifest.snapshot.tree);
         let action = Action::Fork { source: call.sandbox, version, tree, git_directory };
-        let desk = self.hold(&link, target.id).await?;
-        let forked = desk.make_equal(action, manifest, call.dry_run).await?;
+        let locked = self.hold(&link, target.id).await?;
+        let forked = locked.make_equal(action, manifest, call.dry_run).await?;
         // A copy of the present stands in for the sandbox. A restore brings back no trust.
         if call.of_present && !call.dry_run {
             let digest = link.call(Trusted { sandbox: call.sandbox }).await?;
-            link.call(Trust { sandbox: desk.about(), digest }).await?;
+            link.call(Trust { sandbox: locked.about(), digest }).await?;
         }
         Ok(Restored { moved_bytes, ..forked })
     }
@@ -107,10 +107,10 @@ impl Runtime {
         if !call.of_present {
             return link.call(Find { sandbox: call.sandbox, name: call.snapshot.clone() }).await;
         }
-        let desk = self.enter_with(link, call.sandbox, &call.roots).await?;
-        let present = desk.scan(false).await?;
+        let locked = self.enter_with(link, call.sandbox, &call.roots).await?;
+        let present = locked.scan(false).await?;
         present.require_stored()?;
-        let snapshot = desk.record(&present, SnapshotKind::Checkpoint, None).await?;
+        let snapshot = locked.record(&present, SnapshotKind::Checkpoint, None).await?;
         let (exclusions, policy) = (present.scanned.exclusions, present.policy);
         let creation = present.container.map(|state| state.creation);
         Ok(Manifest { snapshot, exclusions, policy, creation, has_attributes: true })
@@ -189,33 +189,34 @@ impl Runtime {
         let accepted = capped(fork.timeline(Timeline::accepted).await?);
         drop(fork);
 
-        let desk = self.enter_with(&link, source, &git_directory).await?;
-        let applied = desk.timeline(|timeline| timeline.history().last_applied(call.fork)).await?;
-        let (present, _quiesced) = desk.quiesce(false, call.dry_run).await?;
+        let locked = self.enter_with(&link, source, &git_directory).await?;
+        let applied =
+            locked.timeline(|timeline| timeline.history().last_applied(call.fork)).await?;
+        let (present, _quiesced) = locked.quiesce(false, call.dry_run).await?;
         let mut trees = [applied.unwrap_or(common), tree];
         if !git_directory.is_empty() {
             trees = link
                 .call(Attach {
                     trees,
                     present: present.scanned.tree,
-                    workspace: desk.sandbox().workspace.clone(),
+                    workspace: locked.sandbox().workspace.clone(),
                 })
                 .await?;
         }
         let rescue = Some(format!("sandkeep/{}", name.as_str().replace('.', "-")));
         let merge = Merge { rescue, ..Merge::new(trees[0], trees[1]) };
-        let planned = desk.plan(&present, vec![merge], Style::Revert, call.force).await?;
+        let planned = locked.plan(&present, vec![merge], Style::Revert, call.force).await?;
         let cure = "settle it in either directory; or `--force` takes the fork's content";
         refuse_conflicts(&planned, call.force, cure)?;
         let planned = match call.force {
             true => planned,
-            false => desk.vet(&present, planned, vec![present.scanned.tree], accepted).await?,
+            false => locked.vet(&present, planned, vec![present.scanned.tree], accepted).await?,
         };
         if planned.changed.is_zero() {
-            return Ok(desk.preview(&present, planned));
+            return Ok(locked.preview(&present, planned));
         }
         let action = Action::Apply { fork: call.fork, name, tree };
-        desk.carry_out(action, present, planned, Beside::default(), call.dry_run).await
+        locked.carry_out(action, present, planned, Beside::default(), call.dry_run).await
     }
 }
 

@@ -18,8 +18,8 @@ use sandkeep_types::{HostPath, IoContext, Result, RunId};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 
-use crate::desk::{Desk, Paused, Present};
 use crate::lifecycle::remove_tree;
+use crate::locked_sandbox::{LockedSandbox, Paused, Present};
 use crate::timeline::{OpenRun, Timeline};
 
 /// A broker answers when its current call is done, which may be the copy of a large file.
@@ -74,7 +74,7 @@ impl Drop for Frozen {
     }
 }
 
-impl Desk<'_> {
+impl LockedSandbox<'_> {
     pub fn journal_of(&self, run: RunId) -> Directory {
         Directory::of(&self.runtime.private_dir_of(self.sandbox().id), run)
     }
@@ -204,8 +204,9 @@ impl Desk<'_> {
     /// A live run without a broker may have written through a new hard link, which the watcher misses.
     async fn has_unknown_writer(&self) -> Result<bool> {
         let mut found = false;
-        for desk in self.neighbours().await? {
-            found |= desk.timeline(|all| all.open.iter().any(|one| !one.started.brokered)).await?;
+        for locked in self.neighbours().await? {
+            found |=
+                locked.timeline(|all| all.open.iter().any(|one| !one.started.brokered)).await?;
         }
         Ok(found)
     }

@@ -8,12 +8,12 @@ mod budget;
 mod calls;
 mod closing;
 mod container;
-mod desk;
 mod errands;
 mod forks;
 mod journals;
 mod lifecycle;
 mod live;
+mod locked_sandbox;
 mod locks;
 mod node;
 mod pieces;
@@ -106,7 +106,7 @@ pub async fn start(link: Link, environment: Environment) -> Result<Serving> {
     runtime.announce(&link).await?;
     let router = Router::new(Service::Runtime, Arc::clone(&runtime))
         .route(Runtime::health)
-        .route(Runtime::vacancy)
+        .route(Runtime::make_workspace_dir)
         .route(Runtime::spawn)
         .route(Runtime::feed)
         .route(Runtime::listen)

@@ -142,21 +142,22 @@ impl Runtime {
     }
 
     pub async fn destroy(self: Arc<Self>, link: Link, call: Destroy) -> Result<()> {
-        let desk = self.hold(&link, call.sandbox).await?;
-        desk.require_no_live_run("destroy").await?;
-        if !desk.sandbox().destroyed && desk.entry.is_in_place() {
-            desk.settle().await?;
+        let locked = self.hold(&link, call.sandbox).await?;
+        locked.require_no_live_run("destroy").await?;
+        if !locked.sandbox().destroyed && locked.entry.is_in_place() {
+            locked.settle().await?;
         }
-        let (about, dock) = (desk.about(), desk.dock().await?);
-        let engine = dock.as_ref().map(|dock| dock.engine().to_owned());
-        if let Some(dock) = dock.filter(|_| !desk.sandbox().destroyed) {
-            if !call.purge && desk.entry.is_in_place() {
-                desk.record(&desk.scan(true).await?, SnapshotKind::Safety, None).await?;
+        let (about, locked_container) = (locked.about(), locked.locked_container().await?);
+        let engine =
+            locked_container.as_ref().map(|locked_container| locked_container.engine().to_owned());
+        if let Some(locked_container) = locked_container.filter(|_| !locked.sandbox().destroyed) {
+            if !call.purge && locked.entry.is_in_place() {
+                locked.record(&locked.scan(true).await?, SnapshotKind::Safety, None).await?;
             }
             // An engine that is gone for good must not keep a sandbox for good.
-            match Engine::connect(dock.engine()).await {
+            match Engine::connect(locked_container.engine()).await {
                 Err(error) if call.purge => tracing::warn!("the container stays: {error}"),
-                _ => dock.remove().await?,
+                _ => locked_container.remove().await?,
             }
         }
         if call.purge {
@@ -164,12 +165,12 @@ impl Runtime {
             link.call(Forget { sandbox: about.clone(), which, keep_from, keep: Vec::new() })
                 .await?;
         }
-        if call.purge || !desk.sandbox().destroyed {
+        if call.purge || !locked.sandbox().destroyed {
             let destroyed = SandboxDestroyed { purged: call.purge };
             self.registry.append(&link, &about, &destroyed, Expect::Any).await?;
         }
         remove_tree(self.private_dir_of(call.sandbox)).await?;
-        drop(desk);
+        drop(locked);
         if call.purge {
             self.try_to_free_space(&link, engine.as_deref()).await;
         }
@@ -179,10 +180,10 @@ impl Runtime {
     /// A native backend is made afresh for every run. What lasts of it is its package caches, which
     /// start again from the host's, and its private home, which stays as a volume would.
     pub async fn rebuild(self: Arc<Self>, link: Link, call: Rebuild) -> Result<Restored> {
-        let desk = self.enter(&link, call.sandbox).await?;
-        desk.require_no_live_run("rebuild").await?;
-        let present = desk.scan(true).await?;
-        let unchanged = desk.plan_nothing(&present);
+        let locked = self.enter(&link, call.sandbox).await?;
+        locked.require_no_live_run("rebuild").await?;
+        let present = locked.scan(true).await?;
+        let unchanged = locked.plan_nothing(&present);
         let container = match (call.container, &present.container) {
             (None, None) => None,
             (Some(new), Some(now)) => {
@@ -201,7 +202,7 @@ impl Runtime {
             }
         };
         let beside = Beside { container, policy: None };
-        let done = desk.carry_out(Action::Rebuild, present, unchanged, beside, false).await?;
+        let done = locked.carry_out(Action::Rebuild, present, unchanged, beside, false).await?;
         remove_tree(self.private_dir_of(call.sandbox).join("caches")).await?;
         Ok(done)
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use sandkeep_bus::Expect;
-use sandkeep_protocol::node::{Health, NodeStarted, NodeStatus, Vacancy};
+use sandkeep_protocol::node::{Health, MakeWorkspaceDir, NodeStarted, NodeStatus};
 use sandkeep_protocol::policy::user_wide;
 use sandkeep_protocol::snapshot::Trees;
 use sandkeep_rpc::{Link, read_config};
@@ -40,7 +40,11 @@ impl Runtime {
         })
     }
 
-    pub async fn vacancy(self: Arc<Self>, link: Link, call: Vacancy) -> Result<HostPath> {
+    pub async fn make_workspace_dir(
+        self: Arc<Self>,
+        link: Link,
+        call: MakeWorkspaceDir,
+    ) -> Result<HostPath> {
         let _creating = self.creating.lock().await;
         if self.by_name(&link, &call.name).await?.is_some_and(|entry| !entry.sandbox.destroyed) {
             return Err(name_taken(&call.name));

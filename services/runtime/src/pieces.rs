@@ -7,7 +7,7 @@ use sandkeep_timeline::{Piece, RecordedPiece, Span, Style};
 use sandkeep_tree::Dir;
 use sandkeep_types::{Error, RelPath, Result, Version};
 
-use crate::desk::Desk;
+use crate::locked_sandbox::LockedSandbox;
 
 /// So many pairs of trees fit a message.
 const PAGE: usize = 1000;
@@ -31,7 +31,7 @@ pub fn reversal(piece: &Piece) -> Merge {
     Merge { marks: piece.marks, ..Merge::new(with, without) }
 }
 
-impl Desk<'_> {
+impl LockedSandbox<'_> {
     pub async fn kept(&self, versions: impl IntoIterator<Item = Version>) -> Result<Kept> {
         let versions = BTreeSet::from_iter(versions).into_iter();
         let spans: Vec<_> = versions.map(|at| Span { from: at, to: at }).collect();

@@ -209,9 +209,9 @@ impl Runtime {
             let is_it = |one: &&Entry| one.identity == identity && !one.sandbox.workspace.exists();
             let Some(entry) = entries.iter().find(is_it) else { continue };
             self.check_workspace(path, None)?;
-            let desk = self.hold(link, entry.sandbox.id).await?;
+            let locked = self.hold(link, entry.sandbox.id).await?;
             let moved = WorkspaceAdopted { identity, moved_to: Some(path.clone()) };
-            self.registry.append(link, &desk.about(), &moved, Expect::Any).await?;
+            self.registry.append(link, &locked.about(), &moved, Expect::Any).await?;
             return Ok(Some(self.entry(link, entry.sandbox.id).await?.sandbox));
         }
         Ok(None)

@@ -15,8 +15,8 @@ use sandkeep_tree::Dir;
 use sandkeep_types::{Error, ErrorKind, Result, RunId, SandboxId, Version};
 
 use crate::Runtime;
-use crate::desk::Desk;
 use crate::journals::Unrecorded;
+use crate::locked_sandbox::LockedSandbox;
 use crate::pieces::{bare, ends};
 use crate::timeline::{CallRecord, RunRecord, Timeline};
 
@@ -29,30 +29,34 @@ type Listed = (Step, Option<Vec<RecordedPiece>>);
 
 impl Runtime {
     /// The past can be read whatever has become of the workspace.
-    pub async fn look<'a>(&'a self, link: &'a Link, sandbox: SandboxId) -> Result<Desk<'a>> {
-        let desk = self.hold(link, sandbox).await?;
-        if let Err(error) = desk.settle().await {
+    pub async fn look<'a>(
+        &'a self,
+        link: &'a Link,
+        sandbox: SandboxId,
+    ) -> Result<LockedSandbox<'a>> {
+        let locked = self.hold(link, sandbox).await?;
+        if let Err(error) = locked.settle().await {
             tracing::warn!(%sandbox, "{error}");
         }
-        Ok(desk)
+        Ok(locked)
     }
 
     pub async fn log(self: Arc<Self>, link: Link, call: Log) -> Result<Vec<Step>> {
-        let desk = self.look(&link, call.sandbox).await?;
+        let locked = self.look(&link, call.sandbox).await?;
         if call.skip == 0 {
             self.timelines.hear_of::<ToolDenied>(&link, call.sandbox).await?;
         }
         let only = |all: &Timeline| call.run.as_deref().map(|id| all.run_by_prefix(id)).transpose();
-        let (only, skip) = (desk.timeline(only).await??, call.skip as usize);
-        let mut found = desk.timeline(|all| page(all, only, skip, &Vec::new())).await?;
-        let (live, mut now) = (desk.brokered_runs().await?, None);
+        let (only, skip) = (locked.timeline(only).await??, call.skip as usize);
+        let mut found = locked.timeline(|all| page(all, only, skip, &Vec::new())).await?;
+        let (live, mut now) = (locked.brokered_runs().await?, None);
         if found.iter().any(|(step, _)| step.version.is_none() || live.contains(&step.run))
-            && let Ok((present, unrecorded)) = desk.scan_with_pieces().await
+            && let Ok((present, unrecorded)) = locked.scan_with_pieces().await
         {
             now = Some(present.scanned.tree);
-            found = desk.timeline(|all| page(all, only, skip, &unrecorded)).await?;
+            found = locked.timeline(|all| page(all, only, skip, &unrecorded)).await?;
         }
-        let mut steps = desk.with_trees(found, now).await?;
+        let mut steps = locked.with_trees(found, now).await?;
         let mut size = 0;
         steps.retain(|step| {
             size += encode(step).map_or(0, |bytes| bytes.len());
@@ -74,17 +78,17 @@ impl Runtime {
                 if let Some(trees) = self.fork_named(&link, sandbox, &from).await? {
                     return whole(trees);
                 }
-                let desk = self.look(&link, sandbox).await?;
-                let snapshot = desk.find(Some(from)).await?.snapshot;
-                desk.cover(snapshot.roots);
-                return whole([snapshot.tree, desk.now().await?]);
+                let locked = self.look(&link, sandbox).await?;
+                let snapshot = locked.find(Some(from)).await?.snapshot;
+                locked.cover(snapshot.roots);
+                return whole([snapshot.tree, locked.now().await?]);
             }
             Between::StepEndingAt(name) => Some(name),
             Between::LastRun => None,
         };
-        let desk = self.look(&link, sandbox).await?;
+        let locked = self.look(&link, sandbox).await?;
         let version = match step {
-            Some(name) => Some(desk.version_named(name).await?),
+            Some(name) => Some(locked.version_named(name).await?),
             None => None,
         };
         let find = |all: &Timeline, unrecorded: &Unrecorded| -> Result<_> {
@@ -96,20 +100,20 @@ impl Runtime {
             let whole = |span| Stretch { span, scope: Scope::default() };
             Ok(history.last_run().map(|run| (run.id, whole(run.span), run.pieces.clone())))
         };
-        let (mut found, mut now) = (desk.timeline(|all| find(all, &Vec::new())).await??, None);
+        let (mut found, mut now) = (locked.timeline(|all| find(all, &Vec::new())).await??, None);
         if let Some((run, Stretch { span, .. }, _)) = &found
-            && (span.to == Version::NOW || desk.brokered_runs().await?.contains(run))
+            && (span.to == Version::NOW || locked.brokered_runs().await?.contains(run))
         {
-            let (present, unrecorded) = desk.scan_with_pieces().await?;
+            let (present, unrecorded) = locked.scan_with_pieces().await?;
             now = Some(present.scanned.tree);
-            found = desk.timeline(|all| find(all, &unrecorded)).await??;
+            found = locked.timeline(|all| find(all, &unrecorded)).await??;
         }
         let Some((_, Stretch { span, scope }, pieces)) = found else { return Ok(None) };
         let trees = match pieces {
-            None => desk.kept_trees(&[span], now).await?.pop(),
+            None => locked.kept_trees(&[span], now).await?.pop(),
             Some(pieces) => {
-                desk.require_kept(&pieces).await?;
-                desk.combined(&bare(&pieces)).await?
+                locked.require_kept(&pieces).await?;
+                locked.combined(&bare(&pieces)).await?
             }
         };
         Ok(trees.map(|trees| Compared { trees, scope }))
@@ -121,8 +125,8 @@ impl Runtime {
         let is_it = |one: &Sandbox| !one.destroyed && one.name.as_str() == name;
         let fork = self.local_entries(link, is_it).await?.pop();
         let Some(fork) = fork.filter(|_| name.parse::<Version>().is_err()) else { return Ok(None) };
-        let desk = self.look(link, fork.sandbox.id).await?;
-        let Some((_, first)) = desk.timeline(Timeline::origin).await? else { return Ok(None) };
+        let locked = self.look(link, fork.sandbox.id).await?;
+        let Some((_, first)) = locked.timeline(Timeline::origin).await? else { return Ok(None) };
         let found = link.call(Find { sandbox: of, name: Some(name.into()) }).await;
         if let Ok(Manifest { snapshot, .. }) = found
             && snapshot.label.is_some_and(|label| label.as_str() == name)
@@ -133,13 +137,13 @@ impl Runtime {
             ))
             .hint(format!("give {version}; or for the fork, `sandkeep -n {name} diff v1`")));
         }
-        Ok(Some([first, desk.now().await?]))
+        Ok(Some([first, locked.now().await?]))
     }
 
     pub async fn status(self: Arc<Self>, link: Link, call: Status) -> Result<Condition> {
-        let desk = self.enter_with(&link, call.sandbox, &call.roots).await?;
-        let present = desk.scan(false).await?;
-        let (tree, workspace) = (present.scanned.tree, desk.sandbox().workspace.clone());
+        let locked = self.enter_with(&link, call.sandbox, &call.roots).await?;
+        let present = locked.scan(false).await?;
+        let (tree, workspace) = (present.scanned.tree, locked.sandbox().workspace.clone());
         let Status { protected, hooks_paths, .. } = call;
         let guards = Guards { workspace, tree, protected, hooks_paths, brokered: false };
         Ok(Condition {
@@ -147,13 +151,13 @@ impl Runtime {
             guards: link.call(guards).await?.guards,
             scanned: present.scanned,
             policy: present.policy,
-            live_runs: desk.open_runs().await?.iter().map(|open| open.started.run).collect(),
-            set_aside: desk.acceptable().await?,
+            live_runs: locked.open_runs().await?.iter().map(|open| open.started.run).collect(),
+            set_aside: locked.acceptable().await?,
         })
     }
 }
 
-impl Desk<'_> {
+impl LockedSandbox<'_> {
     /// Fills in each step's trees, and what it changed of the container.
     async fn with_trees(&self, found: Vec<Listed>, now: Option<Dir>) -> Result<Vec<Step>> {
         let span = |step: &Step| Span { from: step.from, to: step.version.unwrap_or(Version::NOW) };

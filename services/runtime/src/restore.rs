@@ -16,7 +16,7 @@ use sandkeep_timeline::{Action, SnapshotKind, Style};
 use sandkeep_tree::{Dir, PathSet};
 use sandkeep_types::{Error, ErrorKind, RelPath, RestoreId, Result, Version, some_of};
 
-use crate::desk::{Desk, Present};
+use crate::locked_sandbox::{LockedSandbox, Present};
 
 /// A long run has more merges than one message holds.
 const PAGE_BYTES: usize = 256 << 10;
@@ -48,7 +48,7 @@ pub fn refuse_conflicts(planned: &Planned, force: bool, cure: &str) -> Result<()
     }
 }
 
-impl Desk<'_> {
+impl LockedSandbox<'_> {
     pub async fn plan(
         &self,
         present: &Present,
@@ -280,8 +280,10 @@ impl Desk<'_> {
 
     /// With the files written: swaps the container, replaces the policy, compares, and records the end.
     async fn complete(&self, intent: &RestoreStarted, spared: &[RelPath]) -> Result<Snapshot> {
-        if let (Some([from, to]), Some(dock)) = (intent.container.as_deref(), self.dock().await?) {
-            dock.swap(from, to).await?;
+        if let (Some([from, to]), Some(locked_container)) =
+            (intent.container.as_deref(), self.locked_container().await?)
+        {
+            locked_container.swap(from, to).await?;
         }
         if let Some(policy) = &intent.policy {
             self.link
@@ -309,8 +311,10 @@ impl Desk<'_> {
     }
 
     async fn roll_back(&self, intent: &RestoreStarted, policy: Revision) -> Result<()> {
-        if let (Some([from, to]), Some(dock)) = (intent.container.as_deref(), self.dock().await?) {
-            dock.swap(to, from).await?;
+        if let (Some([from, to]), Some(locked_container)) =
+            (intent.container.as_deref(), self.locked_container().await?)
+        {
+            locked_container.swap(to, from).await?;
         }
         self.converge(intent, [intent.to, intent.from], &[]).await?;
         if intent.policy.is_some() {

@@ -93,11 +93,11 @@ impl Runtime {
             sleep(LOOK_AGAIN).await;
         }
         // This closes a run whose supervisor has died.
-        let desk = self.enter(&link, call.sandbox).await?;
-        let event = desk.timeline(|all| all.run(call.run)?.finished.clone()).await?;
+        let locked = self.enter(&link, call.sandbox).await?;
+        let event = locked.timeline(|all| all.run(call.run)?.finished.clone()).await?;
         let event =
             event.ok_or_else(|| Error::not_found(format!("there is no run {}", call.run)))?;
-        desk.finished(event, Vec::new()).await.map(Some)
+        locked.finished(event, Vec::new()).await.map(Some)
     }
 
     pub async fn stop_run(self: Arc<Self>, link: Link, call: StopRun) -> Result<()> {

@@ -10,7 +10,7 @@ use sandkeep_timeline::SnapshotKind;
 use sandkeep_types::{Error, HostPath, Result, printable};
 
 use crate::Runtime;
-use crate::desk::Desk;
+use crate::locked_sandbox::LockedSandbox;
 use crate::timeline::Timeline;
 
 /// The most characters of a command that go on record.
@@ -23,10 +23,10 @@ impl Runtime {
                 .hint("run the command on that node, in the same pid namespace as its services"));
         }
         call.grants.write.iter().try_for_each(|path| self.require_within_roots(path))?;
-        let desk = self.enter_with(&link, call.sandbox, &call.roots).await?;
-        self.require_within_roots(&desk.sandbox().workspace)?;
+        let locked = self.enter_with(&link, call.sandbox, &call.roots).await?;
+        self.require_within_roots(&locked.sandbox().workspace)?;
         let scan = async || {
-            let present = desk.scan(false).await;
+            let present = locked.scan(false).await;
             present.map_err(|error| error.context("cannot take the opening checkpoint"))
         };
         let mut present = scan().await?;
@@ -38,7 +38,7 @@ impl Runtime {
             return Err(Error::conflict("the policy changed while the run was starting")
                 .hint("run the command again"));
         }
-        let (run, workspace) = (call.run, desk.sandbox().workspace.clone());
+        let (run, workspace) = (call.run, locked.sandbox().workspace.clone());
         let guards = |tree| {
             link.call(Guards {
                 workspace: workspace.clone(),
@@ -48,11 +48,13 @@ impl Runtime {
                 brokered: call.brokered,
             })
         };
-        let container = match (desk.dock().await?, &call.container) {
+        let container = match (locked.locked_container().await?, &call.container) {
             (None, None) => None,
-            (Some(dock), Some(needs)) => {
-                Some(dock.board(needs, &guards(present.scanned.tree).await?.guards).await?)
-            }
+            (Some(locked_container), Some(needs)) => Some(
+                locked_container
+                    .prepare_run(needs, &guards(present.scanned.tree).await?.guards)
+                    .await?,
+            ),
             _ => return Err(Error::usage("the run was put together for another backend")),
         };
         if container.as_ref().is_some_and(|container| container.fresh) {
@@ -60,7 +62,7 @@ impl Runtime {
         }
         let tree = present.scanned.tree;
         let mut overlapped = Vec::new();
-        for other in desk.neighbours().await? {
+        for other in locked.neighbours().await? {
             if other.sandbox().workspace == workspace && other.entry.is_in_place() {
                 overlapped.extend(other.open_runs().await?);
             }
@@ -68,7 +70,7 @@ impl Runtime {
         let oldest = overlapped.into_iter().min_by_key(|open| open.seq).map(|open| open.started);
         let (guarded, opening) = tokio::try_join!(
             guards(tree),
-            desk.record(&present, SnapshotKind::Checkpoint, Some(run)),
+            locked.record(&present, SnapshotKind::Checkpoint, Some(run)),
         )?;
         if call.detached {
             self.drop_old_output(&link, call.sandbox).await?;
@@ -93,7 +95,7 @@ impl Runtime {
             roots: call.roots,
         };
         self.watched.lock().insert((call.sandbox, run), Some(processes));
-        desk.append(&started).await?;
+        locked.append(&started).await?;
         Ok(Started {
             version: opening.version,
             guards: guarded.guards,
@@ -106,24 +108,24 @@ impl Runtime {
     }
 
     pub async fn finish_run(self: Arc<Self>, link: Link, call: FinishRun) -> Result<Finished> {
-        let desk = self.enter(&link, call.sandbox).await?;
+        let locked = self.enter(&link, call.sandbox).await?;
         let run = call.run;
         if call.had_tool_denied {
             self.timelines.hear_of::<ToolDenied>(&link, call.sandbox).await?;
         }
-        if let Some(open) = desk.open_runs().await?.into_iter().find(|o| o.started.run == run) {
-            let finished = desk.close(open, call).await?;
-            self.push_later(&link, desk.sandbox().id, finished.event.version);
+        if let Some(open) = locked.open_runs().await?.into_iter().find(|o| o.started.run == run) {
+            let finished = locked.close(open, call).await?;
+            self.push_later(&link, locked.sandbox().id, finished.event.version);
             return Ok(finished);
         }
         let ended = |all: &Timeline| all.run(run)?.finished.clone();
-        let event = desk.timeline(ended).await?;
+        let event = locked.timeline(ended).await?;
         let event = event.ok_or_else(|| Error::not_found(format!("there is no run {run}")))?;
-        desk.finished(event, Vec::new()).await
+        locked.finished(event, Vec::new()).await
     }
 }
 
-impl Desk<'_> {
+impl LockedSandbox<'_> {
     pub async fn finished(
         &self,
         event: RunFinished,

@@ -17,8 +17,8 @@ use sandkeep_tree::PathSet;
 use sandkeep_types::{Error, IoContext, Result, Version};
 
 use crate::Runtime;
-use crate::desk::{Desk, Present};
 use crate::forks::is_vacant;
+use crate::locked_sandbox::{LockedSandbox, Present};
 use crate::pieces::{ends, reversal};
 use crate::registry::identity_of;
 use crate::restore::Beside;
@@ -30,14 +30,14 @@ impl Runtime {
         link: Link,
         call: TakeSnapshot,
     ) -> Result<Snapshot> {
-        let desk = self.enter_with(&link, call.sandbox, &call.roots).await?;
-        let present = desk.scan_between_pieces(true).await?;
+        let locked = self.enter_with(&link, call.sandbox, &call.roots).await?;
+        let present = locked.scan_between_pieces(true).await?;
         present.require_stored()?;
-        let record = desk.snapshot_of(&present, SnapshotKind::Manual, None);
+        let record = locked.snapshot_of(&present, SnapshotKind::Manual, None);
         let snapshot = link.call(Record { label: call.label, ..record }).await?;
         if self.pushes(Push::Manual)? {
             let (version, pushed) =
-                (snapshot.version, desk.push(Some(snapshot.version.to_string())).await);
+                (snapshot.version, locked.push(Some(snapshot.version.to_string())).await);
             pushed
                 .map_err(|error| error.context(format!("{version} was taken, but not pushed")))?;
         }
@@ -49,9 +49,9 @@ impl Runtime {
         link: Link,
         call: TakeCheckpoint,
     ) -> Result<Snapshot> {
-        let desk = self.enter_with(&link, call.sandbox, &call.roots).await?;
-        let present = desk.scan_between_pieces(false).await?;
-        let record = desk.snapshot_of(&present, SnapshotKind::Checkpoint, None);
+        let locked = self.enter_with(&link, call.sandbox, &call.roots).await?;
+        let present = locked.scan_between_pieces(false).await?;
+        let record = locked.snapshot_of(&present, SnapshotKind::Checkpoint, None);
         link.call(Record { label: call.label, ..record }).await
     }
 
@@ -60,9 +60,9 @@ impl Runtime {
         link: Link,
         call: DeleteSnapshot,
     ) -> Result<Snapshot> {
-        let desk = self.hold(&link, call.sandbox).await?;
-        let snapshot = desk.find(Some(call.name)).await?.snapshot;
-        let needed_from = desk.timeline(|timeline| timeline.needed_from()).await?;
+        let locked = self.hold(&link, call.sandbox).await?;
+        let snapshot = locked.find(Some(call.name)).await?.snapshot;
+        let needed_from = locked.timeline(|timeline| timeline.needed_from()).await?;
         if snapshot.version >= needed_from && snapshot.kind != SnapshotKind::Manual {
             return Err(Error::refused(format!(
                 "a run or restore still needs {}",
@@ -72,13 +72,13 @@ impl Runtime {
         }
         let which = Which::These(vec![snapshot.version]);
         link.call(Forget {
-            sandbox: desk.about(),
+            sandbox: locked.about(),
             which,
             keep_from: Version::NOW,
             keep: Vec::new(),
         })
         .await?;
-        drop(desk);
+        drop(locked);
         self.try_to_free_space(&link, None).await;
         Ok(snapshot)
     }
@@ -88,18 +88,18 @@ impl Runtime {
             .call(Find { sandbox: call.sandbox, name: call.snapshot.clone() })
             .await
             .map(|it| it.snapshot.roots);
-        let mut desk = self.hold_with(&link, call.sandbox, &roots.unwrap_or_default()).await?;
-        let mut manifest = desk.find(call.snapshot).await?;
-        let moved_bytes = self.bring(&link, desk.sandbox(), &mut manifest).await?;
+        let mut locked = self.hold_with(&link, call.sandbox, &roots.unwrap_or_default()).await?;
+        let mut manifest = locked.find(call.snapshot).await?;
+        let moved_bytes = self.bring(&link, locked.sandbox(), &mut manifest).await?;
         if !call.dry_run {
-            desk.adopt_if_vacant().await?;
+            locked.adopt_if_vacant().await?;
         }
         let action = Action::Restore { version: manifest.snapshot.version };
-        Ok(Restored { moved_bytes, ..desk.make_equal(action, manifest, call.dry_run).await? })
+        Ok(Restored { moved_bytes, ..locked.make_equal(action, manifest, call.dry_run).await? })
     }
 }
 
-impl Desk<'_> {
+impl LockedSandbox<'_> {
     /// Where the workspace was, there may be nothing to lose.
     async fn adopt_if_vacant(&mut self) -> Result<()> {
         let workspace = self.sandbox().workspace.clone();

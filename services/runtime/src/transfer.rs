@@ -18,8 +18,8 @@ use sandkeep_tree::{Dir, Discard, write_dir};
 use sandkeep_types::{Error, HostPath, RestoreId, Result, SandboxId, Version};
 
 use crate::Runtime;
-use crate::desk::Desk;
 use crate::lifecycle::remove_tree;
+use crate::locked_sandbox::LockedSandbox;
 
 /// The one file in an image's tree.
 const TAR: &str = "image.tar";
@@ -57,8 +57,9 @@ impl Runtime {
     }
 
     pub async fn export_image(self: Arc<Self>, link: Link, call: ExportImage) -> Result<Dir> {
-        let desk = self.hold(&link, call.sandbox).await?;
-        let image = desk.export_image(&desk.find(Some(call.version.to_string())).await?).await?;
+        let locked = self.hold(&link, call.sandbox).await?;
+        let image =
+            locked.export_image(&locked.find(Some(call.version.to_string())).await?).await?;
         image.ok_or_else(|| Error::usage(format!("{} is not of a container", call.version)))
     }
 
@@ -149,7 +150,7 @@ impl Runtime {
     }
 }
 
-impl Desk<'_> {
+impl LockedSandbox<'_> {
     pub async fn push(&self, name: Option<String>) -> Result<SnapshotPushed> {
         let manifest = self.find(name).await?;
         let image = self.export_image(&manifest).await?;

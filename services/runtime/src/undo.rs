@@ -16,7 +16,7 @@ use sandkeep_tree::{Dir, PathSet};
 use sandkeep_types::{Error, RelPath, Result, RunId, Version, some_of};
 
 use crate::Runtime;
-use crate::desk::{Desk, Present};
+use crate::locked_sandbox::{LockedSandbox, Present};
 use crate::pieces::{bare, ends, reversal};
 use crate::restore::{Beside, refuse_conflicts};
 use crate::timeline::{RestoreRecord, RunRecord, Timeline};
@@ -27,29 +27,29 @@ const MAX_PASSED_OVER: usize = 32;
 
 impl Runtime {
     pub async fn undo(self: Arc<Self>, link: Link, call: Undo) -> Result<Restored> {
-        let desk = self.enter(&link, call.sandbox).await?;
-        let selection = desk.select(call.steps.clone()).await?;
+        let locked = self.enter(&link, call.sandbox).await?;
+        let selection = locked.select(call.steps.clone()).await?;
         let stray =
             |all: &Timeline| call.paths.0.iter().find(|path| !all.has_covered(path)).cloned();
-        if let Some(path) = desk.timeline(stray).await? {
+        if let Some(path) = locked.timeline(stray).await? {
             return Err(Error::usage(format!(
                 "{path} is outside the workspace {}, and no run was granted it",
-                desk.sandbox().workspace
+                locked.sandbox().workspace
             )));
         }
         let is_newest = call.steps == Steps::Newest;
         if is_newest && call.paths.is_all() {
-            desk.timeline(refuse_to_pass_held).await??;
+            locked.timeline(refuse_to_pass_held).await??;
         }
         let (mut present, unrecorded, _quiesced) =
-            if call.dry_run && !desk.brokered_runs().await?.is_empty() {
-                let (present, unrecorded) = desk.scan_with_pieces().await?;
+            if call.dry_run && !locked.brokered_runs().await?.is_empty() {
+                let (present, unrecorded) = locked.scan_with_pieces().await?;
                 (present, unrecorded, None)
             } else {
-                let (present, quiesced) = desk.quiesce(false, call.dry_run).await?;
+                let (present, quiesced) = locked.quiesce(false, call.dry_run).await?;
                 (present, Vec::new(), quiesced)
             };
-        let history = desk.timeline(|all| all.history_of(&all.runs, &unrecorded)).await?;
+        let history = locked.timeline(|all| all.history_of(&all.runs, &unrecorded)).await?;
 
         let mut last = Candidate::default();
         let mut candidates = history.candidates(selection, call.all)?;
@@ -57,15 +57,15 @@ impl Runtime {
             let roots = |all: &Timeline| {
                 Vec::from_iter(candidate.runs.iter().flat_map(|run| all.roots_of(*run)))
             };
-            if desk.cover(desk.timeline(roots).await?) {
-                present = desk.scan(false).await?;
+            if locked.cover(locked.timeline(roots).await?) {
+                present = locked.scan(false).await?;
             }
-            let planned = desk.plan_undo(&present, &history, &candidate, &call).await?;
+            let planned = locked.plan_undo(&present, &history, &candidate, &call).await?;
             // Nobody else edits a container, so what changed there between the steps is theirs.
             let spans = candidate.reversals.iter().chain(&candidate.unclaimed).map(|one| one.span);
             let spans = spans.filter(|_| call.paths.is_all() && !candidate.reversals.is_empty());
             let spans: Vec<_> = spans.collect();
-            let container = desk.container_without(&present, spans, call.force).await?;
+            let container = locked.container_without(&present, spans, call.force).await?;
             let notes = &planned.notes;
             if planned.changed.is_zero()
                 && container.is_none()
@@ -88,21 +88,22 @@ impl Runtime {
             }
             // A server that is still writing is the likelier cause, and `--force` no cure for it.
             if !notes.conflicts.is_empty() {
-                desk.refuse_in_use([present.scanned.tree, planned.tree], notes.conflicts.clone())
+                locked
+                    .refuse_in_use([present.scanned.tree, planned.tree], notes.conflicts.clone())
                     .await?;
             }
             refuse_losses(&planned, call.force)?;
             let writer_unknown = !candidate.unattributed.is_empty() && !planned.changed.is_zero();
             let is_confirmed = call.confirmed || call.force || !call.paths.0.is_empty();
             if writer_unknown && !is_confirmed && !call.dry_run {
-                return Err(desk.unknown_writer([present.scanned.tree, planned.tree]).await?);
+                return Err(locked.unknown_writer([present.scanned.tree, planned.tree]).await?);
             }
-            let unclaimed = desk.passed_over(&candidate, &call.paths, &present).await?;
+            let unclaimed = locked.passed_over(&candidate, &call.paths, &present).await?;
             let Candidate { runs, pieces, reversals, spans, edits, .. } = candidate;
             let starts = pieces.iter().map(|one| one.recorded.span.from);
             let snapshot = starts.chain(reversals.last().map(|oldest| oldest.span.from)).min();
             let kept = capped(notes.kept_repositories.iter().chain(&notes.not_covered).cloned());
-            let unfinished = PieceRange::of(&desk.those_writing(&pieces, &kept).await?);
+            let unfinished = PieceRange::of(&locked.those_writing(&pieces, &kept).await?);
             let action = Action::Undo {
                 spans,
                 edits,
@@ -112,31 +113,33 @@ impl Runtime {
                 unfinished,
             };
             let beside = Beside { container, policy: None };
-            let done = desk.carry_out(action, present, planned, beside, call.dry_run).await?;
+            let done = locked.carry_out(action, present, planned, beside, call.dry_run).await?;
             let of_newest = |all: &Timeline| all.command_of(*runs.last()?);
-            let command = desk.timeline(of_newest).await?.unwrap_or_default();
+            let command = locked.timeline(of_newest).await?.unwrap_or_default();
             return Ok(Restored { runs, command, snapshot, unclaimed, writer_unknown, ..done });
         }
-        let unclaimed = desk.passed_over(&last, &call.paths, &present).await?;
-        Ok(Restored { unclaimed, ..desk.preview(&present, desk.plan_nothing(&present)) })
+        let unclaimed = locked.passed_over(&last, &call.paths, &present).await?;
+        Ok(Restored { unclaimed, ..locked.preview(&present, locked.plan_nothing(&present)) })
     }
 
     pub async fn redo(self: Arc<Self>, link: Link, call: Redo) -> Result<Restored> {
-        let desk = self.enter(&link, call.sandbox).await?;
-        let undo = desk.timeline(|timeline| timeline.history().last_undo().cloned()).await?;
+        let locked = self.enter(&link, call.sandbox).await?;
+        let undo = locked.timeline(|timeline| timeline.history().last_undo().cloned()).await?;
         let undo = undo.ok_or_else(|| Error::not_found("there is no undo to reverse"))?;
-        let trees = desk.kept_trees(&[undo.span], None).await?;
+        let trees = locked.kept_trees(&[undo.span], None).await?;
         let merges = trees.into_iter().map(|[before, after]| Merge::new(after, before)).collect();
         let roots = |all: &Timeline| {
             all.restores.iter().rfind(|one| one.restore.id == undo.id).map(|one| one.roots.clone())
         };
-        desk.cover(desk.timeline(roots).await?.unwrap_or_default());
-        let (present, _quiesced) = desk.quiesce(false, call.dry_run).await?;
-        let planned = desk.plan(&present, merges, Style::Revert, call.force).await?;
+        locked.cover(locked.timeline(roots).await?.unwrap_or_default());
+        let (present, _quiesced) = locked.quiesce(false, call.dry_run).await?;
+        let planned = locked.plan(&present, merges, Style::Revert, call.force).await?;
         refuse_conflicts(&planned, call.force, "`--force` takes the content from before the undo")?;
-        let container = desk.container_without(&present, vec![undo.span], call.force).await?;
+        let container = locked.container_without(&present, vec![undo.span], call.force).await?;
         let beside = Beside { container, policy: None };
-        desk.carry_out(Action::Redo { undo: undo.id }, present, planned, beside, call.dry_run).await
+        locked
+            .carry_out(Action::Redo { undo: undo.id }, present, planned, beside, call.dry_run)
+            .await
     }
 }
 
@@ -187,7 +190,7 @@ fn refuse_losses(planned: &Planned, force: bool) -> Result<()> {
     }
 }
 
-impl Desk<'_> {
+impl LockedSandbox<'_> {
     /// A number needs no snapshot, since a step outlasts its checkpoints.
     pub async fn version_named(&self, name: String) -> Result<Version> {
         match name.parse() {

@@ -114,12 +114,12 @@ impl Runtime {
         if self.timelines.read(link, sandbox, is_settled).await? {
             return Ok(());
         }
-        let desk = self.hold(link, sandbox).await?;
-        let settled = desk.settle().await;
-        for open in desk.open_runs().await?.into_iter().filter(|open| open.is_alive()) {
+        let locked = self.hold(link, sandbox).await?;
+        let settled = locked.settle().await;
+        for open in locked.open_runs().await?.into_iter().filter(|open| open.is_alive()) {
             let started = open.started;
-            // A crash may have left it paused. A container's keeper sees to that itself.
-            if desk.sandbox().backend == Backend::Native {
+            // A crash may have left it paused. A container's init process sees to that itself.
+            if locked.sandbox().backend == Backend::Native {
                 resume(&started.init)?;
             }
             self.watched
@@ -142,9 +142,9 @@ impl Runtime {
         }
         let is_meant = |one: &Sandbox| !one.destroyed && sandbox.is_none_or(|id| id == one.id);
         for entry in self.local_entries(&link, is_meant).await? {
-            let desk = self.hold(&link, entry.sandbox.id).await?;
-            if desk.entry.is_in_place()
-                && let Err(error) = desk.scan(true).await
+            let locked = self.hold(&link, entry.sandbox.id).await?;
+            if locked.entry.is_in_place()
+                && let Err(error) = locked.scan(true).await
             {
                 tracing::warn!("cannot heal {}: {error}", entry.sandbox.name);
             }

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use sandkeep_config::Environment;
 use sandkeep_protocol::{decode, encode};
 use sandkeep_rpc::Link;
-use sandkeep_service::{Witness, make_private_dir};
+use sandkeep_service::{LogMark, make_private_dir};
 use sandkeep_types::{Digest, Error, IoContext, Result};
 
 /// Returns this log's marker. A log that has gone back in time counts as another.
@@ -16,7 +16,7 @@ pub async fn note(environment: &Environment, link: &Link) -> Result<PathBuf> {
     let id = Digest::of(link.bus().log_id().await?.as_bytes());
     let dir = environment.state_dir.join("store/logs");
     let marker = dir.join(format!("{id:.16}"));
-    let newest = fs::read(&marker).ok().and_then(|bytes| decode::<Witness>(&bytes).ok());
+    let newest = fs::read(&marker).ok().and_then(|bytes| decode::<LogMark>(&bytes).ok());
     if let Some(newest) = newest
         && !newest.is_borne_out(link).await?
     {
@@ -32,7 +32,7 @@ pub async fn note(environment: &Environment, link: &Link) -> Result<PathBuf> {
 }
 
 /// Not synced, and in place: a marker that is a few snapshots behind still serves.
-pub fn advance(marker: &Path, newest: Witness) -> Result<()> {
+pub fn advance(marker: &Path, newest: LogMark) -> Result<()> {
     let bytes = encode(&newest)?;
     (File::options().write(true).open(marker).and_then(|mut file| file.write_all(&bytes)))
         .cannot(|| format!("write {}", marker.display()))

@@ -183,7 +183,7 @@ impl Snapshots {
                 appended => break appended?,
             }
         }
-        if let Some(newest) = self.catalogs.witness()
+        if let Some(newest) = self.catalogs.log_mark()
             && let Err(error) = logs::advance(&self.log_marker, newest)
         {
             tracing::warn!("{error}");

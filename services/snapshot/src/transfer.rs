@@ -7,7 +7,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use sandkeep_bus::{Expect, Shelf};
+use sandkeep_bus::{BlobStore, Expect};
 use sandkeep_protocol::event::{Data, Event};
 use sandkeep_protocol::transfer::{
     Dispatch, Missing, Parcels, Push, Receive, SnapshotPushed, Wanted,
@@ -124,8 +124,8 @@ impl<'a> Survey<'a> {
     }
 }
 
-fn shelf(link: &Link) -> Result<&dyn Shelf> {
-    link.bus().shelf().ok_or_else(|| {
+fn blob_store(link: &Link) -> Result<&dyn BlobStore> {
+    link.bus().blob_store().ok_or_else(|| {
         Error::refused("only a cluster has an object store").hint("SANDKEEP_NATS_URL selects one")
     })
 }
@@ -164,7 +164,7 @@ impl Snapshots {
         class: Class,
         digests: Vec<Digest>,
     ) -> Result<(Vec<(ParcelId, Vec<Digest>)>, u64)> {
-        let (shelf, digests) = (shelf(link)?, Arc::new(digests));
+        let (blob_store, digests) = (blob_store(link)?, Arc::new(digests));
         let (mut sent, mut done, mut bytes) = (Vec::new(), 0, 0);
         while done < digests.len() {
             let (snapshots, all) = (Arc::clone(self), Arc::clone(&digests));
@@ -183,8 +183,8 @@ impl Snapshots {
             let (inside, [name, index]) =
                 (&digests[done..done + count], parcel::names(link.node(), id));
             (done, bytes) = (done + count, bytes + packed.len() as u64);
-            shelf.put(&name, packed.into()).await?;
-            shelf.put(&index, parcel::index(inside).into()).await?;
+            blob_store.put(&name, packed.into()).await?;
+            blob_store.put(&index, parcel::index(inside).into()).await?;
             sent.push((id, inside.to_vec()));
             link.report(Progress { doing: Doing::Working, items: done as u64, bytes });
         }
@@ -192,14 +192,16 @@ impl Snapshots {
     }
 
     pub async fn receive(self: Arc<Self>, link: Link, call: Receive) -> Result<u64> {
-        let (shelf, mut bytes) = (shelf(&link)?, 0);
+        let (blob_store, mut bytes) = (blob_store(&link)?, 0);
         let wanted: Arc<HashSet<_>> = Arc::new(call.wanted.digests.into_iter().collect());
         for id in call.parcels.ids {
             let [name, index] = parcel::names(&call.parcels.node, id);
-            if parcel::read_index(&shelf.get(&index).await?)?.iter().any(|one| wanted.contains(one))
+            if parcel::read_index(&blob_store.get(&index).await?)?
+                .iter()
+                .any(|one| wanted.contains(one))
             {
                 let (packed, snapshots, wanted) =
-                    (shelf.get(&name).await?, Arc::clone(&self), Arc::clone(&wanted));
+                    (blob_store.get(&name).await?, Arc::clone(&self), Arc::clone(&wanted));
                 bytes += packed.len() as u64;
                 let storing = blocking(move || {
                     let store = snapshots.store.read();
@@ -217,20 +219,20 @@ impl Snapshots {
                 link.report(Progress { doing: Doing::Working, items: 0, bytes });
             }
             if call.discard {
-                shelf.delete(&name).await?;
-                shelf.delete(&index).await?;
+                blob_store.delete(&name).await?;
+                blob_store.delete(&index).await?;
             }
         }
         Ok(bytes)
     }
 
     pub async fn push(self: Arc<Self>, link: Link, call: Push) -> Result<SnapshotPushed> {
-        let (shelf, mut contents) = (shelf(&link)?, self.pushed.lock().await);
+        let (blob_store, mut contents) = (blob_store(&link)?, self.pushed.lock().await);
         if contents.0.is_none() {
             let mut all = HashMap::new();
             for id in kept(&link).await? {
                 let [_, index] = parcel::names(link.node(), id);
-                match shelf.get(&index).await {
+                match blob_store.get(&index).await {
                     // What it held is sent again.
                     Err(error) if error.kind == ErrorKind::NotFound => {}
                     index => drop(all.insert(id, parcel::read_index(&index?)?)),
@@ -279,13 +281,13 @@ impl Snapshots {
 
     /// Also those of a move that was cut short. One that is under way fails, and can be tried again.
     pub async fn collect_parcels(&self, link: &Link) -> Result<()> {
-        let Some(shelf) = link.bus().shelf() else { return Ok(()) };
+        let Some(blob_store) = link.bus().blob_store() else { return Ok(()) };
         let mut contents = self.pushed.lock().await;
         contents.0 = None;
         let kept = kept(link).await?;
-        for name in shelf.names().await? {
+        for name in blob_store.names().await? {
             if parcel::id_of(link.node(), &name).is_some_and(|id| !kept.contains(&id)) {
-                shelf.delete(&name).await?;
+                blob_store.delete(&name).await?;
             }
         }
         Ok(())

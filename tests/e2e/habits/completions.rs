@@ -12,7 +12,7 @@ cases![
     the_variable_alone_cannot_silence_a_hook: EMBEDDED_ONLY,
 ];
 
-fn furnish(w: &World) {
+fn agent_files(w: &World) {
     w.host(
         "sandkeep snapshot create --label before-upgrade; sandkeep policy add rubygems
         mkdir ../other; sandkeep create faraway --workspace ../other; touch some-file
@@ -35,7 +35,7 @@ fn tab(terminal: &Terminal, line: &str) {
 /// `start` ends by printing `is-ready`.
 fn completes_in(w: &World, shell: &str, start: &[&str]) {
     let Some(terminal) = w.has(shell).then(|| w.terminal()).flatten() else { return };
-    furnish(w);
+    agent_files(w);
     start.iter().for_each(|line| terminal.enter(line));
     terminal.wait_for("is-ready");
     for line in [
@@ -94,7 +94,7 @@ fn each_argument_gets_its_kind_of_name(w: &mut World) {
     if !w.has("fish") {
         return;
     }
-    furnish(w);
+    agent_files(w);
     w.host("sandkeep snapshot create --label 'not; a word'");
     w.host("mkdir ../gone; sandkeep create fallen --workspace ../gone; sandkeep destroy fallen");
     let run = w.json("-n faraway run -- touch new")["run"].clone();

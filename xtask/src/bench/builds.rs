@@ -18,37 +18,37 @@ const UNPACKED_FILES: usize = 27_000;
 pub fn kernel(lab: &mut Lab, rounds: u32) -> Result<Vec<Pair>> {
     let (tree, copies) = (lab.large_tree()?, [lab.directory()?, lab.directory()?]);
     let jobs = format!("-j{}", std::thread::available_parallelism()?);
-    let mut desks = Vec::new();
+    let mut workdirs = Vec::new();
     for copy in &copies {
-        let desk = lab.desk(copy.path())?;
-        desk.run(&["cp", "-aT", text(&tree)?, "."])?;
+        let workdir = lab.workdir(copy.path())?;
+        workdir.run(&["cp", "-aT", text(&tree)?, "."])?;
         // objtool would need a library, and has no part in what is measured.
-        desk.run(&["make", "ARCH=i386", "tinyconfig"])?;
-        desk.run(&["make", "ARCH=i386", &jobs, "prepare"])?;
-        desks.push(desk);
+        workdir.run(&["make", "ARCH=i386", "tinyconfig"])?;
+        workdir.run(&["make", "ARCH=i386", &jobs, "prepare"])?;
+        workdirs.push(workdir);
     }
-    desks[0].run(&["sandkeep", "snapshot", "create"])?;
+    workdirs[0].run(&["sandkeep", "snapshot", "create"])?;
     let mut pair = Pair::default();
     for (round, side) in turns(rounds).enumerate() {
-        let (desk, prefix) = match side {
-            Side::Ours => (&desks[0], &["sandkeep", "run", "--"][..]),
-            Side::Theirs => (&desks[1], &[][..]),
+        let (workdir, prefix) = match side {
+            Side::Ours => (&workdirs[0], &["sandkeep", "run", "--"][..]),
+            Side::Theirs => (&workdirs[1], &[][..]),
         };
         // A new flag rebuilds every object, and leaves none that is stored already.
         let flag = format!("KCFLAGS=-Wa,--defsym,round={round}");
         lab.settle()?;
-        let ran = desk.run(&[prefix, &["make", "ARCH=i386", &jobs, &flag, "mm/"]].concat())?;
+        let ran = workdir.run(&[prefix, &["make", "ARCH=i386", &jobs, &flag, "mm/"]].concat())?;
         check(ran.stdout.matches(" CC ").count() > 20, "the objects were compiled")?;
         pair.push(side, ran.seconds);
     }
-    check(desks[0].last_changes()? > 20, "the objects are in the checkpoint")?;
+    check(workdirs[0].last_changes()? > 20, "the objects are in the checkpoint")?;
     Ok(vec![pair])
 }
 
 /// Returns the `package.json` of a project that needs them all.
 fn publish(lab: &Lab, server: &WebServer, registry: &str) -> Result<String> {
     let (staging, mut needed) = (lab.directory()?, serde_json::Map::new());
-    let desk = lab.desk(staging.path())?;
+    let workdir = lab.workdir(staging.path())?;
     fs::create_dir_all(staging.path().join("package/lib"))?;
     let write = |path: &str, content: String| fs::write(staging.path().join(path), content);
     for name in (0..PACKAGES).map(|number| format!("package-{number}")) {
@@ -59,7 +59,7 @@ fn publish(lab: &Lab, server: &WebServer, registry: &str) -> Result<String> {
             write(&format!("package/lib/{file}.js"), (0..100).map(line).collect())?;
         }
         let archive = server.files().join(format!("{name}.tgz"));
-        desk.run(&["tar", "-czf", text(&archive)?, "package"])?;
+        workdir.run(&["tar", "-czf", text(&archive)?, "package"])?;
         manifest["dist"] = json!({ "tarball": format!("{registry}{name}.tgz") });
         let versions = json!({
             "name": name, "dist-tags": { "latest": "1.0.0" }, "versions": { "1.0.0": manifest },
@@ -83,19 +83,19 @@ pub fn npm_install(lab: &mut Lab, rounds: u32) -> Result<Vec<Pair>> {
     let (mut pair, mut projects) = (Pair::default(), Vec::new());
     for side in turns(rounds) {
         let project = lab.directory()?;
-        let desk = lab.desk(project.path())?;
+        let workdir = lab.workdir(project.path())?;
         fs::write(project.path().join("package.json"), &manifest)?;
         let prefix = match side {
             Side::Ours => {
-                desk.run(&["sandkeep", "snapshot", "create"])?;
+                workdir.run(&["sandkeep", "snapshot", "create"])?;
                 vec!["sandkeep", "run", "--allow", &at, "--"]
             }
             Side::Theirs => Vec::new(),
         };
         lab.settle()?;
-        pair.push(side, desk.run(&[prefix, install.clone()].concat())?.seconds);
+        pair.push(side, workdir.run(&[prefix, install.clone()].concat())?.seconds);
         let files = match side {
-            Side::Ours => desk.last_changes()?,
+            Side::Ours => workdir.last_changes()?,
             Side::Theirs => count_files(project.path())?,
         };
         check(files >= PACKAGES * FILES_PER_PACKAGE, "every file was installed")?;
@@ -110,24 +110,24 @@ pub fn unpack(lab: &mut Lab, rounds: u32) -> Result<Vec<Pair>> {
     let archive = staging.path().join("files.tar");
     let pack =
         format!("find . -type f | LC_ALL=C sort | head -{UNPACKED_FILES} | tar -cf \"$0\" -T -");
-    lab.desk(&tree)?.run(&["sh", "-c", &pack, text(&archive)?])?;
+    lab.workdir(&tree)?.run(&["sh", "-c", &pack, text(&archive)?])?;
     // As for any user but root.
     let unpack = ["tar", "--no-same-owner", "--no-same-permissions", "-xf", text(&archive)?];
     let (mut pair, mut projects) = (Pair::default(), Vec::new());
     for side in turns(rounds) {
         let project = lab.directory()?;
-        let desk = lab.desk(project.path())?;
+        let workdir = lab.workdir(project.path())?;
         let prefix = match side {
             Side::Ours => {
-                desk.run(&["sandkeep", "snapshot", "create"])?;
+                workdir.run(&["sandkeep", "snapshot", "create"])?;
                 vec!["sandkeep", "run", "--read", text(&archive)?, "--"]
             }
             Side::Theirs => Vec::new(),
         };
         lab.settle()?;
-        pair.push(side, desk.run(&[&prefix, &unpack[..]].concat())?.seconds);
+        pair.push(side, workdir.run(&[&prefix, &unpack[..]].concat())?.seconds);
         let files = match side {
-            Side::Ours => desk.last_changes()?,
+            Side::Ours => workdir.last_changes()?,
             Side::Theirs => count_files(project.path())?,
         };
         check(files == UNPACKED_FILES, "every file was unpacked")?;

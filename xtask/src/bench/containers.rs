@@ -4,13 +4,13 @@ use std::collections::BTreeSet;
 
 use sandkeep_testkit::Image;
 
-use super::lab::{Desk, Lab, check};
+use super::lab::{Lab, Workdir, check};
 use super::sample::{Pair, Side, Summary, turns};
 use crate::Result;
 
 /// A sandbox and a plain container, both live. They last until the lab's engine ends.
 struct Containers {
-    desk: Desk,
+    workdir: Workdir,
     plain: String,
 }
 
@@ -18,11 +18,11 @@ impl Containers {
     fn start(lab: &mut Lab) -> Result<Self> {
         let (tree, docker) = (lab.small_tree()?, lab.docker()?);
         let image = docker.import(Image::Busybox)?;
-        let desk = lab.desk(&tree)?.with("DOCKER_HOST", docker.host());
-        desk.run(&["sandkeep", "create", "bench", "--image", image])?;
+        let workdir = lab.workdir(&tree)?.with("DOCKER_HOST", docker.host());
+        workdir.run(&["sandkeep", "create", "bench", "--image", image])?;
         let flags = ["--detach", "--pull=never", "--network=none"];
         let plain = docker.ask(&[&["run"], &flags[..], &[image, "sleep", "86400"]].concat())?;
-        let both = Self { desk, plain };
+        let both = Self { workdir, plain };
         for side in turns(1) {
             both.run(side, &["sh", "-c", r#"test "$FROM_IMAGE" = yes"#])?;
         }
@@ -34,7 +34,7 @@ impl Containers {
             Side::Ours => ["sandkeep", "run", "--"],
             Side::Theirs => ["docker", "exec", &self.plain],
         };
-        Ok(self.desk.run(&[&prefix, command].concat())?.seconds)
+        Ok(self.workdir.run(&[&prefix, command].concat())?.seconds)
     }
 
     /// The line differs each time, so that no side has the layer stored already.
@@ -44,11 +44,11 @@ impl Containers {
     }
 
     fn commit(&self) -> Result<f64> {
-        Ok(self.desk.run(&["docker", "commit", &self.plain])?.seconds)
+        Ok(self.workdir.run(&["docker", "commit", &self.plain])?.seconds)
     }
 
     fn images(&self) -> Result<BTreeSet<String>> {
-        let ids = self.desk.run(&["docker", "images", "--all", "--quiet", "--no-trunc"])?.stdout;
+        let ids = self.workdir.run(&["docker", "images", "--all", "--quiet", "--no-trunc"])?.stdout;
         Ok(ids.lines().map(str::to_owned).collect())
     }
 }
@@ -59,7 +59,7 @@ pub fn empty_run(lab: &mut Lab, rounds: u32) -> Result<Vec<Pair>> {
     for side in turns(rounds) {
         pair.push(side, both.run(side, &["true"])?);
     }
-    let checkpoints = both.desk.json(&["sandkeep", "snapshot", "list", "--json"])?;
+    let checkpoints = both.workdir.json(&["sandkeep", "snapshot", "list", "--json"])?;
     let is_of_a_run = |one: &&serde_json::Value| one["run"].is_string();
     let checkpoints = checkpoints.as_array().into_iter().flatten().filter(is_of_a_run).count();
     check(checkpoints > 2 * rounds as usize, "each run took two checkpoints of the container")?;
@@ -72,7 +72,7 @@ pub fn unchanged(lab: &mut Lab, rounds: u32) -> Result<Vec<Pair>> {
     both.edit(Side::Ours)?;
     let (images, mut pair) = (both.images()?, Pair::default());
     for _ in 0..rounds {
-        pair.ours.push(both.desk.run(&["sandkeep", "snapshot", "create"])?.seconds);
+        pair.ours.push(both.workdir.run(&["sandkeep", "snapshot", "create"])?.seconds);
     }
     check(both.images()? == images, "a checkpoint of an unchanged container makes no image")?;
     Ok(vec![pair])

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::PathBuf;
 use std::time::Instant;
 
-use super::lab::{Desk, Lab, check};
+use super::lab::{Lab, Workdir, check};
 use super::sample::{Pair, Side, turns};
 use crate::Result;
 
@@ -17,22 +17,22 @@ pub struct Edit {
 
 impl Edit {
     /// Of the middle file in the order of names, whatever the tree.
-    pub fn choose(desk: &Desk) -> Result<Self> {
+    pub fn choose(workdir: &Workdir) -> Result<Self> {
         let listing =
-            desk.run(&["find", ".", "-name", ".?*", "-prune", "-o", "-type", "f", "-print"])?;
+            workdir.run(&["find", ".", "-name", ".?*", "-prune", "-o", "-type", "f", "-print"])?;
         let mut names: Vec<_> = listing.stdout.lines().collect();
         names.sort_unstable();
         let name = names.get(names.len() / 2).ok_or("the tree has no file")?.to_string();
-        let path = desk.directory.join(&name);
+        let path = workdir.directory.join(&name);
         Ok(Self { original: fs::read(&path)?, name, path })
     }
 
     /// The line differs each time, so that no side has the result stored already.
-    pub fn make(&self, desk: &Desk, prefix: &[&str]) -> Result<f64> {
+    pub fn make(&self, workdir: &Workdir, prefix: &[&str]) -> Result<f64> {
         let line = format!("{:?}", std::time::SystemTime::now());
         let append = ["sh", "-c", r#"echo "$1" >> "$0""#, &self.name, &line];
         let before = fs::read(&self.path)?;
-        let seconds = desk.run(&[prefix, &append].concat())?.seconds;
+        let seconds = workdir.run(&[prefix, &append].concat())?.seconds;
         check(fs::read(&self.path)? != before, "the file is edited")?;
         Ok(seconds)
     }
@@ -41,23 +41,23 @@ impl Edit {
         check(fs::read(&self.path)? == self.original, "the file is as it was")
     }
 
-    pub fn run_and_undo(&self, desk: &Desk) -> Result<[f64; 2]> {
-        let edit = self.make(desk, &["sandkeep", "run", "--"])?;
-        let undo = desk.run(&["sandkeep", "undo"])?.seconds;
+    pub fn run_and_undo(&self, workdir: &Workdir) -> Result<[f64; 2]> {
+        let edit = self.make(workdir, &["sandkeep", "run", "--"])?;
+        let undo = workdir.run(&["sandkeep", "undo"])?.seconds;
         self.check_reverted().map(|()| [edit, undo])
     }
 }
 
 /// A git directory outside the tree, as several agents keep for their checkpoints.
-struct ShadowGit(Desk);
+struct ShadowGit(Workdir);
 
 impl ShadowGit {
-    fn new(desk: Desk) -> Result<Self> {
+    fn new(workdir: Workdir) -> Result<Self> {
         let config = "[user]\nname = bench\nemail = bench@bench.test\n[gc]\nauto = 0\n";
-        fs::write(desk.home.join(".gitconfig"), config)?;
-        let (git_dir, tree) = (desk.home.join("shadow"), desk.directory.clone());
-        let desk = desk.with("GIT_DIR", git_dir).with("GIT_WORK_TREE", tree);
-        let shadow = Self(desk.with("GIT_CONFIG_NOSYSTEM", "1"));
+        fs::write(workdir.home.join(".gitconfig"), config)?;
+        let (git_dir, tree) = (workdir.home.join("shadow"), workdir.directory.clone());
+        let workdir = workdir.with("GIT_DIR", git_dir).with("GIT_WORK_TREE", tree);
+        let shadow = Self(workdir.with("GIT_CONFIG_NOSYSTEM", "1"));
         shadow.0.run(&["git", "init", "-q"])?;
         shadow.commit().map(|_| shadow)
     }
@@ -76,14 +76,14 @@ impl ShadowGit {
 
 pub fn edit_and_undo(lab: &mut Lab, rounds: u32) -> Result<Vec<Pair>> {
     let tree = lab.large_tree()?;
-    let (desk, shadow) = (lab.desk(&tree)?, ShadowGit::new(lab.desk(&tree)?)?);
-    let edit = Edit::choose(&desk)?;
-    edit.run_and_undo(&desk)?;
+    let (workdir, shadow) = (lab.workdir(&tree)?, ShadowGit::new(lab.workdir(&tree)?)?);
+    let edit = Edit::choose(&workdir)?;
+    edit.run_and_undo(&workdir)?;
     lab.settle()?;
     let (mut edits, mut undos) = (Pair::default(), Pair::default());
     for side in turns(rounds) {
         let [forward, back] = match side {
-            Side::Ours => edit.run_and_undo(&desk)?,
+            Side::Ours => edit.run_and_undo(&workdir)?,
             Side::Theirs => {
                 edit.make(&shadow.0, &[])?;
                 let times = [shadow.commit()?, shadow.reset()?];
@@ -99,9 +99,9 @@ pub fn edit_and_undo(lab: &mut Lab, rounds: u32) -> Result<Vec<Pair>> {
 /// The hooks before and after an edit, as an agent calls them within one long run.
 pub fn tool_call(lab: &mut Lab, rounds: u32) -> Result<Vec<Pair>> {
     let tree = lab.large_tree()?;
-    let (desk, shadow) = (lab.desk(&tree)?, ShadowGit::new(lab.desk(&tree)?)?);
-    let (edit, binary) = (Edit::choose(&desk)?, desk.binary()?);
-    let mut run = desk.shell(&[
+    let (workdir, shadow) = (lab.workdir(&tree)?, ShadowGit::new(lab.workdir(&tree)?)?);
+    let (edit, binary) = (Edit::choose(&workdir)?, workdir.binary()?);
+    let mut run = workdir.shell(&[
         "sandkeep",
         "run",
         "--read",
@@ -134,10 +134,10 @@ pub fn tool_call(lab: &mut Lab, rounds: u32) -> Result<Vec<Pair>> {
         };
         pair.push(side, seconds);
         // It waits for the step's events, which must not fall in the peer's turn.
-        desk.last_changes()?;
+        workdir.last_changes()?;
     }
     drop(run);
-    let log = desk.json(&["sandkeep", "log", "--json"])?;
+    let log = workdir.json(&["sandkeep", "log", "--json"])?;
     let is_edit =
         |step: &&serde_json::Value| step["tool"] == "Edit" && step["files"][0].is_string();
     let edits = log.as_array().into_iter().flatten().filter(is_edit).count();

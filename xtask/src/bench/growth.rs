@@ -6,7 +6,7 @@ use std::io::Write;
 use tempfile::TempDir;
 
 use super::edits::Edit;
-use super::lab::{Desk, Lab, check, plant};
+use super::lab::{Lab, Workdir, check, plant};
 use super::sample::{Pair, Side, turns};
 use crate::Result;
 
@@ -16,7 +16,7 @@ const PAGE: usize = 50;
 const LARGE_FILE: u64 = 10_000_000_000;
 
 struct Project {
-    desk: Desk,
+    workdir: Workdir,
     edit: Edit,
     _tree: TempDir,
 }
@@ -25,15 +25,15 @@ struct Project {
 struct Sizes([Project; 2]);
 
 impl Sizes {
-    /// `fill` gets a new directory's desk, and 10 or 1.
-    fn of(lab: &Lab, fill: impl Fn(&Desk, u32) -> Result<()>) -> Result<Self> {
+    /// `fill` gets a new directory's workdir, and 10 or 1.
+    fn of(lab: &Lab, fill: impl Fn(&Workdir, u32) -> Result<()>) -> Result<Self> {
         let project = |times| -> Result<_> {
             let tree = lab.directory()?;
-            let desk = lab.desk(tree.path())?;
-            fill(&desk, times)?;
-            let edit = Edit::choose(&desk)?;
-            edit.make(&desk, &RUN)?;
-            Ok(Project { desk, edit, _tree: tree })
+            let workdir = lab.workdir(tree.path())?;
+            fill(&workdir, times)?;
+            let edit = Edit::choose(&workdir)?;
+            edit.make(&workdir, &RUN)?;
+            Ok(Project { workdir, edit, _tree: tree })
         };
         let both = Self([project(10)?, project(1)?]);
         lab.settle().map(|()| both)
@@ -48,18 +48,18 @@ impl Sizes {
     }
 
     fn everyday(&self, rounds: u32) -> Result<Vec<Pair>> {
-        let edits = self.compare(rounds, |Project { desk, edit, .. }| {
-            let seconds = edit.make(desk, &RUN)?;
-            let changed = desk.json(&["sandkeep", "diff", "--stat", "--json"])?;
+        let edits = self.compare(rounds, |Project { workdir, edit, .. }| {
+            let seconds = edit.make(workdir, &RUN)?;
+            let changed = workdir.json(&["sandkeep", "diff", "--stat", "--json"])?;
             check(changed["files"][0]["added"] == 1, "the checkpoint has the new line")?;
             Ok(seconds)
         })?;
-        let runs =
-            self.compare(rounds, |one| Ok(one.desk.run(&[&RUN[..], &["true"]].concat())?.seconds))?;
-        let logs = self.compare(rounds, |Project { desk, edit, .. }| {
+        let runs = self
+            .compare(rounds, |one| Ok(one.workdir.run(&[&RUN[..], &["true"]].concat())?.seconds))?;
+        let logs = self.compare(rounds, |Project { workdir, edit, .. }| {
             // Nothing that was worked out for the last `log` may serve this one.
-            edit.make(desk, &RUN)?;
-            let page = desk.head(&["sandkeep", "log"], PAGE)?;
+            edit.make(workdir, &RUN)?;
+            let page = workdir.head(&["sandkeep", "log"], PAGE)?;
             check(page.stdout.contains("  M "), "the page has a step with its file")?;
             Ok(page.seconds)
         })?;
@@ -68,13 +68,14 @@ impl Sizes {
 }
 
 pub fn many_files(lab: &mut Lab, rounds: u32) -> Result<Vec<Pair>> {
-    let sizes = Sizes::of(lab, |desk, times| plant(&desk.directory, 80_000 * times, 4000 * times))?;
+    let sizes =
+        Sizes::of(lab, |workdir, times| plant(&workdir.directory, 80_000 * times, 4000 * times))?;
     let mut pairs = sizes.everyday(rounds)?;
-    let scan = |Project { desk, edit, .. }: &Project| {
-        let before = desk.covered()?;
-        edit.make(desk, &[])?;
-        let seconds = desk.run(&["sandkeep", "snapshot", "create"])?.seconds;
-        check(desk.covered()? > before, "the whole tree is covered, with the edit")
+    let scan = |Project { workdir, edit, .. }: &Project| {
+        let before = workdir.covered()?;
+        edit.make(workdir, &[])?;
+        let seconds = workdir.run(&["sandkeep", "snapshot", "create"])?.seconds;
+        check(workdir.covered()? > before, "the whole tree is covered, with the edit")
             .map(|()| seconds)
     };
     pairs.push(sizes.compare(rounds.min(7), scan)?);
@@ -82,32 +83,32 @@ pub fn many_files(lab: &mut Lab, rounds: u32) -> Result<Vec<Pair>> {
 }
 
 pub fn wide_directory(lab: &mut Lab, rounds: u32) -> Result<Vec<Pair>> {
-    Sizes::of(lab, |desk, times| plant(&desk.directory, 5000 * times, 1))?.everyday(rounds)
+    Sizes::of(lab, |workdir, times| plant(&workdir.directory, 5000 * times, 1))?.everyday(rounds)
 }
 
 pub fn many_rules(lab: &mut Lab, rounds: u32) -> Result<Vec<Pair>> {
-    let fill = |desk: &Desk, times| {
-        plant(&desk.directory, 1000, 50)?;
+    let fill = |workdir: &Workdir, times| {
+        plant(&workdir.directory, 1000, 50)?;
         let rule = |number| format!("      - {{host: host-{number}.test, port: 443}}\n");
         let rules: String = (0..100 * times).map(rule).collect();
         let preset =
             format!("preset: {{name: many}}\nnetwork_policies:\n  many:\n    endpoints:\n{rules}");
-        fs::write(desk.directory.join(".many.yaml"), preset)?;
-        desk.run(&["sandkeep", "policy", "add", "--from-file", ".many.yaml"]).map(drop)
+        fs::write(workdir.directory.join(".many.yaml"), preset)?;
+        workdir.run(&["sandkeep", "policy", "add", "--from-file", ".many.yaml"]).map(drop)
     };
     Sizes::of(lab, fill)?.everyday(rounds)
 }
 
 /// Made by real runs, two checkpoints each, which takes minutes.
 pub fn long_history(lab: &mut Lab, rounds: u32) -> Result<Vec<Pair>> {
-    let fill = |desk: &Desk, times| {
-        plant(&desk.directory, 1000, 50)?;
+    let fill = |workdir: &Workdir, times| {
+        plant(&workdir.directory, 1000, 50)?;
         // The first project's daemon must outlast the filling of the second.
-        fs::create_dir_all(desk.home.join(".config/sandkeep"))?;
-        fs::write(desk.home.join(".config/sandkeep/config.yaml"), "daemon: {idle: 1h}")?;
+        fs::create_dir_all(workdir.home.join(".config/sandkeep"))?;
+        fs::write(workdir.home.join(".config/sandkeep/config.yaml"), "daemon: {idle: 1h}")?;
         for number in 0..5000 * times {
             let file = format!("0/{0}/{0}", number % 50);
-            desk.run(
+            workdir.run(
                 &[&RUN[..], &["sh", "-c", r#"echo "$1" > "$0""#, &file, &number.to_string()]]
                     .concat(),
             )?;
@@ -120,7 +121,7 @@ pub fn long_history(lab: &mut Lab, rounds: u32) -> Result<Vec<Pair>> {
 /// No two blocks of the file are alike, and an eighth of each does not compress.
 pub fn large_file(lab: &mut Lab, rounds: u32) -> Result<Vec<Pair>> {
     let tree = lab.directory()?;
-    let (desk, mut file) = (lab.desk(tree.path())?, File::create(tree.path().join("large"))?);
+    let (workdir, mut file) = (lab.workdir(tree.path())?, File::create(tree.path().join("large"))?);
     let (mut random, mut blocks) = (fastrand::Rng::with_seed(1), vec![b'.'; 1_000_000]);
     for _ in 0..LARGE_FILE / blocks.len() as u64 {
         blocks.chunks_mut(4000).for_each(|block| random.fill(&mut block[..500]));
@@ -128,8 +129,8 @@ pub fn large_file(lab: &mut Lab, rounds: u32) -> Result<Vec<Pair>> {
     }
     drop(file);
     lab.settle()?;
-    desk.run(&["sandkeep", "snapshot", "create"])?;
-    let daemon = desk.daemon()?;
+    workdir.run(&["sandkeep", "snapshot", "create"])?;
+    let daemon = workdir.daemon()?;
     let read = || -> Result<f64> {
         let counts = fs::read_to_string(format!("/proc/{daemon}/io"))?;
         Ok(counts
@@ -141,21 +142,21 @@ pub fn large_file(lab: &mut Lab, rounds: u32) -> Result<Vec<Pair>> {
     let [mut time, mut reads, mut stored] = std::array::from_fn(|_| Pair::default());
     for (number, side) in turns(rounds).enumerate() {
         if let Side::Theirs = side {
-            time.push(side, desk.run(&["sh", "-c", "cat large > /dev/null"])?.seconds);
+            time.push(side, workdir.run(&["sh", "-c", "cat large > /dev/null"])?.seconds);
             reads.push(side, LARGE_FILE as f64);
             continue;
         }
-        let (before, size) = (read()?, desk.bytes_on_disk()?);
+        let (before, size) = (read()?, workdir.bytes_on_disk()?);
         let seek = format!("seek={}", 1_000_000 + number * 10_000);
         let change =
             ["dd", "if=/dev/urandom", "of=large", "bs=4096", "count=1", "conv=notrunc", &seek];
-        time.push(side, desk.run(&[&RUN[..], &change].concat())?.seconds);
+        time.push(side, workdir.run(&[&RUN[..], &change].concat())?.seconds);
         // The next checkpoint counts too, should it read the file again.
-        desk.run(&[&RUN[..], &["true"]].concat())?;
+        workdir.run(&[&RUN[..], &["true"]].concat())?;
         reads.push(side, read()? - before);
-        stored.push(side, desk.bytes_on_disk()? - size);
+        stored.push(side, workdir.bytes_on_disk()? - size);
     }
-    let log = desk.run(&["sandkeep", "log", "large"])?.stdout;
+    let log = workdir.run(&["sandkeep", "log", "large"])?.stdout;
     check(log.matches("  M large").count() == rounds as usize, "each run changed the file")?;
     Ok(vec![time, reads, stored])
 }

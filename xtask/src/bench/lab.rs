@@ -25,7 +25,7 @@ pub struct Lab {
 }
 
 /// A directory to work in, with a home of its own. A daemon started there ends with it.
-pub struct Desk {
+pub struct Workdir {
     pub directory: PathBuf,
     pub home: PathBuf,
     binary: PathBuf,
@@ -102,9 +102,9 @@ impl Lab {
     }
 
     /// For commands that keep no state.
-    pub fn anywhere(&self) -> Desk {
+    pub fn anywhere(&self) -> Workdir {
         let (directory, home) = (self.top.path().to_owned(), self.top.path().to_owned());
-        Desk {
+        Workdir {
             directory,
             home,
             binary: self.binary.clone(),
@@ -114,11 +114,11 @@ impl Lab {
     }
 
     /// With a new, empty home, and so with no snapshot, daemon or cache.
-    pub fn desk(&self, directory: &Path) -> Result<Desk> {
-        let (home, mut desk) = (self.directory()?, self.anywhere());
-        (desk.directory, desk.home) = (directory.to_owned(), home.path().to_owned());
-        desk.owned_home = Some(home);
-        Ok(desk)
+    pub fn workdir(&self, directory: &Path) -> Result<Workdir> {
+        let (home, mut workdir) = (self.directory()?, self.anywhere());
+        (workdir.directory, workdir.home) = (directory.to_owned(), home.path().to_owned());
+        workdir.owned_home = Some(home);
+        Ok(workdir)
     }
 
     /// An engine of the lab's own, which starts on first use.
@@ -170,7 +170,7 @@ pub fn text(path: &Path) -> Result<&str> {
     Ok(path.to_str().ok_or_else(|| format!("{} is not UTF-8", path.display()))?)
 }
 
-impl Desk {
+impl Workdir {
     pub fn with(mut self, name: &'static str, value: impl Into<OsString>) -> Self {
         self.variables.push((name, value.into()));
         self
@@ -252,7 +252,7 @@ impl Desk {
     }
 }
 
-impl Drop for Desk {
+impl Drop for Workdir {
     fn drop(&mut self) {
         if self.owned_home.is_some() {
             let _ = self.run(&["sandkeep", "daemon", "stop"]);

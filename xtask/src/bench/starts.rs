@@ -1,6 +1,6 @@
 //! What it costs to run a command that does nothing.
 
-use super::lab::{Desk, Lab, Ran, check, text};
+use super::lab::{Lab, Ran, Workdir, check, text};
 use super::sample::{Pair, Side, Summary, turns};
 use crate::Result;
 
@@ -8,31 +8,31 @@ const RUN: [&str; 3] = ["sandkeep", "run", "--"];
 
 pub fn warm(lab: &mut Lab, rounds: u32) -> Result<Vec<Pair>> {
     let tree = lab.small_tree()?;
-    let (desk, tree) = (lab.desk(&tree)?, text(&tree)?);
+    let (workdir, tree) = (lab.workdir(&tree)?, text(&tree)?);
     let mounts = ["--ro-bind", "/", "/", "--bind", tree, tree, "--dev", "/dev", "--proc", "/proc"];
     let bwrap = [&["bwrap", "--unshare-all"], &mounts[..], &["--"]].concat();
-    compare(lab, &desk, rounds, |side, command| match side {
-        Side::Ours => desk.run(&[&RUN, command].concat()),
-        Side::Theirs => desk.run(&[&bwrap, command].concat()),
+    compare(lab, &workdir, rounds, |side, command| match side {
+        Side::Ours => workdir.run(&[&RUN, command].concat()),
+        Side::Theirs => workdir.run(&[&bwrap, command].concat()),
     })
 }
 
 pub fn cold(lab: &mut Lab, rounds: u32) -> Result<Vec<Pair>> {
     lab.raise_loopback()?;
     let tree = lab.small_tree()?;
-    let desk = lab.desk(&tree)?;
-    compare(lab, &desk, rounds, |side, command| {
-        desk.run(&["sandkeep", "daemon", "stop"])?;
+    let workdir = lab.workdir(&tree)?;
+    compare(lab, &workdir, rounds, |side, command| {
+        workdir.run(&["sandkeep", "daemon", "stop"])?;
         match side {
-            Side::Ours => desk.run(&[&RUN, command].concat()),
-            Side::Theirs => desk.run(&[&["srt"], command].concat()),
+            Side::Ours => workdir.run(&[&RUN, command].concat()),
+            Side::Theirs => workdir.run(&[&["srt"], command].concat()),
         }
     })
 }
 
 fn compare(
     lab: &Lab,
-    desk: &Desk,
+    workdir: &Workdir,
     rounds: u32,
     inside: impl Fn(Side, &[&str]) -> Result<Ran>,
 ) -> Result<Vec<Pair>> {
@@ -40,7 +40,7 @@ fn compare(
     for side in turns(1) {
         let is_confined = {
             let theirs = inside(side, &namespace)?.stdout;
-            theirs.contains("pid:") && !theirs.contains(&desk.run(&namespace)?.stdout)
+            theirs.contains("pid:") && !theirs.contains(&workdir.run(&namespace)?.stdout)
         };
         check(is_confined, "the command has namespaces of its own")?;
     }
@@ -49,9 +49,9 @@ fn compare(
     let (mut pair, mut bare) = (Pair::default(), Vec::new());
     for side in turns(rounds) {
         pair.push(side, inside(side, &["true"])?.seconds);
-        bare.push(desk.run(&["true"])?.seconds);
+        bare.push(workdir.run(&["true"])?.seconds);
     }
-    let checkpoints = desk.json(&["sandkeep", "snapshot", "list", "--json"])?;
+    let checkpoints = workdir.json(&["sandkeep", "snapshot", "list", "--json"])?;
     let checkpoints = checkpoints.as_array().map_or(0, Vec::len);
     check(checkpoints > 2 * rounds as usize, "each run took two checkpoints")?;
     let spawning = Summary::of(&bare).map_or(0.0, |bare| bare.median);
@@ -62,18 +62,18 @@ fn compare(
 /// The walk is `du`, which does nothing but list and stat.
 pub fn after_exit(lab: &mut Lab, rounds: u32) -> Result<Vec<Pair>> {
     let tree = lab.large_tree()?;
-    let (desk, mut pair) = (lab.desk(&tree)?, Pair::default());
-    desk.run(&["sandkeep", "snapshot", "create"])?;
-    let covered = desk.covered()?;
+    let (workdir, mut pair) = (lab.workdir(&tree)?, Pair::default());
+    workdir.run(&["sandkeep", "snapshot", "create"])?;
+    let covered = workdir.covered()?;
     lab.settle()?;
     for side in turns(rounds) {
-        desk.run(&["sandkeep", "daemon", "stop"])?;
+        workdir.run(&["sandkeep", "daemon", "stop"])?;
         let ran = match side {
-            Side::Ours => desk.run(&[&RUN[..], &["true"]].concat())?,
-            Side::Theirs => desk.run(&["du", "-s"])?,
+            Side::Ours => workdir.run(&[&RUN[..], &["true"]].concat())?,
+            Side::Theirs => workdir.run(&["du", "-s"])?,
         };
         pair.push(side, ran.seconds);
     }
-    check(desk.covered()? == covered, "the whole tree is still covered")?;
+    check(workdir.covered()? == covered, "the whole tree is still covered")?;
     Ok(vec![pair])
 }

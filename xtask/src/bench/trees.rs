@@ -12,31 +12,33 @@ const BECOME_IDLE: Duration = Duration::from_secs(2);
 
 pub fn first_snapshot(lab: &mut Lab, rounds: u32) -> Result<Vec<Pair>> {
     let tree = lab.large_tree()?;
-    let sizes = lab.desk(&tree)?.run(&["find", ".", "-type", "f", "-printf", "%s\n"])?.stdout;
+    let sizes = lab.workdir(&tree)?.run(&["find", ".", "-type", "f", "-printf", "%s\n"])?.stdout;
     let bytes: u64 = sizes.lines().map(str::parse::<u64>).sum::<std::result::Result<_, _>>()?;
     let (mut time, mut size) = (Pair::default(), Pair::default());
     for side in turns(rounds) {
-        let desk = lab.desk(&tree)?;
-        let repository = desk.home.join("restic");
-        let desk = desk.with("RESTIC_REPOSITORY", repository).with("RESTIC_PASSWORD", "dummy");
+        let workdir = lab.workdir(&tree)?;
+        let repository = workdir.home.join("restic");
+        let workdir =
+            workdir.with("RESTIC_REPOSITORY", repository).with("RESTIC_PASSWORD", "dummy");
         lab.settle()?;
         let (seconds, stored) = match side {
             Side::Ours => {
-                let seconds = desk.run(&["sandkeep", "snapshot", "create"])?.seconds;
-                desk.run(&["sandkeep", "snapshot", "verify"])?;
-                (seconds, desk.covered()?)
+                let seconds = workdir.run(&["sandkeep", "snapshot", "create"])?.seconds;
+                workdir.run(&["sandkeep", "snapshot", "verify"])?;
+                (seconds, workdir.covered()?)
             }
             Side::Theirs => {
-                desk.run(&["restic", "init", "--no-cache"])?;
+                workdir.run(&["restic", "init", "--no-cache"])?;
                 let seconds =
-                    desk.run(&["restic", "backup", "--no-cache", "--quiet", "."])?.seconds;
-                let stats = desk.json(&["restic", "stats", "--no-cache", "--quiet", "--json"])?;
+                    workdir.run(&["restic", "backup", "--no-cache", "--quiet", "."])?.seconds;
+                let stats =
+                    workdir.json(&["restic", "stats", "--no-cache", "--quiet", "--json"])?;
                 (seconds, stats["total_size"].as_u64())
             }
         };
         check(stored == Some(bytes), &format!("a snapshot of {stored:?} bytes has all {bytes}"))?;
         time.push(side, seconds);
-        size.push(side, desk.bytes_on_disk()?);
+        size.push(side, workdir.bytes_on_disk()?);
     }
     Ok(vec![time, size])
 }
@@ -44,22 +46,22 @@ pub fn first_snapshot(lab: &mut Lab, rounds: u32) -> Result<Vec<Pair>> {
 /// The fork's time includes syncing it and its first checkpoint. `cp` does neither.
 pub fn fork(lab: &mut Lab, rounds: u32) -> Result<Vec<Pair>> {
     let tree = lab.large_tree()?;
-    let (desk, mut pair) = (lab.desk(&tree)?, Pair::default());
-    desk.run(&["sandkeep", "snapshot", "create"])?;
+    let (workdir, mut pair) = (lab.workdir(&tree)?, Pair::default());
+    workdir.run(&["sandkeep", "snapshot", "create"])?;
     // ext4 passes over inodes that were freed lately, so no copy goes before the end.
     let mut copies = Vec::new();
     for (number, side) in turns(rounds).enumerate() {
         let (directory, name) = (lab.directory()?, format!("fork-{number}"));
         let copy = text(directory.path())?;
         lab.settle()?;
-        let ran = desk.run(&match side {
+        let ran = workdir.run(&match side {
             Side::Ours => {
                 vec!["sandkeep", "snapshot", "restore", "--to", &name, "--workspace", copy]
             }
             Side::Theirs => vec!["cp", "-aT", ".", copy],
         })?;
         pair.push(side, ran.seconds);
-        desk.run(&["diff", "--recursive", "--brief", "--no-dereference", ".", copy])?;
+        workdir.run(&["diff", "--recursive", "--brief", "--no-dereference", ".", copy])?;
         copies.push(directory);
     }
     Ok(vec![pair])
@@ -70,13 +72,13 @@ pub fn memory(lab: &mut Lab, rounds: u32) -> Result<Vec<Pair>> {
     let tree = lab.large_tree()?;
     let (mut idle, mut peak) = (Pair::default(), Pair::default());
     for _ in 0..rounds {
-        let desk = lab.desk(&tree)?;
-        let edit = Edit::choose(&desk)?;
+        let workdir = lab.workdir(&tree)?;
+        let edit = Edit::choose(&workdir)?;
         for _ in 0..10 {
-            edit.run_and_undo(&desk)?;
+            edit.run_and_undo(&workdir)?;
         }
-        desk.run(&["sandkeep", "snapshot", "create"])?;
-        let daemon = desk.daemon()?;
+        workdir.run(&["sandkeep", "snapshot", "create"])?;
+        let daemon = workdir.daemon()?;
         std::thread::sleep(BECOME_IDLE);
         idle.ours.push(memory_of(daemon, "VmRSS:")?);
         peak.ours.push(memory_of(daemon, "VmHWM:")?);

@@ -12,8 +12,8 @@ fn reach(agent: Agent, variables: &[(&str, &str)], has_login: bool) -> Result<St
     Ok(hosts.chain(keys.iter().map(ToString::to_string)).collect::<Vec<_>>().join(" "))
 }
 
-fn outfit(agent: Agent, arguments: &str, files: &[(&str, &str)]) -> Result<Outfit> {
-    agent.outfit(&Situation {
+fn agent_setup(agent: Agent, arguments: &str, files: &[(&str, &str)]) -> Result<AgentSetup> {
+    agent.agent_setup(&Situation {
         apart: None,
         arguments: &words(arguments),
         variables: &|_| None,
@@ -32,8 +32,8 @@ fn outfit(agent: Agent, arguments: &str, files: &[(&str, &str)]) -> Result<Outfi
     })
 }
 
-fn file(outfit: &Outfit, path: &str) -> String {
-    let (_, content) = outfit.files.iter().find(|(at, _)| at.starts_with(path)).unwrap();
+fn file(agent_setup: &AgentSetup, path: &str) -> String {
+    let (_, content) = agent_setup.files.iter().find(|(at, _)| at.starts_with(path)).unwrap();
     String::from_utf8(content.clone()).unwrap()
 }
 
@@ -84,7 +84,7 @@ fn a_base_url_takes_the_place_of_the_providers_hosts() {
 
 #[test]
 fn prompts_are_off_unless_the_user_has_chosen() {
-    let added = |agent, arguments| outfit(agent, arguments, &[]).unwrap().arguments.len();
+    let added = |agent, arguments| agent_setup(agent, arguments, &[]).unwrap().arguments.len();
     assert_eq!([added(Agent::Codex, "exec go"), added(Agent::Gemini, "-p mcp")], [1, 1]);
     assert_eq!([added(Agent::Codex, "-a never"), added(Agent::Codex, "exec -- -a")], [0, 1]);
     assert_eq!([added(Agent::Gemini, "--approval-mode=plan"), added(Agent::Gemini, "mcp")], [0, 0]);
@@ -102,10 +102,10 @@ fn the_users_settings_come_along_without_their_tokens() {
         (Agent::Codex, "/h/.codex/config.toml", toml),
         (Agent::Gemini, "/h/.gemini/settings.json", json),
     ] {
-        let inside = file(&outfit(agent, "", &[(path, content)]).unwrap(), path);
+        let inside = file(&agent_setup(agent, "", &[(path, content)]).unwrap(), path);
         assert!(inside.contains("kept") && inside.contains("9000"), "{inside}");
         assert!(!inside.contains("hush"), "{inside}");
-        assert!(outfit(agent, "", &[(path, "[1")]).unwrap_err().message.contains(path));
+        assert!(agent_setup(agent, "", &[(path, "[1")]).unwrap_err().message.contains(path));
     }
 }
 
@@ -115,7 +115,7 @@ fn the_hosts_managed_settings_stay_beside_ours() {
     let files =
         [(codex, "[[hooks.PreToolUse]]\nmatcher = 'theirs'"), (gemini, r#"{"a":"theirs"}"#)];
     for (agent, path) in [(Agent::Codex, codex), (Agent::Gemini, "/h/.gemini")] {
-        let inside = file(&outfit(agent, "", &files).unwrap(), path);
+        let inside = file(&agent_setup(agent, "", &files).unwrap(), path);
         assert!(inside.contains("theirs") && inside.contains("guard hook"), "{inside}");
     }
 }
@@ -127,7 +127,7 @@ fn the_hook_outlasts_an_approval_and_the_vendor_outlasts_the_hook() {
         (Agent::Codex, "/etc", "timeout = 195\n"),
         (Agent::Gemini, "/h", "\"timeout\": 195000,"),
     ] {
-        let inside = file(&outfit(agent, "", &[]).unwrap(), path);
+        let inside = file(&agent_setup(agent, "", &[]).unwrap(), path);
         assert!(inside.contains("--deadline 165s || {") && inside.contains(timeout), "{inside}");
     }
 }

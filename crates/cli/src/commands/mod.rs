@@ -35,7 +35,7 @@ mod welcome;
 pub use self::completions::complete_if_asked;
 pub use self::welcome::welcome;
 use clap::Subcommand;
-use sandkeep_confine::{keeper, remount};
+use sandkeep_confine::{container_init, remount};
 use sandkeep_types::{Error, IoContext, Result};
 
 use crate::Global;
@@ -68,8 +68,8 @@ pub enum Command {
     #[command(name = sandkeep_operations::launch::COMMAND, hide = true)]
     Supervise { socket: String },
     /// Be a container's first process
-    #[command(name = keeper::COMMAND, hide = true)]
-    Keep { charter: String },
+    #[command(name = container_init::COMMAND, hide = true)]
+    Keep { init_settings: String },
     /// Protect a path of a live container again
     #[command(name = remount::COMMAND, hide = true)]
     Remount { job: String },
@@ -154,9 +154,12 @@ impl Command {
             Self::Doctor(doctor) => doctor.execute(global),
             Self::Completions(completions) => completions.execute(global.json),
             Self::Supervise { socket } => supervise::execute(&socket),
-            Self::Keep { charter } => {
-                let charter = serde_json::from_str(&charter);
-                keeper::keep(&charter.map_err(|cause| Error::usage(cause.to_string()))?).map(|()| 0)
+            Self::Keep { init_settings } => {
+                let init_settings = serde_json::from_str(&init_settings);
+                container_init::keep(
+                    &init_settings.map_err(|cause| Error::usage(cause.to_string()))?,
+                )
+                .map(|()| 0)
             }
             Self::Remount { job } => {
                 let job = serde_json::from_str::<remount::Remount>(&job);

@@ -2,11 +2,11 @@ use std::path::PathBuf;
 
 use clap::Args;
 use futures_util::future::try_join_all;
-use sandkeep_client::protocol::node::Vacancy;
+use sandkeep_client::protocol::node::MakeWorkspaceDir;
 use sandkeep_client::protocol::runs::WhichRuns;
 use sandkeep_client::protocol::runtime;
 use sandkeep_client::protocol::runtime::Sandbox;
-use sandkeep_client::{Client, Maker, Wanted, new_workspace};
+use sandkeep_client::{Client, ContainerBuilder, Wanted, new_workspace};
 use sandkeep_operations::{launch, runs};
 use sandkeep_types::{HostPath, Result, SandboxName};
 use serde::Serialize;
@@ -91,8 +91,8 @@ pub struct Apply {
     force: bool,
 }
 
-fn maker(client: &Client) -> Maker<'_> {
-    Maker { client, on_note: &|note| say(note) }
+fn builder(client: &Client) -> ContainerBuilder<'_> {
+    ContainerBuilder { client, on_note: &|note| say(note) }
 }
 
 impl Create {
@@ -103,7 +103,7 @@ impl Create {
         let workspace = match &self.workspace {
             Some(path) => forward::workspace_on(&client, path)?,
             None if client.is_remote() => {
-                new_workspace(&client.call(Vacancy { name: self.sandbox.clone() }).await?)?
+                new_workspace(&client.call(MakeWorkspaceDir { name: self.sandbox.clone() }).await?)?
             }
             None => Client::default_workspace(&cwd()?)?,
         };
@@ -117,7 +117,7 @@ impl Create {
                 return forward::to(&client, more, Some(workspace.path), false).await;
             }
             Some(wanted) => {
-                let made = maker(&client).create(name, workspace, &wanted).await?;
+                let made = builder(&client).create(name, workspace, &wanted).await?;
                 launch::set_up(&client, &made).await?;
                 // Without this, the next `run` would quietly be outside the container.
                 let usual = client.find_sandbox(&made.workspace).await.ok().flatten();
@@ -192,7 +192,7 @@ impl Destroy {
 impl Rebuild {
     pub async fn execute(self, context: &mut Context) -> Result<u8> {
         let sandbox = context.existing().await?;
-        let rebuilt = maker(&context.client).rebuild(&sandbox).await?;
+        let rebuilt = builder(&context.client).rebuild(&sandbox).await?;
         launch::set_up(&context.client, &sandbox).await?;
         let wording = Wording::new(["Rebuilt", "rebuild"], sandbox.name, Reverse::Needless);
         restored::print(context, &rebuilt, wording).await

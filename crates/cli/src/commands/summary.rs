@@ -3,7 +3,7 @@
 use sandkeep_client::protocol::runtime::Finished;
 use sandkeep_operations::launch::Purpose;
 use sandkeep_operations::runs::EndedRun;
-use sandkeep_supervisor::{Audience, Job, Report};
+use sandkeep_supervisor::{Job, Report, RunObserver};
 use sandkeep_types::{Error, Result, count, some_of};
 
 use super::changes;
@@ -14,7 +14,7 @@ use crate::progress;
 
 pub struct Stderr;
 
-impl Audience for Stderr {
+impl RunObserver for Stderr {
     fn note(&self, text: &str) {
         say(text);
     }

@@ -8,7 +8,7 @@ use rustix::process::{Signal, getpid, kill_process};
 use sandkeep_console::Console;
 use sandkeep_journal::write_frame;
 use sandkeep_operations::launch::{self, Progress, Request};
-use sandkeep_supervisor::{Audience, Supervisor};
+use sandkeep_supervisor::{RunObserver, Supervisor};
 use sandkeep_types::{Error, IoContext, Result};
 
 use super::block_on;
@@ -28,7 +28,7 @@ impl Caller {
     }
 }
 
-impl Audience for Caller {
+impl RunObserver for Caller {
     fn note(&self, text: &str) {
         if !self.tell(&Progress::Note(text.into())) {
             say(text);
@@ -62,11 +62,11 @@ pub fn execute(socket: &str) -> Result<u8> {
     Ok(status)
 }
 
-fn supervise(supervisor: Supervisor, request: &Request, audience: &dyn Audience) -> Result<u8> {
+fn supervise(supervisor: Supervisor, request: &Request, observer: &dyn RunObserver) -> Result<u8> {
     block_on(async {
         let name = request.is_named.then(|| request.job.sandbox.name.clone());
         let context = Context::connect(Global { name, node: None, json: false }).await?;
-        let report = supervisor.run(&context.client, &request.job, audience).await?;
+        let report = supervisor.run(&context.client, &request.job, observer).await?;
         summary::tell(&context, &request.job, request.purpose, &report)?;
         Ok(report.end.exit_code())
     })

@@ -12,7 +12,7 @@ use rustix::fs::inotify::{self, ReadFlags, WatchFlags};
 use rustix::io::Errno;
 use sandkeep_types::{Error, HostPath, IoContext, Result};
 
-use super::mount::{self, Attic, READ_ONLY, WRITABLE};
+use super::mount::{self, HiddenTmpfs, READ_ONLY, WRITABLE};
 use super::root::{Role, Root, names_beneath};
 use crate::{Guard, GuardKind, sys, watches};
 
@@ -85,7 +85,7 @@ impl Guards {
         if kind == GuardKind::Writable && depth < held.names.len() {
             return Ok(());
         }
-        held.apply(&mut root.attic, &mut self.watches)?;
+        held.apply(&mut root.hidden_tmpfs, &mut self.watches)?;
         self.held.push(held);
         Ok(())
     }
@@ -95,10 +95,11 @@ impl Guards {
         self.watches.inotify.as_ref().map(AsFd::as_fd)
     }
 
-    pub fn refresh(&mut self, attic: &mut Attic) -> Result<()> {
+    pub fn refresh(&mut self, hidden_tmpfs: &mut HiddenTmpfs) -> Result<()> {
         if self.watches.read().cannot(|| "watch the protected files")? {
             for held in &self.held {
-                held.apply(attic, &mut self.watches).map_err(|cause| failure(&held.path, cause))?;
+                held.apply(hidden_tmpfs, &mut self.watches)
+                    .map_err(|cause| failure(&held.path, cause))?;
             }
         }
         Ok(())
@@ -142,13 +143,13 @@ impl Held {
     }
 
     /// Changes nothing if the guard holds already.
-    fn apply(&self, attic: &mut Attic, watches: &mut Watches) -> io::Result<()> {
+    fn apply(&self, hidden_tmpfs: &mut HiddenTmpfs, watches: &mut Watches) -> io::Result<()> {
         let found = self.find(|directory, index| {
             watches.add(directory, self, index)?;
-            if index > 0 { attic.pin(directory) } else { Ok(()) }
+            if index > 0 { hidden_tmpfs.pin(directory) } else { Ok(()) }
         });
         let applied = found.and_then(|found| match found {
-            Some((target, depth)) => self.cover(&target, depth < self.names.len(), attic),
+            Some((target, depth)) => self.cover(&target, depth < self.names.len(), hidden_tmpfs),
             None => Ok(()),
         });
         match applied {
@@ -158,7 +159,12 @@ impl Held {
         }
     }
 
-    fn cover(&self, target: &OwnedFd, is_blocked: bool, attic: &mut Attic) -> io::Result<()> {
+    fn cover(
+        &self,
+        target: &OwnedFd,
+        is_blocked: bool,
+        hidden_tmpfs: &mut HiddenTmpfs,
+    ) -> io::Result<()> {
         let kind = mount::type_of(target)?;
         let cover = match self.kind {
             GuardKind::Writable => {
@@ -172,10 +178,10 @@ impl Held {
                 }
             }
             GuardKind::Hidden if !is_blocked => {
-                if attic.holds(target)? {
+                if hidden_tmpfs.holds(target)? {
                     return Ok(());
                 }
-                attic.blank_for(target)?
+                hidden_tmpfs.blank_for(target)?
             }
             _ if mount::is_read_only(target)? => return Ok(()),
             _ => mount::bind(target, READ_ONLY)?,

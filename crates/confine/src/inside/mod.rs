@@ -43,7 +43,7 @@ use self::guards::Guards;
 use self::job::Job;
 use self::landlock::{Rules, Subject};
 use self::limits::Watchdog;
-use self::network::Desk;
+use self::network::SocketServer;
 use self::root::Root;
 use self::streams::Streams;
 use crate::channel::{Channel, Order, Report};
@@ -66,7 +66,7 @@ pub(crate) fn main(
     // Runtime takes the closing of the broker's socket to mean that the journal is complete.
     let mut broker = None;
     let ended = enter(maps).and_then(|()| {
-        let mut init = Init::new(&channel, Desk::new(network))?;
+        let mut init = Init::new(&channel, SocketServer::new(network))?;
         let end = init.run(abi, blocked, &mut live);
         broker = init.broker;
         end
@@ -123,7 +123,7 @@ struct Init<'a> {
     inbox: Inbox,
     freezer: Freezer,
     broker: Option<(&'static Broker, UnixListener)>,
-    desk: Desk,
+    socket_server: SocketServer,
     /// Orders that would set the command going, kept until a pause is over.
     held: VecDeque<Order>,
 }
@@ -138,14 +138,14 @@ struct Wake {
 }
 
 impl<'a> Init<'a> {
-    fn new(channel: &'a Channel, desk: Desk) -> Result<Self> {
+    fn new(channel: &'a Channel, socket_server: SocketServer) -> Result<Self> {
         let inbox = Inbox::open().cannot(|| "create a descriptor for signals")?;
         Ok(Self {
             channel,
             inbox,
             freezer: Freezer::default(),
             broker: None,
-            desk,
+            socket_server,
             held: VecDeque::new(),
         })
     }
@@ -155,7 +155,8 @@ impl<'a> Init<'a> {
         let open_files = getrlimit(Resource::Nofile);
         let _ = setrlimit(Resource::Nofile, Rlimit { current: open_files.maximum, ..open_files });
         let mut root = Root::new()?;
-        self.desk.open(root.open("proc", OFlags::RDONLY).cannot(|| "open the sandbox's /proc")?);
+        self.socket_server
+            .open(root.open("proc", OFlags::RDONLY).cannot(|| "open the sandbox's /proc")?);
 
         let (Order::Prepare { plan, is_terminal, recording }, fds) = self.next_order()? else {
             return Err(out_of_turn());
@@ -164,7 +165,7 @@ impl<'a> Init<'a> {
         let mut streams = Streams::new(is_terminal, &mut fds, &root)?;
         let open = |recording| {
             let sockets = fds.next().zip(fds.next()).ok_or_else(out_of_turn)?;
-            Records::open(recording, sockets.into(), &mut root.attic)
+            Records::open(recording, sockets.into(), &mut root.hidden_tmpfs)
         };
         let records = recording.map(open).transpose()?;
         let cgroup = fds.next();
@@ -221,7 +222,7 @@ impl<'a> Init<'a> {
         // Only now does the supervisor listen for a failure.
         let (mut job, opener) = forked?;
         // The host may have replaced something since.
-        guards.refresh(&mut root.attic)?;
+        guards.refresh(&mut root.hidden_tmpfs)?;
         job.limit(plan.limits.timeout);
         opener.open(foreground);
         self.tend(&mut job, guards, &mut root, watchdog)
@@ -239,7 +240,7 @@ impl<'a> Init<'a> {
         loop {
             let wake = self.wait(guards.events(), deadline)?;
             if wake.guards_changed {
-                guards.refresh(&mut root.attic)?;
+                guards.refresh(&mut root.hidden_tmpfs)?;
             }
             // Before the dead are reaped, so that a command which gave up at the limit is counted.
             if let Some(end) = watchdog.check(wake.children_changed) {
@@ -286,7 +287,7 @@ impl<'a> Init<'a> {
             Some(self.channel.as_fd()),
             guards,
             self.broker.as_ref().map(|(_, socket)| socket.as_fd()),
-            self.desk.requests(),
+            self.socket_server.requests(),
         ];
         let [_, orders, guards, for_broker, requests] =
             sys::poll(sources.map(|fd| fd.map(|fd| (fd, PollFlags::IN))), deadline)?;
@@ -295,7 +296,7 @@ impl<'a> Init<'a> {
             broker.accept(socket);
         }
         if !requests.is_empty() {
-            self.desk.answer();
+            self.socket_server.answer();
         }
         // Bounded, so that a flood of signals cannot keep us from the guards and the limits.
         for received in std::iter::from_fn(|| self.inbox.next()).take(32) {

@@ -116,14 +116,14 @@ pub fn attach(mount: impl AsFd, target: impl AsFd) -> io::Result<()> {
 
 /// A tmpfs that lies under the sandbox's root, where no path leads. It holds what must be mounted
 /// somewhere without being seen.
-pub struct Attic {
+pub struct HiddenTmpfs {
     top: OwnedFd,
     entries: u32,
     /// Held open, so that their inode numbers cannot be reused.
     pinned: Vec<((u64, u64), OwnedFd)>,
 }
 
-impl Attic {
+impl HiddenTmpfs {
     /// Mounted over `/`, it hides nothing: paths still start from the root that we had.
     pub fn new() -> io::Result<Self> {
         let top = tmpfs("700")?;
@@ -196,7 +196,7 @@ impl Attic {
     }
 }
 
-impl AsFd for Attic {
+impl AsFd for HiddenTmpfs {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.top.as_fd()
     }

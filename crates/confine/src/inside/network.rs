@@ -72,14 +72,14 @@ fn socket(kind: SocketKind) -> io::Result<OwnedFd> {
 }
 
 /// Pid 1's end of [`crate::Network`].
-pub struct Desk {
+pub struct SocketServer {
     /// `None` once the supervisor has dropped its end.
     channel: Option<Channel>,
     /// Requests wait until this is known.
     processes: Option<OwnedFd>,
 }
 
-impl Desk {
+impl SocketServer {
     pub fn new(channel: Channel) -> Self {
         Self { channel: Some(channel), processes: None }
     }

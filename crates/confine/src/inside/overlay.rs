@@ -7,7 +7,7 @@ use std::{fs, io};
 
 use sandkeep_types::{Digest, RelPath};
 
-use super::mount::{self, Attic, WRITABLE};
+use super::mount::{self, HiddenTmpfs, WRITABLE};
 use super::place;
 use crate::sys;
 
@@ -23,22 +23,21 @@ pub struct Layers<'a> {
 pub struct Overlays(HashMap<PathBuf, Option<OwnedFd>>);
 
 impl Overlays {
-    /// A mount of `part`, not yet attached. The whole stays in the attic, where no path leads.
+    /// A mount of `part`, not yet attached. The whole stays in the hidden tmpfs, where no path leads.
     pub fn part(
         &mut self,
         layers: Layers<'_>,
         part: &RelPath,
-        attic: &mut Attic,
+        hidden_tmpfs: &mut HiddenTmpfs,
     ) -> io::Result<OwnedFd> {
         let upper = part.under(layers.upper);
         place::make_usable(&mount::open_source(&upper)?)?;
         if part.is_root() {
             return create(layers);
         }
-        let whole = self
-            .0
-            .entry(layers.upper.to_owned())
-            .or_insert_with(|| create(layers).ok().filter(|whole| attic.keep(whole).is_ok()));
+        let whole = self.0.entry(layers.upper.to_owned()).or_insert_with(|| {
+            create(layers).ok().filter(|whole| hidden_tmpfs.keep(whole).is_ok())
+        });
         match whole {
             Some(whole) => {
                 mount::bind(mount::open_from(whole, &part.under(".".as_ref()))?, WRITABLE)

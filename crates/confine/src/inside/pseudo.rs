@@ -10,7 +10,7 @@ use rustix::io::Errno;
 use rustix::mount::MountAttrFlags as Attributes;
 use rustix::process::geteuid;
 
-use super::mount::{self, Attic, DEVICE, READ_ONLY, WRITABLE};
+use super::mount::{self, DEVICE, HiddenTmpfs, READ_ONLY, WRITABLE};
 use super::place::{Shape, ensure};
 
 pub const DEVICES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
@@ -27,31 +27,35 @@ fn attach_as(mount: &OwnedFd, parent: &OwnedFd, name: &str, shape: Shape<'_>) ->
     mount::attach(mount, ensure(parent.as_fd(), OsStr::new(name), shape)?)
 }
 
-fn hide(parent: &OwnedFd, name: impl rustix::path::Arg, attic: &mut Attic) -> io::Result<()> {
+fn hide(
+    parent: &OwnedFd,
+    name: impl rustix::path::Arg,
+    hidden_tmpfs: &mut HiddenTmpfs,
+) -> io::Result<()> {
     match mount::open_entry(parent, name) {
         Err(Errno::NOENT) => Ok(()),
         entry => {
             let entry = entry?;
-            mount::attach(attic.blank_for(&entry)?, entry)
+            mount::attach(hidden_tmpfs.blank_for(&entry)?, entry)
         }
     }
 }
 
 /// The host's `/proc` must still be mounted: the kernel checks that we reveal no more than it does.
-pub fn proc(root: &OwnedFd, attic: &mut Attic) -> io::Result<OwnedFd> {
+pub fn proc(root: &OwnedFd, hidden_tmpfs: &mut HiddenTmpfs) -> io::Result<OwnedFd> {
     let proc = mount::create("proc", &[], WRITABLE | NO_EXEC)?;
     attach_as(&proc, root, "proc", Shape::Directory)?;
     // No namespace covers the user's keyrings.
-    hide(&proc, "keys", attic)?;
+    hide(&proc, "keys", hidden_tmpfs)?;
     if geteuid().is_root() {
-        take_from_root(&proc, attic)?;
+        take_from_root(&proc, hidden_tmpfs)?;
     }
     Ok(proc)
 }
 
 /// Many files here go by the uid alone, so that root, even with no capability, could read kernel
 /// addresses or set `core_pattern`. They are found by their modes, to catch those yet to be added.
-fn take_from_root(proc: &OwnedFd, attic: &mut Attic) -> io::Result<()> {
+fn take_from_root(proc: &OwnedFd, hidden_tmpfs: &mut HiddenTmpfs) -> io::Result<()> {
     let listing = openat(proc, c".", OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?;
     for entry in Dir::new(listing)? {
         let entry = entry?;
@@ -61,7 +65,7 @@ fn take_from_root(proc: &OwnedFd, attic: &mut Attic) -> io::Result<()> {
         }
         let mode = Mode::from_raw_mode(statat(proc, name, AtFlags::SYMLINK_NOFOLLOW)?.st_mode);
         if !mode.contains(Mode::ROTH) && !mode.is_empty() {
-            hide(proc, name, attic)?;
+            hide(proc, name, hidden_tmpfs)?;
         } else if kind == FileType::Directory || mode.contains(Mode::WUSR) {
             let entry = mount::open_entry(proc, name)?;
             mount::attach(mount::bind(&entry, READ_ONLY)?, entry)?;
@@ -92,7 +96,7 @@ pub fn dev(root: &OwnedFd) -> io::Result<OwnedFd> {
 }
 
 /// A fresh one shows our network and none of the host's debug, cgroup or firmware filesystems.
-pub fn sys(root: &OwnedFd, attic: &mut Attic) -> io::Result<()> {
+pub fn sys(root: &OwnedFd, hidden_tmpfs: &mut HiddenTmpfs) -> io::Result<()> {
     // The kernel refuses where the host's is partly covered, as in a container.
     let sys = mount::create("sysfs", &[("ro", "")], READ_ONLY | NO_EXEC)
         .or_else(|_| mount::bind(mount::open_source(Path::new("/sys"))?, READ_ONLY));
@@ -100,7 +104,7 @@ pub fn sys(root: &OwnedFd, attic: &mut Attic) -> io::Result<()> {
     let Ok(sys) = sys else { return Ok(()) };
     attach_as(&sys, root, "sys", Shape::Directory)?;
     if geteuid().is_root() {
-        hide(&sys, "firmware", attic)?;
+        hide(&sys, "firmware", hidden_tmpfs)?;
     }
     Ok(())
 }

@@ -10,7 +10,7 @@ use rustix::mount::{MountPropagationFlags, UnmountFlags, mount_change, unmount};
 use rustix::process::{chroot, fchdir, pivot_root};
 use sandkeep_types::{Error, HostPath, IoContext, RelPath, Result};
 
-use super::mount::{self, Attic, DEVICE, READ_ONLY, WRITABLE};
+use super::mount::{self, DEVICE, HiddenTmpfs, READ_ONLY, WRITABLE};
 use super::overlay::{self, Layers, Overlays};
 use super::place::{self, Shape};
 use super::pseudo;
@@ -38,7 +38,7 @@ pub struct Placed {
 }
 
 pub struct Root {
-    pub attic: Attic,
+    pub hidden_tmpfs: HiddenTmpfs,
     pub notes: Vec<String>,
     top: OwnedFd,
     placed: Vec<Placed>,
@@ -54,14 +54,14 @@ impl Root {
         mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)
             .map_err(|cause| userns::refusal(cause.into()))?;
         let action = || "create the sandbox's root";
-        let mut attic = Attic::new().cannot(action)?;
+        let mut hidden_tmpfs = HiddenTmpfs::new().cannot(action)?;
         let top = mount::tmpfs("755").cannot(action)?;
-        attic.keep(&top).cannot(action)?;
-        let proc = pseudo::proc(&top, &mut attic).map_err(|cause| {
+        hidden_tmpfs.keep(&top).cannot(action)?;
+        let proc = pseudo::proc(&top, &mut hidden_tmpfs).map_err(|cause| {
             Error::io("mount a fresh /proc", cause).hint(userns::CONTAINER_CURE)
         })?;
         let dev = pseudo::dev(&top).cannot(|| "make the sandbox's /dev")?;
-        pseudo::sys(&top, &mut attic).cannot(|| "mount /sys")?;
+        pseudo::sys(&top, &mut hidden_tmpfs).cannot(|| "mount /sys")?;
         let placed = [
             ("/", top.try_clone().cannot(action)?, Role::Frame),
             ("/proc", proc, Role::Proc),
@@ -69,7 +69,7 @@ impl Root {
         ];
         let placed = placed.map(|(path, mount, role)| Placed { target: path.into(), mount, role });
         let (notes, feeds, overlays) = Default::default();
-        Ok(Self { attic, notes, top, placed: placed.into(), feeds, overlays, memory: None })
+        Ok(Self { hidden_tmpfs, notes, top, placed: placed.into(), feeds, overlays, memory: None })
     }
 
     pub fn build(&mut self, plan: &Plan) -> Result<()> {
@@ -100,7 +100,7 @@ impl Root {
             MountKind::Tmpfs => (self.temporary("1777")?, Role::Temporary),
             MountKind::Feed => {
                 let feed = mount::tmpfs("755")?;
-                self.attic.keep(&feed)?;
+                self.hidden_tmpfs.keep(&feed)?;
                 let view = mount::bind(&feed, READ_ONLY)?;
                 self.feeds.push((target.clone(), feed));
                 (view, Role::Host(Access::Read))
@@ -109,7 +109,7 @@ impl Root {
                 self.overlay(Layers { lower, upper, work }, part, *fallback)?
             }
             MountKind::File { content } => {
-                (self.attic.file(content, 0o644)?, Role::Host(Access::Read))
+                (self.hidden_tmpfs.file(content, 0o644)?, Role::Host(Access::Read))
             }
             MountKind::Mask => return self.mask(target),
             MountKind::Symlink { to } => {
@@ -136,7 +136,7 @@ impl Root {
         if mount::type_of(&point)? == FileType::Directory {
             self.place(target, mount::tmpfs("755")?, &point, Role::Frame)
         } else {
-            mount::attach(self.attic.blank_for(&point)?, point)
+            mount::attach(self.hidden_tmpfs.blank_for(&point)?, point)
         }
     }
 
@@ -161,7 +161,7 @@ impl Root {
                 }
             } else if !is_last && holder.role == Role::Host(Access::Write) {
                 // Or the command could move the mount aside and leave its own files at that path.
-                self.attic.pin(at.as_fd())?;
+                self.hidden_tmpfs.pin(at.as_fd())?;
             }
         }
         Ok(at)
@@ -180,7 +180,7 @@ impl Root {
         part: &RelPath,
         fallback: Fallback,
     ) -> io::Result<(OwnedFd, Role)> {
-        let cause = match self.overlays.part(layers, part, &mut self.attic) {
+        let cause = match self.overlays.part(layers, part, &mut self.hidden_tmpfs) {
             Ok(mount) => return Ok((mount, Role::Private)),
             Err(cause) => cause,
         };
@@ -208,13 +208,13 @@ impl Root {
                     mount::seal(&placed.mount)?;
                 }
             }
-            // This stacks the old root on the attic, from where it can be detached.
-            fchdir(&self.attic)?;
+            // This stacks the old root on the hidden tmpfs, from where it can be detached.
+            fchdir(&self.hidden_tmpfs)?;
             pivot_root(".", ".")?;
             unmount(".", UnmountFlags::DETACH)?;
-            // With the root on top of the attic, `..` leads nowhere, and the kernel does not count
+            // With the root on top of the hidden tmpfs, `..` leads nowhere, and the kernel does not count
             // us as in a chroot, where it would refuse the user namespaces that browsers make.
-            mount::attach(&self.top, &self.attic)?;
+            mount::attach(&self.top, &self.hidden_tmpfs)?;
             fchdir(&self.top)?;
             Ok(chroot(".")?)
         };

@@ -87,7 +87,7 @@ fn supervise(wishes: &Wishes, orders: Option<UnixStream>) -> Result<u8> {
     let egress = Egress::new(Arc::clone(&policy), &spec.env, &wishes.pins, Site::Native)?;
     let mut view = sandkeep_hostview::build(&spec)?;
     let feed = Site::Native.feed();
-    view.fit(egress.fittings()?)?;
+    view.fit(egress.plan_additions()?)?;
     let prepared = launcher.prepare(view.plan.clone())?;
     let (sink, mut decisions) = tokio::sync::mpsc::channel(wishes.stalled_queue.unwrap_or(1024));
     let proxy = egress.start(prepared.network(), prepared.feed(&feed), sink, runtime.handle())?;

@@ -22,7 +22,7 @@ const NEEDED: [(&str, &str); 6] = [
 
 /// A real `dockerd`, which root and [`ORDINARY_ID`] may use. It ends when dropped.
 pub struct Engine {
-    keeper: Child,
+    container_init: Child,
     directory: PathBuf,
 }
 
@@ -46,7 +46,7 @@ impl Engine {
         chown(&top, None, Some(ORDINARY_ID))?;
         fs::set_permissions(&top, fs::Permissions::from_mode(0o710))?;
         let log = fs::File::create(top.path().join("log"))?;
-        let keeper = Command::new("/bin/sh")
+        let container_init = Command::new("/bin/sh")
             .args(["-c", include_str!("engine.sh"), "engine"])
             .arg(top.path())
             .arg(ORDINARY_ID.to_string())
@@ -59,7 +59,7 @@ impl Engine {
             // Out of the reach of Ctrl-C, which would keep it from cleaning up.
             .process_group(0)
             .spawn()?;
-        let engine = Self { keeper, directory: top.keep() };
+        let engine = Self { container_init, directory: top.keep() };
         engine.wait_until_ready().map(|()| engine)
     }
 
@@ -87,6 +87,6 @@ impl Engine {
 impl Drop for Engine {
     fn drop(&mut self) {
         // Waiting closes its stdin first.
-        let _ = self.keeper.wait();
+        let _ = self.container_init.wait();
     }
 }

@@ -3,16 +3,16 @@
 //! The newest `container.changed` event says what the container holds. The container itself is made
 //! from that by the first run that needs it, and may be removed whenever it has been captured.
 
-mod board;
+mod handover;
 mod mounts;
+mod prepare_run;
 mod remount;
 mod swap;
 mod undo;
-mod will;
 
 use std::path::PathBuf;
 
-use sandkeep_confine::keeper::{DOOR, Door, Hold, Marks, OWN_ON_HOST};
+use sandkeep_confine::container_init::{CONTROL_DIR, ControlDir, Hold, Marks, OWN_ON_HOST};
 use sandkeep_container::{Container, Engine, Found, Phase};
 use sandkeep_protocol::container::{ContainerChanged, ContainerState, Volume};
 use sandkeep_protocol::runtime::Backend;
@@ -20,22 +20,22 @@ use sandkeep_protocol::snapshot::Import;
 use sandkeep_service::{blocking, make_private_dir};
 use sandkeep_types::{Error, HostPath, Result};
 
-use crate::desk::Desk;
 use crate::lifecycle::remove_tree;
+use crate::locked_sandbox::LockedSandbox;
 
 /// The one file in a volume's tree.
 const TAR: &str = "volume.tar";
 
 /// Working on one sandbox's container.
-pub struct Dock<'a> {
-    desk: &'a Desk<'a>,
+pub struct LockedContainer<'a> {
+    locked: &'a LockedSandbox<'a>,
     container: Container,
     last: ContainerChanged,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Depth {
-    /// What the keeper saw change.
+    /// What the init process saw change.
     Watched,
     /// Also what it may have missed.
     Full,
@@ -44,37 +44,42 @@ pub enum Depth {
     ThenRest,
 }
 
-impl Desk<'_> {
+impl LockedSandbox<'_> {
     /// `None` for a native sandbox.
-    pub async fn dock(&self) -> Result<Option<Dock<'_>>> {
+    pub async fn locked_container(&self) -> Result<Option<LockedContainer<'_>>> {
         if self.sandbox().backend == Backend::Native {
             return Ok(None);
         }
         let last = self.timeline(|all| all.container.clone()).await?;
         let last = last.ok_or_else(|| Error::damaged("the container's definition is missing"))?;
         let container = Engine::at(&last.state.creation.engine)?.container(self.sandbox().id);
-        Ok(Some(Dock { desk: self, container, last }))
+        Ok(Some(LockedContainer { locked: self, container, last }))
     }
 
     /// It also gives the user what the container wrote in the workspace, so it precedes a scan.
     pub async fn capture_container(&self, depth: Depth) -> Result<Option<ContainerState>> {
-        let Some(dock) = self.dock().await? else { return Ok(None) };
-        match dock.capture(depth).await {
+        let Some(locked_container) = self.locked_container().await? else { return Ok(None) };
+        match locked_container.capture(depth).await {
             // Somebody was removing it at that moment.
-            Err(_) if dock.container.wait_until_gone().await => dock.capture(depth).await,
+            Err(_) if locked_container.container.wait_until_gone().await => {
+                locked_container.capture(depth).await
+            }
             captured => captured,
         }
         .map(Some)
     }
 }
 
-impl Dock<'_> {
+impl LockedContainer<'_> {
     fn private_dir(&self) -> PathBuf {
-        self.desk.runtime.private_dir_of(self.desk.sandbox().id)
+        self.locked.runtime.private_dir_of(self.locked.sandbox().id)
     }
 
-    fn door(&self, found: &Found) -> Door {
-        Door { directory: self.private_dir().join(OWN_ON_HOST).join(DOOR), keeper: found.pid }
+    fn control_dir(&self, found: &Found) -> ControlDir {
+        ControlDir {
+            directory: self.private_dir().join(OWN_ON_HOST).join(CONTROL_DIR),
+            container_init: found.pid,
+        }
     }
 
     /// An empty directory for a volume on its way in or out.
@@ -87,15 +92,17 @@ impl Dock<'_> {
     /// Stops its processes, unless there are none that could run.
     pub async fn hold(&self) -> Result<Option<Hold>> {
         let found = self.container.find().await?.filter(|found| found.phase == Phase::Running);
-        let Some(door) = found.map(|found| self.door(&found)) else { return Ok(None) };
-        blocking(move || door.hold()).await.map(|(hold, _)| Some(hold))
+        let Some(control_dir) = found.map(|found| self.control_dir(&found)) else {
+            return Ok(None);
+        };
+        blocking(move || control_dir.hold()).await.map(|(hold, _)| Some(hold))
     }
 
     async fn capture(&self, depth: Depth) -> Result<ContainerState> {
         let Some(found) = self.container.find().await? else {
             let was_removed = self.last.seen.is_some();
             if was_removed {
-                self.carry_out_will().await;
+                self.finish_handover().await;
             }
             // Its volumes can still be reached through the engine.
             let has_changed =
@@ -113,9 +120,9 @@ impl Dock<'_> {
                 || !self.last.seen.as_ref().is_some_and(|seen| marks.is_unchanged(seen, place))
         };
         let must_rest = |marks: &Marks| depth == Depth::ThenRest && marks.stayed;
-        let [door, again] = [self.door(&found), self.door(&found)];
+        let [control_dir, again] = [self.control_dir(&found), self.control_dir(&found)];
         let held = async {
-            let marks = blocking(move || door.survey()).await?;
+            let marks = blocking(move || control_dir.survey()).await?;
             if must_rest(&marks) || marks.counts.keys().any(|place| has_changed(&marks, place)) {
                 return blocking(move || again.hold()).await.map(Some);
             }
@@ -140,9 +147,9 @@ impl Dock<'_> {
     /// Captures a container that has stopped, and removes it.
     async fn salvage(&self) -> Result<ContainerState> {
         if self.last.seen.is_some() {
-            self.carry_out_will().await;
+            self.finish_handover().await;
         }
-        // One that the keeper never spoke from has run nothing.
+        // One that the init process never spoke from has run nothing.
         let state = self.store(None, |_| self.last.seen.is_some(), false).await?;
         self.container.remove().await.map(|()| state)
     }
@@ -154,7 +161,7 @@ impl Dock<'_> {
         has_changed: impl Fn(&HostPath) -> bool,
         resting: bool,
     ) -> Result<ContainerState> {
-        let (mut state, runtime) = (self.last.state.clone(), self.desk.runtime);
+        let (mut state, runtime) = (self.last.state.clone(), self.locked.runtime);
         let contents = &mut state.contents;
         if has_changed(&HostPath::new("/")?) {
             contents.image = self.container.capture(&runtime.repository, &contents.image).await?;
@@ -165,7 +172,7 @@ impl Dock<'_> {
             let saving = async {
                 let is_there = self.container.engine().image(&contents.image).await?.is_some();
                 if is_there && self.container.save_volume(name, &contents.image, &file).await? {
-                    let tree = self.desk.link.call(Import { file }).await?;
+                    let tree = self.locked.link.call(Import { file }).await?;
                     contents.volumes.insert(name.clone(), Volume { at: at.clone(), tree });
                 }
                 Ok(())
@@ -174,7 +181,7 @@ impl Dock<'_> {
             remove_tree(transit).await.and(saved)?;
         }
         if state != self.last.state || seen != self.last.seen || resting != self.last.resting {
-            self.desk.append(&ContainerChanged { state: state.clone(), seen, resting }).await?;
+            self.locked.append(&ContainerChanged { state: state.clone(), seen, resting }).await?;
         }
         Ok(state)
     }

@@ -3,28 +3,28 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use sandkeep_confine::keeper::OWN_DIRECTORY;
+use sandkeep_confine::container_init::OWN_DIRECTORY;
 use sandkeep_confine::remount::{self, Cover, Remount};
 use sandkeep_container::{Attach, Attachment, Found};
 use sandkeep_protocol::container::{Needs, RenewGuards};
 use sandkeep_rpc::Link;
 use sandkeep_types::{Error, HostPath, Result};
 
-use super::Dock;
+use super::LockedContainer;
 use crate::Runtime;
 
 impl Runtime {
     pub async fn renew_guards(self: Arc<Self>, link: Link, call: RenewGuards) -> Result<()> {
-        let desk = self.hold(&link, call.sandbox).await?;
+        let locked = self.hold(&link, call.sandbox).await?;
         let gone = || Error::conflict("the container is gone");
-        let dock = desk.dock().await?.ok_or_else(gone)?;
-        let found = dock.container.find().await?.ok_or_else(gone)?;
-        let (own, guarding) = dock.mounts_for(&call.needs, &call.protected)?;
-        dock.remount(&found, &call.needs, &own, &guarding).await
+        let locked_container = locked.locked_container().await?.ok_or_else(gone)?;
+        let found = locked_container.container.find().await?.ok_or_else(gone)?;
+        let (own, guarding) = locked_container.mounts_for(&call.needs, &call.protected)?;
+        locked_container.remount(&found, &call.needs, &own, &guarding).await
     }
 }
 
-impl Dock<'_> {
+impl LockedContainer<'_> {
     pub(super) async fn remount(
         &self,
         found: &Found,
@@ -50,10 +50,10 @@ impl Dock<'_> {
             };
             mounts.push((target.clone(), cover));
         }
-        let job = serde_json::to_string(&Remount { keeper: found.pid, mounts });
+        let job = serde_json::to_string(&Remount { container_init: found.pid, mounts });
         let job = job.map_err(|cause| Error::failed(cause.to_string()))?;
         let argv = needs.program.iter().cloned().chain([remount::COMMAND.into(), job]).collect();
-        let repository = &self.desk.runtime.repository;
+        let repository = &self.locked.runtime.repository;
         self.container.run_beside(repository, argv, &attachments, &remount::CAPABILITIES).await
     }
 }

@@ -13,7 +13,7 @@ use sandkeep_rpc::Link;
 use sandkeep_tree::{Dir, Discard, write_dir};
 use sandkeep_types::{Error, HostPath, RestoreId, Result, SandboxId};
 
-use super::{Dock, TAR};
+use super::{LockedContainer, TAR};
 use crate::Runtime;
 use crate::lifecycle::remove_tree;
 use crate::timeline::Timeline;
@@ -109,7 +109,7 @@ impl Runtime {
     }
 }
 
-impl Dock<'_> {
+impl LockedContainer<'_> {
     pub fn engine(&self) -> &str {
         &self.last.state.creation.engine
     }
@@ -117,7 +117,7 @@ impl Dock<'_> {
     /// It can be done again, however far it came.
     pub async fn swap(&self, from: &ContainerState, to: &ContainerState) -> Result<()> {
         self.container.remove().await?;
-        let container = Engine::at(&to.creation.engine)?.container(self.desk.sandbox().id);
+        let container = Engine::at(&to.creation.engine)?.container(self.locked.sandbox().id);
         let there = Self { container, last: self.last.clone(), ..*self };
         let states = [from, &self.last.state, to];
         let names = states.iter().flat_map(|state| state.creation.definition.volumes());
@@ -130,7 +130,9 @@ impl Dock<'_> {
                 }
             }
         }
-        self.desk.append(&ContainerChanged { state: to.clone(), seen: None, resting: false }).await
+        self.locked
+            .append(&ContainerChanged { state: to.clone(), seen: None, resting: false })
+            .await
     }
 
     pub(super) async fn load_volume(&self, name: &str, volume: &Volume, image: &str) -> Result<()> {
@@ -138,7 +140,7 @@ impl Dock<'_> {
         let loading = async {
             let (workspace, restore) = (HostPath::new(&transit)?, RestoreId::random()?);
             let trees = [empty_like(volume.tree)?, volume.tree];
-            self.desk.link.call(Write { workspace, trees, keep_times: false, restore }).await?;
+            self.locked.link.call(Write { workspace, trees, keep_times: false, restore }).await?;
             let loaded = self.container.load_volume(name, image, &transit.join(TAR)).await;
             if loaded.is_err() {
                 self.container.remove_volume(name).await?;

@@ -8,19 +8,19 @@ use sandkeep_protocol::snapshot::Containers;
 use sandkeep_timeline::Span;
 use sandkeep_types::{Error, HostPath, Result, Version, some_of};
 
-use crate::desk::{Desk, Present};
+use crate::locked_sandbox::{LockedSandbox, Present};
 
 /// A snapshot's contents take up to a few hundred bytes.
 const PAGE: usize = 250;
 
-impl Desk<'_> {
+impl LockedSandbox<'_> {
     /// What the container held at both ends of each span, unless one was pruned or there is none.
     pub async fn contents(
         &self,
         spans: &[Span],
         now: Option<&Contents>,
     ) -> Result<Vec<Option<[Contents; 2]>>> {
-        if self.dock().await?.is_none() {
+        if self.locked_container().await?.is_none() {
             return Ok(vec![None; spans.len()]);
         }
         let mut all = Vec::new();

@@ -74,9 +74,9 @@ impl Runtime {
         for Boundary { stage, .. } in boundaries.iter().filter(|one| one.is_fork()) {
             let dropping = async {
                 self.end_runs(link, stage.id).await?;
-                let desk = self.enter(link, stage.id).await?;
-                desk.record(&desk.scan(true).await?, SnapshotKind::Safety, None).await?;
-                drop(desk);
+                let locked = self.enter(link, stage.id).await?;
+                locked.record(&locked.scan(true).await?, SnapshotKind::Safety, None).await?;
+                drop(locked);
                 Arc::clone(self)
                     .destroy(link.clone(), Destroy { sandbox: stage.id, purge: false })
                     .await?;

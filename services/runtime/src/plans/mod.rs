@@ -136,9 +136,9 @@ impl Runtime {
     }
 
     async fn checkpoint(&self, link: &Link, sandbox: &Sandbox) -> Result<Version> {
-        let desk = self.enter(link, sandbox.id).await?;
-        let present = desk.scan_between_pieces(false).await?;
-        Ok(desk.record(&present, SnapshotKind::Checkpoint, None).await?.version)
+        let locked = self.enter(link, sandbox.id).await?;
+        let present = locked.scan_between_pieces(false).await?;
+        Ok(locked.record(&present, SnapshotKind::Checkpoint, None).await?.version)
     }
 
     async fn sandbox_at(self: &Arc<Self>, link: &Link, workspace: NewWorkspace) -> Result<Sandbox> {

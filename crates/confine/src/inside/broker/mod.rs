@@ -60,7 +60,7 @@ use self::stored::StoredCopies;
 use self::tool_calls::ToolCalls;
 use self::watcher::Watcher;
 use self::workspace::Workspace;
-use super::mount::{self, Attic, WRITABLE};
+use super::mount::{self, HiddenTmpfs, WRITABLE};
 use crate::channel::Channel;
 use crate::recording::{Protection, Recording};
 
@@ -114,11 +114,11 @@ impl Records {
     pub fn open(
         recording: Recording,
         [socket, questions]: [OwnedFd; 2],
-        attic: &mut Attic,
+        hidden_tmpfs: &mut HiddenTmpfs,
     ) -> Result<Self> {
         let mut bind = || -> io::Result<OwnedFd> {
             let directory = mount::bind(mount::open_source(&recording.directory)?, WRITABLE)?;
-            attic.keep(&directory).map(|()| directory)
+            hidden_tmpfs.keep(&directory).map(|()| directory)
         };
         let directory = bind().cannot(|| format!("open {}", recording.directory))?;
         Ok(Self { directory, socket: socket.into(), questions, recording })

@@ -1,4 +1,4 @@
-//! One tree that the keeper looks after, at a cost that follows the change.
+//! One tree that the init process looks after, at a cost that follows the change.
 //!
 //! Events only mark a directory as dirty, and wait in the kernel until the next look. That lists the
 //! dirty directories, and all beneath those that are new or have moved.
@@ -14,7 +14,7 @@ use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use rustix::io::Errno;
 use sandkeep_types::{HostPath, IoContext, Result, Timestamp};
 
-use crate::keeper::Charter;
+use crate::container_init::InitSettings;
 use crate::sys;
 
 /// The last unmapping of a file counts as its closing.
@@ -26,7 +26,7 @@ const CHANGES: WatchFlags = WatchFlags::CREATE
     .union(WatchFlags::CLOSE_WRITE)
     .union(WatchFlags::ONLYDIR)
     .union(WatchFlags::DONT_FOLLOW);
-/// More than the kernel queues by default, so that a flood cannot hold the keeper.
+/// More than the kernel queues by default, so that a flood cannot hold the init process.
 const MAX_EVENTS: usize = 1 << 16;
 
 /// File times lag the clock by up to this.
@@ -52,7 +52,7 @@ pub struct Area {
     base: PathBuf,
     skipped: HashSet<PathBuf>,
     /// Who gets what is written here. Without one, changes are counted.
-    heir: Option<Owner>,
+    new_owner: Option<Owner>,
     /// What last changed before this is not the container's doing. Absent: nothing is.
     pub since: Option<Timestamp>,
     /// Absent once the kernel has refused a watch: everything then counts as changed, always.
@@ -62,16 +62,24 @@ pub struct Area {
 }
 
 impl Area {
-    pub fn open(place: &HostPath, heir: Option<Owner>, charter: &Charter) -> Result<Self> {
+    pub fn open(
+        place: &HostPath,
+        new_owner: Option<Owner>,
+        init_settings: &InitSettings,
+    ) -> Result<Self> {
         let top = File::open(&**place).cannot(|| format!("open {place}"))?;
         let found = top.metadata().cannot(|| format!("open {place}"))?;
-        let heir = heir.map(|heir| heir.or_owner_of(&found));
+        let new_owner = new_owner.map(|new_owner| new_owner.or_owner_of(&found));
         let base = PathBuf::from(format!(
             "{}{}",
             sys::path_of(&top),
             if found.is_dir() { "/." } else { "" }
         ));
-        let mounts = charter.counted.iter().chain(&charter.handed_over).chain(&charter.foreign);
+        let mounts = init_settings
+            .counted
+            .iter()
+            .chain(&init_settings.handed_over)
+            .chain(&init_settings.foreign);
         let skipped =
             mounts.filter_map(|mount| Some(base.join(mount.strip_prefix(&**place).ok()?)));
         let mut area = Self {
@@ -79,8 +87,8 @@ impl Area {
             _top: top,
             skipped: skipped.collect(),
             base,
-            heir,
-            since: charter.since,
+            new_owner,
+            since: init_settings.since,
             inotify: inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)
                 .ok()
                 .filter(|_| found.is_dir()),
@@ -117,7 +125,7 @@ impl Area {
                 self.walk_all();
             }
         }
-        self.heir.is_none().then(|| (self.place.clone(), self.count))
+        self.new_owner.is_none().then(|| (self.place.clone(), self.count))
     }
 
     /// `None` if any may be.
@@ -144,7 +152,7 @@ impl Area {
         self.watched.clear();
         let top = self.base.clone();
         self.is_new(&top);
-        if self.inotify.is_some() || self.heir.is_some() {
+        if self.inotify.is_some() || self.new_owner.is_some() {
             self.walk(vec![top]);
         }
     }
@@ -180,7 +188,7 @@ impl Area {
     }
 
     fn hand_over(&self, path: &Path) {
-        let Some((Owner { uid, gid }, since)) = self.heir.zip(self.since) else { return };
+        let Some((Owner { uid, gid }, since)) = self.new_owner.zip(self.since) else { return };
         // The top is reached through its descriptor's link.
         let is_top = path == self.base;
         let Ok(found) = (if is_top { path.metadata() } else { path.symlink_metadata() }) else {

@@ -1,4 +1,4 @@
-//! The keeper: a container's pid 1. It has one thread, and forks a session for each visit.
+//! The init process: a container's pid 1. It has one thread, and forks a session for each command.
 
 mod area;
 mod mappings;
@@ -20,30 +20,30 @@ use sandkeep_types::{Error, HostPath, IoContext, Result, RunId, Timestamp};
 
 use self::area::{Area, Owner};
 use super::freezer::Freezer;
-use super::network::{self, Desk};
+use super::network::{self, SocketServer};
 use crate::channel::Channel;
-use crate::keeper::{Charter, DOOR, Errand, Marks, OWN_DIRECTORY};
+use crate::container_init::{CONTROL_DIR, ControlRequest, InitSettings, Marks, OWN_DIRECTORY};
 use crate::process::{Stat, descendants};
 use crate::signals::{Blocked, Inbox};
 use crate::sys;
 
-struct Keeper<'a> {
-    charter: &'a Charter,
+struct ContainerInit<'a> {
+    init_settings: &'a InitSettings,
     blocked: Blocked,
     boot: RunId,
-    door: PathBuf,
+    control_dir: PathBuf,
     owner: Owner,
-    /// The sockets in the door that have been connected to.
+    /// The sockets in the control directory that have been connected to.
     answered: HashSet<OsString>,
     areas: Vec<Area>,
     freezer: Freezer,
     holds: Vec<Channel>,
-    desks: Vec<Desk>,
+    desks: Vec<SocketServer>,
     sessions: HashSet<Pid>,
 }
 
 /// Returns when the container is to stop.
-pub fn keep(charter: &Charter) -> Result<()> {
+pub fn keep(init_settings: &InitSettings) -> Result<()> {
     if !rustix::process::getpid().is_init() {
         return Err(Error::usage("this command is only for a container's first process"));
     }
@@ -51,38 +51,51 @@ pub fn keep(charter: &Charter) -> Result<()> {
     set_dumpable_behavior(DumpableBehavior::NotDumpable).cannot(|| "hide pid 1's memory")?;
     let blocked = Blocked::all();
     let inbox = Inbox::open().cannot(|| "create a descriptor for signals")?;
-    let door = Path::new(OWN_DIRECTORY).join(DOOR);
+    let control_dir = Path::new(OWN_DIRECTORY).join(CONTROL_DIR);
     let watch = || -> std::io::Result<(OwnedFd, fs::Metadata, File)> {
-        let lock = File::open(&door)?;
+        let lock = File::open(&control_dir)?;
         lock.lock_shared()?;
         let bell = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?;
-        inotify::add_watch(&bell, &door, WatchFlags::MOVED_TO)?;
-        Ok((bell, door.metadata()?, lock))
+        inotify::add_watch(&bell, &control_dir, WatchFlags::MOVED_TO)?;
+        Ok((bell, control_dir.metadata()?, lock))
     };
-    let (bell, found, _sign_of_life) = watch().cannot(|| format!("watch {}", door.display()))?;
+    let (bell, found, _sign_of_life) =
+        watch().cannot(|| format!("watch {}", control_dir.display()))?;
     let owner = Owner { uid: found.uid(), gid: found.gid() };
-    if !charter.shed.is_empty() {
+    if !init_settings.shed.is_empty() {
         let _ = network::add_second_address();
     }
     let root = HostPath::new("/")?;
-    let counted = [&root].into_iter().chain(&charter.counted).map(|place| (place, None));
-    let places = counted.chain(charter.handed_over.iter().map(|place| (place, Some(owner))));
-    let areas = places.map(|(place, owner)| Area::open(place, owner, charter));
-    let workspace = charter.handed_over.last().and_then(|place| place.metadata().ok());
+    let counted = [&root].into_iter().chain(&init_settings.counted).map(|place| (place, None));
+    let places = counted.chain(init_settings.handed_over.iter().map(|place| (place, Some(owner))));
+    let areas = places.map(|(place, owner)| Area::open(place, owner, init_settings));
+    let workspace = init_settings.handed_over.last().and_then(|place| place.metadata().ok());
     let owner_inside = workspace.map_or(owner, |found| owner.or_owner_of(&found));
     let (answered, freezer, holds, desks, sessions) = Default::default();
     let (boot, areas) = (RunId::random()?, areas.collect::<Result<_>>()?);
     let owner = owner_inside;
-    Keeper { charter, blocked, boot, door, owner, answered, areas, freezer, holds, desks, sessions }
-        .serve(&inbox, &bell)
+    ContainerInit {
+        init_settings,
+        blocked,
+        boot,
+        control_dir,
+        owner,
+        answered,
+        areas,
+        freezer,
+        holds,
+        desks,
+        sessions,
+    }
+    .serve(&inbox, &bell)
 }
 
-impl Keeper<'_> {
+impl ContainerInit<'_> {
     fn serve(mut self, inbox: &Inbox, bell: &OwnedFd) -> Result<()> {
-        self.answer_door()?;
+        self.accept_connections()?;
         loop {
-            self.desks.retain(|desk| desk.requests().is_some());
-            let others = self.desks.iter().filter_map(Desk::requests);
+            self.desks.retain(|socket_server| socket_server.requests().is_some());
+            let others = self.desks.iter().filter_map(SocketServer::requests);
             let fds = [inbox.as_fd(), bell.as_fd()].into_iter().chain(others);
             let fds = fds.chain(self.holds.iter().map(AsFd::as_fd));
             let mut fds: Vec<_> =
@@ -90,8 +103,10 @@ impl Keeper<'_> {
             let _ = rustix::event::poll(&mut fds, None);
             let ready: Vec<_> = fds.iter().map(|fd| !fd.revents().is_empty()).collect();
             let mut ready = ready.into_iter().skip(2);
-            for (desk, _) in self.desks.iter_mut().zip(&mut ready).filter(|(_, ready)| *ready) {
-                desk.answer();
+            for (socket_server, _) in
+                self.desks.iter_mut().zip(&mut ready).filter(|(_, ready)| *ready)
+            {
+                socket_server.answer();
             }
             self.holds.retain(|_| ready.next() != Some(true));
             if self.holds.is_empty() {
@@ -103,7 +118,7 @@ impl Keeper<'_> {
             }
             self.reap()?;
             while rustix::io::read(bell, &mut [0; 4096]).is_ok() {}
-            self.answer_door()?;
+            self.accept_connections()?;
         }
     }
 
@@ -119,41 +134,44 @@ impl Keeper<'_> {
         Ok(())
     }
 
-    fn answer_door(&mut self) -> Result<()> {
-        let entries = fs::read_dir(&self.door).cannot(|| "list the door")?;
+    fn accept_connections(&mut self) -> Result<()> {
+        let entries = fs::read_dir(&self.control_dir).cannot(|| "list the control directory")?;
         let names: HashSet<_> = entries.flatten().map(|entry| entry.file_name()).collect();
         self.answered.retain(|name| names.contains(name));
         for name in names {
-            let is_due = |errand: &Errand| *errand != Errand::Visit || self.holds.is_empty();
-            let Some(errand) = Errand::of(&name).filter(is_due) else { continue };
-            let path = self.door.join(&name);
+            let is_due = |control_request: &ControlRequest| {
+                *control_request != ControlRequest::ContainerCommand || self.holds.is_empty()
+            };
+            let Some(control_request) = ControlRequest::of(&name).filter(is_due) else { continue };
+            let path = self.control_dir.join(&name);
             if self.answered.insert(name)
                 && let Ok(stream) = UnixStream::connect(path)
             {
-                self.do_errand(errand, stream.into())?;
+                self.serve_request(control_request, stream.into())?;
             }
         }
         Ok(())
     }
 
-    fn do_errand(&mut self, errand: Errand, channel: Channel) -> Result<()> {
-        match errand {
-            Errand::Survey => drop(channel.send(&self.marks(), &[])),
-            Errand::Hold => {
+    fn serve_request(&mut self, control_request: ControlRequest, channel: Channel) -> Result<()> {
+        match control_request {
+            ControlRequest::Survey => drop(channel.send(&self.marks(), &[])),
+            ControlRequest::Hold => {
                 self.freezer.pause()?;
                 let _ = channel.send(&self.marks(), &[]);
                 self.holds.push(channel);
             }
-            Errand::Network => {
-                let mut desk = Desk::new(channel);
-                desk.open(File::open("/proc").cannot(|| "open /proc")?.into());
-                self.desks.push(desk);
+            ControlRequest::Network => {
+                let mut socket_server = SocketServer::new(channel);
+                socket_server.open(File::open("/proc").cannot(|| "open /proc")?.into());
+                self.desks.push(socket_server);
             }
-            Errand::Visit => {
+            ControlRequest::ContainerCommand => {
                 let now = Timestamp::now();
                 self.areas.iter_mut().for_each(|area| area.since = area.since.or(Some(now)));
-                let session = || session::main(&channel, self.charter, self.owner, &self.blocked);
-                // SAFETY: the keeper has one thread.
+                let session =
+                    || session::main(&channel, self.init_settings, self.owner, &self.blocked);
+                // SAFETY: the init process has one thread.
                 let forked = unsafe { sys::fork(0, session) };
                 self.sessions.extend(forked);
             }

@@ -1,4 +1,4 @@
-//! One visit: the process that stands to a command in a container as pid 1 does to a native one.
+//! One command: the process that stands to a command in a container as pid 1 does to a native one.
 
 use std::fs::File;
 use std::io::Write;
@@ -16,25 +16,30 @@ use sandkeep_types::{IoContext, Result};
 use super::area::Owner;
 use super::user::User;
 use crate::channel::{Channel, Order, Report};
+use crate::container_init::{Entry, InitSettings, Stay};
 use crate::inside::job::{Change, Job};
 use crate::inside::streams::Streams;
 use crate::inside::{command, out_of_turn, signal_all};
-use crate::keeper::{Charter, Entry, Stay};
 use crate::signals::{Blocked, Inbox};
 use crate::{End, Outcome, sys};
 
-pub fn main(channel: &Channel, charter: &Charter, owner: Owner, blocked: &Blocked) -> i32 {
+pub fn main(
+    channel: &Channel,
+    init_settings: &InitSettings,
+    owner: Owner,
+    blocked: &Blocked,
+) -> i32 {
     sys::close_all_but(3, [channel.as_fd()]);
     let Ok((Order::Enter { entry, streams }, _)) = channel.receive() else { return 0 };
     let serve = || {
-        shed(&charter.shed).cannot(|| "give up capabilities")?;
+        shed(&init_settings.shed).cannot(|| "give up capabilities")?;
         setsid().cannot(|| "start a session")?;
         if entry.stay == Stay::Run {
             set_child_subreaper(Some(getpid())).cannot(|| "keep the run's processes together")?;
         }
         let mut user = User::find(entry.user.as_deref())?;
         if entry.adopt_ids {
-            user.adopt(owner, charter)?;
+            user.adopt(owner, init_settings)?;
         }
         let (streams, ends) = Streams::made(streams, user.uid).cannot(|| "create the streams")?;
         let fds: Vec<_> = ends.iter().map(OwnedFd::as_fd).collect();

@@ -9,7 +9,7 @@ use rustix::thread::{set_thread_gid, set_thread_groups, set_thread_uid};
 use sandkeep_types::{Error, IoContext, Result, printable};
 
 use super::area::Owner;
-use crate::keeper::Charter;
+use crate::container_init::InitSettings;
 
 const USERS: &str = "/etc/passwd";
 const GROUPS: &str = "/etc/group";
@@ -69,17 +69,21 @@ impl User {
     }
 
     /// Takes the owner's ids, with its home and its files in volumes. Root is left alone.
-    pub fn adopt(&mut self, Owner { uid, gid }: Owner, charter: &Charter) -> Result<()> {
+    pub fn adopt(&mut self, Owner { uid, gid }: Owner, init_settings: &InitSettings) -> Result<()> {
         if self.uid == uid || self.uid == 0 || uid == 0 {
             return Ok(());
         }
         let (mut users, mut groups) = (Table::read(USERS), Table::read(GROUPS));
         if let Some(row) = self.name.as_ref().and_then(|name| users.find(name)) {
             let home = Some(Path::new(&self.home)).filter(|home| home.parent().is_some());
-            let volumes = charter.counted.iter().map(|volume| &**volume);
+            let volumes = init_settings.counted.iter().map(|volume| &**volume);
             let mut paths: Vec<PathBuf> = home.into_iter().chain(volumes).map(Into::into).collect();
             let is_hosts = |path: &Path| {
-                charter.foreign.iter().chain(&charter.handed_over).any(|mount| **mount == *path)
+                init_settings
+                    .foreign
+                    .iter()
+                    .chain(&init_settings.handed_over)
+                    .any(|mount| **mount == *path)
             };
             while let Some(path) = paths.pop() {
                 let Some(found) = path.symlink_metadata().ok().filter(|_| !is_hosts(&path)) else {

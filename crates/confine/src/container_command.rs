@@ -17,12 +17,12 @@ use rustix::termios::isatty;
 use sandkeep_types::{IoContext, Result};
 
 use crate::channel::{Channel, Order, Report, Stream};
-use crate::keeper::{Entry, Stay};
+use crate::container_init::{Entry, Stay};
 use crate::launcher::unexpected;
 use crate::terminal::Terminal;
 use crate::{Outcome, supervise, sys};
 
-pub struct Visit {
+pub struct ContainerCommand {
     channel: Channel,
     terminal: Option<Terminal>,
     /// Each pipe, with the caller's stream that it stands for.
@@ -30,7 +30,7 @@ pub struct Visit {
     outputs: Vec<[OwnedFd; 2]>,
 }
 
-/// Ends a visit from another thread.
+/// Ends a command from another thread.
 pub struct Stopper(UnixStream);
 
 impl Stopper {
@@ -39,7 +39,7 @@ impl Stopper {
     }
 }
 
-impl Visit {
+impl ContainerCommand {
     pub(crate) fn prepare(channel: Channel, entry: Entry) -> Result<Self> {
         let own = |fd| if isatty(fd) { Stream::Terminal } else { Stream::Pipe };
         let identity = |fd| fstat(fd).ok().map(|stat| (stat.st_dev, stat.st_ino));

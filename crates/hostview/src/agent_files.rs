@@ -17,7 +17,7 @@ use crate::{Spec, View, private, shown, survey};
 /// A larger file in the private home is not amended, but started anew.
 const MAX_STATE: u64 = 16 << 20;
 
-/// What [`Furnishings`] are chosen by. The paths are as the run sees them, with no links in them.
+/// What [`AgentFiles`] are chosen by. The paths are as the run sees them, with no links in them.
 pub struct Seen<'a> {
     /// The private home.
     pub home: &'a Path,
@@ -31,7 +31,7 @@ pub struct Seen<'a> {
 
 /// All of it is read-only, and the policy's denies hold for it.
 #[derive(Default)]
-pub struct Furnishings {
+pub struct AgentFiles {
     /// It is shown with the `node_modules` that it lies in.
     pub program: Option<PathBuf>,
     /// Paths of the host, each with where it is to be found inside. A last `*` is each entry.
@@ -39,14 +39,14 @@ pub struct Furnishings {
     pub files: Vec<(PathBuf, Vec<u8>)>,
 }
 
-pub type Furnisher<'a> = &'a mut dyn FnMut(&Seen) -> Result<Furnishings>;
+pub type ChooseAgentFiles<'a> = &'a mut dyn FnMut(&Seen) -> Result<AgentFiles>;
 
-/// As [`build`](crate::build), with what `furnish` asks for.
-pub fn build_furnished(spec: &Spec, furnish: Furnisher) -> Result<View> {
-    survey::survey(spec, Some(furnish))?.realise(spec)
+/// As [`build`](crate::build), with what `agent_files` asks for.
+pub fn build_for_agent(spec: &Spec, agent_files: ChooseAgentFiles) -> Result<View> {
+    survey::survey(spec, Some(agent_files))?.realise(spec)
 }
 
-impl Furnishings {
+impl AgentFiles {
     /// This comes before the denies.
     pub(crate) fn share(&self, host: &Host, layout: &mut Layout) {
         if let Some(route) = self.program.as_deref().and_then(|path| host.trusted(path)) {

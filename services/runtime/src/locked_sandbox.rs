@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering;
 
 use parking_lot::Mutex;
 use sandkeep_bus::Expect;
-use sandkeep_confine::keeper::Hold;
+use sandkeep_confine::container_init::Hold;
 use sandkeep_confine::{ProcessId, pause, resume};
 use sandkeep_protocol::container::ContainerState;
 use sandkeep_protocol::event::{About, EventData};
@@ -27,7 +27,7 @@ use crate::timeline::{OpenRun, Timeline};
 
 const MAX_POLICIES: usize = 1024;
 
-pub struct Desk<'a> {
+pub struct LockedSandbox<'a> {
     pub runtime: &'a Runtime,
     pub link: &'a Link,
     pub entry: Entry,
@@ -64,7 +64,7 @@ impl Runtime {
     }
 
     /// Only takes the lock.
-    pub async fn hold<'a>(&'a self, link: &'a Link, id: SandboxId) -> Result<Desk<'a>> {
+    pub async fn hold<'a>(&'a self, link: &'a Link, id: SandboxId) -> Result<LockedSandbox<'a>> {
         self.hold_with(link, id, &[]).await
     }
 
@@ -74,7 +74,7 @@ impl Runtime {
         link: &'a Link,
         id: SandboxId,
         roots: &[HostPath],
-    ) -> Result<Desk<'a>> {
+    ) -> Result<LockedSandbox<'a>> {
         roots.iter().try_for_each(|root| self.require_within_roots(root))?;
         let workspace = self.entry(link, id).await?.sandbox.workspace;
         let known = self.timelines.read(link, id, |all: &Timeline| all.roots.clone()).await?;
@@ -84,11 +84,11 @@ impl Runtime {
                 .await,
         );
         let roots = Mutex::new(roots.iter().map(|root| (root.clone(), true)).collect());
-        Ok(Desk { runtime: self, link, entry: self.entry(link, id).await?, lock, roots })
+        Ok(LockedSandbox { runtime: self, link, entry: self.entry(link, id).await?, lock, roots })
     }
 
     /// Returns once the workspace is the sandbox's own, and nothing in it is half done.
-    pub async fn enter<'a>(&'a self, link: &'a Link, id: SandboxId) -> Result<Desk<'a>> {
+    pub async fn enter<'a>(&'a self, link: &'a Link, id: SandboxId) -> Result<LockedSandbox<'a>> {
         self.enter_with(link, id, &[]).await
     }
 
@@ -98,15 +98,15 @@ impl Runtime {
         link: &'a Link,
         id: SandboxId,
         roots: &[HostPath],
-    ) -> Result<Desk<'a>> {
-        let desk = self.hold_with(link, id, roots).await?;
-        desk.require_in_place()?;
-        desk.settle().await?;
-        Ok(desk)
+    ) -> Result<LockedSandbox<'a>> {
+        let locked = self.hold_with(link, id, roots).await?;
+        locked.require_in_place()?;
+        locked.settle().await?;
+        Ok(locked)
     }
 }
 
-impl Desk<'_> {
+impl LockedSandbox<'_> {
     pub fn sandbox(&self) -> &Sandbox {
         &self.entry.sandbox
     }
@@ -137,10 +137,11 @@ impl Desk<'_> {
 
     /// Finishes the restores and closes the runs that a crash left open in this workspace.
     pub async fn settle(&self) -> Result<()> {
-        for desk in self.neighbours().await? {
-            if desk.sandbox().workspace == self.sandbox().workspace && desk.entry.is_in_place() {
-                desk.recover().await?;
-                desk.close_dead_runs().await?;
+        for locked in self.neighbours().await? {
+            if locked.sandbox().workspace == self.sandbox().workspace && locked.entry.is_in_place()
+            {
+                locked.recover().await?;
+                locked.close_dead_runs().await?;
             }
         }
         Ok(())
@@ -188,11 +189,11 @@ impl Desk<'_> {
     /// Stops every run that could write this sandbox's roots.
     pub async fn pause(&self) -> Result<Paused> {
         let mut paused = Paused::default();
-        for desk in self.neighbours().await? {
-            let open = desk.open_runs().await?;
-            match desk.dock().await? {
+        for locked in self.neighbours().await? {
+            let open = locked.open_runs().await?;
+            match locked.locked_container().await? {
                 _ if open.is_empty() => {}
-                Some(dock) => paused.1.extend(dock.hold().await?),
+                Some(locked_container) => paused.1.extend(locked_container.hold().await?),
                 None => paused.0.extend(open.into_iter().map(|open| open.started.init)),
             }
         }
@@ -254,9 +255,9 @@ impl Desk<'_> {
         let (container, policy) = (container.await?, self.policy().await?);
         let protected = self.runtime.protected_by(&policy)?;
         let mut live = Vec::new();
-        for desk in self.neighbours().await? {
-            for run in desk.brokered_runs().await? {
-                live.push(desk.recording_of(run)?);
+        for locked in self.neighbours().await? {
+            for run in locked.brokered_runs().await? {
+                live.push(locked.recording_of(run)?);
             }
         }
         self.cover(self.timeline(Timeline::roots_in_use).await?);

@@ -3,18 +3,18 @@
 use sandkeep_agents::{Target, ToolCall};
 use sandkeep_confine::{self as confine, MountKind, Plan};
 use sandkeep_hostview::moved;
-use sandkeep_protocol::guard::Sight;
+use sandkeep_protocol::guard::PathAccess;
 use sandkeep_types::HostPath;
 
-pub struct Sights {
-    pub all: Vec<(HostPath, Sight)>,
+pub struct AccessMap {
+    pub all: Vec<(HostPath, PathAccess)>,
     /// For a container: each place that shows a path of the host, and that path.
     binds: Option<Vec<(HostPath, HostPath)>>,
 }
 
-impl Sights {
+impl AccessMap {
     pub fn native(plan: &Plan) -> Self {
-        Self { all: sights(plan), binds: None }
+        Self { all: access_map(plan), binds: None }
     }
 
     pub fn in_container(plan: &Plan) -> Self {
@@ -24,7 +24,7 @@ impl Sights {
                 let is_read_only = *access == confine::Access::Read;
                 all.push((
                     source.clone(),
-                    if is_read_only { Sight::Readable } else { Sight::Writable },
+                    if is_read_only { PathAccess::Readable } else { PathAccess::Writable },
                 ));
                 binds.push((mount.target.clone(), source.clone()));
             }
@@ -50,24 +50,30 @@ impl Sights {
 }
 
 /// What the run has at each path.
-fn sights(plan: &Plan) -> Vec<(HostPath, Sight)> {
+fn access_map(plan: &Plan) -> Vec<(HostPath, PathAccess)> {
     let home = plan.env.iter().find(|(name, _)| name == "HOME").map(|(_, home)| home);
     let home = home.map(|home| std::fs::canonicalize(home).unwrap_or_else(|_| home.into()));
-    let own = [("/proc", Sight::Readable), ("/sys", Sight::Readable), ("/dev", Sight::Writable)];
-    let own = own.into_iter().filter_map(|(path, sight)| Some((HostPath::new(path).ok()?, sight)));
+    let own = [
+        ("/proc", PathAccess::Readable),
+        ("/sys", PathAccess::Readable),
+        ("/dev", PathAccess::Writable),
+    ];
+    let own = own
+        .into_iter()
+        .filter_map(|(path, path_access)| Some((HostPath::new(path).ok()?, path_access)));
     let mounts = plan.mounts.iter().filter_map(|mount| {
-        let sight = match mount.kind {
+        let path_access = match mount.kind {
             MountKind::Symlink { .. } => return None,
-            MountKind::Mask => Sight::Nothing,
+            MountKind::Mask => PathAccess::Nothing,
             MountKind::Private { .. } if home.as_deref() == Some(&*mount.target) => {
-                Sight::PrivateHome
+                PathAccess::PrivateHome
             }
-            MountKind::Private { .. } | MountKind::Tmpfs => Sight::Private,
-            MountKind::Bind { access: confine::Access::Read, .. } => Sight::Readable,
-            MountKind::Bind { .. } | MountKind::Overlay { .. } => Sight::Writable,
-            _ => Sight::Readable,
+            MountKind::Private { .. } | MountKind::Tmpfs => PathAccess::Private,
+            MountKind::Bind { access: confine::Access::Read, .. } => PathAccess::Readable,
+            MountKind::Bind { .. } | MountKind::Overlay { .. } => PathAccess::Writable,
+            _ => PathAccess::Readable,
         };
-        Some((mount.target.clone(), sight))
+        Some((mount.target.clone(), path_access))
     });
     own.chain(mounts).collect()
 }

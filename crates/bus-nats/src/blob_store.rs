@@ -1,11 +1,11 @@
-//! The shelf, as a bucket of JetStream's object store.
+//! The blob store, as a bucket of JetStream's object store.
 
 use std::fmt::Display;
 use std::time::Duration;
 
 use async_nats::jetstream::object_store::{Config, DeleteErrorKind, GetErrorKind, ObjectStore};
 use futures_util::TryStreamExt;
-use sandkeep_bus::{Bytes, Shelf, async_trait};
+use sandkeep_bus::{BlobStore, Bytes, async_trait};
 use sandkeep_types::{Error, Result};
 use tokio::io::AsyncReadExt;
 use tokio::sync::OnceCell;
@@ -48,7 +48,7 @@ impl Bucket {
 }
 
 #[async_trait]
-impl Shelf for Bucket {
+impl BlobStore for Bucket {
     async fn put(&self, name: &str, content: Bytes) -> Result<()> {
         let put = self.with(async |store| {
             store.put(name, &mut &*content).await.map(drop).map_err(|cause| self.fault(cause))

@@ -1,8 +1,8 @@
-//! The host's side of the *keeper*, which is Sandkeep's own program as a container's pid 1.
+//! The host's side of the *init process*, which is Sandkeep's own program as a container's pid 1.
 //!
-//! The keeper starts each command, makes sockets in the container's network, stops its processes,
+//! The init process starts each command, makes sockets in the container's network, stops its processes,
 //! and says what has changed. It listens to nothing: the host leaves a socket in a directory that is
-//! read-only inside, the *door*, and the keeper connects to it.
+//! read-only inside, the *control directory*, and the init process connects to it.
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
@@ -19,9 +19,9 @@ use sandkeep_types::{Error, HostPath, IoContext, Result, RunId, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use crate::channel::Channel;
+pub use crate::container_command::{ContainerCommand, Stopper};
 pub use crate::inside::container::keep;
 pub use crate::program::Program;
-pub use crate::visit::{Stopper, Visit};
 use crate::{Network, sys};
 
 /// Sandkeep's own directory inside, which is read-only.
@@ -34,27 +34,27 @@ pub const HOME: &str = "/.sandkeep/home";
 pub const TEMPORARY: &str = "/.sandkeep/tmp";
 pub const HOSTNAME: &str = "sandkeep";
 /// As many runs can be live in one container.
-pub const MAX_SEATS: u8 = 64;
-/// The hidden command of `sandkeep` that takes a [`Charter`] as JSON.
+pub const MAX_SLOTS: u8 = 64;
+/// The hidden command of `sandkeep` that takes a [`InitSettings`] as JSON.
 pub const COMMAND: &str = "keep-container";
 /// Within Sandkeep's own directory.
-pub const DOOR: &str = "door";
-/// The keeper first walks the root filesystem and the workspace.
+pub const CONTROL_DIR: &str = "door";
+/// The init process first walks the root filesystem and the workspace.
 const PATIENCE: Duration = Duration::from_secs(300);
 const STARTING: Duration = Duration::from_secs(5);
 const LOOK_AGAIN: Duration = Duration::from_millis(50);
 
-/// Where the run in this seat has its own files.
-pub fn seat_directory(seat: u8) -> PathBuf {
-    format!("{OWN_DIRECTORY}/runs/{seat}").into()
+/// Where the run in this slot has its own files.
+pub fn slot_directory(slot: u8) -> PathBuf {
+    format!("{OWN_DIRECTORY}/runs/{slot}").into()
 }
 
-/// What the keeper is told at its start.
+/// What the init process is told at its start.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Charter {
+pub struct InitSettings {
     /// Volumes, whose changes are counted as those of `/` are.
     pub counted: Vec<HostPath>,
-    /// What is written beneath these is given to the door's owner; if that is root, to each one's own.
+    /// What is written beneath these is given to the control directory's owner; if that is root, to each one's own.
     /// The last is the workspace.
     pub handed_over: Vec<HostPath>,
     /// Other mounts, which no walk enters.
@@ -65,7 +65,7 @@ pub struct Charter {
     pub shed: Vec<u8>,
 }
 
-/// What the keeper has seen. While a count and `boot` stay the same, so do the files of that place.
+/// What the init process has seen. While a count and `boot` stay the same, so do the files of that place.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Marks {
     pub boot: RunId,
@@ -84,7 +84,7 @@ pub struct Entry {
     pub cwd: HostPath,
     /// `NAME`, `UID` or either with `:GROUP`.
     pub user: Option<String>,
-    /// First give that user the ids of the door's owner.
+    /// First give that user the ids of the control directory's owner.
     pub adopt_ids: bool,
     pub timeout: Option<Duration>,
     pub stay: Stay,
@@ -103,19 +103,19 @@ pub enum Stay {
 /// The first letter of a socket's name.
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(u8)]
-pub(crate) enum Errand {
+pub(crate) enum ControlRequest {
     Survey = b's',
     Hold = b'h',
     Network = b'n',
-    Visit = b'v',
+    ContainerCommand = b'v',
 }
 
 #[derive(Clone)]
-pub struct Door {
+pub struct ControlDir {
     /// On the host.
     pub directory: PathBuf,
     /// Its pid, as the engine has it. Whoever else connects is turned away.
-    pub keeper: u32,
+    pub container_init: u32,
 }
 
 /// Every process in the container is stopped until this is dropped, or its owner dies.
@@ -128,37 +128,38 @@ impl Marks {
     }
 }
 
-impl Errand {
+impl ControlRequest {
     pub fn of(name: &OsStr) -> Option<Self> {
-        let all = [Self::Survey, Self::Hold, Self::Network, Self::Visit];
-        all.into_iter().find(|errand| name.as_bytes().first() == Some(&(*errand as u8)))
+        let all = [Self::Survey, Self::Hold, Self::Network, Self::ContainerCommand];
+        all.into_iter()
+            .find(|control_request| name.as_bytes().first() == Some(&(*control_request as u8)))
     }
 }
 
-impl Door {
+impl ControlDir {
     /// First hands over what was written.
     pub fn survey(&self) -> Result<Marks> {
-        marks(&self.knock(Errand::Survey)?)
+        marks(&self.knock(ControlRequest::Survey)?)
     }
 
     pub fn hold(&self) -> Result<(Hold, Marks)> {
-        let channel = self.knock(Errand::Hold)?;
+        let channel = self.knock(ControlRequest::Hold)?;
         marks(&channel).map(|marks| (Hold(channel), marks))
     }
 
     pub fn network(&self) -> Result<Network> {
-        self.knock(Errand::Network).map(Network::new)
+        self.knock(ControlRequest::Network).map(Network::new)
     }
 
     /// The commands do not start yet.
-    pub fn prepare(&self, entry: Entry) -> Result<Visit> {
-        Visit::prepare(self.knock(Errand::Visit)?, entry)
+    pub fn prepare(&self, entry: Entry) -> Result<ContainerCommand> {
+        ContainerCommand::prepare(self.knock(ControlRequest::ContainerCommand)?, entry)
     }
 
-    fn knock(&self, errand: Errand) -> Result<Channel> {
+    fn knock(&self, control_request: ControlRequest) -> Result<Channel> {
         let action = || "call the container's first process";
         let directory = File::open(&self.directory).cannot(action)?;
-        let name = format!("{}{}", errand as u8 as char, RunId::random()?);
+        let name = format!("{}{}", control_request as u8 as char, RunId::random()?);
         // A socket's path is short, and it must not be seen before it listens.
         let [early, path] =
             [".", ""].map(|dot| format!("{}/{dot}{name}", sys::path_of(&directory)));
@@ -169,14 +170,15 @@ impl Door {
         answered
     }
 
-    /// The keeper holds a lock on the door for as long as it lives.
+    /// The init process holds a lock on the control directory for as long as it lives.
     fn wait(&self, listener: &UnixListener, directory: &File) -> Result<Channel> {
         let [start, mut last_alive] = [Instant::now(); 2];
         while start.elapsed() < PATIENCE && last_alive.elapsed() < STARTING {
             let interest = Some((listener.as_fd(), PollFlags::IN));
             if sys::poll([interest], Some(Instant::now() + LOOK_AGAIN))? != [PollFlags::empty()]
                 && let Ok((stream, _)) = listener.accept()
-                && socket_peercred(&stream).is_ok_and(|peer| self.is_keeper(peer.pid.as_raw_pid()))
+                && socket_peercred(&stream)
+                    .is_ok_and(|peer| self.is_container_init(peer.pid.as_raw_pid()))
             {
                 return Ok(stream.into());
             }
@@ -188,12 +190,12 @@ impl Door {
     }
 
     /// The engine may count pids in a namespace of its own, and `/proc` may hide root's processes.
-    fn is_keeper(&self, pid: i32) -> bool {
+    fn is_container_init(&self, pid: i32) -> bool {
         match fs::read_to_string(format!("/proc/{pid}/status")) {
             Ok(status) => {
                 status.lines().any(|line| line.starts_with("NSpid:") && line.ends_with("\t1"))
             }
-            Err(_) => pid.cast_unsigned() == self.keeper,
+            Err(_) => pid.cast_unsigned() == self.container_init,
         }
     }
 }

@@ -1,10 +1,10 @@
-//! Handing over what a container wrote on the host, when its keeper has died without doing so.
+//! Handing over what a container wrote on the host, when its init process has died without doing so.
 //!
 //! Its own root filesystem may be gone or broken, so another container is started for that.
 
 use std::fs;
 
-use sandkeep_confine::keeper::{Charter, OWN_DIRECTORY};
+use sandkeep_confine::container_init::{InitSettings, OWN_DIRECTORY};
 use sandkeep_container::{Attach, Attachment, Blueprint};
 use sandkeep_protocol::container::Needs;
 use sandkeep_protocol::{decode, encode};
@@ -12,14 +12,14 @@ use sandkeep_service::blocking;
 use sandkeep_types::{Error, HostPath, IoContext, Result, RunId, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use super::Dock;
-use super::board::keeper_command;
+use super::LockedContainer;
 use super::mounts::has_no_link;
+use super::prepare_run::init_command;
 
 const FILE: &str = "will";
 
 #[derive(Serialize, Deserialize)]
-struct Will {
+struct HandoverRecord {
     program: Vec<String>,
     /// The sources and targets of the mounts that the program needs.
     own: Vec<(HostPath, HostPath)>,
@@ -27,17 +27,17 @@ struct Will {
     since: Timestamp,
 }
 
-impl Dock<'_> {
-    pub(super) fn leave_will(
+impl LockedContainer<'_> {
+    pub(super) fn record_handover(
         &self,
         needs: &Needs,
         all: &[Attachment],
-        charter: &Charter,
+        init_settings: &InitSettings,
     ) -> Result<()> {
         let (mut own, mut written) = (Vec::new(), Vec::new());
         for Attachment { target, what, .. } in all {
             match what {
-                Attach::Host(source) if charter.handed_over.contains(target) => {
+                Attach::Host(source) if init_settings.handed_over.contains(target) => {
                     written.push(source.clone())
                 }
                 Attach::Host(source) if needs.program_at.contains(target) => {
@@ -46,18 +46,23 @@ impl Dock<'_> {
                 _ => {}
             }
         }
-        let will = Will { program: needs.program.clone(), own, written, since: Timestamp::now() };
+        let handover = HandoverRecord {
+            program: needs.program.clone(),
+            own,
+            written,
+            since: Timestamp::now(),
+        };
         let path = self.private_dir().join(FILE);
-        fs::write(&path, encode(&will)?).cannot(|| format!("write {}", path.display()))
+        fs::write(&path, encode(&handover)?).cannot(|| format!("write {}", path.display()))
     }
 
     /// A failure leaves files to root, which the checkpoint reports if it cannot read them.
-    pub(super) async fn carry_out_will(&self) {
+    pub(super) async fn finish_handover(&self) {
         let helper = self.container.helper();
         let carry_out = async {
-            let will =
+            let handover =
                 fs::read(self.private_dir().join(FILE)).cannot(|| "read what it had mounted")?;
-            let Will { program, own, written, since } = decode(&will)?;
+            let HandoverRecord { program, own, written, since } = decode(&handover)?;
             let attach = |source, target, read_only| Attachment {
                 target,
                 what: Attach::Host(source),
@@ -74,7 +79,7 @@ impl Dock<'_> {
             }
             let foreign = [OWN_DIRECTORY, "/dev", "/proc", "/sys"].map(HostPath::new);
             let foreign = foreign.into_iter().collect::<Result<_>>()?;
-            let charter = Charter {
+            let init_settings = InitSettings {
                 counted: Vec::new(),
                 handed_over,
                 foreign,
@@ -83,7 +88,7 @@ impl Dock<'_> {
             };
             let blueprint = Blueprint {
                 image: &self.last.state.contents.image,
-                argv: keeper_command(&program, &charter)?,
+                argv: init_command(&program, &init_settings)?,
                 attachments: &attachments,
                 privileges: &Default::default(),
                 reserved: &[],
@@ -92,11 +97,11 @@ impl Dock<'_> {
                 marks: Vec::new(),
             };
             helper.remove().await?;
-            helper.create(&self.desk.runtime.repository, blueprint).await?;
+            helper.create(&self.locked.runtime.repository, blueprint).await?;
             helper.start().await?;
             let found = helper.find().await?.ok_or_else(|| Error::conflict("it was removed"))?;
-            let door = self.door(&found);
-            blocking(move || door.survey()).await.map(drop)
+            let control_dir = self.control_dir(&found);
+            blocking(move || control_dir.survey()).await.map(drop)
         };
         if let Err(error) = carry_out.await.and(helper.remove().await) {
             tracing::warn!("cannot hand over what the container wrote last: {error}");

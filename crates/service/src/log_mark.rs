@@ -9,13 +9,13 @@ use serde::{Deserialize, Serialize};
 
 /// An event that the log has had.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Witness {
+pub struct LogMark {
     format: u8,
     pub seq: u64,
     time: Timestamp,
 }
 
-impl Witness {
+impl LogMark {
     pub fn of(event: &Event) -> Self {
         Self { format: 1, seq: event.seq, time: event.header.time }
     }

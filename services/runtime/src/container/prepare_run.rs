@@ -4,19 +4,19 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::PathBuf;
 
-use sandkeep_confine::keeper::{self, Charter};
+use sandkeep_confine::container_init::{self, InitSettings};
 use sandkeep_container::{Attach, Attachment, Blueprint, Phase};
-use sandkeep_protocol::container::{Boarding, ContainerChanged, Needs};
+use sandkeep_protocol::container::{ContainerChanged, Needs, ReadyContainer};
 use sandkeep_protocol::{Guard, encode};
 use sandkeep_service::blocking;
 use sandkeep_types::{Digest, Error, HostPath, RelPath, Result};
 use serde::Serialize;
 
-use super::Dock;
+use super::LockedContainer;
 use super::mounts::{self, Blanks, has_no_link};
 use crate::registry::identity_of_any;
 
-/// For the keeper alone: to add addresses to loopback, and to take both from all that it starts.
+/// For the init process alone: to add addresses to loopback, and to take both from all that it starts.
 const RESERVED: [(&str, u8); 2] = [("NET_ADMIN", 12), ("SETPCAP", 8)];
 
 type Guarding = Vec<(Attachment, PathBuf)>;
@@ -25,20 +25,20 @@ fn mark(of: &impl Serialize) -> Result<String> {
     Ok(format!("{:.16}", Digest::of(&encode(of)?)))
 }
 
-pub fn keeper_command(program: &[String], charter: &Charter) -> Result<Vec<String>> {
-    let charter =
-        serde_json::to_string(charter).map_err(|cause| Error::failed(cause.to_string()))?;
-    Ok(program.iter().cloned().chain([keeper::COMMAND.into(), charter]).collect())
+pub fn init_command(program: &[String], init_settings: &InitSettings) -> Result<Vec<String>> {
+    let init_settings =
+        serde_json::to_string(init_settings).map_err(|cause| Error::failed(cause.to_string()))?;
+    Ok(program.iter().cloned().chain([container_init::COMMAND.into(), init_settings]).collect())
 }
 
-impl Dock<'_> {
+impl LockedContainer<'_> {
     /// The mounts that a run needs, and those of its guards with the path that each covers.
     pub(super) fn mounts_for(
         &self,
         needs: &Needs,
         protected: &[Guard],
     ) -> Result<(Vec<Attachment>, Guarding)> {
-        let (state, workspace) = (&self.last.state, &self.desk.sandbox().workspace);
+        let (state, workspace) = (&self.last.state, &self.locked.sandbox().workspace);
         let own = mounts::attachments(workspace, state, needs)?;
         let guards = mounts::merge_guards(workspace, &needs.guards, protected);
         let guarding = mounts::guard(&own, &guards, &Blanks::under(&self.private_dir())?)?;
@@ -46,7 +46,7 @@ impl Dock<'_> {
     }
 
     /// The caller has just captured it.
-    pub async fn board(&self, needs: &Needs, protected: &[Guard]) -> Result<Boarding> {
+    pub async fn prepare_run(&self, needs: &Needs, protected: &[Guard]) -> Result<ReadyContainer> {
         let (state, (own, guarding)) = (&self.last.state, self.mounts_for(needs, protected)?);
 
         // A mount stays with its file, so one that the host has replaced must be made again.
@@ -62,7 +62,7 @@ impl Dock<'_> {
             wanted.insert(mark(&(one, identity_of_any(path)))?, Some(&one.target));
         }
 
-        let live = self.desk.open_runs().await?.into_iter().find(|run| run.is_alive());
+        let live = self.locked.open_runs().await?.into_iter().find(|run| run.is_alive());
         if let Some(found) = self.container.find().await?.filter(|it| it.phase != Phase::Stopped) {
             let lacking = wanted.iter().filter(|(mark, _)| !found.marks.contains(mark));
             let mut lacking: Vec<_> = lacking.map(|(_, target)| *target).collect();
@@ -79,12 +79,12 @@ impl Dock<'_> {
             let lacking = lacking.into_iter().max_by_key(|target| (!is_guard(target), *target));
             if lacking.is_none() && (live.is_some() || found.marks.len() == wanted.len()) {
                 if found.phase == Phase::Paused {
-                    self.desk
+                    self.locked
                         .append(&ContainerChanged { resting: false, ..self.last.clone() })
                         .await?;
                     self.container.unpause().await?;
                 }
-                return Ok(Boarding { keeper: found.pid, fresh: false });
+                return Ok(ReadyContainer { container_init: found.pid, fresh: false });
             }
             if let Some(live) = live {
                 let what = match lacking.flatten() {
@@ -108,14 +108,14 @@ impl Dock<'_> {
         own: Vec<Attachment>,
         guarding: Vec<Attachment>,
         marks: Vec<String>,
-    ) -> Result<Boarding> {
+    ) -> Result<ReadyContainer> {
         let state = &self.last.state;
         let (definition, contents) = (&state.creation.definition, &state.contents);
-        let _paused = self.desk.pause().await?;
+        let _paused = self.locked.pause().await?;
         self.container.remove().await?;
         let absent = ContainerChanged { state: state.clone(), seen: None, resting: false };
         if self.last.seen.is_some() {
-            self.desk.append(&absent).await?;
+            self.locked.append(&absent).await?;
         }
         for (name, volume) in &contents.volumes {
             if !self.container.has_volume(name).await? {
@@ -130,8 +130,9 @@ impl Dock<'_> {
         let shares_network = privileges.network.as_deref() == Some("host");
         let reserved = RESERVED.into_iter().filter(|_| !privileges.privileged && !shares_network);
         let reserved: Vec<_> = reserved.filter(|(name, _)| !is_granted(name)).collect();
-        let charter = self.charter(&own, reserved.iter().map(|(_, number)| *number).collect())?;
-        self.leave_will(needs, &own, &charter)?;
+        let init_settings =
+            self.init_settings(&own, reserved.iter().map(|(_, number)| *number).collect())?;
+        self.record_handover(needs, &own, &init_settings)?;
         let all = own.into_iter().chain(guarding).map(|one| (one.target.clone(), one));
         let attachments: Vec<_> = all.collect::<BTreeMap<_, _>>().into_values().collect();
         // The other sandboxes in this workspace are stopped only now.
@@ -143,7 +144,7 @@ impl Dock<'_> {
         }
         let blueprint = Blueprint {
             image: &contents.image,
-            argv: keeper_command(&needs.program, &charter)?,
+            argv: init_command(&needs.program, &init_settings)?,
             attachments: &attachments,
             privileges,
             reserved: &reserved.iter().map(|(name, _)| *name).collect::<Vec<_>>(),
@@ -151,15 +152,15 @@ impl Dock<'_> {
             pids: needs.pids,
             marks,
         };
-        self.container.create(&self.desk.runtime.repository, blueprint).await?;
+        self.container.create(&self.locked.runtime.repository, blueprint).await?;
         let started = async {
             self.container.start().await?;
             let found = self.container.find().await?;
             let found = found.ok_or_else(|| Error::conflict("the container was removed"))?;
-            let door = self.door(&found);
-            Ok((found.pid, blocking(move || door.survey()).await?))
+            let control_dir = self.control_dir(&found);
+            Ok((found.pid, blocking(move || control_dir.survey()).await?))
         };
-        let (keeper, mut seen) = match started.await {
+        let (container_init, mut seen) = match started.await {
             Ok(started) => started,
             Err(error) => {
                 let said = self.container.last_words().await;
@@ -178,14 +179,14 @@ impl Dock<'_> {
         {
             seen.counts.remove(at);
         }
-        self.desk.append(&ContainerChanged { seen: Some(seen), ..absent }).await?;
-        Ok(Boarding { keeper, fresh: true })
+        self.locked.append(&ContainerChanged { seen: Some(seen), ..absent }).await?;
+        Ok(ReadyContainer { container_init, fresh: true })
     }
 
     /// Those in the workspace, which the engine would make as root.
     fn make_mount_points(&self, attachments: &[Attachment]) {
         let (at, workspace) =
-            (&self.last.state.creation.definition.workspace_at, &self.desk.sandbox().workspace);
+            (&self.last.state.creation.definition.workspace_at, &self.locked.sandbox().workspace);
         let directories =
             attachments.iter().filter(|one| !matches!(&one.what, Attach::Host(x) if !x.is_dir()));
         for path in directories.filter_map(|one| RelPath::within(&one.target, at)) {
@@ -200,7 +201,7 @@ impl Dock<'_> {
         }
     }
 
-    fn charter(&self, attachments: &[Attachment], shed: Vec<u8>) -> Result<Charter> {
+    fn init_settings(&self, attachments: &[Attachment], shed: Vec<u8>) -> Result<InitSettings> {
         let definition = &self.last.state.creation.definition;
         let counted: Vec<_> = definition.volumes().map(|(_, at)| at.clone()).collect();
         let is_written = |one: &&Attachment| {
@@ -213,6 +214,6 @@ impl Dock<'_> {
         let others = others.filter(|at| !counted.contains(at) && !handed_over.contains(at));
         let kernels = ["/dev", "/proc", "/sys"].map(HostPath::new);
         let foreign = others.map(Ok).chain(kernels).collect::<Result<_>>()?;
-        Ok(Charter { counted, handed_over, foreign, since: None, shed })
+        Ok(InitSettings { counted, handed_over, foreign, since: None, shed })
     }
 }

@@ -10,7 +10,7 @@ use std::time::SystemTime;
 use rustix::fs::OFlags;
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 use sandkeep_client::Client;
-use sandkeep_confine::keeper::{Door, Visit};
+use sandkeep_confine::container_init::{ContainerCommand, ControlDir};
 use sandkeep_confine::{Guard, GuardKind, Outcome, is_open_for_writing};
 use sandkeep_protocol::container::RenewGuards;
 use sandkeep_service::blocking;
@@ -23,33 +23,38 @@ use tokio::sync::{Mutex, oneshot};
 type Identity = (u64, Option<SystemTime>);
 
 #[derive(Clone)]
-pub struct Sentry {
+pub struct GuardWatcher {
     /// Each with the file that its mount covers.
     guarded: Arc<Mutex<Vec<(HostPath, Identity)>>>,
     client: Client,
-    door: Door,
+    control_dir: ControlDir,
     renewal: RenewGuards,
 }
 
-impl Sentry {
-    pub fn over(guards: &[Guard], client: &Client, door: Door, renewal: RenewGuards) -> Self {
+impl GuardWatcher {
+    pub fn over(
+        guards: &[Guard],
+        client: &Client,
+        control_dir: ControlDir,
+        renewal: RenewGuards,
+    ) -> Self {
         let guards = guards.iter().filter(|guard| guard.kind != GuardKind::Writable);
         let guarded = guards.filter_map(|Guard { path, .. }| Some((path.clone(), identity(path)?)));
         let guarded = Arc::new(Mutex::new(guarded.collect()));
-        Self { guarded, client: client.clone(), door, renewal }
+        Self { guarded, client: client.clone(), control_dir, renewal }
     }
 
-    /// Runs the visit for as long as every guarded path can be kept covered.
-    pub fn watch_over(&self, visit: Visit) -> Result<Outcome> {
-        let ((tell, mut told), sentry, stopper) =
-            (oneshot::channel(), self.clone(), visit.stopper()?);
+    /// Runs the command for as long as every guarded path can be kept covered.
+    pub fn watch_over(&self, container_command: ContainerCommand) -> Result<Outcome> {
+        let ((tell, mut told), guard_watcher, stopper) =
+            (oneshot::channel(), self.clone(), container_command.stopper()?);
         let watching = tokio::spawn(async move {
-            if let Err(error) = sentry.keep_covered().await {
+            if let Err(error) = guard_watcher.keep_covered().await {
                 let _ = tell.send(error);
                 stopper.stop();
             }
         });
-        let outcome = visit.run();
+        let outcome = container_command.run();
         watching.abort();
         told.try_recv().map_or(outcome, |error| Err(error.hint("start it again")))
     }
@@ -74,8 +79,8 @@ impl Sentry {
     }
 
     async fn renew(&self, guarded: &mut [(HostPath, Identity)]) -> Result<()> {
-        let door = self.door.clone();
-        let _paused = blocking(move || door.hold()).await?;
+        let control_dir = self.control_dir.clone();
+        let _paused = blocking(move || control_dir.hold()).await?;
         let mut replaced = Vec::new();
         for (path, was) in guarded {
             if let Some(now) = identity(path).filter(|now| now != was) {
