@@ -45,7 +45,7 @@ fn stored_seeds() -> Vec<Vec<u8>> {
         }),
         Node::Dir(write_dir(&draft, 0o755, &[]).unwrap()),
         Node::Symlink(b"target"[..].into()),
-        Node::Fifo { mode: 0o600 },
+        Node::Fifo { mode: 0o600, attributes: None },
         Node::Skipped(Skip::Cache),
     ];
     let entries = (b'a'..).zip(nodes).map(|(name, node)| Entry { name: [name].into(), node });

@@ -17,6 +17,8 @@ cases![
     two_clients_share_one_terminal: EMBEDDED_ONLY,
     with_nobody_attached_a_question_to_the_terminal_is_answered_once: EMBEDDED_ONLY,
     a_command_starts_in_the_directory_that_is_named: EMBEDDED_ONLY,
+    it_keeps_none_of_its_callers_descriptors: EMBEDDED_ONLY,
+    output_ends_although_the_run_prints_faster_than_it_is_read: EMBEDDED_ONLY,
 ];
 
 pub const UNTIL_GO: &str = "until test -e go; do sleep 0.02; done";
@@ -230,4 +232,15 @@ fn a_command_starts_in_the_directory_that_is_named(w: &mut World) {
         w.host("touch src/deep/here");
     }
     w.try_run("--cwd absent", "true").exits(2).says("absent is not a directory");
+}
+
+fn it_keeps_none_of_its_callers_descriptors(w: &mut World) {
+    let run = w.host("echo $(sandkeep run --detach -- sleep 600 3>&1 </dev/null)");
+    w.host(&format!("sandkeep stop {run}"));
+}
+
+fn output_ends_although_the_run_prints_faster_than_it_is_read(w: &mut World) {
+    let run = detach(w, "", "yes");
+    wait_until("it has printed", || w.host("sandkeep output | head -1") == "y");
+    w.host(&format!("sandkeep output | perl -e 'select undef, undef, undef, 0.001 while sysread STDIN, $_, 65536'; sandkeep stop {run}"));
 }

@@ -28,15 +28,16 @@ const SERVICES: &str = "guard-service policy-service runtime-service snapshot-se
 /// From the top. A crate may use those in its own row and below.
 const MAP: &[&str] = &[
     "sandkeep",
-    "daemon operations",
+    "daemon",
     SERVICES,
+    "operations",
     "supervisor client",
     "service",
     "rpc",
     "bus-local bus-nats",
     "bus",
     "protocol",
-    "completion confine container egress hostview store worktree",
+    "completion confine console container egress hostview store worktree",
     PURE,
     "fault types",
 ];

@@ -13,14 +13,15 @@ mod resolve;
 mod settings;
 mod shell;
 
-use std::fmt;
-use std::str::FromStr;
-
 pub use answer::{Completion, Heard};
 pub use call::{Access, Effect, Target, ToolCall};
 pub use hook::{HookEvent, MAX_PAYLOAD, Surroundings};
 pub use launch::{AgentSetup, Hooks, Reach, SharedLogin, Situation, Variables, Vendor};
 pub use resolve::{Candidate, Mode, Resolution, Selector, Source, Way, Wishes, resolve};
+
+use std::fmt;
+use std::str::FromStr;
+
 use sandkeep_types::{Error, Result, printable};
 use serde::{Deserialize, Serialize};
 pub use settings::amend;

@@ -11,6 +11,8 @@ mod log;
 mod reader;
 mod rpc;
 
+pub use crate::connection::Access;
+
 use std::sync::Arc;
 
 use sandkeep_bus::{
@@ -20,7 +22,6 @@ use sandkeep_bus::{
 use sandkeep_types::Result;
 
 use crate::blob_store::Bucket;
-pub use crate::connection::Access;
 use crate::connection::Connection;
 use crate::log::Log;
 use crate::reader::Mode;

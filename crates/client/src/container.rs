@@ -6,6 +6,7 @@ mod trust;
 
 pub use self::files::Place;
 pub use self::trust::Review;
+
 use std::path::{Path, PathBuf};
 
 use sandkeep_container::Engine;

@@ -14,9 +14,13 @@ use crate::sys::path_of;
 /// The kernel's limit on a value, and on a list of names.
 const MAX_BYTES: usize = 64 << 10;
 
-/// Of a file or directory that is open for reading, and has this `stat`.
+/// Of an entry that has this `stat`. It is open for reading, or is a FIFO's mere path.
 pub fn read_attributes(file: BorrowedFd<'_>, stat: &Stat) -> io::Result<Attributes> {
-    let mut all = pairs(file, names(|list| fs::flistxattr(file, list))?)?;
+    let list = |list: &mut [u8]| match fs::FileType::from_raw_mode(stat.st_mode) {
+        fs::FileType::Fifo => fs::listxattr(path_of(file), list),
+        _ => fs::flistxattr(file, list),
+    };
+    let mut all = pairs(file, names(list)?)?;
     if has_other_owner(stat) || all.iter().any(|(name, _)| is_acl(name)) {
         all.retain(|(name, _)| !is_acl(name));
         if let Done::Read(access) = helper::ask(&Task::ReadAccess, Some(file))? {

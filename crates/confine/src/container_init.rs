@@ -4,6 +4,10 @@
 //! and says what has changed. It listens to nothing: the host leaves a socket in a directory that is
 //! read-only inside, the *control directory*, and the init process connects to it.
 
+pub use crate::container_command::{ContainerCommand, Stopper};
+pub use crate::inside::container::keep;
+pub use crate::program::Program;
+
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
@@ -19,9 +23,6 @@ use sandkeep_types::{Error, HostPath, IoContext, Result, RunId, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use crate::channel::Channel;
-pub use crate::container_command::{ContainerCommand, Stopper};
-pub use crate::inside::container::keep;
-pub use crate::program::Program;
 use crate::{Network, sys};
 
 /// Sandkeep's own directory inside, which is read-only.

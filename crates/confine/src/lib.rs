@@ -59,3 +59,8 @@ pub use recording::{Protection, ask_broker, why_no_broker};
 pub use sys::{close_inherited_fds, keep_to_built_in_lookups, release_memory};
 pub use userns::{APPARMOR_PROFILE, gain_owner_access, try_user_namespace};
 pub use watches::{MORE_WATCHES, try_watch};
+
+/// Closes all but the standard streams. Call it before this process opens anything.
+pub fn close_inherited_descriptors() {
+    sys::close_all_but(3, []);
+}

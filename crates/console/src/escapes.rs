@@ -4,20 +4,11 @@ use std::collections::BTreeMap;
 
 use anstyle_parse::{DefaultCharAccumulator, Params, Parser, Perform};
 
-const ESCAPE: u8 = 0x1b;
 /// The private modes that are followed: the cursor and its keys, wrapping, the mouse, focus, the
 /// other screen, bracketed paste and reports of the colour scheme.
 const FOLLOWED: [u16; 14] =
     [1, 7, 25, 47, 1000, 1002, 1003, 1004, 1006, 1015, 1047, 1049, 2004, 2031];
 const ON_BY_DEFAULT: [u16; 2] = [7, 25];
-
-/// A sequence that a terminal answers, or that acts beyond its screen.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Query {
-    CursorPosition,
-    DeviceAttributes,
-    Other,
-}
 
 /// What a program's output has switched on in its terminal.
 #[derive(Default)]
@@ -33,7 +24,9 @@ struct Seen {
     keyboard: Vec<u16>,
     /// The level of xterm's `modifyOtherKeys`.
     other_keys: u16,
-    query: Option<Query>,
+    answers: Vec<u8>,
+    /// While it is wanted, what was parsed and only draws.
+    drawn: Option<Vec<u8>>,
 }
 
 impl Perform for Seen {
@@ -50,28 +43,51 @@ impl Perform for Seen {
                     .truncate(self.keyboard.len().saturating_sub(usize::from(*count).max(1)));
             }
             (b">", [4, level @ ..], b'm') => self.other_keys = level.first().copied().unwrap_or(0),
-            (b"", [6], b'n') => self.query = Some(Query::CursorPosition),
-            (b"", _, b'c') => self.query = Some(Query::DeviceAttributes),
-            (_, _, b'c' | b'n')
-            | (b"?", _, b'u')
-            | (b">", _, b'q')
-            | ([.., b'$'], _, b'p')
-            | (b"", [11..=21, ..], b't') => {
-                self.query = Some(Query::Other);
-            }
+            (b"", [6], b'n') => self.answers.extend(b"\x1b[1;1R"),
+            (b"", _, b'c') => self.answers.extend(b"\x1b[?62c"),
             _ => {}
         }
-    }
-
-    fn osc_dispatch(&mut self, params: &[&[u8]], _: bool) {
-        // Beside questions: the clipboard, and notifications.
-        if matches!(params, [b"52" | b"9" | b"99" | b"777", ..] | [.., b"?"]) {
-            self.query = Some(Query::Other);
+        let only_draws = match marks {
+            b"" => b"@ABCDEFGHJKLMPSTXZ`abdefghlmrsu".contains(&action),
+            _ => matches!(
+                (marks, action),
+                (b"?", b'h' | b'l') | (b" ", b'q') | (b">", b'm' | b'u') | (b"<", b'u')
+            ),
+        };
+        if only_draws && self.drawn.is_some() {
+            let text = |parts: &[u16]| Vec::from_iter(parts.iter().map(u16::to_string)).join(":");
+            let numbers = Vec::from_iter(params.iter().map(text)).join(";");
+            let numbers = if numbers == "0" { b"" } else { numbers.as_bytes() };
+            let [first, second] = if marks == b" " { [numbers, marks] } else { [marks, numbers] };
+            self.draw(&[b"\x1b[", first, second, &[action]]);
         }
     }
 
-    fn unhook(&mut self) {
-        self.query = Some(Query::Other);
+    fn esc_dispatch(&mut self, marks: &[u8], _: bool, action: u8) {
+        if matches!(
+            (marks, action),
+            (b"", b'7' | b'8' | b'=' | b'>' | b'D' | b'E' | b'M') | (b"(", b'0' | b'B')
+        ) {
+            self.draw(&[b"\x1b", marks, &[action]]);
+        }
+    }
+
+    fn print(&mut self, character: char) {
+        if !character.is_control() {
+            self.draw(&[character.encode_utf8(&mut [0; 4]).as_bytes()]);
+        }
+    }
+
+    fn execute(&mut self, byte: u8) {
+        if b"\x08\t\n\r".contains(&byte) {
+            self.draw(&[&[byte]]);
+        }
+    }
+}
+
+impl Seen {
+    fn draw(&mut self, parts: &[&[u8]]) {
+        self.drawn.iter_mut().for_each(|drawn| drawn.extend(parts.iter().copied().flatten()));
     }
 }
 
@@ -79,16 +95,16 @@ impl Modes {
     /// Takes note of the next `output`. Returns a plain terminal's answers to those of its questions
     /// that programs wait for.
     pub fn follow(&mut self, output: &[u8]) -> Vec<u8> {
-        let mut answers = Vec::new();
-        for byte in output {
-            self.parser.advance(&mut self.seen, *byte);
-            match self.seen.query.take() {
-                Some(Query::CursorPosition) => answers.extend(b"\x1b[1;1R"),
-                Some(Query::DeviceAttributes) => answers.extend(b"\x1b[?62c"),
-                _ => {}
-            }
-        }
-        answers
+        output.iter().for_each(|byte| self.parser.advance(&mut self.seen, *byte));
+        std::mem::take(&mut self.seen.answers)
+    }
+
+    /// Takes note of the next `output`, and returns only its text and the sequences that draw. Those are
+    /// written anew, so that a terminal finds no question in them whose answer would pass for typing.
+    pub fn follow_and_filter(&mut self, output: &[u8]) -> Vec<u8> {
+        self.seen.drawn = Some(Vec::new());
+        self.follow(output);
+        self.seen.drawn.take().unwrap_or_default()
     }
 
     /// What brings a fresh terminal into these modes.
@@ -120,21 +136,6 @@ impl Modes {
     }
 }
 
-/// Old `output`, without the questions whose answers would now be taken for typing.
-pub fn without_queries(output: &[u8]) -> Vec<u8> {
-    let (mut modes, mut kept) = (Modes::default(), Vec::with_capacity(output.len()));
-    for byte in output {
-        modes.parser.advance(&mut modes.seen, *byte);
-        let is_query = modes.seen.query.take().is_some();
-        if is_query {
-            kept.truncate(kept.iter().rposition(|byte| *byte == ESCAPE).unwrap_or(0));
-        }
-        // A string ends where the next sequence begins.
-        kept.extend((!is_query || *byte == ESCAPE).then_some(byte));
-    }
-    kept
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -155,11 +156,16 @@ mod tests {
 
     #[test]
     fn old_output_keeps_its_looks_and_loses_its_questions() {
-        let old =
-            escaped("é^[1m^[6n^[>0q^[?u^[?2026$p^]11;?\x07^]52;c;eA==^\\^]0;title\x07^P+q54^\\b");
+        let old = [
+            "é^[1;38:5:9m^[6n^[>0q^[?u^[?2026$p^]11;?\x07^]52;c;eA==^\\^P+q54^\\^[2 q^[H^Z",
+            "^[6^[6nn^]5^[c2;\x07^[6",
+            "n\r\n",
+        ];
+        let mut modes = Modes::default();
+        let shown = old.map(|part| modes.follow_and_filter(escaped(part).as_bytes()));
         assert_eq!(
-            without_queries(old.as_bytes()),
-            escaped("é^[1m^\\^]0;title\x07^\\b").as_bytes()
+            String::from_utf8(shown.concat()).unwrap(),
+            escaped("é^[1;38:5:9m^[2 q^[Hn2;\r\n")
         );
     }
 }

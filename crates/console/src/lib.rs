@@ -6,6 +6,6 @@ mod escapes;
 mod record;
 mod streams;
 
-pub use escapes::{Modes, without_queries};
+pub use escapes::Modes;
 pub use record::{Chunk, Page, Stream, read_page};
 pub use streams::{Console, Size};

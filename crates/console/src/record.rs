@@ -40,6 +40,8 @@ pub struct Page {
     pub follows_gap: bool,
     /// The position to read from next.
     pub next: u64,
+    /// The position of the record's end, when this was read.
+    pub end: u64,
 }
 
 pub(crate) struct Recorder {
@@ -87,7 +89,7 @@ pub fn read_page(directory: &Path, position: u64) -> io::Result<Page> {
         let names = names.collect::<io::Result<Vec<_>>>()?;
         let starts = names.iter().filter_map(|name| name.to_str()?.parse::<u64>().ok());
         let holding = starts.clone().filter(|start| *start <= position).max();
-        let Some(start) = holding.or(starts.min()) else {
+        let Some(start) = holding.or(starts.clone().min()) else {
             return Ok(Page { next: position, ..Page::default() });
         };
         let mut file = match File::open(directory.join(start.to_string())) {
@@ -98,8 +100,15 @@ pub fn read_page(directory: &Path, position: u64) -> io::Result<Page> {
         let mut bytes = Vec::new();
         file.seek(SeekFrom::Start(position.saturating_sub(start)))?;
         file.take(MAX_PAGE).read_to_end(&mut bytes)?;
-        let page =
-            Page { chunks: Vec::new(), follows_gap: start > position, next: position.max(start) };
+        let newest = starts.max().unwrap_or(start);
+        let end =
+            newest + fs::metadata(directory.join(newest.to_string())).map_or(0, |it| it.len());
+        let page = Page {
+            end,
+            chunks: Vec::new(),
+            follows_gap: start > position,
+            next: position.max(start),
+        };
         return Ok(with_frames(page, &bytes));
     }
 }

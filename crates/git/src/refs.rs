@@ -211,7 +211,7 @@ impl<'a> Refs<'a> {
     }
 
     /// Newest first. Only the log of `refs/stash` names the older ones.
-    pub(crate) fn stashes(&self) -> Result<Vec<ObjectId>> {
+    pub fn stashes(&self) -> Result<Vec<ObjectId>> {
         let log = self.stash_log()?;
         let ids = lines(&log).rev().filter_map(|line| line.split(|byte| *byte == b' ').nth(1));
         Ok(ids.filter_map(ObjectId::parse).collect())

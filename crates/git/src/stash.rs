@@ -1,6 +1,6 @@
 //! The three-way merge of the stash, whose entries are the lines of its log.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use crate::ObjectId;
 use crate::refs::{lines, split_at_first};
@@ -16,21 +16,25 @@ fn id_of(entry: &[u8]) -> &[u8] {
     split_at_first(entry, b' ').map_or(entry, |(id, _)| id)
 }
 
-/// It stands between the author and the zone.
-fn time_of(entry: &[u8]) -> Option<u64> {
-    let about = entry.split(|byte| *byte == b'\t').next()?;
-    str::from_utf8(about.rsplit(|byte| *byte == b' ').nth(1)?).ok()?.parse().ok()
-}
-
 /// The second log with the entries added and dropped that lead from the first to the third, and its
 /// newest entry.
 pub fn merge_stashes(logs: [&[u8]; 3]) -> (Vec<u8>, Option<ObjectId>) {
     let all = logs.map(entries);
     let [base, ours, theirs] = all.each_ref().map(|side| side.iter().collect::<HashSet<_>>());
-    let wanted = all[2].iter().filter(|it| ours.contains(it) || !base.contains(it));
-    let later = all[1].iter().filter(|it| !theirs.contains(it) && !base.contains(it));
-    let mut merged: Vec<_> = wanted.chain(later).collect();
-    merged.sort_by_key(|entry| time_of(entry));
+    // An entry that comes back follows the last of those before it that ours has too.
+    let (mut following, mut last) = (HashMap::<_, Vec<_>>::new(), None);
+    for entry in &all[2] {
+        if ours.contains(entry) {
+            last = Some(entry);
+        } else if !base.contains(entry) {
+            following.entry(last).or_default().push(entry);
+        }
+    }
+    let mut merged = following.remove(&None).unwrap_or_default();
+    for entry in &all[1] {
+        merged.extend((theirs.contains(entry) || !base.contains(entry)).then_some(entry));
+        merged.extend(following.remove(&Some(entry)).unwrap_or_default());
+    }
 
     let (mut log, mut newest) = (Vec::new(), None);
     for entry in merged {

@@ -199,6 +199,8 @@ pub struct Output<'a> {
     client: &'a Client,
     run: &'a RunStatus,
     pub position: u64,
+    /// Where the record ended at the first reading.
+    first_end: Option<u64>,
 }
 
 impl<'a> Output<'a> {
@@ -212,12 +214,17 @@ impl<'a> Output<'a> {
                 Error::refused(why).hint("`sandkeep run --detach -- CMD` starts one that is")
             );
         }
-        Ok(Self { client, run, position: 0 })
+        Ok(Self { client, run, position: 0, first_end: None })
     }
 
+    /// For [`Reader::Once`], the last page is the one that reaches what was there at the start.
     pub async fn next(&mut self, reader: Reader) -> Result<OutputPage> {
-        let Self { client, run, position } = *self;
+        let Self { client, run, position, .. } = *self;
         let call = ReadOutput { sandbox: run.sandbox.id, run: run.run, position, reader };
-        insist(client, run, call).await.inspect(|read| self.position = read.page.next)
+        let OutputPage { page, is_last } = insist(client, run, call).await?;
+        self.position = page.next;
+        let has_caught_up =
+            page.chunks.is_empty() || page.next >= *self.first_end.get_or_insert(page.end);
+        Ok(OutputPage { page, is_last: is_last || reader == Reader::Once && has_caught_up })
     }
 }

@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 
-use sandkeep_git::{Edit, Files, Refs};
+use sandkeep_git::{Edit, Files, Ref, Refs, STASH, STASH_LOG, Updates};
 use sandkeep_tree::{
     Dir, Draft, Editor, File, Found, Mtime, Node, read_dir, read_part, write_file,
 };
@@ -32,13 +32,27 @@ impl<'a> GitDirectory<'a> {
         Ok([RelPath::root()].into_iter().chain(linked).collect())
     }
 
+    /// The branch that a checkout is on, and any that it has left for a rebase or a bisection.
+    pub fn branches_held_by(&self, checkout: &RelPath) -> Result<Vec<Vec<u8>>> {
+        let mut held = Vec::from_iter(self.branch_of(checkout)?);
+        for (file, prefix) in [
+            ("rebase-merge/head-name", ""),
+            ("rebase-apply/head-name", ""),
+            ("BISECT_START", "refs/heads/"),
+        ] {
+            let name = self.read(checkout.join_all(&RelPath::new(file)?).as_bytes(), 0, 4096)?;
+            held.extend(name.map(|name| [prefix.as_bytes(), name.trim_ascii()].concat()));
+        }
+        Ok(held)
+    }
+
     /// The full name of the branch that one of [`Self::checkouts`] is on.
     pub fn branch_of(&self, checkout: &RelPath) -> Result<Option<Vec<u8>>> {
         let Some(Node::Dir(dir)) = self.node(checkout)? else { return Ok(None) };
         let own = Self::new(self.objects, dir);
         // Its `HEAD` is never packed, and to read what is can take long.
         if own.node(&RelPath::root().join("reftable"))?.is_none() {
-            let head = own.read(b"HEAD", 0, 4096)?.and_then(|text| sandkeep_git::Ref::parse(&text));
+            let head = own.read(b"HEAD", 0, 4096)?.and_then(|text| Ref::parse(&text));
             return Ok(head.and_then(|head| head.value.into_symbolic()));
         }
         Refs::open(&own)?.map_or(Ok(None), |refs| refs.branch())
@@ -93,6 +107,24 @@ pub(crate) fn edit(
         tree.set(&repository.join_all(&path), file)?;
     }
     Ok(())
+}
+
+/// Has `refs/stash` name the newest entry of the stash's log, as git requires.
+pub(crate) fn point_stash_at_its_log(
+    objects: &Draft,
+    tree: &mut Editor,
+    repository: &RelPath,
+) -> Result<()> {
+    let Some(Node::Dir(dir)) = tree.node(repository)? else { return Ok(()) };
+    let files = GitDirectory::new(objects, dir);
+    let Some(refs) = Refs::open(&files)?.filter(|refs| !refs.is_reftable()) else { return Ok(()) };
+    let newest = refs.stashes()?.first().cloned().map(Ref::from);
+    if refs.get(STASH)? == newest {
+        return Ok(());
+    }
+    let log = newest.is_none().then(|| (STASH_LOG.to_vec(), None));
+    let edits = refs.edits(&Updates::from([(STASH.to_vec(), newest)])).into_iter().flatten();
+    edit(objects, tree, repository, edits.chain(log).collect())
 }
 
 fn is_for_refs(path: &RelPath) -> bool {

@@ -2,14 +2,14 @@
 
 use std::path::Path;
 
-use sandkeep_git::{Files, Refs, Updates};
+use sandkeep_git::{Files, Refs, STASH_LOG, Updates, merge_stashes};
 use sandkeep_tree::{Dir, Draft, Editor, Node, PathSet, changes};
-use sandkeep_types::{RelPath, Result};
+use sandkeep_types::{Error, RelPath, Result, printable};
 
-use crate::git_directory::{GitDirectory, edit};
+use crate::git_directory::{GitDirectory, edit, point_stash_at_its_log};
 
 /// `wanted`, in which each worktree outside `workspace` has the `HEAD`, index and branch that it has
-/// in `present`, and so no object goes.
+/// in `present`, and so no object or stash goes.
 pub fn with_other_checkouts(
     objects: &Draft,
     [present, wanted]: [Dir; 2],
@@ -34,11 +34,11 @@ pub fn with_other_checkouts(
         if pointer.is_some() {
             continue;
         }
-        if let Some(branch) = files.branch_of(&checkout)?
-            && !refs.agrees_on(&old_refs, &branch)?
-        {
-            kept.extend(RelPath::new([b"logs/", &branch[..]].concat()).ok());
-            updates.insert(branch.clone(), refs.get(&branch)?);
+        for branch in files.branches_held_by(&checkout)? {
+            if !refs.agrees_on(&old_refs, &branch)? {
+                kept.extend(RelPath::new([b"logs/", &branch[..]].concat()).ok());
+                updates.insert(branch.clone(), refs.get(&branch)?);
+            }
         }
         kept.push(checkout);
     }
@@ -53,6 +53,26 @@ pub fn with_other_checkouts(
     for path in kept.iter().map(|inner| git.join_all(inner)) {
         tree.set(&path, source.node(&path)?)?;
     }
-    edit(objects, &mut tree, &git, old_refs.edits(&updates).unwrap_or_default())?;
+    for name in updates.keys() {
+        if old_refs.is_in_the_way_of(name, &updates)? {
+            let name = printable(name);
+            let why = format!(
+                "nothing was changed: another worktree is on {name}, whose name clashes with a ref of the snapshot"
+            );
+            return Err(Error::conflict(why).hint("rename that branch, and try again"));
+        }
+    }
+    let too_many =
+        || Error::refused("nothing was changed: the other worktrees have too many branches");
+    let mut edits = old_refs.edits(&updates).ok_or_else(too_many)?;
+    // All checkouts share the stash, so any newer entry may be another's.
+    let (log, newest) = merge_stashes([b"", &refs.stash_log()?, &old_refs.stash_log()?]);
+    edits.extend(
+        newest
+            .filter(|_| old_refs.stash_log().is_ok_and(|old| old != log))
+            .map(|_| (STASH_LOG.to_vec(), Some(log))),
+    );
+    edit(objects, &mut tree, &git, edits)?;
+    point_stash_at_its_log(objects, &mut tree, &git)?;
     tree.tree()
 }

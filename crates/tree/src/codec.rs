@@ -172,7 +172,7 @@ fn encode(out: &mut Vec<u8>, entry: &Entry) {
             out.extend_from_slice(target);
             out.push(0);
         }
-        Node::Fifo { mode } => {
+        Node::Fifo { mode, .. } => {
             out.push(b'p');
             out.extend(mode.to_le_bytes());
         }
@@ -236,7 +236,7 @@ impl Input<'_> {
                 attributes,
             }),
             [b'l'] => Node::Symlink(self.text()?),
-            [b'p'] => Node::Fifo { mode: u16::from_le_bytes(self.take()?) },
+            [b'p'] => Node::Fifo { mode: u16::from_le_bytes(self.take()?), attributes },
             [b's'] => Node::Skipped(*SKIPS.get(usize::from(u8::from_le_bytes(self.take()?)))?),
             _ => return None,
         })
@@ -278,7 +278,7 @@ mod tests {
                 }),
             ),
             entry("c", Node::Symlink(b"../t"[..].into())),
-            entry("d", Node::Fifo { mode: 0o600 }),
+            entry("d", Node::Fifo { mode: 0o600, attributes: None }),
             entry(b"\xff", Node::Skipped(Skip::TooDeep)),
         ]
     }
@@ -295,8 +295,9 @@ mod tests {
     #[test]
     fn one_change_in_a_large_directory_stores_one_page() {
         let objects = Draft::default();
-        let mut entries: Vec<_> =
-            (0..20_000).map(|n| entry(format!("f{n:05}"), Node::Fifo { mode: 0 })).collect();
+        let mut entries: Vec<_> = (0..20_000)
+            .map(|n| entry(format!("f{n:05}"), Node::Fifo { mode: 0, attributes: None }))
+            .collect();
         let pages = |entries: &[Entry]| {
             let dir = write_dir(&objects, 0, entries).unwrap();
             let (back, pages) = read_listing(&objects, &dir).unwrap();
@@ -319,7 +320,7 @@ mod tests {
                 self.0.get(digest)
             }
         }
-        let (objects, fifo) = (Draft::default(), |mode| Node::Fifo { mode });
+        let (objects, fifo) = (Draft::default(), |mode| Node::Fifo { mode, attributes: None });
         let mut entries: Vec<_> = (0..50_000).map(|n| entry(format!("f{n:05}"), fifo(n))).collect();
         let before = write_dir(&objects, 0, &entries).unwrap();
         entries.remove(30_000);
@@ -350,7 +351,9 @@ mod tests {
     fn a_listing_with_an_unsafe_name_or_a_cut_end_is_refused() {
         let objects = Draft::default();
         for name in ["..", "a/b", ""] {
-            let dir = write_dir(&objects, 0, &[entry(name, Node::Fifo { mode: 0 })]).unwrap();
+            let dir =
+                write_dir(&objects, 0, &[entry(name, Node::Fifo { mode: 0, attributes: None })])
+                    .unwrap();
             assert!(read_dir(&objects, &dir).is_err(), "{name:?}");
         }
         let whole = objects.get(&write_dir(&objects, 0, &one_of_each()).unwrap().listing).unwrap();

@@ -142,7 +142,7 @@ mod tests {
     #[test]
     fn a_diff_resumes_after_any_of_its_changes_and_passes_over_what_was_left_out() {
         let objects = Draft::default();
-        let fifo = |mode| Node::Fifo { mode };
+        let fifo = |mode| Node::Fifo { mode, attributes: None };
         let old = [("a", fifo(1)), ("b/c", fifo(1)), ("same", fifo(1)), ("x/y", fifo(1))];
         let new = [
             ("a/z", fifo(1)),

@@ -217,7 +217,7 @@ mod tests {
                     there.filter(|_| path.names().count() <= other.names().count())
                 }
                 1 | 2 => None,
-                _ => Some(Node::Fifo { mode: random.u16(..4) }),
+                _ => Some(Node::Fifo { mode: random.u16(..4), attributes: None }),
             };
             editor.set(&path, node.clone()).unwrap();
             expected = set(&objects, &expected, &path, node).unwrap();
@@ -229,7 +229,7 @@ mod tests {
 
     #[test]
     fn a_directory_keeps_its_entries_with_a_new_mode_and_a_leaf_has_nothing_beneath_it() {
-        let (objects, fifo) = (Draft::default(), Node::Fifo { mode: 1 });
+        let (objects, fifo) = (Draft::default(), Node::Fifo { mode: 1, attributes: None });
         let [a, b, c] = ["a", "a/b", "a/b/c"].map(|path| RelPath::new(path).unwrap());
         let mut editor = Editor::empty(&objects);
         editor.set(&b, Some(fifo.clone())).unwrap();

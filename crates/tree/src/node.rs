@@ -19,6 +19,8 @@ pub enum Node {
     Symlink(Box<[u8]>),
     Fifo {
         mode: u16,
+        /// As for a [`File`].
+        attributes: Option<Digest>,
     },
     /// Something is there that the tree does not hold.
     Skipped(Skip),
@@ -159,6 +161,7 @@ impl Node {
         match self {
             Self::File(file) => file.attributes,
             Self::Dir(dir) => dir.attributes,
+            Self::Fifo { attributes, .. } => *attributes,
             _ => None,
         }
     }
@@ -169,6 +172,7 @@ impl Node {
         match self {
             Self::File(file) => Self::File(File { attributes, ..*file }),
             Self::Dir(dir) => Self::Dir(Dir { attributes, ..*dir }),
+            Self::Fifo { mode, .. } => Self::Fifo { mode: *mode, attributes },
             other => other.clone(),
         }
     }

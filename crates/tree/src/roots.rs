@@ -87,7 +87,10 @@ mod tests {
         let objects = &Draft::default();
         let tree = |roots: &[(&str, u16)]| {
             let root = |(path, mode): &(&str, u16)| {
-                (RelPath::outside(path.as_ref()).unwrap(), Node::Fifo { mode: *mode })
+                (
+                    RelPath::outside(path.as_ref()).unwrap(),
+                    Node::Fifo { mode: *mode, attributes: None },
+                )
             };
             let empty = Editor::empty(objects).tree().unwrap();
             with_roots(objects, empty, roots.iter().map(root).collect()).unwrap()

@@ -110,7 +110,7 @@ pub fn reach(source: &dyn Source, path: &RelPath, dir: &Dir, found: &mut Reach) 
                     found.unless_damaged(chunks(source, file), || path.join(&entry.name))?;
                 found.objects.extend(chunks.unwrap_or_default().objects());
             }
-            _ => {}
+            other => found.objects.extend(other.attributes()),
         }
     }
     Ok(())

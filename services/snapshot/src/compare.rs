@@ -152,7 +152,7 @@ fn side(source: &dyn Source, node: Node, inline: bool) -> Result<Side> {
             Side { size, content, ..bare(EntryKind::Symlink, 0o777) }
         }
         Node::Dir(dir) => bare(EntryKind::Directory, dir.mode),
-        Node::Fifo { mode } => bare(EntryKind::Special, mode),
+        Node::Fifo { mode, .. } => bare(EntryKind::Special, mode),
         Node::Skipped(_) => bare(EntryKind::Special, 0),
     })
 }

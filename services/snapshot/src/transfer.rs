@@ -106,7 +106,9 @@ impl<'a> Survey<'a> {
                             .filter(|chunk| self.known.insert(*chunk)),
                     );
                 }
-                _ => {}
+                other => {
+                    self.contents.extend(other.attributes().filter(|it| self.known.insert(*it)))
+                }
             }
         }
         Ok(())

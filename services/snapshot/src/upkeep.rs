@@ -136,7 +136,7 @@ impl DamageSearch<'_> {
         for entry in entries {
             let here = RelPath::root().join(&entry.name);
             match &entry.node {
-                Node::Dir(child) if child.attributes.is_some_and(|it| self.bad.contains(&it)) => {
+                node if node.attributes().is_some_and(|it| self.bad.contains(&it)) => {
                     paths.push(here)
                 }
                 Node::Dir(child) => {
@@ -145,7 +145,7 @@ impl DamageSearch<'_> {
                 }
                 Node::File(file) => {
                     let is_whole = |all: sandkeep_tree::Chunks| {
-                        !all.objects().chain(file.attributes).any(|one| self.bad.contains(&one))
+                        !all.objects().any(|one| self.bad.contains(&one))
                     };
                     paths.extend((!chunks(self.store, file).is_ok_and(is_whole)).then_some(here));
                 }

@@ -7,6 +7,7 @@ cases![
     a_file_that_comes_back_inherits_no_acl_from_its_directory: EMBEDDED_ONLY,
     the_users_own_change_of_an_acl_stays: EMBEDDED_ONLY,
     a_file_of_holes_costs_nothing_and_stays_one: EMBEDDED_ONLY,
+    an_acl_is_not_mistaken_for_one_that_names_another_user: EMBEDDED_ONLY,
 ];
 
 const LIST: &str = "for f in $(find . | sort); do getfacl -n $f; getfattr -d $f; done";
@@ -17,8 +18,8 @@ fn acls_and_attributes_come_back_whatever_the_run_did(w: &mut World) {
         return;
     }
     w.host(
-        "mkdir dir; echo old | tee appended replaced changed dir/deleted; chmod 600 appended replaced
-        setfacl -m u:4242:rw,g::--- appended replaced dir/deleted; setfacl -m g:4243:rx -m d:u:4242:r dir
+        "mkdir dir; echo old | tee appended replaced changed dir/deleted; chmod 600 appended replaced; mkfifo dir/fifo
+        setfacl -m u:4242:rw,g::--- appended replaced dir/deleted dir/fifo; setfacl -m g:4243:rx -m d:u:4242:r dir
         for f in . *; do setfattr -n user.note -v mine $f; done",
     );
     if w.setup == Setup::Root {
@@ -30,7 +31,7 @@ fn acls_and_attributes_come_back_whatever_the_run_did(w: &mut World) {
     w.run(work);
     assert_eq!(
         w.json("log")[0]["files"],
-        json!(["", "appended", "changed", "dir/deleted", "replaced"])
+        json!(["", "appended", "changed", "dir/deleted", "dir/fifo", "replaced"])
     );
     assert_eq!(w.host(&format!("sandkeep undo >&2; {LIST}")), before);
     // Now the broker sees files that are newer than the checkpoint.
@@ -83,4 +84,15 @@ fn a_file_of_holes_costs_nothing_and_stays_one(w: &mut World) {
     assert_eq!(w.host(&format!("sandkeep undo >&2; {look}")), before);
     w.host("sandkeep status; sandkeep snapshot verify; sandkeep undo; test ! -e disk.img; sandkeep daemon stop");
     assert!(crate::projects::store_kibibytes(w) < 1000);
+}
+
+fn an_acl_is_not_mistaken_for_one_that_names_another_user(w: &mut World) {
+    if !w.has(TOOLS) {
+        return;
+    }
+    w.host("echo a > a; echo b > b; mkdir c d; setfacl -m u:4242:rx a c; setfacl -m u:4243:rx b d");
+    let before = w.tree(".");
+    w.run("mv a b; mv -T c d");
+    w.host("sandkeep undo");
+    w.assert_tree(".", &before);
 }

@@ -17,6 +17,7 @@ cases![
     stashes_come_back_beside_the_users_later_ones: EMBEDDED_ONLY,
     a_config_is_merged_by_key_and_keeps_its_comments: EMBEDDED_ONLY,
     a_forks_commits_take_no_branch_of_the_users: EMBEDDED_ONLY,
+    the_stash_keeps_its_order_and_its_newest_entry_when_the_user_drops_one: EMBEDDED_ONLY,
 ];
 
 const COMMIT: &str = "git commit -q --allow-empty -m";
@@ -195,4 +196,14 @@ fn a_forks_commits_take_no_branch_of_the_users(w: &mut World) {
     w.host(&format!("git branch -f sandkeep-try-main-2; sandkeep -n try run -- {COMMIT} again; sandkeep apply try"));
     let branches = w.host("git branch --format='%(subject)'");
     assert_eq!(branches, "mine\nmine\nmine\nagain");
+}
+
+fn the_stash_keeps_its_order_and_its_newest_entry_when_the_user_drops_one(w: &mut World) {
+    let stash = |name: &str| format!("echo {name} > a; git stash push -qm {name}");
+    w.host(&format!("git init -q; touch a; git add a; {COMMIT} first; (export GIT_COMMITTER_DATE=2099-01-01T00:00:00; {}); {}", stash("old"), stash("mine")));
+    let run = w.start_run("", &format!("{}; {}", stash("run1"), stash("run2")), "");
+    w.host("git stash drop -q");
+    run.finish().exits(0);
+    let popped = w.host("sandkeep undo >&2; git stash pop -q; cat a; git stash list --format=%s");
+    assert_eq!(popped, "mine\nOn main: old");
 }

@@ -13,6 +13,7 @@ cases![
     borrowed_objects_are_readable_and_a_run_cannot_borrow_more: EMBEDDED_ONLY,
     a_restore_of_the_main_checkout_leaves_the_others_as_they_are: EMBEDDED_ONLY,
     a_fork_moves_no_branch_that_another_checkout_is_on: EMBEDDED_ONLY,
+    nor_does_it_take_their_stash_or_the_branch_of_their_rebase: EMBEDDED_ONLY,
 ];
 
 const COMMIT: &str = "git commit -q --allow-empty -m";
@@ -196,4 +197,18 @@ fn a_fork_moves_no_branch_that_another_checkout_is_on(w: &mut World) {
     w.host("sandkeep apply try");
     assert_eq!(subjects(w, "main sandkeep/try/main"), "first fork");
     assert_eq!(w.host("git -C ../main status -s; git status -sb"), "## project\n?? new");
+}
+
+fn nor_does_it_take_their_stash_or_the_branch_of_their_rebase(w: &mut World) {
+    worktrees(w, "");
+    w.host(&format!("(cd ../main; sandkeep snapshot create); git switch -qc topic; {COMMIT} mine; echo stashed > file; git stash -q"));
+    w.host("GIT_SEQUENCE_EDITOR='sed -i s/^pick/edit/' git rebase -qi HEAD~; cd ../main; sandkeep snapshot restore v1");
+    assert_eq!(
+        w.host(
+            "git rebase --continue >&2; git stash pop -q; cat file; git log -1 --format=%s topic"
+        ),
+        "stashed\nmine"
+    );
+    w.host("git branch -qD old; git switch -qc old/mine");
+    w.try_host("cd ../main; sandkeep snapshot restore v1").refuses(1, "refs/heads/old/mine");
 }

@@ -9,7 +9,7 @@ use sandkeep_client::Client;
 use sandkeep_client::protocol::runs::{
     AttachRun, Attached, Reader, Resize, RunStatus, SendKeys, WhichRuns,
 };
-use sandkeep_console::{Modes, Size, without_queries};
+use sandkeep_console::{Modes, Size};
 use sandkeep_operations::runs::{self, Output};
 use sandkeep_types::{Error, IoContext, Result};
 use tokio::io::AsyncReadExt;
@@ -96,7 +96,11 @@ impl Attach {
         };
         output.position = attached.as_ref().map_or(0, |it| it.scrollback[0]);
         match attached.filter(|it| it.has_terminal) {
-            None => drop(print(output, true).await?),
+            None => {
+                if let status @ 1.. = print(output, true).await? {
+                    return Ok(status);
+                }
+            }
             Some(attached) => {
                 let has_ended = tokio::select! {
                     shown = show(client, run, output, attached) => shown.map(|()| true)?,
@@ -131,7 +135,7 @@ async fn show(
     {
         chunks.iter().for_each(|chunk| old.extend(chunk.bytes.iter()));
     }
-    screen.show(&without_queries(&old))?;
+    screen.show(&Modes::default().follow_and_filter(&old))?;
     drop(old);
 
     let reader = if screen.saved.is_some() { Reader::Attached } else { Reader::Following };

@@ -34,6 +34,7 @@ mod welcome;
 
 pub use self::completions::complete_if_asked;
 pub use self::welcome::welcome;
+
 use clap::Subcommand;
 use sandkeep_confine::{container_init, remount};
 use sandkeep_types::{Error, IoContext, Result};

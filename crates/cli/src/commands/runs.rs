@@ -1,15 +1,16 @@
 //! Commands on runs that somebody else has started.
 
-use std::io::{IsTerminal, Write, stderr};
+use std::io::stderr;
 
 use clap::Args;
 use futures_util::future::try_join_all;
 use sandkeep_client::protocol::runs::{Reader, RunStatus, WhichRuns};
-use sandkeep_console::{Chunk, Modes, Stream, without_queries};
+use sandkeep_console::{Chunk, Modes, Stream};
 use sandkeep_operations::runs;
 use sandkeep_types::{Error, Result, RunId};
 use serde::Serialize;
 
+use super::agent::{Interrupts, status_after};
 use crate::context::Context;
 use crate::output::{Out, age, answer, quoted, say};
 
@@ -130,41 +131,49 @@ fn reader(follow: bool) -> Reader {
     if follow { Reader::Following } else { Reader::Once }
 }
 
+/// An interrupt ends it with the status that a shell would report.
 pub async fn print(mut output: runs::Output<'_>, follow: bool) -> Result<u8> {
-    let (mut out, mut modes) = (Out::new(), Modes::default());
-    loop {
-        let read = output.next(reader(follow)).await?;
-        if read.page.follows_gap {
-            say("the output before this is no longer kept");
-        }
-        for Chunk { stream, bytes } in &read.page.chunks {
-            match stream {
-                Stream::Stderr if stderr().is_terminal() => {
-                    _ = stderr().write_all(&without_queries(bytes))
-                }
-                Stream::Stderr => _ = stderr().write_all(bytes),
-                Stream::Stdout if out.is_terminal => {
-                    modes.follow(bytes);
-                    out.bytes(&without_queries(bytes))?;
-                }
-                Stream::Stdout => out.bytes(bytes)?,
+    let (mut modes, mut outs) = (Modes::default(), [Out::new(), Out::to(stderr())]);
+    let screen = outs.iter().position(|out| out.is_terminal);
+    // A pipe that nobody reads must not keep a signal from ending this process.
+    let interrupts = (outs[0].is_terminal).then(Interrupts::catch).transpose()?;
+    let copy = async {
+        loop {
+            let read = output.next(reader(follow)).await?;
+            if read.page.follows_gap {
+                say("the output before this is no longer kept");
             }
-            out.flush()?;
-        }
-        if read.is_last || !follow && read.page.chunks.is_empty() {
-            if out.is_terminal {
-                out.bytes(modes.leaving().as_bytes())?;
+            for Chunk { stream, bytes } in &read.page.chunks {
+                let out = &mut outs[usize::from(*stream == Stream::Stderr)];
+                match out.is_terminal {
+                    true => out.bytes(&modes.follow_and_filter(bytes))?,
+                    false => out.bytes(bytes)?,
+                }
+                out.flush()?;
             }
-            return out.finish();
+            if read.is_last {
+                return Ok(0);
+            }
         }
+    };
+    let status = match interrupts {
+        None => copy.await,
+        Some(mut interrupts) => tokio::select! {
+        status = copy => status,
+        signal = interrupts.next() => Ok(status_after(signal.as_raw())),
+        },
+    };
+    if let Some(out) = screen.map(|at| &mut outs[at]) {
+        out.bytes(modes.leaving().as_bytes()).and_then(|()| out.flush())?;
     }
+    status
 }
 
 async fn print_json(mut output: runs::Output<'_>, run: RunId, follow: bool) -> Result<u8> {
     let (mut out, mut chunks, mut truncated) = (Out::new(), Vec::new(), false);
     loop {
         let read = output.next(reader(follow)).await?;
-        let is_over = read.is_last || !follow && read.page.chunks.is_empty();
+        let is_over = read.is_last;
         if read.page.follows_gap {
             chunks.clear();
             truncated = true;

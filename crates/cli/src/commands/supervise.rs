@@ -42,6 +42,7 @@ impl RunObserver for Caller {
 }
 
 pub fn execute(socket: &str) -> Result<u8> {
+    sandkeep_confine::close_inherited_descriptors();
     let (request, mut line) = launch::receive(socket)?;
     let Some(detached) = &request.detached else {
         let supervisor = Supervisor::fork();

@@ -148,7 +148,7 @@ impl Turn {
         let version = |node: Option<Node>| node.map_or(Version::Absent, Version::Leaf);
         let inner = self.path.after(&git.repository);
         if inner.as_bytes() == sandkeep_git::STASH {
-            // It names the newest entry, which is the other writer's.
+            // The caller has it follow the log.
             return Ok(now.leaf().is_some().then(|| now.clone()));
         }
         if sides.iter().any(|side| !matches!(side, Version::Absent | Version::Leaf(_))) {

@@ -192,7 +192,7 @@ impl Resolver<'_> {
             State::Absent => Version::Absent,
             State::Directory { mode } => Version::Directory(Metadata { mode, attributes: None }),
             State::Symlink(target) => Version::Leaf(Node::Symlink(target.into_boxed_slice())),
-            State::Fifo { mode } => Version::Leaf(Node::Fifo { mode }),
+            State::Fifo { mode } => Version::Leaf(Node::Fifo { mode, attributes: None }),
             State::File(FileState { mode, size, mtime: (secs, nanos), content }) => {
                 let mtime = Mtime { secs, nanos };
                 let copy = match content {

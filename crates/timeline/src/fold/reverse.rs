@@ -15,6 +15,7 @@ use super::refs::Packer;
 use super::resolve::is_too_deep;
 use super::{Move, Operation, Turn, Version, mark_for};
 use crate::database::database_files;
+use crate::git_directory::point_stash_at_its_log;
 use crate::merge::{Syntax, merge_files};
 use crate::{Mark, Piece};
 
@@ -37,6 +38,8 @@ pub struct Reverser<'a> {
     /// These two are of the piece that is being made. `links` has the hard links that came back.
     marks: BTreeMap<RelPath, Mark>,
     links: HashSet<NonZeroU64>,
+    /// The repositories whose stash somebody else has changed too.
+    shared_stashes: BTreeSet<RelPath>,
 }
 
 impl<'a> Reverser<'a> {
@@ -58,6 +61,7 @@ impl<'a> Reverser<'a> {
             heights: HashMap::new(),
             marks: BTreeMap::new(),
             links: HashSet::new(),
+            shared_stashes: BTreeSet::new(),
         }
     }
 
@@ -72,6 +76,9 @@ impl<'a> Reverser<'a> {
             }
         }
         self.relink()?;
+        for repository in &self.shared_stashes {
+            point_stash_at_its_log(self.objects, &mut self.tree, repository)?;
+        }
         for (path, displaced) in &mut self.made {
             if displaced.take().is_some() {
                 self.marks.insert(path.clone(), Mark::Contested);
@@ -182,6 +189,8 @@ impl<'a> Reverser<'a> {
     fn separate(&mut self, turn: &Turn, now: &Version) -> Result<()> {
         let Turn { path, before, after, .. } = turn;
         if let Some(version) = turn.without_own_entries(self.objects, now)? {
+            let stash = turn.git.iter().filter(|_| path.name() == b"stash");
+            self.shared_stashes.extend(stash.map(|git| git.repository.clone()));
             return self.put(path, &version);
         }
         if let Some(git) = turn.part_it_moves()

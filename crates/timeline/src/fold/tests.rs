@@ -25,7 +25,7 @@ impl Journal {
             None | Some(Node::Skipped(_)) => State::Absent,
             Some(Node::Dir(dir)) => State::Directory { mode: dir.mode },
             Some(Node::Symlink(target)) => State::Symlink(target.into_vec().into()),
-            Some(Node::Fifo { mode }) => State::Fifo { mode },
+            Some(Node::Fifo { mode, .. }) => State::Fifo { mode },
             Some(Node::File(file @ File { mode, size, mtime, .. })) => {
                 let content = content.unwrap_or_else(|| {
                     let offset = self.copies.len() as u64;

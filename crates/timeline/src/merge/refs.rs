@@ -82,7 +82,9 @@ impl RefPlan {
             if both.iter().flatten().any(has_moved) || is_taken || is_unknown_to_fork {
                 plan.staying_checkouts.insert(checkout.clone());
             }
-            in_use.extend(own.iter().filter(|_| plan.stays(checkout)));
+            if plan.stays(checkout) {
+                in_use.extend(ours.branches_held_by(checkout)?);
+            }
         }
         for checkout in wanted.positions().intersection(&left.positions()) {
             let stays = plan.stays(checkout);
@@ -210,7 +212,7 @@ fn free_branch(
     refs: &Refs,
     wanted: Vec<u8>,
     replaceable: [Option<&Ref>; 2],
-    in_use: &BTreeSet<&Vec<u8>>,
+    in_use: &BTreeSet<Vec<u8>>,
 ) -> Result<Option<Vec<u8>>> {
     let flat: Vec<_> = wanted.iter().map(|byte| if *byte == b'/' { b'-' } else { *byte }).collect();
     let numbered = (2..1000).map(|number| [&flat, format!("-{number}").as_bytes()].concat());

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use rayon::prelude::*;
-use rustix::fs::{AtFlags, FileType, fstat, fstatfs, readlinkat, statat};
+use rustix::fs::{AtFlags, FileType, Mode, OFlags, fstat, fstatfs, openat, readlinkat, statat};
 use rustix::io::Errno;
 use sandkeep_store::{Batch, Store};
 use sandkeep_tree::{self as tree, Dir, Entry, MAX_DEPTH, Metadata, Node, Skip};
@@ -339,7 +339,14 @@ impl Scan<'_> {
                 let target = readlinkat(at.fd, name, Vec::new()).map_err(|e| at.miss(name, e))?;
                 Node::Symlink(target.into_bytes().into())
             }
-            FileType::Fifo => Node::Fifo { mode: fsutil::permissions(&stat) },
+            FileType::Fifo => {
+                // Not for reading, which would let a waiting writer go on.
+                let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+                let fifo =
+                    openat(at.fd, name, flags, Mode::empty()).map_err(|e| at.miss(name, e))?;
+                let attributes = self.attributes(fifo.as_fd(), &stat, &at.path.join(name))?;
+                Node::Fifo { mode: fsutil::permissions(&stat), attributes }
+            }
             _ => Node::Skipped(Skip::Special),
         };
         Ok((node, Detail::None))

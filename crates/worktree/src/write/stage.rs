@@ -10,8 +10,8 @@ use std::{fs, thread};
 use parking_lot::Mutex;
 use rayon::prelude::*;
 use rustix::fs::{
-    AtFlags, FileType, Mode, OFlags, Timespec, Timestamps, UTIME_OMIT, fchmod, fsync, futimens,
-    linkat, mkdirat, mknodat, openat, symlinkat, syncfs,
+    AtFlags, FileType, Mode, OFlags, Timespec, Timestamps, UTIME_OMIT, fsync, futimens, linkat,
+    mkdirat, mknodat, openat, symlinkat, syncfs,
 };
 use sandkeep_fault::point;
 use sandkeep_tree::{File, Node, Source, chunks, read_dir};
@@ -52,10 +52,6 @@ fn each<T: Sync>(
         true => pool::shared(|| items.par_iter().try_for_each(work)),
         false => items.iter().try_for_each(work),
     }
-}
-
-fn mode(bits: u16) -> Mode {
-    Mode::from_raw_mode(bits.into())
 }
 
 impl<'a> Stage<'a> {
@@ -135,9 +131,15 @@ impl<'a> Stage<'a> {
                 self.must_sync(fd);
             }
             Node::Symlink(target) => symlinkat(&**target, parent, name).cannot(write)?,
-            Node::Fifo { mode: bits } => {
+            &Node::Fifo { mode, attributes } => {
                 mknodat(parent, name, FileType::Fifo, Mode::RUSR, 0).cannot(write)?;
-                open_file(parent, name).and_then(|fifo| fchmod(fifo, mode(*bits))).cannot(write)?;
+                let fifo = open_file(parent, name).cannot(write)?;
+                set_metadata(
+                    self.source,
+                    fifo.as_fd(),
+                    &place.shown,
+                    sandkeep_tree::Metadata { mode, attributes },
+                )?;
             }
             Node::Skipped(_) => {}
         }

@@ -128,7 +128,7 @@ fn matches(stat: &Stat, node: &Node) -> bool {
             (mode, stat.st_size as u64) == (file.mode, file.size)
         }
         (FileType::Directory, Node::Dir(dir)) => mode == dir.mode,
-        (FileType::Fifo, Node::Fifo { mode: recorded }) => mode == *recorded,
+        (FileType::Fifo, Node::Fifo { mode: recorded, .. }) => mode == *recorded,
         (FileType::Symlink, Node::Symlink(_)) => true,
         (
             FileType::Socket | FileType::CharacterDevice | FileType::BlockDevice,

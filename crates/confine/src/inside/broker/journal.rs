@@ -192,7 +192,9 @@ impl Journal {
         let kept =
             stamp.zip(if let State::File(file) = before { Some(file.content) } else { None });
         let id = self.start(call, path, before, attributes);
-        self.turns.entry(id).and_modify(|turn| turn.kept = kept);
+        self.turns
+            .entry(id)
+            .and_modify(|turn| (turn.kept, turn.inode) = (kept, stamp.map(|it| it.inode)));
         Ok(id)
     }
 
@@ -217,6 +219,7 @@ impl Journal {
             call,
             began_absent: before == State::Absent,
             attributes: attributes.clone(),
+            inode: None,
             keeps: keeps.filter(|_| !self.originals.is_left_out(path)),
             now: if let State::Directory { .. } = before { Now::Directory } else { Now::Absent },
             kept: None,

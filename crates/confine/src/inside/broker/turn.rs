@@ -15,6 +15,8 @@ pub struct Turn {
     pub began_absent: bool,
     /// From before it, if they are known.
     pub attributes: Option<Attributes>,
+    /// The file that had those.
+    pub inode: Option<Inode>,
     /// The largest content that is worth keeping at its end, and whether that must be text.
     pub keeps: Option<(u64, bool)>,
     pub now: Now,
@@ -41,6 +43,9 @@ impl Turn {
         contents: &Contents,
         may_copy: bool,
     ) -> Record {
+        // Other users have no ids here, so another file's ACL can look the same and name somebody else.
+        let is_other_file = found.map(Found::inode) != self.inode;
+        self.attributes.take_if(|before| is_other_file && !before.is_empty());
         let is_same = |before| found.and_then(attributes_of).as_ref() == Some(before);
         let has_same_attributes =
             self.began_absent || self.attributes.as_ref().is_some_and(is_same);
