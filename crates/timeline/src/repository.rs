@@ -263,10 +263,10 @@ mod tests {
 
     #[test]
     fn only_what_somebody_did_moves_a_repository() {
-        let moves = "HEAD ORIG_HEAD index packed-refs shallow refs/tags/a reftable/a rebase-merge/a \
+        let moves = "HEAD MERGE_HEAD index packed-refs shallow refs/tags/a reftable/a rebase-merge/a \
             rebase-apply/a sequencer/a logs/refs/stash worktrees/w/HEAD";
         let stays = "FETCH_HEAD refs/remotes/o/a refs/prefetch/a logs/HEAD config objects/a \
-            worktrees/w/FETCH_HEAD";
+            ORIG_HEAD info/refs worktrees/w/FETCH_HEAD";
         let objects = Draft::default();
         for (names, expected) in [(moves, true), (stays, false)] {
             for name in names.split(' ') {

@@ -38,11 +38,11 @@ impl Names {
         match (command, argument) {
             (_, "agent") => &[Self::Agents],
             (_, "preset") | ("add", "presets") => &[Self::Presets],
-            (_, "name") | ("destroy", "sandbox") => &[Self::Sandboxes],
+            (_, "name") | ("destroy", "sandboxes") => &[Self::Sandboxes],
             ("apply", "fork") => &[Self::Forks],
             (_, "snapshot" | "step") | ("undo", "since") => &[Self::Snapshots],
             ("diff", "from" | "to") => &[Self::Snapshots, Self::Forks],
-            (_, "run") => &[Self::Runs],
+            (_, "run" | "runs") => &[Self::Runs],
             ("remove", "presets") => &[Self::Layers],
             (_, "layer") => &[Self::Layers, Self::Presets],
             _ => &[],
