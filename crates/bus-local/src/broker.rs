@@ -1,9 +1,10 @@
 //! Routes requests to queue groups.
 
 use std::collections::VecDeque;
+use std::task::{Context, Poll};
 
 use futures_util::future::select_all;
-use futures_util::{StreamExt, stream};
+use futures_util::{FutureExt, StreamExt, stream};
 use parking_lot::Mutex;
 use sandkeep_bus::{
     Answer, Answers, BoxStream, Bytes, Filter, Request, Subject, check_group, check_size,
@@ -24,16 +25,37 @@ struct Member {
     requests: mpsc::UnboundedSender<Request>,
 }
 
+/// The requests that a member has not taken yet. If it leaves, they have reached nobody, and their
+/// senders may try again.
+struct Queue(mpsc::UnboundedReceiver<Request>);
+
+impl Queue {
+    fn poll(&mut self, context: &mut Context<'_>) -> Poll<Option<Request>> {
+        self.0.poll_recv(context)
+    }
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        self.0.close();
+        while let Ok(request) = self.0.try_recv() {
+            let error = no_responder(&request.subject);
+            request.finish(Err(error)).now_or_never();
+        }
+    }
+}
+
 /// The answers to one request from every group that got it. There is at least one.
 pub(crate) struct Dispatched(Vec<Answers>);
 
 impl Broker {
     pub fn serve(&self, filter: &Filter, group: &str) -> Result<BoxStream<'static, Request>> {
         check_group(group)?;
-        let (requests, mut queue) = mpsc::unbounded_channel();
+        let (requests, queue) = mpsc::unbounded_channel();
+        let mut queue = Queue(queue);
         let member = Member { filter: filter.clone(), group: group.to_owned(), requests };
         self.members.lock().push_back(member);
-        Ok(stream::poll_fn(move |context| queue.poll_recv(context)).boxed())
+        Ok(stream::poll_fn(move |context| queue.poll(context)).boxed())
     }
 
     pub fn dispatch(&self, subject: &Subject, payload: &Bytes) -> Result<Dispatched> {

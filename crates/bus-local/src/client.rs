@@ -134,14 +134,18 @@ impl SocketBus {
 
     async fn call(&self, call: Call, progress: Option<Progress>) -> Result<(Returned, Pending)> {
         let once_only = matches!(call, Call::Request { .. } | Call::Append { .. });
-        for _ in 0..if once_only { 1 } else { ATTEMPTS } {
-            let mut pending = self.send(&call).await?;
+        for _ in 0..ATTEMPTS {
+            let (mut pending, mut may_have_begun) = (self.send(&call).await?, true);
             while let Some(incoming) = pending.next().await {
                 match (incoming, &progress) {
                     (Incoming::Done(outcome), _) => return Ok((outcome?, pending)),
                     (Incoming::Progress(report), Some(progress)) => progress(report),
+                    (Incoming::NotBegun, _) => may_have_begun = false,
                     _ => {}
                 }
+            }
+            if once_only && may_have_begun {
+                break;
             }
         }
         Err(self.lost())
@@ -165,9 +169,7 @@ impl SocketBus {
     }
 
     fn lost(&self) -> Error {
-        let socket = self.0.socket.display();
-        Error::unavailable(format!("the daemon on {socket} went away before it answered"))
-            .hint("what was asked may or may not have been done: check, then try again")
+        wire::unanswered(&format!("the daemon on {}", self.0.socket.display()))
     }
 
     fn misanswered(&self) -> Error {

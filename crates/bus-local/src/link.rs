@@ -28,6 +28,8 @@ pub(crate) enum Incoming {
     Progress(Bytes),
     Done(Result<Returned>),
     Request(Request),
+    /// The server has closed without beginning this call.
+    NotBegun,
 }
 
 /// A call that has been sent. Dropping it cancels what the server still does for it.
@@ -122,6 +124,10 @@ async fn read(mut from: BufReader<OwnedReadHalf>, calls: EndCalls, outbox: Outbo
                 let (request, answers) = Request::relayed(subject, payload);
                 tokio::spawn(relay(delivery, answers, outbox.clone()));
                 (id, Incoming::Request(request))
+            }
+            Ok(ToClient::Closed) => {
+                let open = calls.0.lock().take().unwrap_or_default();
+                return open.values().for_each(|call| _ = call.send(Incoming::NotBegun));
             }
             Err(error) => return tracing::debug!(%error, "the connection to the daemon ended"),
         };

@@ -19,7 +19,7 @@ use tokio::task::JoinSet;
 
 use crate::LocalBus;
 use crate::pages::Pages;
-use crate::wire::{Call, Outbox, Returned, ToClient, ToServer, read_frame};
+use crate::wire::{Call, Outbox, Returned, ToClient, ToServer, read_frame, unanswered};
 
 /// How long a client that has stopped reading can hold up a closing server.
 const CLOSING_GRACE: Duration = Duration::from_secs(2);
@@ -94,7 +94,14 @@ impl Session {
                 () = self.closed() => break,
             }
         }
-        let finish = async { while calls.join_next().await.is_some() {} };
+        let finish = async {
+            while let Some(ended) = calls.join_next().await {
+                if ended.is_err_and(|cause| cause.is_panic()) {
+                    return;
+                }
+            }
+            self.outbox.send(ToClient::Closed).await;
+        };
         Ok(tokio::time::timeout(CLOSING_GRACE, finish).await?)
     }
 
@@ -114,7 +121,7 @@ impl Session {
     async fn run_call(self: Arc<Self>, id: u64, call: Call) -> u64 {
         let bus = &self.bus;
         let outcome = match call {
-            Call::Request { subject, payload } => self.request(id, &subject, &payload).await,
+            Call::Request { subject, payload } => Some(self.request(id, &subject, &payload).await),
             Call::Serve { filter, group } => match bus.broker.serve(&filter, &group) {
                 Ok(requests) => {
                     self.outbox.post(ToClient::Done { id, outcome: Ok(Returned::Nothing) });
@@ -139,22 +146,18 @@ impl Session {
         id
     }
 
-    async fn request(
-        &self,
-        id: u64,
-        subject: &Subject,
-        payload: &Bytes,
-    ) -> Option<Result<Returned>> {
-        let mut answers = match self.bus.broker.dispatch(subject, payload) {
-            Ok(answers) => answers,
-            Err(error) => return Some(Err(error)),
-        };
+    async fn request(&self, id: u64, subject: &Subject, payload: &Bytes) -> Result<Returned> {
+        let mut answers = self.bus.broker.dispatch(subject, payload)?;
         loop {
-            match self.unless_closed(answers.next()).await? {
+            match self
+                .unless_closed(answers.next())
+                .await
+                .ok_or_else(|| unanswered("the daemon"))?
+            {
                 Answer::Progress(report) => {
                     self.outbox.send(ToClient::Progress { id, report }).await
                 }
-                Answer::Done(outcome) => return Some(outcome.map(Returned::Reply)),
+                Answer::Done(outcome) => return outcome.map(Returned::Reply),
             };
         }
     }

@@ -8,7 +8,7 @@
 use std::io;
 
 use sandkeep_bus::{Answer, Bytes, Expect, Filter, Record, Seq, Subject};
-use sandkeep_types::Result;
+use sandkeep_types::{Error, Result};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
@@ -63,6 +63,9 @@ pub(crate) enum ToClient {
         subject: Subject,
         payload: Bytes,
     },
+    /// The last frame of a server that closes in good order. It never began a call that has no
+    /// `Done` by now, so that call may be sent to its successor.
+    Closed,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -97,6 +100,12 @@ impl Hello {
         let version = from.read_u32().await?;
         Ok(Self { version, greeting: read_sized(from, MAX_GREETING).await?.into() })
     }
+}
+
+/// The error of a call that `daemon` may have begun.
+pub(crate) fn unanswered(daemon: &str) -> Error {
+    Error::unavailable(format!("{daemon} went away before it answered"))
+        .hint("what was asked may or may not have been done: check, then try again")
 }
 
 /// Not safe to cancel.

@@ -11,7 +11,7 @@ use futures_util::FutureExt;
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 use sandkeep_bus::conformance::append;
-use sandkeep_bus::{Bus, Seq};
+use sandkeep_bus::{Bus, Filter, Seq, Subject, is_no_responder};
 use sandkeep_bus_local::{LocalBus, Server, SocketBus, Starter};
 use sandkeep_testkit::DEADLINE;
 use sandkeep_types::{Error, ErrorKind, Result};
@@ -118,6 +118,37 @@ async fn calls_that_find_no_daemon_start_one_between_them() {
     assert!(servers.lock().is_empty());
     join_all((0..8).map(|_| append(&bus, "evt.a"))).await;
     assert_eq!(servers.lock().len(), 1);
+}
+
+#[tokio::test]
+async fn a_call_that_meets_a_closing_daemon_is_made_once_by_the_next() {
+    let place = Arc::new(Place::new("socket"));
+    let servers = Arc::new(Mutex::new(Vec::new()));
+    let (at, started) = (place.clone(), servers.clone());
+    let start: Starter = Arc::new(move || {
+        std::future::ready(at.bind("").map(|server| started.lock().push(server))).boxed()
+    });
+    let bus = SocketBus::connect(&place.socket, Some(start)).await.unwrap();
+    for round in 0..50 {
+        assert_eq!(append(&bus, "evt.a").await, Seq(2 * round + 1));
+        let leaving = servers.lock().pop().unwrap();
+        let close = async {
+            for _ in 0..round % 5 {
+                tokio::task::yield_now().await;
+            }
+            leaving.close().await;
+        };
+        assert_eq!(tokio::join!(append(&bus, "evt.a"), close).0, Seq(2 * round + 2));
+    }
+}
+
+#[tokio::test]
+async fn a_request_that_a_leaving_service_never_took_has_reached_nobody() {
+    let (bus, subject) = (Place::new("socket").bus, Subject::new("rpc.a").unwrap());
+    let requests = bus.serve(&Filter::new("rpc.*").unwrap(), "group").await.unwrap();
+    let (reply, ()) =
+        tokio::join!(biased; bus.request(&subject, "".into(), None), async { drop(requests) });
+    assert!(is_no_responder(&reply.unwrap_err()));
 }
 
 #[tokio::test]
