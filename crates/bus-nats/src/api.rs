@@ -1,15 +1,19 @@
-//! One exchange with JetStream, and the parts of its answers that the bus reads.
+//! One exchange with JetStream, in async-nats's types.
+//!
+//! The typed calls of async-nats 0.53 are not used. Each makes one attempt and has an error type of
+//! its own, while every call here must outlast an election by the same rule. Its publish also takes
+//! an acknowledgement with sequence 0 for success, and its delete cannot ask for `no_erase`.
 
-use std::collections::HashMap;
 use std::time::Duration;
 
+use async_nats::jetstream::publish::PublishAck;
+use async_nats::jetstream::response::Response;
+use async_nats::jetstream::{Error as Refusal, ErrorCode, stream};
 use async_nats::{HeaderMap, Request, RequestErrorKind};
-use base64::Engine;
-use base64::prelude::BASE64_STANDARD;
-use sandkeep_bus::{Bytes, Record, Seq, Subject};
+use sandkeep_bus::Bytes;
 use sandkeep_types::{Error, Result};
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, IgnoredAny};
 use tokio::time::{Instant, sleep};
 
 use crate::connection::Connection;
@@ -19,112 +23,36 @@ const ATTEMPT: Duration = Duration::from_secs(3);
 pub(crate) const PATIENCE: Duration = Duration::from_secs(10);
 pub(crate) const SHORTEST_DUPLICATE_WINDOW: Duration = Duration::from_secs(30);
 
-pub(crate) const MESSAGE_ID: &str = "Nats-Msg-Id";
 /// The key in the stream's metadata.
 pub(crate) const LOG_ID: &str = "sandkeep.log_id";
 
-/// JetStream's `err_code`s.
-pub(crate) mod code {
-    /// Also while a cluster starts, and its leader has not heard from the other servers yet.
-    pub const NO_PEERS: u32 = 10005;
-    pub const TEMPORARILY_UNAVAILABLE: u32 = 10008;
-    pub const NO_MESSAGE: u32 = 10037;
-    pub const NOT_ENABLED_FOR_ACCOUNT: u32 = 10039;
-    pub const STREAM_NAME_IN_USE: u32 = 10058;
-    pub const NO_STREAM: u32 = 10059;
-    pub const WRONG_LAST_SEQUENCE: u32 = 10071;
-    pub const NOT_ENABLED: u32 = 10076;
-    pub const STREAM_OFFLINE: u32 = 10118;
-    pub const DUPLICATE_IN_FLIGHT: u32 = 10158;
-    /// In a cluster: another append to the subject is still being agreed on.
-    pub const EXPECTATION_IN_FLIGHT: u32 = 10164;
-    pub const TOO_MANY_REQUESTS: u32 = 10167;
-}
-
-#[derive(Debug, Deserialize)]
-pub(crate) struct Refusal {
-    #[serde(default)]
-    pub err_code: u32,
-    #[serde(default)]
-    pub description: String,
-}
+/// Refusals after which the same message is sent again.
+const PASSING: [ErrorCode; 6] = [
+    // Also while a cluster starts, and its leader has not heard from the other servers yet.
+    ErrorCode::CLUSTER_NO_PEERS,
+    ErrorCode::CLUSTER_NOT_AVAILABLE,
+    ErrorCode::STREAM_OFFLINE,
+    // In a cluster: this append, or another to its subject, is still being agreed on.
+    ErrorCode::STREAM_DUPLICATE_MESSAGE_CONFLICT,
+    ErrorCode::STREAM_WRONG_LAST_SEQUENCE_CONSTANT,
+    ErrorCode::STREAM_TOO_MANY_REQUESTS,
+];
 
 /// What JetStream said. Not hearing from it at all is an [`Error`].
 pub(crate) type Verdict<T> = std::result::Result<T, Refusal>;
 
 #[derive(Deserialize)]
 pub(crate) struct StreamInfo {
-    pub config: StreamConfig,
-    pub state: StreamState,
+    pub config: stream::Config,
+    pub state: stream::State,
+    /// In the server's own spelling, since it can be the log's id.
     created: String,
-}
-
-#[derive(Deserialize)]
-pub(crate) struct StreamConfig {
-    #[serde(default)]
-    pub subjects: Vec<String>,
-    pub storage: String,
-    pub retention: String,
-    pub max_age: i64,
-    pub max_msgs: i64,
-    pub max_bytes: i64,
-    pub max_msgs_per_subject: i64,
-    pub discard: String,
-    pub num_replicas: u8,
-    /// In nanoseconds.
-    #[serde(default)]
-    pub duplicate_window: u64,
-    #[serde(default)]
-    pub persist_mode: String,
-    #[serde(default)]
-    metadata: HashMap<String, String>,
-}
-
-#[derive(Deserialize)]
-pub(crate) struct StreamState {
-    pub last_seq: Seq,
-}
-
-#[derive(Deserialize)]
-pub(crate) struct Ack {
-    pub seq: Seq,
-}
-
-#[derive(Deserialize)]
-pub(crate) struct Found {
-    pub message: Stored,
-}
-
-#[derive(Deserialize)]
-pub(crate) struct Stored {
-    pub seq: Seq,
-    subject: String,
-    #[serde(default)]
-    data: String,
-    #[serde(default)]
-    hdrs: String,
 }
 
 impl StreamInfo {
     /// A stream that an operator made has no id in its metadata.
     pub fn log_id(&self) -> String {
         self.config.metadata.get(LOG_ID).unwrap_or(&self.created).clone()
-    }
-}
-
-impl Stored {
-    pub fn into_record(self) -> Result<Record> {
-        let payload = BASE64_STANDARD.decode(&self.data).map_err(|cause| {
-            Error::damaged(format!("NATS sent event {} in bad base64: {cause}", self.seq))
-        })?;
-        Ok(Record { seq: self.seq, subject: Subject::new(self.subject)?, payload: payload.into() })
-    }
-
-    pub fn has_id(&self, id: &str) -> bool {
-        let headers = BASE64_STANDARD.decode(&self.hdrs).unwrap_or_default();
-        let headers = String::from_utf8_lossy(&headers);
-        let mut fields = headers.lines().filter_map(|line| line.split_once(':'));
-        fields.any(|(name, value)| name == MESSAGE_ID && value.trim() == id)
     }
 }
 
@@ -154,7 +82,8 @@ pub(crate) async fn exchange<T: DeserializeOwned>(
         request.headers.clone_from(&headers);
         let trouble = match client.send_request(subject.to_owned(), request).await {
             Ok(answer) => match parse(connection, &answer.payload)? {
-                Err(refusal) if refusal.passes() => refusal.description,
+                Err(refusal) if PASSING.contains(&refusal.error_code()) => refusal.to_string(),
+                Ok(_) if is_unconfirmed(&answer.payload) => "no leader confirmed".to_owned(),
                 verdict => return Ok((verdict, repeated)),
             },
             Err(cause) if cause.kind() == RequestErrorKind::NoResponders => {
@@ -174,20 +103,10 @@ pub(crate) async fn exchange<T: DeserializeOwned>(
 }
 
 fn parse<T: DeserializeOwned>(connection: &Connection, answer: &[u8]) -> Result<Verdict<T>> {
-    #[derive(Deserialize)]
-    struct Failure {
-        error: Option<Refusal>,
-        seq: Option<u64>,
-    }
-
-    let verdict = serde_json::from_slice(answer).and_then(|Failure { error, seq }| match error {
-        Some(refusal) => Ok(Err(refusal)),
-        // Before 2.11, that is how a cluster reports a duplicate whose first is still in flight.
-        None if seq == Some(0) => Ok(Err(Refusal {
-            err_code: code::DUPLICATE_IN_FLIGHT,
-            description: "no leader confirmed".into(),
-        })),
-        None => serde_json::from_slice(answer).map(Ok),
+    let verdict = serde_json::from_slice(answer).and_then(|response| match response {
+        Response::Err { error } => Ok(Err(error)),
+        // Read apart, since `Response` would not say what is wrong with an answer.
+        Response::Ok(IgnoredAny) => serde_json::from_slice(answer).map(Ok),
     });
     verdict.map_err(|cause| {
         Error::failed(format!("cannot read JetStream's answer from {}: {cause}", connection.server))
@@ -195,28 +114,21 @@ fn parse<T: DeserializeOwned>(connection: &Connection, answer: &[u8]) -> Result<
     })
 }
 
-impl Refusal {
-    fn passes(&self) -> bool {
-        matches!(
-            self.err_code,
-            code::NO_PEERS
-                | code::TEMPORARILY_UNAVAILABLE
-                | code::STREAM_OFFLINE
-                | code::DUPLICATE_IN_FLIGHT
-                | code::EXPECTATION_IN_FLIGHT
-                | code::TOO_MANY_REQUESTS
-        )
-    }
+/// Before 2.11, that is how a cluster reports a duplicate whose first is still in flight.
+fn is_unconfirmed(answer: &[u8]) -> bool {
+    serde_json::from_slice(answer).is_ok_and(|ack: PublishAck| ack.sequence == 0)
+}
 
-    /// `action` completes the sentence "cannot …".
-    pub fn into_error(self, connection: &Connection, action: &str) -> Error {
-        let message = format!("cannot {action} at {}: {}", connection.server, self.description);
-        match self.err_code {
-            code::NOT_ENABLED | code::NOT_ENABLED_FOR_ACCOUNT => no_jetstream(connection),
-            code::NO_STREAM => Error::damaged(message)
-                .hint("restore the stream, or restart Sandkeep's services to make an empty one"),
-            _ => Error::failed(message).hint("look at that server's log, limits and free space"),
+/// `action` completes the sentence "cannot …".
+pub(crate) fn refused(connection: &Connection, action: &str, refusal: Refusal) -> Error {
+    let message = format!("cannot {action} at {}: {refusal}", connection.server);
+    match refusal.error_code() {
+        ErrorCode::JETSTREAM_NOT_ENABLED | ErrorCode::JETSTREAM_NOT_ENABLED_FOR_ACCOUNT => {
+            no_jetstream(connection)
         }
+        ErrorCode::STREAM_NOT_FOUND => Error::damaged(message)
+            .hint("restore the stream, or restart Sandkeep's services to make an empty one"),
+        _ => Error::failed(message).hint("look at that server's log, limits and free space"),
     }
 }
 

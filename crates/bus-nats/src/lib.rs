@@ -1,7 +1,7 @@
 //! The bus on NATS: requests on core subjects, and the log in one JetStream stream.
 //!
-//! It must not know Sandkeep's subjects or payloads. It speaks JetStream's JSON API itself, since
-//! the bus's promises rest on exactly which call is repeated and which error code means what.
+//! It must not know Sandkeep's subjects or payloads. It uses async-nats's types for JetStream, but
+//! makes the calls on the log itself: `api` and `reader` say why.
 
 mod advert;
 mod api;

@@ -1,16 +1,22 @@
 //! The stream: making it, and everything on it but reading in order.
 
-use std::time::Duration;
-
 use async_nats::HeaderMap;
+use async_nats::header::{NATS_EXPECTED_LAST_SUBJECT_SEQUENCE, NATS_MESSAGE_ID};
+use async_nats::jetstream::message::StreamMessage;
+use async_nats::jetstream::publish::PublishAck;
+use async_nats::jetstream::stream::{
+    Config, DiscardPolicy, PersistenceMode, RawMessage, RetentionPolicy, StorageType,
+};
+use async_nats::jetstream::{Error as Refusal, ErrorCode};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use sandkeep_bus::{Bytes, Expect, Filter, Record, Seq, Subject, check_size};
 use sandkeep_types::{Error, Result};
+use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Value, json};
 
 use crate::Stream;
-use crate::api::{self, Ack, Found, Stored, StreamConfig, StreamInfo, Verdict, code};
+use crate::api::{self, StreamInfo, Verdict};
 use crate::connection::Connection;
 
 const DELETES_AT_ONCE: usize = 16;
@@ -31,7 +37,9 @@ impl Log {
         let log = Self { connection, stream };
         let info = match log.call("STREAM.INFO", &json!({})).await? {
             Ok(info) => info,
-            Err(refusal) if refusal.err_code == code::NO_STREAM => log.create().await?,
+            Err(refusal) if refusal.error_code() == ErrorCode::STREAM_NOT_FOUND => {
+                log.create().await?
+            }
             Err(refusal) => return Err(log.refused("open", refusal)),
         };
         log.check(&info.config)?;
@@ -46,41 +54,44 @@ impl Log {
             ))
             .hint("start them, or check that this user is in their account")
         })?;
-        let config = json!({
-            "num_replicas": replicas,
-            "name": self.stream.name,
-            "subjects": [self.stream.subjects],
-            "storage": "file",
-            "retention": "limits",
+        let config = Config {
+            num_replicas: replicas.into(),
+            name: self.stream.name.clone(),
+            subjects: vec![self.stream.subjects.to_string()],
+            storage: StorageType::File,
+            retention: RetentionPolicy::Limits,
             // When full, refuse new events rather than forget old ones.
-            "discard": "new",
-            "metadata": { api::LOG_ID: random_id()? },
-        });
-        match self.call("STREAM.CREATE", &config).await? {
+            discard: DiscardPolicy::New,
+            metadata: [(api::LOG_ID.to_owned(), random_id()?)].into(),
+            ..Config::default()
+        };
+        match self.call("STREAM.CREATE", &json!(config)).await? {
             Ok(info) => Ok(info),
             // Another process was quicker.
-            Err(refusal) if refusal.err_code == code::STREAM_NAME_IN_USE => self.info().await,
+            Err(refusal) if refusal.error_code() == ErrorCode::STREAM_NAME_EXIST => {
+                self.info().await
+            }
             Err(refusal) => Err(self.refused("create", refusal)),
         }
     }
 
     /// Refuses a stream of an operator's that would lose events.
-    fn check(&self, config: &StreamConfig) -> Result<()> {
+    fn check(&self, config: &Config) -> Result<()> {
         let Stream { name, subjects, .. } = &self.stream;
-        let is_capped = config.max_msgs > 0 || config.max_bytes > 0;
+        let is_capped = config.max_messages > 0 || config.max_bytes > 0;
         let fault = if !config.subjects.iter().any(|listed| listed == subjects.as_str()) {
             format!("does not list the subjects {subjects}")
-        } else if config.storage != "file" {
+        } else if config.storage != StorageType::File {
             "is not stored in files".to_owned()
-        } else if config.retention != "limits"
-            || config.max_age > 0
-            || config.max_msgs_per_subject > 0
-            || (is_capped && config.discard != "new")
+        } else if config.retention != RetentionPolicy::Limits
+            || !config.max_age.is_zero()
+            || config.max_messages_per_subject > 0
+            || (is_capped && config.discard != DiscardPolicy::New)
         {
             "drops old events by itself".to_owned()
-        } else if config.persist_mode == "async" {
+        } else if config.persist_mode == Some(PersistenceMode::Async) {
             "acknowledges an event before it is synced".to_owned()
-        } else if Duration::from_nanos(config.duplicate_window) < api::SHORTEST_DUPLICATE_WINDOW {
+        } else if config.duplicate_window < api::SHORTEST_DUPLICATE_WINDOW {
             format!("has a duplicate window under {:?}", api::SHORTEST_DUPLICATE_WINDOW)
         } else if config.num_replicas > 1 {
             return self.connection.check_for_replicas();
@@ -103,39 +114,57 @@ impl Log {
         }
         let id = random_id()?;
         let mut headers = HeaderMap::new();
-        headers.insert(api::MESSAGE_ID, id.as_str());
+        headers.insert(NATS_MESSAGE_ID, id.as_str());
         if let Some(seq) = expect.seq() {
-            headers.insert("Nats-Expected-Last-Subject-Sequence", seq.to_string());
+            headers.insert(NATS_EXPECTED_LAST_SUBJECT_SEQUENCE, seq.to_string());
         }
         match api::exchange(&self.connection, subject.as_str(), Some(headers), payload).await? {
-            (Ok(Ack { seq }), _) => Ok(seq),
-            (Err(refusal), repeated) if refusal.err_code == code::WRONG_LAST_SEQUENCE => {
+            (Ok(PublishAck { sequence, .. }), _) => Ok(Seq(sequence)),
+            (Err(refusal), repeated)
+                if refusal.error_code() == ErrorCode::STREAM_WRONG_LAST_SEQUENCE =>
+            {
                 // From 2.12 on the sequence is checked before the id, so what is in the way may be
                 // our own first attempt.
                 let after = expect.seq().unwrap_or_default().next();
                 let next =
                     if repeated { self.next(&subject.clone().into(), after).await? } else { None };
-                let ours = next.filter(|stored| stored.has_id(&id));
-                ours.map(|stored| stored.seq).ok_or_else(|| expect.conflict(subject))
+                let ours = next.filter(|stored| {
+                    stored.headers.get(NATS_MESSAGE_ID).is_some_and(|it| it.as_str() == id)
+                });
+                ours.map(|stored| Seq(stored.sequence)).ok_or_else(|| expect.conflict(subject))
             }
             (Err(refusal), _) => Err(self.refused("append to", refusal)),
         }
     }
 
     pub async fn last(&self, filter: &Filter) -> Result<Option<Record>> {
-        self.get(&json!({ "last_by_subj": filter })).await?.map(Stored::into_record).transpose()
+        let Some(last) = self.get(&json!({ "last_by_subj": filter })).await? else {
+            return Ok(None);
+        };
+        let subject = Subject::new(last.subject.as_str())?;
+        Ok(Some(Record { seq: Seq(last.sequence), subject, payload: last.payload }))
     }
 
     /// The first matching event from `from` on.
-    pub async fn next(&self, filter: &Filter, from: Seq) -> Result<Option<Stored>> {
+    pub async fn next(&self, filter: &Filter, from: Seq) -> Result<Option<StreamMessage>> {
         self.get(&json!({ "next_by_subj": filter, "seq": from })).await
     }
 
     /// The leader answers this, unlike a direct get, so it is never stale.
-    async fn get(&self, query: &Value) -> Result<Option<Stored>> {
+    async fn get(&self, query: &Value) -> Result<Option<StreamMessage>> {
+        #[derive(Deserialize)]
+        struct Found {
+            message: RawMessage,
+        }
+
         match self.call("STREAM.MSG.GET", query).await? {
-            Ok(Found { message }) => Ok(Some(message)),
-            Err(refusal) if refusal.err_code == code::NO_MESSAGE => Ok(None),
+            Ok(Found { message }) => {
+                let seq = message.sequence;
+                message.try_into().map(Some).map_err(|cause| {
+                    Error::damaged(format!("NATS sent event {seq} in a bad encoding: {cause}"))
+                })
+            }
+            Err(refusal) if refusal.error_code() == ErrorCode::NO_MESSAGE_FOUND => Ok(None),
             Err(refusal) => Err(self.refused("read", refusal)),
         }
     }
@@ -165,8 +194,8 @@ impl Log {
         api::call(&self.connection, &format!("{verb}.{}", self.stream.name), body).await
     }
 
-    pub fn refused(&self, verb: &str, refusal: api::Refusal) -> Error {
-        refusal.into_error(&self.connection, &format!("{verb} the stream {}", self.stream.name))
+    pub fn refused(&self, verb: &str, refusal: Refusal) -> Error {
+        api::refused(&self.connection, &format!("{verb} the stream {}", self.stream.name), refusal)
     }
 }
 

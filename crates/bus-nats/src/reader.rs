@@ -2,23 +2,30 @@
 //!
 //! Only the reader's own cursor is trusted. A consumer numbers its deliveries, so a lost one shows,
 //! and the next consumer starts at the cursor. One batch at a time bounds the memory.
+//!
+//! The ordered consumer of async-nats 0.53 will not do. It recovers under a name, through
+//! `CONSUMER.CREATE.<stream>.<name>.<filter>`, which the accounts in `deploy` do not allow. It then
+//! starts at the stream's beginning if it has delivered nothing yet, and does not notice a stream
+//! that was replaced.
 
 use std::sync::Arc;
 use std::time::Duration;
 
+use async_nats::header::NATS_LAST_CONSUMER;
+use async_nats::jetstream::consumer::pull::BatchConfig;
+use async_nats::jetstream::consumer::{AckPolicy, Config, DeliverPolicy, Info};
 use async_nats::{Message, StatusCode, Subscriber};
 use futures_util::{StreamExt, stream};
 use sandkeep_bus::{BoxStream, Filter, Record, Seq, Subject, log_replaced};
 use sandkeep_types::{ErrorKind, Result};
-use serde::Deserialize;
 use serde_json::json;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::api::PATIENCE;
 use crate::log::Log;
 
-const BATCH_EVENTS: u32 = 256;
-const BATCH_BYTES: u32 = 4 << 20;
+const BATCH_EVENTS: usize = 256;
+const BATCH_BYTES: usize = 4 << 20;
 const PULL_LIFE: Duration = Duration::from_secs(10);
 const HEARTBEAT: Duration = Duration::from_secs(1);
 const SILENCE: Duration = Duration::from_secs(3);
@@ -46,7 +53,7 @@ struct Consumer {
     name: String,
     delivered: u64,
     /// The batch being received, and how many more events it may hold.
-    pull: Option<(Subscriber, u32)>,
+    pull: Option<(Subscriber, usize)>,
 }
 
 pub(crate) async fn stream(
@@ -60,7 +67,9 @@ pub(crate) async fn stream(
         Mode::Follow => None,
         // A server that has just restarted may give the stream's state, with what it has so far.
         // Only the leader gives the last event, but it may find none if the newest was deleted.
-        Mode::Replay => log.last(filter).await?.map(|last| last.seq).max(Some(info.state.last_seq)),
+        Mode::Replay => {
+            log.last(filter).await?.map(|last| last.seq).max(Some(Seq(info.state.last_sequence)))
+        }
     };
     let reader = Reader {
         log: Arc::clone(log),
@@ -127,7 +136,8 @@ impl Reader {
         if self.consumer.as_ref().is_some_and(|consumer| consumer.pull.is_some()) {
             return Ok(false);
         }
-        if self.log.next(&self.filter, self.from).await?.is_some_and(|next| next.seq <= end) {
+        if self.log.next(&self.filter, self.from).await?.is_some_and(|next| next.sequence <= end.0)
+        {
             return Ok(false);
         }
         self.check_log().await.map(|()| true)
@@ -138,25 +148,18 @@ impl Reader {
     }
 
     async fn new_consumer(&self) -> Result<Consumer> {
-        #[derive(Deserialize)]
-        struct Created {
-            name: String,
-        }
-
-        let request = json!({
-            "stream_name": self.log.stream.name,
-            "config": {
-                "filter_subject": self.filter,
-                "deliver_policy": "by_start_sequence",
-                "opt_start_seq": self.from,
-                "ack_policy": "none",
-                "inactive_threshold": nanos(CONSUMER_LIFE),
-                "mem_storage": true,
-                "num_replicas": 1,
-            },
-        });
+        let config = Config {
+            filter_subject: self.filter.to_string(),
+            deliver_policy: DeliverPolicy::ByStartSequence { start_sequence: self.from.0 },
+            ack_policy: AckPolicy::None,
+            inactive_threshold: CONSUMER_LIFE,
+            memory_storage: true,
+            num_replicas: 1,
+            ..Config::default()
+        };
+        let request = json!({ "stream_name": self.log.stream.name, "config": config });
         let created = self.log.call("CONSUMER.CREATE", &request).await?;
-        let Created { name } = created.map_err(|refusal| self.log.refused("read", refusal))?;
+        let Info { name, .. } = created.map_err(|refusal| self.log.refused("read", refusal))?;
         let consumer = Consumer { log: Arc::clone(&self.log), name, delivered: 0, pull: None };
         // A consumer dies with its stream, so this holds for all that it delivers.
         self.check_log().await.map(|()| consumer)
@@ -206,13 +209,14 @@ impl Consumer {
     async fn start_pull(&self, wait: bool) -> Result<Subscriber> {
         let connection = &self.log.connection;
         let client = connection.ready().await?;
-        let mut request = json!({ "batch": BATCH_EVENTS, "max_bytes": BATCH_BYTES });
-        if wait {
-            request["expires"] = nanos(PULL_LIFE).into();
-            request["idle_heartbeat"] = nanos(HEARTBEAT).into();
-        } else {
-            request["no_wait"] = true.into();
-        }
+        let request = json!(BatchConfig {
+            batch: BATCH_EVENTS,
+            max_bytes: BATCH_BYTES,
+            no_wait: !wait,
+            expires: wait.then_some(PULL_LIFE),
+            idle_heartbeat: if wait { HEARTBEAT } else { Duration::ZERO },
+            ..BatchConfig::default()
+        });
         let reply = client.new_inbox();
         let inbox =
             client.subscribe(reply.clone()).await.map_err(|it| connection.unreachable(it))?;
@@ -246,9 +250,5 @@ fn sequences(reply: &str) -> Option<(Seq, u64)> {
 }
 
 fn last_delivery(heartbeat: &Message) -> Option<u64> {
-    heartbeat.headers.as_ref()?.get("Nats-Last-Consumer")?.as_str().parse().ok()
-}
-
-fn nanos(duration: Duration) -> u64 {
-    duration.as_nanos() as u64
+    heartbeat.headers.as_ref()?.get(NATS_LAST_CONSUMER)?.as_str().parse().ok()
 }
