@@ -1,4 +1,8 @@
 //! Reads git's index, as `gitformat-index` describes it.
+//!
+//! gix-index 0.59 is not safe on a hostile file, even with its allocation limit at 16 MiB. A 700 kB
+//! index of nested cache trees overflows an 8 MiB stack, and a 584 kB one of version 4 takes over
+//! 500 MB, where this reader stays under 3 MB on both. It would also add 35 crates to the build.
 
 use std::collections::BTreeMap;
 use std::ops::Range;

@@ -1,4 +1,9 @@
 //! The seccomp filter: closes what no namespace covers, and what a nested user namespace reopens.
+//!
+//! It is assembled here because seccompiler 0.5 has no action for user notification, allows one
+//! action for all the rules of a filter, and cannot test a range of call numbers, as x32 needs. The
+//! libseccomp 0.4 crate does not bring its C library, so every build would need that installed, and
+//! the static binary would need it as an archive.
 
 use std::io;
 use std::mem::offset_of;
