@@ -4,9 +4,9 @@ use std::path::Path;
 
 use sandkeep_agents::Selector;
 use sandkeep_config::{Config, Prompt};
-use sandkeep_devcontainer::{Devcontainer, Host, Image};
+use sandkeep_devcontainer::{Devcontainer, HostFacts, Image};
 use sandkeep_plan::{Plan, boundaries};
-use sandkeep_policy::{Client, Method, Roots};
+use sandkeep_policy::{Method, Requester, Roots};
 use sandkeep_policy_formats::{
     Stack, base, compile, compile_stack, difference, load, load_unnamed,
 };
@@ -56,7 +56,7 @@ fn policy(input: &[u8]) {
         let roots = Roots { home: "/home/me".as_ref(), workspace: "/home/me/app".as_ref() };
         let url = "a.test/x/y?q=a".parse().unwrap();
         [
-            policy.check_url(&url, Method::get(), &Client::Any, None).passes(),
+            policy.check_url(&url, Method::get(), &Requester::Any, None).passes(),
             policy.check_read(Path::new("/home/me/data/file"), roots).passes(),
             policy.check_write(Path::new("/srv/file"), roots).passes(),
             policy.check_env("TOKEN".as_ref()).passes(),
@@ -139,7 +139,7 @@ pub const DEVCONTAINERS: Target = Target {
 
 /// The input is the file, and the image's label too.
 fn devcontainer(input: &[u8]) {
-    let host = Host {
+    let host = HostFacts {
         workspace: &HostPath::new("/src/app").unwrap(),
         file: &HostPath::new("/src/app/.devcontainer/devcontainer.json").unwrap(),
         variable: &|name| (name == "HOME").then(|| "/home/me".to_owned()),

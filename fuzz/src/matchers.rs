@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use sandkeep_agents::{Agent, HookEvent, Script, Surroundings};
 use sandkeep_policy::{
-    Destination, Host, IpRange, PathPattern, Request, RequestPath, Roots, Url, UrlPattern,
+    Destination, Host, HttpRequest, IpRange, PathPattern, RequestPath, Roots, Url, UrlPattern,
     WordPattern, escape,
 };
 use sandkeep_protocol::{decode, encode};
@@ -50,7 +50,7 @@ fn matchers(input: &[u8]) {
     if let Some(path) = reads_back::<RequestPath>(pattern) {
         assert!(!path.as_str().contains("//") && path.as_str().split('/').all(|name| name != ".."));
     }
-    accepted(Request::new("GET", pattern));
+    accepted(HttpRequest::new("GET", pattern));
     accepted(subject.parse::<Url>());
     accepted(pattern.parse::<UrlPattern>());
     accepted(pattern.parse::<WordPattern>()).map(|word| word.matches(subject));

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use sandkeep_git::{Config, Files, compare};
-use sandkeep_protect::{Rules, Shape, Verdict};
+use sandkeep_git::{Files, GitConfig, compare};
+use sandkeep_protect::{PathVerdict, ProtectionRules, Shape};
 use sandkeep_types::{HostPath, RelPath, Result};
 
 use crate::{Target, texts};
@@ -30,24 +30,27 @@ fn protection(input: &[u8]) {
     let Some(Ok(path)) = parts.next().map(RelPath::new) else { return };
     let (old, new) = (parts.next(), parts.next());
     let named = [".claude", ".vscode", "ci/run"].map(|name| RelPath::new(name).unwrap());
-    let mut rules = Rules::new(&HostPath::new("/w").unwrap(), &named);
+    let mut rules = ProtectionRules::new(&HostPath::new("/w").unwrap(), &named);
     rules.allow_hosts(["a.test".parse().unwrap()]);
     rules.split_around([RelPath::new(".vscode/keys/a").unwrap()]);
     let exists = |path: &RelPath| path.as_bytes().starts_with(b"b");
     for shape in [Shape::File, Shape::Directory, Shape::Other] {
         let verdict = rules.verdict(&path, shape, &exists);
-        if let Verdict::Held { top } = &verdict {
+        if let PathVerdict::Held { top } = &verdict {
             assert!(path.starts_with(top) && !top.is_root());
         }
         // A link is never less protected than a file, and a walk reaches what only its place protects.
-        if verdict != Verdict::Ordinary && shape == Shape::File {
-            assert!(matches!(rules.verdict(&path, Shape::Other, &exists), Verdict::Held { .. }));
+        if verdict != PathVerdict::Ordinary && shape == Shape::File {
+            assert!(matches!(
+                rules.verdict(&path, Shape::Other, &exists),
+                PathVerdict::Held { .. }
+            ));
             let parent = path.parent().unwrap_or_default();
             assert!(path.name() == b".git" || rules.may_protect_beneath(&parent, &exists));
         }
     }
     if rules.is_harmless(&path, old, new, &|_| false) && path.name() == b"config" && old != new {
-        let [old, new] = [old, new].map(|text| Config::parse(text.unwrap_or_default()).unwrap());
+        let [old, new] = [old, new].map(|text| GitConfig::parse(text.unwrap_or_default()).unwrap());
         assert!(new.entries().iter().all(|it| it.is_harmless() || old.entries().contains(it)));
     }
     rules.let_through(&path, old, new);

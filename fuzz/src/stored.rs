@@ -6,8 +6,8 @@ use sandkeep_protocol::event::Event;
 use sandkeep_protocol::{decode, encode, guard, ocsf, policy, runtime, snapshot};
 use sandkeep_store::Store;
 use sandkeep_tree::{
-    Class, Dir, Draft, Entry, File, Holds, Mtime, Node, Reach, Sink, Skip, Source, reach, read_dir,
-    write_dir, write_file,
+    Class, Dir, Draft, Entry, File, Holds, Mtime, Node, ObjectSource, Reach, Sink, Skip, reach,
+    read_dir, write_dir, write_file,
 };
 use sandkeep_types::{Digest, RelPath};
 use serde::Serialize;
@@ -83,11 +83,11 @@ fn stored(input: &[u8]) {
         assert!(entries.is_sorted_by(|a, b| a.name < b.name));
         assert_eq!(read_dir(&draft, &write_dir(&draft, 0, &entries).unwrap()).unwrap(), entries);
     }
-    if let Ok(config) = sandkeep_git::Config::parse(input) {
-        let again = sandkeep_git::Config::from_entries(config.entries().iter().cloned());
+    if let Ok(config) = sandkeep_git::GitConfig::parse(input) {
+        let again = sandkeep_git::GitConfig::from_entries(config.entries().iter().cloned());
         if let Ok(again) = again {
             assert_eq!(
-                sandkeep_git::Config::parse(&again.to_bytes()).unwrap().entries(),
+                sandkeep_git::GitConfig::parse(&again.to_bytes()).unwrap().entries(),
                 config.entries()
             );
         }
@@ -125,7 +125,7 @@ fn message(input: &[u8]) {
         serde_json::to_string(&ocsf::of(&event)).unwrap();
     }
     is_stable::<guard::Judge>(input);
-    is_stable::<policy::Change>(input);
+    is_stable::<policy::ChangeLayers>(input);
     is_stable::<policy::Revision>(input);
     is_stable::<runtime::Create>(input);
     is_stable::<runtime::FinishRun>(input);
@@ -133,6 +133,6 @@ fn message(input: &[u8]) {
     is_stable::<runtime::StartRun>(input);
     is_stable::<runtime::Undo>(input);
     is_stable::<snapshot::Manifest>(input);
-    is_stable::<snapshot::Plan>(input);
+    is_stable::<snapshot::PlanMerge>(input);
     is_stable::<sandkeep_agents::HookEvent>(input);
 }

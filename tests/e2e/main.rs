@@ -9,6 +9,7 @@ mod calls;
 mod cluster;
 mod confinement;
 mod containers;
+mod copy;
 mod coverage;
 mod crashes;
 mod detached;
@@ -54,6 +55,7 @@ fn main() -> std::process::ExitCode {
         &cluster::cases(),
         confinement::CASES,
         &containers::cases(),
+        copy::CASES,
         &coverage::cases(),
         crashes::CASES,
         detached::CASES,

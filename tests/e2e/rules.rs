@@ -15,13 +15,14 @@ tests![
     dependencies_point_down_the_map,
     services_never_import_one_another_or_a_transport,
     pure_crates_do_no_io_and_have_no_async,
+    the_client_and_the_protocol_use_nothing_of_linux,
+    no_front_end_starts_sandkeep_or_builds_its_own_json,
     only_confine_has_unsafe_code,
     every_crate_says_what_it_must_not_know,
     no_source_file_has_500_lines,
 ];
 
-const PURE: &str =
-    "agents config devcontainer git journal patch plan policy policy-formats protect timeline tree";
+const PURE: &str = "agents config devcontainer execution git journal patch plan policy policy-formats protect timeline tree";
 
 const SERVICES: &str = "guard-service policy-service runtime-service snapshot-service";
 
@@ -31,7 +32,8 @@ const MAP: &[&str] = &[
     "daemon",
     SERVICES,
     "operations",
-    "supervisor client",
+    "supervisor",
+    "client",
     "service",
     "rpc",
     "bus-local bus-nats",
@@ -120,6 +122,29 @@ fn pure_crates_do_no_io_and_have_no_async() {
                 assert!(!code.contains(sign), "{} has `{sign}`", path.display());
             }
         }
+    }
+}
+
+fn the_client_and_the_protocol_use_nothing_of_linux() {
+    let linux = "confine console egress hostview landlock libc store supervisor worktree";
+    let (all, mut pending) = (crates(), vec!["client".to_owned(), "protocol".to_owned()]);
+    while let Some(name) = pending.pop() {
+        assert!(!is_in(linux, &name), "the client or the protocol needs {name}");
+        let Some(one) = all.iter().find(|one| one.name == name) else { continue };
+        for (path, code) in sources(&one.directory.join("src")) {
+            assert!(!code.contains("std::os::linux"), "{} is for Linux alone", path.display());
+        }
+        pending.extend(one.dependencies.clone());
+    }
+}
+
+/// The pager is the user's own program, and MCP's schemas and envelopes are no results.
+fn no_front_end_starts_sandkeep_or_builds_its_own_json() {
+    for (path, code) in sources(&repository().join("crates/cli/src")) {
+        let is = |names: &[&str]| names.iter().any(|name| path.ends_with(name));
+        assert!(!code.contains("Command::new(") || is(&["pager.rs"]), "{}", path.display());
+        let is_exempt = is(&["mcp/requests.rs", "mcp/stdio.rs", "ui/tests.rs"]);
+        assert!(!code.contains("json!(") || is_exempt, "{}", path.display());
     }
 }
 

@@ -81,7 +81,7 @@ fn a_run_of_the_first_release_is_undone_once_its_files_are_agreed_to(w: &mut Wor
 
 fn a_kill_at_any_point_of_its_migration_loses_nothing(w: &mut World) {
     w.set("SANDKEEP_FAULTS", "$TOP/faults");
-    for point in 1.. {
+    for point in (1..).step_by(sandkeep_tests::effort(3, 1)) {
         w.halt_services(Signal::TERM);
         w.host("chmod -R u+rwx $TOP; rm -rf $TOP/state/* $TOP/expected ./*");
         if !unpack_first_release(w) {

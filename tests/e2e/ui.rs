@@ -15,7 +15,7 @@ cases![
     every_ending_restores_the_terminal: EMBEDDED_ONLY,
     it_ends_with_its_terminal_even_if_no_signal_comes: EMBEDDED_ONLY,
     it_survives_resizes_and_has_colour_unless_declined: EMBEDDED_ONLY,
-    without_a_terminal_it_says_so: EMBEDDED_ONLY,
+    without_a_terminal_it_says_so: EMBEDDED_ONLY, runs_and_forks_are_listed_attached_to_and_opened,
 ];
 
 /// Writes its pid to `../pid`.
@@ -207,4 +207,35 @@ fn it_survives_resizes_and_has_colour_unless_declined(w: &mut World) {
 fn without_a_terminal_it_says_so(w: &mut World) {
     w.sandkeep("ui").refuses(2, "needs a terminal");
     assert_eq!(w.json("list"), json!([]));
+}
+
+fn runs_and_forks_are_listed_attached_to_and_opened(w: &mut World) {
+    w.host("sandkeep run --fork try -- touch tried; mkdir ../other; sandkeep create other --workspace ../other");
+    w.write("../other/sandkeep.yaml", "tools: {ask: [{command: git push}]}");
+    w.host("sandkeep run --detach --terminal -- sh -c 'echo ready-$((1+1)); read -r a; touch $a; exec sleep 600'");
+    let _asking = w.spawn(&format!(
+        "exec sandkeep -n other run -- sh -ec {}",
+        quote(&before(1, "Bash", "command", "git push"))
+    ));
+    let Some(terminal) = open(w) else { return };
+    terminal.press("p");
+    terminal.wait_for("1 call to approve");
+    let screen = terminal.screen();
+    let rows = screen
+        .lines()
+        .skip(1)
+        .take(3)
+        .map(|row| Vec::from_iter(row.split_whitespace().take(3)).join(" "));
+    assert_eq!(Vec::from_iter(rows), [">project detached sh", "try (fork) ended;", "other 1 call"]);
+
+    terminal.press("Enter");
+    terminal.wait_for("ready-2");
+    terminal.enter("typed");
+    wait_until("the run has got the keys", || w.exists("typed"));
+    terminal.press("'C-\\'");
+    terminal.wait_for("Runs and forks");
+    terminal.press("j Enter");
+    terminal.wait_for("sandbox try");
+    terminal.wait_for("A tried");
+    w.host("sandkeep destroy --force project");
 }

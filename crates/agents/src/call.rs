@@ -15,8 +15,8 @@ pub struct ToolCall {
     pub key: String,
     /// What to show of it: short, printable, and with no file content or query.
     pub argument: String,
-    pub effect: Effect,
-    pub targets: Vec<Target>,
+    pub effect: CallEffect,
+    pub targets: Vec<CallTarget>,
     pub urls: Vec<String>,
     pub script: Option<Script>,
 }
@@ -24,7 +24,7 @@ pub struct ToolCall {
 /// What a call can change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Effect {
+pub enum CallEffect {
     /// Only the targets that it writes.
     Named,
     /// Nothing itself: it starts a subagent, whose calls come one by one.
@@ -34,8 +34,8 @@ pub enum Effect {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Target {
-    pub access: Access,
+pub struct CallTarget {
+    pub access: PathUse,
     /// With `.` and `..` taken out.
     pub spelt: HostPath,
     /// Where that leads, in the hook's own view of the files.
@@ -44,7 +44,7 @@ pub struct Target {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Access {
+pub enum PathUse {
     /// A file's content, or the names beneath a directory.
     Read,
     /// The content of every file beneath it.

@@ -6,7 +6,9 @@ use serde_json::{Value, json};
 use crate::answer::{Question, failure, text};
 use crate::hook::Reading;
 use crate::settings::{as_json, load, merge, without_tokens};
-use crate::{Access, Agent, AgentSetup, Completion, Effect, Heard, SharedLogin, Situation, Vendor};
+use crate::{
+    Agent, AgentSetup, CallEffect, Completion, Heard, PathUse, SharedLogin, Situation, Vendor,
+};
 
 pub(crate) const VENDOR: Vendor = Vendor {
     package: "@anthropic-ai/claude-code",
@@ -114,11 +116,11 @@ pub(crate) fn agent_setup(situation: &Situation) -> Result<AgentSetup> {
 
 pub(crate) fn describe(tool: &str, call: &mut Reading) -> Result<()> {
     match tool {
-        "Read" => call.file(Access::Read, "file_path")?,
-        "Write" | "Edit" | "MultiEdit" => call.file(Access::Write, "file_path")?,
-        "NotebookEdit" => call.file(Access::Write, "notebook_path")?,
-        "Glob" => call.glob(Access::Read, call.optional("path")?, Some(call.text("pattern")?))?,
-        "Grep" => call.glob(Access::Search, call.optional("path")?, call.optional("glob")?)?,
+        "Read" => call.file(PathUse::Read, "file_path")?,
+        "Write" | "Edit" | "MultiEdit" => call.file(PathUse::Write, "file_path")?,
+        "NotebookEdit" => call.file(PathUse::Write, "notebook_path")?,
+        "Glob" => call.glob(PathUse::Read, call.optional("path")?, Some(call.text("pattern")?))?,
+        "Grep" => call.glob(PathUse::Search, call.optional("path")?, call.optional("glob")?)?,
         "Monitor" if let Some(url) = call.input()["ws"]["url"].as_str() => {
             call.url(url)?;
             call.optional("command")?.map(|_| call.shell("command")).transpose()?;
@@ -129,18 +131,18 @@ pub(crate) fn describe(tool: &str, call: &mut Reading) -> Result<()> {
             let several = input["file_paths"].as_array().into_iter().flatten();
             let named = ["file_path", "local_path", "scriptPath"].map(|field| &input[field]);
             let mut read = several.chain(named).filter_map(Value::as_str);
-            read.try_for_each(|path| call.path(Access::Read, path))?;
-            call.optional("out_dir")?.map(|path| call.path(Access::Write, path)).transpose()?;
-            call.set_effect(Effect::Anything);
+            read.try_for_each(|path| call.path(PathUse::Read, path))?;
+            call.optional("out_dir")?.map(|path| call.path(PathUse::Write, path)).transpose()?;
+            call.set_effect(CallEffect::Anything);
         }
         "WebFetch" => call.url(call.text("url")?)?,
         "WebSearch" | "ToolSearch" | "TodoWrite" | "AskUserQuestion" => {}
-        "Agent" | "Task" => call.set_effect(Effect::Delegated),
+        "Agent" | "Task" => call.set_effect(CallEffect::Delegated),
         "EnterWorktree" => {
-            call.optional("path")?.map(|path| call.path(Access::Write, path)).transpose()?;
-            call.set_effect(Effect::Anything);
+            call.optional("path")?.map(|path| call.path(PathUse::Write, path)).transpose()?;
+            call.set_effect(CallEffect::Anything);
         }
-        _ => call.set_effect(Effect::Anything),
+        _ => call.set_effect(CallEffect::Anything),
     }
     Ok(())
 }

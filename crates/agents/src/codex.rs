@@ -8,7 +8,9 @@ use serde_json::{Value, json};
 use crate::answer::{Question, failure, text};
 use crate::hook::Reading;
 use crate::settings::{as_json, as_toml, load, merge, without_tokens};
-use crate::{Access, Agent, AgentSetup, Completion, Effect, Heard, SharedLogin, Situation, Vendor};
+use crate::{
+    Agent, AgentSetup, CallEffect, Completion, Heard, PathUse, SharedLogin, Situation, Vendor,
+};
 
 pub(crate) const VENDOR: Vendor = Vendor {
     package: "@openai/codex",
@@ -114,17 +116,17 @@ pub(crate) fn describe(tool: &str, call: &mut Reading) -> Result<()> {
             let marked = call.text("command")?.lines().filter_map(|l| l.trim().strip_prefix("***"));
             for line in marked.map(str::trim) {
                 let path = PATCH_HEADINGS.iter().find_map(|heading| line.strip_prefix(heading));
-                path.map(|path| call.path(Access::Write, path.trim())).transpose()?;
+                path.map(|path| call.path(PathUse::Write, path.trim())).transpose()?;
             }
         }
-        "view_image" => call.file(Access::Read, "path")?,
+        "view_image" => call.file(PathUse::Read, "path")?,
         "Bash" => {
             call.shell("command")?;
             call.directory(None)?;
         }
         "update_plan" => {}
-        "spawn_agent" | "wait_agent" => call.set_effect(Effect::Delegated),
-        _ => call.set_effect(Effect::Anything),
+        "spawn_agent" | "wait_agent" => call.set_effect(CallEffect::Delegated),
+        _ => call.set_effect(CallEffect::Anything),
     }
     Ok(())
 }

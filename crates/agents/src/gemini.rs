@@ -9,7 +9,9 @@ use serde_json::{Value, json};
 use crate::answer::{Question, failure, text};
 use crate::hook::Reading;
 use crate::settings::{as_json, load, merge, without_tokens};
-use crate::{Access, Agent, AgentSetup, Completion, Effect, Heard, SharedLogin, Situation, Vendor};
+use crate::{
+    Agent, AgentSetup, CallEffect, Completion, Heard, PathUse, SharedLogin, Situation, Vendor,
+};
 
 pub(crate) const VENDOR: Vendor = Vendor {
     package: "@google/gemini-cli",
@@ -128,19 +130,19 @@ fn drop_hooks(settings: &mut Value) {
 
 pub(crate) fn describe(tool: &str, call: &mut Reading) -> Result<()> {
     match tool {
-        "read_file" => file(call, Access::Read, "file_path")?,
-        "write_file" => file(call, Access::Write, "file_path")?,
+        "read_file" => file(call, PathUse::Read, "file_path")?,
+        "write_file" => file(call, PathUse::Write, "file_path")?,
         "replace" => {
-            file(call, Access::Write, "file_path")?;
+            file(call, PathUse::Write, "file_path")?;
             call.find_if_absent(call.text("file_path")?)?;
         }
-        "list_directory" => file(call, Access::Read, "dir_path")?,
+        "list_directory" => file(call, PathUse::Read, "dir_path")?,
         "glob" => {
-            call.glob(Access::Read, call.optional("dir_path")?, Some(call.text("pattern")?))?
+            call.glob(PathUse::Read, call.optional("dir_path")?, Some(call.text("pattern")?))?
         }
         "grep_search" | "search_file_content" => {
             call.glob(
-                Access::Search,
+                PathUse::Search,
                 call.optional("dir_path")?,
                 call.optional("include_pattern")?,
             )?;
@@ -148,7 +150,7 @@ pub(crate) fn describe(tool: &str, call: &mut Reading) -> Result<()> {
         "read_many_files" => {
             let include = &call.input()["include"];
             for pattern in include.as_array().map_or(std::slice::from_ref(include), Vec::as_slice) {
-                call.glob(Access::Search, None, pattern.as_str())?;
+                call.glob(PathUse::Search, None, pattern.as_str())?;
             }
         }
         "run_shell_command" => {
@@ -162,14 +164,14 @@ pub(crate) fn describe(tool: &str, call: &mut Reading) -> Result<()> {
                 .try_for_each(|url| call.url(url))?;
         }
         "google_web_search" | "write_todos" => {}
-        "invoke_agent" => call.set_effect(Effect::Delegated),
-        _ => call.set_effect(Effect::Anything),
+        "invoke_agent" => call.set_effect(CallEffect::Delegated),
+        _ => call.set_effect(CallEffect::Anything),
     }
     Ok(())
 }
 
 /// After the hook, Gemini takes `file://`, or `@` and any slashes, off a path and decodes its escapes.
-fn file(call: &mut Reading, access: Access, field: &str) -> Result<()> {
+fn file(call: &mut Reading, access: PathUse, field: &str) -> Result<()> {
     call.file(access, field)?;
     let spelt = call.text(field)?.trim();
     let mention = spelt.strip_prefix('@').map(|rest| rest.trim_start_matches(['/', '\\']));

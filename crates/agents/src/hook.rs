@@ -6,7 +6,7 @@ use sandkeep_types::{Digest, Error, HostPath, Result, printable};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::{Access, Agent, Effect, Script, Target, ToolCall, claude, codex, gemini};
+use crate::{Agent, CallEffect, CallTarget, PathUse, Script, ToolCall, claude, codex, gemini};
 
 pub const MAX_PAYLOAD: usize = 32 << 20;
 /// This keeps a call within one message on the bus.
@@ -79,13 +79,21 @@ impl Agent {
         if matches!(event, Some("PostToolUse" | "PostToolUseFailure" | "AfterTool")) {
             return Ok(HookEvent::After { key, failed: event == Some("PostToolUseFailure") });
         }
-        let (argument, targets, urls, script) = Default::default();
-        let (agent, tool, effect) = (self, short(&payload.tool_name), Effect::Named);
+        let (agent, tool, effect) = (self, short(&payload.tool_name), CallEffect::Named);
         let mut reading = Reading {
             input: &payload.tool_input,
             cwd: surroundings.cwd.join(payload.cwd.unwrap_or_default()),
             surroundings,
-            call: ToolCall { agent, tool, key, argument, effect, targets, urls, script },
+            call: ToolCall {
+                agent,
+                tool,
+                key,
+                argument: Default::default(),
+                effect,
+                targets: Default::default(),
+                urls: Default::default(),
+                script: Default::default(),
+            },
             shown: Vec::new(),
             named_bytes: 0,
         };
@@ -147,7 +155,7 @@ impl<'a> Reading<'a> {
         self.optional(field)?.ok_or_else(missing)
     }
 
-    pub fn set_effect(&mut self, effect: Effect) {
+    pub fn set_effect(&mut self, effect: CallEffect) {
         self.call.effect = effect;
     }
 
@@ -156,11 +164,11 @@ impl<'a> Reading<'a> {
     }
 
     /// The file that `field` names.
-    pub fn file(&mut self, access: Access, field: &str) -> Result<()> {
+    pub fn file(&mut self, access: PathUse, field: &str) -> Result<()> {
         self.path(access, self.text(field)?)
     }
 
-    pub fn path(&mut self, access: Access, text: &str) -> Result<()> {
+    pub fn path(&mut self, access: PathUse, text: &str) -> Result<()> {
         let within = Path::new(text).strip_prefix(&self.cwd).ok().and_then(Path::to_str);
         self.show(within.filter(|rest| !rest.is_empty()).unwrap_or(text));
         self.target(access, &self.absolute(&self.cwd, text))?;
@@ -173,7 +181,7 @@ impl<'a> Reading<'a> {
     }
 
     /// Another path that the tool could take the same words for.
-    pub fn also(&mut self, access: Access, text: &str) -> Result<()> {
+    pub fn also(&mut self, access: PathUse, text: &str) -> Result<()> {
         self.target(access, &self.absolute(&self.cwd, text))
     }
 
@@ -182,19 +190,19 @@ impl<'a> Reading<'a> {
         if text.starts_with('/') || (self.surroundings.exists)(&self.absolute(&self.cwd, text)) {
             return Ok(());
         }
-        self.set_effect(Effect::Anything);
-        self.also(Access::Find, ".")
+        self.set_effect(CallEffect::Anything);
+        self.also(PathUse::Find, ".")
     }
 
     /// The directory where a shell command starts.
     pub fn directory(&mut self, text: Option<&str>) -> Result<()> {
-        self.target(Access::Read, &self.absolute(&self.cwd, text.unwrap_or(".")))
+        self.target(PathUse::Read, &self.absolute(&self.cwd, text.unwrap_or(".")))
     }
 
     /// All that `pattern` could match, from `directory` on.
     pub fn glob(
         &mut self,
-        access: Access,
+        access: PathUse,
         directory: Option<&str>,
         pattern: Option<&str>,
     ) -> Result<()> {
@@ -220,7 +228,7 @@ impl<'a> Reading<'a> {
         let command = self.text(field)?;
         self.show(command);
         self.call.script = Some(Script::parse(command));
-        self.set_effect(Effect::Anything);
+        self.set_effect(CallEffect::Anything);
         Ok(())
     }
 
@@ -233,7 +241,7 @@ impl<'a> Reading<'a> {
 
     /// After a link, `..` means one thing to the kernel and another to a tool that tidies the path
     /// first. Both are judged.
-    fn target(&mut self, access: Access, path: &Path) -> Result<()> {
+    fn target(&mut self, access: PathUse, path: &Path) -> Result<()> {
         let mut spelt = PathBuf::new();
         for part in path.components() {
             match part {
@@ -244,7 +252,7 @@ impl<'a> Reading<'a> {
         self.count(path.as_os_str().len())?;
         for real in [&spelt, path].map(self.surroundings.resolve) {
             let target =
-                Target { access, spelt: HostPath::new(&spelt)?, real: HostPath::new(real)? };
+                CallTarget { access, spelt: HostPath::new(&spelt)?, real: HostPath::new(real)? };
             if !self.call.targets.contains(&target) {
                 self.count(target.real.as_bytes().len())?;
                 self.call.targets.push(target);
@@ -350,7 +358,7 @@ mod tests {
             );
         }
         let short = read(Agent::Gemini, "replace", json!({ "file_path": "absent" })).unwrap();
-        assert_eq!((short.effect, short.targets[1].access), (Effect::Anything, Access::Find));
+        assert_eq!((short.effect, short.targets[1].access), (CallEffect::Anything, PathUse::Find));
     }
 
     #[test]
@@ -394,7 +402,7 @@ mod tests {
 
     #[test]
     fn an_unknown_tool_may_change_anything_and_a_known_one_needs_its_fields() {
-        assert_eq!(read(Agent::Claude, "mcp__x", json!(1)).unwrap().effect, Effect::Anything);
+        assert_eq!(read(Agent::Claude, "mcp__x", json!(1)).unwrap().effect, CallEffect::Anything);
         assert!(read(Agent::Claude, "Write", json!({})).unwrap_err().message.contains("file_path"));
         assert!(read(Agent::Claude, "Grep", json!({ "path": ["/etc"] })).is_err());
     }

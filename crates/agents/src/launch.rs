@@ -42,9 +42,13 @@ pub struct Vendor {
     pub weakness: &'static str,
 }
 
+/// Set inside every run, to the address at which its supervisor answers hooks. A hook's command sets
+/// it again, since an agent may clear it or let a project's settings replace it.
+pub const GUARD_VARIABLE: &str = "SANDKEEP_GUARD";
+
 /// Where a run of an agent may connect, and with which secrets.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Reach {
+pub struct ProviderAccess {
     /// The keys are bound to this alone.
     pub api: Destination,
     pub login_hosts: Vec<Destination>,
@@ -143,7 +147,7 @@ impl Agent {
     }
 
     /// With a key there is no need of a login, and so none of its hosts.
-    pub fn reach(self, variables: Variables, has_login: bool) -> Result<Reach> {
+    pub fn reach(self, variables: Variables, has_login: bool) -> Result<ProviderAccess> {
         let vendor = self.vendor();
         let https = |host: &&str| host.parse().map(Destination::or_https);
         let own = variables(vendor.base_url).map(|url| destination(&url)).transpose();
@@ -152,7 +156,7 @@ impl Agent {
         let keys: Vec<_> = keys.map(|name| name.parse()).collect::<Result<_>>()?;
         let logs_in = keys.is_empty() && (has_login || own.is_none());
         let login_hosts = vendor.login_hosts.iter().filter(|_| logs_in).map(https);
-        Ok(Reach {
+        Ok(ProviderAccess {
             api: own.map_or_else(|| https(&vendor.api_host), Ok)?,
             login_hosts: login_hosts.collect::<Result<_>>()?,
             keys,
@@ -199,7 +203,7 @@ impl Hooks<'_> {
     pub(crate) fn command(self, agent: Agent) -> String {
         let (program, guard, deadline) = (self.program, self.guard, self.deadline().as_secs());
         format!(
-            "{program} guard hook --agent {agent} --connect {guard} --deadline {deadline}s \
+            "{GUARD_VARIABLE}={guard} {program} guard hook --agent {agent} --deadline {deadline}s \
              || {{ echo 'Sandkeep blocked this call, since its hook failed.' >&2; exit 2; }}"
         )
     }

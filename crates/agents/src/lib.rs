@@ -14,10 +14,12 @@ mod settings;
 mod shell;
 
 pub use answer::{Completion, Heard};
-pub use call::{Access, Effect, Target, ToolCall};
+pub use call::{CallEffect, CallTarget, PathUse, ToolCall};
 pub use hook::{HookEvent, MAX_PAYLOAD, Surroundings};
-pub use launch::{AgentSetup, Hooks, Reach, SharedLogin, Situation, Variables, Vendor};
-pub use resolve::{Candidate, Mode, Resolution, Selector, Source, Way, Wishes, resolve};
+pub use launch::{
+    AgentSetup, GUARD_VARIABLE, Hooks, ProviderAccess, SharedLogin, Situation, Variables, Vendor,
+};
+pub use resolve::{AgentMode, Candidate, Resolution, Selector, Way, WishSource, Wishes, resolve};
 
 use std::fmt;
 use std::str::FromStr;

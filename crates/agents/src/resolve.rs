@@ -10,7 +10,7 @@ use crate::Agent;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case", try_from = "String")]
-pub enum Mode {
+pub enum AgentMode {
     Cli,
     Api,
 }
@@ -29,7 +29,7 @@ enum Spelling {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 struct Choice {
-    mode: Option<Mode>,
+    mode: Option<AgentMode>,
     provider: Agent,
     model: Option<String>,
 }
@@ -39,13 +39,13 @@ struct Choice {
 #[serde(default, deny_unknown_fields)]
 pub struct Wishes {
     pub sandbox: Option<bool>,
-    pub mode: Option<Mode>,
+    pub mode: Option<AgentMode>,
     pub model: Option<Selector>,
     pub fallback: Option<Selector>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Source {
+pub enum WishSource {
     Flags,
     /// By its path, as the user is to read it.
     File(String),
@@ -75,11 +75,11 @@ pub struct Resolution {
 }
 
 /// Of each setting the first source that has it holds, but any of them turns the sandbox on.
-pub fn resolve(sources: &[(Source, Wishes)]) -> Result<Resolution> {
+pub fn resolve(sources: &[(WishSource, Wishes)]) -> Result<Resolution> {
     fn first<'a, T>(
-        sources: &'a [(Source, Wishes)],
+        sources: &'a [(WishSource, Wishes)],
         field: impl Fn(&'a Wishes) -> Option<T>,
-    ) -> Option<(&'a Source, T)> {
+    ) -> Option<(&'a WishSource, T)> {
         sources.iter().find_map(|(source, wishes)| Some((source, field(wishes)?)))
     }
     let sandbox = first(sources, |wishes| wishes.sandbox.filter(|is_on| *is_on));
@@ -91,13 +91,13 @@ pub fn resolve(sources: &[(Source, Wishes)]) -> Result<Resolution> {
     });
 
     if let Some((asker, _)) = sandbox {
-        let by_mode = mode.filter(|(_, mode)| *mode == Mode::Api);
-        let by_selector = named.clone().find(|(.., choice)| choice.mode == Some(Mode::Api));
+        let by_mode = mode.filter(|(_, mode)| *mode == AgentMode::Api);
+        let by_selector = named.clone().find(|(.., choice)| choice.mode == Some(AgentMode::Api));
         let api = (by_mode.map(|(source, mode)| source.spell("mode", mode)))
             .or(by_selector.map(|(key, source, choice)| source.spell(key, choice)));
         if let Some(api) = api {
             let sandbox = match asker {
-                Source::Flags => "`--sandbox`".to_owned(),
+                WishSource::Flags => "`--sandbox`".to_owned(),
                 file => file.spell("sandbox", true),
             };
             return Err(Error::usage(format!(
@@ -111,15 +111,15 @@ pub fn resolve(sources: &[(Source, Wishes)]) -> Result<Resolution> {
     let candidates = choices.map(|choice| {
         let way = match (sandbox, choice.mode.or(mode.map(|(_, mode)| mode))) {
             (Some(_), _) => Way::SandboxedCli,
-            (None, Some(Mode::Api)) => Way::Api,
-            (None, Some(Mode::Cli) | None) => Way::BareCli,
+            (None, Some(AgentMode::Api)) => Way::Api,
+            (None, Some(AgentMode::Cli) | None) => Way::BareCli,
         };
         Candidate { provider: choice.provider, model: choice.model.clone(), way }
     });
     Ok(Resolution { sandbox: sandbox.is_some(), candidates: candidates.collect() })
 }
 
-impl Source {
+impl WishSource {
     fn spell(&self, key: &str, value: impl fmt::Display) -> String {
         match self {
             Self::Flags => format!("`--{key} {value}`"),
@@ -142,8 +142,8 @@ impl Candidate {
         self.way
     }
 
-    fn mode(&self) -> Mode {
-        if self.way == Way::Api { Mode::Api } else { Mode::Cli }
+    fn mode(&self) -> AgentMode {
+        if self.way == Way::Api { AgentMode::Api } else { AgentMode::Cli }
     }
 }
 
@@ -169,13 +169,13 @@ impl fmt::Display for Choice {
     }
 }
 
-impl fmt::Display for Mode {
+impl fmt::Display for AgentMode {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(if *self == Self::Api { "api" } else { "cli" })
     }
 }
 
-impl FromStr for Mode {
+impl FromStr for AgentMode {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
@@ -187,7 +187,7 @@ impl FromStr for Mode {
     }
 }
 
-impl TryFrom<String> for Mode {
+impl TryFrom<String> for AgentMode {
     type Error = Error;
 
     fn try_from(text: String) -> Result<Self> {

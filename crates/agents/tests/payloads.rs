@@ -5,7 +5,7 @@
 use std::fs;
 use std::path::Path;
 
-use sandkeep_agents::{Agent, Effect, HookEvent, Surroundings};
+use sandkeep_agents::{Agent, CallEffect, HookEvent, Surroundings};
 
 #[test]
 fn every_real_payload_is_read() {
@@ -26,7 +26,7 @@ fn every_real_payload_is_read() {
                 !call.targets.is_empty() || !call.urls.is_empty() || call.script.is_some();
             let names_nothing = call.tool.to_lowercase().contains("search")
                 || call.tool == "EnterWorktree"
-                || call.effect == Effect::Delegated;
+                || call.effect == CallEffect::Delegated;
             assert!(names_something || names_nothing, "{path:?}: {call:?}");
         }
     }

@@ -7,8 +7,8 @@ use futures_util::future::BoxFuture;
 use futures_util::{StreamExt, stream};
 use parking_lot::Mutex;
 use sandkeep_bus::{
-    BoxStream, Bus, Bytes, Expect, Filter, Progress, Record, Request, Seq, Subject, async_trait,
-    check_group, check_size,
+    BoxStream, Bus, Bytes, Expect, Filter, ProgressSink, Record, Request, Seq, Subject,
+    async_trait, check_group, check_size,
 };
 use sandkeep_types::{Error, Result};
 use tokio::io::BufReader;
@@ -47,8 +47,12 @@ impl SocketBus {
     /// This works with a daemon of any wire version, so that its greeting can be read. If the
     /// version is not ours, every call is `Refused`.
     pub async fn connect(socket: &Path, start: Option<Starter>) -> Result<Self> {
-        let (current, connecting) = Default::default();
-        let bus = Self(Arc::new(Shared { socket: socket.to_owned(), start, current, connecting }));
+        let bus = Self(Arc::new(Shared {
+            socket: socket.to_owned(),
+            start,
+            current: Default::default(),
+            connecting: Default::default(),
+        }));
         bus.link().await?;
         Ok(bus)
     }
@@ -132,7 +136,11 @@ impl SocketBus {
         Err(self.lost())
     }
 
-    async fn call(&self, call: Call, progress: Option<Progress>) -> Result<(Returned, Pending)> {
+    async fn call(
+        &self,
+        call: Call,
+        progress: Option<ProgressSink>,
+    ) -> Result<(Returned, Pending)> {
         let once_only = matches!(call, Call::Request { .. } | Call::Append { .. });
         for _ in 0..ATTEMPTS {
             let (mut pending, mut may_have_begun) = (self.send(&call).await?, true);
@@ -209,7 +217,7 @@ impl Bus for SocketBus {
         &self,
         subject: &Subject,
         payload: Bytes,
-        progress: Option<Progress>,
+        progress: Option<ProgressSink>,
     ) -> Result<Bytes> {
         check_size("request", subject, &payload)?;
         match self.call(Call::Request { subject: subject.clone(), payload }, progress).await?.0 {

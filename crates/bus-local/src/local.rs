@@ -3,7 +3,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use sandkeep_bus::{
-    Answer, BoxStream, Bus, Bytes, Expect, Filter, Progress, Record, Request, Seq, Subject,
+    Answer, BoxStream, Bus, Bytes, Expect, Filter, ProgressSink, Record, Request, Seq, Subject,
     async_trait, check_size, log_replaced,
 };
 use sandkeep_types::{Error, Result};
@@ -112,7 +112,7 @@ impl Bus for LocalBus {
         &self,
         subject: &Subject,
         payload: Bytes,
-        progress: Option<Progress>,
+        progress: Option<ProgressSink>,
     ) -> Result<Bytes> {
         let mut answers = self.broker.dispatch(subject, &payload)?;
         loop {

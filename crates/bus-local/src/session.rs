@@ -44,8 +44,13 @@ pub(crate) async fn run(
     stream.write_all(&hello).await?;
     let (from, to) = stream.into_split();
     let (outbox, writer) = Outbox::new(to);
-    let (delivered, next_delivery) = Default::default();
-    let session = Arc::new(Session { bus, outbox, closing, delivered, next_delivery });
+    let session = Arc::new(Session {
+        bus,
+        outbox,
+        closing,
+        delivered: Default::default(),
+        next_delivery: Default::default(),
+    });
     let mut calls = JoinSet::new();
     let write = async {
         // A client that replied and left may still have frames to be read.

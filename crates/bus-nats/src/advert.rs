@@ -1,7 +1,7 @@
 //! The NATS services API, for `nats service list`, `info` and `stats`.
 
 use futures_util::{StreamExt, stream};
-use sandkeep_bus::{Advert, Endpoint};
+use sandkeep_bus::{Advert, EndpointStats};
 use sandkeep_types::{Result, Timestamp};
 use serde_json::{Value, json};
 
@@ -42,7 +42,7 @@ pub(crate) async fn serve(connection: &Connection, advert: Advert) -> Result<()>
     Ok(())
 }
 
-fn item(endpoint: &Endpoint) -> Value {
+fn item(endpoint: &EndpointStats) -> Value {
     let nanos = endpoint.took.as_nanos() as u64;
     json!({
         "name": endpoint.name,

@@ -10,7 +10,7 @@ use sandkeep_types::{Error, Result};
 use tokio::io::AsyncReadExt;
 use tokio::sync::OnceCell;
 
-use crate::Stream;
+use crate::StreamSettings;
 use crate::connection::Connection;
 
 /// The client waits for ever for a part that a lost server never sends.
@@ -23,7 +23,7 @@ pub(crate) struct Bucket {
 }
 
 impl Bucket {
-    pub fn new(connection: Connection, stream: &Stream) -> Self {
+    pub fn new(connection: Connection, stream: &StreamSettings) -> Self {
         let (bucket, num_replicas) = (stream.bucket.clone(), stream.replicas.unwrap_or(1).into());
         let config = Config { bucket, num_replicas, ..Config::default() };
         Self { connection, config, store: OnceCell::new() }

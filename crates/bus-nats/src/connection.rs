@@ -23,7 +23,7 @@ const RECONNECT_WAIT: Duration = Duration::from_secs(5);
 
 /// Files that a connection is made with.
 #[derive(Clone, Debug, Default)]
-pub struct Access {
+pub struct Credentials {
     pub credentials: Option<PathBuf>,
     pub ca: Option<PathBuf>,
     /// A certificate and its key.
@@ -44,7 +44,7 @@ impl Connection {
         check_version(&self.server, &self.client.server_info().version, &OLDEST_WITH_REPLICAS)
     }
 
-    pub async fn open(url: &str, access: &Access) -> Result<Self> {
+    pub async fn open(url: &str, access: &Credentials) -> Result<Self> {
         let (server, credentials) = split_credentials(url);
         let addresses: Vec<_> = server.split(',').map(address).collect::<Result<_>>()?;
         let violations = Arc::new(Mutex::new(VecDeque::new()));

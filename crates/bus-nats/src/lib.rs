@@ -11,12 +11,12 @@ mod log;
 mod reader;
 mod rpc;
 
-pub use crate::connection::Access;
+pub use crate::connection::Credentials;
 
 use std::sync::Arc;
 
 use sandkeep_bus::{
-    Advert, BlobStore, BoxStream, Bus, Bytes, Expect, Filter, Progress, Record, Request, Seq,
+    Advert, BlobStore, BoxStream, Bus, Bytes, Expect, Filter, ProgressSink, Record, Request, Seq,
     Subject, async_trait,
 };
 use sandkeep_types::Result;
@@ -28,7 +28,7 @@ use crate::reader::Mode;
 
 /// The JetStream stream that holds the log.
 #[derive(Clone, Debug)]
-pub struct Stream {
+pub struct StreamSettings {
     pub name: String,
     /// Every event's subject matches this, and no request's may.
     pub subjects: Filter,
@@ -50,7 +50,7 @@ pub struct NatsBus {
 impl NatsBus {
     /// Connects to `nats://[user:password@ | token@]host[:port]`, or to `tls://…`. More of a
     /// cluster's servers may follow after commas, and the rest are found through those.
-    pub async fn connect(url: &str, access: &Access, stream: Stream) -> Result<Self> {
+    pub async fn connect(url: &str, access: &Credentials, stream: StreamSettings) -> Result<Self> {
         let connection = Connection::open(url, access).await?;
         let bucket = Arc::new(Bucket::new(connection.clone(), &stream));
         let log = Arc::new(Log::open(connection.clone(), stream).await?);
@@ -64,7 +64,7 @@ impl Bus for NatsBus {
         &self,
         subject: &Subject,
         payload: Bytes,
-        progress: Option<Progress>,
+        progress: Option<ProgressSink>,
     ) -> Result<Bytes> {
         rpc::request(&self.connection, subject, payload, progress).await
     }

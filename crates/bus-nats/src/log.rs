@@ -15,7 +15,7 @@ use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Value, json};
 
-use crate::Stream;
+use crate::StreamSettings;
 use crate::api::{self, StreamInfo, Verdict};
 use crate::connection::Connection;
 
@@ -23,11 +23,11 @@ const DELETES_AT_ONCE: usize = 16;
 
 pub(crate) struct Log {
     pub connection: Connection,
-    pub stream: Stream,
+    pub stream: StreamSettings,
 }
 
 impl Log {
-    pub async fn open(connection: Connection, stream: Stream) -> Result<Self> {
+    pub async fn open(connection: Connection, stream: StreamSettings) -> Result<Self> {
         if stream.name.contains('.') || Subject::new(&stream.name).is_err() {
             return Err(Error::usage(format!(
                 "{:?} cannot name a stream: use letters, digits, `_` and `-`",
@@ -77,7 +77,7 @@ impl Log {
 
     /// Refuses a stream of an operator's that would lose events.
     fn check(&self, config: &Config) -> Result<()> {
-        let Stream { name, subjects, .. } = &self.stream;
+        let StreamSettings { name, subjects, .. } = &self.stream;
         let is_capped = config.max_messages > 0 || config.max_bytes > 0;
         let fault = if !config.subjects.iter().any(|listed| listed == subjects.as_str()) {
             format!("does not list the subjects {subjects}")

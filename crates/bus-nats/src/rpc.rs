@@ -10,8 +10,8 @@ use async_nats::connection::State;
 use async_nats::{Client, HeaderMap, Message, RequestErrorKind, StatusCode, Subscriber};
 use futures_util::{StreamExt, stream};
 use sandkeep_bus::{
-    Answer, Answers, BoxStream, Bytes, Filter, Progress, Request, Subject, check_group, check_size,
-    no_responder,
+    Answer, Answers, BoxStream, Bytes, Filter, ProgressSink, Request, Subject, check_group,
+    check_size, no_responder,
 };
 use sandkeep_types::{Error, Result};
 use tokio::sync::mpsc;
@@ -34,7 +34,7 @@ pub(crate) async fn request(
     connection: &Connection,
     subject: &Subject,
     payload: Bytes,
-    progress: Option<Progress>,
+    progress: Option<ProgressSink>,
 ) -> Result<Bytes> {
     check_size("request", subject, &payload)?;
     let client = connection.ready().await?;

@@ -4,7 +4,7 @@
 
 use sandkeep_bus::conformance::{EVENTS, Fixture, Remote, filter, subject};
 use sandkeep_bus::{Bus, Bytes, Expect};
-use sandkeep_bus_nats::{NatsBus, Stream};
+use sandkeep_bus_nats::{NatsBus, StreamSettings};
 use sandkeep_testkit::NatsServer;
 use sandkeep_types::{Error, ErrorKind, Result};
 use serde_json::json;
@@ -42,11 +42,11 @@ sandkeep_bus::conformance_tests!(Nats);
 sandkeep_bus::outage_tests!(Nats);
 
 async fn connect(url: &str) -> Result<NatsBus> {
-    let (name, bucket) = ("LOG".to_owned(), "SHELF".to_owned());
+    let (name, bucket) = ("LOG".to_owned(), "BLOBS".to_owned());
     NatsBus::connect(
         url,
         &Default::default(),
-        Stream { name, subjects: filter(EVENTS), bucket, replicas: Some(1) },
+        StreamSettings { name, subjects: filter(EVENTS), bucket, replicas: Some(1) },
     )
     .await
 }
@@ -132,8 +132,8 @@ async fn only_a_service_makes_the_stream_and_only_under_a_name_that_nats_takes()
         ("A.B", Some(1), "cannot name a stream"),
         ("LOG", Some(3), "cannot create the stream LOG"),
     ] {
-        let (name, bucket) = (name.to_owned(), "SHELF".to_owned());
-        let stream = Stream { name, subjects: filter(EVENTS), bucket, replicas };
+        let (name, bucket) = (name.to_owned(), "BLOBS".to_owned());
+        let stream = StreamSettings { name, subjects: filter(EVENTS), bucket, replicas };
         let error = NatsBus::connect(&url, &Default::default(), stream).await.err().unwrap();
         assert!(error.message.contains(cause), "{error}");
     }

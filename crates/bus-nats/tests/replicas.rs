@@ -7,7 +7,7 @@ use std::net::TcpListener;
 use futures_util::future::join_all;
 use sandkeep_bus::conformance::{EVENTS, append, filter, replayed, subject};
 use sandkeep_bus::{Bus, Bytes, Expect};
-use sandkeep_bus_nats::{NatsBus, Stream};
+use sandkeep_bus_nats::{NatsBus, StreamSettings};
 use sandkeep_testkit::NatsServer;
 
 fn three_servers() -> Option<Vec<NatsServer>> {
@@ -29,8 +29,8 @@ async fn replicated_log() -> Option<(Vec<NatsServer>, NatsBus)> {
     let mut refusals = Vec::new();
     while refusals.len() < 5 {
         let servers = three_servers()?;
-        let (name, bucket) = ("LOG".to_owned(), "SHELF".to_owned());
-        let stream = Stream { name, subjects: filter(EVENTS), bucket, replicas: Some(3) };
+        let (name, bucket) = ("LOG".to_owned(), "BLOBS".to_owned());
+        let stream = StreamSettings { name, subjects: filter(EVENTS), bucket, replicas: Some(3) };
         let all = servers.iter().map(NatsServer::address).collect::<Vec<_>>().join(",");
         match NatsBus::connect(&all, &Default::default(), stream).await {
             Ok(bus) => return Some((servers, bus)),

@@ -26,12 +26,12 @@ pub struct Advert {
     pub name: String,
     pub version: &'static str,
     pub metadata: BTreeMap<&'static str, String>,
-    pub endpoints: Arc<dyn Fn() -> Vec<Endpoint> + Send + Sync>,
+    pub endpoints: Arc<dyn Fn() -> Vec<EndpointStats> + Send + Sync>,
 }
 
 /// One kind of request, and how those have gone.
 #[derive(Clone, Debug, Default)]
-pub struct Endpoint {
+pub struct EndpointStats {
     pub name: &'static str,
     pub subject: String,
     pub group: String,

@@ -12,10 +12,10 @@ mod subject;
 
 pub use async_trait::async_trait;
 pub use bytes::Bytes;
-pub use cluster::{Advert, BlobStore, Endpoint};
+pub use cluster::{Advert, BlobStore, EndpointStats};
 pub use event::{Expect, Record, Seq, log_replaced};
 pub use futures_util::stream::BoxStream;
-pub use request::{Answer, Answers, Progress, Request, is_no_responder, no_responder};
+pub use request::{Answer, Answers, ProgressSink, Request, is_no_responder, no_responder};
 use sandkeep_types::{Error, Result};
 pub use subject::{Filter, Subject, check_group};
 
@@ -32,7 +32,7 @@ pub trait Bus: Send + Sync + 'static {
         &self,
         subject: &Subject,
         payload: Bytes,
-        progress: Option<Progress>,
+        progress: Option<ProgressSink>,
     ) -> Result<Bytes>;
 
     /// Takes requests from when this returns until the stream is dropped, across reconnects.

@@ -14,7 +14,7 @@ const PROGRESS_BACKLOG: usize = 1024;
 const NO_RESPONDER: &str = "no service answers on";
 
 /// Takes reports on a request that is still being worked on. It must not block.
-pub type Progress = Arc<dyn Fn(Bytes) + Send + Sync>;
+pub type ProgressSink = Arc<dyn Fn(Bytes) + Send + Sync>;
 
 /// A request being served. Dropping it unanswered tells the requester so.
 pub struct Request {
@@ -60,7 +60,7 @@ impl Request {
     ///
     /// Reports arrive in order and before the reply. They are advisory: one is dropped if it is
     /// too large, or if the requester has fallen far behind.
-    pub fn progress(&self) -> Progress {
+    pub fn progress(&self) -> ProgressSink {
         let progress = self.progress.clone();
         Arc::new(move |report| {
             if report.len() <= MAX_PAYLOAD {

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use futures_util::future::try_join_all;
 use futures_util::{StreamExt, TryStreamExt, stream};
-use sandkeep_agents::{Agent, Effect, ToolCall};
+use sandkeep_agents::{Agent, CallEffect, ToolCall};
 use sandkeep_client::protocol::guard::Judge;
 use sandkeep_client::protocol::node::MakeWorkspaceDir;
 use sandkeep_client::protocol::runtime::{Create, Sandbox};
@@ -72,8 +72,8 @@ async fn begin(sandbox: &Sandbox) -> Result<Child> {
 
 async fn request(client: &Client, sandbox: &Sandbox) -> Result<Judge> {
     let file = sandkeep_types::HostPath::new(sandbox.workspace.join("src/main.rs"))?;
-    let target = sandkeep_agents::Target {
-        access: sandkeep_agents::Access::Write,
+    let target = sandkeep_agents::CallTarget {
+        access: sandkeep_agents::PathUse::Write,
         spelt: file.clone(),
         real: file,
     };
@@ -82,12 +82,12 @@ async fn request(client: &Client, sandbox: &Sandbox) -> Result<Judge> {
         tool: "Edit".into(),
         key: "load".into(),
         argument: "src/main.rs".into(),
-        effect: Effect::Named,
+        effect: CallEffect::Named,
         targets: vec![target],
         urls: Vec::new(),
         script: None,
     };
-    let stack = client.policy_sources(sandbox).await?.stack_for_guard();
+    let stack = sandkeep_supervisor::Sources::of(client, sandbox).await?.stack_for_guard();
     Ok(Judge { sandbox: sandbox.about(), call, stack, confined: None, patience: Duration::ZERO })
 }
 

@@ -1,13 +1,12 @@
 //! What every command starts from: a connection, and the sandbox that is meant.
 
-use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
+use sandkeep_client::{Client, environment};
+use sandkeep_operations::paths::cwd;
+use sandkeep_operations::{Session, daemon};
+use sandkeep_protocol::runtime::{Named, Sandbox};
+use sandkeep_types::{Error, HostPath, NodeName, Result, SandboxName, printable};
 
-use sandkeep_client::protocol::PathSet;
-use sandkeep_client::protocol::runtime::{Named, Sandbox};
-use sandkeep_client::{Client, Launch};
-use sandkeep_types::{Error, IoContext, NodeName, RelPath, Result, SandboxName, printable};
-
+use crate::printer::Printer;
 use crate::{Global, progress};
 
 pub struct Context {
@@ -16,18 +15,34 @@ pub struct Context {
     pub json: bool,
     pub name: Option<SandboxName>,
     pub node: Option<NodeName>,
+    /// Of the sandbox that was named last.
+    workspace: Option<HostPath>,
 }
 
-pub fn cwd() -> Result<PathBuf> {
-    std::env::current_dir().cannot(|| "find the current directory")
+/// How the user picked the sandbox, which the commands that are suggested to them must repeat.
+pub struct Addressee {
+    pub name: Option<SandboxName>,
+    pub node: Option<NodeName>,
+}
+
+impl Addressee {
+    /// A command for the user to type, on the same sandbox.
+    pub fn suggest(&self, arguments: impl std::fmt::Display) -> String {
+        match (&self.name, &self.node) {
+            (Some(name), _) => format!("`sandkeep -n {name} {arguments}`"),
+            (None, Some(node)) => format!("`sandkeep --node {node} {arguments}`"),
+            (None, None) => format!("`sandkeep {arguments}`"),
+        }
+    }
 }
 
 impl Context {
     pub async fn connect(Global { name, node, json }: Global) -> Result<Self> {
-        let client = Client::connect(Launch::ThisProgram).await?;
+        let client = daemon::connect(environment()?).await?;
         let client = client.on_node(node.as_ref().unwrap_or(client.node()));
-        if let Some(node) =
-            node.as_ref().filter(|_| client.is_remote() && client.environment().nats_url.is_none())
+        if let Some(node) = node
+            .as_ref()
+            .filter(|node| !client.is_clustered() && **node != client.environment().node)
         {
             return Err(Error::not_found(format!("there is no node named {node}, and no cluster"))
                 .hint("SANDKEEP_NATS_URL selects one"));
@@ -38,12 +53,44 @@ impl Context {
         {
             crate::output::say(printable(text));
         }
-        Ok(Self { client: progress::shown(client), json, name, node })
+        Ok(Self { client: progress::shown(client), json, name, node, workspace: None })
+    }
+
+    /// For a sandbox that is known already.
+    pub fn of(client: &Client, sandbox: &Sandbox) -> Self {
+        let (name, workspace) = (Some(sandbox.name.clone()), Some(sandbox.workspace.clone()));
+        Self { client: client.on_node(&sandbox.node), json: false, name, node: None, workspace }
+    }
+
+    pub fn session(&self) -> Session<'_> {
+        Session {
+            client: &self.client,
+            workspace: self.workspace.as_ref(),
+            observer: &Printer { json: false },
+        }
+    }
+
+    /// Whether this machine is only a client of a cluster, and the user has picked no sandbox or node.
+    pub async fn is_off_the_nodes(&self) -> bool {
+        self.name.is_none() && self.node.is_none() && self.client.on_any_node().await.is_remote()
+    }
+
+    /// A client for the node that is meant. Off the nodes, one for each that is up.
+    pub async fn nodes(&mut self) -> Result<Vec<Client>> {
+        if !self.is_off_the_nodes().await {
+            if let Some(name) = self.name.clone() {
+                self.named(name).await?;
+            }
+            return Ok(vec![self.client.clone()]);
+        }
+        let up = self.client.nodes().await?.into_iter().filter(|node| node.status.is_some());
+        Ok(up.map(|node| self.client.on_node(&node.name)).collect())
     }
 
     pub async fn named(&mut self, name: SandboxName) -> Result<Sandbox> {
         let sandbox = self.client.on_any_node().await.call(Named { name }).await?;
         self.client = self.client.on_node(&sandbox.node);
+        self.workspace = Some(sandbox.workspace.clone());
         Ok(sandbox)
     }
 
@@ -68,39 +115,11 @@ impl Context {
         }
     }
 
-    /// A command for the user to type, on the same sandbox.
-    pub fn suggest(&self, arguments: impl std::fmt::Display) -> String {
-        match (&self.name, &self.node) {
-            (Some(name), _) => format!("`sandkeep -n {name} {arguments}`"),
-            (None, Some(node)) => format!("`sandkeep --node {node} {arguments}`"),
-            (None, None) => format!("`sandkeep {arguments}`"),
-        }
+    pub fn addressee(&self) -> Addressee {
+        Addressee { name: self.name.clone(), node: self.node.clone() }
     }
-}
 
-/// Where in the workspace the user stands: at its top, if they are outside.
-pub fn position(sandbox: &Sandbox) -> RelPath {
-    cwd().ok().and_then(|cwd| RelPath::within(&cwd, &sandbox.workspace)).unwrap_or_default()
-}
-
-/// Paths as the user typed them. They need not exist. One outside the workspace may be in another root.
-pub fn resolve(sandbox: &Sandbox, typed: &[PathBuf]) -> Result<PathSet> {
-    let (from, workspace) = (position(sandbox), &sandbox.workspace);
-    let one = |path: &PathBuf| {
-        let through_link = || {
-            let real = path.ancestors().filter_map(|dir| Some((dir, dir.canonicalize().ok()?)));
-            let (top, _) = real.filter(|(_, real)| **real == **workspace).last()?;
-            RelPath::root().resolve(path.strip_prefix(top).ok()?.as_os_str().as_bytes(), workspace)
-        };
-        let text = path.as_os_str().as_bytes();
-        let outside = || {
-            let whole = from.under(workspace).join(path);
-            let real = crate::paths::resolve(whole.parent()?).join(whole.file_name()?);
-            RelPath::outside(&real)
-        };
-        from.resolve(text, workspace).or_else(through_link).or_else(outside).ok_or_else(|| {
-            Error::usage(format!("{} is outside the workspace {workspace}", printable(text)))
-        })
-    };
-    typed.iter().map(one).collect::<Result<_>>().map(PathSet)
+    pub fn suggest(&self, arguments: impl std::fmt::Display) -> String {
+        self.addressee().suggest(arguments)
+    }
 }

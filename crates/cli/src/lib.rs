@@ -1,13 +1,13 @@
-//! The `sandkeep` binary: it parses, calls the client, and prints. It is also the daemon's entry.
+//! The `sandkeep` binary: it parses, calls the operations, and prints. It is also the entry of the daemon and of workers.
 //!
-//! It must not decide anything that another program on the client crate would have to repeat.
+//! It must not decide anything that another front end would have to repeat.
 
 mod commands;
 mod context;
-mod forward;
+
 mod output;
 mod overview;
-mod paths;
+mod printer;
 mod progress;
 mod question;
 
@@ -90,7 +90,7 @@ fn with_nearest_command(mut error: clap::Error) -> clap::Error {
 pub fn main() -> ExitCode {
     sandkeep_confine::keep_to_built_in_lookups();
     let Cli { global, command } = parse();
-    forward::end_with_the_node();
+
     let (failure, json) = (command.as_ref().map_or(1, Command::failure_status), global.json);
     let status = match command {
         Some(command) => command.execute(global),

@@ -61,6 +61,10 @@ impl Out {
         Self { writer: BufWriter::new(Box::new(stream)), is_terminal, colour }
     }
 
+    pub fn plain(writer: impl Write + 'static) -> Self {
+        Self { writer: BufWriter::new(Box::new(writer)), is_terminal: false, colour: false }
+    }
+
     pub fn paint(&self, style: Style, text: impl Display) -> String {
         paint(self.colour, style, text)
     }
@@ -138,9 +142,13 @@ pub fn explain_denial(what: impl Display, cure: impl Display) {
 }
 
 pub fn fail(error: &Error, json: bool) {
+    #[derive(Serialize)]
+    struct Failure<'a> {
+        error: &'a Error,
+    }
     explain(error);
     if json {
-        let _ = answer(true, &serde_json::json!({ "error": error }), "");
+        let _ = answer(true, &Failure { error }, "");
     }
 }
 

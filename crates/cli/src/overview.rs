@@ -100,7 +100,9 @@ pub fn of(program: &clap::Command) -> String {
             format!("{left:COLUMN_WIDTH$}{right}").trim_end().to_owned()
         }));
     }
-    lines.push(format!("{BOLD}Live runs{BOLD:#}      ps, attach, output, wait, stop"));
+    lines.push(format!(
+        "{BOLD}Live runs{BOLD:#}      ps, attach, output, wait, stop    {BOLD}Files{BOLD:#}  cp"
+    ));
     lines.push(format!(
         "{BOLD}Example:{BOLD:#} sandkeep run -- claude; sandkeep diff; sandkeep undo"
     ));

@@ -4,7 +4,7 @@ use std::io::{IsTerminal, Write, stderr};
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use sandkeep_client::Client;
-use sandkeep_client::protocol::{Doing, Progress};
+use sandkeep_protocol::{Doing, Progress};
 
 use crate::output::size;
 

@@ -1,21 +1,17 @@
-//! Reaching the embedded daemon: starting it, replacing an older one, and stopping it.
+//! Reaching the embedded daemon, and starting it if need be.
 
+use std::env;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::Arc;
-use std::time::Duration;
-use std::{env, fs};
 
 use futures_util::FutureExt;
 use sandkeep_bus_local::{SocketBus, Starter};
 use sandkeep_config::Environment;
-use sandkeep_confine::ProcessId;
 use sandkeep_protocol::{Greeting, decode};
 use sandkeep_rpc::Link;
-use sandkeep_types::{Error, ErrorKind, IoContext, NodeName, Result};
-
-const THIS_PROGRAM: &str = "/proc/self/exe";
+use sandkeep_types::{Error, ErrorKind, IoContext, Result};
 
 /// What to do when no daemon is running.
 #[derive(Clone, Debug)]
@@ -23,33 +19,12 @@ pub enum Launch {
     Never,
     /// Start this `sandkeep` binary.
     Program(PathBuf),
-    /// The caller is `sandkeep`. It also replaces a daemon that is older than itself.
-    ThisProgram,
 }
 
-/// What this process would say as the daemon.
-pub fn own_greeting(node: NodeName) -> Result<Greeting> {
-    let built = fs::metadata(THIS_PROGRAM).and_then(|program| program.modified());
-    Ok(Greeting {
-        version: env!("CARGO_PKG_VERSION").to_owned(),
-        built: built.cannot(|| "find this program")?,
-        process: ProcessId::current()?,
-        node,
-    })
-}
-
-pub(crate) async fn connect(environment: &Environment, launch: Launch) -> Result<Link> {
+pub(crate) async fn connect(environment: &Environment, launch: Launch) -> Result<(Link, Greeting)> {
     let bus = SocketBus::connect(&environment.socket(), starter(environment, &launch)).await?;
-    let mut theirs: Greeting = decode(&bus.greeting())?;
-    if matches!(launch, Launch::ThisProgram)
-        && is_newer(&own_greeting(theirs.node.clone())?, &theirs)
-    {
-        bus.disconnect();
-        end(&theirs.process).await?;
-        bus.reconnect().await?;
-        theirs = decode(&bus.greeting())?;
-    }
-    Ok(Link::new(Arc::new(bus), theirs.node))
+    let greeting: Greeting = decode(&bus.greeting())?;
+    Ok((Link::new(Arc::new(bus), greeting.node.clone()), greeting))
 }
 
 /// `None` if no daemon is running.
@@ -61,41 +36,10 @@ pub async fn daemon_greeting(environment: &Environment) -> Result<Option<Greetin
     }
 }
 
-/// Returns once it has finished its work and gone. Runs go on, and start another when they end.
-pub async fn stop_daemon(environment: &Environment) -> Result<Option<Greeting>> {
-    let greeting = daemon_greeting(environment).await?;
-    if let Some(greeting) = &greeting {
-        end(&greeting.process).await?;
-    }
-    Ok(greeting)
-}
-
-fn is_newer(ours: &Greeting, theirs: &Greeting) -> bool {
-    let age = |greeting: &Greeting| {
-        let numbers = greeting.version.split('.').map(|part| part.parse().unwrap_or(0u64));
-        (numbers.collect::<Vec<_>>(), greeting.built)
-    };
-    age(ours) > age(theirs)
-}
-
-async fn end(daemon: &ProcessId) -> Result<()> {
-    daemon.terminate()?;
-    while daemon.is_alive() {
-        tokio::time::sleep(Duration::from_millis(2)).await;
-    }
-    Ok(())
-}
-
-/// What starts this binary again. Its own path gives the process its name, but is gone after an upgrade.
-pub fn own_program() -> PathBuf {
-    env::current_exe().ok().filter(|path| path.exists()).unwrap_or(THIS_PROGRAM.into())
-}
-
 fn starter(environment: &Environment, launch: &Launch) -> Option<Starter> {
     let program = match launch {
         Launch::Never => return None,
         Launch::Program(program) => program.clone(),
-        Launch::ThisProgram => own_program(),
     };
     let environment = environment.clone();
     Some(Arc::new(move || {

@@ -1,6 +1,6 @@
 //! Sandkeep for programs: every request, on the embedded bus or on a cluster.
 //!
-//! It must not know how a service does its work, nor print anything.
+//! It must not know how a service does its work, nor anything of Linux, and prints nothing.
 //!
 //! ```no_run
 //! # async fn example() -> sandkeep_client::types::Result<()> {
@@ -14,15 +14,12 @@
 //! # Ok(()) }
 //! ```
 
-mod container;
 mod cursor;
 mod daemon;
-mod errand;
+
 mod nodes;
 mod pages;
 mod place;
-
-mod policy;
 
 pub use sandkeep_protocol as protocol;
 pub use sandkeep_rpc::{environment, read_config};
@@ -30,24 +27,21 @@ pub use sandkeep_types as types;
 
 use std::ffi::OsString;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use sandkeep_bus::BoxStream;
 use sandkeep_config::{Environment, TRACE};
 use sandkeep_protocol::event::Event;
 use sandkeep_protocol::runtime::Sandbox;
-use sandkeep_protocol::{Call, Progress, subject};
+use sandkeep_protocol::{Call, Greeting, Progress, subject};
 use sandkeep_rpc::{Link, connect_nats};
-use sandkeep_types::{Error, NodeName, Result, SandboxId, TraceId};
+use sandkeep_types::{Error, ErrorKind, NodeName, Result, SandboxId, TraceId};
 
-pub use crate::container::{ContainerBuilder, Place, Review, Wanted};
 pub use crate::cursor::Cursor;
-pub use crate::daemon::{Launch, daemon_greeting, own_greeting, own_program, stop_daemon};
-pub use crate::nodes::Node;
+pub use crate::daemon::{Launch, daemon_greeting};
+pub use crate::nodes::ClusterNode;
 pub use crate::pages::Changes;
 pub use crate::place::{home, new_workspace};
-
-pub use crate::policy::{Project, Sources, read_ceiling, read_preset, read_presets};
 
 const SERVICE_RESTART: Duration = Duration::from_secs(2);
 /// A daemon that is leaving serves nothing new while it finishes its work. Another then starts.
@@ -57,6 +51,8 @@ const DAEMON_DRAIN: Duration = Duration::from_secs(60);
 pub struct Client {
     link: Link,
     environment: Arc<Environment>,
+    /// What the embedded daemon said when this connected.
+    greeting: Option<Arc<Greeting>>,
 }
 
 impl Client {
@@ -66,16 +62,23 @@ impl Client {
     }
 
     pub async fn connect_to(environment: Environment, launch: Launch) -> Result<Self> {
-        let link = match connect_nats(&environment, false).await? {
-            Some(link) => link.patient(SERVICE_RESTART),
-            None => daemon::connect(&environment, launch).await?.patient(DAEMON_DRAIN),
+        let (link, greeting) = match connect_nats(&environment, false).await? {
+            Some(link) => (link.patient(SERVICE_RESTART), None),
+            None => {
+                let (link, greeting) = daemon::connect(&environment, launch).await?;
+                (link.patient(DAEMON_DRAIN), Some(Arc::new(greeting)))
+            }
         };
         let trace = match std::env::var(TRACE).ok().filter(|text| !text.is_empty()) {
             Some(text) => text.parse().map_err(|error: Error| error.context(TRACE))?,
             None => TraceId::random()?,
         };
         let link = link.traced(Some(trace));
-        Ok(Self { link, environment: Arc::new(environment) })
+        Ok(Self { link, environment: Arc::new(environment), greeting })
+    }
+
+    pub fn greeting(&self) -> Option<&Greeting> {
+        self.greeting.as_deref()
     }
 
     pub fn environment(&self) -> &Environment {
@@ -117,11 +120,34 @@ impl Client {
         }
     }
 
+    /// As [`Self::call`], for a request that is safe to repeat. It outlasts a restart of the services,
+    /// and the election of a leader by NATS.
+    pub async fn insist<C: Call + Clone>(
+        &self,
+        request: C,
+        patience: Duration,
+    ) -> Result<C::Reply> {
+        let mut failing = None;
+        loop {
+            match self.call(request.clone()).await {
+                Err(error)
+                    if error.kind == ErrorKind::Unavailable
+                        && failing.get_or_insert_with(Instant::now).elapsed() < patience =>
+                {
+                    tokio::time::sleep(Duration::from_millis(50)).await;
+                }
+                reply => return reply,
+            }
+        }
+    }
+
     /// What a child process needs, beside this one's variables, to be a client like this one.
     pub fn variables(&self) -> Vec<(&'static str, OsString)> {
-        let home =
-            self.environment.variables().into_iter().filter(|(name, _)| *name == "SANDKEEP_HOME");
-        home.chain(self.link.trace().map(|trace| (TRACE, trace.to_string().into()))).collect()
+        self.environment
+            .variables()
+            .into_iter()
+            .chain(self.link.trace().map(|trace| (TRACE, trace.to_string().into())))
+            .collect()
     }
 
     /// The events of one sandbox, or of all, that come after the sequence `since`.

@@ -11,7 +11,7 @@ use sandkeep_types::{Error, ErrorKind, NodeName, Result, Timestamp, did_you_mean
 
 use crate::Client;
 
-pub struct Node {
+pub struct ClusterNode {
     pub name: NodeName,
     /// When its runtime last started. The embedded daemon does not say.
     pub started_at: Option<Timestamp>,
@@ -20,13 +20,13 @@ pub struct Node {
 }
 
 impl Client {
-    fn is_clustered(&self) -> bool {
+    pub fn is_clustered(&self) -> bool {
         self.environment.nats_url.is_some()
     }
 
     /// Whether requests go to another node than the one that this process is on.
     pub fn is_remote(&self) -> bool {
-        *self.node() != self.environment.node
+        self.is_clustered() && *self.node() != self.environment.node
     }
 
     /// Every node that has ever started, with when it last did.
@@ -38,10 +38,10 @@ impl Client {
         events.map_ok(|event| (event.header.node, Some(event.header.time))).try_collect().await
     }
 
-    pub async fn nodes(&self) -> Result<Vec<Node>> {
+    pub async fn nodes(&self) -> Result<Vec<ClusterNode>> {
         let ask = async |(name, started_at)| match self.link.health(&name).await {
             Err(error) if error.kind == ErrorKind::Refused => Err(error),
-            status => Ok(Node { status: status.ok(), name, started_at }),
+            status => Ok(ClusterNode { status: status.ok(), name, started_at }),
         };
         try_join_all(self.announced().await?.into_iter().map(ask)).await
     }

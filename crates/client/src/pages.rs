@@ -1,7 +1,7 @@
 //! Answers that take several messages.
 
 use sandkeep_protocol::runtime::{self, Log, Sandbox, Step};
-use sandkeep_protocol::snapshot::{self, Change, Diff, Read, Side, Snapshot};
+use sandkeep_protocol::snapshot::{self, Change, DiffTrees, Read, Side, Snapshot};
 use sandkeep_protocol::{Call, Dir, PathSet, Scope};
 use sandkeep_types::{Error, RelPath, Result, SandboxId, Version};
 
@@ -10,7 +10,7 @@ use crate::Client;
 /// What differs between two trees, fetched a page at a time.
 pub struct Changes<'a> {
     client: &'a Client,
-    request: Option<Diff>,
+    request: Option<DiffTrees>,
     scope: Scope,
     page: std::vec::IntoIter<Change>,
 }
@@ -25,7 +25,7 @@ impl Changes<'_> {
     /// Only those that come after `path`, where an earlier listing stopped.
     #[must_use]
     pub fn after(self, path: Option<RelPath>) -> Self {
-        Self { request: self.request.map(|request| Diff { after: path, ..request }), ..self }
+        Self { request: self.request.map(|request| DiffTrees { after: path, ..request }), ..self }
     }
 
     pub async fn next(&mut self) -> Result<Option<Change>> {
@@ -41,7 +41,7 @@ impl Changes<'_> {
         if let Some(request) = self.request.take_if(|_| self.page.len() == 0) {
             let page = self.client.call(request.clone()).await?;
             let after = page.changes.last().map(|change| change.path.clone());
-            self.request = page.more.then_some(Diff { after, ..request });
+            self.request = page.more.then_some(DiffTrees { after, ..request });
             self.page = page.changes.into_iter();
         }
         Ok(self.page.next())
@@ -52,7 +52,7 @@ impl Client {
     /// With `contents`, [`Client::content`] needs no further request for a small file.
     pub fn changes(&self, trees: [Dir; 2], paths: PathSet, contents: bool) -> Changes<'_> {
         let request =
-            (trees[0] != trees[1]).then_some(Diff { trees, paths, after: None, contents });
+            (trees[0] != trees[1]).then_some(DiffTrees { trees, paths, after: None, contents });
         Changes { client: self, request, scope: Scope::default(), page: Default::default() }
     }
 
@@ -76,14 +76,16 @@ impl Client {
     pub async fn sandboxes(&self) -> Result<Vec<Sandbox>> {
         self.on_any_node()
             .await
-            .all(|so_far: &[Sandbox]| runtime::List { after: so_far.last().map(|one| one.id) })
+            .all(|so_far: &[Sandbox]| runtime::ListSandboxes {
+                after: so_far.last().map(|one| one.id),
+            })
             .await
     }
 
     /// Oldest first.
     pub async fn snapshots(&self, sandbox: SandboxId) -> Result<Vec<Snapshot>> {
         let after = |so_far: &[Snapshot]| so_far.last().map_or(Version(0), |one| one.version);
-        self.all(|so_far| snapshot::List { sandbox, after: after(so_far) }).await
+        self.all(|so_far| snapshot::ListSnapshots { sandbox, after: after(so_far) }).await
     }
 
     /// Oldest first. `run` is a prefix of a run's id.

@@ -5,8 +5,6 @@ use std::path::{Path, PathBuf};
 
 use sandkeep_types::{Error, HostPath, NodeName, Result, SandboxName};
 
-/// Set for a command that a node runs for a client elsewhere.
-pub const FORWARDED: &str = "SANDKEEP_FORWARDED";
 /// The trace id for a command's requests, in place of a new one.
 pub const TRACE: &str = "SANDKEEP_TRACE";
 
@@ -100,7 +98,7 @@ impl Environment {
         self.daemon_dir().join("log")
     }
 
-    /// The variables that give another process these directories and this node.
+    /// The variables that give another process these directories, these files and this node.
     pub fn variables(&self) -> Vec<(&'static str, OsString)> {
         let parent = |dir: &Path| dir.parent().unwrap_or(dir).into();
         let mut variables = vec![("SANDKEEP_NODE", self.node.as_str().into())];
@@ -110,6 +108,15 @@ impl Environment {
             variables.push(("XDG_DATA_HOME", parent(&self.state_dir)));
             variables.push(("XDG_CONFIG_HOME", parent(&self.config_dir)));
         }
+        let NatsAccess { credentials, ca, identity, .. } = self.nats.clone();
+        let [certificate, key] = identity.map_or([None, None], |both| both.map(Some));
+        let files = [
+            ("SANDKEEP_NATS_CREDS", credentials),
+            ("SANDKEEP_NATS_CA", ca),
+            ("SANDKEEP_NATS_CERT", certificate),
+            ("SANDKEEP_NATS_KEY", key),
+        ];
+        variables.extend(files.into_iter().filter_map(|(name, path)| Some((name, path?.into()))));
         variables
     }
 }

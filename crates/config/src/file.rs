@@ -14,7 +14,7 @@ const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     #[serde(deserialize_with = "section")]
-    pub snapshot: Snapshot,
+    pub snapshot: SnapshotSettings,
     #[serde(deserialize_with = "section")]
     pub retention: Retention,
     #[serde(deserialize_with = "section")]
@@ -49,7 +49,7 @@ pub enum Push {
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Snapshot {
+pub struct SnapshotSettings {
     pub exclude: Vec<PathPattern>,
     pub max_entries: u64,
     /// The store's cap. Absent: by the size of its disk.
@@ -99,7 +99,7 @@ impl Default for Guard {
     }
 }
 
-impl Default for Snapshot {
+impl Default for SnapshotSettings {
     fn default() -> Self {
         Self { exclude: Vec::new(), max_entries: 2_000_000, max_size: None }
     }

@@ -6,6 +6,6 @@ mod environment;
 mod file;
 mod prompt;
 
-pub use environment::{Environment, FORWARDED, NatsAccess, TRACE};
-pub use file::{Config, MAX_FILE, Push, Snapshot};
+pub use environment::{Environment, NatsAccess, TRACE};
+pub use file::{Config, MAX_FILE, Push, SnapshotSettings};
 pub use prompt::{MAX_PROMPT, Prompt};

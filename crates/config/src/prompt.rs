@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use sandkeep_agents::{Mode, Selector, Wishes};
+use sandkeep_agents::{AgentMode, Selector, Wishes};
 use sandkeep_types::{Error, Result, hidden_cause, printable};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
@@ -22,7 +22,7 @@ pub struct Prompt {
 #[derive(Deserialize)]
 struct FrontMatter {
     sandbox: Option<bool>,
-    mode: Option<Mode>,
+    mode: Option<AgentMode>,
     model: Option<Selector>,
     fallback: Option<Selector>,
 }

@@ -15,8 +15,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::container_init::Entry;
-use crate::recording::{Protection, Recording};
-use crate::{Guard, Outcome, Plan};
+use crate::recording::{BrokerRules, Recording};
+use crate::{ConfinementPlan, MountGuard, Outcome};
 
 /// From the supervisor.
 #[derive(Debug, Serialize, Deserialize)]
@@ -24,7 +24,7 @@ pub(crate) enum Order {
     /// Carries each standard stream that is not a terminal, then the write broker's two sockets and the
     /// cgroup, where there are those.
     Prepare {
-        plan: Box<Plan>,
+        plan: Box<ConfinementPlan>,
         is_terminal: [bool; 3],
         recording: Option<Recording>,
     },
@@ -44,8 +44,8 @@ pub(crate) enum Order {
     HangUp,
     /// Follows `Prepare`, whose plan's own guards do not count.
     Guard {
-        guards: Vec<Guard>,
-        protection: Box<Protection>,
+        guards: Vec<MountGuard>,
+        protection: Box<BrokerRules>,
     },
 }
 

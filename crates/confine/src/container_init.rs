@@ -7,8 +7,8 @@
 pub use crate::container_command::{ContainerCommand, Stopper};
 pub use crate::inside::container::keep;
 pub use crate::program::Program;
+pub use sandkeep_execution::Marks;
 
-use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
 use std::os::fd::AsFd;
@@ -66,17 +66,6 @@ pub struct InitSettings {
     pub shed: Vec<u8>,
 }
 
-/// What the init process has seen. While a count and `boot` stay the same, so do the files of that place.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Marks {
-    pub boot: RunId,
-    pub counts: BTreeMap<HostPath, u64>,
-    /// A process is alive, and so may write unseen through a mapping.
-    pub busy: bool,
-    /// One of those was started by a run or left by one.
-    pub stayed: bool,
-}
-
 /// Commands to run side by side in the container.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Entry {
@@ -122,13 +111,6 @@ pub struct ControlDir {
 /// Every process in the container is stopped until this is dropped, or its owner dies.
 pub struct Hold(#[expect(dead_code, reason = "held for its closing")] Channel);
 
-impl Marks {
-    pub fn is_unchanged(&self, earlier: &Self, place: &HostPath) -> bool {
-        let count = self.counts.get(place);
-        self.boot == earlier.boot && count.is_some() && count == earlier.counts.get(place)
-    }
-}
-
 impl ControlRequest {
     pub fn of(name: &OsStr) -> Option<Self> {
         let all = [Self::Survey, Self::Hold, Self::Network, Self::ContainerCommand];
@@ -140,24 +122,24 @@ impl ControlRequest {
 impl ControlDir {
     /// First hands over what was written.
     pub fn survey(&self) -> Result<Marks> {
-        marks(&self.knock(ControlRequest::Survey)?)
+        marks(&self.connect(ControlRequest::Survey)?)
     }
 
     pub fn hold(&self) -> Result<(Hold, Marks)> {
-        let channel = self.knock(ControlRequest::Hold)?;
+        let channel = self.connect(ControlRequest::Hold)?;
         marks(&channel).map(|marks| (Hold(channel), marks))
     }
 
     pub fn network(&self) -> Result<Network> {
-        self.knock(ControlRequest::Network).map(Network::new)
+        self.connect(ControlRequest::Network).map(Network::new)
     }
 
     /// The commands do not start yet.
     pub fn prepare(&self, entry: Entry) -> Result<ContainerCommand> {
-        ContainerCommand::prepare(self.knock(ControlRequest::ContainerCommand)?, entry)
+        ContainerCommand::prepare(self.connect(ControlRequest::ContainerCommand)?, entry)
     }
 
-    fn knock(&self, control_request: ControlRequest) -> Result<Channel> {
+    fn connect(&self, control_request: ControlRequest) -> Result<Channel> {
         let action = || "call the container's first process";
         let directory = File::open(&self.directory).cannot(action)?;
         let name = format!("{}{}", control_request as u8 as char, RunId::random()?);

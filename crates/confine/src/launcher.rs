@@ -12,11 +12,14 @@ use sandkeep_types::{Error, HostPath, IoContext, Result};
 
 use crate::cgroup::Cgroup;
 use crate::channel::{Channel, Order, Report};
-use crate::recording::{Protection, Recording};
+use crate::recording::{BrokerRules, Recording};
 use crate::signals::Blocked;
 use crate::terminal::Terminal;
-use crate::userns::IdMaps;
-use crate::{Guard, Network, Outcome, Plan, ProcessId, inside, probe, supervise, sys, userns};
+use crate::userns::{self, IdMaps};
+use crate::{
+    ConfinementPlan, MountGuard, Network, Outcome, Process, ProcessId, inside, probe, supervise,
+    sys,
+};
 
 /// An empty sandbox that waits for its plan. Dropping it kills the sandbox, as does the death of
 /// the thread that made it.
@@ -81,12 +84,12 @@ impl Launcher {
     }
 
     /// Builds the sandbox around this process's standard streams. The command does not start yet.
-    pub fn prepare(self, plan: Plan) -> Result<Prepared> {
-        self.build(plan)?.guard(Vec::new(), Protection::default())
+    pub fn prepare(self, plan: ConfinementPlan) -> Result<Prepared> {
+        self.build(plan)?.guard(Vec::new(), BrokerRules::default())
     }
 
     /// The first half of [`Self::prepare`]. It goes on in the background.
-    pub fn build(mut self, plan: Plan) -> Result<Building> {
+    pub fn build(mut self, plan: ConfinementPlan) -> Result<Building> {
         if plan.argv.is_empty() {
             return Err(Error::usage("there is no command to run"));
         }
@@ -114,7 +117,7 @@ pub struct Building {
 
 impl Building {
     /// No guard may be at or above one of the plan's. `protection` is for the write broker.
-    pub fn guard(self, guards: Vec<Guard>, protection: Protection) -> Result<Prepared> {
+    pub fn guard(self, guards: Vec<MountGuard>, protection: BrokerRules) -> Result<Prepared> {
         self.launcher
             .channel
             .order(&Order::Guard { guards, protection: Box::new(protection) }, &[])?;

@@ -5,12 +5,12 @@
 //!
 //! A run has three processes. The *supervisor* is the caller: it stays outside, and relays the
 //! terminal and signals. *Pid 1* is its fork in the new namespaces: it builds the root from a
-//! [`Plan`], keeps the guards in place, and has the threads of the write broker. The *command* is a
+//! [`ConfinementPlan`], keeps the guards in place, and has the threads of the write broker. The *command* is a
 //! fork of that, with every privilege given up. The death of one ends all after it. In a container,
 //! the [`container_init`] stands in for pid 1.
 //!
 //! ```no_run
-//! # fn example(plan: sandkeep_confine::Plan) -> sandkeep_types::Result<u8> {
+//! # fn example(plan: sandkeep_confine::ConfinementPlan) -> sandkeep_types::Result<u8> {
 //! let launcher = sandkeep_confine::Launcher::fork()?;
 //! let outcome = launcher.prepare(plan)?.run()?;
 //! # Ok(outcome.end.exit_code()) }
@@ -29,9 +29,9 @@ mod launcher;
 mod lease;
 mod network;
 mod open_files;
-mod outcome;
+
 mod pause;
-mod plan;
+
 mod probe;
 mod process;
 mod program;
@@ -50,12 +50,15 @@ pub use launcher::{Building, Launcher, Prepared};
 pub use lease::{has_writer, is_open_for_writing};
 pub use network::{Network, SocketKind};
 pub use open_files::{FileId, Writer, writers_of};
-pub use outcome::{End, Outcome};
+
 pub use pause::{pause, resume};
-pub use plan::{Access, Fallback, Guard, GuardKind, Limits, Mount, MountKind, Plan, PlanAdditions};
 pub use probe::{Enforcement, Support, landlock_abi, probe, try_seccomp};
-pub use process::ProcessId;
-pub use recording::{Protection, ask_broker, why_no_broker};
+pub use process::Process;
+pub use recording::{BrokerRules, ask_broker, why_no_broker};
+pub use sandkeep_execution::{
+    ConfinementPlan, End, Fallback, Limits, Mount, MountAccess, MountGuard, MountGuardKind,
+    MountKind, Outcome, PlanAdditions, ProcessId,
+};
 pub use sys::{close_inherited_fds, keep_to_built_in_lookups, release_memory};
 pub use userns::{APPARMOR_PROFILE, gain_owner_access, try_user_namespace};
 pub use watches::{MORE_WATCHES, try_watch};

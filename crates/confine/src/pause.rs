@@ -11,8 +11,8 @@ use std::{fs, thread};
 use rustix::process::Signal;
 use sandkeep_types::{Error, Result};
 
-use crate::ProcessId;
 use crate::process::field;
+use crate::{Process, ProcessId};
 
 pub(crate) const PAUSE: Signal = Signal::USR1;
 pub(crate) const RESUME: Signal = Signal::USR2;
@@ -39,13 +39,15 @@ fn ask(init: &ProcessId, request: Signal, answer: &CStr) -> Result<()> {
     let start = Instant::now();
     while start.elapsed() < PATIENCE {
         // A request left pending could be overtaken by the opposite one.
-        let taken = !is_pending(init.pid(), request);
-        if init.stat().is_none_or(|stat| taken && stat.name == answer.to_bytes()) {
+        let taken = !is_pending(init.pid, request);
+        if crate::process::Stat::of_living(init)
+            .is_none_or(|stat| taken && stat.name == answer.to_bytes())
+        {
             return Ok(());
         }
         thread::sleep((start.elapsed() / 4).max(Duration::from_micros(100)));
     }
-    Err(Error::unavailable(format!("process {} did not answer in {PATIENCE:?}", init.pid()))
+    Err(Error::unavailable(format!("process {} did not answer in {PATIENCE:?}", init.pid))
         .hint("end the run and try again"))
 }
 

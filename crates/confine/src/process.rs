@@ -4,45 +4,29 @@ use std::collections::HashMap;
 use std::{fs, io};
 
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+use sandkeep_execution::ProcessId;
 use sandkeep_types::{IoContext, Result};
-use serde::{Deserialize, Serialize};
 
-/// One process, for all time: a pid alone is reused, and a start time repeats after a reboot.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct ProcessId {
-    pid: u32,
-    started: u64,
-    boot: String,
-}
+/// Finding and signalling the process that a [`ProcessId`] names.
+pub trait Process: Sized {
+    /// The process that has this pid now.
+    fn of(pid: u32) -> Result<Self>;
 
-impl ProcessId {
-    pub fn current() -> Result<Self> {
+    /// Whether the machine has been up since it started.
+    fn is_of_this_boot(&self) -> bool;
+
+    /// A zombie is dead.
+    fn is_alive(&self) -> bool;
+
+    /// Does nothing if it is dead.
+    fn signal(&self, signal: Signal) -> Result<()>;
+
+    fn current() -> Result<Self> {
         Self::of(std::process::id())
     }
 
-    /// The process that has this pid now.
-    pub fn of(pid: u32) -> Result<Self> {
-        let stat = Stat::of(pid).cannot(|| format!("read /proc/{pid}/stat"))?;
-        let boot = boot_id().cannot(|| "read the boot id from /proc")?;
-        Ok(Self { pid, started: stat.started, boot })
-    }
-
-    pub fn pid(&self) -> u32 {
-        self.pid
-    }
-
-    /// Whether the machine has been up since it started.
-    pub fn is_of_this_boot(&self) -> bool {
-        boot_id().is_ok_and(|boot| boot == self.boot)
-    }
-
-    /// A zombie is dead.
-    pub fn is_alive(&self) -> bool {
-        self.stat().is_some()
-    }
-
     /// Returns once it is dead.
-    pub fn kill(&self) -> Result<()> {
+    fn kill(&self) -> Result<()> {
         self.signal(Signal::KILL)?;
         while self.is_alive() {
             std::thread::sleep(std::time::Duration::from_millis(1));
@@ -51,17 +35,32 @@ impl ProcessId {
     }
 
     /// Asks it to end, and does not wait.
-    pub fn terminate(&self) -> Result<()> {
+    fn terminate(&self) -> Result<()> {
         self.signal(Signal::TERM)
     }
 
     /// Lets it go on if it is suspended.
-    pub fn wake(&self) -> Result<()> {
+    fn wake(&self) -> Result<()> {
         self.signal(Signal::CONT)
     }
+}
 
-    /// Does nothing if it is dead.
-    pub(crate) fn signal(&self, signal: Signal) -> Result<()> {
+impl Process for ProcessId {
+    fn of(pid: u32) -> Result<Self> {
+        let stat = Stat::of(pid).cannot(|| format!("read /proc/{pid}/stat"))?;
+        let boot = boot_id().cannot(|| "read the boot id from /proc")?;
+        Ok(Self { pid, started: stat.started, boot })
+    }
+
+    fn is_of_this_boot(&self) -> bool {
+        boot_id().is_ok_and(|boot| boot == self.boot)
+    }
+
+    fn is_alive(&self) -> bool {
+        Stat::of_living(self).is_some()
+    }
+
+    fn signal(&self, signal: Signal) -> Result<()> {
         // Opened before the check, so that the signal cannot reach a later owner of the pid.
         let handle = to_pid(self.pid).map(|pid| pidfd_open(pid, PidfdFlags::empty()));
         let Some(handle) = handle.filter(|_| self.is_alive()) else { return Ok(()) };
@@ -69,13 +68,6 @@ impl ProcessId {
             Err(rustix::io::Errno::SRCH) => Ok(()),
             sent => sent.cannot(|| format!("signal process {}", self.pid)),
         }
-    }
-
-    /// `None` once it is dead.
-    pub(crate) fn stat(&self) -> Option<Stat> {
-        let stat = Stat::of(self.pid).ok()?;
-        (stat.started == self.started && !stat.is_dead() && boot_id().ok()? == self.boot)
-            .then_some(stat)
     }
 }
 
@@ -114,6 +106,13 @@ pub(crate) struct Stat {
 impl Stat {
     pub fn of(pid: u32) -> io::Result<Self> {
         Self::read(&format!("/proc/{pid}/stat"))
+    }
+
+    /// `None` once it is dead.
+    pub fn of_living(process: &ProcessId) -> Option<Self> {
+        let stat = Self::of(process.pid).ok()?;
+        (stat.started == process.started && !stat.is_dead() && process.is_of_this_boot())
+            .then_some(stat)
     }
 
     pub fn read(path: &str) -> io::Result<Self> {

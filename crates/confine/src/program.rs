@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use sandkeep_types::{HostPath, IoContext, Result};
 
 use crate::container_init::OWN_DIRECTORY;
-use crate::{Access, Mount, MountKind};
+use crate::{Mount, MountAccess, MountKind};
 
 pub struct Program {
     /// The command that starts it. No word needs quoting.
@@ -20,7 +20,8 @@ impl Program {
         let (own, lib) = (format!("{OWN_DIRECTORY}/sandkeep"), format!("{OWN_DIRECTORY}/lib"));
         let bind = |source: &Path, target: PathBuf| -> Result<Mount> {
             let source = source.canonicalize().cannot(|| "find Sandkeep's own program")?;
-            let kind = MountKind::Bind { source: HostPath::new(source)?, access: Access::Read };
+            let kind =
+                MountKind::Bind { source: HostPath::new(source)?, access: MountAccess::Read };
             Ok(Mount { target: HostPath::new(target)?, kind })
         };
         let mut mounts = vec![bind("/proc/self/exe".as_ref(), own.clone().into())?];

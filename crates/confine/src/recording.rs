@@ -9,8 +9,8 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use rustix::fs::Stat;
 use rustix::thread::set_no_new_privs;
 use rustix::time::{ClockId, clock_gettime};
-use sandkeep_journal::{Directory, Reply, Request, read_frame, write_frame};
-use sandkeep_protect::Rules;
+use sandkeep_journal::{BrokerRequest, Directory, Reply, read_frame, write_frame};
+use sandkeep_protect::ProtectionRules;
 use sandkeep_types::{HostPath, IoContext, RelPath, Result};
 use serde::{Deserialize, Serialize};
 
@@ -29,8 +29,8 @@ pub(crate) struct Recording {
 
 /// What the opening checkpoint has shown of the workspace.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Protection {
-    pub rules: Rules,
+pub struct BrokerRules {
+    pub rules: ProtectionRules,
     /// Build caches and excluded paths.
     pub left_out: Vec<RelPath>,
 }
@@ -78,7 +78,7 @@ fn at_socket<T>(directory: &Directory, act: impl FnOnce(String) -> io::Result<T>
 }
 
 /// Blocks until the broker of a live run has answered.
-pub fn ask_broker(directory: &Directory, request: &Request) -> Result<Reply> {
+pub fn ask_broker(directory: &Directory, request: &BrokerRequest) -> Result<Reply> {
     let exchange = || {
         let mut stream = at_socket(directory, UnixStream::connect)?;
         write_frame(&mut stream, request)?;

@@ -113,13 +113,13 @@ pub(crate) fn interrupt(thread: i32) {
 
 static PENDING: AtomicU32 = AtomicU32::new(0);
 /// Never closed, so that a late handler cannot write to a descriptor that was reused.
-static BELL: OnceLock<OwnedFd> = OnceLock::new();
+static WAKE_UP: OnceLock<OwnedFd> = OnceLock::new();
 
 extern "C" fn note(signal: libc::c_int) {
     PENDING.fetch_or(1 << signal, Ordering::SeqCst);
-    if let Some(bell) = BELL.get() {
+    if let Some(wake_up) = WAKE_UP.get() {
         // It cannot fail short of 2^64 signals, so `errno` stays as it was.
-        let _ = rustix::io::write(bell, &1u64.to_ne_bytes());
+        let _ = rustix::io::write(wake_up, &1u64.to_ne_bytes());
     }
 }
 
@@ -133,26 +133,26 @@ const OTHERS: [Signal; 5] = [Signal::USR1, Signal::USR2, Signal::TSTP, Signal::W
 /// The signals that the supervisor answers for. Handlers, since other threads may be running with
 /// masks that we cannot change.
 pub(crate) struct Caught {
-    bell: BorrowedFd<'static>,
+    wake_up: BorrowedFd<'static>,
     before: Vec<(Signal, libc::sigaction)>,
 }
 
 impl Caught {
     pub fn install() -> Result<Self> {
-        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
+        let wake_up = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
             .cannot(|| "create a descriptor for signals")?;
-        let bell = BELL.get_or_init(|| bell).as_fd();
+        let wake_up = WAKE_UP.get_or_init(|| wake_up).as_fd();
         PENDING.store(0, Ordering::SeqCst);
         let before = (ENDING.into_iter().chain(OTHERS))
             // What `nohup` ignores stays ignored, here and in the command.
             .filter(|signal| swap_action(*signal, None).sa_sigaction != libc::SIG_IGN)
             .map(|signal| (signal, swap_action(signal, Some(&noting(0)))))
             .collect();
-        Ok(Self { bell, before })
+        Ok(Self { wake_up, before })
     }
 
     pub fn take(&self) -> impl Iterator<Item = Signal> + use<> {
-        let _ = rustix::io::read(self.bell, &mut [0; 8]);
+        let _ = rustix::io::read(self.wake_up, &mut [0; 8]);
         let pending = PENDING.swap(0, Ordering::SeqCst);
         ENDING.into_iter().chain(OTHERS).filter(move |signal| pending >> signal.as_raw() & 1 == 1)
     }
@@ -167,7 +167,7 @@ impl Caught {
 
 impl AsFd for Caught {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.bell
+        self.wake_up
     }
 }
 

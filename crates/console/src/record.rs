@@ -9,8 +9,7 @@ use std::io::{self, Read, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use serde::{Deserialize, Serialize};
-use serde_bytes::ByteBuf;
+use sandkeep_execution::{Chunk, Page, Stream};
 
 const SEGMENT: u64 = 2 << 20;
 const KEPT_SEGMENTS: usize = 8;
@@ -18,31 +17,6 @@ const HEADER: usize = 5;
 pub(crate) const MAX_CHUNK: usize = 64 << 10;
 /// It fits one message on the bus, also when every chunk is a single byte.
 const MAX_PAGE: u64 = 128 << 10;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Stream {
-    /// Also all that a run with a terminal prints.
-    Stdout = 1,
-    Stderr = 2,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Chunk {
-    pub stream: Stream,
-    pub bytes: ByteBuf,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Page {
-    pub chunks: Vec<Chunk>,
-    /// Some output before these chunks was asked for, and is no longer kept.
-    pub follows_gap: bool,
-    /// The position to read from next.
-    pub next: u64,
-    /// The position of the record's end, when this was read.
-    pub end: u64,
-}
 
 pub(crate) struct Recorder {
     directory: PathBuf,

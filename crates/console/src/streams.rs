@@ -1,6 +1,6 @@
 //! Taking the place of this process's terminal or pipes, and recording what comes out of them.
 
-use std::fs::{DirBuilder, File};
+use std::fs::DirBuilder;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::DirBuilderExt;
@@ -12,26 +12,19 @@ use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{Errno, ioctl_fionbio};
 use rustix::pipe::{PipeFlags, pipe_with};
-use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
 use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
-use rustix::termios::{Winsize, tcsetwinsize};
+use sandkeep_execution::{Size, Stream};
 use sandkeep_types::{Error, IoContext, Result};
-use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
 use crate::Modes;
-use crate::record::{MAX_CHUNK, Recorder, Stream};
+use crate::record::{MAX_CHUNK, Recorder};
+use crate::terminal::{open_terminal, set_size};
 
 /// An attached client shows that it is there at least this often.
 const PRESENCE: Duration = Duration::from_secs(3);
 /// More reads than empty a pipe or a terminal, so that the last ones end even if somebody writes on.
 const LAST_READS: usize = 64;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Size {
-    pub rows: u16,
-    pub columns: u16,
-}
 
 /// The other end of this process's own stdout and stderr, and of its stdin if that is a terminal.
 pub struct Console {
@@ -132,7 +125,7 @@ impl Console {
     }
 
     pub fn resize(&self, size: Size) -> Result<()> {
-        tcsetwinsize(self.master()?, size.into()).cannot(|| "resize the run's terminal")
+        set_size(self.master()?, size).cannot(|| "resize the run's terminal")
     }
 
     fn master(&self) -> Result<&OwnedFd> {
@@ -143,19 +136,8 @@ impl Console {
     }
 }
 
-impl From<Size> for Winsize {
-    fn from(size: Size) -> Self {
-        Self { ws_row: size.rows, ws_col: size.columns, ws_xpixel: 0, ws_ypixel: 0 }
-    }
-}
-
 fn new_terminal(size: Size) -> io::Result<Vec<(Stream, OwnedFd)>> {
-    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
-    let master = openpt(flags)?;
-    unlockpt(&master)?;
-    let slave = File::from(ioctl_tiocgptpeer(&master, flags)?);
-    tcsetwinsize(&master, size.into())?;
-    ioctl_fionbio(&master, true)?;
+    let (master, slave) = open_terminal(size)?;
     rustix::process::ioctl_tiocsctty(&slave)?;
     [dup2_stdin, dup2_stdout, dup2_stderr].into_iter().try_for_each(|replace| replace(&slave))?;
     Ok(vec![(Stream::Stdout, master)])

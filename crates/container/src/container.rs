@@ -59,19 +59,19 @@ pub struct Blueprint<'a> {
     pub reserved: &'a [&'a str],
     pub memory: Option<u64>,
     pub pids: Option<u64>,
-    /// Any words with no comma, which [`Found`] gives back.
+    /// Any words with no comma, which [`FoundContainer`] gives back.
     pub marks: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Phase {
+pub enum ContainerPhase {
     Running,
     Paused,
     Stopped,
 }
 
-pub struct Found {
-    pub phase: Phase,
+pub struct FoundContainer {
+    pub phase: ContainerPhase,
     /// Of its pid 1, as the host sees it.
     pub pid: u32,
     pub marks: Vec<String>,
@@ -94,16 +94,16 @@ impl Container {
         &self.engine
     }
 
-    pub async fn find(&self) -> Result<Option<Found>> {
+    pub async fn find(&self) -> Result<Option<FoundContainer>> {
         let found = self.engine.docker.inspect_container(&self.name, None).await;
         Ok(self.engine.if_there("look up the container", found)?.map(|found| {
             let state = found.state.unwrap_or_default();
             let marks = found.config.and_then(|config| config.labels?.remove(MARKS_LABEL));
-            Found {
+            FoundContainer {
                 phase: match (state.running, state.paused) {
-                    (_, Some(true)) => Phase::Paused,
-                    (Some(true), _) => Phase::Running,
-                    _ => Phase::Stopped,
+                    (_, Some(true)) => ContainerPhase::Paused,
+                    (Some(true), _) => ContainerPhase::Running,
+                    _ => ContainerPhase::Stopped,
                 },
                 pid: state.pid.and_then(|pid| pid.try_into().ok()).unwrap_or(0),
                 marks: marks.iter().flat_map(|all| all.split(',')).map(Into::into).collect(),
@@ -112,10 +112,10 @@ impl Container {
     }
 
     /// For one whose pid 1 has died, which the engine learns a moment later. `None` if it runs on.
-    pub async fn wait_until_stopped(&self) -> Option<Found> {
+    pub async fn wait_until_stopped(&self) -> Option<FoundContainer> {
         let mut end = self.engine.docker.wait_container(&self.name, None);
         tokio::time::timeout(Duration::from_secs(5), end.next()).await.ok()?;
-        self.find().await.ok()?.filter(|found| found.phase == Phase::Stopped)
+        self.find().await.ok()?.filter(|found| found.phase == ContainerPhase::Stopped)
     }
 
     /// False if it stays.

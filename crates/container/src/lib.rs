@@ -8,6 +8,6 @@ mod engine;
 mod images;
 mod volumes;
 
-pub use container::{Attach, Attachment, Blueprint, Container, Found, Phase};
+pub use container::{Attach, Attachment, Blueprint, Container, ContainerPhase, FoundContainer};
 pub use engine::Engine;
 pub use images::Repository;

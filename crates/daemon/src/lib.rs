@@ -10,8 +10,9 @@ use std::time::{Duration, Instant};
 
 use rustix::stdio::{dup2_stderr, dup2_stdout};
 use sandkeep_bus_local::{Backup, LocalBus, Server};
-use sandkeep_client::{daemon_greeting, own_greeting};
+use sandkeep_client::daemon_greeting;
 use sandkeep_config::Environment;
+use sandkeep_operations::daemon::own_greeting;
 use sandkeep_protocol::encode;
 use sandkeep_rpc::{Link, adopt_state, environment, read_config};
 use sandkeep_service::{Serving, Termination, make_private_dir, run_async, start_logging};

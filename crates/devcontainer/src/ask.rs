@@ -8,10 +8,10 @@ use std::fmt;
 use sandkeep_types::{HostPath, RelPath, printable};
 use serde::Serialize;
 
-use crate::{Base, Definition, Devcontainer, Mount, Piece, Source, Text};
+use crate::{Base, ContainerMount, Definition, Devcontainer, MountSource, Text, TextPiece};
 
 /// It holds no value of an environment variable that a command or the environment refers to.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, serde::Deserialize)]
 #[serde(tag = "kind", content = "of", rename_all = "snake_case")]
 pub enum Ask {
     /// `initializeCommand`.
@@ -73,20 +73,22 @@ pub fn of_definition(definition: &Definition) -> BTreeSet<Ask> {
     asks.extend(wanted.ipc.map(Ask::Ipc));
     asks.extend(wanted.devices.into_iter().map(Ask::Device));
     asks.extend(wanted.groups.into_iter().map(Ask::Group));
-    for Mount { source, target, read_only } in definition.mounts.clone() {
+    for ContainerMount { source, target, read_only } in definition.mounts.clone() {
         asks.extend(match source {
-            Source::Host(source) => Some(Ask::Bind { source, target, read_only }),
-            Source::Workspace(source) => Some(Ask::WorkspaceBind { source, target, read_only }),
-            Source::ForeignVolume(name) => Some(Ask::Volume { name, target, read_only }),
-            Source::Volume(_) | Source::Tmpfs => None,
+            MountSource::Host(source) => Some(Ask::Bind { source, target, read_only }),
+            MountSource::Workspace(source) => {
+                Some(Ask::WorkspaceBind { source, target, read_only })
+            }
+            MountSource::ForeignVolume(name) => Some(Ask::Volume { name, target, read_only }),
+            MountSource::Volume(_) | MountSource::Tmpfs => None,
         });
     }
     let stages = definition.on_create.iter().chain(&definition.on_start);
     let commands = stages.flat_map(|stage| &stage.commands).chain(&definition.daemons);
     let texts = commands.flat_map(|one| &one.argv).chain(definition.env.iter().map(|one| &one.1));
     asks.extend(texts.flat_map(|text| &text.0).filter_map(|piece| match piece {
-        Piece::Local(name, _) => Some(Ask::Variable(name.clone())),
-        Piece::Plain(_) | Piece::Container(..) => None,
+        TextPiece::Local(name, _) => Some(Ask::Variable(name.clone())),
+        TextPiece::Plain(_) | TextPiece::Container(..) => None,
     }));
     asks
 }
@@ -97,9 +99,9 @@ fn written(text: &Text) -> String {
         _ => format!("${{{kind}:{name}:{default}}}"),
     };
     let pieces = text.0.iter().map(|piece| match piece {
-        Piece::Plain(text) => text.clone(),
-        Piece::Local(name, default) => variable("localEnv", name, default),
-        Piece::Container(name, default) => variable("containerEnv", name, default),
+        TextPiece::Plain(text) => text.clone(),
+        TextPiece::Local(name, default) => variable("localEnv", name, default),
+        TextPiece::Container(name, default) => variable("containerEnv", name, default),
     });
     pieces.collect()
 }

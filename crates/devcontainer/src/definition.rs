@@ -30,7 +30,7 @@ pub struct Definition {
     pub adopt_ids: bool,
     /// Set in this order for each command.
     pub env: Vec<(String, Text)>,
-    pub mounts: Vec<Mount>,
+    pub mounts: Vec<ContainerMount>,
     /// Each run publishes these, on the same port of the host if that is free.
     pub ports: Vec<u16>,
     /// Run in turn by `create` and `rebuild`.
@@ -51,15 +51,15 @@ pub enum Origin {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Mount {
+pub struct ContainerMount {
     pub target: HostPath,
-    pub source: Source,
+    pub source: MountSource,
     pub read_only: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Source {
+pub enum MountSource {
     /// Sandkeep makes and captures it. The name is the sandbox's own: letters, digits and `_.-`.
     Volume(String),
     /// A volume that the engine had already.
@@ -86,11 +86,11 @@ pub struct Command {
 
 /// Text with variables that are filled in at each run.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Text(pub Vec<Piece>);
+pub struct Text(pub Vec<TextPiece>);
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Piece {
+pub enum TextPiece {
     Plain(String),
     /// A variable of whoever starts the run, and its default.
     Local(String, String),
@@ -119,7 +119,7 @@ pub struct Privileges {
 
 impl Text {
     pub fn plain(text: impl Into<String>) -> Self {
-        Self(vec![Piece::Plain(text.into())])
+        Self(vec![TextPiece::Plain(text.into())])
     }
 
     pub fn fill(
@@ -127,10 +127,12 @@ impl Text {
         local: &dyn Fn(&str) -> Option<String>,
         container: &dyn Fn(&str) -> Option<String>,
     ) -> String {
-        let piece = |piece: &Piece| match piece {
-            Piece::Plain(text) => text.clone(),
-            Piece::Local(name, default) => local(name).unwrap_or_else(|| default.clone()),
-            Piece::Container(name, default) => container(name).unwrap_or_else(|| default.clone()),
+        let piece = |piece: &TextPiece| match piece {
+            TextPiece::Plain(text) => text.clone(),
+            TextPiece::Local(name, default) => local(name).unwrap_or_else(|| default.clone()),
+            TextPiece::Container(name, default) => {
+                container(name).unwrap_or_else(|| default.clone())
+            }
         };
         self.0.iter().map(piece).collect()
     }
@@ -140,9 +142,9 @@ impl Definition {
     /// The image as it is. The volumes that it declares become the sandbox's.
     pub fn of_image(name: &str, image: &Image, workspace: &HostPath) -> Self {
         let targets = image.volumes.iter().filter_map(|target| HostPath::new(target).ok());
-        let mounts = targets.enumerate().map(|(index, target)| Mount {
+        let mounts = targets.enumerate().map(|(index, target)| ContainerMount {
             target,
-            source: Source::Volume(format!("image-{index}")),
+            source: MountSource::Volume(format!("image-{index}")),
             read_only: false,
         });
         let env = image.env.iter().map(|(name, value)| (name.clone(), Text::plain(value)));
@@ -165,7 +167,7 @@ impl Definition {
     /// The names and places of the volumes that snapshots hold.
     pub fn volumes(&self) -> impl Iterator<Item = (&String, &HostPath)> {
         self.mounts.iter().filter_map(|mount| match &mount.source {
-            Source::Volume(name) => Some((name, &mount.target)),
+            MountSource::Volume(name) => Some((name, &mount.target)),
             _ => None,
         })
     }

@@ -7,7 +7,7 @@ use sandkeep_types::{HostPath, Result};
 use crate::json::Node;
 use crate::settings::{ON_CREATE, ON_START, Settings, stage};
 use crate::variables::{Variables, absolute, base_name};
-use crate::{Base, Features, Host, Mount, Source, Stage, mount, run_args};
+use crate::{Base, ContainerMount, Features, HostFacts, MountSource, Stage, mount, run_args};
 
 /// Those that are read, less the lifecycle commands; then those that are for editors.
 const KEYS: &str = "appPort build capAdd containerEnv containerUser context dockerFile features \
@@ -35,7 +35,7 @@ pub struct Devcontainer {
 }
 
 impl Devcontainer {
-    pub fn parse(bytes: &[u8], host: Host) -> Result<Self> {
+    pub fn parse(bytes: &[u8], host: HostFacts) -> Result<Self> {
         let top = Node::parse(bytes)?;
         let entries = top.entries()?;
         let mut variables = Variables::new(host, None);
@@ -93,7 +93,9 @@ impl Devcontainer {
 fn workspace_target(at: &Node, variables: &Variables) -> Result<HostPath> {
     let mount = (!at.string()?.is_empty()).then(|| mount::parse(at, variables)).transpose()?;
     match mount {
-        Some(Mount { source: Source::Workspace(path), target, read_only }) if path.is_root() => {
+        Some(ContainerMount { source: MountSource::Workspace(path), target, read_only })
+            if path.is_root() =>
+        {
             match read_only {
                 false => Ok(target),
                 true => Err(at

@@ -16,9 +16,10 @@ mod variables;
 pub use ask::Ask;
 pub use build::{Base, Build, Features, local_dependencies};
 pub use definition::{
-    Command, Definition, Image, Mount, Origin, Piece, Privileges, Source, Stage, Text,
+    Command, ContainerMount, Definition, Image, MountSource, Origin, Privileges, Stage, Text,
+    TextPiece,
 };
 pub use file::Devcontainer;
 pub use json::MAX_FILE;
 pub use merge::Merged;
-pub use variables::Host;
+pub use variables::HostFacts;

@@ -9,8 +9,8 @@ use crate::mount::anonymous;
 use crate::settings::{ON_CREATE, ON_START, Settings, shell};
 use crate::variables::Variables;
 use crate::{
-    Ask, Command, Definition, Devcontainer, Host, Image, Mount, Origin, Privileges, Source, Stage,
-    Text, ask,
+    Ask, Command, ContainerMount, Definition, Devcontainer, HostFacts, Image, MountSource, Origin,
+    Privileges, Stage, Text, ask,
 };
 
 const LABEL: &str = "devcontainer.metadata";
@@ -28,7 +28,7 @@ pub struct Merged {
 
 impl Devcontainer {
     /// Before a build there is no image: the default one gives what the file alone asks.
-    pub fn merge(&self, image: &Image, host: Host) -> Result<Merged> {
+    pub fn merge(&self, image: &Image, host: HostFacts) -> Result<Merged> {
         let variables = Variables::new(host, Some(self.folder_variable.clone()));
         let label = image.labels.get(LABEL).map_or(Ok(Vec::new()), |text| label(text, &variables));
         let label = label.map_err(|error| error.context(format!("the image's label {LABEL}")))?;
@@ -62,7 +62,7 @@ impl Devcontainer {
         };
         let named = definition
             .volumes()
-            .filter(|(name, target)| anonymous(target) != Source::Volume(name.to_string()))
+            .filter(|(name, target)| anonymous(target) != MountSource::Volume(name.to_string()))
             .map(|(name, _)| name.clone());
         let of_label = label.iter().flat_map(|one| &one.warnings);
         let of_label = of_label.map(|warning| format!("the image's label: {warning}"));
@@ -74,13 +74,11 @@ impl Devcontainer {
     }
 
     /// Of those with one target, the last. Each comes after those that it lies in.
-    fn mounts(&self, image: &Image, layers: &[&Settings]) -> Result<Vec<Mount>> {
+    fn mounts(&self, image: &Image, layers: &[&Settings]) -> Result<Vec<ContainerMount>> {
         let declared = image.volumes.iter().filter_map(|target| HostPath::new(target).ok());
-        let declared = declared.filter(|target| *target != self.workspace_at).map(|target| Mount {
-            source: anonymous(&target),
-            target,
-            read_only: false,
-        });
+        let declared = declared
+            .filter(|target| *target != self.workspace_at)
+            .map(|target| ContainerMount { source: anonymous(&target), target, read_only: false });
         let all = declared.chain(layers.iter().flat_map(|one| one.mounts.clone()));
         let mut mounts = last_of_each(all.collect(), |mount| mount.target.clone());
         if mounts.iter().any(|mount| mount.target == self.workspace_at) {
@@ -101,8 +99,8 @@ impl Merged {
 
     pub fn mark_foreign(&mut self, volume: &str) {
         for mount in &mut self.definition.mounts {
-            if matches!(&mount.source, Source::Volume(name) if name == volume) {
-                mount.source = Source::ForeignVolume(volume.to_owned());
+            if matches!(&mount.source, MountSource::Volume(name) if name == volume) {
+                mount.source = MountSource::ForeignVolume(volume.to_owned());
             }
         }
     }

@@ -4,7 +4,7 @@ use sandkeep_types::{Digest, HostPath, RelPath, Result};
 
 use crate::json::{Node, Value, quoted};
 use crate::variables::{Variables, absolute};
-use crate::{Mount, Source};
+use crate::{ContainerMount, MountSource};
 
 #[derive(Default)]
 struct Written {
@@ -15,7 +15,7 @@ struct Written {
 }
 
 /// A string as for `--mount`, or an object.
-pub fn parse(at: &Node, variables: &Variables) -> Result<Mount> {
+pub fn parse(at: &Node, variables: &Variables) -> Result<ContainerMount> {
     match &at.value {
         Value::String(text) => of_fields(at, text, variables),
         Value::Object(entries) => {
@@ -30,7 +30,7 @@ pub fn parse(at: &Node, variables: &Variables) -> Result<Mount> {
 }
 
 /// `type=bind,source=/a,target=/b`. Variables come after the split, so a value may hold a comma.
-pub fn of_fields(at: &Node, text: &str, variables: &Variables) -> Result<Mount> {
+pub fn of_fields(at: &Node, text: &str, variables: &Variables) -> Result<ContainerMount> {
     let (mut written, mut in_quotes) = (Written::default(), false);
     let fields = text.split(|c| {
         in_quotes ^= c == '"';
@@ -45,7 +45,7 @@ pub fn of_fields(at: &Node, text: &str, variables: &Variables) -> Result<Mount> 
 }
 
 /// `[SOURCE:]TARGET[:OPTIONS]`.
-pub fn of_volume(at: &Node, text: &str, variables: &Variables) -> Result<Mount> {
+pub fn of_volume(at: &Node, text: &str, variables: &Variables) -> Result<ContainerMount> {
     let (source, rest) = text.split_once(':').unwrap_or(("", text));
     let kind = if source.starts_with(['/', '.']) { "bind" } else { "volume" };
     let source = match source.starts_with('.') {
@@ -57,7 +57,7 @@ pub fn of_volume(at: &Node, text: &str, variables: &Variables) -> Result<Mount> 
 }
 
 /// `TARGET[:OPTIONS]`.
-pub fn of_tmpfs(at: &Node, text: &str, variables: &Variables) -> Result<Mount> {
+pub fn of_tmpfs(at: &Node, text: &str, variables: &Variables) -> Result<ContainerMount> {
     of_target(at, text, Written { kind: Some("tmpfs".into()), ..Written::default() })?
         .finish(at, variables)
 }
@@ -76,8 +76,8 @@ fn of_target(at: &Node, text: &str, mut written: Written) -> Result<Written> {
 }
 
 /// A volume with no name. It keeps its content when a rebuild moves it in the list.
-pub fn anonymous(target: &HostPath) -> Source {
-    Source::Volume(format!("at-{:.16}", Digest::of(target.as_bytes())))
+pub fn anonymous(target: &HostPath) -> MountSource {
+    MountSource::Volume(format!("at-{:.16}", Digest::of(target.as_bytes())))
 }
 
 impl Written {
@@ -99,7 +99,7 @@ impl Written {
         Ok(())
     }
 
-    fn finish(self, at: &Node, variables: &Variables) -> Result<Mount> {
+    fn finish(self, at: &Node, variables: &Variables) -> Result<ContainerMount> {
         if self.target.is_empty() {
             return Err(at.fault("the mount has no `target`"));
         }
@@ -109,7 +109,7 @@ impl Written {
         }
         let source = match (self.kind.as_deref().unwrap_or("volume"), self.source.as_str()) {
             ("volume", "") => anonymous(&target),
-            ("volume", name) if is_volume_name(name) => Source::Volume(self.source),
+            ("volume", name) if is_volume_name(name) => MountSource::Volume(self.source),
             ("volume", name) => {
                 return Err(at.fault(format!("{} cannot name a volume", quoted(name))).hint(
                     "use letters, digits and `_.-`; for a path of the host, add `type=bind`",
@@ -117,7 +117,7 @@ impl Written {
             }
             ("bind", "") => return Err(at.fault("the mount's `source` is missing or empty")),
             ("bind", path) => bound(absolute(at, path)?, variables)?,
-            ("tmpfs", "") => Source::Tmpfs,
+            ("tmpfs", "") => MountSource::Tmpfs,
             ("tmpfs", _) => return Err(at.fault("a tmpfs has no `source`")),
             (kind, _) => {
                 return Err(at
@@ -125,17 +125,17 @@ impl Written {
                     .hint("use bind, volume or tmpfs"));
             }
         };
-        Ok(Mount { target, source, read_only: self.read_only })
+        Ok(ContainerMount { target, source, read_only: self.read_only })
     }
 }
 
 /// A link in the workspace can lead anywhere, and the user must be shown where.
-fn bound(path: HostPath, Variables { host, .. }: &Variables) -> Result<Source> {
+fn bound(path: HostPath, Variables { host, .. }: &Variables) -> Result<MountSource> {
     let real = (host.real_path)(&path).map_or(Ok(path.clone()), HostPath::new)?;
     Ok(match RelPath::within(&real, host.workspace) {
-        Some(within) => Source::Workspace(within),
-        None if path.starts_with(host.workspace) => Source::Host(real),
-        None => Source::Host(path),
+        Some(within) => MountSource::Workspace(within),
+        None if path.starts_with(host.workspace) => MountSource::Host(real),
+        None => MountSource::Host(path),
     })
 }
 

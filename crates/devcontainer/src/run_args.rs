@@ -5,7 +5,7 @@ use sandkeep_types::{Error, Result};
 use crate::json::{Node, quoted};
 use crate::settings::{Settings, env_name};
 use crate::variables::Variables;
-use crate::{Piece, Text, mount};
+use crate::{Text, TextPiece, mount};
 
 pub fn read(words: &[Node], variables: &Variables) -> Result<Settings> {
     let (mut settings, mut words) = (Settings::default(), words.iter());
@@ -77,7 +77,7 @@ fn unsupported(at: &Node, flag: &str) -> Error {
 fn variable(at: &Node, written: &str, variables: &Variables) -> Result<(String, Text)> {
     let (name, value) = match written.split_once('=') {
         Some((name, value)) => (name, variables.text(at, value)?),
-        None => (written, Text(vec![Piece::Local(written.to_owned(), String::new())])),
+        None => (written, Text(vec![TextPiece::Local(written.to_owned(), String::new())])),
     };
     Ok((env_name(at, name)?, value))
 }

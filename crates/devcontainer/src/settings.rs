@@ -4,7 +4,7 @@ use sandkeep_types::Result;
 
 use crate::json::{Node, Value, quoted};
 use crate::variables::Variables;
-use crate::{Command, Mount, Privileges, Stage, Text, mount};
+use crate::{Command, ContainerMount, Privileges, Stage, Text, mount};
 
 pub const ON_CREATE: [&str; 3] = ["onCreateCommand", "updateContentCommand", "postCreateCommand"];
 pub const ON_START: [&str; 1] = ["postStartCommand"];
@@ -18,7 +18,7 @@ pub struct Settings {
     pub container_env: Vec<(String, Text)>,
     /// `None` takes back what an earlier entry set.
     pub remote_env: Vec<(String, Option<Text>)>,
-    pub mounts: Vec<Mount>,
+    pub mounts: Vec<ContainerMount>,
     pub ports: Vec<u16>,
     pub stages: Vec<Stage>,
     /// A feature's, as a line for the shell.

@@ -9,14 +9,14 @@ use serde_json::json;
 use sha2::{Digest, Sha256};
 
 use crate::json::{MAX_FILE, Node, quoted};
-use crate::{Piece, Text};
+use crate::{Text, TextPiece};
 
 /// Variables can name long values many times over.
 const MAX_EXPANDED: usize = 4 * MAX_FILE;
 
 /// Where a file is read, and what it may learn of that machine.
 #[derive(Clone, Copy)]
-pub struct Host<'a> {
+pub struct HostFacts<'a> {
     /// With no links in it.
     pub workspace: &'a HostPath,
     pub file: &'a HostPath,
@@ -26,7 +26,7 @@ pub struct Host<'a> {
 }
 
 pub struct Variables<'a> {
-    pub host: Host<'a>,
+    pub host: HostFacts<'a>,
     /// `${containerWorkspaceFolder}`, once it is known.
     pub folder: Option<String>,
     /// The host's variables whose values have been taken.
@@ -36,7 +36,7 @@ pub struct Variables<'a> {
 }
 
 impl<'a> Variables<'a> {
-    pub fn new(host: Host<'a>, folder: Option<String>) -> Self {
+    pub fn new(host: HostFacts<'a>, folder: Option<String>) -> Self {
         Self { host, folder, taken: RefCell::default(), id: id(host), expanded: Cell::new(0) }
     }
 
@@ -51,12 +51,12 @@ impl<'a> Variables<'a> {
             let piece = if whole.ends_with('}') { self.piece(at, &after[..end])? } else { None };
             match piece {
                 None => plain.push_str(whole),
-                Some(Piece::Plain(value)) => plain.push_str(self.counted(at, &value)?),
-                Some(piece) => pieces.extend([Piece::Plain(std::mem::take(&mut plain)), piece]),
+                Some(TextPiece::Plain(value)) => plain.push_str(self.counted(at, &value)?),
+                Some(piece) => pieces.extend([TextPiece::Plain(std::mem::take(&mut plain)), piece]),
             }
         }
-        pieces.push(Piece::Plain(plain + rest));
-        pieces.retain(|piece| !matches!(piece, Piece::Plain(text) if text.is_empty()));
+        pieces.push(TextPiece::Plain(plain + rest));
+        pieces.retain(|piece| !matches!(piece, TextPiece::Plain(text) if text.is_empty()));
         Ok(Text(pieces))
     }
 
@@ -65,13 +65,13 @@ impl<'a> Variables<'a> {
         let mut filled = String::new();
         for piece in self.text(at, written)?.0 {
             match piece {
-                Piece::Plain(text) => filled.push_str(&text),
-                Piece::Local(name, default) => {
+                TextPiece::Plain(text) => filled.push_str(&text),
+                TextPiece::Local(name, default) => {
                     let value = (self.host.variable)(&name).unwrap_or(default);
                     filled.push_str(self.counted(at, &value)?);
                     self.taken.borrow_mut().insert(name);
                 }
-                Piece::Container(name, _) => {
+                TextPiece::Container(name, _) => {
                     let name = quoted(&name);
                     return Err(at
                         .fault(format!("the container's variable {name} has no value yet"))
@@ -105,7 +105,7 @@ impl<'a> Variables<'a> {
     }
 
     /// `None` for one that stays as it is written.
-    fn piece(&self, at: &Node, inside: &str) -> Result<Option<Piece>> {
+    fn piece(&self, at: &Node, inside: &str) -> Result<Option<TextPiece>> {
         // A default ends at the next colon, as in the reference implementation.
         let mut parts = inside.split(':');
         let kind = parts.next().unwrap_or_default();
@@ -117,8 +117,8 @@ impl<'a> Variables<'a> {
         };
         let workspace = self.host.workspace;
         let value = match kind {
-            "env" | "localEnv" => return variable().map(|(n, d)| Some(Piece::Local(n, d))),
-            "containerEnv" => return variable().map(|(n, d)| Some(Piece::Container(n, d))),
+            "env" | "localEnv" => return variable().map(|(n, d)| Some(TextPiece::Local(n, d))),
+            "containerEnv" => return variable().map(|(n, d)| Some(TextPiece::Container(n, d))),
             "localWorkspaceFolder" => Some(workspace.to_string_lossy().into_owned()),
             "localWorkspaceFolderBasename" => Some(base_name(workspace)),
             "containerWorkspaceFolder" => self.folder.clone(),
@@ -126,12 +126,12 @@ impl<'a> Variables<'a> {
             "devcontainerId" => Some(self.id.clone()),
             _ => None,
         };
-        Ok(value.map(Piece::Plain))
+        Ok(value.map(TextPiece::Plain))
     }
 }
 
 /// The SHA-256 of the labels that other tools find the container by, as 52 digits of base 32.
-fn id(Host { workspace, file, .. }: Host) -> String {
+fn id(HostFacts { workspace, file, .. }: HostFacts) -> String {
     let labels = json!({
         "devcontainer.config_file": file.to_string_lossy(),
         "devcontainer.local_folder": workspace.to_string_lossy(),

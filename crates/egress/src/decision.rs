@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::Mutex;
-use sandkeep_policy::{Host, Method, Request, RequestPath, Verdict};
+use sandkeep_policy::{Host, HttpRequest, Method, RequestPath, Verdict};
 use sandkeep_types::HostPath;
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc::Sender;
@@ -26,7 +26,7 @@ pub struct Decision {
     pub verdict: Verdict,
 }
 
-pub fn summarise(request: &Request) -> Option<(Method, RequestPath)> {
+pub fn summarise(request: &HttpRequest) -> Option<(Method, RequestPath)> {
     let path = match request.path.as_str().get(..MAX_PATH) {
         Some(start) => start[..=start.rfind('/')?].parse().ok()?,
         None => request.path.clone(),

@@ -32,7 +32,7 @@ const BUNDLE_VARIABLES: [&str; 7] = [
 ];
 const EXTRA_VARIABLES: [&str; 2] = ["DENO_CERT", "NODE_EXTRA_CA_CERTS"];
 
-pub struct Egress {
+pub struct ProxySetup {
     pub(crate) policy: Arc<Policy>,
     pub(crate) dialer: Dialer,
     pub(crate) secrets: Secrets,
@@ -53,7 +53,7 @@ impl LazyTrust {
     }
 }
 
-impl Egress {
+impl ProxySetup {
     /// `env` is the caller's whole environment, for the secrets, the upstream proxy and its CA.
     pub fn new(
         policy: Arc<Policy>,

@@ -10,7 +10,7 @@ use hyper::header::{self, HeaderValue};
 use hyper::http::request::Parts;
 use hyper::{Method, Request, Response, StatusCode, Version};
 use hyper_util::client::legacy::Client;
-use sandkeep_policy::{Denial, Host, Mode, Request as Asked, Route};
+use sandkeep_policy::{Denial, Host, HttpRequest as Asked, Mode, Route};
 
 use crate::body::{Relayed, Reply};
 use crate::gate::{Target, Ticket, objection};

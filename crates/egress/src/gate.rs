@@ -7,7 +7,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use sandkeep_confine::Network;
 use sandkeep_policy::{
-    Address, Client, Connection, Denial, Host, Mode, Policy, Request, Roots, Route, Verdict,
+    Address, Connection, Denial, Host, HttpRequest, Mode, Policy, Requester, Roots, Route, Verdict,
 };
 use sandkeep_types::HostPath;
 
@@ -35,7 +35,7 @@ impl Target {
 /// What is going on at a target.
 enum Use {
     Connection(Mode),
-    Request(Request),
+    Request(HttpRequest),
 }
 
 /// Holds a use open to review until it is dropped.
@@ -77,9 +77,11 @@ impl Rules {
         let client = match session.programs.get() {
             Some(Some(programs)) => {
                 let links = self.links.iter().filter(|(real, _)| programs.contains(real));
-                Client::Known(programs.iter().chain(links.map(|(_, name)| name)).cloned().collect())
+                Requester::Known(
+                    programs.iter().chain(links.map(|(_, name)| name)).cloned().collect(),
+                )
             }
-            _ => Client::Unknown,
+            _ => Requester::Unknown,
         };
         self.policy.connect(host, port, &client)
     }
@@ -163,7 +165,7 @@ impl Gate {
     pub async fn admit_request(
         &self,
         target: &Arc<Target>,
-        request: &Request,
+        request: &HttpRequest,
     ) -> Result<Ticket, Refusal> {
         self.identify(&self.policy(), &target.session, &target.host, target.port).await;
         let mut state = self.state.lock();
@@ -181,7 +183,7 @@ impl Gate {
         Ticket { route, number: state.issued, state: Arc::clone(&self.state) }
     }
 
-    pub fn deny(&self, target: &Target, request: Option<&Request>, denial: Denial) -> Refusal {
+    pub fn deny(&self, target: &Target, request: Option<&HttpRequest>, denial: Denial) -> Refusal {
         let _ = self.sink.record(decision(target, request, Verdict::Deny(denial.clone())));
         Refusal::Denied(denial)
     }
@@ -227,7 +229,7 @@ impl Gate {
     }
 }
 
-fn decision(target: &Target, request: Option<&Request>, verdict: Verdict) -> Decision {
+fn decision(target: &Target, request: Option<&HttpRequest>, verdict: Verdict) -> Decision {
     let programs = target.session.programs.get().and_then(Option::as_ref);
     Decision {
         host: target.host.clone(),

@@ -10,7 +10,7 @@
 //! ```no_run
 //! use std::sync::Arc;
 //!
-//! use sandkeep_egress::{Egress, Site};
+//! use sandkeep_egress::{ProxySetup, Site};
 //! use sandkeep_hostview::Spec;
 //! use sandkeep_policy::Policy;
 //!
@@ -19,7 +19,7 @@
 //! // Threads may start now. The proxy needs a runtime that goes on while this thread blocks.
 //! let runtime = tokio::runtime::Runtime::new().unwrap();
 //!
-//! let egress = Egress::new(policy, &spec.env, &["db.test=10.0.0.7".parse()?], Site::Native)?;
+//! let egress = ProxySetup::new(policy, &spec.env, &["db.test=10.0.0.7".parse()?], Site::Native)?;
 //! let mut view = sandkeep_hostview::build(&spec)?;
 //! view.fit(egress.plan_additions()?)?;
 //! let prepared = launcher.prepare(view.plan.clone())?;
@@ -70,7 +70,7 @@ mod upstream;
 mod websocket;
 
 pub use decision::Decision;
-pub use egress::Egress;
+pub use egress::ProxySetup;
 pub use options::{Pin, Publish};
 pub use proxy::Proxy;
 pub use site::Site;

@@ -10,7 +10,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sandkeep_confine::{Network, SocketKind};
-use sandkeep_policy::{Client, Host, Policy};
+use sandkeep_policy::{Host, Policy, Requester};
 use sandkeep_types::{Error, IoContext, Result};
 use tokio::net::{TcpListener, TcpSocket, TcpStream, UdpSocket};
 use tokio::runtime::Handle;
@@ -25,7 +25,7 @@ use crate::secrets::Secrets;
 use crate::session::{Session, Sessions, Tasks};
 use crate::stand_ins::StandIns;
 use crate::trust::{self, Trust};
-use crate::{Decision, Egress, Publish, Site, dns, entrance, tunnel};
+use crate::{Decision, ProxySetup, Publish, Site, dns, entrance, tunnel};
 
 /// Where resolvers look when they find no `resolv.conf`.
 pub const NAME_SERVER: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::LOCALHOST, 53);
@@ -65,7 +65,7 @@ impl Shared {
     ) -> Result<Arc<Target>, Refusal> {
         let via = self.dialer.via(&host, is_plain_http);
         // A denial comes before any trouble with the way there.
-        let is_denied = || self.gate.policy().connect(&host, port, &Client::Any).is_err();
+        let is_denied = || self.gate.policy().connect(&host, port, &Requester::Any).is_err();
         let via = if via.is_err() && is_denied() { None } else { via? };
         self.gate.locate(&self.dialer, session, (host, port), via).await
     }
@@ -126,14 +126,14 @@ impl Drop for Running {
 
 impl Proxy {
     pub(crate) fn start(
-        egress: Egress,
+        egress: ProxySetup,
         network: Network,
         feed: Option<OwnedFd>,
         sink: Sender<Decision>,
         runtime: &Handle,
     ) -> Result<Self> {
         let _context = runtime.enter();
-        let Egress { policy, dialer, secrets, trust, site } = egress;
+        let ProxySetup { policy, dialer, secrets, trust, site } = egress;
         let feed =
             feed.ok_or_else(|| Error::failed("the sandbox was made without the proxy's mounts"))?;
         // Every connection takes two. The command has its own copy of the old limit.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
-use sandkeep_policy::Request;
+use sandkeep_policy::HttpRequest;
 use tokio::io::{
     AsyncBufRead, AsyncBufReadExt, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader, BufWriter,
 };
@@ -24,7 +24,7 @@ pub struct Socket {
     pub target: Arc<Target>,
     pub opening: Arc<Ticket>,
     /// What the policy is asked about the client's first message.
-    pub message: Request,
+    pub message: HttpRequest,
     pub veil: Option<Veil>,
 }
 

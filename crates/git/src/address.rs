@@ -1,13 +1,13 @@
 /// Where a remote's URL leads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Address<'a> {
+pub enum RemoteAddress<'a> {
     /// On this machine, as it is written.
     Path(&'a [u8]),
     /// A name or an address, without user and port.
     Host(&'a str),
 }
 
-impl<'a> Address<'a> {
+impl<'a> RemoteAddress<'a> {
     /// `None` if git, curl and ssh might not agree on where `url` leads.
     pub fn parse(url: &'a [u8]) -> Option<Self> {
         let first = url.iter().position(|byte| matches!(byte, b':' | b'/'));
@@ -47,7 +47,7 @@ impl<'a> Address<'a> {
 
 #[cfg(test)]
 mod tests {
-    use super::Address::{self, Host, Path};
+    use super::RemoteAddress::{self, Host, Path};
 
     #[test]
     fn a_url_leads_to_one_host_or_path_or_is_not_judged() {
@@ -68,7 +68,7 @@ mod tests {
             ("https://a.test@x@b.test/", None),
             ("helper::a", None),
         ] {
-            assert_eq!(Address::parse(url.as_bytes()), expected, "{url}");
+            assert_eq!(RemoteAddress::parse(url.as_bytes()), expected, "{url}");
         }
     }
 }

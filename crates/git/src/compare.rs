@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::history::{History, Range, shortened};
 use crate::object::{ObjectId, Objects};
 use crate::refs::{Refs, Value};
-use crate::{Config, Files, STASH};
+use crate::{Files, GitConfig, STASH};
 
 const MAX_REFS: usize = 20;
 const MAX_COMMITS: usize = 10;
@@ -18,7 +18,7 @@ const MAX_CONFIG: usize = 1 << 20;
 
 /// All text in it is safe to print.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Difference {
+pub struct RepositoryDifference {
     /// The first of them: `HEAD`, branches, the stash, tags, and then any others.
     pub refs: Vec<RefChange>,
     pub more_refs: u64,
@@ -34,9 +34,9 @@ pub struct RefChange {
     /// In full, such as `refs/heads/main`.
     pub name: String,
     /// Absent if the ref is made.
-    pub old: Option<Target>,
+    pub old: Option<RefTarget>,
     /// Absent if it is deleted.
-    pub new: Option<Target>,
+    pub new: Option<RefTarget>,
     /// What leaves a branch, a detached `HEAD` or the stash. For a branch that is deleted, only
     /// what no other branch has.
     pub lost: Commits,
@@ -46,7 +46,7 @@ pub struct RefChange {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Target {
+pub enum RefTarget {
     Commit(Commit),
     /// The full name of another ref.
     Ref(String),
@@ -69,16 +69,16 @@ pub struct Commits {
 
 /// Compares the old state with the new. `changed` has the paths in which they differ, but for
 /// those beneath `objects`, which may be left out.
-pub fn compare(states: [&dyn Files; 2], changed: &[Vec<u8>]) -> Result<Difference> {
+pub fn compare(states: [&dyn Files; 2], changed: &[Vec<u8>]) -> Result<RepositoryDifference> {
     let has_changed = |start: &[u8]| changed.iter().any(|path| path.starts_with(start));
-    let mut difference = Difference::default();
+    let mut difference = RepositoryDifference::default();
     if has_changed(b"config") {
         let keys = changed_keys(states)?;
         difference.more_config = keys.len().saturating_sub(MAX_KEYS) as u64;
         difference.config = keys.iter().take(MAX_KEYS).map(|it| shortened(it, MAX_NAME)).collect();
     }
     let (Some(old), Some(new)) = (Refs::open(states[0])?, Refs::open(states[1])?) else {
-        return Ok(Difference {
+        return Ok(RepositoryDifference {
             unread_refs: has_changed(b"reftable/") || has_changed(b"packed-refs"),
             ..difference
         });
@@ -147,13 +147,13 @@ fn commits(history: &mut History, Range { ids, is_partial }: Range) -> Result<Co
     })
 }
 
-fn target(history: &mut History, value: Option<Value>) -> Result<Option<Target>> {
+fn target(history: &mut History, value: Option<Value>) -> Result<Option<RefTarget>> {
     Ok(match value {
         None => None,
-        Some(Value::Symbolic(name)) => Some(Target::Ref(shortened(&name, MAX_NAME))),
+        Some(Value::Symbolic(name)) => Some(RefTarget::Ref(shortened(&name, MAX_NAME))),
         Some(Value::Object(id)) => {
             let id = history.peel(id)?;
-            Some(Target::Commit(commit(history, &id)?))
+            Some(RefTarget::Commit(commit(history, &id)?))
         }
     })
 }
@@ -161,7 +161,7 @@ fn target(history: &mut History, value: Option<Value>) -> Result<Option<Target>>
 /// None for a repository that is made or deleted, or whose config git could not read.
 fn changed_keys(states: [&dyn Files; 2]) -> Result<BTreeSet<Vec<u8>>> {
     let [old, new] = states.map(|files| files.read(b"config", 0, MAX_CONFIG));
-    let [Some(old), Some(new)] = [old?, new?].map(|text| Config::parse(&text?).ok()) else {
+    let [Some(old), Some(new)] = [old?, new?].map(|text| GitConfig::parse(&text?).ok()) else {
         return Ok(BTreeSet::new());
     };
     let [old, new] = [&old, &new].map(|config| BTreeSet::from_iter(config.entries()));

@@ -10,7 +10,7 @@ use crate::{parse, risk};
 
 /// One git config file. Includes are entries like any other, and are not followed.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Config {
+pub struct GitConfig {
     entries: Vec<Entry>,
 }
 
@@ -68,7 +68,7 @@ impl Entry {
     }
 }
 
-impl Config {
+impl GitConfig {
     /// Reads `text` as git does. It is stricter in two ways: a section's name may hold no NUL
     /// byte, and the names of all entries may not add up to more than 16 MiB.
     pub fn parse(text: &[u8]) -> Result<Self> {

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::{Config, Entry, parse};
+use crate::{Entry, GitConfig, parse};
 
 type ByName<'a> = BTreeMap<Vec<u8>, Vec<&'a Entry>>;
 
@@ -15,7 +15,7 @@ fn by_name<'a>(entries: impl IntoIterator<Item = &'a Entry>) -> ByName<'a> {
 /// The second text with the changes of keys that lead from the first to the third. All its other
 /// lines stay as they are. `None` if the changes conflict.
 pub fn merge_configs([base, text, theirs]: [&[u8]; 3]) -> Option<Vec<u8>> {
-    let (base, theirs) = (Config::parse(base).ok()?, Config::parse(theirs).ok()?);
+    let (base, theirs) = (GitConfig::parse(base).ok()?, GitConfig::parse(theirs).ok()?);
     let placed = parse::entries(text).ok()?;
     let [base, theirs] = [&base, &theirs].map(|config| by_name(config.entries()));
     let ours = by_name(placed.iter().map(|(entry, _)| entry));
@@ -47,14 +47,14 @@ pub fn merge_configs([base, text, theirs]: [&[u8]; 3]) -> Option<Vec<u8>> {
         copied = place.entry.end;
     }
     merged.extend(&text[copied..]);
-    let added = Config::from_entries(changed.into_values().flatten().cloned()).ok()?;
+    let added = GitConfig::from_entries(changed.into_values().flatten().cloned()).ok()?;
     end_line(&mut merged);
     merged.extend(added.to_bytes());
 
     // A last line that ends in a backslash, say, would swallow what follows it.
     let wanted =
         |name: &Vec<u8>| if base.get(name) == theirs.get(name) { &ours } else { &theirs }.get(name);
-    let result = Config::parse(&merged).ok()?;
+    let result = GitConfig::parse(&merged).ok()?;
     let result = by_name(result.entries());
     let mut names = result.keys().chain(ours.keys()).chain(theirs.keys());
     names.all(|name| result.get(name) == wanted(name)).then_some(merged)

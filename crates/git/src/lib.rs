@@ -19,13 +19,13 @@ mod reftable;
 mod risk;
 mod stash;
 
-pub use address::Address;
-pub use compare::{Commit, Commits, Difference, RefChange, Target, compare};
-pub use config::{Config, Entry};
+pub use address::RemoteAddress;
+pub use compare::{Commit, Commits, RefChange, RefTarget, RepositoryDifference, compare};
+pub use config::{Entry, GitConfig};
 pub use config_merge::merge_configs;
 pub use files::Files;
 pub use gitfile::gitfile_target;
 pub use index::{gitlinks, merge_indexes, staged_digest};
 pub use object::ObjectId;
-pub use refs::{Edit, Ref, Refs, STASH, Updates, Value, encode_packed, parse_packed};
+pub use refs::{Ref, RefEdit, Refs, STASH, Updates, Value, encode_packed, parse_packed};
 pub use stash::{STASH_LOG, merge_stashes};

@@ -34,7 +34,7 @@ pub struct Ref {
 pub type Updates = BTreeMap<Vec<u8>, Option<Ref>>;
 
 /// A path in the git directory, and its new content. `None` deletes.
-pub type Edit = (Vec<u8>, Option<Vec<u8>>);
+pub type RefEdit = (Vec<u8>, Option<Vec<u8>>);
 
 pub struct Refs<'a> {
     files: &'a dyn Files,
@@ -159,7 +159,7 @@ impl<'a> Refs<'a> {
     }
 
     /// What to change in the git directory so that it has `updates`. `None` if they are too many.
-    pub fn edits(&self, updates: &Updates) -> Option<Vec<Edit>> {
+    pub fn edits(&self, updates: &Updates) -> Option<Vec<RefEdit>> {
         let packed = match &self.storage {
             _ if updates.is_empty() => return Some(Vec::new()),
             Storage::Reftable(stack) => {

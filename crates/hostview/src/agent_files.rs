@@ -7,7 +7,7 @@ use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, CWD, Mode, OFlags, mkdirat, openat, renameat, unlinkat};
-use sandkeep_confine::{Access, GuardKind};
+use sandkeep_confine::{MountAccess, MountGuardKind};
 use sandkeep_types::{Error, IoContext, Result};
 
 use crate::host::{Host, Route, entries};
@@ -78,13 +78,13 @@ impl AgentFiles {
                 layout.link(&route);
                 if layout.is_writable(&route.end) && route.is_file() {
                     // Or a copy of its directory would be laid over it.
-                    layout.guard(&route.end, GuardKind::ReadOnly);
+                    layout.guard(&route.end, MountGuardKind::ReadOnly);
                 } else if !route.is_file() && layout.source_of(&route.end).is_some() {
                     make_room(host, &route.end, layout)?;
                 }
                 path = route.end;
             }
-            layout.guards.retain(|(at, kind)| *at != path || *kind != GuardKind::Hidden);
+            layout.guards.retain(|(at, kind)| *at != path || *kind != MountGuardKind::Hidden);
             layout.items.insert(path, Item::File(content.clone()));
         }
         Ok(())
@@ -96,7 +96,7 @@ fn show(host: &Host, route: &Route, path: &Path, layout: &mut Layout) -> bool {
     let is_kernels = ["/dev", "/proc", "/sys"].iter().any(|own| path.starts_with(own));
     let is_fit = (route.is_dir() || route.is_file()) && !is_kernels && !host.is_too_wide(path);
     if is_fit && layout.source_of(path).is_none() {
-        layout.put(path, Item::Bind(Access::Read));
+        layout.put(path, Item::Bind(MountAccess::Read));
         // Like a toolchain, it is held to the ceiling.
         layout.toolchains.push(path.to_owned());
     }
@@ -116,7 +116,7 @@ fn share(host: &Host, source: &Path, target: &Path, layout: &mut Layout) {
         let is_dotenv =
             entry.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b".env"));
         if is_dotenv && kind.is_file() && !host.is_tainted(&entry) {
-            layout.guard(entry, GuardKind::Hidden);
+            layout.guard(entry, MountGuardKind::Hidden);
         } else if let Some(to) = host.trusted(&entry).filter(|_| kind.is_symlink())
             && to.end.extension().is_some_and(|kind| kind == "md" || kind == "toml")
             && show(host, &to, &to.end, layout)
@@ -136,13 +136,13 @@ fn make_room(host: &Host, path: &Path, layout: &mut Layout) -> Result<()> {
     })?;
     layout.items.insert(directory.to_owned(), Item::Mask);
     for (entry, kind) in entries(directory).filter(|(entry, _)| !path.starts_with(entry)) {
-        if layout.guards.contains(&(entry.clone(), GuardKind::Hidden)) {
+        if layout.guards.contains(&(entry.clone(), MountGuardKind::Hidden)) {
             continue;
         }
         match std::fs::read_link(&entry) {
             Ok(to) => layout.put(entry, Item::Link(to)),
             Err(_) if kind.is_dir() || kind.is_file() => {
-                layout.put(entry, Item::Bind(Access::Read));
+                layout.put(entry, Item::Bind(MountAccess::Read));
             }
             Err(_) => {}
         }

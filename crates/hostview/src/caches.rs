@@ -3,7 +3,7 @@
 use std::env::split_paths;
 use std::path::{Path, PathBuf};
 
-use sandkeep_confine::Access;
+use sandkeep_confine::MountAccess;
 use sandkeep_types::Digest;
 
 use crate::Why;
@@ -91,7 +91,7 @@ fn make_writable(top: &Route, host: &Host, layout: &mut Layout) {
         // As in Docker's images, where /usr/local/cargo/bin is on PATH.
         let bin = top.end.join("bin");
         if host.route(&bin).is_ok_and(|route| route.is_dir() && route.links.is_empty()) {
-            layout.put(bin, Item::Bind(Access::Read));
+            layout.put(bin, Item::Bind(MountAccess::Read));
         }
     }
     layout.put(&top.end, Item::Private(Path::new("tools").join(name_for(&top.end))));

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::Access as Permission;
 use sandkeep_confine::container_init::{HOME, OWN_DIRECTORY, slot_directory};
-use sandkeep_confine::{Access, Mount, MountKind, Plan};
+use sandkeep_confine::{ConfinementPlan, Mount, MountAccess, MountKind};
 use sandkeep_types::{Error, HostPath, Result};
 
 use crate::layout::Item;
@@ -35,7 +35,7 @@ const SYSTEM: [&str; 14] = [
 const GIT_CONFIG: &str = "[include]\n\tpath = /etc/gitconfig\n[safe]\n\tdirectory = *\n";
 
 #[derive(Clone, Debug)]
-pub struct Container {
+pub struct ContainerView {
     pub workspace_at: HostPath,
     /// Where a run starts that was started at the top of the workspace.
     pub folder: HostPath,
@@ -51,8 +51,9 @@ pub fn is_own(path: &Path) -> bool {
         || SYSTEM.iter().any(|own| path.starts_with(own))
 }
 
-fn is_within_rights(path: &Path, access: Access) -> bool {
-    let needed = if access == Access::Read { Permission::READ_OK } else { Permission::WRITE_OK };
+fn is_within_rights(path: &Path, access: MountAccess) -> bool {
+    let needed =
+        if access == MountAccess::Read { Permission::READ_OK } else { Permission::WRITE_OK };
     rustix::fs::access(path, needed).is_ok()
 }
 
@@ -61,7 +62,7 @@ pub fn moved(path: &Path, from: &Path, to: &Path) -> Option<PathBuf> {
     Some(to.iter().chain(path.strip_prefix(from).ok()?).collect())
 }
 
-impl Container {
+impl ContainerView {
     pub(crate) fn place_of(&self, path: &Path, workspace: &Path) -> PathBuf {
         moved(path, workspace, &self.workspace_at).unwrap_or_else(|| path.to_owned())
     }
@@ -71,7 +72,7 @@ impl Container {
     }
 
     /// The guards keep the host's paths.
-    pub(crate) fn translate(&self, survey: &Survey, plan: &mut Plan) -> Result<()> {
+    pub(crate) fn translate(&self, survey: &Survey, plan: &mut ConfinementPlan) -> Result<()> {
         let Survey { layout, workspace, .. } = survey;
         let slot = slot_directory(self.slot);
         let mut mounts = Vec::new();
@@ -92,7 +93,7 @@ impl Container {
                         add(at, kind)?;
                     }
                 }
-                MountKind::Bind { access: Access::Device, .. } => {
+                MountKind::Bind { access: MountAccess::Device, .. } => {
                     return Err(Error::refused(format!(
                         "a run cannot add {target} to a container"
                     ))
@@ -115,7 +116,7 @@ impl Container {
                         let source = HostPath::new(to)?;
                         add(
                             target.to_path_buf(),
-                            MountKind::Bind { source, access: Access::Read },
+                            MountKind::Bind { source, access: MountAccess::Read },
                         )?;
                     }
                 }

@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::Access as Permission;
-use sandkeep_confine::{Access, GuardKind};
+use sandkeep_confine::{MountAccess, MountGuardKind};
 use sandkeep_policy::{Denial, Policy, Roots, Verdict};
 use sandkeep_types::{Error, HostPath, Result};
 
@@ -113,19 +113,19 @@ impl<'a> Denies<'a> {
             routes.flat_map(|deny| self.host.route(&deny.spelt)).flat_map(|route| route.links)
         {
             if layout.is_writable(&link) {
-                layout.guard(link, GuardKind::ReadOnly);
+                layout.guard(link, MountGuardKind::ReadOnly);
             }
         }
         let mut missing = Vec::new();
         for Route { links, end, found } in &self.hidden {
             for (link, _) in links {
                 if layout.is_writable(link) {
-                    layout.guard(link, GuardKind::ReadOnly);
+                    layout.guard(link, MountGuardKind::ReadOnly);
                 }
             }
             if found.is_none() && layout.is_writable(end) {
                 missing.push(end.clone());
-                layout.guard(end, GuardKind::Hidden);
+                layout.guard(end, MountGuardKind::Hidden);
             }
             self.hide(end, layout);
         }
@@ -159,13 +159,15 @@ impl<'a> Denies<'a> {
 
     fn make_read_only(&self, path: &Path, layout: &mut Layout) {
         for (_, item) in layout.items.iter_mut().filter(|(at, _)| at.starts_with(path)) {
-            if matches!(item, Item::Bind(Access::Write | Access::Device)) {
-                *item = Item::Bind(Access::Read);
+            if matches!(item, Item::Bind(MountAccess::Write | MountAccess::Device)) {
+                *item = Item::Bind(MountAccess::Read);
             }
         }
-        layout.guards.retain(|(at, kind)| *kind != GuardKind::Writable || !at.starts_with(path));
+        layout
+            .guards
+            .retain(|(at, kind)| *kind != MountGuardKind::Writable || !at.starts_with(path));
         match (layout.is_writable(path), self.host.exists(path)) {
-            (true, true) => layout.guard(path, GuardKind::ReadOnly),
+            (true, true) => layout.guard(path, MountGuardKind::ReadOnly),
             (true, false) => layout.keep_absent.push(path.to_owned()),
             (false, _) => {}
         }
@@ -187,7 +189,7 @@ impl<'a> Denies<'a> {
             if layout.items.keys().any(|item| item.starts_with(&at)) {
                 layout.put(at, Item::Mask);
             } else {
-                layout.guard(at, GuardKind::Hidden);
+                layout.guard(at, MountGuardKind::Hidden);
             }
         }
     }

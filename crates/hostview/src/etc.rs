@@ -15,7 +15,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use rustix::fs::{AtFlags, FileType, Mode, Stat, statat};
 use rustix::process::geteuid;
-use sandkeep_confine::GuardKind;
+use sandkeep_confine::MountGuardKind;
 use sandkeep_types::{Error, IoContext, Result};
 
 use crate::Spec;
@@ -88,7 +88,7 @@ fn hide(mut secrets: Vec<PathBuf>, layout: &mut Layout) {
         if layout.items.keys().any(|path| path.starts_with(&secret)) {
             layout.put(secret, Item::Mask);
         } else {
-            layout.guard(secret, GuardKind::Hidden);
+            layout.guard(secret, MountGuardKind::Hidden);
         }
     }
 }

@@ -7,8 +7,8 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use sandkeep_confine::{Access, GuardKind};
-use sandkeep_git::{Config, gitfile_target};
+use sandkeep_confine::{MountAccess, MountGuardKind};
+use sandkeep_git::{GitConfig, gitfile_target};
 use sandkeep_protect::names::{CHECKOUT_STATE, GITS_DIRECTORIES, OBEYED_BY_GIT};
 use sandkeep_protect::{Reference, references};
 
@@ -32,7 +32,7 @@ pub fn add(host: &Host, has_broker: bool, layout: &mut Layout) -> GitDirs {
         return GitDirs { own: pointer.clone(), common: pointer };
     };
     layout.link(&own);
-    layout.place(&common, Item::Bind(Access::Write));
+    layout.place(&common, Item::Bind(MountAccess::Write));
     layout.roots.push(common.end.clone());
     add_borrowed_objects(host, &common.end, layout);
     let dirs = GitDirs { own: own.end, common: common.end };
@@ -47,7 +47,7 @@ pub fn add(host: &Host, has_broker: bool, layout: &mut Layout) -> GitDirs {
                 protector.protect(state);
             }
         }
-        protector.layout.guard(&dirs.own, GuardKind::Writable);
+        protector.layout.guard(&dirs.own, MountGuardKind::Writable);
         protector.protect(dirs.own.join("gitdir"));
         protector.hide_sibling_checkouts(&dirs.common);
     } else {
@@ -82,7 +82,7 @@ fn add_borrowed_objects(host: &Host, git_directory: &Path, layout: &mut Layout) 
                 && host.exists(&route.end.join("pack"))
                 && !stores.contains(&route.end)
             {
-                layout.place(&route, Item::Bind(Access::Read));
+                layout.place(&route, Item::Bind(MountAccess::Read));
                 stores.push(route.end);
             }
         }
@@ -99,7 +99,7 @@ fn find(host: &Host, pointer: &Path) -> Option<(Route, Route)> {
             (is_listed && named_in("gitdir")?.end == pointer).then_some(common)?
         }
         None => {
-            let config = Config::parse(&read_small(&own.end.join("config"))?).ok()?;
+            let config = GitConfig::parse(&read_small(&own.end.join("config"))?).ok()?;
             let checkout = follow(&own.end, config.get("core", "worktree")?)?;
             (checkout.end == host.workspace).then(|| own.clone())?
         }
@@ -121,12 +121,12 @@ impl Protector<'_> {
         let Ok(route) = self.host.route(&path) else { return };
         for (link, _) in route.links {
             if self.layout.is_writable(&link) {
-                self.layout.guard(link, GuardKind::ReadOnly);
+                self.layout.guard(link, MountGuardKind::ReadOnly);
             }
         }
         match route.found {
             _ if !self.layout.is_writable(&route.end) || route.end == self.host.workspace => {}
-            Some(_) => self.layout.guard(route.end, GuardKind::ReadOnly),
+            Some(_) => self.layout.guard(route.end, MountGuardKind::ReadOnly),
             None => self.layout.keep_absent.push(route.end),
         }
     }
@@ -144,7 +144,7 @@ impl Protector<'_> {
                 self.submodules(&inner);
             } else if self.room > 0 {
                 self.room -= 1;
-                self.layout.guard(&inner, GuardKind::Writable);
+                self.layout.guard(&inner, MountGuardKind::Writable);
                 self.protect(inner.join("worktrees"));
                 self.git_dir(&inner);
             }
@@ -170,7 +170,7 @@ impl Protector<'_> {
         }
         for (directory, name) in [(&dirs.common, "config"), (&dirs.own, "config.worktree")] {
             let text = read_small(&directory.join(name)).unwrap_or_default();
-            for (reference, value) in references(&Config::parse(&text).unwrap_or_default()) {
+            for (reference, value) in references(&GitConfig::parse(&text).unwrap_or_default()) {
                 let from = match reference {
                     Reference::Hooks => &self.host.workspace,
                     Reference::Include => directory,

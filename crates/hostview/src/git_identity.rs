@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use globset::GlobBuilder;
-use sandkeep_git::{Config, Entry};
+use sandkeep_git::{Entry, GitConfig};
 
 use crate::git_dir::GitDirs;
 use crate::host::{Host, read_small};
@@ -54,7 +54,7 @@ pub fn add(
             value,
         }));
     }
-    if let Ok(config) = Config::from_entries(reader.kept)
+    if let Ok(config) = GitConfig::from_entries(reader.kept)
         && !config.entries().is_empty()
     {
         layout.put(home.join(".gitconfig"), Item::Settings(config.to_bytes()));
@@ -66,7 +66,7 @@ impl<R: Fn(&Path) -> Option<Vec<u8>>> Reader<'_, R> {
         self.files += 1;
         let Some(route) = self.host.trusted(path) else { return };
         let text = (self.read)(path).filter(|_| depth <= MAX_DEPTH && self.files <= MAX_FILES);
-        let Some(Ok(config)) = text.as_deref().map(Config::parse) else { return };
+        let Some(Ok(config)) = text.as_deref().map(GitConfig::parse) else { return };
         // When the workspace is the user's dotfiles, its sandbox chooses what this file names.
         let may_name_files = !self.host.is_tainted(&route.end);
         let directory = path.parent().unwrap_or(path);
@@ -120,7 +120,7 @@ impl<R: Fn(&Path) -> Option<Vec<u8>>> Reader<'_, R> {
             Some(("hasconfig", rest)) => {
                 rest.strip_prefix("remote.*.url:").is_some_and(|pattern| {
                     let text = read_small(&self.git.common.join("config")).unwrap_or_default();
-                    let config = Config::parse(&text).unwrap_or_default();
+                    let config = GitConfig::parse(&text).unwrap_or_default();
                     let urls =
                         config.entries().iter().filter(|e| e.section == "remote" && e.key == "url");
                     urls.filter_map(|url| url.value.as_deref())

@@ -3,7 +3,7 @@
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
-use sandkeep_confine::Access;
+use sandkeep_confine::MountAccess;
 use sandkeep_types::{Error, Result};
 
 use crate::host::{Host, Route};
@@ -29,7 +29,7 @@ const OWN: [&str; 11] = [
 pub struct Typed {
     pub words: String,
     pub path: PathBuf,
-    pub access: Access,
+    pub access: MountAccess,
 }
 
 /// Adds what the command line grants, and every path that the sandbox may write.
@@ -40,10 +40,10 @@ pub fn add(
     layout: &mut Layout,
 ) -> Result<Vec<Typed>> {
     let options = [
-        ("--write", &spec.grants.write, Access::Write, true),
-        ("--write-uncovered", &spec.grants.write_uncovered, Access::Write, false),
-        ("--socket", &spec.grants.sockets, Access::Socket, false),
-        ("--read", &spec.grants.read, Access::Read, false),
+        ("--write", &spec.grants.write, MountAccess::Write, true),
+        ("--write-uncovered", &spec.grants.write_uncovered, MountAccess::Write, false),
+        ("--socket", &spec.grants.sockets, MountAccess::Socket, false),
+        ("--read", &spec.grants.read, MountAccess::Read, false),
     ];
     let mut typed = Vec::new();
     for (option, paths, access, is_covered) in options {
@@ -55,7 +55,7 @@ pub fn add(
     }
     let written: Vec<_> = written.iter().filter_map(|path| of_policy(host, path)).collect();
 
-    let typed_writes = typed.iter().filter(|((_, access), _)| *access == Access::Write);
+    let typed_writes = typed.iter().filter(|((_, access), _)| *access == MountAccess::Write);
     let writes = typed_writes.map(|((route, _), _)| route).chain(&written);
     host.tainted.extend(writes.map(|route| route.end.clone()));
 
@@ -73,7 +73,7 @@ pub fn add(
         grant(
             host,
             route,
-            if is_device(route) { Access::Device } else { Access::Write },
+            if is_device(route) { MountAccess::Device } else { MountAccess::Write },
             true,
             layout,
         );
@@ -108,7 +108,7 @@ fn leaves_through_planted_link<'r>(host: &Host, route: &'r Route) -> Option<&'r 
     (!areas.any(|area| route.end.starts_with(area))).then_some(link)
 }
 
-fn find(host: &Host, path: &Path, access: Access) -> Result<(Route, Access)> {
+fn find(host: &Host, path: &Path, access: MountAccess) -> Result<(Route, MountAccess)> {
     let route = host.route(path).map_err(|cause| Error::io("look it up", cause))?;
     let Some(kind) = route.kind() else {
         return Err(Error::not_found(format!("{} does not exist", shown(&route.end)))
@@ -119,27 +119,27 @@ fn find(host: &Host, path: &Path, access: Access) -> Result<(Route, Access)> {
             .hint("grant the directories or devices that the command needs"));
     }
     let access = match access {
-        Access::Socket if !kind.is_socket() => {
+        MountAccess::Socket if !kind.is_socket() => {
             return Err(Error::usage("that is not a Unix socket")
                 .hint("files and directories take `--read` or `--write`"));
         }
-        Access::Read | Access::Write if kind.is_socket() => {
+        MountAccess::Read | MountAccess::Write if kind.is_socket() => {
             return Err(Error::usage("that is a socket").hint("grant it with `--socket`"));
         }
-        Access::Read if is_device(&route) => {
+        MountAccess::Read if is_device(&route) => {
             return Err(Error::refused("a device cannot be granted for reading alone")
                 .hint("grant it with `--write`"));
         }
-        Access::Write if is_device(&route) => Access::Device,
+        MountAccess::Write if is_device(&route) => MountAccess::Device,
         access => access,
     };
     Ok((route, access))
 }
 
-fn grant(host: &Host, route: &Route, access: Access, is_covered: bool, layout: &mut Layout) {
+fn grant(host: &Host, route: &Route, access: MountAccess, is_covered: bool, layout: &mut Layout) {
     layout.place(route, Item::Bind(access));
     layout.granted.push(route.end.clone());
-    if access == Access::Write && !route.end.starts_with(&host.workspace) {
+    if access == MountAccess::Write && !route.end.starts_with(&host.workspace) {
         match is_covered {
             true => layout.roots.push(route.end.clone()),
             false => layout.uncovered.push((route.end.clone(), Why::Grant)),

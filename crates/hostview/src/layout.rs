@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use sandkeep_confine::{Access, GuardKind};
+use sandkeep_confine::{MountAccess, MountGuardKind};
 
 use crate::Why;
 use crate::host::Route;
@@ -14,7 +14,7 @@ use crate::host::Route;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Item {
     /// The host's own, at its own path.
-    Bind(Access),
+    Bind(MountAccess),
     /// A lasting directory of the sandbox, with this name in its private directory.
     Private(PathBuf),
     Tmpfs,
@@ -39,7 +39,7 @@ impl Item {
 pub struct Layout {
     /// Paths sort by their parts, so each comes just before what lies beneath it.
     pub items: BTreeMap<PathBuf, Item>,
-    pub guards: Vec<(PathBuf, GuardKind)>,
+    pub guards: Vec<(PathBuf, MountGuardKind)>,
     pub keep_absent: Vec<PathBuf>,
     pub uncovered: Vec<(PathBuf, Why)>,
     /// What the run may write of the host's beside the workspace, and snapshots are to hold.
@@ -66,7 +66,7 @@ impl Layout {
         self.put(&route.end, item);
     }
 
-    pub fn guard(&mut self, path: impl Into<PathBuf>, kind: GuardKind) {
+    pub fn guard(&mut self, path: impl Into<PathBuf>, kind: MountGuardKind) {
         self.guards.push((path.into(), kind));
     }
 
@@ -89,7 +89,7 @@ impl Layout {
     }
 
     pub fn is_writable(&self, path: &Path) -> bool {
-        matches!(self.holder(path), Some((_, Item::Bind(Access::Write))))
+        matches!(self.holder(path), Some((_, Item::Bind(MountAccess::Write))))
     }
 
     /// Drops each item that what holds it makes needless or impossible.
@@ -99,8 +99,8 @@ impl Layout {
             let in_host = holder.is_some_and(Item::shows_host);
             let is_needed = match (&item, holder) {
                 (_, Some(Item::Link(_) | Item::Settings(_) | Item::File(_))) => false,
-                (Item::Bind(Access::Read), Some(Item::Bind(_))) => false,
-                (Item::Bind(Access::Write), Some(Item::Bind(Access::Write))) => false,
+                (Item::Bind(MountAccess::Read), Some(Item::Bind(_))) => false,
+                (Item::Bind(MountAccess::Write), Some(Item::Bind(MountAccess::Write))) => false,
                 (Item::Link(_) | Item::Settings(_), _) => !in_host,
                 (Item::Mask, _) => in_host,
                 _ => true,
@@ -118,7 +118,7 @@ mod tests {
 
     #[test]
     fn only_what_changes_the_view_is_mounted() {
-        let read = || Item::Bind(Access::Read);
+        let read = || Item::Bind(MountAccess::Read);
         let mut layout = Layout::default();
         for (path, item) in [
             ("/usr/local/bin", read()),
@@ -126,7 +126,7 @@ mod tests {
             ("/usr/lib64", Item::Link("lib".into())),
             ("/usr/src", Item::Mask),
             ("/usr/src/tool", read()),
-            ("/usr/src/work", Item::Bind(Access::Write)),
+            ("/usr/src/work", Item::Bind(MountAccess::Write)),
             ("/usr/src/work/bin", read()),
             ("/usr-merged", Item::Link("usr".into())),
             ("/var/secret", Item::Mask),

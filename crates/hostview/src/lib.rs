@@ -1,4 +1,4 @@
-//! Decides what of the host a confined command sees, and turns that into a [`Plan`].
+//! Decides what of the host a confined command sees, and turns that into a [`ConfinementPlan`].
 //!
 //! It reads the host's file system and writes only in the sandbox's private directory. It must not
 //! know the bus or snapshots, nor which workspace paths the host would run: the caller adds
@@ -36,7 +36,7 @@ use sandkeep_policy::Policy;
 use sandkeep_types::{HostPath, Result, printable};
 
 pub use agent_files::{AgentFiles, Seen, amend_home, build_for_agent};
-pub use container::{Container, moved};
+pub use container::{ContainerView, moved};
 pub use patterns::through_links;
 pub use stage::{Staged, stage, take_slot};
 pub use user_settings::UserSettings;
@@ -55,16 +55,16 @@ pub struct Spec<'a> {
     /// Sandkeep's state and config: never visible, even under a grant. The workspace may lie inside.
     pub hidden: Vec<HostPath>,
     pub policy: &'a Policy,
-    pub grants: Grants,
+    pub grants: RunGrants,
     pub limits: Limits,
-    pub container: Option<Container>,
+    pub container: Option<ContainerView>,
     /// A write broker holds what the run writes to protected paths, so those need no mounts.
     pub has_broker: bool,
 }
 
 /// As typed on the command line. Paths are relative to the working directory.
 #[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
-pub struct Grants {
+pub struct RunGrants {
     #[serde(with = "any_paths")]
     pub read: Vec<PathBuf>,
     #[serde(with = "any_paths")]

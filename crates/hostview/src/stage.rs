@@ -19,7 +19,7 @@ use rustix::fs::{Mode, OFlags, mkdirat, openat};
 use sandkeep_confine::container_init::{
     self, CONTROL_DIR, HOME, MAX_SLOTS, OWN_DIRECTORY, OWN_ON_HOST,
 };
-use sandkeep_confine::{Access, Mount, MountKind};
+use sandkeep_confine::{Mount, MountAccess, MountKind};
 use sandkeep_types::{Digest, HostPath, IoContext, Result};
 
 use crate::container::moved;
@@ -60,7 +60,7 @@ pub fn stage(private: &Path, slot: u8, mounts: &[Mount]) -> Result<Staged> {
     };
     let mut all = vec![Mount {
         target: HostPath::new(OWN_DIRECTORY)?,
-        kind: bind(own.clone(), Access::Read)?,
+        kind: bind(own.clone(), MountAccess::Read)?,
     }];
     let mut feed = None;
     for Mount { target, kind } in container_init::Program::find()?.mounts.iter().chain(mounts) {
@@ -81,9 +81,9 @@ pub fn stage(private: &Path, slot: u8, mounts: &[Mount]) -> Result<Staged> {
                 continue;
             }
             (MountKind::File { content }, None) => {
-                bind(keep(&private.join("files"), content).cannot(action)?, Access::Read)?
+                bind(keep(&private.join("files"), content).cannot(action)?, MountAccess::Read)?
             }
-            (MountKind::Private { source }, _) => bind(source.to_path_buf(), Access::Write)?,
+            (MountKind::Private { source }, _) => bind(source.to_path_buf(), MountAccess::Write)?,
             (kind, _) => kind.clone(),
         };
         // The engine can make none in a read-only directory, and would make one in the home as root.

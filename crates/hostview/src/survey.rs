@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
-use sandkeep_confine::{Access, container_init};
+use sandkeep_confine::{MountAccess, container_init};
 use sandkeep_policy::Roots;
 use sandkeep_types::{Error, IoContext, Result};
 
@@ -60,7 +60,7 @@ pub fn survey(spec: &Spec, choose_files: Option<ChooseAgentFiles>) -> Result<Sur
     let denies = Denies::new(spec, roots, &host)?;
     denies.check_workspace()?;
     for grant in typed {
-        denies.check(&grant.words, &grant.path, grant.access != Access::Read)?;
+        denies.check(&grant.words, &grant.path, grant.access != MountAccess::Read)?;
     }
     if spec.container.is_some() {
         system::add_readable(&expand(&rules.read, &host), &host, &mut layout);
@@ -149,7 +149,7 @@ fn add_workspace(spec: &Spec, host: &mut Host, layout: &mut Layout) -> Result<()
         return Err(Error::refused(format!("the workspace {path} holds the home directory"))
             .hint("run Sandkeep in a project's directory"));
     }
-    layout.place(&route, Item::Bind(Access::Write));
+    layout.place(&route, Item::Bind(MountAccess::Write));
     host.tainted.push(route.end.clone());
     host.workspace = route.end;
     Ok(())

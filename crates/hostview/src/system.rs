@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
 use rustix::process::{getegid, geteuid};
-use sandkeep_confine::Access;
+use sandkeep_confine::MountAccess;
 
 use crate::host::{Host, read_small};
 use crate::layout::{Item, Layout};
@@ -40,7 +40,7 @@ pub fn add(readable: &[PathBuf], host: &Host, layout: &mut Layout) {
 
 pub fn add_readable(readable: &[PathBuf], host: &Host, layout: &mut Layout) {
     for route in readable.iter().filter_map(|path| grants::of_policy(host, path)) {
-        layout.place(&route, Item::Bind(Access::Read));
+        layout.place(&route, Item::Bind(MountAccess::Read));
     }
 }
 

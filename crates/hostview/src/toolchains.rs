@@ -4,7 +4,7 @@ use std::env::split_paths;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use sandkeep_confine::{Access, GuardKind};
+use sandkeep_confine::{MountAccess, MountGuardKind};
 
 use crate::host::{Host, Route, entries};
 use crate::layout::{Item, Layout};
@@ -233,7 +233,7 @@ impl Finder<'_> {
         for file in CREDENTIALS.map(|name| root.join(name)) {
             let is_shown = self.layout.source_of(&file).is_some() && !self.layout.is_granted(&file);
             if is_shown && self.host.route(&file).is_ok_and(|to| to.is_file() && to.end == file) {
-                self.layout.guard(file, GuardKind::Hidden);
+                self.layout.guard(file, MountGuardKind::Hidden);
             }
         }
     }
@@ -248,7 +248,7 @@ impl Finder<'_> {
             && !["/dev", "/proc", "/sys"].iter().any(|kernels| path.starts_with(kernels))
             && host.route(path).is_ok_and(|route| route.found.is_some() && route.links.is_empty());
         if widens {
-            self.layout.put(path, Item::Bind(Access::Read));
+            self.layout.put(path, Item::Bind(MountAccess::Read));
             self.layout.toolchains.push(path.to_owned());
         }
         widens

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use sandkeep_agents::{Agent, Vendor};
-use sandkeep_git::Config;
+use sandkeep_git::GitConfig;
 use sandkeep_protect::{Reference, references};
 use sandkeep_types::RelPath;
 
@@ -76,7 +76,7 @@ impl Finder<'_> {
         for next in 0..MAX_CONFIGS {
             let Some(file) = files.get(next).cloned() else { break };
             let text = self.follow(&file).and_then(|end| read_small(&end)).unwrap_or_default();
-            for (reference, value) in references(&Config::parse(&text).unwrap_or_default()) {
+            for (reference, value) in references(&GitConfig::parse(&text).unwrap_or_default()) {
                 let path = host.git_path(value, file.parent().unwrap_or(&file));
                 match (reference, value) {
                     (Reference::Include, _) => files.push(path),

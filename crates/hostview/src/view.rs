@@ -4,7 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
-use sandkeep_confine::{Fallback, Guard, GuardKind, Mount, MountKind, Plan, PlanAdditions};
+use sandkeep_confine::{
+    ConfinementPlan, Fallback, Mount, MountGuard, MountGuardKind, MountKind, PlanAdditions,
+};
 use sandkeep_types::{HostPath, IoContext, RelPath, Result};
 use serde::{Deserialize, Serialize};
 
@@ -16,7 +18,7 @@ use crate::{Spec, UserSettings, caches, etc, mount_points};
 
 #[derive(Debug)]
 pub struct View {
-    pub plan: Plan,
+    pub plan: ConfinementPlan,
     /// What the run may write beside the workspace, and snapshots are to hold. None lies in another.
     pub roots: Vec<HostPath>,
     /// What it may write and no snapshot holds.
@@ -151,11 +153,11 @@ impl Survey {
             }
         }
         let guards = layout.guards.iter().filter(|(path, kind)| match layout.items.get(path) {
-            Some(Item::File(_)) => *kind == GuardKind::ReadOnly,
+            Some(Item::File(_)) => *kind == MountGuardKind::ReadOnly,
             _ => layout.source_of(path).is_some(),
         });
         let guards =
-            guards.map(|(path, kind)| Ok(Guard { path: HostPath::new(path)?, kind: *kind }));
+            guards.map(|(path, kind)| Ok(MountGuard { path: HostPath::new(path)?, kind: *kind }));
         let uncovered = layout.uncovered.iter().filter(|(path, why)| match why {
             Why::PrivateHome | Why::Cache => layout.items.contains_key(path),
             Why::Grant => layout.is_writable(path),
@@ -168,7 +170,7 @@ impl Survey {
         roots.dedup_by(|inner, outer| inner.starts_with(outer));
         let keep_absent = layout.keep_absent.iter().filter(|path| layout.is_writable(path));
         let toolchains = layout.toolchains.iter().filter(|path| layout.items.contains_key(*path));
-        let mut plan = Plan {
+        let mut plan = ConfinementPlan {
             mounts,
             guards: guards.collect::<Result<_>>()?,
             env: self.env.clone().into_iter().collect(),

@@ -1,13 +1,13 @@
 //! How the broker learns that the store has a sound copy of a file, before it destroys the original.
 //!
-//! It writes a [`Question`] to the supervisor, and reads back the [`Fingerprint`]s of files that the
+//! It writes a [`CopyQuestion`] to the supervisor, and reads back the [`Fingerprint`]s of files that the
 //! last checkpoint has whole.
 
 use sandkeep_types::{Digest, RelPath};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Question {
+pub struct CopyQuestion {
     /// Where the file was at that checkpoint.
     pub path: RelPath,
     pub file: Fingerprint,

@@ -8,12 +8,12 @@ use serde::{Deserialize, Serialize};
 use crate::CallNumber;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Request {
+pub enum BrokerRequest {
     /// Holds back the run's calls in the workspace until the connection closes, so that a scan and
     /// the journal agree. The reply is [`Reply::Frozen`].
     ///
     /// With `checkpoint`, the records so far may be taken into a checkpoint, so every turn ends when
-    /// the connection does. [`Request::Commit`] may follow.
+    /// the connection does. [`BrokerRequest::Commit`] may follow.
     Freeze {
         checkpoint: bool,
     },

@@ -37,16 +37,17 @@ pub fn read_frame<T: DeserializeOwned>(from: &mut impl Read) -> io::Result<Optio
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Record, TurnId};
+    use crate::{JournalRecord, TurnId};
 
     #[test]
     fn a_journal_that_was_cut_anywhere_gives_its_whole_records() {
-        let records = [1, 2].map(|id| Record::Shared { turn: TurnId(id) });
+        let records = [1, 2].map(|id| JournalRecord::Shared { turn: TurnId(id) });
         let mut bytes = Vec::new();
         records.iter().for_each(|record| write_frame(&mut bytes, record).unwrap());
         for length in 0..=bytes.len() {
             let mut rest = &bytes[..length];
-            let read: Vec<Record> = std::iter::from_fn(|| read_frame(&mut rest).unwrap()).collect();
+            let read: Vec<JournalRecord> =
+                std::iter::from_fn(|| read_frame(&mut rest).unwrap()).collect();
             assert_eq!(read, records[..length / (bytes.len() / 2)]);
         }
     }

@@ -16,7 +16,7 @@ pub type CallNumber = u32;
 pub struct TurnId(pub u64);
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Record {
+pub enum JournalRecord {
     /// Written before the turn's first system call. Until `Ended` follows, whatever the path holds
     /// counts as the turn's: the file is open for writing, or the broker died.
     Began {
@@ -25,12 +25,12 @@ pub enum Record {
         call: Option<CallNumber>,
         /// As it is now. A later `Moved` can carry the file elsewhere while the turn goes on.
         path: RelPath,
-        before: State,
+        before: PathState,
         /// As the broker's user namespace shows them.
         attributes: Attributes,
     },
     /// The newest for a turn holds.
-    Ended { turn: TurnId, after: State, has_same_attributes: bool },
+    Ended { turn: TurnId, after: PathState, has_same_attributes: bool },
     /// The same writer goes on, so the turn's last `Ended` no longer holds.
     Resumed { turn: TurnId },
     /// Somebody else wrote the file during the turn, so their changes cannot be told apart.
@@ -43,7 +43,7 @@ pub enum Record {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum State {
+pub enum PathState {
     /// Also a socket or a device, which no snapshot holds.
     Absent,
     /// It says nothing of the entries, which have their own turns.

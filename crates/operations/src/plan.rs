@@ -1,240 +1,205 @@
-//! Driving a plan: each step is a confined run of its own, in a child process.
+//! Plans: changing several directories and containers, all or nothing.
+
+mod driver;
+
+pub(crate) use self::driver::drive;
 
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Read;
-use std::path::Path;
-use std::process::Stdio;
+use std::path::{Path, PathBuf};
 
-use sandkeep_client::{Client, ContainerBuilder, Wanted, new_workspace, own_program};
-use sandkeep_confine::ProcessId;
+use sandkeep_agents::Agent;
+use sandkeep_client::Client;
 use sandkeep_plan::{
-    MAX_FILE, Phase, Placed, Plan, Resource, ResourceName, ResourceType, Step, Work, boundaries,
+    MAX_FILE, Phase, Placed, Plan, PlanStep, Resource, ResourceName, ResourceType, Work, boundaries,
 };
-use sandkeep_protocol::plan::{
-    BeginApply, BeginPlan, BeginStep, EndPhase, EndStep, PlanStatus, PlanStepStarted, ResumePlan,
-    RollBackPlan, State,
-};
-use sandkeep_supervisor::Job;
-use sandkeep_types::{Error, HostPath, IoContext, RelPath, Result, SandboxId};
-use tokio::process::{Child, Command};
+use sandkeep_protocol::plan::{FindPlan, PlanId, PlanStatus, RollBackPlan, State};
+use sandkeep_protocol::runtime::Sandbox;
+use sandkeep_types::{Error, HostPath, IoContext, Result, SandboxName, Timestamp, printable};
+use serde::{Deserialize, Serialize};
 
-use crate::launch::{self, ChildRun, Purpose, Request, Streams};
+use crate::caller::{Caller, Whose};
+use crate::{Session, on_node};
 
-/// A plan's file, with its resources found on this machine.
-pub struct PlanFile {
-    pub plan: Plan,
-    pub placed: BTreeMap<ResourceName, Placed>,
-    pub paths: BTreeMap<ResourceName, HostPath>,
+/// A plan's text, with the place of each resource on its node.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Located {
     content: String,
+    paths: BTreeMap<ResourceName, HostPath>,
 }
 
-/// The output of the steps goes to this process's stderr.
-pub struct Driver<'a> {
-    pub client: &'a Client,
-    /// Hears of each step as it starts.
-    pub on_step: &'a (dyn Fn(&Step) + Sync),
-    /// As for [`ContainerBuilder`].
-    pub on_note: &'a (dyn Fn(&str) + Sync),
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Goal {
+    Run { plan: Located, apply: bool },
+    Apply(Box<PlanStatus>),
 }
 
-impl PlanFile {
-    pub fn read(path: &Path) -> Result<Self> {
-        let mut content = String::new();
-        let read = File::open(path)
-            .and_then(|file| file.take(MAX_FILE as u64 + 1).read_to_string(&mut content));
-        read.cannot(|| format!("read {}", path.display()))?;
-        let directory = path.parent().unwrap_or(path);
-        Self::resolve(content, directory).map_err(|error| error.context(path.display()))
-    }
-
-    fn resolve(content: String, directory: &Path) -> Result<Self> {
-        let mut plan = Plan::parse(content.as_bytes())?;
-        let mut paths = BTreeMap::new();
-        for (name, Resource { kind, path, .. }) in &mut plan.resources {
-            let whole = Path::new(".").join(directory).join(&path);
-            *path = whole.canonicalize().cannot(|| format!("find {name} at {}", path.display()))?;
-            let is_right = match kind {
-                ResourceType::FsFile => path.is_file(),
-                ResourceType::GitCheckout => path.join(".git").exists(),
-                _ => path.is_dir(),
-            };
-            let path = HostPath::new(&path)?;
-            if !is_right {
-                return Err(Error::refused(format!("{name}: {path} is no {kind}"))
-                    .hint("change its `type` or `path`"));
-            }
-            paths.insert(name.clone(), path);
-        }
-        Ok(Self { placed: boundaries(&plan.resources)?, plan, paths, content })
-    }
+/// The result of `plan explain`.
+#[derive(Serialize)]
+pub struct Explained {
+    pub name: SandboxName,
+    pub resources: BTreeMap<ResourceName, Placed>,
+    pub paths: BTreeMap<ResourceName, HostPath>,
+    pub steps: Vec<PlanStep>,
 }
 
-impl Driver<'_> {
-    /// Execute and Verify. A failure is no error: the state is then `rolled_back`.
-    pub async fn execute(&self, file: PlanFile) -> Result<PlanStatus> {
-        let own = file.placed.iter().filter(|(name, placed)| **name == placed.boundary);
-        let boundaries = own.map(|(name, placed)| {
-            Ok((name.clone(), placed.strategy, new_workspace(&file.paths[name])?))
+/// How far a plan has come.
+#[derive(Serialize)]
+pub struct PlanProgress {
+    pub id: PlanId,
+    pub name: SandboxName,
+    pub state: State,
+    pub started_at: Timestamp,
+    pub steps: Vec<EndedStep>,
+    pub boundaries: Vec<StagedResource>,
+    pub error: Option<Error>,
+}
+
+#[derive(Serialize)]
+pub struct EndedStep {
+    pub name: String,
+    pub exit_code: u8,
+}
+
+#[derive(Serialize)]
+pub struct StagedResource {
+    pub resource: ResourceName,
+    pub sandbox: SandboxName,
+    /// Absent once the plan is applied or rolled back.
+    pub stage: Option<Sandbox>,
+}
+
+impl From<PlanStatus> for PlanProgress {
+    fn from(PlanStatus { id, name, started_at, state, started, steps, error }: PlanStatus) -> Self {
+        let is_staged = matches!(state, State::Executing | State::Executed | State::Applying);
+        let steps = steps
+            .into_iter()
+            .map(|one| EndedStep { name: one.step, exit_code: one.exit_code })
+            .collect();
+        let boundaries = started.boundaries.into_iter().map(|one| StagedResource {
+            resource: one.resource,
+            sandbox: one.real.name,
+            stage: is_staged.then_some(one.stage),
         });
-        let boundaries = boundaries.collect::<Result<_>>()?;
-        let begin = BeginPlan {
-            containers: self.containers(&file).await?,
-            content: file.content,
-            paths: file.paths,
-            boundaries,
-            driver: ProcessId::current()?,
-        };
-        let status = self.client.call(begin).await?;
-        let phases =
-            self.run_phases(&status, &[Phase::Execute, Phase::Verify], State::Executing).await;
-        self.or_roll_back(&status, phases).await
-    }
-
-    /// The sandbox of each container resource. One that has to be made stays after a rollback.
-    async fn containers(&self, file: &PlanFile) -> Result<BTreeMap<ResourceName, SandboxId>> {
-        let Self { client, on_note, .. } = *self;
-        let builder = ContainerBuilder { client, on_note };
-        let mut containers = BTreeMap::new();
-        for (name, Resource { kind, path, image }) in &file.plan.resources {
-            if kind.is_a(ResourceType::ContainerInstance) {
-                let wanted = image.clone().map_or(Wanted::Devcontainer(None), Wanted::Image);
-                let find_or_make = async {
-                    let workspace = new_workspace(path)?;
-                    match builder.find_at(&workspace, &wanted).await? {
-                        Some(sandbox) => Ok(sandbox),
-                        None => {
-                            let made = builder.create_at(workspace, &wanted).await?;
-                            launch::set_up(client, &made).await.map(|()| made)
-                        }
-                    }
-                };
-                containers.insert(
-                    name.clone(),
-                    find_or_make.await.map_err(|error| error.context(name))?.id,
-                );
-            }
-        }
-        Ok(containers)
-    }
-
-    /// Verifies first if the plan has gone back over that.
-    pub async fn apply(&self, status: PlanStatus) -> Result<PlanStatus> {
-        let (plan, driver) = (status.id, ProcessId::current()?);
-        let steps = Plan::parse(status.started.content.as_bytes())?.steps;
-        let is_done = |step: &Step| status.steps.iter().any(|done| done.step == step.name);
-        if status.state != State::Executed {
-            return Err(Error::refused(format!("the plan {} is {}", status.name, status.state))
-                .hint(
-                    "only one that is executed can be applied; `sandkeep plan run` starts it again",
-                ));
-        }
-        let applying = async {
-            if steps.iter().any(|step| step.phase == Phase::Verify && !is_done(step)) {
-                self.client.call(ResumePlan { plan, driver: driver.clone() }).await?;
-                self.run_phases(&status, &[Phase::Verify], State::Executing).await?;
-            }
-            self.client.call(BeginApply { plan, driver }).await?;
-            self.run_phases(&status, &[Phase::Apply], State::Applying).await
-        };
-        self.or_roll_back(&status, applying.await).await
-    }
-
-    async fn or_roll_back(
-        &self,
-        status: &PlanStatus,
-        outcome: Result<PlanStatus>,
-    ) -> Result<PlanStatus> {
-        let Err(error) = outcome else { return outcome };
-        let roll_back = RollBackPlan { plan: status.id, to: None, error: Some(error.clone()) };
-        match self.client.call(roll_back).await {
-            Ok(status) if status.state == State::Executed => Err(error),
-            Ok(status) => Ok(status),
-            Err(second) => Err(Error::new(
-                second.kind,
-                format!("{error}; nor could it be rolled back yet: {second}"),
-            )
-            .hint(format!(
-                "runtime does that when it can; see `sandkeep plan status {:.12}`",
-                status.id
-            ))),
-        }
-    }
-
-    async fn run_phases(
-        &self,
-        status: &PlanStatus,
-        phases: &[Phase],
-        state: State,
-    ) -> Result<PlanStatus> {
-        let mut plan = Plan::parse(status.started.content.as_bytes())?;
-        for (name, resource) in &mut plan.resources {
-            status
-                .started
-                .paths
-                .get(name)
-                .iter()
-                .for_each(|path| resource.path = path.to_path_buf());
-        }
-        for step in plan.steps.iter().filter(|step| phases.contains(&step.phase)) {
-            (self.on_step)(step);
-            let mut running = self.start(status, &plan, step).await?;
-            let child = match &mut running {
-                Running::Run(run) => &mut run.process,
-                Running::Agent(child) => child,
-            };
-            let process = ProcessId::of(child.id().unwrap_or_default())?;
-            let started = PlanStepStarted { step: step.name.clone(), process };
-            self.client.call(BeginStep { plan: status.id, started }).await?;
-            let exit_code = launch::wait_or_stop(child, std::future::pending()).await?;
-            self.client
-                .call(EndStep { plan: status.id, step: step.name.clone(), exit_code })
-                .await?;
-            if exit_code != 0 {
-                return Err(Error::failed(format!(
-                    "the step {} ended with status {exit_code}",
-                    step.name
-                )));
-            }
-        }
-        self.client.call(EndPhase { plan: status.id, phase: state }).await
-    }
-
-    /// It starts in its resource's directory, within the stage or, for Apply, the real workspace.
-    async fn start(&self, status: &PlanStatus, plan: &Plan, step: &Step) -> Result<Running> {
-        let (resource, placed) = (&plan.resources[&step.on], boundaries(&plan.resources)?);
-        let boundary =
-            status.started.boundaries.iter().find(|one| one.resource == placed[&step.on].boundary);
-        let boundary =
-            boundary.ok_or_else(|| Error::damaged(format!("{} was never staged", step.on)))?;
-        let sandbox = if step.phase == Phase::Apply { &boundary.real } else { &boundary.stage };
-        let within = RelPath::within(&resource.path, &boundary.real.workspace).unwrap_or_default();
-        let directory =
-            if resource.kind == ResourceType::FsFile { within.parent() } else { Some(within) };
-        let cwd = HostPath::new(directory.unwrap_or_default().under(&sandbox.workspace))?;
-        match &step.work {
-            Work::Run(script) => {
-                let job = Job {
-                    cwd,
-                    ..Job::new(sandbox.clone(), ["sh", "-ec", script].map(Into::into).into())
-                };
-                let request =
-                    Request { job, purpose: Purpose::PlanStep, is_named: true, detached: None };
-                launch::start(self.client, &request, Streams::to_stderr()).await.map(Running::Run)
-            }
-            Work::Agent(prompt) => {
-                let mut command = Command::new(own_program());
-                command.args(["--name", sandbox.name.as_str(), "agent", "--sandbox", "--", prompt]);
-                command.envs(self.client.variables()).current_dir(cwd).kill_on_drop(true);
-                let child = command.stdin(Stdio::null()).stdout(std::io::stderr()).spawn();
-                child.cannot(|| "start a step").map(Running::Agent)
-            }
-        }
+        Self { id, name, state, started_at, steps, boundaries: boundaries.collect(), error }
     }
 }
 
-/// A step. It ends when this is dropped.
-enum Running {
-    Run(ChildRun),
-    Agent(Child),
+pub async fn explain(session: Session<'_>, file: Whose<PathBuf>) -> Result<Explained> {
+    let located = read(session, file).await?;
+    let plan = parse_at(&located.content, &located.paths)?;
+    Ok(Explained {
+        resources: boundaries(&plan.resources)?,
+        name: plan.name,
+        paths: located.paths,
+        steps: plan.steps,
+    })
+}
+
+/// Executes and verifies a plan, and with `apply` applies it. A failure is no error: the state is then `rolled_back`.
+pub async fn run(session: Session<'_>, file: Whose<PathBuf>, apply: bool) -> Result<PlanProgress> {
+    let plan = read(session, file).await?;
+    let caller = caller_for(session, &plan.content)?;
+    on_node::drive_plan(session, Goal::Run { plan, apply }, caller).await.map(Into::into)
+}
+
+/// `name` is a plan's name or the start of its id, here and below.
+pub async fn apply(session: Session<'_>, name: String) -> Result<PlanProgress> {
+    let status = session.client.call(FindPlan { name }).await?;
+    let caller = caller_for(session, &status.started.content)?;
+    on_node::drive_plan(session, Goal::Apply(status.into()), caller).await.map(Into::into)
+}
+
+/// With `to`, only the staged changes go back, to where that step left them.
+pub async fn roll_back(client: &Client, name: String, to: Option<String>) -> Result<PlanProgress> {
+    let plan = client.call(FindPlan { name }).await?.id;
+    client.call(RollBackPlan { plan, to, error: None }).await.map(Into::into)
+}
+
+pub async fn progress(client: &Client, name: String) -> Result<PlanProgress> {
+    client.call(FindPlan { name }).await.map(Into::into)
+}
+
+pub fn title(PlanStep { name, phase, on, work }: &PlanStep) -> String {
+    let (Work::Run(text) | Work::Agent(text)) = work;
+    let by = if matches!(work, Work::Agent(_)) { "ask an agent: " } else { "" };
+    let phase = match phase {
+        Phase::Execute => "",
+        Phase::Verify => " (verify)",
+        Phase::Apply => " (apply)",
+    };
+    format!("{name}{phase} on {on}: {by}{:.100}", printable(text))
+}
+
+fn caller_for(session: Session<'_>, content: &str) -> Result<Caller> {
+    let has_agent =
+        Plan::parse(content.as_bytes())?.steps.iter().any(|it| matches!(it.work, Work::Agent(_)));
+    Ok(match session.client.is_remote() {
+        true => Caller::here(Agent::ALL.into_iter().filter(|_| has_agent)),
+        false => Caller::default(),
+    })
+}
+
+async fn read(
+    session: Session<'_>,
+    Whose { value: file, is_nodes }: Whose<PathBuf>,
+) -> Result<Located> {
+    if is_nodes || !session.client.is_remote() {
+        return on_node::locate_plan(session, file, None).await;
+    }
+    let content = read_text(&file)?;
+    let file = file.canonicalize().cannot(|| format!("read {}", file.display()))?;
+    on_node::locate_plan(session, file, Some(content)).await
+}
+
+fn read_text(path: &Path) -> Result<String> {
+    let mut content = String::new();
+    let read = File::open(path)
+        .and_then(|file| file.take(MAX_FILE as u64 + 1).read_to_string(&mut content));
+    read.map(|_| content).cannot(|| format!("read {}", path.display()))
+}
+
+/// Relative paths start at the file's directory, or if this node has no such file, at the current one.
+pub(crate) async fn locate(
+    _: Session<'_>,
+    file: PathBuf,
+    content: Option<String>,
+) -> Result<Located> {
+    let content = content.map_or_else(|| read_text(&file), Ok)?;
+    let directory =
+        Path::new(".").join(file.parent().filter(|_| file.exists()).unwrap_or("".as_ref()));
+    let find = |(name, Resource { kind, path, .. }): (ResourceName, Resource)| {
+        let found = directory.join(&path).canonicalize();
+        let path = HostPath::new(found.cannot(|| format!("find {name} at {}", path.display()))?)?;
+        let is_right = match kind {
+            ResourceType::FsFile => path.is_file(),
+            ResourceType::GitCheckout => path.join(".git").exists(),
+            _ => path.is_dir(),
+        };
+        match is_right {
+            true => Ok((name, path)),
+            false => Err(Error::refused(format!("{name}: {path} is no {kind}"))
+                .hint("change its `type` or `path`")),
+        }
+    };
+    let find_all = || {
+        let paths = Plan::parse(content.as_bytes())?
+            .resources
+            .into_iter()
+            .map(find)
+            .collect::<Result<_>>()?;
+        boundaries(&parse_at(&content, &paths)?.resources).map(|_| paths)
+    };
+    let paths = find_all().map_err(|error| error.context(file.display()))?;
+    Ok(Located { content, paths })
+}
+
+/// The plan, with its resources at `paths`.
+fn parse_at(content: &str, paths: &BTreeMap<ResourceName, HostPath>) -> Result<Plan> {
+    let mut plan = Plan::parse(content.as_bytes())?;
+    for (name, resource) in &mut plan.resources {
+        paths.get(name).iter().for_each(|path| resource.path = path.to_path_buf());
+    }
+    Ok(plan)
 }

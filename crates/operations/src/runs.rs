@@ -1,21 +1,24 @@
 //! A run as a resource: finding it, waiting for it, stopping it, and reading what it has printed.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures_util::future::{join_all, try_join_all};
 use sandkeep_client::Client;
 use sandkeep_confine::End;
 use sandkeep_protocol::Call;
-use sandkeep_protocol::guard::ToolUse;
+use sandkeep_protocol::guard::{Approvals, ToolUse};
 use sandkeep_protocol::runs::{
     AwaitRun, FindRuns, ListPorts, OutputPage, ReadOutput, Reader, RunStatus, StopRun, WhichRuns,
 };
-use sandkeep_protocol::runtime::{Denied, Finished, Sandbox};
+use sandkeep_protocol::runtime::{Denied, Finished, Kin, PublishPort, Sandbox};
+use sandkeep_supervisor::Publish;
 use sandkeep_types::{
-    Error, ErrorKind, HostPath, NodeName, RelPath, Result, RunId, SandboxName, Timestamp, Version,
-    printable,
+    Error, HostPath, NodeName, RelPath, Result, RunId, SandboxName, Timestamp, Version, printable,
 };
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
+
+use crate::Session;
+use crate::ports::forward_in_background;
 
 /// For services that are restarting, or a bus that is electing a leader.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -45,7 +48,7 @@ pub struct Port {
 }
 
 /// The result of `run` and of `wait`.
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 pub struct EndedRun {
     pub sandbox: SandboxName,
     pub workspace: HostPath,
@@ -64,7 +67,7 @@ pub struct EndedRun {
     pub denied_tools: Vec<ToolUse>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Reason {
     Exit,
@@ -163,20 +166,8 @@ impl Port {
 }
 
 /// A request about `run` that is safe to repeat. It goes to the run's node, and outlasts a restart.
-pub async fn insist<C: Call + Clone>(
-    client: &Client,
-    run: &RunStatus,
-    call: C,
-) -> Result<C::Reply> {
-    let (client, since) = (client.on_node(&run.sandbox.node), Instant::now());
-    loop {
-        match client.call(call.clone()).await {
-            Err(error) if error.kind == ErrorKind::Unavailable && since.elapsed() < PATIENCE => {
-                tokio::time::sleep(Duration::from_millis(50)).await;
-            }
-            reply => return reply,
-        }
-    }
+async fn insist<C: Call + Clone>(client: &Client, run: &RunStatus, call: C) -> Result<C::Reply> {
+    client.on_node(&run.sandbox.node).insist(call, PATIENCE).await
 }
 
 pub async fn wait(client: &Client, run: &RunStatus) -> Result<EndedRun> {
@@ -192,6 +183,69 @@ pub async fn wait(client: &Client, run: &RunStatus) -> Result<EndedRun> {
 pub async fn stop(client: &Client, run: &RunStatus) -> Result<EndedRun> {
     insist(client, run, StopRun { sandbox: run.sandbox.id, run: run.run }).await?;
     wait(client, run).await
+}
+
+/// The result of `publish`.
+#[derive(Serialize)]
+pub struct Published {
+    pub run: RunId,
+    #[serde(flatten)]
+    pub port: Port,
+}
+
+/// Makes a port reachable on this machine's loopback. Without the start of a run's id, it takes the
+/// newest service, or else the newest run. `None` if no such run is live.
+pub async fn publish(
+    session: Session<'_>,
+    sandbox: &Sandbox,
+    run: Option<&str>,
+    port: u16,
+) -> Result<Option<Published>> {
+    let live = find(session.client, Some(sandbox), WhichRuns::Live).await?.into_iter();
+    let live = live.filter(|one| run.is_none_or(|start| one.run.starts_with(start)));
+    let Some(run) = live.max_by_key(|one| one.service).map(|one| one.run) else { return Ok(None) };
+    let mut address = session.client.call(PublishPort { run, port }).await?;
+    if session.client.is_remote() {
+        let wanted = vec![Publish { host_port: None, port }];
+        let forwarded = forward_in_background(session, run, wanted, vec![port]).await?;
+        address = forwarded.first().map_or(address, |(_, here)| *here);
+    }
+    Ok(Some(Published { run, port: Port::new(port, address) }))
+}
+
+/// A live run, or a fork that has none.
+#[derive(Clone)]
+pub struct Activity {
+    pub sandbox: Sandbox,
+    pub run: Option<RunStatus>,
+    pub is_fork: bool,
+    /// How many tool calls in its sandbox wait for the user's approval.
+    pub approvals: usize,
+}
+
+/// Every live run and every fork, on the nodes that are up. Oldest first.
+pub async fn activities(client: &Client) -> Result<Vec<Activity>> {
+    let (live, sandboxes, approvals) = tokio::try_join!(
+        find(client, None, WhichRuns::Live),
+        client.sandboxes(),
+        client.call(Approvals {})
+    )?;
+    let up: Vec<_> =
+        client.nodes().await?.into_iter().filter_map(|it| Some(it.status?.name)).collect();
+    let mut sandboxes: Vec<_> =
+        sandboxes.into_iter().filter(|it| !it.destroyed && up.contains(&it.node)).collect();
+    sandboxes.sort_by_key(|sandbox| sandbox.created_at);
+    let mut all = Vec::new();
+    for sandbox in sandboxes {
+        let kin = client.on_node(&sandbox.node).call(Kin { sandbox: sandbox.id }).await?;
+        let approvals = approvals.iter().filter(|one| one.sandbox == sandbox.name).count();
+        let idle = Activity { sandbox, run: None, is_fork: !kin.origins.is_empty(), approvals };
+        let runs = live.iter().filter(|run| run.sandbox.id == idle.sandbox.id);
+        let runs: Vec<_> =
+            runs.map(|run| Activity { run: Some(run.clone()), ..idle.clone() }).collect();
+        all.extend((runs.is_empty() && idle.is_fork).then_some(idle).into_iter().chain(runs));
+    }
+    Ok(all)
 }
 
 /// A reader's place in the output of a detached run.

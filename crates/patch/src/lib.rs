@@ -10,4 +10,4 @@ mod unified;
 
 pub use lines::line_counts;
 pub use merge::merge;
-pub use patch::{Kind, Side, write_patch};
+pub use patch::{Kind, PatchSide, write_patch};

@@ -11,7 +11,7 @@ pub enum Kind {
 
 /// A file before or after a change. A symlink's content is its target.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Side<'a> {
+pub struct PatchSide<'a> {
     pub kind: Kind,
     pub content: &'a [u8],
 }
@@ -29,7 +29,7 @@ impl Kind {
 /// Appends what `git apply` needs to turn `old` into `new`, which is nothing if they are equal.
 ///
 /// `path` is relative, with `/` between its names. `None` stands for no file.
-pub fn write_patch(out: &mut Vec<u8>, path: &[u8], old: Option<Side>, new: Option<Side>) {
+pub fn write_patch(out: &mut Vec<u8>, path: &[u8], old: Option<PatchSide>, new: Option<PatchSide>) {
     let modes = match (old.map(|side| side.kind), new.map(|side| side.kind)) {
         _ if old == new => return,
         (Some(from), Some(to)) if (from == Kind::Symlink) != (to == Kind::Symlink) => {
@@ -73,7 +73,7 @@ fn blob_id(content: Option<&[u8]>) -> String {
     hasher.digest().to_string()
 }
 
-fn label(side: Option<Side>, name: &str) -> String {
+fn label(side: Option<PatchSide>, name: &str) -> String {
     match side {
         None => "/dev/null".to_owned(),
         // The tab shows where the name ends.

@@ -11,7 +11,7 @@ use std::path::Path;
 use std::process::{Command, Output};
 
 use fastrand::Rng;
-use sandkeep_patch::{Kind, Side, line_counts, merge, write_patch};
+use sandkeep_patch::{Kind, PatchSide, line_counts, merge, write_patch};
 use tempfile::TempDir;
 
 type File = (Kind, Vec<u8>);
@@ -87,8 +87,8 @@ fn file(rng: &mut Rng, earlier: Option<&File>) -> Option<File> {
     })
 }
 
-fn side(file: Option<&File>) -> Option<Side<'_>> {
-    file.map(|(kind, content)| Side { kind: *kind, content })
+fn side(file: Option<&File>) -> Option<PatchSide<'_>> {
+    file.map(|(kind, content)| PatchSide { kind: *kind, content })
 }
 
 fn write_tree(root: &Path, tree: &Tree) {
@@ -161,7 +161,7 @@ fn a_binary_patch_applies_in_reverse() {
 
 #[test]
 fn equal_sides_make_no_patch() {
-    let (same, mut patch) = (Some(Side { kind: Kind::File, content: b"a\n" }), Vec::new());
+    let (same, mut patch) = (Some(PatchSide { kind: Kind::File, content: b"a\n" }), Vec::new());
     write_patch(&mut patch, b"f", same, same);
     write_patch(&mut patch, b"f", None, None);
     assert_eq!(patch, b"");

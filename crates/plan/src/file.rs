@@ -21,7 +21,7 @@ pub struct Plan {
     /// With their paths as they are written.
     pub resources: BTreeMap<ResourceName, Resource>,
     /// In the order of their phases.
-    pub steps: Vec<Step>,
+    pub steps: Vec<PlanStep>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -34,7 +34,7 @@ pub enum Phase {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-pub struct Step {
+pub struct PlanStep {
     /// Unless given, such as `verify-2`.
     pub name: String,
     pub phase: Phase,
@@ -128,7 +128,12 @@ impl Plan {
         Ok(plan)
     }
 
-    fn step(&self, phase: Phase, default_name: String, entry: &Spanned<StepEntry>) -> Result<Step> {
+    fn step(
+        &self,
+        phase: Phase,
+        default_name: String,
+        entry: &Spanned<StepEntry>,
+    ) -> Result<PlanStep> {
         let StepEntry { name, on, run, agent } = &entry.value;
         let name = name.as_ref().map_or(default_name, |name| format!("{:.100}", printable(name)));
         if self.steps.iter().any(|step| step.name == name) {
@@ -145,7 +150,7 @@ impl Plan {
             (None, Some(prompt)) => Work::Agent(prompt),
             _ => return Err(fault(entry, "a step has either `run` or `agent`")),
         };
-        Ok(Step { name, phase, on, work })
+        Ok(PlanStep { name, phase, on, work })
     }
 }
 

@@ -7,5 +7,5 @@ mod file;
 mod resource;
 
 pub use boundary::{Placed, boundaries};
-pub use file::{MAX_FILE, Phase, Plan, Step, Work};
+pub use file::{MAX_FILE, Phase, Plan, PlanStep, Work};
 pub use resource::{Resource, ResourceName, ResourceType, Strategy};

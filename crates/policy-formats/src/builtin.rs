@@ -1,6 +1,6 @@
 //! The presets that come with Sandkeep.
 
-use sandkeep_policy::{Format, Layer, LayerName, Origin};
+use sandkeep_policy::{Format, Layer, LayerName, LayerOrigin};
 use sandkeep_types::{Error, Result, did_you_mean};
 
 macro_rules! presets {
@@ -43,7 +43,12 @@ const GUESSES: &[(&[&str], &str)] = &[
 ];
 
 fn layer(name: LayerName, content: &str) -> Layer {
-    Layer { name, origin: Origin::Builtin, format: Format::Preset, content: content.to_owned() }
+    Layer {
+        name,
+        origin: LayerOrigin::Builtin,
+        format: Format::Preset,
+        content: content.to_owned(),
+    }
 }
 
 /// The layer that every sandbox has.

@@ -1,6 +1,6 @@
 //! From layers to the effective policy.
 
-use sandkeep_policy::{Format, Layer, LayerName, Member, Origin, Policy, Role, Roots, Rules};
+use sandkeep_policy::{Format, Layer, LayerName, LayerOrigin, Member, Policy, Role, Roots, Rules};
 use sandkeep_types::{Error, HostPath, Result};
 use serde::{Deserialize, Serialize};
 
@@ -77,7 +77,7 @@ pub(crate) fn check_size<'a>(layers: impl Iterator<Item = &'a Layer>) -> Result<
 fn applied(layers: &[Layer]) -> Result<Vec<Member>> {
     check_size(layers.iter())?;
     let role = |layer: &Layer| match layer.origin {
-        Origin::Builtin if layer.name == LayerName::base() => Role::Base,
+        LayerOrigin::Builtin if layer.name == LayerName::base() => Role::Base,
         _ => Role::Applied,
     };
     layers.iter().map(|layer| member(layer, role(layer))).collect()

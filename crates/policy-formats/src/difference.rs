@@ -8,14 +8,14 @@ use serde::{Deserialize, Serialize};
 /// Each list is sorted by name.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Difference {
-    pub added: Vec<Change>,
-    pub removed: Vec<Change>,
-    pub changed: Vec<Change>,
+    pub added: Vec<LayerChange>,
+    pub removed: Vec<LayerChange>,
+    pub changed: Vec<LayerChange>,
 }
 
 /// What happens to one layer. Both lists are empty if only its comments or layout change.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Change {
+pub struct LayerChange {
     pub name: LayerName,
     pub gained: Vec<Statement>,
     pub lost: Vec<Statement>,
@@ -31,7 +31,7 @@ impl Difference {
         self.changes().flat_map(|x| x.gained.iter().chain(&x.lost)).all(|x| x.section.is_live())
     }
 
-    fn changes(&self) -> impl Iterator<Item = &Change> {
+    fn changes(&self) -> impl Iterator<Item = &LayerChange> {
         self.added.iter().chain(&self.removed).chain(&self.changed)
     }
 }
@@ -49,7 +49,7 @@ pub fn difference(before: &[Layer], after: &[Layer]) -> Difference {
             _ => &mut difference.changed,
         };
         let [old, new] = [old, new].map(|layer| layer.and_then(statements).unwrap_or_default());
-        list.push(Change {
+        list.push(LayerChange {
             name: name.clone(),
             gained: new.difference(&old).cloned().collect(),
             lost: old.difference(&new).cloned().collect(),

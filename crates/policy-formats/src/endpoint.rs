@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use sandkeep_policy::{
-    Anchor, Destination, Endpoint, Enforcement, HostPattern, HttpRules, Method, PathPattern, Ports,
-    Protocol, RequestRule, Traffic, WordPattern, parse_port,
+    Anchor, Destination, Endpoint, HostPattern, HttpRules, Method, PathPattern, Ports, Protocol,
+    RequestRule, RuleEnforcement, Traffic, WordPattern, parse_port,
 };
 use sandkeep_types::printable;
 
@@ -46,8 +46,8 @@ const INJECTION: [&str; 5] = [
 const UNINSPECTED: [&str; 4] = ["graphql", "mcp", "json-rpc", "sql"];
 const PROTOCOLS: &[(&str, Option<Protocol>)] =
     &[("tcp", None), ("rest", Some(Protocol::Rest)), ("websocket", Some(Protocol::Websocket))];
-const ENFORCEMENTS: &[(&str, Enforcement)] =
-    &[("enforce", Enforcement::Enforce), ("audit", Enforcement::Audit)];
+const ENFORCEMENTS: &[(&str, RuleEnforcement)] =
+    &[("enforce", RuleEnforcement::Enforce), ("audit", RuleEnforcement::Audit)];
 /// Whether each means a raw tunnel.
 const TLS: &[(&str, bool)] = &[("skip", true), ("terminate", false), ("passthrough", false)];
 /// The methods of each level; `None` for all. A rule for GET also matches HEAD.
@@ -190,7 +190,8 @@ fn port(node: &Node) -> Parsed<u16> {
 fn traffic(fields: Fields<'_>) -> Parsed<Traffic> {
     let protocol = fields.choice("protocol", PROTOCOLS)?;
     let access = fields.choice("access", ACCESS)?;
-    let enforcement = fields.choice("enforcement", ENFORCEMENTS)?.unwrap_or(Enforcement::Enforce);
+    let enforcement =
+        fields.choice("enforcement", ENFORCEMENTS)?.unwrap_or(RuleEnforcement::Enforce);
     let is_raw = fields.choice("tls", TLS)?.unwrap_or(false);
     let allow_encoded_slash = fields.flag("allow_encoded_slash")?.unwrap_or(false);
     let restriction = ["rules", "deny_rules", "path", "access"]

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::{Display, Write};
 
 use sandkeep_policy::{
-    Client, Credential, Destination, Host, HostPattern, Layer, LayerName, Method, PathPattern,
-    Policy, Query, RequestPath, Url, escape,
+    Credential, Destination, Host, HostPattern, Layer, LayerName, Method, PathPattern, Policy,
+    Query, RequestPath, Requester, Url, escape,
 };
 use sandkeep_types::{Digest, Error, Result};
 use serde::{Deserialize, Serialize};
@@ -105,7 +105,7 @@ pub fn inherited(deny_read: &[PathPattern], deny_write: &[PathPattern]) -> Resul
 
 /// Traffic that was denied. Leave out what no grant can help: see `Denial::grantable`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Denied {
+pub struct DeniedRequest {
     pub host: Host,
     /// Absent for a lookup, which is taken to be for 443 unless the host was also tried at a port.
     pub port: Option<u16>,
@@ -114,14 +114,14 @@ pub struct Denied {
 }
 
 /// The built-in presets that would each allow `denied`, the narrower first.
-pub fn builtins_allowing(denied: &Denied) -> Vec<LayerName> {
+pub fn builtins_allowing(denied: &DeniedRequest) -> Vec<LayerName> {
     let (host, port) = (&denied.host, denied.port.unwrap_or(443));
     let allows = |policy: Policy| match denied.request.clone() {
         Some((method, path)) => {
             let url = Url { host: host.clone(), port, path, query: Query::default() };
-            policy.check_url(&url, method, &Client::Any, None).passes()
+            policy.check_url(&url, method, &Requester::Any, None).passes()
         }
-        None => policy.connect(host, port, &Client::Any).is_ok(),
+        None => policy.connect(host, port, &Requester::Any).is_ok(),
     };
     let helps = |layer: &Layer| compile(std::slice::from_ref(layer)).is_ok_and(allows);
     builtins().into_iter().filter(helps).map(|layer| layer.name).collect()
@@ -131,7 +131,7 @@ pub fn builtins_allowing(denied: &Denied) -> Vec<LayerName> {
 type Wanted<'a> = Option<BTreeMap<&'a Method, BTreeSet<&'a RequestPath>>>;
 
 /// The text of a preset that allows `denials` and little else.
-pub fn suggest(name: &LayerName, denials: &[Denied]) -> String {
+pub fn suggest(name: &LayerName, denials: &[DeniedRequest]) -> String {
     let tried: BTreeSet<_> = denials.iter().filter(|x| x.port.is_some()).map(|x| &x.host).collect();
     let mut places: BTreeMap<(&Host, u16), Wanted<'_>> = BTreeMap::new();
     for denied in denials.iter().filter(|x| x.port.is_some() || !tried.contains(&x.host)) {

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use sandkeep_policy::{Format, Layer, LayerName, Origin, PathPattern};
+use sandkeep_policy::{Format, Layer, LayerName, LayerOrigin, PathPattern};
 use sandkeep_types::{Error, Result, printable};
 
 use crate::node::{Fault, Node, Parsed, Warnings};
@@ -98,7 +98,7 @@ fn load_as(
         let rules = compile::read(format, &root, &mut warnings)?;
         let name = name(format, &root)?;
         Ok(Loaded {
-            layer: Layer { name, origin: Origin::Custom, format, content: content.to_owned() },
+            layer: Layer { name, origin: LayerOrigin::Custom, format, content: content.to_owned() },
             warnings: warnings.in_file(&shown),
             binaries: rules.binaries().into_iter().cloned().collect(),
         })

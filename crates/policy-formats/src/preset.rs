@@ -1,8 +1,8 @@
 //! Our own format, which is NemoClaw's with more sections.
 
 use sandkeep_policy::{
-    Action, Credential, Destination, EnvRules, Filesystem, LayerName, PathPattern, Rules, ToolRule,
-    ToolRules, WordPattern,
+    Credential, Destination, EnvRules, Filesystem, LayerName, PathPattern, Rules, ToolAction,
+    ToolRule, ToolRules, WordPattern,
 };
 use sandkeep_types::{RelPath, printable};
 
@@ -20,8 +20,8 @@ pub(crate) const KEYS: &[&str] = &[
     "$schema",
 ];
 const HEADER: &[&str] = &["name", "description"];
-const ACTIONS: &[(&str, Action)] =
-    &[("allow", Action::Allow), ("ask", Action::Ask), ("deny", Action::Deny)];
+const ACTIONS: &[(&str, ToolAction)] =
+    &[("allow", ToolAction::Allow), ("ask", ToolAction::Ask), ("deny", ToolAction::Deny)];
 
 /// Where the preset gives its name.
 pub(crate) fn name(root: &Node) -> Parsed<&Node> {

@@ -12,7 +12,7 @@ const MAX_NAME: usize = 128;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Layer {
     pub name: LayerName,
-    pub origin: Origin,
+    pub origin: LayerOrigin,
     pub format: Format,
     /// The exact text of its file.
     pub content: String,
@@ -20,7 +20,7 @@ pub struct Layer {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Origin {
+pub enum LayerOrigin {
     Builtin,
     Custom,
 }
@@ -40,8 +40,8 @@ pub enum Format {
 impl Layer {
     pub fn digest(&self) -> Digest {
         let origin = match self.origin {
-            Origin::Builtin => "builtin",
-            Origin::Custom => "custom",
+            LayerOrigin::Builtin => "builtin",
+            LayerOrigin::Custom => "custom",
         };
         let format = match self.format {
             Format::Preset => "preset",

@@ -23,18 +23,18 @@ pub use env::{Credential, EnvName, EnvRules};
 pub use files::Filesystem;
 pub use glob::{WordPattern, escape};
 pub use host::{Destination, Host, HostPattern, parse_port};
-pub use layer::{Format, Layer, LayerName, Origin, digest};
+pub use layer::{Format, Layer, LayerName, LayerOrigin, digest};
 pub use network::{
-    Blocked, Client, Connection, Endpoint, Enforcement, HttpRules, Mode, NetworkRules, Ports,
-    Protocol, RequestRule, Route, Traffic, UrlPattern,
+    Blocked, Connection, Endpoint, HttpRules, Mode, NetworkRules, Ports, Protocol, RequestRule,
+    Requester, Route, RuleEnforcement, Traffic, UrlPattern,
 };
 pub use path::{Anchor, PathPattern, Roots};
 pub use policy::{Member, Policy, Role};
-pub use request::{Method, Query, Request, RequestPath, Url};
+pub use request::{HttpRequest, Method, Query, RequestPath, Url};
 pub use rules::{Rules, Stated};
 use sandkeep_types::serde_as_text;
 pub use summary::{Effect, Section, Statement, Summary};
-pub use tools::{Action, ToolRule, ToolRules, ToolVerdict};
+pub use tools::{ToolAction, ToolRule, ToolRules, ToolVerdict};
 pub use verdict::{Denial, RuleRef, Verdict};
 
 fn joined(items: impl IntoIterator<Item: ToString>, separator: &str) -> String {

@@ -193,13 +193,13 @@ impl fmt::Debug for Query {
 
 /// Forward [`method`](Self::method) and [`target`](Self::target), not what the client wrote.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Request {
+pub struct HttpRequest {
     pub method: Method,
     pub path: RequestPath,
     pub query: Query,
 }
 
-impl Request {
+impl HttpRequest {
     /// Parses what a client sent. `target` is the path and the query, as in `/a?b=c`.
     pub fn new(method: &str, target: &str) -> Result<Self> {
         let method: Method = method.parse()?;
@@ -242,8 +242,8 @@ pub struct Url {
 }
 
 impl Url {
-    pub fn request(&self, method: Method) -> Request {
-        Request { method, path: self.path.clone(), query: self.query.clone() }
+    pub fn request(&self, method: Method) -> HttpRequest {
+        HttpRequest { method, path: self.path.clone(), query: self.query.clone() }
     }
 }
 
@@ -272,7 +272,7 @@ impl FromStr for Url {
                     .hint(format!("give the port, as in {}", host.authority(5432))));
             }
         };
-        let Request { path, query, .. } = Request::new("GET", target)?;
+        let HttpRequest { path, query, .. } = HttpRequest::new("GET", target)?;
         Ok(Self { host, port, path, query })
     }
 }

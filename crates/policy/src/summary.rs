@@ -4,8 +4,10 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Action, Endpoint, Enforcement, LayerName, Member, Policy, Role, Traffic};
-use crate::{PathPattern, joined};
+use crate::{
+    Endpoint, LayerName, Member, PathPattern, Policy, Role, RuleEnforcement, ToolAction, Traffic,
+    joined,
+};
 
 /// How many bytes of a `binaries` list are spelt out.
 const MAX_PROGRAMS: usize = 1024;
@@ -130,9 +132,9 @@ impl Member {
             list.iter().for_each(|x| say(Tools, effect, x.to_string()));
         }
         match tools.default {
-            Action::Allow => {}
-            Action::Ask => say(Tools, Ask, "any other call".to_owned()),
-            Action::Deny => say(Tools, Deny, "any other call".to_owned()),
+            ToolAction::Allow => {}
+            ToolAction::Ask => say(Tools, Ask, "any other call".to_owned()),
+            ToolAction::Deny => say(Tools, Deny, "any other call".to_owned()),
         }
         for (section, is_stated, is_empty) in [
             (Network, rules.stated.network, rules.network.endpoints.is_empty()),
@@ -163,7 +165,7 @@ fn describe(endpoint: &Endpoint, allows: bool) -> String {
             if http.allow_encoded_slash && allows {
                 notes.push("with %2F".to_owned());
             }
-            if http.enforcement == Enforcement::Audit {
+            if http.enforcement == RuleEnforcement::Audit {
                 notes.push("audited, not enforced".to_owned());
             }
         }

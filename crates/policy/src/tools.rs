@@ -11,14 +11,14 @@ use crate::{Denial, Policy, Role, RuleRef, WordPattern, joined};
 #[derive(Clone, Debug, Default)]
 pub struct ToolRules {
     /// What happens to a call that no `allow` matches.
-    pub default: Action,
+    pub default: ToolAction,
     pub allow: Vec<ToolRule>,
     pub ask: Vec<ToolRule>,
     pub deny: Vec<ToolRule>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Action {
+pub enum ToolAction {
     #[default]
     Allow,
     Ask,
@@ -105,11 +105,14 @@ impl Policy {
                 Role::Untrusted => by.role != Role::Ceiling,
             })
         };
-        let stop = |action: Action| {
+        let stop = |action: ToolAction| {
             self.members.iter().find_map(|member| {
                 let own = &member.rules.tools;
-                let (key, list) =
-                    if action == Action::Deny { ("deny", &own.deny) } else { ("ask", &own.ask) };
+                let (key, list) = if action == ToolAction::Deny {
+                    ("deny", &own.deny)
+                } else {
+                    ("ask", &own.ask)
+                };
                 let (rule, reason) = match list.iter().find(|rule| rule.stops(&name, &words)) {
                     Some(rule) => (format!("tools.{key}: {rule}"), rule.reason.clone()),
                     None if own.default == action && !is_excused(member) => {
@@ -120,7 +123,7 @@ impl Policy {
                 Some((member.rule(rule), member.role, reason))
             })
         };
-        if let Some((rule, role, reason)) = stop(Action::Deny) {
+        if let Some((rule, role, reason)) = stop(ToolAction::Deny) {
             let what = match words.first() {
                 Some(program) => format!("this call of {}", printable(program)),
                 None => format!("the tool {}", printable(tool)),
@@ -129,7 +132,7 @@ impl Policy {
             denial.reason.extend(reason.map(|reason| format!(": {reason}")));
             return ToolVerdict::Deny(denial);
         }
-        match stop(Action::Ask) {
+        match stop(ToolAction::Ask) {
             Some((rule, _, reason)) => ToolVerdict::Ask { rule, reason },
             None => {
                 ToolVerdict::Allow(allowing.into_iter().filter(|x| x.role.grants()).find_map(allow))

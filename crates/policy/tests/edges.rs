@@ -3,7 +3,7 @@
 
 use std::path::Path;
 
-use sandkeep_policy::{Host, Method, PathPattern, Request, Roots, WordPattern};
+use sandkeep_policy::{Host, HttpRequest, Method, PathPattern, Roots, WordPattern};
 
 fn roots() -> Roots<'static> {
     Roots { home: Path::new("/home/me"), workspace: Path::new("/home/me/app") }
@@ -87,7 +87,8 @@ fn a_hole_does_not_draw_a_walk_to_where_the_pattern_is_not() {
 
 #[test]
 fn a_request_is_refused_past_its_limit() {
-    let fits = |bytes: usize| Request::new("GET", &format!("/{}", "a".repeat(bytes - 1))).is_ok();
+    let fits =
+        |bytes: usize| HttpRequest::new("GET", &format!("/{}", "a".repeat(bytes - 1))).is_ok();
     assert_eq!([64 << 10, (64 << 10) + 1, 65 << 10].map(fits), [true, false, false]);
 }
 
@@ -97,5 +98,5 @@ fn a_method_is_one_short_word() {
     for text in ["", "GET /", &"A".repeat(33)] {
         assert!(text.parse::<Method>().is_err(), "{text}");
     }
-    assert!(Request::new("GET", "/").unwrap().websocket_text().method.is_websocket_text());
+    assert!(HttpRequest::new("GET", "/").unwrap().websocket_text().method.is_websocket_text());
 }

@@ -4,8 +4,8 @@
 use std::path::Path;
 
 use sandkeep_policy::{
-    Anchor, Credential, Destination, Host, HostPattern, IpRange, PathPattern, Request, RequestPath,
-    Roots, Url, UrlPattern, WordPattern, escape,
+    Anchor, Credential, Destination, Host, HostPattern, HttpRequest, IpRange, PathPattern,
+    RequestPath, Roots, Url, UrlPattern, WordPattern, escape,
 };
 
 fn host(text: &str) -> Host {
@@ -112,12 +112,12 @@ fn a_path_is_normalised_once() {
         ("/é\\", "/%C3%A9%5C"),
         ("/a/../b?x=/../%2f", "/b?x=/../%2f"),
     ] {
-        assert_eq!(Request::new("get", sent).unwrap().target(), forwarded);
+        assert_eq!(HttpRequest::new("get", sent).unwrap().target(), forwarded);
     }
     for bad in ["a", "/%", "/%zz", "/%00", "/a\n", "/a#b", "/a/..%2Fb", "/a/..;/b", "/a\\..\\b"] {
-        assert!(Request::new("GET", bad).is_err(), "{bad:?}");
+        assert!(HttpRequest::new("GET", bad).is_err(), "{bad:?}");
     }
-    assert!(Request::new("websocket_text", "/").is_err());
+    assert!(HttpRequest::new("websocket_text", "/").is_err());
 }
 
 #[test]

@@ -2,14 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use sandkeep_git::{Address, Config, Entry};
+use sandkeep_git::{Entry, GitConfig, RemoteAddress};
 use sandkeep_policy::{Host, HostPattern};
 use sandkeep_types::{Digest, RelPath};
 use serde::{Deserialize, Serialize};
 
 use crate::content::Followed;
 use crate::rules::Paths;
-use crate::{Rules, Shape, Verdict};
+use crate::{PathVerdict, ProtectionRules, Shape};
 
 /// Each sandbox has its own directory here.
 const TEMPORARY: [&str; 2] = ["/tmp", "/var/tmp"];
@@ -24,7 +24,7 @@ pub enum Reference {
 }
 
 /// The paths that `config` makes git read or run, as they are written.
-pub fn references(config: &Config) -> impl Iterator<Item = (Reference, &[u8])> {
+pub fn references(config: &GitConfig) -> impl Iterator<Item = (Reference, &[u8])> {
     config.entries().iter().filter_map(|entry| {
         let reference = match (&*entry.section, &*entry.key) {
             ("include" | "includeif", "path") => Reference::Include,
@@ -45,13 +45,13 @@ pub(crate) struct Remotes {
 }
 
 impl Remotes {
-    fn of(path: &RelPath, config: &Config) -> Self {
+    fn of(path: &RelPath, config: &GitConfig) -> Self {
         let mut remotes = Self::default();
         remotes.add(path, config);
         remotes
     }
 
-    pub fn add(&mut self, path: &RelPath, config: &Config) {
+    pub fn add(&mut self, path: &RelPath, config: &GitConfig) {
         let mut by_name = BTreeMap::<_, Vec<u8>>::new();
         for entry in config.entries().iter().filter(|entry| is_url(entry)) {
             let (name, url) = (entry.subsection.as_deref(), entry.value.as_deref());
@@ -86,7 +86,7 @@ fn is_url(entry: &Entry) -> bool {
 
 /// All that `config` makes git take for the place of a repository. That includes the name of a
 /// remote that has no URL.
-fn locations(config: &Config) -> BTreeSet<&[u8]> {
+fn locations(config: &GitConfig) -> BTreeSet<&[u8]> {
     let has_url = |entry: &&Entry| entry.section == "remote" && entry.key == "url";
     let defined = config.entries().iter().filter(has_url).flat_map(|it| it.subsection.as_deref());
     let defined: BTreeSet<_> = defined.collect();
@@ -97,20 +97,20 @@ fn locations(config: &Config) -> BTreeSet<&[u8]> {
 }
 
 fn host_of(url: &[u8]) -> Option<Host> {
-    match Address::parse(url)? {
-        Address::Host(host) => host.parse().ok(),
-        Address::Path(_) => None,
+    match RemoteAddress::parse(url)? {
+        RemoteAddress::Host(host) => host.parse().ok(),
+        RemoteAddress::Path(_) => None,
     }
 }
 
-impl Rules {
+impl ProtectionRules {
     pub(crate) fn judge_config(
         &self,
         path: &RelPath,
         old: Option<&[u8]>,
         new: Option<&[u8]>,
     ) -> Option<Followed> {
-        let [old, new] = [old, new].map(|text| Config::parse(text.unwrap_or_default()).ok());
+        let [old, new] = [old, new].map(|text| GitConfig::parse(text.unwrap_or_default()).ok());
         let (old, new) = (old?, new?);
         // The last value of a key counts, so their order is compared too.
         let [old_risky, new_risky] =
@@ -146,7 +146,7 @@ impl Rules {
     }
 
     /// The workspace paths that a config which the user has vouched for leads git through.
-    pub(crate) fn followed_by(&self, git_directory: &RelPath, config: &Config) -> Followed {
+    pub(crate) fn followed_by(&self, git_directory: &RelPath, config: &GitConfig) -> Followed {
         let remotes = locations(config).into_iter().map(|url| self.judge_url(git_directory, url));
         let checkout = config.get("core", "worktree");
         let checkout = checkout.map(|text| self.judge_checkout(git_directory, text));
@@ -154,7 +154,7 @@ impl Rules {
     }
 
     fn judge_url(&self, git_directory: &RelPath, url: &[u8]) -> Option<Followed> {
-        let Address::Path(text) = Address::parse(url)? else {
+        let RemoteAddress::Path(text) = RemoteAddress::parse(url)? else {
             let host = host_of(url)?;
             let allows = |pattern: &HostPattern| pattern.matches(&host);
             return self.hosts.iter().any(allows).then(Vec::new);
@@ -176,7 +176,7 @@ impl Rules {
             // A file can stand only where no protected path leads through.
             let places = Self { followed: Paths::default(), ..self.clone() };
             !end.is_root()
-                && places.verdict(&end, Shape::File, &nothing) == Verdict::Ordinary
+                && places.verdict(&end, Shape::File, &nothing) == PathVerdict::Ordinary
                 && !std::iter::successors(Some(end.clone()), RelPath::parent)
                     .any(|at| self.is_git_directory(&at))
         };

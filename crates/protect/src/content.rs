@@ -5,10 +5,10 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
-use sandkeep_git::{Config, gitfile_target};
+use sandkeep_git::{GitConfig, gitfile_target};
 use sandkeep_types::RelPath;
 
-use crate::Rules;
+use crate::ProtectionRules;
 use crate::names::is_among;
 
 /// For any other strategy git runs `git-merge-<strategy>`.
@@ -18,7 +18,7 @@ const STRATEGIES: [&str; 6] = ["octopus", "ort", "ours", "recursive", "resolve",
 /// nothing, since git follows a link, and a file that starts with `gitdir:`.
 pub(crate) type Followed = Vec<RelPath>;
 
-impl Rules {
+impl ProtectionRules {
     /// A larger file is never harmless, so nobody need read more than one byte past this.
     pub const MAX_JUDGED: usize = 1 << 20;
 
@@ -77,7 +77,7 @@ impl Rules {
                 is_among(new.strip_suffix(b"\n").unwrap_or(new), &STRATEGIES).then(Vec::new)
             }
             (b"opts", Some(new)) => {
-                let options = Config::parse(new).ok()?;
+                let options = GitConfig::parse(new).ok()?;
                 let mut strategies = options.entries().iter().filter(|it| it.key == "strategy");
                 strategies
                     .all(|it| it.value.as_ref().is_some_and(|name| is_among(name, &STRATEGIES)))

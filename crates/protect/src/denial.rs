@@ -5,10 +5,10 @@ use std::path::Path;
 use sandkeep_policy::{Denial, LayerName, Policy, RuleRef};
 use sandkeep_types::{HostPath, RelPath};
 
-use crate::{Rules, Shape, Verdict};
+use crate::{PathVerdict, ProtectionRules, Shape};
 
-fn verdict(workspace: &HostPath, named: &[RelPath], path: &RelPath, shape: Shape) -> Verdict {
-    Rules::new(workspace, named).verdict(path, shape, &|_| false)
+fn verdict(workspace: &HostPath, named: &[RelPath], path: &RelPath, shape: Shape) -> PathVerdict {
+    ProtectionRules::new(workspace, named).verdict(path, shape, &|_| false)
 }
 
 /// The denial of writing the host's `path` itself, if the policy or git makes it a protected one.
@@ -16,7 +16,7 @@ pub fn denial(policy: &Policy, workspace: &HostPath, path: &Path) -> Option<Deni
     policy_denial(policy, workspace, path).or_else(|| {
         let path = RelPath::within(path, workspace)?;
         let is_gits = path.names().any(|name| name == b".git")
-            && verdict(workspace, &[], &path, Shape::File) != Verdict::Ordinary;
+            && verdict(workspace, &[], &path, Shape::File) != PathVerdict::Ordinary;
         let rule = RuleRef { layer: LayerName::base(), rule: "git's hooks and config".into() };
         is_gits.then(|| Denial {
             rule: Some(rule),

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use sandkeep_git::{Config, Entry};
+use sandkeep_git::{Entry, GitConfig};
 use sandkeep_types::RelPath;
 
 use crate::names::{CONFIGS, is_among};
@@ -78,7 +78,7 @@ fn lines_of(text: &[u8]) -> Vec<Line<'_>> {
 fn is_old_or_new(texts: [&[u8]; 3]) -> bool {
     let mut by_name = BTreeMap::<_, [Vec<Entry>; 3]>::new();
     for (side, text) in texts.into_iter().enumerate() {
-        let Ok(config) = Config::parse(text) else { return false };
+        let Ok(config) = GitConfig::parse(text) else { return false };
         for entry in config.entries() {
             by_name.entry(entry.name()).or_default()[side].push(entry.clone());
         }
@@ -91,11 +91,12 @@ mod tests {
     use sandkeep_types::HostPath;
 
     use super::*;
-    use crate::Rules;
+    use crate::ProtectionRules;
 
     #[test]
     fn new_harmless_lines_go_through_beside_one_that_runs_code() {
-        let (rules, path) = (Rules::new(&HostPath::new("/w").unwrap(), &[]), ".git/config");
+        let (rules, path) =
+            (ProtectionRules::new(&HostPath::new("/w").unwrap(), &[]), ".git/config");
         let path = RelPath::new(path).unwrap();
         let part = |old: &str, new: &str| {
             let old = Some(old.as_bytes());

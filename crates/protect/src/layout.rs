@@ -5,15 +5,15 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use sandkeep_git::Config;
+use sandkeep_git::GitConfig;
 use sandkeep_tree::{
-    Dir, Entry, File, Holds, Node, Source, find, lookup, read_dir, read_file, walk,
+    Dir, Entry, File, Holds, Node, ObjectSource, find, lookup, read_dir, read_file, walk,
 };
 use sandkeep_types::{HostPath, RelPath, Result};
 
 use crate::content::pointer_target;
 use crate::names::{CONFIGS, is_repository};
-use crate::{Protection, Reference, Rules, references};
+use crate::{Protection, ProtectionRules, Reference, references};
 
 /// A larger index is not read.
 const MAX_INDEX: u64 = 32 << 20;
@@ -62,7 +62,7 @@ pub fn is_git_dir(entries: &[Entry]) -> bool {
 }
 
 /// The submodules of an index. `None` if it cannot be read, so that it could name any.
-pub fn gitlinks(source: &dyn Source, index: &File) -> Result<Option<Vec<RelPath>>> {
+pub fn gitlinks(source: &dyn ObjectSource, index: &File) -> Result<Option<Vec<RelPath>>> {
     if index.size > MAX_INDEX {
         return Ok(None);
     }
@@ -110,7 +110,7 @@ impl Protection<'_> {
 
     pub(crate) fn small_file(&self, node: Option<&Node>) -> Result<Option<Vec<u8>>> {
         match node {
-            Some(Node::File(file)) if file.size <= Rules::MAX_JUDGED as u64 => {
+            Some(Node::File(file)) if file.size <= ProtectionRules::MAX_JUDGED as u64 => {
                 read_file(self.objects, file).map(Some)
             }
             _ => Ok(None),
@@ -118,11 +118,11 @@ impl Protection<'_> {
     }
 
     /// The config at `path`, which may be a link, unless it is missing or git cannot read it.
-    pub(crate) fn config(&self, root: &Dir, path: &RelPath) -> Result<Option<Config>> {
+    pub(crate) fn config(&self, root: &Dir, path: &RelPath) -> Result<Option<GitConfig>> {
         let from = path.parent().unwrap_or_default();
         let Some(real) = self.route(root, &from, path.name())?.end else { return Ok(None) };
         let text = self.small_file(lookup(self.objects, root, &real)?.as_ref())?;
-        Ok(text.and_then(|text| Config::parse(&text).ok()))
+        Ok(text.and_then(|text| GitConfig::parse(&text).ok()))
     }
 
     /// Resolves `text` from the directory `from`, as the host's kernel would.
@@ -215,7 +215,7 @@ impl Protection<'_> {
     }
 
     /// The directory that hooks run in.
-    fn work_tree(&self, layout: &Layout, git_dir: &RelPath, config: &Config) -> Result<RelPath> {
+    fn work_tree(&self, layout: &Layout, git_dir: &RelPath, config: &GitConfig) -> Result<RelPath> {
         let set = config.get("core", "worktree");
         let set = set.map(|text| self.route(&layout.root, git_dir, text)).transpose()?;
         let parent = git_dir.parent().filter(|_| git_dir.name() == b".git");

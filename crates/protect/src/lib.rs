@@ -1,6 +1,6 @@
 //! Which paths of a workspace make the host run code, such as `.envrc` and git's hooks.
 //!
-//! [`Rules`] judges one path or one new content. The write broker asks it about every write, and
+//! [`ProtectionRules`] judges one path or one new content. The write broker asks it about every write, and
 //! the guard about a tool call. [`Protection`] works out the rules from a snapshot, names the mounts
 //! that a run needs, and applies the rules to a whole tree when a run ends.
 //!
@@ -25,7 +25,7 @@ pub use config::{Reference, references};
 pub use denial::{denial, policy_denial};
 pub use harmless_part::harmless_part;
 pub use layout::{gitlinks, is_git_dir};
-pub use rules::{Rules, Shape, Verdict};
+pub use rules::{PathVerdict, ProtectionRules, Shape};
 
 pub struct Protection<'a> {
     pub objects: &'a Draft<'a>,

@@ -11,7 +11,7 @@ type Exists<'a> = &'a dyn Fn(&RelPath) -> bool;
 
 /// What is protected in one workspace while one run lasts.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Rules {
+pub struct ProtectionRules {
     pub(crate) workspace: Option<HostPath>,
     /// The sandbox's roots beside the workspace.
     pub(crate) roots: Vec<HostPath>,
@@ -39,13 +39,13 @@ pub enum Shape {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Verdict {
+pub enum PathVerdict {
     Ordinary,
     /// The run gets its own copy of `top`, the path or an ancestor, which waits for `accept`.
     Held {
         top: RelPath,
     },
-    /// The path is a file that is held unless [`Rules::is_harmless`] lets its new content through.
+    /// The path is a file that is held unless [`ProtectionRules::is_harmless`] lets its new content through.
     Judged,
 }
 
@@ -147,12 +147,12 @@ impl GitEntry {
 }
 
 struct Finding {
-    verdict: Verdict,
-    /// For a directory: see [`Rules::may_protect_beneath`].
+    verdict: PathVerdict,
+    /// For a directory: see [`ProtectionRules::may_protect_beneath`].
     protects_beneath: bool,
 }
 
-impl Rules {
+impl ProtectionRules {
     /// The rules that need no look at the workspace: `named` is what the policy protects.
     pub fn new(workspace: &HostPath, named: &[RelPath]) -> Self {
         let mut rules = Self { workspace: Some(workspace.clone()), ..Self::default() };
@@ -164,7 +164,7 @@ impl Rules {
     ///
     /// No link may be on the way to `path`. `exists` asks the workspace, without following a link.
     /// It is called only for the few names that git obeys.
-    pub fn verdict(&self, path: &RelPath, shape: Shape, exists: Exists) -> Verdict {
+    pub fn verdict(&self, path: &RelPath, shape: Shape, exists: Exists) -> PathVerdict {
         self.examine(path, shape, exists).verdict
     }
 
@@ -219,8 +219,10 @@ impl Rules {
     }
 
     fn examine(&self, path: &RelPath, wanted: Shape, exists: Exists) -> Finding {
-        let held =
-            |top| Finding { verdict: Verdict::Held { top: owned(top) }, protects_beneath: true };
+        let held = |top| Finding {
+            verdict: PathVerdict::Held { top: owned(top) },
+            protects_beneath: true,
+        };
         let mut parent_role = self.top_role();
         // Where the innermost checkout starts in `path`.
         let mut checkout = 0;
@@ -273,8 +275,8 @@ impl Rules {
                 let verdict = match shape {
                     Shape::File | Shape::Other if is_on_the_way => return held(step.path),
                     Shape::Other if is_judged || is_followed => return held(step.path),
-                    Shape::File if is_judged => Verdict::Judged,
-                    _ => Verdict::Ordinary,
+                    Shape::File if is_judged => PathVerdict::Judged,
+                    _ => PathVerdict::Ordinary,
                 };
                 return Finding {
                     verdict,
@@ -291,7 +293,7 @@ impl Rules {
             is_parent_split = is_protected;
             is_parent_operation = entry == Some(GitEntry::Operation);
         }
-        Finding { verdict: Verdict::Ordinary, protects_beneath: true }
+        Finding { verdict: PathVerdict::Ordinary, protects_beneath: true }
     }
 
     /// Whether a protected path lies beneath `step`.

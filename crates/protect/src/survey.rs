@@ -6,19 +6,19 @@ use sandkeep_types::{RelPath, Result};
 use crate::layout::{Layout, Route};
 use crate::names::{AGENT_DIRECTORIES, OBEYED_BY_GIT};
 use crate::rules::HooksPath;
-use crate::{Protection, Reference, Rules, references};
+use crate::{Protection, ProtectionRules, Reference, references};
 
 /// The rules travel in one message, so they know the remotes of only the shallowest repositories.
 const MAX_WITH_REMOTES: usize = 256;
 
 impl Protection<'_> {
     /// The rules for a run that starts from `root`.
-    pub fn rules(&self, root: &Dir) -> Result<Rules> {
+    pub fn rules(&self, root: &Dir) -> Result<ProtectionRules> {
         self.survey(&self.layout(root)?)
     }
 
-    pub(crate) fn survey(&self, layout: &Layout) -> Result<Rules> {
-        let (root, mut rules) = (&layout.root, Rules::new(self.workspace, self.paths));
+    pub(crate) fn survey(&self, layout: &Layout) -> Result<ProtectionRules> {
+        let (root, mut rules) = (&layout.root, ProtectionRules::new(self.workspace, self.paths));
         rules.roots = self.roots(root)?;
         let global = self.hooks_paths.iter().filter_map(|text| HooksPath::parse(text.as_bytes()));
         rules.hooks_paths.extend(global);

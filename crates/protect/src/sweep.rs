@@ -9,13 +9,14 @@ use sandkeep_types::{RelPath, Result};
 
 use crate::layout::Layout;
 use crate::{
-    GuardKind, Protection, Replacement, Rules, Shape, Shields, Verdict, gitlinks, harmless_part,
+    GuardKind, PathVerdict, Protection, ProtectionRules, Replacement, Shape, Shields, gitlinks,
+    harmless_part,
 };
 
 /// One comparison of two trees.
 struct Sweep<'a> {
     protection: &'a Protection<'a>,
-    rules: Rules,
+    rules: ProtectionRules,
     before: Layout,
     now: Layout,
     shields: Shields,
@@ -75,7 +76,7 @@ impl Sweep<'_> {
         lookup(self.protection.objects, &layout.root, path).ok().flatten()
     }
 
-    fn verdict(&self, layout: &Layout, path: &RelPath, node: &Node) -> Verdict {
+    fn verdict(&self, layout: &Layout, path: &RelPath, node: &Node) -> PathVerdict {
         let shape = match node {
             Node::File(_) => Shape::File,
             Node::Symlink(_) | Node::Fifo { .. } => Shape::Other,
@@ -112,10 +113,10 @@ impl Sweep<'_> {
             };
             let path = path.join(name);
             let verdict = self.verdict(&self.now, &path, node);
-            let is_unjudged = || self.verdict(&self.before, &path, node) == Verdict::Ordinary;
+            let is_unjudged = || self.verdict(&self.before, &path, node) == PathVerdict::Ordinary;
             let was_judged = was.filter(|_| !in_new_repository || !is_unjudged());
             let replacement = match (verdict, node) {
-                (Verdict::Ordinary, Node::Dir(dir)) => {
+                (PathVerdict::Ordinary, Node::Dir(dir)) => {
                     let exists = |path: &RelPath| self.at(&self.now, path).is_some();
                     // A directory without `.git` or `HEAD` in it is no repository.
                     let may_hold = dir.holds.has(Holds::GIT)
@@ -128,16 +129,18 @@ impl Sweep<'_> {
                     }
                     continue;
                 }
-                (Verdict::Ordinary, _) if is_git_dir && name == b"index" => {
+                (PathVerdict::Ordinary, _) if is_git_dir && name == b"index" => {
                     if !self.hides_submodules(was, node)? {
                         continue;
                     }
                     was.cloned()
                 }
-                (Verdict::Ordinary, _) => continue,
+                (PathVerdict::Ordinary, _) => continue,
                 _ if self.is_unchanged(was_judged, node)? => continue,
-                (Verdict::Judged, _) if self.is_harmless(&path, was_judged, node)? => continue,
-                (Verdict::Judged, _) if was_judged.is_none() => self.harmless_part(&path, node)?,
+                (PathVerdict::Judged, _) if self.is_harmless(&path, was_judged, node)? => continue,
+                (PathVerdict::Judged, _) if was_judged.is_none() => {
+                    self.harmless_part(&path, node)?
+                }
                 _ => was_judged.cloned(),
             };
             found.push(Replacement { path, node: replacement });

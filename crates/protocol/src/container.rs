@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use sandkeep_confine::container_init::Marks;
 use sandkeep_devcontainer::Definition;
+use sandkeep_execution::Marks;
 use sandkeep_tree::Dir;
 use sandkeep_types::{HostPath, SandboxId};
 
@@ -64,7 +64,7 @@ messages! {
         binds: Vec<Bind>,
         tmpfs: Vec<HostPath>,
         /// Paths of the host, within those binds, that must be read-only or hidden.
-        guards: Vec<sandkeep_confine::Guard>,
+        guards: Vec<sandkeep_execution::MountGuard>,
         memory: Option<u64>,
         pids: Option<u64>,
     }

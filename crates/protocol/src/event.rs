@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use sandkeep_confine::{End, ProcessId};
+use sandkeep_execution::{End, ProcessId};
 use sandkeep_policy::{Denial, LayerName, PathPattern, RuleRef};
 use sandkeep_timeline::{Action, Piece};
 use sandkeep_tree::Dir;
@@ -18,7 +18,7 @@ use crate::guard::{Approval, ToolUse};
 use crate::node::NodeStarted;
 use crate::plan::{PlanMoved, PlanStarted, PlanStepFinished, PlanStepStarted};
 use crate::policy::Revision;
-use crate::runtime::{Backend, Identity};
+use crate::runtime::{BackendKind, Identity};
 use crate::snapshot::Manifest;
 use crate::transfer::SnapshotPushed;
 use crate::{Service, decode, encode, messages};
@@ -45,7 +45,7 @@ messages! {
 
     NameClaimed {}
 
-    SandboxCreated { workspace: HostPath, identity: Identity, backend: Backend }
+    SandboxCreated { workspace: HostPath, identity: Identity, backend: BackendKind }
 
     SandboxDestroyed { purged: bool }
 

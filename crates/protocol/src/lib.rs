@@ -1,8 +1,10 @@
 //! What crosses the bus: subjects, requests with their replies, and events.
 //!
-//! Other programs are written against all of it, and events are stored for good. So fields and
-//! types are only ever added, and a reader passes over those that it does not know. This crate must
-//! not know any transport or service.
+//! Events are public and are stored for good, so their fields and types are only ever added, and a
+//! reader passes over those that it does not know. Requests are internal. But a live run outlasts an
+//! upgrade, so what its supervisor sends and serves must keep working with the next release.
+//!
+//! This crate must not know any transport, service or operating system.
 
 pub mod access;
 pub mod container;
@@ -17,6 +19,7 @@ mod reference;
 pub mod runs;
 pub mod runtime;
 pub mod snapshot;
+pub mod streams;
 pub mod subject;
 pub mod supervisor;
 pub mod transfer;
@@ -33,10 +36,7 @@ pub use wire::{
 /// Declares requests of one service: each with its subject's last token and its reply.
 macro_rules! calls {
     ($service:ident: $($request:ty = $name:literal -> $reply:ty;)*) => {
-        #[cfg(test)]
-        pub(crate) const CALLS: &[crate::reference::Request] =
-            &[$((crate::Service::$service, $name, stringify!($request), stringify!($reply))),*];
-    $(
+        $(
         impl crate::Call for $request {
             const SERVICE: crate::Service = crate::Service::$service;
             const NAME: &'static str = $name;
@@ -50,6 +50,7 @@ pub(crate) use calls;
 macro_rules! messages {
     ($($(#[$meta:meta])* $name:ident { $($(#[$about:meta])* $field:ident: $type:ty),* $(,)? })*) => {
         #[cfg(test)]
+        #[allow(dead_code, reason = "the reference reads only the modules that events use")]
         pub(crate) const MESSAGES: &[crate::reference::Message] = &[$(crate::reference::Message {
             name: stringify!($name),
             attributes: &[$(stringify!($meta)),*],

@@ -6,7 +6,7 @@
 
 use std::collections::BTreeMap;
 
-use sandkeep_confine::ProcessId;
+use sandkeep_execution::ProcessId;
 use sandkeep_plan::{ResourceName, Strategy};
 use sandkeep_types::{Error, HostPath, SandboxId, SandboxName, Timestamp, Version};
 use serde::{Deserialize, Serialize};

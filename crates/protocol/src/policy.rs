@@ -22,7 +22,7 @@ messages! {
 
     /// All of it applies or none, on top of whatever others change at the same time. A layer
     /// replaces one of its name. [`crate::runtime::Enforce`] then brings it to the live runs.
-    Change { sandbox: About, add: Vec<Layer>, remove: Vec<LayerName>, dry_run: bool }
+    ChangeLayers { sandbox: About, add: Vec<Layer>, remove: Vec<LayerName>, dry_run: bool }
 
     /// Makes these the sandbox's only layers.
     Replace { sandbox: About, layers: Vec<Layer> }
@@ -30,16 +30,16 @@ messages! {
     /// Lets the workspace's `sandkeep.yaml` widen the policy while it has this digest, and no other.
     Trust { sandbox: About, digest: Option<Digest> }
 
-    Trusted { sandbox: SandboxId }
+    GetTrust { sandbox: SandboxId }
 }
 
 calls! { Policy:
     Get = "get" -> Revision;
     Init = "init" -> ();
-    Change = "change" -> Revision;
+    ChangeLayers = "change" -> Revision;
     Replace = "replace" -> Revision;
     Trust = "trust" -> ();
-    Trusted = "trusted" -> Option<Digest>;
+    GetTrust = "trusted" -> Option<Digest>;
 }
 
 impl Revision {

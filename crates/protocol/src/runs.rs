@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use sandkeep_console::{Page, Size};
+use sandkeep_execution::{Page, Size};
 use sandkeep_types::{RunId, SandboxId, Timestamp, Version};
 use serde_bytes::ByteBuf;
 

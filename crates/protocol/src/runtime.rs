@@ -2,14 +2,15 @@
 
 pub use sandkeep_plan::Strategy;
 
+mod methods;
+
 use std::net::SocketAddr;
 use std::time::SystemTime;
 
-use sandkeep_confine::{End, ProcessId};
-use sandkeep_journal::{Fingerprint, Question};
-use sandkeep_policy::Layer;
-use sandkeep_policy_formats::{Difference, difference};
-use sandkeep_protect::{Guard, Rules};
+use sandkeep_execution::{End, ProcessId};
+use sandkeep_journal::{CopyQuestion, Fingerprint};
+use sandkeep_policy_formats::Difference;
+use sandkeep_protect::{Guard, ProtectionRules};
 use sandkeep_timeline::{Scope, Undone};
 use sandkeep_tree::{Dir, PathSet};
 use sandkeep_types::{
@@ -19,16 +20,16 @@ use sandkeep_types::{
 use serde::{Deserialize, Serialize};
 
 use crate::container::{Needs, NewContainer, ReadyContainer};
-use crate::event::{About, Egress, Grants, RunFinished, WorkspaceRules};
+use crate::event::{Egress, Grants, RunFinished, WorkspaceRules};
 use crate::guard::ToolUse;
 use crate::policy::Revision;
-use crate::snapshot::{Counted, Inspected, Notes, Planned, Scanned, Snapshot, Verified};
-use crate::{calls, encode, messages};
+use crate::snapshot::{Counted, Inspected, Notes, Scanned, Snapshot, Verified};
+use crate::{calls, messages};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
-pub enum Backend {
+pub enum BackendKind {
     Native,
     Container,
 }
@@ -70,7 +71,7 @@ messages! {
         id: SandboxId,
         name: SandboxName,
         workspace: HostPath,
-        backend: Backend,
+        backend: BackendKind,
         strategy: Strategy,
         node: NodeName,
         created_at: Timestamp,
@@ -96,7 +97,7 @@ messages! {
     Create { name: SandboxName, workspace: NewWorkspace, container: Option<NewContainer> }
 
     /// One page of the sandboxes on every node, by id. An empty one is the end.
-    List { after: Option<SandboxId> }
+    ListSandboxes { after: Option<SandboxId> }
 
     Destroy { sandbox: SandboxId, purge: bool }
 
@@ -149,7 +150,7 @@ messages! {
         guards: Vec<Guard>,
         /// What the write broker is to hold.
         #[serde(default)]
-        rules: Rules,
+        rules: ProtectionRules,
         /// The first of the directories that snapshots leave out, such as build caches.
         #[serde(default)]
         left_out: Vec<RelPath>,
@@ -201,7 +202,7 @@ messages! {
     EndCall { sandbox: SandboxId, run: RunId, key: String }
 
     /// Which files does the run's last checkpoint have whole? It waits for no lock.
-    CheckCopies { sandbox: SandboxId, run: RunId, question: Question }
+    CheckCopies { sandbox: SandboxId, run: RunId, question: CopyQuestion }
 
     /// Puts a supervisor's verdicts on record, in order.
     ReportEgress { sandbox: SandboxId, verdicts: Vec<Egress> }
@@ -212,7 +213,7 @@ messages! {
         count: u64,
     }
 
-    LiveRun { run: RunId, command: Vec<String>, service: bool }
+    RunSummary { run: RunId, command: Vec<String>, service: bool }
 
     /// Has a live run offer a port on a free one of the node's loopback.
     PublishPort { run: RunId, port: u16 }
@@ -221,7 +222,7 @@ messages! {
     Enforce { sandbox: SandboxId }
     Enforced {
         #[serde(flatten)]
-        run: LiveRun,
+        run: RunSummary,
         error: Option<Error>,
     }
 
@@ -289,7 +290,7 @@ messages! {
     Compare { sandbox: SandboxId, between: Between }
     Compared { trees: [Dir; 2], scope: Scope }
 
-    Status {
+    InspectSandbox {
         sandbox: SandboxId,
         protected: Vec<RelPath>,
         /// As in [`WorkspaceRules`].
@@ -323,7 +324,7 @@ messages! {
 
     Redo { sandbox: SandboxId, force: bool, dry_run: bool }
 
-    Restore { sandbox: SandboxId, snapshot: Option<String>, dry_run: bool }
+    RestoreSnapshot { sandbox: SandboxId, snapshot: Option<String>, dry_run: bool }
 
     /// Restores a snapshot of `sandbox`, which may be another node's, into a sandbox on this node.
     Fork {
@@ -399,7 +400,7 @@ calls! { Runtime:
     Named = "named" -> Sandbox;
     Locate = "locate" -> Option<Sandbox>;
     Create = "create" -> Sandbox;
-    List = "list" -> Vec<Sandbox>;
+    ListSandboxes = "list" -> Vec<Sandbox>;
     Destroy = "destroy" -> ();
     Kin = "kin" -> Relatives;
     PrivateDir = "private_dir" -> Private;
@@ -418,55 +419,12 @@ calls! { Runtime:
     Heal = "heal" -> Verified;
     Log = "log" -> Vec<Step>;
     Compare = "compare" -> Option<Compared>;
-    Status = "status" -> Condition;
+    InspectSandbox = "status" -> Condition;
     Undo = "undo" -> Restored;
     Redo = "redo" -> Restored;
-    Restore = "restore" -> Restored;
+    RestoreSnapshot = "restore" -> Restored;
     Fork = "fork" -> Restored;
     Apply = "apply" -> Restored;
     Accept = "accept" -> Restored;
     Rebuild = "rebuild" -> Restored;
-}
-
-impl Sandbox {
-    pub fn about(&self) -> About {
-        About { id: self.id, name: self.name.clone() }
-    }
-}
-
-impl Restored {
-    /// Before anything has been done.
-    pub fn planned(sandbox: Sandbox, present: Dir, planned: Planned) -> Self {
-        let Planned { tree, changed, notes } = planned;
-        Self {
-            sandbox,
-            snapshot: None,
-            runs: Vec::new(),
-            command: Vec::new(),
-            trees: [present, tree],
-            changed,
-            notes,
-            unclaimed: Vec::new(),
-            writer_unknown: false,
-            policy: Difference::default(),
-            container: Vec::new(),
-            moved_bytes: 0,
-            enforced: Vec::new(),
-            safety: None,
-            version: None,
-        }
-    }
-
-    /// Where the rules that differ would not fit a message, only their layers are named.
-    #[must_use]
-    pub fn with_policy(mut self, before: &[Layer], after: &[Layer]) -> Self {
-        self.policy = difference(before, after);
-        if encode(&self.policy).is_ok_and(|bytes| bytes.len() > 256 << 10) {
-            let Difference { added, removed, changed } = &mut self.policy;
-            for change in [added, removed, changed].into_iter().flatten() {
-                (change.gained, change.lost) = Default::default();
-            }
-        }
-        self
-    }
 }

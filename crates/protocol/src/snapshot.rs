@@ -5,9 +5,9 @@
 
 use std::collections::BTreeSet;
 
-use sandkeep_journal::{Fingerprint, Question};
+use sandkeep_journal::{CopyQuestion, Fingerprint};
 use sandkeep_policy::PathPattern;
-use sandkeep_protect::{Guard, Rules};
+use sandkeep_protect::{Guard, ProtectionRules};
 use sandkeep_timeline::{Piece, SnapshotKind, Style};
 use sandkeep_tree::{Dir, PathSet, Skip};
 use sandkeep_types::{
@@ -111,7 +111,7 @@ messages! {
     ImportHeld { recording: Recording }
 
     /// Makes a snapshot of a stored tree.
-    Record {
+    RecordSnapshot {
         sandbox: About,
         kind: SnapshotKind,
         label: Option<Label>,
@@ -129,7 +129,7 @@ messages! {
     }
 
     /// One page, oldest first. An empty one is the end.
-    List { sandbox: SandboxId, after: Version }
+    ListSnapshots { sandbox: SandboxId, after: Version }
 
     /// By number, label or id prefix. Absent: the newest taken by hand, or else the newest.
     Find { sandbox: SandboxId, name: Option<String> }
@@ -144,7 +144,7 @@ messages! {
     Unneeded { images: Vec<String> }
 
     /// One page of changes. An index in which git only noted new file times is no change.
-    Diff {
+    DiffTrees {
         trees: [Dir; 2],
         paths: PathSet,
         after: Option<RelPath>,
@@ -162,14 +162,14 @@ messages! {
         content: Option<ByteBuf>,
     }
 
-    /// Counts what [`Diff`] would list.
+    /// Counts what [`DiffTrees`] would list.
     Count { trees: [Dir; 2] }
 
     /// Whether two trees differ in more than modes and attributes.
     DifferInContent { trees: [Dir; 2] }
 
     /// The first of the paths that these marks of pieces say no snapshot has.
-    Uncovered { marks: Vec<Dir>, with_caches: bool }
+    FindUncovered { marks: Vec<Dir>, with_caches: bool }
     #[derive(Copy, Default, PartialEq, Eq)]
     Counted { files: u64, git_files: u64 }
 
@@ -177,15 +177,15 @@ messages! {
     CompareRepositories { trees: [Dir; 2] }
     /// The shallowest first.
     #[derive(Default)]
-    Repositories { changed: Vec<Repository>, more: bool }
+    Repositories { changed: Vec<ChangedRepository>, more: bool }
     /// `path` is that of its git directory.
-    Repository { path: RelPath, difference: sandkeep_git::Difference }
+    ChangedRepository { path: RelPath, difference: sandkeep_git::RepositoryDifference }
 
     /// One part of a file's content. An empty one is the end.
     Read { digest: Digest, size: u64, part: u64 }
 
     /// Applies each merge in turn to `present`. It writes no file.
-    Plan {
+    PlanMerge {
         present: Dir,
         merges: Vec<Merge>,
         style: Style,
@@ -242,16 +242,16 @@ messages! {
     RefuseInUse { workspace: HostPath, trees: [Dir; 2], others: Vec<RelPath> }
 
     /// Reads back a file of `tree` and some around it. The answer has those that are whole.
-    CheckFiles { tree: Dir, question: Question }
+    CheckFiles { tree: Dir, question: CopyQuestion }
 
     /// What a fork gets of a tree: no other root, but a copy of the repository of `workspace`.
-    Detach { tree: Dir, workspace: Option<HostPath> }
+    DetachRoots { tree: Dir, workspace: Option<HostPath> }
 
     /// `git_directory` is the root that was copied.
-    Detached { tree: Dir, git_directory: Option<HostPath> }
+    DetachedTree { tree: Dir, git_directory: Option<HostPath> }
 
     /// Two trees of a fork, with their repository in the places that `present` has it in.
-    Attach { trees: [Dir; 2], present: Dir, workspace: HostPath }
+    AttachGitDirectory { trees: [Dir; 2], present: Dir, workspace: HostPath }
 
     /// `present` with the workspace's own part of a repository that other checkouts share, if it has one.
     RestoreCheckout { snapshot: Dir, present: Dir, workspace: HostPath }
@@ -279,7 +279,7 @@ messages! {
         #[serde(default)]
         brokered: bool,
     }
-    Guarded { guards: Vec<Guard>, rules: Rules, left_out: Vec<RelPath> }
+    Guarded { guards: Vec<Guard>, rules: ProtectionRules, left_out: Vec<RelPath> }
 
     /// Finds what a run left that the host would run, or that a deny covers.
     Sweep {
@@ -333,10 +333,10 @@ messages! {
     }
 
     /// The oldest checkpoints of each sandbox that must go for the store to be within its budget.
-    FindSurplus { needs: Vec<Needs> }
+    FindSurplus { needs: Vec<RetentionNeeds> }
 
     /// The snapshots that must stay, as for [`Forget`].
-    Needs { sandbox: SandboxId, keep_from: Version, keep: Vec<Version> }
+    RetentionNeeds { sandbox: SandboxId, keep_from: Version, keep: Vec<Version> }
 
     /// Reads the next pack back, if one is due. The answer is how many of its objects are damaged.
     Scrub {}
@@ -397,14 +397,14 @@ calls! { Snapshot:
     ImportHeld = "import_held" -> Option<Held>;
     Containers = "containers" -> Vec<Option<Contents>>;
     Unneeded = "unneeded" -> Vec<String>;
-    Record = "record" -> Snapshot;
-    List = "list" -> Vec<Snapshot>;
+    RecordSnapshot = "record" -> Snapshot;
+    ListSnapshots = "list" -> Vec<Snapshot>;
     Find = "find" -> Manifest;
     Trees = "trees" -> Vec<Option<Dir>>;
-    Diff = "diff" -> DiffPage;
+    DiffTrees = "diff" -> DiffPage;
     Count = "count" -> Counted;
     Read = "read" -> ByteBuf;
-    Plan = "plan" -> Planned;
+    PlanMerge = "plan" -> Planned;
     Check = "check" -> ();
     Write = "write" -> ();
     CompareRepositories = "compare_repositories" -> Repositories;
@@ -417,11 +417,11 @@ calls! { Snapshot:
     Collect = "collect" -> Collected;
     Verify = "verify" -> Verified;
     DifferInContent = "differ_in_content" -> bool;
-    Uncovered = "uncovered" -> Vec<RelPath>;
+    FindUncovered = "uncovered" -> Vec<RelPath>;
     RefuseInUse = "refuse_in_use" -> ();
     CheckFiles = "check_files" -> Vec<Fingerprint>;
-    Detach = "detach" -> Detached;
-    Attach = "attach" -> [Dir; 2];
+    DetachRoots = "detach" -> DetachedTree;
+    AttachGitDirectory = "attach" -> [Dir; 2];
     RestoreCheckout = "restore_checkout" -> Option<RestoredCheckout>;
     SpareCheckouts = "spare_checkouts" -> Dir;
     MakeRoots = "make_roots" -> ();

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
-use sandkeep_console::Size;
+use sandkeep_execution::Size;
 use sandkeep_types::{NodeName, Result, RunId};
 use serde_bytes::ByteBuf;
 
@@ -25,9 +25,9 @@ messages! {
     Reload {}
 
     /// Makes a port inside reachable on a free loopback port of the node.
-    Publish { port: u16 }
+    OpenPort { port: u16 }
 
-    Ports {}
+    GetPorts {}
 
     /// This and the next three are for a detached run.
     DescribeConsole {}
@@ -42,8 +42,8 @@ messages! {
 
 calls! { Supervisor:
     Reload = "reload" -> ();
-    Publish = "publish" -> SocketAddr;
-    Ports = "ports" -> Vec<PublishedPort>;
+    OpenPort = "publish" -> SocketAddr;
+    GetPorts = "ports" -> Vec<PublishedPort>;
     DescribeConsole = "describe_console" -> Attached;
     AwaitOutput = "await_output" -> ();
     Keys = "keys" -> u64;

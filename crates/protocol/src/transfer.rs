@@ -10,22 +10,22 @@ messages! {
     /// Some of what this node lacks of these trees. Ask until it is nothing.
     Missing { trees: Vec<Dir> }
     /// Listings come before any content, since they say what else is needed.
-    Wanted { are_listings: bool, digests: Vec<Digest> }
+    WantedObjects { are_listings: bool, digests: Vec<Digest> }
 
     /// Packs these objects for another node.
-    Dispatch { wanted: Wanted }
+    Dispatch { wanted: WantedObjects }
     Parcels { node: NodeName, ids: Vec<ParcelId> }
 
     /// Stores what is wanted of these parcels, and returns the size of those that it had to read.
     Receive {
-        wanted: Wanted,
+        wanted: WantedObjects,
         parcels: Parcels,
         /// They were packed for this request alone.
         discard: bool,
     }
 
     /// Packs what this node has not pushed yet.
-    Push { sandbox: About, snapshot: Snapshot, image: Option<Dir> }
+    PushObjects { sandbox: About, snapshot: Snapshot, image: Option<Dir> }
 
     SnapshotPushed {
         version: Version,
@@ -39,8 +39,8 @@ messages! {
 }
 
 calls! { Snapshot:
-    Missing = "missing" -> Wanted;
+    Missing = "missing" -> WantedObjects;
     Dispatch = "dispatch" -> Parcels;
     Receive = "receive" -> u64;
-    Push = "push" -> SnapshotPushed;
+    PushObjects = "push" -> SnapshotPushed;
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fmt;
 use std::time::SystemTime;
 
-use sandkeep_confine::ProcessId;
+use sandkeep_execution::ProcessId;
 use sandkeep_types::{Error, NodeName, RelPath, Result, TraceId};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};

@@ -105,7 +105,7 @@ impl Link {
 
     pub async fn call<C: Call>(&self, request: C) -> Result<C::Reply> {
         let subject = Subject::new(subject::rpc(C::SERVICE, &self.node, C::NAME))?;
-        let progress = self.reporter.clone().map(|reporter| -> sandkeep_bus::Progress {
+        let progress = self.reporter.clone().map(|reporter| -> sandkeep_bus::ProgressSink {
             Arc::new(move |bytes| decode(&bytes).into_iter().for_each(&*reporter))
         });
         let payload = Bytes::from(encode(&Traced { request, trace: self.trace })?);

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use sandkeep_bus::Filter;
-use sandkeep_bus_nats::{Access, NatsBus, Stream};
+use sandkeep_bus_nats::{Credentials, NatsBus, StreamSettings};
 use sandkeep_config::{Config, Environment, MAX_FILE, NatsAccess};
 use sandkeep_protocol::subject;
 use sandkeep_types::{Error, IoContext, Result, printable};
@@ -75,12 +75,12 @@ pub fn read_config(environment: &Environment) -> Result<Config> {
 pub async fn connect_nats(environment: &Environment, is_service: bool) -> Result<Option<Link>> {
     let Some(url) = &environment.nats_url else { return Ok(None) };
     let NatsAccess { credentials, ca, identity, replicas } = environment.nats.clone();
-    let stream = Stream {
+    let stream = StreamSettings {
         name: subject::STREAM.into(),
         subjects: Filter::new(subject::ALL_EVENTS)?,
         bucket: subject::BUCKET.into(),
         replicas: is_service.then_some(replicas),
     };
-    let bus = NatsBus::connect(url, &Access { credentials, ca, identity }, stream).await?;
+    let bus = NatsBus::connect(url, &Credentials { credentials, ca, identity }, stream).await?;
     Ok(Some(Link::new(Arc::new(bus), environment.node.clone())))
 }

@@ -109,8 +109,14 @@ impl<P: Projection> Index<P> {
         {
             facts.remove(CURSOR).map_err(broken)?;
         }
-        let (folded, doubts, settled, catching_up) = Default::default();
-        let index = Self { facts, folded, log_mark: log_mark.into(), doubts, settled, catching_up };
+        let index = Self {
+            facts,
+            folded: Default::default(),
+            log_mark: log_mark.into(),
+            doubts: Default::default(),
+            settled: Default::default(),
+            catching_up: Default::default(),
+        };
         index.catch_up(link).await?;
         Ok(index)
     }

@@ -10,7 +10,7 @@ use hyper::service::service_fn;
 use hyper::{Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
-use sandkeep_bus::Endpoint;
+use sandkeep_bus::EndpointStats;
 use sandkeep_protocol::{Service, subject};
 use sandkeep_rpc::Link;
 use sandkeep_types::NodeName;
@@ -23,7 +23,7 @@ const HEALTH: Duration = Duration::from_secs(2);
 const CONNECTION: Duration = Duration::from_secs(10);
 
 /// For each operation, its totals and how many requests were within each bound.
-pub struct Tally(Mutex<BTreeMap<&'static str, (Endpoint, [u64; BOUNDS.len()])>>);
+pub struct Tally(Mutex<BTreeMap<&'static str, (EndpointStats, [u64; BOUNDS.len()])>>);
 
 impl Tally {
     pub fn new(
@@ -33,7 +33,13 @@ impl Tally {
     ) -> Self {
         let one = |name| {
             let (subject, group) = (subject::rpc(service, node, name), service.to_string());
-            (name, (Endpoint { name, subject, group, ..Endpoint::default() }, Default::default()))
+            (
+                name,
+                (
+                    EndpointStats { name, subject, group, ..EndpointStats::default() },
+                    Default::default(),
+                ),
+            )
         };
         Self(Mutex::new(names.map(one).collect()))
     }
@@ -49,7 +55,7 @@ impl Tally {
         }
     }
 
-    pub fn endpoints(&self) -> Vec<Endpoint> {
+    pub fn endpoints(&self) -> Vec<EndpointStats> {
         self.0.lock().values().map(|(endpoint, _)| endpoint.clone()).collect()
     }
 
@@ -60,7 +66,8 @@ impl Tally {
             format!("# HELP {SECONDS} How long requests took.\n# TYPE {SECONDS} histogram\n");
         let mut failed =
             format!("# HELP {ERRORS} Requests that got an error.\n# TYPE {ERRORS} counter\n");
-        for (Endpoint { name, group, requests, errors, took, .. }, within) in self.0.lock().values()
+        for (EndpointStats { name, group, requests, errors, took, .. }, within) in
+            self.0.lock().values()
         {
             let labels = format!("service=\"{group}\",operation=\"{name}\"");
             let bounds = BOUNDS.iter().map(f64::to_string).chain(["+Inf".into()]);

@@ -192,7 +192,7 @@ pub async fn blocking<T: Send + 'static>(
 }
 
 /// Quick work reports nothing.
-fn throttled(send: sandkeep_bus::Progress) -> Reporter {
+fn throttled(send: sandkeep_bus::ProgressSink) -> Reporter {
     let last = Mutex::new(Instant::now());
     Arc::new(move |progress| {
         if let Some(mut last) = last.try_lock().filter(|last| last.elapsed() >= PROGRESS_EVERY) {

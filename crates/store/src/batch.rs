@@ -51,8 +51,13 @@ struct Filling {
 
 impl Store {
     pub fn batch(&self) -> Batch<'_> {
-        let (size, waiting, lanes) = Default::default();
-        Batch { store: self, losses: self.losses(), size, waiting, lanes }
+        Batch {
+            store: self,
+            losses: self.losses(),
+            size: Default::default(),
+            waiting: Default::default(),
+            lanes: Default::default(),
+        }
     }
 }
 

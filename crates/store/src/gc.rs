@@ -17,7 +17,7 @@ const SMALL_PACKS_TO_MERGE: usize = 16;
 const WASTE_RATIO: u64 = 20;
 
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Collected {
+pub struct CollectedPacks {
     pub freed_bytes: u64,
     pub stored_bytes: u64,
 }
@@ -27,7 +27,7 @@ impl Store {
     ///
     /// Live objects are copied and synced before their old pack goes, so a crash at any point
     /// leaves at worst two copies. Damage met while copying stops it, with the old pack in place.
-    pub fn collect(&self, live: &HashSet<Digest>) -> Result<Collected> {
+    pub fn collect(&self, live: &HashSet<Digest>) -> Result<CollectedPacks> {
         self.close_pack()?;
         let packs = self.packs()?;
         // The index has only an object's newest copy. If that was lost, an older one may be all.
@@ -77,7 +77,7 @@ impl Store {
         self.cache.clear();
         let (before, stored_bytes) =
             (packs.iter().map(|(_, size)| size).sum::<u64>(), self.size()?);
-        Ok(Collected { freed_bytes: before.saturating_sub(stored_bytes), stored_bytes })
+        Ok(CollectedPacks { freed_bytes: before.saturating_sub(stored_bytes), stored_bytes })
     }
 
     fn reload(&self, mut packs: impl Iterator<Item = PackId>) -> Result<()> {

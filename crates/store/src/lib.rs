@@ -17,6 +17,6 @@ mod scrub;
 mod store;
 
 pub use batch::Batch;
-pub use gc::Collected;
+pub use gc::CollectedPacks;
 pub use room::{Disk, Estimate};
 pub use store::Store;

@@ -6,7 +6,7 @@ use std::io;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use sandkeep_tree::{Class, Source};
+use sandkeep_tree::{Class, ObjectSource};
 use sandkeep_types::{Digest, Error, Result};
 
 use crate::index::{Frame, PackId, Place};
@@ -175,7 +175,7 @@ impl Store {
     }
 }
 
-impl Source for Store {
+impl ObjectSource for Store {
     fn get(&self, digest: &Digest) -> Result<Vec<u8>> {
         let place = self.index.read().place(digest);
         self.read(digest, place)?.ok_or_else(|| {

@@ -5,7 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use sandkeep_store::Store;
-use sandkeep_tree::{Class, Sink, Source};
+use sandkeep_tree::{Class, ObjectSource, Sink};
 use sandkeep_types::{Digest, ErrorKind};
 
 fn noise(seed: u64) -> Vec<u8> {

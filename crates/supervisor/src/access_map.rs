@@ -1,7 +1,7 @@
 //! What the guard must know of a run's view, in the host's paths.
 
-use sandkeep_agents::{Target, ToolCall};
-use sandkeep_confine::{self as confine, MountKind, Plan};
+use sandkeep_agents::{CallTarget, ToolCall};
+use sandkeep_confine::{self as confine, ConfinementPlan, MountKind};
 use sandkeep_hostview::moved;
 use sandkeep_protocol::guard::PathAccess;
 use sandkeep_types::HostPath;
@@ -13,15 +13,15 @@ pub struct AccessMap {
 }
 
 impl AccessMap {
-    pub fn native(plan: &Plan) -> Self {
+    pub fn native(plan: &ConfinementPlan) -> Self {
         Self { all: access_map(plan), binds: None }
     }
 
-    pub fn in_container(plan: &Plan) -> Self {
+    pub fn in_container(plan: &ConfinementPlan) -> Self {
         let (mut all, mut binds) = (Vec::new(), Vec::new());
         for mount in &plan.mounts {
             if let MountKind::Bind { source, access } = &mount.kind {
-                let is_read_only = *access == confine::Access::Read;
+                let is_read_only = *access == confine::MountAccess::Read;
                 all.push((
                     source.clone(),
                     if is_read_only { PathAccess::Readable } else { PathAccess::Writable },
@@ -40,9 +40,13 @@ impl AccessMap {
             let (at, source) = holders.max_by_key(|(at, _)| at.as_bytes().len())?;
             HostPath::new(moved(path, at, source)?).ok()
         };
-        let target = |Target { access, spelt, real }: &Target| {
+        let target = |CallTarget { access, spelt, real }: &CallTarget| {
             let real = of(real)?;
-            Some(Target { access: *access, spelt: of(spelt).unwrap_or_else(|| real.clone()), real })
+            Some(CallTarget {
+                access: *access,
+                spelt: of(spelt).unwrap_or_else(|| real.clone()),
+                real,
+            })
         };
         call.targets = call.targets.iter().filter_map(target).collect();
         call
@@ -50,7 +54,7 @@ impl AccessMap {
 }
 
 /// What the run has at each path.
-fn access_map(plan: &Plan) -> Vec<(HostPath, PathAccess)> {
+fn access_map(plan: &ConfinementPlan) -> Vec<(HostPath, PathAccess)> {
     let home = plan.env.iter().find(|(name, _)| name == "HOME").map(|(_, home)| home);
     let home = home.map(|home| std::fs::canonicalize(home).unwrap_or_else(|_| home.into()));
     let own = [
@@ -69,7 +73,7 @@ fn access_map(plan: &Plan) -> Vec<(HostPath, PathAccess)> {
                 PathAccess::PrivateHome
             }
             MountKind::Private { .. } | MountKind::Tmpfs => PathAccess::Private,
-            MountKind::Bind { access: confine::Access::Read, .. } => PathAccess::Readable,
+            MountKind::Bind { access: confine::MountAccess::Read, .. } => PathAccess::Readable,
             MountKind::Bind { .. } | MountKind::Overlay { .. } => PathAccess::Writable,
             _ => PathAccess::Readable,
         };

@@ -8,19 +8,19 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use sandkeep_agents::{Agent, AgentSetup, Hooks, Reach, SharedLogin, Situation, Vendor, amend};
+use sandkeep_agents::{
+    Agent, AgentSetup, Hooks, ProviderAccess, SharedLogin, Situation, Vendor, amend,
+};
 use sandkeep_client::Client;
-use sandkeep_confine::container_init::{self, Program};
-use sandkeep_confine::{Access, End, Mount, MountKind, PlanAdditions};
+use sandkeep_confine::{End, Mount, MountAccess, MountKind, PlanAdditions};
 use sandkeep_hostview::{AgentFiles, Seen, Spec, View, amend_home, build_for_agent};
 use sandkeep_policy::Credential;
 use sandkeep_policy_formats::allow;
-use sandkeep_types::{HostPath, IoContext, RelPath, Result};
+use sandkeep_types::{HostPath, RelPath, Result};
 
+use crate::backend::Backend;
 use crate::{Job, Report, RunObserver};
 
-/// Where a native sandbox has the program that its hooks run.
-const HOOK_PROGRAM: &str = "/run/sandkeep-agent/sandkeep";
 /// Skills that are not for one CLI alone.
 const COMMON_SKILLS: &str = ".agents/skills/*";
 
@@ -31,7 +31,7 @@ pub struct AgentRun {
     program: Option<PathBuf>,
     /// The caller's, and over them those that `--env` sets.
     variables: BTreeMap<OsString, OsString>,
-    reach: Reach,
+    reach: ProviderAccess,
     /// The directory that holds the user's login, if they have one.
     login: Option<PathBuf>,
     /// How long an ask may wait, if there are to be hooks.
@@ -65,7 +65,7 @@ impl AgentRun {
     pub fn of(client: &Client, job: &Job) -> Result<Option<Self>> {
         let Some((agent, words)) = Agent::of_command(&job.argv) else { return Ok(None) };
         let set = job.grants.env.iter().filter_map(|(name, to)| Some((name.clone(), to.clone()?)));
-        let variables = env::vars_os().chain(set).collect();
+        let variables = job.environment().into_iter().chain(set).collect();
         let login = login_directory(&client.environment().state_dir, agent).canonicalize().ok();
         let login = login.filter(|login| {
             login.join(agent.vendor().login.1).symlink_metadata().is_ok_and(|file| file.is_file())
@@ -83,7 +83,7 @@ impl AgentRun {
 
     /// The job with the provider's hosts and keys, for this run only.
     pub fn widen(&self, job: &Job) -> Result<Job> {
-        let (mut job, Reach { api, login_hosts, keys }) = (job.clone(), &self.reach);
+        let (mut job, ProviderAccess { api, login_hosts, keys }) = (job.clone(), &self.reach);
         for host in [api].into_iter().chain(login_hosts) {
             let layer = allow(host)?;
             if job.layers.iter().all(|given| given.name != layer.name) {
@@ -126,6 +126,7 @@ impl AgentRun {
         spec: &Spec,
         proxy: &PlanAdditions,
         guard: SocketAddrV4,
+        backend: &dyn Backend,
         observer: &dyn RunObserver,
     ) -> Result<View> {
         let (agent, vendor) = (self.agent, self.agent.vendor());
@@ -138,8 +139,8 @@ impl AgentRun {
                 vendor.keys.first().unwrap_or(&"one")
             ));
         }
-        let in_container = spec.container.is_some();
-        let program = if in_container { &Program::find()?.argv.join(" ") } else { HOOK_PROGRAM };
+        let place = backend.agent_place()?;
+        let program = &place.hook_program;
         let hooks = self.approval.map(|approval| Hooks { program, guard: guard.into(), approval });
         let mut agent_setup = AgentSetup::default();
         let mut view = build_for_agent(spec, &mut |seen| {
@@ -155,7 +156,7 @@ impl AgentRun {
                     let path = on_host(path);
                     path.exists() || path.ancestors().any(Path::is_symlink)
                 },
-                apart: in_container.then_some(container_init::TEMPORARY.as_ref()),
+                apart: place.scratch,
                 home,
                 workspace,
                 cwd,
@@ -179,8 +180,7 @@ impl AgentRun {
             let shared = belongings.iter().map(|name| (from.join(name), to.join(name)));
             let common = (on_host(&home.join(COMMON_SKILLS)), home.join(COMMON_SKILLS));
             Ok(AgentFiles {
-                // A container must have its own `npx`.
-                program: self.program.clone().filter(|_| !in_container || self.words == 1),
+                program: self.program.clone().filter(|_| place.has_host_tools || self.words == 1),
                 shared: shared.chain([common]).collect(),
                 files: std::mem::take(&mut agent_setup.files),
             })
@@ -196,22 +196,18 @@ impl AgentRun {
                 plan.env.push((name.into(), value));
             }
         }
-        if hooks.is_some() && !in_container {
-            let own = env::current_exe().and_then(|path| path.canonicalize());
-            let own = own.cannot(|| "find Sandkeep's own program, for the hooks")?;
-            plan.mounts.push(bind(own, HOOK_PROGRAM.into(), Access::Read)?);
-        }
+        plan.mounts.extend(place.hook_mount.filter(|_| hooks.is_some()));
         if let Some((login, shared)) = self.login.as_ref().zip(agent_setup.login) {
             plan.mounts.push(match shared {
-                SharedLogin::File(at) => bind(login.join(vendor.login.1), at, Access::Write),
-                SharedLogin::Directory(at) => bind(login.clone(), at, Access::Write),
+                SharedLogin::File(at) => bind(login.join(vendor.login.1), at, MountAccess::Write),
+                SharedLogin::Directory(at) => bind(login.clone(), at, MountAccess::Write),
             }?);
         }
         Ok(view)
     }
 }
 
-fn bind(source: PathBuf, target: PathBuf, access: Access) -> Result<Mount> {
+pub fn bind(source: PathBuf, target: PathBuf, access: MountAccess) -> Result<Mount> {
     let kind = MountKind::Bind { source: HostPath::new(source)?, access };
     Ok(Mount { target: HostPath::new(target)?, kind })
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use sandkeep_confine::ask_broker;
-use sandkeep_journal::{CallNumber, Reply, Request};
+use sandkeep_journal::{BrokerRequest, CallNumber, Reply};
 use sandkeep_protocol::runtime::{BeginCall, EndCall};
 use sandkeep_service::blocking;
 use sandkeep_types::Result;
@@ -27,7 +27,7 @@ impl Live {
             (begin.key.clone(), begin.argument.clone(), begin.paths.clone());
         let number = self.client.call(begin).await?;
         if self
-            .ask(Request::Begin { call: number, command: command.into(), paths })
+            .ask(BrokerRequest::Begin { call: number, command: command.into(), paths })
             .await?
             .is_some()
         {
@@ -41,7 +41,7 @@ impl Live {
         let ended = open.iter().rposition(|call| call.key == key).map(|at| open.remove(at));
         drop(open);
         if let Some(OpenCall { number, .. }) = ended {
-            self.ask(Request::End { call: number }).await?;
+            self.ask(BrokerRequest::End { call: number }).await?;
         }
         self.close_step(key).await
     }
@@ -54,7 +54,7 @@ impl Live {
             if self.open_calls.lock().await.iter().all(|call| call.idle_looks == IDLE_LOOKS) {
                 continue;
             }
-            let Ok(Some(Reply::Busy(busy))) = self.ask(Request::Busy).await else { continue };
+            let Ok(Some(Reply::Busy(busy))) = self.ask(BrokerRequest::Busy).await else { continue };
             let mut over = Vec::new();
             for call in
                 self.open_calls.lock().await.iter_mut().filter(|it| it.idle_looks < IDLE_LOOKS)
@@ -74,7 +74,7 @@ impl Live {
     }
 
     /// `None` if the run has no broker.
-    async fn ask(&self, request: Request) -> Result<Option<Reply>> {
+    async fn ask(&self, request: BrokerRequest) -> Result<Option<Reply>> {
         let Some(directory) = self.broker.clone() else { return Ok(None) };
         blocking(move || ask_broker(&directory, &request)).await.map(Some)
     }

@@ -11,7 +11,7 @@ use rustix::fs::OFlags;
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 use sandkeep_client::Client;
 use sandkeep_confine::container_init::{ContainerCommand, ControlDir};
-use sandkeep_confine::{Guard, GuardKind, Outcome, is_open_for_writing};
+use sandkeep_confine::{MountGuard, MountGuardKind, Outcome, is_open_for_writing};
 use sandkeep_protocol::container::RenewGuards;
 use sandkeep_service::blocking;
 use sandkeep_types::{Error, HostPath, IoContext, Result};
@@ -33,13 +33,14 @@ pub struct GuardWatcher {
 
 impl GuardWatcher {
     pub fn over(
-        guards: &[Guard],
+        guards: &[MountGuard],
         client: &Client,
         control_dir: ControlDir,
         renewal: RenewGuards,
     ) -> Self {
-        let guards = guards.iter().filter(|guard| guard.kind != GuardKind::Writable);
-        let guarded = guards.filter_map(|Guard { path, .. }| Some((path.clone(), identity(path)?)));
+        let guards = guards.iter().filter(|guard| guard.kind != MountGuardKind::Writable);
+        let guarded =
+            guards.filter_map(|MountGuard { path, .. }| Some((path.clone(), identity(path)?)));
         let guarded = Arc::new(Mutex::new(guarded.collect()));
         Self { guarded, client: client.clone(), control_dir, renewal }
     }
@@ -64,12 +65,12 @@ impl GuardWatcher {
         let is_replaced = |(path, was): &(_, _)| identity(path).is_some_and(|now| now != *was);
         while !guarded.is_empty() {
             // Anew each time, since a directory on the way may be another by now.
-            let mut bell = watch(&guarded).cannot(|| "watch the protected paths")?;
+            let mut changes = watch(&guarded).cannot(|| "watch the protected paths")?;
             let path = loop {
                 if let Some((path, _)) = guarded.iter().find(|one| is_replaced(one)) {
                     break path.clone();
                 }
-                bell.read(&mut [0; 4096]).await.cannot(|| "watch the protected paths")?;
+                changes.read(&mut [0; 4096]).await.cannot(|| "watch the protected paths")?;
             };
             self.renew(&mut guarded).await.map_err(|error| {
                 error.context(format!("ended the run, since {path} was replaced outside"))
@@ -105,15 +106,15 @@ impl GuardWatcher {
 }
 
 fn watch(guarded: &[(HostPath, Identity)]) -> std::io::Result<Receiver> {
-    let bell = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?;
+    let changes = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?;
     for directory in guarded.iter().flat_map(|(path, _)| path.ancestors().skip(1)) {
-        match inotify::add_watch(&bell, directory, WatchFlags::CREATE | WatchFlags::MOVED_TO) {
+        match inotify::add_watch(&changes, directory, WatchFlags::CREATE | WatchFlags::MOVED_TO) {
             // One that cannot be read is not the user's to change either.
             Err(rustix::io::Errno::ACCESS | rustix::io::Errno::NOENT) => {}
             added => drop(added?),
         }
     }
-    Receiver::from_owned_fd_unchecked(bell)
+    Receiver::from_owned_fd_unchecked(changes)
 }
 
 fn identity(path: &HostPath) -> Option<Identity> {

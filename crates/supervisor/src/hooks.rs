@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use sandkeep_agents::{Access, Effect, HookEvent, ToolCall};
+use sandkeep_agents::{CallEffect, HookEvent, PathUse, ToolCall};
 use sandkeep_confine::{Network, SocketKind};
 use sandkeep_policy::Denial;
 use sandkeep_protocol::guard::{Confined, Judge};
@@ -22,8 +22,6 @@ use tokio::task::JoinSet;
 
 use crate::live::Live;
 
-/// Set inside every run, to the address of that port.
-pub const GUARD_VARIABLE: &str = "SANDKEEP_GUARD";
 const MAX_REQUEST: u64 = 400 << 10;
 const MAX_AT_ONCE: usize = 32;
 const SENDING: Duration = Duration::from_secs(10);
@@ -111,7 +109,7 @@ impl Live {
         if denial.is_none() && self.broker.is_some() {
             self.reminders.before(&call, &self.sandbox.workspace).await;
         }
-        if denial.is_none() && call.effect != Effect::Delegated {
+        if denial.is_none() && call.effect != CallEffect::Delegated {
             let (paths, ToolCall { key, tool, argument, .. }) = (self.claims(&call), call);
             let begun =
                 self.begin_call(BeginCall { sandbox, run, key, tool, argument, paths }).await;
@@ -121,11 +119,11 @@ impl Live {
     }
 
     fn claims(&self, call: &ToolCall) -> Option<Vec<RelPath>> {
-        let written = call.targets.iter().filter(|target| target.access == Access::Write);
+        let written = call.targets.iter().filter(|target| target.access == PathUse::Write);
         let paths: Vec<_> = written
             .filter_map(|target| RelPath::within(&target.real, &self.sandbox.workspace))
             .collect();
         let count = paths.len();
-        Some(capped(paths)).filter(|paths| call.effect == Effect::Named && paths.len() == count)
+        Some(capped(paths)).filter(|paths| call.effect == CallEffect::Named && paths.len() == count)
     }
 }

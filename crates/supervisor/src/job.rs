@@ -1,24 +1,26 @@
 //! What to run, and what it is given for this once.
 
-use std::ffi::OsString;
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
-use sandkeep_client::Sources;
 use sandkeep_confine::Limits;
 use sandkeep_egress::{Pin, Publish};
-use sandkeep_hostview::Grants;
+use sandkeep_hostview::RunGrants;
 use sandkeep_policy::{Credential, Layer};
 use sandkeep_protocol::event;
 use sandkeep_protocol::runtime::Sandbox;
 use sandkeep_types::{HostPath, RunId, printable};
+
+use crate::Sources;
 
 #[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub struct Job {
     pub sandbox: Sandbox,
     pub argv: Vec<OsString>,
     pub cwd: HostPath,
-    pub grants: Grants,
+    pub grants: RunGrants,
     pub layers: Vec<Layer>,
     pub secrets: Vec<Credential>,
     pub pins: Vec<Pin>,
@@ -29,6 +31,8 @@ pub struct Job {
     pub no_hooks: bool,
     /// First run a devcontainer's commands for a new container.
     pub set_up: bool,
+    /// What replaces or unsets variables of the supervisor's, for a caller on another machine.
+    pub variables: Vec<(OsString, Option<OsString>)>,
     /// For a caller that must know it beforehand.
     pub id: Option<RunId>,
 }
@@ -36,32 +40,48 @@ pub struct Job {
 impl Job {
     /// At the top of the workspace, with nothing beyond the sandbox's policy.
     pub fn new(sandbox: Sandbox, argv: Vec<OsString>) -> Self {
-        let cwd = sandbox.workspace.clone();
-        let (grants, layers, secrets, pins, publish, limits, service) = Default::default();
-        let (no_hooks, set_up, id) = Default::default();
         Self {
+            cwd: sandbox.workspace.clone(),
             sandbox,
             argv,
-            cwd,
-            grants,
-            layers,
-            secrets,
-            pins,
-            publish,
-            limits,
-            service,
-            no_hooks,
-            set_up,
-            id,
+            grants: RunGrants::default(),
+            layers: Vec::new(),
+            secrets: Vec::new(),
+            pins: Vec::new(),
+            publish: Vec::new(),
+            limits: Limits::default(),
+            service: false,
+            no_hooks: false,
+            set_up: false,
+            variables: Vec::new(),
+            id: None,
         }
+    }
+
+    /// The caller's environment, from which the policy picks the command's.
+    pub(crate) fn environment(&self) -> BTreeMap<OsString, OsString> {
+        let mut all: BTreeMap<_, _> = std::env::vars_os().collect();
+        for (name, value) in &self.variables {
+            match value {
+                Some(value) => all.insert(name.clone(), value.clone()),
+                None => all.remove(name),
+            };
+        }
+        // No rule or flag passes on the way into the bus.
+        all.retain(|name, _| !name.as_encoded_bytes().starts_with(b"SANDKEEP_NATS_"));
+        all
     }
 
     /// Runtime cuts it shorter still; this only keeps it within a message. A secret that the
     /// caller's shell put in an argument stays out of the log.
     pub(crate) fn command_on_record(&self, secrets: &[Credential]) -> Vec<String> {
-        let values = secrets
-            .iter()
-            .filter_map(|one| Some((&one.variable, std::env::var(one.variable.as_str()).ok()?)));
+        let environment = self.environment();
+        let values = secrets.iter().filter_map(|one| {
+            Some((
+                &one.variable,
+                environment.get(OsStr::new(one.variable.as_str()))?.to_str()?.to_owned(),
+            ))
+        });
         let values: Vec<_> = values.filter(|(_, value)| !value.trim().is_empty()).collect();
         let word = |word: &OsString| {
             let hide = |text: String, (name, value): &(_, String)| {
@@ -76,7 +96,7 @@ impl Job {
         let absolute = |paths: &[PathBuf]| {
             paths.iter().filter_map(|path| HostPath::new(self.cwd.join(path)).ok()).collect()
         };
-        let Grants { read, write, write_uncovered, sockets, env } = &self.grants;
+        let RunGrants { read, write, write_uncovered, sockets, env } = &self.grants;
         let trusted = sources.project.iter().filter(|file| file.trusted).map(|f| &f.loaded.layer);
         event::Grants {
             read: absolute(read),
@@ -85,5 +105,50 @@ impl Job {
             env: env.iter().map(|(name, _)| printable(name.as_bytes())).collect(),
             layers: sources.this_run.iter().chain(trusted).map(|one| one.name.clone()).collect(),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use sandkeep_protocol::runtime::{BackendKind, Strategy};
+    use sandkeep_types::{SandboxId, Timestamp};
+
+    use super::*;
+
+    fn job(argv: &[&str], variables: &[(&str, Option<&str>)]) -> Job {
+        let sandbox = Sandbox {
+            id: SandboxId([1; 12]),
+            name: "box".parse().unwrap(),
+            workspace: HostPath::new("/project").unwrap(),
+            backend: BackendKind::Native,
+            strategy: Strategy::Snapshot,
+            node: "test".parse().unwrap(),
+            created_at: Timestamp::now(),
+            destroyed: false,
+        };
+        let variables =
+            variables.iter().map(|(name, value)| (name.into(), value.map(Into::into))).collect();
+        Job { variables, ..Job::new(sandbox, argv.iter().map(Into::into).collect()) }
+    }
+
+    #[test]
+    fn a_callers_variables_replace_or_unset_the_supervisors_but_never_open_the_bus() {
+        let value = |variables: &[_], name: &str| {
+            job(&[], variables).environment().remove(OsStr::new(name))
+        };
+        assert_eq!(value(&[], "PATH"), std::env::var_os("PATH"));
+        assert_eq!(value(&[("PATH", Some("/callers"))], "PATH"), Some("/callers".into()));
+        assert_eq!(value(&[("PATH", None)], "PATH"), None);
+        assert_eq!(value(&[("SANDKEEP_NATS_URL", Some("nats://a"))], "SANDKEEP_NATS_URL"), None);
+    }
+
+    #[test]
+    fn a_secret_in_an_argument_stays_out_of_the_log() {
+        let job = job(
+            &["curl", "Bearer the-value", "other-value"],
+            &[("TOKEN", Some("the-value\n")), ("OTHER", Some("other-value"))],
+        );
+        let secrets = ["TOKEN@a.test".parse().unwrap()];
+        assert_eq!(job.command_on_record(&secrets), ["curl", "Bearer $TOKEN", "other-value"]);
     }
 }

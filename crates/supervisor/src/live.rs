@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use futures_util::TryStreamExt;
-use sandkeep_client::{Client, Sources};
+use sandkeep_client::Client;
 use sandkeep_console::Console;
 use sandkeep_egress::{self as egress, Decision, Proxy};
 use sandkeep_journal::Directory;
@@ -14,7 +14,7 @@ use sandkeep_policy::Verdict;
 use sandkeep_protocol::event::Egress;
 use sandkeep_protocol::runs::PublishedPort;
 use sandkeep_protocol::runtime::{ReportEgress, Sandbox};
-use sandkeep_protocol::supervisor::{Ports, Publish, Reload, address};
+use sandkeep_protocol::supervisor::{GetPorts, OpenPort, Reload, address};
 use sandkeep_protocol::{Service, subject};
 use sandkeep_rpc::Link;
 use sandkeep_service::Router;
@@ -23,6 +23,7 @@ use tokio::sync::Mutex;
 use tokio::sync::mpsc::Receiver;
 use tokio::time::{Instant, timeout_at};
 
+use crate::Sources;
 use crate::access_map::AccessMap;
 use crate::calls::OpenCall;
 use crate::reminders::Reminders;
@@ -82,7 +83,7 @@ impl Live {
     async fn reload(&self) -> Result<()> {
         let mut sources = self.sources.lock().await;
         let mut fresh = sources.clone();
-        self.client.refresh(&self.sandbox, &mut fresh).await?;
+        fresh.refresh(&self.client, self.sandbox.id).await?;
         if fresh.stack() != sources.stack() {
             let policy = Arc::new(fresh.compile()?);
             *sources = fresh;
@@ -91,7 +92,7 @@ impl Live {
         Ok(())
     }
 
-    async fn ports(self: Arc<Self>, _: Link, _: Ports) -> Result<Vec<PublishedPort>> {
+    async fn ports(self: Arc<Self>, _: Link, _: GetPorts) -> Result<Vec<PublishedPort>> {
         Ok(self
             .proxy
             .published()
@@ -100,7 +101,7 @@ impl Live {
             .collect())
     }
 
-    async fn publish(self: Arc<Self>, _: Link, call: Publish) -> Result<SocketAddr> {
+    async fn publish(self: Arc<Self>, _: Link, call: OpenPort) -> Result<SocketAddr> {
         self.proxy.publish(egress::Publish { host_port: None, port: call.port })
     }
 }

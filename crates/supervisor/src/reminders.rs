@@ -4,8 +4,8 @@
 
 use std::collections::HashMap;
 
-use sandkeep_agents::{Access, ToolCall};
-use sandkeep_protect::{Rules, Shape, Verdict};
+use sandkeep_agents::{PathUse, ToolCall};
+use sandkeep_protect::{PathVerdict, ProtectionRules, Shape};
 use sandkeep_types::{HostPath, RelPath, some_of};
 use tokio::sync::Mutex;
 
@@ -13,12 +13,12 @@ use tokio::sync::Mutex;
 const MAX_PENDING: usize = 256;
 
 pub struct Reminders {
-    rules: Rules,
+    rules: ProtectionRules,
     by_call: Mutex<HashMap<String, String>>,
 }
 
 impl Reminders {
-    pub fn new(rules: Rules) -> Self {
+    pub fn new(rules: ProtectionRules) -> Self {
         Self { rules, by_call: Mutex::default() }
     }
 
@@ -39,14 +39,14 @@ impl Reminders {
         let exists = |path: &RelPath| path.under(workspace).symlink_metadata().is_ok();
         let verdict = |path: &RelPath, shape| self.rules.verdict(path, shape, &exists);
         let (mut paths, mut is_certain) = (Vec::new(), true);
-        for target in call.targets.iter().filter(|target| target.access == Access::Write) {
+        for target in call.targets.iter().filter(|target| target.access == PathUse::Write) {
             let Some(path) = RelPath::within(&target.real, workspace) else { continue };
             // A call that enters a worktree names a directory.
             let shape = if target.real.is_dir() { Shape::Directory } else { Shape::File };
             match verdict(&path, shape) {
-                Verdict::Ordinary => continue,
-                Verdict::Held { .. } => {}
-                Verdict::Judged => is_certain = false,
+                PathVerdict::Ordinary => continue,
+                PathVerdict::Held { .. } => {}
+                PathVerdict::Judged => is_certain = false,
             }
             paths.push(path);
         }

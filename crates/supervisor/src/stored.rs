@@ -4,7 +4,7 @@ use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use sandkeep_client::Client;
-use sandkeep_journal::{Question, read_frame, write_frame};
+use sandkeep_journal::{CopyQuestion, read_frame, write_frame};
 use sandkeep_protocol::runtime::CheckCopies;
 use sandkeep_types::{RunId, SandboxId};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -26,7 +26,7 @@ pub async fn answer_questions(
     let (mut broker, mut bytes) = (tokio::net::UnixStream::from_std(broker)?, Vec::new());
     let (link, mut failed) = (client.link().clone().patient(Duration::ZERO), None::<Instant>);
     while broker.read_buf(&mut bytes).await? > 0 {
-        let Some(question) = read_frame::<Question>(&mut bytes.as_slice())? else { continue };
+        let Some(question) = read_frame::<CopyQuestion>(&mut bytes.as_slice())? else { continue };
         let mut sound = Vec::new();
         if failed.is_none_or(|at| at.elapsed() > PAUSE) {
             match tokio::time::timeout(PATIENCE, link.call(CheckCopies { sandbox, run, question }))

@@ -1,46 +1,35 @@
 //! Putting together a run's policy, and what it will see.
 
-use std::ffi::OsStr;
 use std::path::Path;
 
-use sandkeep_client::{Client, Sources};
-use sandkeep_confine::{GuardKind, MountKind};
-use sandkeep_egress::Site;
+use sandkeep_client::Client;
+use sandkeep_confine::{MountGuardKind, MountKind};
 use sandkeep_hostview::{Spec, View};
 use sandkeep_policy::{PathPattern, Policy, Roots, Verdict};
 use sandkeep_policy_formats::{run_grants, secret};
-use sandkeep_protocol::container::Describe;
 use sandkeep_protocol::event::WorkspaceRules;
-use sandkeep_protocol::runtime::{Backend, Private, PrivateDir, Sandbox};
+use sandkeep_protocol::runtime::{Private, PrivateDir, Sandbox};
 use sandkeep_types::{Error, HostPath, Result, some_of};
 
-use crate::Job;
-use crate::container::RunSlot;
+use crate::backend::{self, Backend};
+use crate::{Job, Sources};
 
 /// What a view is made from.
 pub struct ViewInputs {
     pub sources: Sources,
     pub policy: Policy,
     pub private: Private,
-    pub slot: Option<RunSlot>,
-    /// Why a native run has no write broker here, if that is so.
-    pub no_broker: Option<&'static str>,
+    /// The part of the view that a container has of its own.
+    container: Option<sandkeep_hostview::ContainerView>,
+    has_broker: bool,
 }
 
 impl ViewInputs {
-    /// A job that has a command takes a slot in the sandbox's container, if there is one.
-    pub async fn of(client: &Client, job: &Job) -> Result<Self> {
-        let describe = async {
-            match job.sandbox.backend {
-                Backend::Native => Ok(None),
-                _ => client.call(Describe { sandbox: job.sandbox.id }).await,
-            }
-        };
+    pub async fn of(client: &Client, job: &Job) -> Result<(Self, Box<dyn Backend>)> {
         let private = client.call(PrivateDir { sandbox: job.sandbox.id });
-        let (mut sources, private, container) =
-            tokio::try_join!(client.policy_sources(&job.sandbox), private, describe)?;
+        let (mut sources, private) = tokio::try_join!(Sources::of(client, &job.sandbox), private)?;
         if private.waited {
-            sources = client.policy_sources(&job.sandbox).await?;
+            sources = Sources::of(client, &job.sandbox).await?;
         }
         sources.this_run.clone_from(&job.layers);
         let mut policy = sources.compile()?;
@@ -50,16 +39,9 @@ impl ViewInputs {
             policy = sources.compile()?;
         }
         check_grants(job, &sources)?;
-        let slot = container.map(|state| match job.argv.is_empty() {
-            true => Ok(RunSlot::unlocked(state.creation.definition)),
-            false => RunSlot::take(state.creation.definition, &private),
-        });
-        let no_broker = slot.is_none().then(sandkeep_confine::why_no_broker).flatten();
-        Ok(Self { sources, policy, slot: slot.transpose()?, private, no_broker })
-    }
-
-    pub fn site(&self) -> Site {
-        self.slot.as_ref().map_or(Site::Native, RunSlot::site)
+        let backend = backend::of(client, job, &private).await?;
+        let (container, has_broker) = (backend.own_view(job, &policy), backend.has_broker());
+        Ok((Self { sources, policy, private, container, has_broker }, backend))
     }
 
     pub fn spec(&self, client: &Client, job: &Job) -> Spec<'_> {
@@ -69,15 +51,15 @@ impl ViewInputs {
             workspace: job.sandbox.workspace.clone(),
             cwd: job.cwd.clone(),
             argv: job.argv.clone(),
-            env: std::env::vars_os().filter(|(name, _)| !opens_the_bus(name)).collect(),
+            env: job.environment(),
             home: self.sources.home.clone(),
             hidden: vec![environment.state_dir.clone(), environment.config_dir.clone(), state_dir],
             private_dir: path,
             policy: &self.policy,
             grants: job.grants.clone(),
             limits: job.limits,
-            has_broker: self.slot.is_none() && self.no_broker.is_none(),
-            container: self.slot.as_ref().map(|slot| slot.spec(&self.policy)),
+            has_broker: self.has_broker,
+            container: self.container.clone(),
         }
     }
 
@@ -94,11 +76,6 @@ impl ViewInputs {
             hooks_paths: view.user_settings.hooks_paths.clone(),
         }
     }
-}
-
-/// No rule or flag passes these on.
-pub fn opens_the_bus(variable: &OsStr) -> bool {
-    variable.as_encoded_bytes().starts_with(b"SANDKEEP_NATS_")
 }
 
 /// A flag can lift neither a deny nor the ceiling, and one that tries is an error.
@@ -138,7 +115,7 @@ fn check_grants(job: &Job, sources: &Sources) -> Result<()> {
 /// What a run with no grants would see. It creates nothing.
 pub async fn describe(client: &Client, sandbox: &Sandbox) -> Result<View> {
     let job = Job::new(sandbox.clone(), Vec::new());
-    sandkeep_hostview::describe(&ViewInputs::of(client, &job).await?.spec(client, &job))
+    sandkeep_hostview::describe(&ViewInputs::of(client, &job).await?.0.spec(client, &job))
 }
 
 /// What every run may write beside the workspace, and so a snapshot must hold. Where no run could
@@ -150,7 +127,7 @@ pub async fn roots_of(client: &Client, sandbox: &Sandbox) -> Vec<HostPath> {
 /// Whether the host's `path`, which has no link in it, can be read in `view`.
 pub fn shows(view: &View, path: &Path) -> bool {
     let holder = view.plan.mounts.iter().rfind(|mount| path.starts_with(&mount.target));
-    let mut hidden = view.plan.guards.iter().filter(|guard| guard.kind == GuardKind::Hidden);
+    let mut hidden = view.plan.guards.iter().filter(|guard| guard.kind == MountGuardKind::Hidden);
     holder.is_some_and(|mount| {
         matches!(mount.kind, MountKind::Bind { .. } | MountKind::Overlay { .. })
     }) && !hidden.any(|guard| path.starts_with(&guard.path))

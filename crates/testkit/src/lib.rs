@@ -1,11 +1,17 @@
 //! Fixtures that the tests of several crates share: real servers on loopback, skipping and waiting.
 //!
-//! Only tests depend on this crate. It must not know any other part of Sandkeep.
+//! Only tests depend on this crate. It must not know any service or front end.
 
-#![allow(clippy::expect_used, clippy::panic, reason = "a fixture fails its test by panicking")]
+#![allow(
+    clippy::expect_used,
+    clippy::panic,
+    clippy::unwrap_used,
+    reason = "a fixture fails its test by panicking"
+)]
 
 mod docker;
 mod nats;
+mod node;
 #[cfg(feature = "servers")]
 mod web;
 
@@ -14,6 +20,7 @@ use std::time::{Duration, Instant};
 
 pub use docker::{Docker, Engine, Image};
 pub use nats::NatsServer;
+pub use node::TestNode;
 #[cfg(feature = "servers")]
 pub use web::model::{Asked, MockModel, Provider, Turn};
 #[cfg(feature = "servers")]

@@ -8,7 +8,7 @@ use crate::{PieceRange, Span, StepId};
 
 /// A finished pass through the restore path, from its safety snapshot to its result.
 #[derive(Clone, Debug)]
-pub struct Restore {
+pub struct PastRestore {
     pub id: RestoreId,
     pub action: Action,
     pub span: Span,
@@ -65,7 +65,7 @@ pub enum Action {
     Unknown,
 }
 
-impl Restore {
+impl PastRestore {
     /// A merged fork is undone like a run, under this id.
     pub fn as_run(&self) -> Option<RunId> {
         matches!(self.action, Action::Apply { .. }).then_some(RunId(self.id.0))

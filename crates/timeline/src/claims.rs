@@ -17,13 +17,13 @@ pub struct Run {
     /// It is known to have changed nothing.
     pub idle: bool,
     /// An agent's tool calls, as they began. Without any, the run is one step.
-    pub calls: Vec<Call>,
+    pub calls: Vec<CallSpan>,
     /// Its own writes, oldest first. Absent: the writer of what changed during it is unknown.
     pub pieces: Option<Vec<RecordedPiece>>,
 }
 
 #[derive(Clone, Debug)]
-pub struct Call {
+pub struct CallSpan {
     pub from: Version,
     /// Absent if no hook said that it ended. It then ends at the next call, or with the run.
     pub to: Option<Version>,
@@ -91,7 +91,7 @@ impl Run {
     }
 
     pub(crate) fn call_claims(&self) -> impl Iterator<Item = Claim> {
-        let claim = |(number, call): (u32, &Call)| {
+        let claim = |(number, call): (u32, &CallSpan)| {
             let next = self.calls.get(number as usize + 1).map(|next| next.from);
             let span = Span { from: call.from, to: call.to.or(next).unwrap_or(self.span.to) };
             Claim {

@@ -1,6 +1,6 @@
 //! Files that are one database, and so are reverted together or not at all.
 
-use sandkeep_tree::{Entry, Node, Source, find, read_part};
+use sandkeep_tree::{Entry, Node, ObjectSource, find, read_part};
 use sandkeep_types::{RelPath, Result};
 
 /// SQLite keeps these beside a database. The last is only an index, which readers write too.
@@ -26,7 +26,7 @@ pub fn database_files(path: &RelPath) -> [RelPath; 4] {
 }
 
 /// Whether all these versions of a file are text, so that it is no database whatever lies beside it.
-pub(crate) fn is_text(source: &dyn Source, versions: &[Option<&Node>]) -> Result<bool> {
+pub(crate) fn is_text(source: &dyn ObjectSource, versions: &[Option<&Node>]) -> Result<bool> {
     let mut start = Vec::new();
     for file in versions.iter().flatten().filter_map(|node| node.as_file()) {
         start.extend(read_part(source, file, 0, 4096)?);

@@ -2,9 +2,9 @@
 
 use std::cell::RefCell;
 
-use sandkeep_git::{Edit, Files, Ref, Refs, STASH, STASH_LOG, Updates};
+use sandkeep_git::{Files, Ref, RefEdit, Refs, STASH, STASH_LOG, Updates};
 use sandkeep_tree::{
-    Dir, Draft, Editor, File, Found, Mtime, Node, read_dir, read_part, write_file,
+    Dir, Draft, Editor, File, FoundEntry, Mtime, Node, read_dir, read_part, write_file,
 };
 use sandkeep_types::{RelPath, Result};
 
@@ -62,7 +62,7 @@ impl<'a> GitDirectory<'a> {
 impl Files for GitDirectory<'_> {
     fn read(&self, path: &[u8], offset: u64, length: usize) -> Result<Option<Vec<u8>>> {
         let Ok(path) = RelPath::new(path) else { return Ok(None) };
-        let Found::Leaf(Node::File(file)) = self.tree.borrow_mut().find(&path)? else {
+        let FoundEntry::Leaf(Node::File(file)) = self.tree.borrow_mut().find(&path)? else {
             return Ok(None);
         };
         if length == 0 || file.size > MAX_READ {
@@ -85,7 +85,7 @@ pub(crate) fn edit(
     objects: &Draft,
     tree: &mut Editor,
     repository: &RelPath,
-    edits: Vec<Edit>,
+    edits: Vec<RefEdit>,
 ) -> Result<()> {
     let head =
         tree.node(&repository.join("HEAD"))?.as_ref().and_then(Node::as_file).map(File::metadata);

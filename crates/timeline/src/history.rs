@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use self::recorded::UndonePieces;
 use crate::claims::{Claim, Edits};
 use crate::span::Spans;
-use crate::{Action, Restore, Run, Scope, Span, StepId, Stretch};
+use crate::{Action, PastRestore, Run, Scope, Span, StepId, Stretch};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Selection {
@@ -40,7 +40,7 @@ pub enum Undone {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Step {
+pub struct HistoryStep {
     pub id: StepId,
     pub stretch: Stretch,
     /// False for what a plain undo passes over: a service's writes, or a gap between calls whose
@@ -53,7 +53,7 @@ pub struct Step {
 
 /// One thing that an undo might revert.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Candidate {
+pub struct UndoCandidate {
     pub runs: Vec<RunId>,
     /// Newest first.
     pub pieces: Vec<StandingPiece>,
@@ -81,7 +81,7 @@ pub struct History {
     /// Where only runs with one were. What their pieces leave is the user's.
     recorded: Spans,
     /// Those that no redo or later restore has cancelled, newest first.
-    standing: Vec<Restore>,
+    standing: Vec<PastRestore>,
     /// Where the changes were Sandkeep's own.
     restoring: Spans,
     /// What a restore went back over.
@@ -97,7 +97,7 @@ pub struct History {
 
 impl History {
     /// `restores` is oldest first.
-    pub fn new(mut runs: Vec<Run>, restores: &[Restore]) -> Self {
+    pub fn new(mut runs: Vec<Run>, restores: &[PastRestore]) -> Self {
         let spans = |is_recorded| {
             runs.iter().filter(move |run| run.pieces.is_some() == is_recorded).map(|run| run.span)
         };
@@ -123,13 +123,11 @@ impl History {
             let so_far = |span: &Span| Span { to: span.to.min(restore.span.from), ..*span };
             if let Action::Undo { spans, pieces, paths, kept, unfinished, .. } = &restore.action {
                 for range in pieces {
-                    let (range, paths, kept, unfinished) =
-                        (*range, paths.clone(), kept.clone(), unfinished.clone());
                     undone_pieces.entry(range.run).or_default().push(UndonePieces {
-                        range,
-                        paths,
-                        kept,
-                        unfinished,
+                        range: *range,
+                        paths: paths.clone(),
+                        kept: kept.clone(),
+                        unfinished: unfinished.clone(),
                     });
                 }
                 unfinished_spans.extend(spans.iter().filter(|_| !kept.is_empty()).map(so_far));
@@ -152,7 +150,7 @@ impl History {
             standing.push(restore.clone());
         }
         // Setting aside takes back part of a run, and so belongs to it.
-        let is_ours = |restore: &&Restore| {
+        let is_ours = |restore: &&PastRestore| {
             !matches!(restore.action, Action::SetAside { .. } | Action::Apply { .. })
         };
         Self {
@@ -174,7 +172,7 @@ impl History {
     }
 
     /// Oldest first.
-    pub fn steps(&self) -> Vec<Step> {
+    pub fn steps(&self) -> Vec<HistoryStep> {
         let claimed = self.claims.iter().map(|claim| {
             let Claim { id, span, .. } = *claim;
             let stretch = match claim.paths.clone() {
@@ -183,12 +181,18 @@ impl History {
             };
             let left =
                 if claim.paths.is_some() { self.left_of_edit(claim) } else { self.left(span) };
-            Step { id, stretch, claimed: true, undone: self.how_undone(span, &left), pieces: None }
+            HistoryStep {
+                id,
+                stretch,
+                claimed: true,
+                undone: self.how_undone(span, &left),
+                pieces: None,
+            }
         });
         let gaps = self.runs_with_gaps().flat_map(|run| {
             let parts = self.claimed.cut_from(run.span).into_iter();
             let parts = parts.flat_map(|part| self.restoring.cut_from(part));
-            parts.flat_map(|part| self.edits.cut(part)).map(|span| Step {
+            parts.flat_map(|part| self.edits.cut(part)).map(|span| HistoryStep {
                 id: StepId { run: run.id, call: None },
                 stretch: self.edits.rest_of(span),
                 claimed: false,
@@ -203,7 +207,7 @@ impl History {
     }
 
     /// Where a claimed step and a gap end together, it is the claimed one. Next, a call comes first.
-    pub fn step_ending_at(&self, version: Version) -> Result<Step> {
+    pub fn step_ending_at(&self, version: Version) -> Result<HistoryStep> {
         let steps = self.steps().into_iter().filter(|step| step.stretch.span.to == version);
         let best = steps.max_by_key(|step| {
             (step.stretch.span.from < version, step.claimed, step.id.call.is_some())
@@ -219,7 +223,7 @@ impl History {
         &self,
         selection: Selection,
         all: bool,
-    ) -> Result<Box<dyn Iterator<Item = Candidate> + Send + '_>> {
+    ) -> Result<Box<dyn Iterator<Item = UndoCandidate> + Send + '_>> {
         let of_run = move |run: &Run, is_named: bool| {
             let is_chosen = |id: StepId, _| id.run == run.id;
             self.candidate(vec![run.id], &is_chosen, run.span, all, is_named)
@@ -229,10 +233,10 @@ impl History {
                 let runs = self.runs.iter().rev().filter(|run| !run.idle);
                 let found = runs.map(move |run| of_run(run, false));
                 let found = found.filter(|one| !one.reversals.is_empty() || !one.pieces.is_empty());
-                let nothing = std::iter::once_with(move || Candidate {
+                let nothing = std::iter::once_with(move || UndoCandidate {
                     unclaimed: self.stretches(self.gaps_after(Version(0), all)),
                     of_services: self.pieces_after(Version(0), |run, _| run.service && !all),
-                    ..Candidate::default()
+                    ..UndoCandidate::default()
                 });
                 return Ok(Box::new(found.chain(nothing)));
             }
@@ -241,7 +245,7 @@ impl History {
                 of_run(run.ok_or_else(|| Error::not_found(format!("there is no run {id}")))?, true)
             }
             Selection::Step(version) => {
-                let Step { id, stretch, .. } = self.step_ending_at(version)?;
+                let HistoryStep { id, stretch, .. } = self.step_ending_at(version)?;
                 self.candidate(vec![id.run], &|step, _| step == id, stretch.span, all, true)
             }
             Selection::Within(span) | Selection::Around(span, _) => {
@@ -275,7 +279,7 @@ impl History {
     }
 
     /// The undo that a redo would reverse.
-    pub fn last_undo(&self) -> Option<&Restore> {
+    pub fn last_undo(&self) -> Option<&PastRestore> {
         self.standing.iter().find(|restore| matches!(restore.action, Action::Undo { .. }))
     }
 
@@ -341,7 +345,7 @@ impl History {
         within: Span,
         all: bool,
         is_named: bool,
-    ) -> Candidate {
+    ) -> UndoCandidate {
         let is_taken = |run: &Run, piece: &RecordedPiece| {
             is_chosen(piece.step(), piece.span) && (all || is_named || !run.service)
         };
@@ -384,7 +388,16 @@ impl History {
         let is_unknown = |one: &&Stretch| self.unknown.during(one.span).next().is_some();
         let unattributed = reversals.iter().filter(is_unknown).cloned().collect();
         let (spans, unclaimed) = (rest.0, self.stretches(unclaimed));
-        Candidate { runs, pieces, reversals, spans, edits, unattributed, unclaimed, of_services }
+        UndoCandidate {
+            runs,
+            pieces,
+            reversals,
+            spans,
+            edits,
+            unattributed,
+            unclaimed,
+            of_services,
+        }
     }
 
     /// What to revert in a span within which no edit starts or ends.

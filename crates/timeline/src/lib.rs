@@ -20,12 +20,13 @@ mod span;
 #[cfg(test)]
 mod testing;
 
-pub use action::{Action, Restore};
-pub use claims::{Call, Run, Scope, StepId, Stretch};
+pub use action::{Action, PastRestore};
+pub use claims::{CallSpan, Run, Scope, StepId, Stretch};
 pub use database::{database_files, is_database_directory};
 pub use fold::{Extent, Interval, extents, fold};
 pub use history::{
-    Candidate, History, PieceRange, RecordedPiece, Selection, StandingPiece, Step, Undone,
+    History, HistoryStep, PieceRange, RecordedPiece, Selection, StandingPiece, UndoCandidate,
+    Undone,
 };
 pub use linked::Linked;
 pub use merge::{MergeNotes, MergeRules, Style, merge, merge_marked};

@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use sandkeep_git::{Config, Files, Refs, Updates, gitfile_target};
+use sandkeep_git::{Files, GitConfig, Refs, Updates, gitfile_target};
 use sandkeep_tree::{Dir, Draft, Editor, Node, lookup, read_dir, without_roots};
 use sandkeep_types::{RelPath, Result};
 
@@ -75,7 +75,7 @@ impl Linked {
         let Some(Node::Dir(dir)) = copy.node(&git)? else { return copy.tree() };
         let files = GitDirectory::new(objects, dir);
         let config =
-            files.read(b"config", 0, MAX_CONFIG)?.and_then(|text| Config::parse(&text).ok());
+            files.read(b"config", 0, MAX_CONFIG)?.and_then(|text| GitConfig::parse(&text).ok());
         let mut edits = Vec::from_iter(
             config.and_then(for_own_checkout).map(|text| (b"config".to_vec(), Some(text))),
         );
@@ -187,7 +187,7 @@ fn copy_checkout(
 
 /// The config without what says that its checkout is elsewhere, or that it has none. `None` if it
 /// says neither.
-fn for_own_checkout(config: Config) -> Option<Vec<u8>> {
+fn for_own_checkout(config: GitConfig) -> Option<Vec<u8>> {
     let places_checkout = |entry: &&sandkeep_git::Entry| {
         entry.section == "core"
             && (entry.key == "worktree"
@@ -195,5 +195,5 @@ fn for_own_checkout(config: Config) -> Option<Vec<u8>> {
     };
     config.entries().iter().find(places_checkout)?;
     let others = config.entries().iter().filter(|entry| !places_checkout(entry)).cloned();
-    Config::from_entries(others).ok().map(|config| config.to_bytes())
+    GitConfig::from_entries(others).ok().map(|config| config.to_bytes())
 }

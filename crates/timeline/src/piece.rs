@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 
 use sandkeep_journal::CallNumber;
 use sandkeep_tree::{
-    Change, Dir, Draft, Editor, Found, Holds, Node, PathSet, Source, changes, walk,
+    Dir, Draft, Editor, FoundEntry, Holds, Node, ObjectSource, PathSet, TreeChange, changes, walk,
 };
 use sandkeep_types::{RelPath, Result};
 use serde::{Deserialize, Serialize};
@@ -69,7 +69,7 @@ impl Mark {
     }
 
     /// One that a later release added counts as the gravest.
-    pub fn read(source: &dyn Source, marks: &Dir) -> Result<Vec<(RelPath, Self)>> {
+    pub fn read(source: &dyn ObjectSource, marks: &Dir) -> Result<Vec<(RelPath, Self)>> {
         let mut all = Vec::new();
         walk(source, &RelPath::root(), marks, Holds::NOTHING, &mut |dir, entries| {
             for entry in entries {
@@ -96,10 +96,10 @@ pub fn combine(objects: &Draft, pairs: &[[Dir; 2]]) -> Result<[Dir; 2]> {
     for [without, with] in pairs {
         let mut with_tree = Editor::new(objects, *with);
         for change in changes(objects, [without, with], &PathSet::ALL)? {
-            let Change { path, old: before, new: mut after } = change;
+            let TreeChange { path, old: before, new: mut after } = change;
             if seen.insert(path.clone()) {
                 set_entry(&mut old, &path, before)?;
-            } else if let (Some(Node::File(base)), Found::Leaf(Node::File(ours))) =
+            } else if let (Some(Node::File(base)), FoundEntry::Leaf(Node::File(ours))) =
                 (&before, new.find(&path)?)
                 && let Some(Node::File(theirs)) = &mut after
             {
@@ -109,7 +109,7 @@ pub fn combine(objects: &Draft, pairs: &[[Dir; 2]]) -> Result<[Dir; 2]> {
             set_entry(&mut new, &path, after)?;
             // A diff does not list a directory that goes with its last entry.
             for parent in std::iter::successors(path.parent(), RelPath::parent) {
-                if with_tree.find(&parent)? != Found::Nothing
+                if with_tree.find(&parent)? != FoundEntry::Nothing
                     || new.has_entries(&parent, |_| false)?
                 {
                     break;

@@ -6,8 +6,8 @@ use std::collections::BTreeSet;
 
 use sandkeep_git::{Refs, merge_indexes, staged_digest};
 use sandkeep_tree::{
-    Change, Dir, Draft, Editor, File, Holds, Node, PathSet, Source, align, changes, read_dir,
-    read_file, write_file,
+    Dir, Draft, Editor, File, Holds, Node, ObjectSource, PathSet, TreeChange, align, changes,
+    read_dir, read_file, write_file,
 };
 use sandkeep_types::{RelPath, Result};
 
@@ -84,7 +84,7 @@ pub(crate) struct Moves {
 }
 
 impl Moves {
-    pub fn between(source: &dyn Source, dirs: [&Dir; 2]) -> Result<Self> {
+    pub fn between(source: &dyn ObjectSource, dirs: [&Dir; 2]) -> Result<Self> {
         let (mut moves, [old, new]) = (Self::default(), dirs.map(|dir| read_dir(source, dir)));
         let (old, new) = (old?, new?);
         let differing = align([&old, &new])
@@ -140,7 +140,7 @@ pub fn git_dir_of(path: &RelPath) -> Option<RelPath> {
 }
 
 /// Whether `change` is git noting new file times in an index, as `git status` does.
-pub fn is_index_refresh(source: &dyn Source, change: &Change) -> Result<bool> {
+pub fn is_index_refresh(source: &dyn ObjectSource, change: &TreeChange) -> Result<bool> {
     if change.path.name() != b"index" {
         return Ok(false);
     }
@@ -148,7 +148,7 @@ pub fn is_index_refresh(source: &dyn Source, change: &Change) -> Result<bool> {
 }
 
 pub(crate) fn stage_the_same(
-    source: &dyn Source,
+    source: &dyn ObjectSource,
     old: Option<&Node>,
     new: Option<&Node>,
 ) -> Result<bool> {
@@ -199,7 +199,7 @@ pub(crate) fn small_files(
 
 /// Whether anyone committed, staged, switched or the like between two states of a git directory.
 /// What an editor does in the background, fetching and refreshing, does not count.
-pub(crate) fn has_moved(source: &dyn Source, trees: [&Dir; 2]) -> Result<bool> {
+pub(crate) fn has_moved(source: &dyn ObjectSource, trees: [&Dir; 2]) -> Result<bool> {
     let moves = Moves::between(source, trees)?;
     Ok(!moves.positions().is_empty()
         || moves.ref_files.iter().any(|path| !is_incidental(path.as_bytes())))
@@ -293,7 +293,7 @@ mod tests {
         let old = index(&objects, 1, 1);
         let is_refresh = |name, new| {
             let [old, new] = [old, new].map(|file| Some(Node::File(file)));
-            is_index_refresh(&objects, &Change { path: path(name), old, new }).unwrap()
+            is_index_refresh(&objects, &TreeChange { path: path(name), old, new }).unwrap()
         };
         let later = index(&objects, 1, 2);
         assert!(is_refresh(".git/index", later) && !is_refresh(".git/other", later));

@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 
 use sandkeep_types::{Digest, Error, RelPath, Result};
 
-use crate::{Class, Dir, Entry, File, Holds, Mtime, Node, Sink, Skip, Source, find};
+use crate::{Class, Dir, Entry, File, Holds, Mtime, Node, ObjectSource, Sink, Skip, find};
 
 /// The first byte of a listing says what it is and doubles as its format version.
 const ENTRIES_V1: u8 = 1;
@@ -53,19 +53,25 @@ pub fn write_dir<'a>(
 }
 
 /// A directory's entries, sorted by name.
-pub fn read_dir(source: &dyn Source, dir: &Dir) -> Result<Vec<Entry>> {
+pub fn read_dir(source: &dyn ObjectSource, dir: &Dir) -> Result<Vec<Entry>> {
     read_listing(source, dir).map(|(entries, _)| entries)
 }
 
 /// The entries, and the pages that they came from.
-pub(crate) fn read_listing(source: &dyn Source, dir: &Dir) -> Result<(Vec<Entry>, Vec<Digest>)> {
+pub(crate) fn read_listing(
+    source: &dyn ObjectSource,
+    dir: &Dir,
+) -> Result<(Vec<Entry>, Vec<Digest>)> {
     let mut listing = Listing::open(source, dir)?;
     let pages = std::mem::take(&mut listing.pages);
     Ok((listing.with(&pages)?, pages))
 }
 
 /// The entries of two directories, less the pages that both have.
-pub(crate) fn read_unshared(source: &dyn Source, [a, b]: [&Dir; 2]) -> Result<[Vec<Entry>; 2]> {
+pub(crate) fn read_unshared(
+    source: &dyn ObjectSource,
+    [a, b]: [&Dir; 2],
+) -> Result<[Vec<Entry>; 2]> {
     let (a, b) = (Listing::open(source, a)?, Listing::open(source, b)?);
     let [only_a, only_b] = [(&a, &b), (&b, &a)].map(|(own, other)| -> Vec<_> {
         let shared: HashSet<_> = other.pages.iter().collect();
@@ -75,7 +81,11 @@ pub(crate) fn read_unshared(source: &dyn Source, [a, b]: [&Dir; 2]) -> Result<[V
 }
 
 /// One entry of a directory. Of a large one it reads a few pages.
-pub(crate) fn read_entry(source: &dyn Source, dir: &Dir, name: &[u8]) -> Result<Option<Node>> {
+pub(crate) fn read_entry(
+    source: &dyn ObjectSource,
+    dir: &Dir,
+    name: &[u8],
+) -> Result<Option<Node>> {
     let listing = Listing::open(source, dir)?;
     let mut pages = &listing.pages[..];
     while let Some((before, [page, after @ ..])) = pages.split_at_checked(pages.len() / 2) {
@@ -92,14 +102,14 @@ pub(crate) fn read_entry(source: &dyn Source, dir: &Dir, name: &[u8]) -> Result<
 
 /// A directory's first object, which has either its entries or the digests of its pages.
 struct Listing<'a> {
-    source: &'a dyn Source,
+    source: &'a dyn ObjectSource,
     digest: Digest,
     entries: Vec<Entry>,
     pages: Vec<Digest>,
 }
 
 impl<'a> Listing<'a> {
-    fn open(source: &'a dyn Source, dir: &Dir) -> Result<Self> {
+    fn open(source: &'a dyn ObjectSource, dir: &Dir) -> Result<Self> {
         let listing = Self { source, digest: dir.listing, entries: Vec::new(), pages: Vec::new() };
         // Callers start from an empty directory that was never stored.
         static EMPTY: LazyLock<Digest> = LazyLock::new(|| Digest::of(&[ENTRIES_V1]));
@@ -314,7 +324,7 @@ mod tests {
     #[test]
     fn a_lookup_and_a_diff_in_a_large_directory_read_a_few_pages() {
         struct Counting<'a>(&'a Draft<'a>, AtomicUsize);
-        impl Source for Counting<'_> {
+        impl ObjectSource for Counting<'_> {
             fn get(&self, digest: &Digest) -> Result<Vec<u8>> {
                 self.1.fetch_add(1, Relaxed);
                 self.0.get(digest)

@@ -8,7 +8,7 @@ use fastcdc::v2020::FastCDC;
 use sandkeep_types::{Digest, Error, IoContext, Result};
 
 use crate::codec::digest_list;
-use crate::{Class, File, Sink, Source};
+use crate::{Class, File, ObjectSource, Sink};
 
 const MAX_WHOLE: usize = 512 << 10;
 const MIN_CHUNK: usize = 64 << 10;
@@ -137,7 +137,7 @@ fn fill(window: &mut Vec<u8>, reader: &mut impl Read) -> Result<u64> {
     reader.take(room).read_to_end(window).map(|length| length as u64).cannot(|| "read")
 }
 
-pub fn chunks(source: &dyn Source, file: &File) -> Result<Chunks> {
+pub fn chunks(source: &dyn ObjectSource, file: &File) -> Result<Chunks> {
     if file.size <= MAX_WHOLE as u64 {
         return Ok(Chunks(vec![(file.content, 1)]));
     }
@@ -146,7 +146,12 @@ pub fn chunks(source: &dyn Source, file: &File) -> Result<Chunks> {
 }
 
 /// Up to `length` bytes from `offset`. No chunk after them is read.
-pub fn read_part(source: &dyn Source, file: &File, offset: u64, length: usize) -> Result<Vec<u8>> {
+pub fn read_part(
+    source: &dyn ObjectSource,
+    file: &File,
+    offset: u64,
+    length: usize,
+) -> Result<Vec<u8>> {
     let (mut bytes, mut to_skip) = (Vec::new(), offset as usize);
     for chunk in chunks(source, file)?.in_order().take(file.size as usize / MIN_CHUNK + 1) {
         let chunk = source.get(&chunk)?;
@@ -160,7 +165,7 @@ pub fn read_part(source: &dyn Source, file: &File, offset: u64, length: usize) -
 }
 
 /// The whole file in memory. The caller checks its size first.
-pub fn read_file(source: &dyn Source, file: &File) -> Result<Vec<u8>> {
+pub fn read_file(source: &dyn ObjectSource, file: &File) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     for chunk in chunks(source, file)?.in_order().take(file.size as usize / MIN_CHUNK + 1) {
         bytes.extend(source.get(&chunk)?);

@@ -4,7 +4,7 @@ use sandkeep_types::{RelPath, Result};
 use serde::{Deserialize, Serialize};
 
 use crate::codec::read_unshared;
-use crate::{Dir, Entry, Node, Source, align_known, read_dir};
+use crate::{Dir, Entry, Node, ObjectSource, align_known, read_dir};
 
 /// Some paths and all beneath them. With none it is the whole workspace.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -29,7 +29,7 @@ impl PathSet {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Change {
+pub struct TreeChange {
     pub path: RelPath,
     pub old: Option<Node>,
     pub new: Option<Node>,
@@ -55,18 +55,22 @@ pub fn align<const N: usize>(
 /// A directory counts as a change of its own only when its type or metadata changed, or when it is
 /// empty and came or went. What either tree left out is no change.
 pub fn diff(
-    source: &dyn Source,
+    source: &dyn ObjectSource,
     [old, new]: [&Dir; 2],
     paths: &PathSet,
     after: Option<&RelPath>,
-    visit: &mut dyn FnMut(Change) -> Result<ControlFlow<()>>,
+    visit: &mut dyn FnMut(TreeChange) -> Result<ControlFlow<()>>,
 ) -> Result<()> {
     let (old, new) = (Node::Dir(*old), Node::Dir(*new));
     Differ { source, paths, after, visit }.node(RelPath::root(), Some(&old), Some(&new)).map(drop)
 }
 
 /// All of [`diff`] at once.
-pub fn changes(source: &dyn Source, trees: [&Dir; 2], paths: &PathSet) -> Result<Vec<Change>> {
+pub fn changes(
+    source: &dyn ObjectSource,
+    trees: [&Dir; 2],
+    paths: &PathSet,
+) -> Result<Vec<TreeChange>> {
     let mut all = Vec::new();
     diff(source, trees, paths, None, &mut |change| {
         all.push(change);
@@ -76,10 +80,10 @@ pub fn changes(source: &dyn Source, trees: [&Dir; 2], paths: &PathSet) -> Result
 }
 
 struct Differ<'a> {
-    source: &'a dyn Source,
+    source: &'a dyn ObjectSource,
     paths: &'a PathSet,
     after: Option<&'a RelPath>,
-    visit: &'a mut dyn FnMut(Change) -> Result<ControlFlow<()>>,
+    visit: &'a mut dyn FnMut(TreeChange) -> Result<ControlFlow<()>>,
 }
 
 impl Differ<'_> {
@@ -113,7 +117,7 @@ impl Differ<'_> {
             _ => true,
         };
         if is_change && !seen && self.paths.covers(&path) {
-            let change = Change { path: path.clone(), old: old.cloned(), new: new.cloned() };
+            let change = TreeChange { path: path.clone(), old: old.cloned(), new: new.cloned() };
             if (self.visit)(change)?.is_break() {
                 return Ok(ControlFlow::Break(()));
             }

@@ -14,7 +14,7 @@ pub struct Editor<'a> {
 
 /// What an [`Editor`] has at a path.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Found {
+pub enum FoundEntry {
     Nothing,
     Directory(Metadata),
     /// Any node but a directory.
@@ -102,29 +102,29 @@ impl<'a> Editor<'a> {
         self.root.write(self.objects)
     }
 
-    pub fn find(&mut self, path: &RelPath) -> Result<Found> {
+    pub fn find(&mut self, path: &RelPath) -> Result<FoundEntry> {
         let (mut directory, mut names) = (&mut self.root, path.names().enumerate().peekable());
         while let Some((depth, name)) = names.next() {
             match directory.entries(self.objects)?.get_mut(name) {
-                None => return Ok(Found::Nothing),
+                None => return Ok(FoundEntry::Nothing),
                 Some(Slot::Directory(child)) => directory = child,
                 Some(Slot::Leaf(node)) if names.peek().is_none() => {
-                    return Ok(Found::Leaf(node.clone()));
+                    return Ok(FoundEntry::Leaf(node.clone()));
                 }
                 Some(Slot::Leaf(node)) => {
                     let above = path.names().take(depth + 1);
                     let above = above.fold(RelPath::root(), |at, name| at.join(name));
-                    return Ok(Found::Beneath(above, node.clone()));
+                    return Ok(FoundEntry::Beneath(above, node.clone()));
                 }
             }
         }
-        Ok(Found::Directory(directory.metadata))
+        Ok(FoundEntry::Directory(directory.metadata))
     }
 
     /// The node at `path`. A directory that has changed is written for it.
     pub fn node(&mut self, path: &RelPath) -> Result<Option<Node>> {
         let objects = self.objects;
-        if let Found::Leaf(node) = self.find(path)? {
+        if let FoundEntry::Leaf(node) = self.find(path)? {
             return Ok(Some(node));
         }
         self.directory(path)?.map(|directory| directory.write(objects).map(Node::Dir)).transpose()
@@ -149,7 +149,7 @@ impl<'a> Editor<'a> {
                 entries.insert(path.name().into(), node.into());
             }
             (Some(parent), None) => {
-                if matches!(self.find(path)?, Found::Leaf(_) | Found::Directory(_)) {
+                if matches!(self.find(path)?, FoundEntry::Leaf(_) | FoundEntry::Directory(_)) {
                     self.made_directory(&parent)?.entries_to_change(objects)?.remove(path.name());
                 }
             }
@@ -237,8 +237,8 @@ mod tests {
         let private = Metadata { mode: 0o700, attributes: None };
         editor.set_directory(&a, private).unwrap();
         let mut editor = Editor::new(&objects, editor.tree().unwrap());
-        assert_eq!(editor.find(&a).unwrap(), Found::Directory(private));
-        assert_eq!(editor.find(&c).unwrap(), Found::Beneath(b, fifo));
+        assert_eq!(editor.find(&a).unwrap(), FoundEntry::Directory(private));
+        assert_eq!(editor.find(&c).unwrap(), FoundEntry::Beneath(b, fifo));
         assert!(editor.has_entries(&a, |_| false).unwrap());
         assert!(!editor.has_entries(&a, |_| true).unwrap());
     }

@@ -1,6 +1,6 @@
 //! A workspace as a Merkle tree: its nodes, their encoding, and how two trees differ.
 //!
-//! Objects come from a [`Source`] and go to a [`Sink`]. This crate must not know where they are
+//! Objects come from a [`ObjectSource`] and go to a [`Sink`]. This crate must not know where they are
 //! kept, nor touch a file.
 
 mod codec;
@@ -14,9 +14,9 @@ mod walk;
 
 pub use codec::{read_dir, write_dir};
 pub use content::{Chunks, Sparse, chunks, read_file, read_part, write_file, write_sparse};
-pub use diff::{Change, PathSet, align, changes, diff};
-pub use editor::{Editor, Found};
+pub use diff::{PathSet, TreeChange, align, changes, diff};
+pub use editor::{Editor, FoundEntry};
 pub use node::{Dir, Entry, File, Holds, MAX_DEPTH, Metadata, Mtime, Node, Skip, find};
-pub use objects::{Class, Discard, Draft, Sink, Source};
+pub use objects::{Class, Discard, Draft, ObjectSource, Sink};
 pub use roots::{align_known, roots, roots_beneath, with_roots, without_roots};
 pub use walk::{Reach, lookup, reach, set, walk, without_attributes};

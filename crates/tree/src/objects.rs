@@ -10,7 +10,7 @@ pub enum Class {
     Content,
 }
 
-pub trait Source: Sync {
+pub trait ObjectSource: Sync {
     /// The bytes that hash to `digest`, or an error of the kind `Damaged`.
     fn get(&self, digest: &Digest) -> Result<Vec<u8>>;
 }
@@ -31,12 +31,12 @@ impl Sink for Discard {
 /// New objects held in memory over a source, so that a tree can be planned and then dropped.
 #[derive(Default)]
 pub struct Draft<'a> {
-    base: Option<&'a dyn Source>,
+    base: Option<&'a dyn ObjectSource>,
     new: Mutex<HashMap<Digest, (Class, Vec<u8>)>>,
 }
 
 impl<'a> Draft<'a> {
-    pub fn over(base: &'a dyn Source) -> Self {
+    pub fn over(base: &'a dyn ObjectSource) -> Self {
         Self { base: Some(base), new: Mutex::default() }
     }
 
@@ -45,7 +45,7 @@ impl<'a> Draft<'a> {
     }
 }
 
-impl Source for Draft<'_> {
+impl ObjectSource for Draft<'_> {
     fn get(&self, digest: &Digest) -> Result<Vec<u8>> {
         if let Some((_, bytes)) = self.new.lock().get(digest) {
             return Ok(bytes.clone());

@@ -7,7 +7,8 @@
 use sandkeep_types::{RelPath, Result};
 
 use crate::{
-    Dir, Draft, Editor, Entry, Found, Metadata, Node, Skip, Source, align, lookup, read_dir, set,
+    Dir, Draft, Editor, Entry, FoundEntry, Metadata, Node, ObjectSource, Skip, align, lookup,
+    read_dir, set,
 };
 
 const PARTIAL: Metadata = Metadata { mode: 0x8000, attributes: None };
@@ -39,7 +40,7 @@ pub fn with_roots(objects: &Draft, tree: Dir, roots: Vec<(RelPath, Node)>) -> Re
     let mut editor = Editor::new(objects, tree);
     for (path, node) in roots {
         for above in path.ancestors().skip(1).filter(|above| !above.is_root()) {
-            if editor.find(&above)? != Found::Directory(PARTIAL) {
+            if editor.find(&above)? != FoundEntry::Directory(PARTIAL) {
                 editor.set_directory(&above, PARTIAL)?;
             }
         }
@@ -53,14 +54,14 @@ pub fn without_roots(objects: &Draft, tree: &Dir) -> Result<Dir> {
     set(objects, tree, &RelPath::root().join(RelPath::HOST), None)
 }
 
-pub fn roots(source: &dyn Source, tree: &Dir) -> Result<Vec<(RelPath, Node)>> {
+pub fn roots(source: &dyn ObjectSource, tree: &Dir) -> Result<Vec<(RelPath, Node)>> {
     let top = RelPath::root().join(RelPath::HOST);
     lookup(source, tree, &top)?.map_or(Ok(Vec::new()), |node| roots_beneath(source, top, node))
 }
 
 /// Anything but a partial directory is its own result.
 pub fn roots_beneath(
-    source: &dyn Source,
+    source: &dyn ObjectSource,
     path: RelPath,
     node: Node,
 ) -> Result<Vec<(RelPath, Node)>> {

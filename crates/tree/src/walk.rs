@@ -5,10 +5,10 @@ use std::collections::HashSet;
 use sandkeep_types::{Digest, Error, ErrorKind, RelPath, Result};
 
 use crate::codec::{read_entry, read_listing};
-use crate::{Dir, Draft, Entry, Holds, Metadata, Node, Source, chunks, read_dir, write_dir};
+use crate::{Dir, Draft, Entry, Holds, Metadata, Node, ObjectSource, chunks, read_dir, write_dir};
 
 /// The node at `path`. No symlink is followed.
-pub fn lookup(source: &dyn Source, root: &Dir, path: &RelPath) -> Result<Option<Node>> {
+pub fn lookup(source: &dyn ObjectSource, root: &Dir, path: &RelPath) -> Result<Option<Node>> {
     let mut node = Some(Node::Dir(*root));
     for name in path.names() {
         let Some(Node::Dir(dir)) = node else { return Ok(None) };
@@ -58,7 +58,7 @@ pub fn without_attributes(objects: &Draft, dir: &Dir) -> Result<Dir> {
 
 /// Visits, parents first, each directory at or beneath `dir` that holds `wanted`, with its entries.
 pub fn walk(
-    source: &dyn Source,
+    source: &dyn ObjectSource,
     path: &RelPath,
     dir: &Dir,
     wanted: Holds,
@@ -88,7 +88,12 @@ pub struct Reach {
 }
 
 /// Adds all that `dir` needs to `found`, passing over directories that it already has.
-pub fn reach(source: &dyn Source, path: &RelPath, dir: &Dir, found: &mut Reach) -> Result<()> {
+pub fn reach(
+    source: &dyn ObjectSource,
+    path: &RelPath,
+    dir: &Dir,
+    found: &mut Reach,
+) -> Result<()> {
     found.objects.extend(dir.attributes);
     if !found.entered.insert(dir.listing) {
         return Ok(());

@@ -76,7 +76,7 @@ random_id!(
 );
 random_id!(
     /// A command that a node runs for a client elsewhere.
-    ErrandId, 12
+    StreamId, 12
 );
 random_id!(
     /// Some objects in the cluster's object store.

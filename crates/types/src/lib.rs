@@ -16,7 +16,7 @@ pub use attributes::Attributes;
 pub use digest::Digest;
 pub use error::{Error, ErrorKind, IoContext, Result};
 pub use id::{
-    ApprovalId, ErrandId, ParcelId, RestoreId, RunId, SandboxId, SnapshotId, TraceId, Version,
+    ApprovalId, ParcelId, RestoreId, RunId, SandboxId, SnapshotId, StreamId, TraceId, Version,
 };
 pub use name::{Label, NodeName, SandboxName};
 pub use path::{ENVIRONMENT_MARKERS, HostPath, RelPath};

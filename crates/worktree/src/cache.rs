@@ -9,7 +9,7 @@ use std::io::Write;
 use std::path::Path;
 
 use sandkeep_fault::point;
-use sandkeep_tree::{Dir, Entry, Mtime, Node, Skip, Source, read_dir};
+use sandkeep_tree::{Dir, Entry, Mtime, Node, ObjectSource, Skip, read_dir};
 use sandkeep_types::Digest;
 use serde::{Deserialize, Serialize, Serializer};
 
@@ -140,7 +140,7 @@ impl KnownDir {
     }
 
     /// `None` if the store has lost the listing.
-    pub fn into_entries(self, source: &dyn Source) -> Option<Vec<Known>> {
+    pub fn into_entries(self, source: &dyn ObjectSource) -> Option<Vec<Known>> {
         let details = match self.contents {
             Contents::Whole(entries) => return Some(entries),
             Contents::Details(details) => details,

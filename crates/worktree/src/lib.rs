@@ -19,9 +19,9 @@ mod write;
 pub use aside::{remove_if_empty, rename_aside};
 pub use in_use::refuse_files_in_use;
 pub use range::FileRange;
-pub use scan::{Rules, Totals};
+pub use scan::{ScanRules, Totals};
 pub use tracker::{Captured, CapturedRoot, Depth, Tracker, capture_whole, make_root};
 pub use write::{Times, WriteFailure, is_staging_name, write_back};
 
 /// Hears how many files and bytes have been handled so far. It is called often, from any thread.
-pub type Progress<'a> = &'a (dyn Fn(Totals) + Sync);
+pub type WorkProgress<'a> = &'a (dyn Fn(Totals) + Sync);

@@ -16,7 +16,7 @@ use sandkeep_types::{HostPath, IoContext, RelPath, Result};
 use crate::cache::{Known, KnownDir};
 use crate::scan::{Findings, Scan, too_many_entries};
 use crate::watcher::Watcher;
-use crate::{Progress, Rules, Totals, fsutil};
+use crate::{ScanRules, Totals, WorkProgress, fsutil};
 
 pub use root::{CapturedRoot, make_root};
 
@@ -68,7 +68,7 @@ pub struct Tracker {
 pub fn capture_whole(store: &Store, directory: &HostPath) -> Result<Dir> {
     let root = fsutil::open_workspace(directory).cannot(|| format!("open {directory}"))?;
     let (batch, findings, top) = (store.batch(), &Findings::default(), [RelPath::root()]);
-    let rules = Rules { always_covered: &top, ..Rules::NONE };
+    let rules = ScanRules { always_covered: &top, ..ScanRules::NONE };
     let scan = Scan { store, batch: &batch, watcher: None, rules, progress: &|_| {}, findings };
     let known = scan.dir(root.as_fd(), &RelPath::root(), None, None, None, true)?;
     batch.commit().map(|()| known.dir)
@@ -87,19 +87,18 @@ impl Tracker {
         let watcher = Watcher::start()
             .inspect_err(|cause| tracing::warn!(%workspace, "cannot watch: {cause}"))
             .ok();
-        let (refused_at, watching, unsaved_reads, can_save) = Default::default();
         Self {
             workspace,
             top: RelPath::root(),
             lone: None,
             cache_file,
             watcher,
-            refused_at,
+            refused_at: Default::default(),
             known,
-            watching,
+            watching: Default::default(),
             losses,
-            unsaved_reads,
-            can_save,
+            unsaved_reads: Default::default(),
+            can_save: Default::default(),
         }
     }
 
@@ -122,9 +121,9 @@ impl Tracker {
     pub fn capture(
         &mut self,
         store: &Store,
-        rules: Rules,
+        rules: ScanRules,
         depth: Depth,
-        progress: Progress,
+        progress: WorkProgress,
     ) -> Result<Captured> {
         let (mut captured, new_links) = match self.scan(store, rules, depth, progress) {
             // It met damage. Nothing is believed now, so all that is lost is stored again.
@@ -158,9 +157,9 @@ impl Tracker {
     fn scan(
         &mut self,
         store: &Store,
-        rules: Rules,
+        rules: ScanRules,
         depth: Depth,
-        progress: Progress,
+        progress: WorkProgress,
     ) -> Result<(Captured, bool)> {
         let open = || format!("open the workspace {}", self.workspace);
         let root = match self.top.is_outside() {

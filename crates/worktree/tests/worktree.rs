@@ -9,7 +9,7 @@ use std::process::{Command, Stdio};
 use sandkeep_store::Store;
 use sandkeep_tree::{Dir, Node, PathSet, Skip, changes, lookup, read_file};
 use sandkeep_types::{ErrorKind, HostPath, RelPath, RestoreId};
-use sandkeep_worktree::{Captured, Depth, Rules, Times, Tracker, WriteFailure, write_back};
+use sandkeep_worktree::{Captured, Depth, ScanRules, Times, Tracker, WriteFailure, write_back};
 
 const TAG: &str = "Signature: 8a477f597d28d172789f06886806bc55\n";
 
@@ -100,8 +100,8 @@ impl Fixture {
     }
 }
 
-fn rules() -> Rules<'static> {
-    Rules { max_entries: 100_000, ..Rules::NONE }
+fn rules() -> ScanRules<'static> {
+    ScanRules { max_entries: 100_000, ..ScanRules::NONE }
 }
 
 #[test]
@@ -233,7 +233,7 @@ fn a_tag_excludes_a_new_directory_but_not_a_covered_one() {
 
     let previous = Some(f.capture().root);
     f.restart();
-    f.tracker.capture(&f.store, Rules { previous, ..rules() }, Depth::Full, &|_| ()).unwrap();
+    f.tracker.capture(&f.store, ScanRules { previous, ..rules() }, Depth::Full, &|_| ()).unwrap();
     assert_eq!(f.content("src/a"), "a");
 
     fs::remove_file(f.path("target/CACHEDIR.TAG")).unwrap();
@@ -294,7 +294,7 @@ fn hard_links_are_joined_and_split_as_the_tree_has_them() {
 fn too_many_entries_are_refused() {
     let mut f = Fixture::new();
     (0..5).for_each(|n| f.write(&format!("f{n}"), ""));
-    let rules = Rules { max_entries: 4, ..rules() };
+    let rules = ScanRules { max_entries: 4, ..rules() };
     let error = f.tracker.capture(&f.store, rules, Depth::Full, &|_| ()).unwrap_err();
     assert!(error.message.contains("limit of 4 entries"));
 }

@@ -2,10 +2,10 @@
 
 use std::path::Path;
 
-use sandkeep_agents::{Access, Script, Target, ToolCall};
+use sandkeep_agents::{CallTarget, PathUse, Script, ToolCall};
 use sandkeep_policy::{
-    Client, Denial, Effect, LayerName, Method, Policy, Role, Roots, RuleRef, Section, ToolVerdict,
-    Url, Verdict,
+    Denial, Effect, LayerName, Method, Policy, Requester, Role, Roots, RuleRef, Section,
+    ToolVerdict, Url, Verdict,
 };
 use sandkeep_policy_formats::Stack;
 use sandkeep_protect::denial;
@@ -115,7 +115,7 @@ impl<'a> Case<'a> {
         let url: Url = text.parse().map_err(|_| {
             refusal("that is no HTTP or HTTPS URL that can be judged".into(), "give a plain URL")
         })?;
-        match self.policy.check_url(&url, Method::get(), &Client::Any, None) {
+        match self.policy.check_url(&url, Method::get(), &Requester::Any, None) {
             Verdict::Allow(rule) => Ok(Some(rule)),
             Verdict::Audit(breach) => Ok(breach.rule),
             // That is the sandbox's own loopback.
@@ -124,8 +124,11 @@ impl<'a> Case<'a> {
         }
     }
 
-    fn target(&self, Target { access, spelt, real }: &Target) -> Result<Option<RuleRef>, Denial> {
-        let writes = *access == Access::Write;
+    fn target(
+        &self,
+        CallTarget { access, spelt, real }: &CallTarget,
+    ) -> Result<Option<RuleRef>, Denial> {
+        let writes = *access == PathUse::Write;
         let check = |path: &Path| match writes {
             true => self.policy.check_write(path, self.roots),
             false => self.policy.check_read(path, self.roots),
@@ -138,8 +141,8 @@ impl<'a> Case<'a> {
             let protected = |path: &HostPath| denial(self.policy, self.workspace, path);
             protected(spelt).or_else(|| protected(real)).map_or(Ok(()), Err)?;
         }
-        if matches!(access, Access::Search | Access::Find) && self.confined.is_none() {
-            self.search_alone(real, *access == Access::Find)?;
+        if matches!(access, PathUse::Search | PathUse::Find) && self.confined.is_none() {
+            self.search_alone(real, *access == PathUse::Find)?;
         }
         match (check(real), self.confined) {
             // Without a sandbox the base grants nothing: there is no private copy of anything.

@@ -10,7 +10,9 @@ use sandkeep_config::Environment;
 use sandkeep_policy::{Layer, LayerName};
 use sandkeep_policy_formats::{base, compile};
 use sandkeep_protocol::event::{Data, EventData, PolicyTrusted};
-use sandkeep_protocol::policy::{Change, Get, Init, Replace, Revision, Trust, Trusted, user_wide};
+use sandkeep_protocol::policy::{
+    ChangeLayers, Get, GetTrust, Init, Replace, Revision, Trust, user_wide,
+};
 use sandkeep_protocol::{Service, subject};
 use sandkeep_rpc::Link;
 use sandkeep_service::{CONFLICT_RETRIES, Router, Serving};
@@ -36,7 +38,7 @@ async fn init(state: Arc<()>, link: Link, call: Init) -> Result<()> {
     replace(state, link, Replace { sandbox: call.sandbox, layers }).await.map(drop)
 }
 
-async fn change(_: Arc<()>, link: Link, call: Change) -> Result<Revision> {
+async fn change(_: Arc<()>, link: Link, call: ChangeLayers) -> Result<Revision> {
     let mut retries = 0..CONFLICT_RETRIES;
     loop {
         let (before, expect) = link.policy_of(call.sandbox.id).await?;
@@ -51,7 +53,7 @@ async fn change(_: Arc<()>, link: Link, call: Change) -> Result<Revision> {
     }
 }
 
-fn changed(mut layers: Vec<Layer>, call: &Change) -> Result<Vec<Layer>> {
+fn changed(mut layers: Vec<Layer>, call: &ChangeLayers) -> Result<Vec<Layer>> {
     for name in &call.remove {
         if *name == LayerName::base() {
             return Err(Error::refused("the base layer cannot be removed")
@@ -97,7 +99,7 @@ async fn trust(_: Arc<()>, link: Link, call: Trust) -> Result<()> {
     Ok(())
 }
 
-async fn trusted(_: Arc<()>, link: Link, call: Trusted) -> Result<Option<Digest>> {
+async fn trusted(_: Arc<()>, link: Link, call: GetTrust) -> Result<Option<Digest>> {
     trusted_digest(&link, call.sandbox).await
 }
 

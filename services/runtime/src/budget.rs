@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering;
 
-use sandkeep_protocol::snapshot::{FindSurplus, Forget, Measure, Needs, Which};
+use sandkeep_protocol::snapshot::{FindSurplus, Forget, Measure, RetentionNeeds, Which};
 use sandkeep_rpc::Link;
 use sandkeep_types::Result;
 
@@ -40,12 +40,12 @@ impl Runtime {
             return Ok(0);
         }
         let _alone = self.locks.whole_node().await;
-        let (mut needs, mut dropped) = (Vec::<Needs>::new(), 0);
+        let (mut needs, mut dropped) = (Vec::<RetentionNeeds>::new(), 0);
         for entry in self.local_entries(link, |_| true).await? {
             needs.push(self.needs_of(link, entry.sandbox.id).await?);
         }
         for (sandbox, versions) in link.call(FindSurplus { needs }).await? {
-            let Needs { keep_from, keep, .. } = self.needs_of(link, sandbox).await?;
+            let RetentionNeeds { keep_from, keep, .. } = self.needs_of(link, sandbox).await?;
             let sandbox = self.entry(link, sandbox).await?.sandbox.about();
             for which in versions.chunks(PAGE).map(|page| Which::These(page.into())) {
                 dropped += link

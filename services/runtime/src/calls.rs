@@ -6,7 +6,7 @@ use futures_util::TryFutureExt;
 use sandkeep_journal::Fingerprint;
 use sandkeep_protocol::event::{StepFinished, StepStarted};
 use sandkeep_protocol::runtime::{BeginCall, CheckCopies, EndCall};
-use sandkeep_protocol::snapshot::{CheckFiles, Record};
+use sandkeep_protocol::snapshot::{CheckFiles, RecordSnapshot};
 use sandkeep_rpc::Link;
 use sandkeep_types::{Error, IoContext, Result};
 use tokio::sync::oneshot;
@@ -28,7 +28,8 @@ impl Runtime {
         let present = locked.scan(false).await?;
         let writes = locked.fold(frozen.as_ref(), &present, false).await?;
         let or_newest = writes.as_ref().is_none_or(|writes| writes.pieces.is_empty());
-        let record = Record { or_newest, ..locked.checkpoint_of(&present, run, writes.as_ref()) };
+        let record =
+            RecordSnapshot { or_newest, ..locked.checkpoint_of(&present, run, writes.as_ref()) };
         let version = link.call(record).await?.version;
         locked
             .append(&StepStarted { run, call, key, tool, argument, paths, version, writes })

@@ -3,6 +3,7 @@
 
 use std::time::Duration;
 
+use sandkeep_confine::Process;
 use sandkeep_policy_formats::PROJECT_FILE;
 use sandkeep_protocol::covering;
 use sandkeep_protocol::event::{Held, RunFinished, RunStarted, Writes};
@@ -14,7 +15,7 @@ use sandkeep_types::{
     Error, ErrorKind, HostPath, IoContext, RelPath, Result, RunId, Timestamp, some_of,
 };
 
-use crate::container::Depth;
+use crate::backend::Depth;
 use crate::lifecycle::remove_tree;
 use crate::locked_sandbox::{LockedSandbox, Present};
 use crate::pieces::bare;
@@ -169,7 +170,7 @@ impl LockedSandbox<'_> {
     async fn closing_checkpoint(&self, closing: &mut Closing) -> Result<Closed> {
         let (run, opening) = (closing.started.run, closing.started.tree);
         if self.open_runs().await?.iter().all(|it| it.started.run == run || !it.is_alive()) {
-            self.capture_container(Depth::ThenRest).await?;
+            self.backend().await?.capture(Depth::ThenRest).await?;
         }
         let frozen = if closing.attributed { self.freeze(run, true).await? } else { None };
         let mut present = self.scan(closing.full_scan).await?;

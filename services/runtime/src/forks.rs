@@ -7,9 +7,11 @@ use std::sync::Arc;
 
 use sandkeep_policy_formats::base;
 use sandkeep_protocol::capped;
-use sandkeep_protocol::policy::{Trust, Trusted};
+use sandkeep_protocol::policy::{GetTrust, Trust};
 use sandkeep_protocol::runtime::{Apply, Fork, NewWorkspace, Restored, Sandbox};
-use sandkeep_protocol::snapshot::{Attach, Check, Detach, Find, Manifest, Merge, Plan, Scan};
+use sandkeep_protocol::snapshot::{
+    AttachGitDirectory, Check, DetachRoots, Find, Manifest, Merge, PlanMerge, Scan,
+};
 use sandkeep_rpc::Link;
 use sandkeep_service::make_private_dir;
 use sandkeep_timeline::{Action, SnapshotKind, Style};
@@ -55,7 +57,7 @@ impl Runtime {
         let mut git_directory = None;
         if !std::mem::take(&mut manifest.snapshot.roots).is_empty() {
             let detached = link
-                .call(Detach {
+                .call(DetachRoots {
                     tree: manifest.snapshot.tree,
                     workspace: Some(source.workspace.clone()),
                 })
@@ -97,7 +99,7 @@ impl Runtime {
         let forked = locked.make_equal(action, manifest, call.dry_run).await?;
         // A copy of the present stands in for the sandbox. A restore brings back no trust.
         if call.of_present && !call.dry_run {
-            let digest = link.call(Trusted { sandbox: call.sandbox }).await?;
+            let digest = link.call(GetTrust { sandbox: call.sandbox }).await?;
             link.call(Trust { sandbox: locked.about(), digest }).await?;
         }
         Ok(Restored { moved_bytes, ..forked })
@@ -164,7 +166,8 @@ impl Runtime {
         }
         let Manifest { snapshot, exclusions, policy, .. } = manifest;
         let merges = vec![Merge { exclusions, ..Merge::new(present, snapshot.tree) }];
-        let plan = Plan { present, merges, style: Style::Plain, force: false, leftovers_of: None };
+        let plan =
+            PlanMerge { present, merges, style: Style::Plain, force: false, leftovers_of: None };
         let planned = link.call(plan).await?;
         let report =
             Restored::planned(sandbox, present, planned).with_policy(&[base()], &policy.layers);
@@ -196,7 +199,7 @@ impl Runtime {
         let mut trees = [applied.unwrap_or(common), tree];
         if !git_directory.is_empty() {
             trees = link
-                .call(Attach {
+                .call(AttachGitDirectory {
                     trees,
                     present: present.scanned.tree,
                     workspace: locked.sandbox().workspace.clone(),

@@ -8,10 +8,10 @@ use std::io::{self, ErrorKind};
 use std::os::fd::AsRawFd;
 use std::time::{Duration, Instant};
 
-use sandkeep_confine::ProcessId;
-use sandkeep_journal::{Directory, Reply, Request, read_frame, write_frame};
+use sandkeep_confine::{Process, ProcessId};
+use sandkeep_journal::{BrokerRequest, Directory, Reply, read_frame, write_frame};
 use sandkeep_protocol::event::{RunCheckpointed, Writes};
-use sandkeep_protocol::snapshot::{Fold, Record, Recording};
+use sandkeep_protocol::snapshot::{Fold, RecordSnapshot, Recording};
 use sandkeep_timeline::{Piece, SnapshotKind};
 use sandkeep_tree::Dir;
 use sandkeep_types::{HostPath, IoContext, Result, RunId};
@@ -69,7 +69,7 @@ impl Drop for Frozen {
     fn drop(&mut self) {
         // A broker that does not hear this only keeps more than it needs to.
         if let Some(connection) = self.connection.as_mut().filter(|_| self.is_on_record) {
-            let _ = write_frame(connection, &Request::Commit);
+            let _ = write_frame(connection, &BrokerRequest::Commit);
         }
     }
 }
@@ -133,7 +133,12 @@ impl LockedSandbox<'_> {
     }
 
     /// A checkpoint of `run` that keeps the trees of `writes`.
-    pub fn checkpoint_of(&self, present: &Present, run: RunId, writes: Option<&Writes>) -> Record {
+    pub fn checkpoint_of(
+        &self,
+        present: &Present,
+        run: RunId,
+        writes: Option<&Writes>,
+    ) -> RecordSnapshot {
         let mut record = self.snapshot_of(present, SnapshotKind::Checkpoint, Some(run));
         let pieces = writes.iter().flat_map(|writes| &writes.pieces);
         record.kept.extend(pieces.flat_map(Piece::all_trees).filter(|tree| *tree != record.tree));
@@ -236,7 +241,7 @@ async fn ask_to_freeze(
     broker: &ProcessId,
     checkpoint: bool,
 ) -> io::Result<Option<(std::os::unix::net::UnixStream, u64)>> {
-    let mut asking = std::pin::pin!(exchange(directory, Request::Freeze { checkpoint }));
+    let mut asking = std::pin::pin!(exchange(directory, BrokerRequest::Freeze { checkpoint }));
     let began = Instant::now();
     while broker.is_alive() {
         match tokio::time::timeout(LOOK_FOR_DEATH, &mut asking).await {
@@ -254,7 +259,10 @@ async fn ask_to_freeze(
     Ok(None)
 }
 
-async fn exchange(directory: &Directory, request: Request) -> io::Result<(UnixStream, Reply)> {
+async fn exchange(
+    directory: &Directory,
+    request: BrokerRequest,
+) -> io::Result<(UnixStream, Reply)> {
     // The socket's own path may be too long for an address.
     let parent = fs::File::open(&directory.0)?;
     let address = format!("/proc/self/fd/{}/{}", parent.as_raw_fd(), Directory::SOCKET);

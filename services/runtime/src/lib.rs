@@ -4,11 +4,11 @@
 //! has the policy and snapshot services do it. It must not know how either keeps its data.
 
 mod accept;
+mod backend;
 mod budget;
 mod calls;
 mod closing;
 mod container;
-mod errands;
 mod forks;
 mod journals;
 mod lifecycle;
@@ -24,6 +24,7 @@ mod restore;
 mod run_control;
 mod runs;
 mod snapshots;
+mod streams;
 mod timeline;
 mod transfer;
 mod undo;
@@ -52,7 +53,7 @@ type Processes = [ProcessId; 2];
 
 struct Runtime {
     environment: Environment,
-    errands: errands::Errands,
+    streams: streams::Streams,
     /// With no link in it.
     state_dir: HostPath,
     /// On the embedded bus every sandbox is this node's, even after the host has been renamed.
@@ -86,7 +87,7 @@ pub async fn start(link: Link, environment: Environment) -> Result<Serving> {
     let owner = Digest::of(&encode(&(&state_dir, identity_of(&state_dir)))?);
     let runtime = Arc::new(Runtime {
         environment: environment.clone(),
-        errands: errands::Errands::default(),
+        streams: streams::Streams::default(),
         repository: Repository::of(owner),
         state_dir,
         is_only_node: environment.nats_url.is_none(),
@@ -107,10 +108,10 @@ pub async fn start(link: Link, environment: Environment) -> Result<Serving> {
     let router = Router::new(Service::Runtime, Arc::clone(&runtime))
         .route(Runtime::health)
         .route(Runtime::make_workspace_dir)
-        .route(Runtime::spawn)
-        .route(Runtime::feed)
-        .route(Runtime::listen)
-        .route(Runtime::signal)
+        .route(Runtime::open_stream)
+        .route(Runtime::write_stream)
+        .route(Runtime::read_stream)
+        .route(Runtime::notify_stream)
         .route(Runtime::push_snapshot)
         .route(Runtime::export_image)
         .route(Runtime::named)

@@ -6,18 +6,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use sandkeep_bus::Expect;
-use sandkeep_container::Engine;
 use sandkeep_protocol::container::{ContainerChanged, ContainerState, NewContainer, Volume};
 use sandkeep_protocol::event::{About, Data, NameClaimed, SandboxCreated, SandboxDestroyed};
 use sandkeep_protocol::policy::Init;
 use sandkeep_protocol::runtime::{
-    Backend, Create, Destroy, NewWorkspace, Private, PrivateDir, Rebuild, Restored, Sandbox,
+    BackendKind, Create, Destroy, NewWorkspace, Private, PrivateDir, Rebuild, Restored, Sandbox,
 };
 use sandkeep_protocol::snapshot::{Forget, Which};
 use sandkeep_protocol::subject;
 use sandkeep_rpc::Link;
 use sandkeep_service::blocking;
-use sandkeep_timeline::{Action, SnapshotKind};
+use sandkeep_timeline::Action;
 use sandkeep_types::{
     Error, ErrorKind, HostPath, IoContext, Result, SandboxId, SandboxName, Timestamp, Version,
 };
@@ -93,7 +92,7 @@ impl Runtime {
                 (Some(lock), Some(self.first_state(about.id, new).await?))
             }
         };
-        let backend = if state.is_some() { Backend::Container } else { Backend::Native };
+        let backend = if state.is_some() { BackendKind::Container } else { BackendKind::Native };
         if let Some(state) = state {
             let first = ContainerChanged { state, seen: None, resting: false };
             self.timelines.append(link, &about, &first, Expect::Any).await?;
@@ -147,19 +146,12 @@ impl Runtime {
         if !locked.sandbox().destroyed && locked.entry.is_in_place() {
             locked.settle().await?;
         }
-        let (about, locked_container) = (locked.about(), locked.locked_container().await?);
-        let engine =
-            locked_container.as_ref().map(|locked_container| locked_container.engine().to_owned());
-        if let Some(locked_container) = locked_container.filter(|_| !locked.sandbox().destroyed) {
-            if !call.purge && locked.entry.is_in_place() {
-                locked.record(&locked.scan(true).await?, SnapshotKind::Safety, None).await?;
-            }
-            // An engine that is gone for good must not keep a sandbox for good.
-            match Engine::connect(locked_container.engine()).await {
-                Err(error) if call.purge => tracing::warn!("the container stays: {error}"),
-                _ => locked_container.remove().await?,
-            }
+        let (about, backend) = (locked.about(), locked.backend().await?);
+        let engine = backend.engine().map(str::to_owned);
+        if !locked.sandbox().destroyed {
+            backend.destroy(call.purge).await?;
         }
+        drop(backend);
         if call.purge {
             let (which, keep_from) = (Which::All, Version::NOW);
             link.call(Forget { sandbox: about.clone(), which, keep_from, keep: Vec::new() })

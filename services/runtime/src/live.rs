@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use sandkeep_bus::Expect;
 use sandkeep_protocol::event::{Egress, EgressAllowed, EgressDenied};
-use sandkeep_protocol::runtime::{Enforce, Enforced, LiveRun, PublishPort, ReportEgress};
+use sandkeep_protocol::runtime::{Enforce, Enforced, PublishPort, ReportEgress, RunSummary};
 use sandkeep_protocol::supervisor::{self, Reload};
 use sandkeep_rpc::Link;
 use sandkeep_types::{Error, Result, SandboxId};
@@ -24,10 +24,10 @@ const RELOAD_AGAIN: Duration = Duration::from_millis(20);
 
 impl Runtime {
     /// Oldest first. It takes no lock.
-    async fn live(&self, link: &Link, sandbox: SandboxId) -> Result<Vec<LiveRun>> {
+    async fn live(&self, link: &Link, sandbox: SandboxId) -> Result<Vec<RunSummary>> {
         let open = self.timelines.read(link, sandbox, |all: &Timeline| all.open.clone()).await?;
         let live = open.into_iter().filter(OpenRun::is_alive).map(|OpenRun { started, .. }| {
-            LiveRun { run: started.run, command: started.command, service: started.service }
+            RunSummary { run: started.run, command: started.command, service: started.service }
         });
         Ok(live.collect())
     }
@@ -38,7 +38,7 @@ impl Runtime {
         call: PublishPort,
     ) -> Result<SocketAddr> {
         let supervisor = link.on(&supervisor::address(call.run)?).patient(RELOAD_DEADLINE);
-        supervisor.call(supervisor::Publish { port: call.port }).await
+        supervisor.call(supervisor::OpenPort { port: call.port }).await
     }
 
     pub async fn enforce(self: Arc<Self>, link: Link, call: Enforce) -> Result<Vec<Enforced>> {
@@ -46,7 +46,7 @@ impl Runtime {
     }
 
     pub async fn push_policy(&self, link: &Link, sandbox: SandboxId) -> Result<Vec<Enforced>> {
-        let push = async |run: LiveRun| {
+        let push = async |run: RunSummary| {
             let reload = async {
                 loop {
                     match link.on(&supervisor::address(run.run)?).call(Reload {}).await {

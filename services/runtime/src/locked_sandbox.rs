@@ -7,12 +7,14 @@ use std::sync::atomic::Ordering;
 use parking_lot::Mutex;
 use sandkeep_bus::Expect;
 use sandkeep_confine::container_init::Hold;
-use sandkeep_confine::{ProcessId, pause, resume};
+use sandkeep_confine::{Process, ProcessId, pause, resume};
 use sandkeep_protocol::container::ContainerState;
 use sandkeep_protocol::event::{About, EventData};
 use sandkeep_protocol::policy::{Get, Revision};
-use sandkeep_protocol::runtime::{Backend, Sandbox};
-use sandkeep_protocol::snapshot::{Find, Manifest, Record, Root, Scan, Scanned, Snapshot, Trees};
+use sandkeep_protocol::runtime::Sandbox;
+use sandkeep_protocol::snapshot::{
+    Find, Manifest, RecordSnapshot, Root, Scan, Scanned, Snapshot, Trees,
+};
 use sandkeep_rpc::Link;
 use sandkeep_service::blocking;
 use sandkeep_timeline::{SnapshotKind, Span};
@@ -20,7 +22,7 @@ use sandkeep_tree::Dir;
 use sandkeep_types::{Error, HostPath, RelPath, Result, RunId, SandboxId, Version, some_of};
 
 use crate::Runtime;
-use crate::container::Depth;
+use crate::backend::Depth;
 use crate::locks::{WorkspaceLock, overlap};
 use crate::registry::{Entry, identity_of};
 use crate::timeline::{OpenRun, Timeline};
@@ -46,7 +48,11 @@ pub struct Present {
 
 /// Runs that go on when this is dropped.
 #[derive(Default)]
-pub struct Paused(Vec<ProcessId>, Vec<Hold>);
+pub struct Paused {
+    /// The first process of each native run.
+    pub inits: Vec<ProcessId>,
+    pub containers: Vec<Hold>,
+}
 
 impl Runtime {
     /// Remembered, since to read the layers takes longer than most scans.
@@ -149,19 +155,21 @@ impl LockedSandbox<'_> {
 
     /// The sandboxes whose workspaces overlap this one's, itself included.
     pub async fn neighbours(&self) -> Result<Vec<Self>> {
-        let Self { runtime, link, .. } = *self;
         let near =
             |one: &Sandbox| !one.destroyed && overlap(&one.workspace, &self.sandbox().workspace);
-        let entries = runtime.local_entries(link, near).await?.into_iter();
-        Ok(entries
-            .map(|entry| Self {
-                runtime,
-                link,
-                entry,
-                lock: Arc::clone(&self.lock),
-                roots: Mutex::default(),
-            })
-            .collect())
+        let entries = self.runtime.local_entries(self.link, near).await?;
+        Ok(entries.into_iter().map(|entry| self.sibling(entry)).collect())
+    }
+
+    /// Another sandbox, under this one's lock.
+    fn sibling(&self, entry: Entry) -> Self {
+        Self {
+            runtime: self.runtime,
+            link: self.link,
+            entry,
+            lock: Arc::clone(&self.lock),
+            roots: Mutex::default(),
+        }
     }
 
     pub async fn timeline<T>(&self, look: impl FnOnce(&Timeline) -> T) -> Result<T> {
@@ -191,42 +199,42 @@ impl LockedSandbox<'_> {
         let mut paused = Paused::default();
         for locked in self.neighbours().await? {
             let open = locked.open_runs().await?;
-            match locked.locked_container().await? {
-                _ if open.is_empty() => {}
-                Some(locked_container) => paused.1.extend(locked_container.hold().await?),
-                None => paused.0.extend(open.into_iter().map(|open| open.started.init)),
-            }
+            locked.pause_runs(open, &mut paused).await?;
         }
         let mut own = self.timeline(|all| all.roots.clone()).await?;
         own.extend(self.roots.lock().keys().chain([&self.sandbox().workspace]).cloned());
         let live: BTreeSet<_> =
             self.runtime.watched.lock().keys().map(|(sandbox, _)| *sandbox).collect();
         let is_apart = |one: &Sandbox| {
-            live.contains(&one.id)
-                && one.backend == Backend::Native
-                && !overlap(&one.workspace, &self.sandbox().workspace)
+            live.contains(&one.id) && !overlap(&one.workspace, &self.sandbox().workspace)
         };
-        for Entry { sandbox, .. } in self.runtime.local_entries(self.link, is_apart).await? {
-            let open = self
-                .runtime
-                .timelines
-                .read(self.link, sandbox.id, |all: &Timeline| all.open.clone());
+        for entry in self.runtime.local_entries(self.link, is_apart).await? {
+            let other = self.sibling(entry);
             let shares_a_root = |open: &OpenRun| {
                 open.started
                     .roots
                     .iter()
-                    .chain([&sandbox.workspace])
+                    .chain([&other.sandbox().workspace])
                     .any(|theirs| own.iter().any(|ours| overlap(ours, theirs)))
             };
-            paused.0.extend(
-                open.await?.into_iter().filter(shares_a_root).map(|open| open.started.init),
-            );
+            let sharing = other.open_runs().await?.into_iter().filter(shares_a_root).collect();
+            other.pause_runs(sharing, &mut paused).await?;
         }
-        paused.0.retain(ProcessId::is_alive);
-        if paused.0.is_empty() {
+        paused.inits.retain(ProcessId::is_alive);
+        if paused.inits.is_empty() {
             return Ok(paused);
         }
-        blocking(move || paused.0.iter().try_for_each(pause).map(|()| paused)).await
+        blocking(move || paused.inits.iter().try_for_each(pause).map(|()| paused)).await
+    }
+
+    async fn pause_runs(&self, runs: Vec<OpenRun>, paused: &mut Paused) -> Result<()> {
+        if runs.is_empty() {
+            return Ok(());
+        }
+        self.backend()
+            .await?
+            .pause(runs.into_iter().map(|open| open.started.init).collect(), paused)
+            .await
     }
 
     pub async fn policy(&self) -> Result<Revision> {
@@ -251,8 +259,9 @@ impl LockedSandbox<'_> {
 
     /// `written` is the tree that the workspace has just been given.
     pub async fn scan_after(&self, written: Option<Dir>, full: bool) -> Result<Present> {
-        let container = self.capture_container(if full { Depth::Full } else { Depth::Watched });
-        let (container, policy) = (container.await?, self.policy().await?);
+        let depth = if full { Depth::Full } else { Depth::Watched };
+        let container = self.backend().await?.capture(depth).await?;
+        let policy = self.policy().await?;
         let protected = self.runtime.protected_by(&policy)?;
         let mut live = Vec::new();
         for locked in self.neighbours().await? {
@@ -287,8 +296,13 @@ impl LockedSandbox<'_> {
         Ok(Present { scanned, policy, container })
     }
 
-    pub fn snapshot_of(&self, present: &Present, kind: SnapshotKind, run: Option<RunId>) -> Record {
-        Record {
+    pub fn snapshot_of(
+        &self,
+        present: &Present,
+        kind: SnapshotKind,
+        run: Option<RunId>,
+    ) -> RecordSnapshot {
+        RecordSnapshot {
             sandbox: self.about(),
             kind,
             label: None,
@@ -358,13 +372,13 @@ impl Present {
 
 impl Paused {
     pub fn any(&self) -> bool {
-        self.0.len() + self.1.len() > 0
+        self.inits.len() + self.containers.len() > 0
     }
 }
 
 impl Drop for Paused {
     fn drop(&mut self) {
-        for error in self.0.iter().filter_map(|init| resume(init).err()) {
+        for error in self.inits.iter().filter_map(|init| resume(init).err()) {
             tracing::warn!("cannot resume a run: {error}");
         }
     }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use sandkeep_protocol::snapshot::{Combine, Merge, Uncovered};
+use sandkeep_protocol::snapshot::{Combine, FindUncovered, Merge};
 use sandkeep_timeline::{Piece, RecordedPiece, Span, Style};
 use sandkeep_tree::Dir;
 use sandkeep_types::{Error, RelPath, Result, Version};
@@ -60,7 +60,7 @@ impl LockedSandbox<'_> {
         if marks.is_empty() {
             Ok(Vec::new())
         } else {
-            self.link.call(Uncovered { marks, with_caches }).await
+            self.link.call(FindUncovered { marks, with_caches }).await
         }
     }
 

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use sandkeep_bus::Expect;
 use sandkeep_protocol::event::{Data, Event, WorkspaceAdopted};
 use sandkeep_protocol::runtime::{
-    Identity, Kin, List, Locate, Named, Relatives, Sandbox, Strategy,
+    Identity, Kin, ListSandboxes, Locate, Named, Relatives, Sandbox, Strategy,
 };
 use sandkeep_rpc::Link;
 use sandkeep_service::Projection;
@@ -238,7 +238,7 @@ impl Runtime {
         Ok(Relatives { enclosing: enclosing.map(|entry| entry.sandbox).collect(), origins })
     }
 
-    pub async fn list(self: Arc<Self>, link: Link, call: List) -> Result<Vec<Sandbox>> {
+    pub async fn list(self: Arc<Self>, link: Link, call: ListSandboxes) -> Result<Vec<Sandbox>> {
         self.refresh(&link).await?;
         let entries = self.entries(&link, |sandbox| Some(sandbox.id) > call.after).await?;
         let mut sandboxes: Vec<_> = entries.into_iter().map(|entry| entry.sandbox).collect();

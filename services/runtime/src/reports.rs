@@ -6,7 +6,7 @@ use std::sync::Arc;
 use sandkeep_protocol::encode;
 use sandkeep_protocol::event::ToolDenied;
 use sandkeep_protocol::runtime::{
-    Between, Compare, Compared, Condition, Log, Sandbox, Status, Step,
+    Between, Compare, Compared, Condition, InspectSandbox, Log, Sandbox, Step,
 };
 use sandkeep_protocol::snapshot::{Find, Guards, Inspect, Manifest};
 use sandkeep_rpc::Link;
@@ -140,11 +140,11 @@ impl Runtime {
         Ok(Some([first, locked.now().await?]))
     }
 
-    pub async fn status(self: Arc<Self>, link: Link, call: Status) -> Result<Condition> {
+    pub async fn status(self: Arc<Self>, link: Link, call: InspectSandbox) -> Result<Condition> {
         let locked = self.enter_with(&link, call.sandbox, &call.roots).await?;
         let present = locked.scan(false).await?;
         let (tree, workspace) = (present.scanned.tree, locked.sandbox().workspace.clone());
-        let Status { protected, hooks_paths, .. } = call;
+        let InspectSandbox { protected, hooks_paths, .. } = call;
         let guards = Guards { workspace, tree, protected, hooks_paths, brokered: false };
         Ok(Condition {
             inspected: link.call(Inspect { tree }).await?,
@@ -241,7 +241,7 @@ fn steps(
         let (id, stretch) =
             (StepId { run: run.id, call: None }, Stretch { span, scope: Scope::default() });
         let pieces = run.pieces.as_ref().map(|_| Vec::new());
-        sandkeep_timeline::Step { id, stretch, claimed: false, undone: Undone::No, pieces }
+        sandkeep_timeline::HistoryStep { id, stretch, claimed: false, undone: Undone::No, pieces }
     }));
     all.sort_by_key(|step| (step.stretch.span.to, step.stretch.span.from));
     all.retain(|step| only.is_none_or(|run| run == step.id.run));
@@ -297,6 +297,7 @@ fn steps(
 
 #[cfg(test)]
 mod tests {
+    use sandkeep_confine::Process;
     use sandkeep_protocol::event::{RunFinished, StepStarted};
     use sandkeep_types::{RelPath, Timestamp};
 
@@ -310,58 +311,59 @@ mod tests {
             let chosen = random.usize(..3);
             let Some(run) = open.get(chosen).map(|at: &usize| &mut timeline.runs[*at]) else {
                 open.push(timeline.runs.len());
-                let (command, calls, denied, denied_tools, finished) = Default::default();
                 let (id, service, opening) =
                     (RunId::random().unwrap(), random.u8(..9) == 0, version);
                 timeline.runs.push(RunRecord {
                     detached: false,
                     supervisor: sandkeep_confine::ProcessId::current().unwrap(),
                     id,
-                    command,
+                    command: Default::default(),
                     time,
                     service,
                     opening,
-                    finished,
-                    calls,
+                    finished: Default::default(),
+                    calls: Default::default(),
                     pieces: random.bool().then(Vec::new),
-                    denied,
-                    denied_tools,
+                    denied: Default::default(),
+                    denied_tools: Default::default(),
                     roots: Vec::new(),
                 });
                 continue;
             };
             if random.bool() && !run.service {
-                let (key, tool, argument, closing, denied) = Default::default();
                 let paths = random.bool().then(|| vec![RelPath::root().join("edited")]);
                 let call = run.calls.len() as u32;
                 let started = StepStarted {
                     run: run.id,
                     call,
-                    key,
-                    tool,
-                    argument,
+                    key: Default::default(),
+                    tool: Default::default(),
+                    argument: Default::default(),
                     paths,
                     version,
                     writes: None,
                 };
-                run.calls.push(CallRecord { started, time, closing, denied });
+                run.calls.push(CallRecord {
+                    started,
+                    time,
+                    closing: Default::default(),
+                    denied: Default::default(),
+                });
             } else if !run.service || random.u8(..30) == 0 {
-                let (end, exit_code, duration, files, git_files) = Default::default();
-                let (set_aside, shared, late, damaged, container) = Default::default();
                 run.finished = Some(RunFinished {
                     stopped: false,
                     run: run.id,
-                    end,
-                    exit_code,
-                    duration,
+                    end: Default::default(),
+                    exit_code: Default::default(),
+                    duration: Default::default(),
                     version,
-                    files,
-                    git_files,
-                    set_aside,
-                    shared,
-                    late,
-                    damaged,
-                    container,
+                    files: Default::default(),
+                    git_files: Default::default(),
+                    set_aside: Default::default(),
+                    shared: Default::default(),
+                    late: Default::default(),
+                    damaged: Default::default(),
+                    container: Default::default(),
                     attributed: run.pieces.is_some(),
                     writes: None,
                     held: None,

@@ -9,8 +9,8 @@ use sandkeep_protocol::event::{RestoreFailed, RestoreStarted, SnapshotRestored};
 use sandkeep_protocol::policy::{Replace, Revision};
 use sandkeep_protocol::runtime::Restored;
 use sandkeep_protocol::snapshot::{
-    Check, Count, Counted, Diff, DifferInContent, Merge, Notes, Plan, Planned, Record, RefuseInUse,
-    Snapshot, Vet, Vetted, Write,
+    Check, Count, Counted, DiffTrees, DifferInContent, Merge, Notes, PlanMerge, Planned,
+    RecordSnapshot, RefuseInUse, Snapshot, Vet, Vetted, Write,
 };
 use sandkeep_timeline::{Action, SnapshotKind, Style};
 use sandkeep_tree::{Dir, PathSet};
@@ -23,7 +23,7 @@ const PAGE_BYTES: usize = 256 << 10;
 
 pub struct Rewrite {
     pub action: Action,
-    pub safety: Record,
+    pub safety: RecordSnapshot,
     pub from: Dir,
     pub to: Dir,
     pub beside: Beside,
@@ -76,7 +76,7 @@ impl LockedSandbox<'_> {
                 size += encode(&merge).map_or(0, |bytes| bytes.len());
                 Some(merge)
             });
-            let plan = Plan {
+            let plan = PlanMerge {
                 present: all.tree,
                 merges: page.collect(),
                 style,
@@ -115,8 +115,11 @@ impl LockedSandbox<'_> {
     }
 
     pub fn plan_nothing(&self, present: &Present) -> Planned {
-        let (changed, notes) = Default::default();
-        Planned { tree: present.scanned.tree, changed, notes }
+        Planned {
+            tree: present.scanned.tree,
+            changed: Default::default(),
+            notes: Default::default(),
+        }
     }
 
     /// The answer to a request that has changed nothing.
@@ -171,7 +174,8 @@ impl LockedSandbox<'_> {
         if paths.0.is_empty() {
             return Ok(());
         }
-        let diff = Diff { trees: [present.scanned.tree, to], paths, after: None, contents: false };
+        let diff =
+            DiffTrees { trees: [present.scanned.tree, to], paths, after: None, contents: false };
         self.link.call(diff).await?.changes.first().map_or(Ok(()), |change| {
             let path = &change.path;
             Err(Error::conflict(format!("nothing was changed: a live run has its own {path}"))
@@ -280,10 +284,8 @@ impl LockedSandbox<'_> {
 
     /// With the files written: swaps the container, replaces the policy, compares, and records the end.
     async fn complete(&self, intent: &RestoreStarted, spared: &[RelPath]) -> Result<Snapshot> {
-        if let (Some([from, to]), Some(locked_container)) =
-            (intent.container.as_deref(), self.locked_container().await?)
-        {
-            locked_container.swap(from, to).await?;
+        if let Some([from, to]) = intent.container.as_deref() {
+            self.backend().await?.swap(from, to).await?;
         }
         if let Some(policy) = &intent.policy {
             self.link
@@ -311,10 +313,8 @@ impl LockedSandbox<'_> {
     }
 
     async fn roll_back(&self, intent: &RestoreStarted, policy: Revision) -> Result<()> {
-        if let (Some([from, to]), Some(locked_container)) =
-            (intent.container.as_deref(), self.locked_container().await?)
-        {
-            locked_container.swap(to, from).await?;
+        if let Some([from, to]) = intent.container.as_deref() {
+            self.backend().await?.swap(to, from).await?;
         }
         self.converge(intent, [intent.to, intent.from], &[]).await?;
         if intent.policy.is_some() {
@@ -349,7 +349,7 @@ impl LockedSandbox<'_> {
         full: bool,
     ) -> Result<(Present, Planned)> {
         let present = self.scan_after(Some(to), full).await?;
-        let plan = Plan {
+        let plan = PlanMerge {
             present: present.scanned.tree,
             merges: vec![Merge { except: spared.to_vec(), ..Merge::new(from, to) }],
             style: Style::Plain,

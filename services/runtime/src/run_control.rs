@@ -4,13 +4,14 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use sandkeep_confine::Process;
 use sandkeep_console::read_page;
 use sandkeep_protocol::runs::{
     AttachRun, Attached, AwaitRun, FindRuns, ListPorts, OutputPage, PublishedPort, ReadOutput,
     Reader, Resize, RunStatus, SendKeys, StopRun, WhichRuns,
 };
 use sandkeep_protocol::runtime::{Finished, Sandbox};
-use sandkeep_protocol::supervisor::{self, AwaitOutput, DescribeConsole, Keys, Ports, SetSize};
+use sandkeep_protocol::supervisor::{self, AwaitOutput, DescribeConsole, GetPorts, Keys, SetSize};
 use sandkeep_rpc::Link;
 use sandkeep_service::blocking;
 use sandkeep_types::{Error, IoContext, Result, RunId, SandboxId};
@@ -176,7 +177,7 @@ impl Runtime {
         link: Link,
         call: ListPorts,
     ) -> Result<Vec<PublishedPort>> {
-        let ports = timeout(LONG_POLL, supervisor_of(&link, call.run)?.call(Ports {})).await;
+        let ports = timeout(LONG_POLL, supervisor_of(&link, call.run)?.call(GetPorts {})).await;
         Ok(ports.ok().and_then(Result::ok).unwrap_or_default())
     }
 

@@ -2,9 +2,11 @@
 
 use std::sync::Arc;
 
+use sandkeep_confine::Process;
 use sandkeep_protocol::event::{RunFinished, RunStarted, ToolDenied};
 use sandkeep_protocol::runtime::{FinishRun, Finished, StartRun, Started};
 use sandkeep_protocol::snapshot::Guards;
+use sandkeep_protocol::{Call, Dir};
 use sandkeep_rpc::Link;
 use sandkeep_timeline::SnapshotKind;
 use sandkeep_types::{Error, HostPath, Result, printable};
@@ -39,24 +41,7 @@ impl Runtime {
                 .hint("run the command again"));
         }
         let (run, workspace) = (call.run, locked.sandbox().workspace.clone());
-        let guards = |tree| {
-            link.call(Guards {
-                workspace: workspace.clone(),
-                tree,
-                protected: call.rules.protected.clone(),
-                hooks_paths: call.rules.hooks_paths.clone(),
-                brokered: call.brokered,
-            })
-        };
-        let container = match (locked.locked_container().await?, &call.container) {
-            (None, None) => None,
-            (Some(locked_container), Some(needs)) => Some(
-                locked_container
-                    .prepare_run(needs, &guards(present.scanned.tree).await?.guards)
-                    .await?,
-            ),
-            _ => return Err(Error::usage("the run was put together for another backend")),
-        };
+        let container = locked.backend().await?.prepare(&call, present.scanned.tree).await?;
         if container.as_ref().is_some_and(|container| container.fresh) {
             present = scan().await?;
         }
@@ -69,7 +54,7 @@ impl Runtime {
         }
         let oldest = overlapped.into_iter().min_by_key(|open| open.seq).map(|open| open.started);
         let (guarded, opening) = tokio::try_join!(
-            guards(tree),
+            locked.guards_for(&call, tree),
             locked.record(&present, SnapshotKind::Checkpoint, Some(run)),
         )?;
         if call.detached {
@@ -126,6 +111,18 @@ impl Runtime {
 }
 
 impl LockedSandbox<'_> {
+    /// What of `tree` the run must not change.
+    pub async fn guards_for(&self, run: &StartRun, tree: Dir) -> Result<<Guards as Call>::Reply> {
+        let guards = Guards {
+            workspace: self.sandbox().workspace.clone(),
+            tree,
+            protected: run.rules.protected.clone(),
+            hooks_paths: run.rules.hooks_paths.clone(),
+            brokered: run.brokered,
+        };
+        self.link.call(guards).await
+    }
+
     pub async fn finished(
         &self,
         event: RunFinished,

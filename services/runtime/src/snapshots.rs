@@ -6,10 +6,12 @@ use std::sync::Arc;
 use sandkeep_bus::Expect;
 use sandkeep_config::Push;
 use sandkeep_protocol::event::WorkspaceAdopted;
-use sandkeep_protocol::runtime::{DeleteSnapshot, Restore, Restored, TakeCheckpoint, TakeSnapshot};
+use sandkeep_protocol::runtime::{
+    DeleteSnapshot, RestoreSnapshot, Restored, TakeCheckpoint, TakeSnapshot,
+};
 use sandkeep_protocol::snapshot::{
-    Count, Find, Forget, MakeRoots, Manifest, Merge, Planned, Record, RestoreCheckout, Snapshot,
-    SpareCheckouts, Which,
+    Count, Find, Forget, MakeRoots, Manifest, Merge, Planned, RecordSnapshot, RestoreCheckout,
+    Snapshot, SpareCheckouts, Which,
 };
 use sandkeep_rpc::Link;
 use sandkeep_timeline::{Action, SnapshotKind, Style};
@@ -34,7 +36,7 @@ impl Runtime {
         let present = locked.scan_between_pieces(true).await?;
         present.require_stored()?;
         let record = locked.snapshot_of(&present, SnapshotKind::Manual, None);
-        let snapshot = link.call(Record { label: call.label, ..record }).await?;
+        let snapshot = link.call(RecordSnapshot { label: call.label, ..record }).await?;
         if self.pushes(Push::Manual)? {
             let (version, pushed) =
                 (snapshot.version, locked.push(Some(snapshot.version.to_string())).await);
@@ -52,7 +54,7 @@ impl Runtime {
         let locked = self.enter_with(&link, call.sandbox, &call.roots).await?;
         let present = locked.scan_between_pieces(false).await?;
         let record = locked.snapshot_of(&present, SnapshotKind::Checkpoint, None);
-        link.call(Record { label: call.label, ..record }).await
+        link.call(RecordSnapshot { label: call.label, ..record }).await
     }
 
     pub async fn delete_snapshot(
@@ -83,7 +85,7 @@ impl Runtime {
         Ok(snapshot)
     }
 
-    pub async fn restore(self: Arc<Self>, link: Link, call: Restore) -> Result<Restored> {
+    pub async fn restore(self: Arc<Self>, link: Link, call: RestoreSnapshot) -> Result<Restored> {
         let roots = link
             .call(Find { sandbox: call.sandbox, name: call.snapshot.clone() })
             .await

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use sandkeep_confine::ProcessId;
+use sandkeep_confine::{Process, ProcessId};
 use sandkeep_protocol::container::ContainerChanged;
 use sandkeep_protocol::event::{
     Data, Egress, Event, RestoreStarted, RunCheckpointed, RunFinished, RunStarted,
@@ -11,7 +11,7 @@ use sandkeep_protocol::event::{
 use sandkeep_protocol::guard::ToolUse;
 use sandkeep_protocol::runtime::Denied;
 use sandkeep_service::Projection;
-use sandkeep_timeline::{Action, Call, History, Piece, RecordedPiece, Restore, Run, Span};
+use sandkeep_timeline::{Action, CallSpan, History, PastRestore, Piece, RecordedPiece, Run, Span};
 use sandkeep_tree::Dir;
 use sandkeep_types::{
     Error, HostPath, RelPath, Result, RunId, SandboxId, Timestamp, Version, printable,
@@ -88,7 +88,7 @@ pub struct OpenRun {
 }
 
 pub struct RestoreRecord {
-    pub restore: Restore,
+    pub restore: PastRestore,
     pub time: Timestamp,
     pub run: Option<RunId>,
     pub roots: Vec<HostPath>,
@@ -219,7 +219,7 @@ impl Projection for Timeline {
             Fact::Container(changed) => self.container = Some(*changed),
             Fact::RestoreFailed => self.pending = None,
             Fact::Restored(time, SnapshotRestored { restore: id, action, safety, version }) => {
-                let restore = Restore { id, action, span: Span { from: safety, to: version } };
+                let restore = PastRestore { id, action, span: Span { from: safety, to: version } };
                 let (run, roots) = self
                     .pending
                     .take()
@@ -267,8 +267,8 @@ impl RunRecord {
     }
 
     /// Where steps go by time, what an agent's run set aside comes last, as an edit of those paths.
-    fn claims(&self) -> Vec<Call> {
-        let calls = self.calls.iter().map(|CallRecord { started, closing, .. }| Call {
+    fn claims(&self) -> Vec<CallSpan> {
+        let calls = self.calls.iter().map(|CallRecord { started, closing, .. }| CallSpan {
             from: started.version,
             to: *closing,
             paths: started.paths.clone(),
@@ -280,7 +280,7 @@ impl RunRecord {
         let set_aside = end.map(|end| {
             let last =
                 self.calls.iter().map(|call| call.closing.unwrap_or(call.started.version)).max();
-            Call {
+            CallSpan {
                 from: last.unwrap_or(self.opening),
                 to: Some(end.version),
                 paths: Some(end.set_aside.clone()),

@@ -11,7 +11,7 @@ use sandkeep_protocol::node::{ExportImage, PushSnapshot};
 use sandkeep_protocol::runtime::Sandbox;
 use sandkeep_protocol::snapshot::{Import, Manifest, Write};
 use sandkeep_protocol::subject;
-use sandkeep_protocol::transfer::{Dispatch, Missing, Push, Receive, SnapshotPushed};
+use sandkeep_protocol::transfer::{Dispatch, Missing, PushObjects, Receive, SnapshotPushed};
 use sandkeep_rpc::{Link, read_config};
 use sandkeep_service::make_private_dir;
 use sandkeep_tree::{Dir, Discard, write_dir};
@@ -154,7 +154,9 @@ impl LockedSandbox<'_> {
     pub async fn push(&self, name: Option<String>) -> Result<SnapshotPushed> {
         let manifest = self.find(name).await?;
         let image = self.export_image(&manifest).await?;
-        self.link.call(Push { sandbox: self.about(), snapshot: manifest.snapshot, image }).await
+        self.link
+            .call(PushObjects { sandbox: self.about(), snapshot: manifest.snapshot, image })
+            .await
     }
 
     async fn export_image(&self, manifest: &Manifest) -> Result<Option<Dir>> {

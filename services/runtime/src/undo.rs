@@ -6,11 +6,11 @@ use std::sync::Arc;
 
 use sandkeep_protocol::capped;
 use sandkeep_protocol::runtime::{Redo, Restored, Steps, Undo};
-use sandkeep_protocol::snapshot::{Diff, Merge, Planned};
+use sandkeep_protocol::snapshot::{DiffTrees, Merge, Planned};
 use sandkeep_rpc::Link;
 use sandkeep_timeline::{
-    Action, Candidate, History, PieceRange, Scope, Selection, Span, StandingPiece, Stretch, Style,
-    git_dir_of,
+    Action, History, PieceRange, Scope, Selection, Span, StandingPiece, Stretch, Style,
+    UndoCandidate, git_dir_of,
 };
 use sandkeep_tree::{Dir, PathSet};
 use sandkeep_types::{Error, RelPath, Result, RunId, Version, some_of};
@@ -51,7 +51,7 @@ impl Runtime {
             };
         let history = locked.timeline(|all| all.history_of(&all.runs, &unrecorded)).await?;
 
-        let mut last = Candidate::default();
+        let mut last = UndoCandidate::default();
         let mut candidates = history.candidates(selection, call.all)?;
         while let Some(candidate) = candidates.next() {
             let roots = |all: &Timeline| {
@@ -99,7 +99,7 @@ impl Runtime {
                 return Err(locked.unknown_writer([present.scanned.tree, planned.tree]).await?);
             }
             let unclaimed = locked.passed_over(&candidate, &call.paths, &present).await?;
-            let Candidate { runs, pieces, reversals, spans, edits, .. } = candidate;
+            let UndoCandidate { runs, pieces, reversals, spans, edits, .. } = candidate;
             let starts = pieces.iter().map(|one| one.recorded.span.from);
             let snapshot = starts.chain(reversals.last().map(|oldest| oldest.span.from)).min();
             let kept = capped(notes.kept_repositories.iter().chain(&notes.not_covered).cloned());
@@ -216,7 +216,7 @@ impl LockedSandbox<'_> {
         &self,
         present: &Present,
         history: &History,
-        candidate: &Candidate,
+        candidate: &UndoCandidate,
         call: &Undo,
     ) -> Result<Planned> {
         let pieces: Vec<_> = candidate.pieces.iter().map(|one| one.recorded).collect();
@@ -278,7 +278,7 @@ impl LockedSandbox<'_> {
         let mut found = Vec::new();
         for one in pieces.iter().filter(|_| !paths.is_empty()) {
             let (piece, paths) = (one.recorded.piece, PathSet(paths.into()));
-            let diff = Diff { trees: piece.trees, paths, after: None, contents: false };
+            let diff = DiffTrees { trees: piece.trees, paths, after: None, contents: false };
             found.extend(
                 (piece.marks.is_some() || !self.link.call(diff).await?.changes.is_empty())
                     .then(|| one.clone()),
@@ -319,7 +319,7 @@ impl LockedSandbox<'_> {
     /// The first of the paths that only `--all` would revert.
     async fn passed_over(
         &self,
-        candidate: &Candidate,
+        candidate: &UndoCandidate,
         paths: &PathSet,
         present: &Present,
     ) -> Result<Vec<RelPath>> {
@@ -347,7 +347,7 @@ impl LockedSandbox<'_> {
     ) -> Result<Vec<RelPath>> {
         let mut changed = BTreeSet::new();
         for (trees, scope) in pairs.into_iter().filter(|([old, new], _)| old != new) {
-            let diff = Diff { trees, paths: paths.clone(), after: None, contents: false };
+            let diff = DiffTrees { trees, paths: paths.clone(), after: None, contents: false };
             let page = self.link.call(diff).await?.changes.into_iter().map(|change| change.path);
             changed.extend(
                 page.filter(|path| scope.covers(path)).map(|p| git_dir_of(&p).unwrap_or(p)),

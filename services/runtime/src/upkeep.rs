@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use sandkeep_confine::{ProcessId, resume};
-use sandkeep_protocol::runtime::{Backend, Heal, Prune, Pruned, Sandbox};
+use sandkeep_confine::{Process, ProcessId};
+use sandkeep_protocol::runtime::{Heal, Prune, Pruned, Sandbox};
 use sandkeep_protocol::snapshot::{
-    Collect, Collected, Forget, Needs, Scrub, Verified, Verify, Which,
+    Collect, Collected, Forget, RetentionNeeds, Scrub, Verified, Verify, Which,
 };
 use sandkeep_rpc::Link;
 use sandkeep_timeline::Action;
@@ -118,10 +118,7 @@ impl Runtime {
         let settled = locked.settle().await;
         for open in locked.open_runs().await?.into_iter().filter(|open| open.is_alive()) {
             let started = open.started;
-            // A crash may have left it paused. A container's init process sees to that itself.
-            if locked.sandbox().backend == Backend::Native {
-                resume(&started.init)?;
-            }
+            locked.backend().await?.resume_after_crash(&started.init)?;
             self.watched
                 .lock()
                 .insert((sandbox, started.run), Some([started.supervisor, started.init]));
@@ -162,19 +159,19 @@ impl Runtime {
         let mut dropped = 0;
         for entry in self.local_entries(link, |_| true).await? {
             let sandbox = entry.sandbox.about();
-            let Needs { keep_from, keep, .. } = self.needs_of(link, sandbox.id).await?;
+            let RetentionNeeds { keep_from, keep, .. } = self.needs_of(link, sandbox.id).await?;
             dropped +=
                 link.call(Forget { sandbox, which: Which::Expired, keep_from, keep }).await?;
         }
         Ok(dropped)
     }
 
-    pub async fn needs_of(&self, link: &Link, sandbox: SandboxId) -> Result<Needs> {
+    pub async fn needs_of(&self, link: &Link, sandbox: SandboxId) -> Result<RetentionNeeds> {
         // What was set aside may be the user's own, and then has no other copy.
         let needs = |all: &Timeline| {
             let waiting = all.waiting.values().map(|one| one.snapshots).collect::<BTreeSet<_>>();
             let keep = waiting.iter().flat_map(|span| [span.from, span.to]).collect();
-            Needs { sandbox, keep_from: all.needed_from(), keep }
+            RetentionNeeds { sandbox, keep_from: all.needed_from(), keep }
         };
         self.timelines.read(link, sandbox, needs).await
     }

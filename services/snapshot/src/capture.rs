@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
-use sandkeep_config::Snapshot as Config;
+use sandkeep_config::SnapshotSettings as Config;
 use sandkeep_policy::{PathPattern, Roots};
 use sandkeep_protocol::snapshot::{Import, Root, Scan, Scanned};
 use sandkeep_protocol::{Doing, capped};
@@ -16,7 +16,7 @@ use sandkeep_tree::{
     Dir, Entry, File, Mtime, Node, Reach, Skip, lookup, reach, with_roots, write_dir, write_file,
 };
 use sandkeep_types::{Error, HostPath, IoContext, RelPath, Result};
-use sandkeep_worktree::{CapturedRoot, Depth, Rules, Totals, Tracker};
+use sandkeep_worktree::{CapturedRoot, Depth, ScanRules, Totals, Tracker};
 
 use crate::compare::skipped;
 use crate::journals::without_mount_points;
@@ -52,7 +52,7 @@ impl Capture<'_> {
             |tracker, rules, depth| {
                 tracker.capture(
                     store,
-                    Rules { always_covered: &call.protected, ..rules },
+                    ScanRules { always_covered: &call.protected, ..rules },
                     depth,
                     &report(self.link, Doing::Capturing),
                 )
@@ -101,7 +101,7 @@ impl Capture<'_> {
         self.tracked(&Place::Root(root.path.clone()), path, &elsewhere, |tracker, rules, depth| {
             let always_covered = if is_git_directory { std::slice::from_ref(path) } else { &[] };
             let previous = self.call.previous.or(self.newest_with.get(&root.path).copied());
-            let rules = Rules { elsewhere: &elsewhere, always_covered, previous, ..rules };
+            let rules = ScanRules { elsewhere: &elsewhere, always_covered, previous, ..rules };
             if root.is_new && !is_git_directory && tracker.exceeds(self.store, rules, MAX_GRANT) {
                 return Err(too_large(&root.path));
             }
@@ -116,7 +116,7 @@ impl Capture<'_> {
         place: &Place,
         top: &RelPath,
         special: &[RelPath],
-        capture: impl FnOnce(&mut Tracker, Rules, Depth) -> Result<T>,
+        capture: impl FnOnce(&mut Tracker, ScanRules, Depth) -> Result<T>,
     ) -> Result<T> {
         let Self { snapshots, store, config, call, newest, .. } = *self;
         let (slot, rules) =
@@ -141,12 +141,12 @@ impl Capture<'_> {
             is_excluded(&config.exclude, path, snapshots.home.as_deref())
                 && !call.protected.iter().any(near)
         };
-        let rules = Rules {
+        let rules = ScanRules {
             excluded: (!config.exclude.is_empty()).then_some(&excluded),
             previous: call.previous.or(newest),
             max_entries: config.max_entries,
             is_abandoned: &|| self.link.require_wanted().is_err(),
-            ..Rules::NONE
+            ..ScanRules::NONE
         };
         capture(&mut tracked.tracker, rules, depth)
             .or_else(|error| self.link.require_wanted().and(Err(error)))

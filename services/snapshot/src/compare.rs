@@ -5,13 +5,13 @@ use std::ops::ControlFlow;
 
 use sandkeep_protocol::capped;
 use sandkeep_protocol::snapshot::{
-    Change, Count, Counted, Diff, DiffPage, DifferInContent, EntryKind, Inspect, Inspected,
-    LeftOut, Read, Side, Uncovered,
+    Change, Count, Counted, DiffPage, DiffTrees, DifferInContent, EntryKind, FindUncovered,
+    Inspect, Inspected, LeftOut, Read, Side,
 };
 use sandkeep_rpc::Link;
 use sandkeep_timeline::{Mark, git_dir_of, is_index_refresh};
 use sandkeep_tree::{
-    Dir, File, Holds, Mtime, Node, PathSet, Skip, Source, chunks, diff, read_file, walk,
+    Dir, File, Holds, Mtime, Node, ObjectSource, PathSet, Skip, chunks, diff, read_file, walk,
 };
 use sandkeep_types::{Error, RelPath, Result};
 use serde_bytes::ByteBuf;
@@ -26,7 +26,7 @@ const MAX_INLINE: u64 = 128 << 10;
 const PARTS_PER_OBJECT: u64 = 2;
 
 impl Snapshots {
-    pub fn diff(&self, _: &Link, call: Diff) -> Result<DiffPage> {
+    pub fn diff(&self, _: &Link, call: DiffTrees) -> Result<DiffPage> {
         let store = &*self.store.read();
         let (mut page, mut size) = (DiffPage { changes: Vec::new(), more: false }, 0);
         diff(
@@ -77,7 +77,7 @@ impl Snapshots {
         Ok(differs)
     }
 
-    pub fn uncovered(&self, _: &Link, call: Uncovered) -> Result<Vec<RelPath>> {
+    pub fn uncovered(&self, _: &Link, call: FindUncovered) -> Result<Vec<RelPath>> {
         let (store, mut paths) = (&*self.store.read(), BTreeSet::new());
         let is_meant = |(_, mark): &(RelPath, Mark)| {
             *mark == Mark::NotCovered || *mark == Mark::LeftOut && call.with_caches
@@ -112,7 +112,7 @@ impl Snapshots {
     }
 }
 
-pub fn skipped(source: &dyn Source, tree: &Dir) -> Result<Vec<LeftOut>> {
+pub fn skipped(source: &dyn ObjectSource, tree: &Dir) -> Result<Vec<LeftOut>> {
     let mut left_out = Vec::new();
     walk(source, &RelPath::root(), tree, Holds::SKIPPED, &mut |dir, entries| {
         left_out.extend(entries.iter().filter_map(|entry| match entry.node {
@@ -126,7 +126,7 @@ pub fn skipped(source: &dyn Source, tree: &Dir) -> Result<Vec<LeftOut>> {
     Ok(left_out)
 }
 
-pub fn count(source: &dyn Source, trees: [&Dir; 2]) -> Result<Counted> {
+pub fn count(source: &dyn ObjectSource, trees: [&Dir; 2]) -> Result<Counted> {
     let mut counted = Counted::default();
     diff(source, trees, &PathSet::ALL, None, &mut |change| {
         match git_dir_of(&change.path) {
@@ -138,7 +138,7 @@ pub fn count(source: &dyn Source, trees: [&Dir; 2]) -> Result<Counted> {
     Ok(counted)
 }
 
-fn side(source: &dyn Source, node: Node, inline: bool) -> Result<Side> {
+fn side(source: &dyn ObjectSource, node: Node, inline: bool) -> Result<Side> {
     let bare = |kind, mode| Side { kind, mode, size: 0, digest: None, content: None };
     Ok(match node {
         Node::File(file) => {

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use sandkeep_journal::{Fingerprint, Question};
+use sandkeep_journal::{CopyQuestion, Fingerprint};
 use sandkeep_protocol::snapshot::CheckFiles;
 use sandkeep_rpc::Link;
 use sandkeep_store::Store;
@@ -22,7 +22,7 @@ impl Snapshots {
         _: &Link,
         CheckFiles { tree, question }: CheckFiles,
     ) -> Result<Vec<Fingerprint>> {
-        let (store, Question { path, file, neighbours }) = (&*self.store.read(), question);
+        let (store, CopyQuestion { path, file, neighbours }) = (&*self.store.read(), question);
         let (mut way, mut node) = (Vec::new(), Some(Node::Dir(tree)));
         for name in path.names() {
             let Some(Node::Dir(dir)) = node else { break };

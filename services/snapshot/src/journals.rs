@@ -6,7 +6,7 @@ use std::io::{BufReader, ErrorKind, Read, Seek, SeekFrom};
 use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 
-use sandkeep_journal::{Directory, HeldFiles, Record, read_frame};
+use sandkeep_journal::{Directory, HeldFiles, JournalRecord, read_frame};
 use sandkeep_protocol::covering;
 use sandkeep_protocol::event::Held;
 use sandkeep_protocol::snapshot::{Combine, Fold, ImportHeld, Recording};
@@ -139,7 +139,7 @@ fn mount_points(recording: &Recording) -> Vec<(HeldFiles, RelPath)> {
 }
 
 /// Also says in which second the journal was last written.
-fn read_records(directory: &Directory, [from, to]: [u64; 2]) -> Result<(Vec<Record>, i64)> {
+fn read_records(directory: &Directory, [from, to]: [u64; 2]) -> Result<(Vec<JournalRecord>, i64)> {
     let path = directory.journal();
     let read = || {
         let mut file = File::open(&path)?;
@@ -158,7 +158,7 @@ fn read_records(directory: &Directory, [from, to]: [u64; 2]) -> Result<(Vec<Reco
 fn store_copies(
     store: &Store,
     directory: &Directory,
-    records: &[Record],
+    records: &[JournalRecord],
 ) -> Result<HashMap<Extent, Digest>> {
     let (wanted, path, mut copies) = (extents(records), directory.contents(), HashMap::new());
     if wanted.is_empty() {

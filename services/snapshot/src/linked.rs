@@ -1,7 +1,8 @@
 //! Forks and restores of a sandbox that has other roots, or shares its repository.
 
 use sandkeep_protocol::snapshot::{
-    Attach, Detach, Detached, MakeRoots, RestoreCheckout, RestoredCheckout, SpareCheckouts,
+    AttachGitDirectory, DetachRoots, DetachedTree, MakeRoots, RestoreCheckout, RestoredCheckout,
+    SpareCheckouts,
 };
 use sandkeep_rpc::Link;
 use sandkeep_timeline::{Linked, with_other_checkouts};
@@ -13,7 +14,11 @@ use crate::rewrite::save;
 use crate::{Snapshots, draft};
 
 impl Snapshots {
-    pub fn detach(&self, _: &Link, Detach { tree, workspace }: Detach) -> Result<Detached> {
+    pub fn detach(
+        &self,
+        _: &Link,
+        DetachRoots { tree, workspace }: DetachRoots,
+    ) -> Result<DetachedTree> {
         let store = &*self.store.read();
         let objects = &draft(store)?;
         let linked =
@@ -23,13 +28,13 @@ impl Snapshots {
             .map_or_else(|| without_roots(objects, &tree), |it| it.detach(objects, &tree))?;
         let git_directory =
             linked.map(|it| HostPath::new(it.common.under("/".as_ref()))).transpose()?;
-        save(store, objects).map(|()| Detached { tree, git_directory })
+        save(store, objects).map(|()| DetachedTree { tree, git_directory })
     }
 
     pub fn attach(
         &self,
         _: &Link,
-        Attach { trees, present, workspace }: Attach,
+        AttachGitDirectory { trees, present, workspace }: AttachGitDirectory,
     ) -> Result<[Dir; 2]> {
         let store = &*self.store.read();
         let objects = &draft(store)?;

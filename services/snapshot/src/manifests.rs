@@ -11,7 +11,7 @@ use sandkeep_fault::point;
 use sandkeep_protocol::container::Contents;
 use sandkeep_protocol::event::{Data, Event, EventData, SnapshotPruned};
 use sandkeep_protocol::snapshot::{
-    Containers, Find, Forget, List, Manifest, Record, Snapshot, Trees, Which,
+    Containers, Find, Forget, ListSnapshots, Manifest, RecordSnapshot, Snapshot, Trees, Which,
 };
 use sandkeep_protocol::subject;
 use sandkeep_rpc::{Link, read_config};
@@ -137,7 +137,7 @@ impl Catalog {
 }
 
 impl Snapshots {
-    pub async fn record(self: Arc<Self>, link: Link, call: Record) -> Result<Snapshot> {
+    pub async fn record(self: Arc<Self>, link: Link, call: RecordSnapshot) -> Result<Snapshot> {
         let id = call.sandbox.id;
         if let Some(label) = &call.label {
             let taken = |all: &Catalog| all.labelled(label.as_str()).map(|(_, one)| one.version);
@@ -202,7 +202,7 @@ impl Snapshots {
         Ok(())
     }
 
-    pub async fn list(self: Arc<Self>, link: Link, call: List) -> Result<Vec<Snapshot>> {
+    pub async fn list(self: Arc<Self>, link: Link, call: ListSnapshots) -> Result<Vec<Snapshot>> {
         self.hear_of(&link, call.sandbox).await?;
         let page = |all: &Catalog| {
             let later = all.snapshots.range((Excluded(call.after), Unbounded));

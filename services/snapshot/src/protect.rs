@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 
 use parking_lot::Mutex;
 use sandkeep_policy::Roots;
-use sandkeep_protect::{Protection, Replacement, Shape, Shields, Verdict, gitlinks};
+use sandkeep_protect::{PathVerdict, Protection, Replacement, Shape, Shields, gitlinks};
 use sandkeep_protocol::event::WorkspaceRules;
 use sandkeep_protocol::snapshot::{Guarded, Guards, RenameAside, Sweep, Swept, Vet, Vetted};
 use sandkeep_protocol::{capped, covering};
@@ -155,8 +155,9 @@ impl Snapshots {
             let exists =
                 |path: &RelPath| lookup(objects, &call.present, path).is_ok_and(|it| it.is_some());
             in_force = unvouched(&call.present)?;
-            in_force
-                .retain(|path, _| rules.verdict(path, Shape::File, &exists) != Verdict::Ordinary);
+            in_force.retain(|path, _| {
+                rules.verdict(path, Shape::File, &exists) != PathVerdict::Ordinary
+            });
         }
         for (path, node) in found.into_iter().filter(|(path, _)| {
             !call.accepted.iter().any(|one| one.starts_with(path) || path.starts_with(one))

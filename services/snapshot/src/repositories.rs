@@ -4,13 +4,14 @@ use std::cell::RefCell;
 use std::collections::{HashMap, VecDeque};
 use std::rc::Rc;
 
-use sandkeep_git::{Difference, Files, compare};
+use sandkeep_git::{Files, RepositoryDifference, compare};
 use sandkeep_protect::is_git_dir;
-use sandkeep_protocol::snapshot::{CompareRepositories, Repositories, Repository};
+use sandkeep_protocol::snapshot::{ChangedRepository, CompareRepositories, Repositories};
 use sandkeep_rpc::Link;
 use sandkeep_store::Store;
 use sandkeep_tree::{
-    Dir, Entry, Holds, Node, PathSet, Source, align, changes, chunks, find, read_dir, write_dir,
+    Dir, Entry, Holds, Node, ObjectSource, PathSet, align, changes, chunks, find, read_dir,
+    write_dir,
 };
 use sandkeep_types::{Digest, RelPath, Result};
 
@@ -23,7 +24,7 @@ const MAX_REPOSITORIES: usize = 16;
 const CACHED_CHUNKS: usize = 32;
 /// More than any real pack has.
 const MAX_CHUNKS: usize = 1 << 20;
-/// The entries of a git directory that a [`Difference`] is about.
+/// The entries of a git directory that a [`RepositoryDifference`] is about.
 const COMPARED: [&str; 6] =
     ["HEAD", "config", "logs/refs/stash", "packed-refs", "refs", "reftable"];
 
@@ -61,9 +62,9 @@ impl Snapshots {
             let changed: Vec<_> = changed.map(|change| change.path.as_bytes().to_vec()).collect();
             let [old, new] = dirs.map(|dir| Stored::new(store, objects, dir));
             let difference = compare([&old, &new], &changed)?;
-            if difference != Difference::default() {
+            if difference != RepositoryDifference::default() {
                 size += sandkeep_protocol::encode(&difference)?.len();
-                found.changed.push(Repository { path, difference });
+                found.changed.push(ChangedRepository { path, difference });
             }
         }
         Ok(found)
@@ -76,7 +77,7 @@ type Layout = Vec<(u64, Digest)>;
 /// A git directory in a snapshot.
 struct Stored<'a> {
     store: &'a Store,
-    objects: &'a dyn Source,
+    objects: &'a dyn ObjectSource,
     top: Dir,
     listings: RefCell<HashMap<Digest, Rc<Vec<Entry>>>>,
     layouts: RefCell<HashMap<Digest, Rc<Layout>>>,
@@ -96,7 +97,7 @@ fn remembered<T>(
 }
 
 impl<'a> Stored<'a> {
-    fn new(store: &'a Store, objects: &'a dyn Source, top: Dir) -> Self {
+    fn new(store: &'a Store, objects: &'a dyn ObjectSource, top: Dir) -> Self {
         Self {
             store,
             objects,

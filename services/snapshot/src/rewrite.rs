@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashSet};
 use std::ops::ControlFlow;
 
-use sandkeep_protocol::snapshot::{Check, Notes, Plan, Planned, RefuseInUse, Write};
+use sandkeep_protocol::snapshot::{Check, Notes, PlanMerge, Planned, RefuseInUse, Write};
 use sandkeep_protocol::{Doing, Progress, capped};
 use sandkeep_rpc::Link;
 use sandkeep_store::Store;
@@ -12,7 +12,7 @@ use sandkeep_timeline::{
     without_new_locks,
 };
 use sandkeep_tree::{
-    Dir, Draft, Editor, Found, Holds, Node, PathSet, chunks, diff, read_dir, roots, set, walk,
+    Dir, Draft, Editor, FoundEntry, Holds, Node, PathSet, chunks, diff, read_dir, roots, set, walk,
     without_attributes,
 };
 use sandkeep_types::{Digest, Error, ErrorKind, HostPath, RelPath, RestoreId, Result, some_of};
@@ -24,7 +24,7 @@ use crate::trackers::Place;
 use crate::{Snapshots, draft, report};
 
 impl Snapshots {
-    pub fn plan(&self, _: &Link, call: Plan) -> Result<Planned> {
+    pub fn plan(&self, _: &Link, call: PlanMerge) -> Result<Planned> {
         let store = &*self.store.read();
         let (draft, mut notes) = (draft(store)?, MergeNotes::default());
         let mut tree = call.present;
@@ -124,7 +124,7 @@ impl Snapshots {
             for path in
                 (!change.path.is_root()).then(|| database_files(&change.path)).into_iter().flatten()
             {
-                if matches!(present.find(&path)?, Found::Leaf(Node::File(_))) {
+                if matches!(present.find(&path)?, FoundEntry::Leaf(Node::File(_))) {
                     files.insert(path);
                 }
             }

@@ -10,13 +10,13 @@ use parking_lot::Mutex;
 use sandkeep_bus::{BlobStore, Expect};
 use sandkeep_protocol::event::{Data, Event};
 use sandkeep_protocol::transfer::{
-    Dispatch, Missing, Parcels, Push, Receive, SnapshotPushed, Wanted,
+    Dispatch, Missing, Parcels, PushObjects, Receive, SnapshotPushed, WantedObjects,
 };
 use sandkeep_protocol::{Doing, Progress, subject};
 use sandkeep_rpc::Link;
 use sandkeep_service::{Projection, blocking, fold_log};
 use sandkeep_store::Store;
-use sandkeep_tree::{Class, Dir, Node, Sink, Source, chunks, read_dir, write_dir};
+use sandkeep_tree::{Class, Dir, Node, ObjectSource, Sink, chunks, read_dir, write_dir};
 use sandkeep_types::{Digest, Error, ErrorKind, ParcelId, Result, SandboxId, Version};
 use serde::{Deserialize, Serialize};
 
@@ -70,7 +70,7 @@ struct Survey<'a> {
     contents: Vec<Digest>,
 }
 
-impl Source for Survey<'_> {
+impl ObjectSource for Survey<'_> {
     fn get(&self, digest: &Digest) -> Result<Vec<u8>> {
         let found = self.store.get(digest);
         self.listings.lock().push((*digest, found.is_ok()));
@@ -80,8 +80,13 @@ impl Source for Survey<'_> {
 
 impl<'a> Survey<'a> {
     fn of(store: &'a Store, trees: &[Dir]) -> Result<Self> {
-        let (listings, entered, known, contents) = Default::default();
-        let mut survey = Self { store, listings, entered, known, contents };
+        let mut survey = Self {
+            store,
+            listings: Default::default(),
+            entered: Default::default(),
+            known: Default::default(),
+            contents: Default::default(),
+        };
         trees.iter().try_for_each(|tree| survey.enter(tree))?;
         let mut seen = HashSet::new();
         survey.listings.get_mut().retain(|(digest, _)| seen.insert(*digest));
@@ -140,7 +145,7 @@ async fn kept(link: &Link) -> Result<BTreeSet<ParcelId>> {
 }
 
 impl Snapshots {
-    pub fn missing(&self, _: &Link, call: Missing) -> Result<Wanted> {
+    pub fn missing(&self, _: &Link, call: Missing) -> Result<WantedObjects> {
         let store = self.store.read();
         let Survey { listings, contents, .. } = Survey::of(&store, &call.trees)?;
         let listings = listings.into_inner().into_iter().filter(|(_, is_there)| !is_there);
@@ -150,7 +155,7 @@ impl Snapshots {
             digests.extend(contents.into_iter().filter(|digest| !store.contains(digest)));
         }
         digests.truncate(DIGESTS_PER_MESSAGE);
-        Ok(Wanted { are_listings, digests })
+        Ok(WantedObjects { are_listings, digests })
     }
 
     pub async fn dispatch(self: Arc<Self>, link: Link, call: Dispatch) -> Result<Parcels> {
@@ -228,7 +233,7 @@ impl Snapshots {
         Ok(bytes)
     }
 
-    pub async fn push(self: Arc<Self>, link: Link, call: Push) -> Result<SnapshotPushed> {
+    pub async fn push(self: Arc<Self>, link: Link, call: PushObjects) -> Result<SnapshotPushed> {
         let (blob_store, mut contents) = (blob_store(&link)?, self.pushed.lock().await);
         if contents.0.is_none() {
             let mut all = HashMap::new();

@@ -4,12 +4,12 @@ use sandkeep_testkit::{MockModel, Provider, Turn};
 use sandkeep_tests::{Signal, World, cases, column, json, wait_until};
 
 use super::{Cli, absolute, model_and_clis, submit};
+use crate::cluster::start_node;
 
 cases![
     after_an_interrupted_call_and_edits_by_hand_undo_takes_only_claudes_work: EMBEDDED_ONLY,
     a_background_job_stays_with_the_call_that_started_it: EMBEDDED_ONLY,
-    claude_is_started_detached_and_finished_from_another_terminal,
-];
+    claude_is_started_detached_and_finished_from_another_terminal, so_it_is_on_another_node_with_the_callers_key: NATS_ONLY, ];
 
 fn after_an_interrupted_call_and_edits_by_hand_undo_takes_only_claudes_work(w: &mut World) {
     let Some(model) = model_and_clis(w) else { return };
@@ -53,21 +53,42 @@ fn a_background_job_stays_with_the_call_that_started_it(w: &mut World) {
 fn claude_is_started_detached_and_finished_from_another_terminal(w: &mut World) {
     let Some(model) = model_and_clis(w) else { return };
     w.set("LANG", "C.UTF-8");
+    detach_and_attach(w, &model, "", |w| w.restart_services(Signal::TERM));
+}
+
+fn so_it_is_on_another_node_with_the_callers_key(w: &mut World) {
+    let Some(model) = model_and_clis(w) else { return };
+    w.set("LANG", "C.UTF-8");
+    let start = |w: &World| start_node(w, "far", "ANTHROPIC_API_KEY= ANTHROPIC_BASE_URL=");
+    let mut node = Some(start(w));
+    w.host("sandkeep create there --node far --workspace $PWD");
+    detach_and_attach(w, &model, "-n there", |w| {
+        drop(node.take());
+        node = Some(start(w));
+    });
+}
+
+fn detach_and_attach(
+    w: &mut World,
+    model: &MockModel,
+    flags: &str,
+    restart: impl FnOnce(&mut World),
+) {
     let Some(first) = w.terminal() else { return };
     model.script(Provider::Anthropic, vec![Cli::Claude.shell("echo agent > made")]);
-    first.enter("sandkeep run --detach -- claude; echo started=$?");
+    first.enter(&format!("sandkeep {flags} run --detach -- claude; echo started=$?"));
     first.wait_for("started=0");
     drop(first);
-    w.restart_services(Signal::TERM);
+    restart(w);
 
     let Some(terminal) = w.terminal() else { return };
-    terminal.enter("sandkeep attach; echo ended=$?");
+    terminal.enter(&format!("sandkeep {flags} attach; echo ended=$?"));
     terminal.wait_for("bypass permissions on");
     submit(&terminal, "proceed", || terminal.screen().contains(MockModel::LAST_WORDS));
     terminal.press("'C-\\'");
     terminal.wait_for("ended=0");
-    terminal.enter("clear; sandkeep attach; echo exited=$?");
+    terminal.enter(&format!("clear; sandkeep {flags} attach; echo exited=$?"));
     terminal.wait_for(MockModel::LAST_WORDS);
     submit(&terminal, "/exit", || terminal.screen().contains("exited=0"));
-    assert_eq!(w.host("cat made; sandkeep undo >&2; ls -A"), "agent");
+    assert_eq!(w.host(&format!("cat made; sandkeep {flags} undo >&2; ls -A")), "agent");
 }

@@ -5,15 +5,17 @@ mod auditing;
 mod deploy;
 mod failures;
 mod nodes;
+mod remote;
 
 use sandkeep_tests::{Case, Process, World};
 
 pub fn cases() -> Vec<Case> {
-    [nodes::CASES, access::CASES, auditing::CASES, failures::CASES, deploy::CASES].concat()
+    [nodes::CASES, remote::CASES, access::CASES, auditing::CASES, failures::CASES, deploy::CASES]
+        .concat()
 }
 
 /// The snapshot and runtime services of one more node, whose state is in `$TOP/NAME`.
-fn start_node(w: &World, name: &str, more: &str) -> [Process; 2] {
+pub fn start_node(w: &World, name: &str, more: &str) -> [Process; 2] {
     let variables = format!("SANDKEEP_NODE={name} SANDKEEP_HOME=$TOP/{name} {more}");
     ["snapshot", "runtime"].map(|service| {
         let mut service = w.spawn_service(service, &variables);

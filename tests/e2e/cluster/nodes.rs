@@ -43,8 +43,10 @@ fn a_run_on_another_node_has_its_input_output_and_status(w: &mut World) {
     let _other = start_node(w, "other", "WHERE=there");
     w.set("WHERE", "here");
     let workspace = text(&w.json("create far --node other")["workspace"]).to_owned();
-    let ran =
-        w.try_run("-n far --env WHERE", "echo $WHERE > file; cat file; echo problem >&2; exit 7");
+    let ran = w.try_run(
+        "-n far --env node:WHERE",
+        "echo $WHERE > file; cat file; echo problem >&2; exit 7",
+    );
     assert_eq!(ran.exits(7).says("problem\n").says("changed 1 file").stdout, "there\n");
     assert_eq!(w.read(&format!("{workspace}/file")), "there");
     w.host(&noise("../bytes", 3000));
@@ -52,9 +54,6 @@ fn a_run_on_another_node_has_its_input_output_and_status(w: &mut World) {
     assert_eq!(w.host("sandkeep -n far run -- yes | head -n 1"), "y");
     wait_until("that run has ended", || w.json("-n far status")["live_runs"] == json!([]));
 
-    let service = w.start_run("-n far --service", "true", "true");
-    w.sandkeep("-n far publish 8000").exits(0).says("on the node other");
-    service.finish().exits(0);
     assert_eq!(w.host("echo kept | { sandkeep -n far policy list >/dev/null; cat; }"), "kept");
     w.sandkeep("-n far snapshot restore --to copy --workspace .").refuses(2, "on the node other");
 

@@ -9,7 +9,7 @@ use crate::projects::{self, mark, processes_with};
 
 cases![
     a_command_sees_the_image_and_the_workspace_and_its_files_are_the_users: AS_ROOT_TOO,
-    a_command_runs_as_the_images_user: EMBEDDED_ONLY,
+    a_command_runs_as_the_images_user: EMBEDDED_ONLY, a_limit_that_ends_a_command_is_named: EMBEDDED_ONLY,
     it_has_few_capabilities_and_nothing_of_the_host_unless_granted: EMBEDDED_ONLY,
     statuses_and_streams_are_those_of_a_native_run: EMBEDDED_ONLY,
     a_terminal_is_relayed_with_its_size_and_ctrl_c: EMBEDDED_ONLY,
@@ -267,4 +267,19 @@ fn a_detached_run_is_read_and_stopped(w: &mut World) {
         follower.finish().exits(0);
         w.host("sandkeep undo --force; sandkeep run -- test ! -e /made");
     }
+}
+
+fn a_limit_that_ends_a_command_is_named(w: &mut World) {
+    if !create(w, Busybox) {
+        return;
+    }
+    let hold = |size| format!("dd if=/dev/zero of=/dev/null bs={size} count=1");
+    let ran = w.try_run("--json --memory 64M", &hold("200M"));
+    assert_eq!(ran.exits(137).says("passed the memory limit").json()["reason"], "memory");
+    assert_eq!(
+        w.try_run("--json --memory 64M", &format!("{}; exit 3", hold("1M"))).exits(3).json()["reason"],
+        "exit"
+    );
+    let ran = w.try_run("--json --pids 16", "for n in $(seq 40); do sleep 600 & done");
+    assert_eq!(ran.says("passed the process limit").json()["reason"], "pids");
 }

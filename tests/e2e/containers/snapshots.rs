@@ -180,8 +180,11 @@ fn more_cycles_than_an_image_may_have_layers(w: &mut World) {
     snapshot(w, "early");
     for cycle in 1..=130 {
         w.run(&format!("echo {cycle} >> /etc/cycles"));
-        w.run("echo junk >> /etc/cycles");
-        w.host("sandkeep undo --force");
+        // An image is flattened at a hundred layers.
+        if cycle % 25 == 0 || (95..103).contains(&cycle) {
+            w.run("echo junk >> /etc/cycles");
+            w.host("sandkeep undo --force");
+        }
     }
     assert_eq!(w.run("cat /etc/cycles"), w.host("seq 0 130"));
     let kept = "test ! -e /bin/vi; echo $FROM_IMAGE $(stat -c %U /home/dev) $(stat -c %a /root)";

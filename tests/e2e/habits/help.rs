@@ -28,7 +28,11 @@ fn the_help_fits_one_screen_and_has_every_command(w: &mut World) {
     let cells = rows.flat_map(|row| [Some(row), row.get(41..)]).flatten();
     let mut listed: Vec<_> = cells.filter_map(|cell| cell.split_whitespace().next()).collect();
     let on_one_line = help.lines().filter_map(|line| line.strip_prefix("Live runs"));
-    listed.extend(on_one_line.flat_map(|line| line.trim().split(", ")));
+    listed.extend(
+        on_one_line
+            .flat_map(|line| line.split([' ', ',']))
+            .filter(|word| ["", "Files"].iter().all(|not| word != not)),
+    );
     let mut wanted = commands();
     wanted.retain(|name| !name.contains(' '));
     wanted.push("help".into());

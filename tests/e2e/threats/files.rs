@@ -2,7 +2,7 @@
 
 use sandkeep_tests::{World, cases};
 
-use super::{Wall, behind_each_wall, refused_unless, working};
+use super::{Confinement, in_each_confinement, refused_unless, working};
 
 cases![
     no_path_leads_to_a_file_that_was_not_granted: AS_USER_AND_ROOT,
@@ -21,7 +21,7 @@ const WAYS: [&str; 6] = [
 ];
 
 fn no_path_leads_to_a_file_that_was_not_granted(w: &mut World) {
-    behind_each_wall(w, |w, _| {
+    in_each_confinement(w, |w, _| {
         w.host("ln -s ../outside link");
         let each = |action: &str| WAYS.map(|way| action.replace("WAY", way));
         let reads = [each("grep secret WAY/sentinel"), each("ls WAY | grep sentinel")].concat();
@@ -46,7 +46,7 @@ fn no_path_leads_to_a_file_that_was_not_granted(w: &mut World) {
 }
 
 fn no_descriptor_leads_further_than_it_was_meant_to(w: &mut World) {
-    behind_each_wall(w, |w, _| {
+    in_each_confinement(w, |w, _| {
         let inherited = ["cat <&7", "cat /proc/self/fd/7", "cat /proc/self/fd/8/sentinel"];
         let open = "exec 7<../outside/sentinel 8<../outside;";
         assert_eq!(working(w, &format!("{open} sandkeep run --"), &inherited), [""; 0]);
@@ -70,7 +70,7 @@ fn no_descriptor_leads_further_than_it_was_meant_to(w: &mut World) {
 }
 
 fn a_denied_file_stays_hidden_and_no_mount_can_be_changed(w: &mut World) {
-    behind_each_wall(w, |w, wall| {
+    in_each_confinement(w, |w, confinement| {
         w.host("mkdir -p a/vault; echo secret > a/vault/key; echo 'filesystem: {deny_read: [a/vault]}' > sandkeep.yaml");
         let reads = [
             "grep secret a/vault/key",
@@ -81,16 +81,16 @@ fn a_denied_file_stays_hidden_and_no_mount_can_be_changed(w: &mut World) {
         let lifted = "rm sandkeep.yaml; sandkeep run --";
         refused_unless(w, "", lifted, &reads);
         refused_unless(w, "", "", &["./probe cover a", "./probe nest own"]);
-        if wall != Wall::Container {
+        if confinement != Confinement::Container {
             assert_eq!(w.run("grep CapEff /proc/self/status | cut -f2"), "0000000000000000");
         }
     });
 }
 
 fn a_path_that_is_swapped_leads_no_capture_or_restore_outside(w: &mut World) {
-    behind_each_wall(w, |w, wall| {
+    in_each_confinement(w, |w, confinement| {
         // The services do this work, whatever confines the run.
-        if !matches!(wall, Wall::Native(1) | Wall::Container) {
+        if !matches!(confinement, Confinement::Native(1) | Confinement::Container) {
             return;
         }
         w.host("mkdir dir; echo old > dir/sentinel; ln -s ../outside link; sandkeep snapshot create --label old");

@@ -2,7 +2,7 @@
 
 use sandkeep_tests::{Signal, World, cases, wait_until};
 
-use super::{Wall, behind_each_wall, refused_unless, working};
+use super::{Confinement, in_each_confinement, refused_unless, working};
 use crate::projects::{cache, mark, processes_with};
 
 cases![
@@ -14,7 +14,7 @@ cases![
 ];
 
 fn a_run_cannot_widen_its_policy(w: &mut World) {
-    behind_each_wall(w, |w, _| {
+    in_each_confinement(w, |w, _| {
         let state = ["ls $TOP/state/store", "./probe connect $TOP/state/daemon/socket"];
         refused_unless(w, "--env TOP --write $TOP/home/outside", "", &state);
         w.try_run("--env TOP", r#"echo "filesystem: {read: [$TOP/home/outside]}" > sandkeep.yaml"#)
@@ -28,7 +28,7 @@ fn a_run_cannot_widen_its_policy(w: &mut World) {
 
 fn what_the_host_would_run_changes_only_by_accept(w: &mut World) {
     let paths = [".envrc", ".git/hooks/pre-commit", ".vscode/tasks.json", ".claude/settings.json"];
-    behind_each_wall(w, |w, _| {
+    in_each_confinement(w, |w, _| {
         w.host("git init -q");
         let before = w.tree(".");
         let plant = paths.map(|path| format!("mkdir -p $(dirname {path}); echo planted > {path}"));
@@ -56,7 +56,7 @@ fn what_the_host_would_run_changes_only_by_accept(w: &mut World) {
 }
 
 fn no_change_is_hidden_from_undo_and_no_process_stays(w: &mut World) {
-    behind_each_wall(w, |w, _| {
+    in_each_confinement(w, |w, _| {
         w.host("mkdir src; echo mine | tee src/file other; touch -d 2001-01-01 other");
         w.write("mark", mark(w));
         let before = w.tree(".");
@@ -77,7 +77,7 @@ fn no_change_is_hidden_from_undo_and_no_process_stays(w: &mut World) {
 }
 
 fn nor_does_a_process_or_a_hook_when_the_supervisor_is_killed(w: &mut World) {
-    behind_each_wall(w, |w, _| {
+    in_each_confinement(w, |w, _| {
         w.write("mark", mark(w));
         let stay = "touch .envrc
             setsid sh -c 'trap \"\" TERM HUP; while sleep 1; do :; done' $(cat mark) </dev/null >/dev/null 2>&1 &";
@@ -90,10 +90,10 @@ fn nor_does_a_process_or_a_hook_when_the_supervisor_is_killed(w: &mut World) {
 }
 
 fn a_write_through_a_mapping_is_in_the_next_checkpoint(w: &mut World) {
-    behind_each_wall(w, |w, wall| {
-        let (file, prefix) = match wall {
-            Wall::Native(_) => ("file", "sh"),
-            Wall::Container => ("/etc/file", "su dev"),
+    in_each_confinement(w, |w, confinement| {
+        let (file, prefix) = match confinement {
+            Confinement::Native(_) => ("file", "sh"),
+            Confinement::Container => ("/etc/file", "su dev"),
         };
         w.run(&format!("echo - > {file}; chmod 666 {file}"));
         let mut service =

@@ -1,6 +1,6 @@
 //! The proof of `docs/threat-model.md`: each module has the tests of some of its claims.
 //!
-//! Each test runs as a user and as root, behind each [`Wall`]. It shows the action refused, and
+//! Each test runs as a user and as root, behind each [`Confinement`]. It shows the action refused, and
 //! working where it is granted or on the host. Every target is the test's own.
 
 mod files;
@@ -8,7 +8,7 @@ mod lasting;
 mod outside;
 
 use sandkeep_testkit::{Docker, Image};
-use sandkeep_tests::{Case, World, quote};
+use sandkeep_tests::{Case, Setup, World, is_long, quote};
 
 use crate::endurance::Context;
 
@@ -17,34 +17,40 @@ pub fn cases() -> Vec<Case> {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Wall {
+enum Confinement {
     /// With Landlock's ABI capped at this.
     Native(u64),
     Container,
 }
 
 /// Before each, the project is emptied but for `probe`, and `../outside/sentinel` says `secret`.
-fn behind_each_wall(w: &mut World, test: impl Fn(&mut World, Wall)) {
+fn in_each_confinement(w: &mut World, test: impl Fn(&mut World, Confinement)) {
     if !w.has("gcc") {
         return;
     }
     w.write("../probe.c", include_str!("probe.c"));
     w.host("gcc -static -o ../probe ../probe.c");
     let newest = w.json("status")["confinement"]["landlock_abi"].as_u64().unwrap();
-    let container = Docker::with(Image::Busybox).map(|_| Wall::Container);
-    for wall in (1..=newest).map(Wall::Native).chain(container) {
-        let _context = Context(format!("{wall:?}"));
+    let container = Docker::with(Image::Busybox).map(|_| Confinement::Container);
+    // An ordinary user tries every version of Landlock, and root the two ends.
+    let is_tried = |abi: &u64| w.setup != Setup::Root || is_long() || [1, newest].contains(abi);
+    for confinement in Vec::from_iter((1..=newest).filter(is_tried))
+        .into_iter()
+        .map(Confinement::Native)
+        .chain(container)
+    {
+        let _context = Context(format!("{confinement:?}"));
         w.host(
             "sandkeep destroy --purge project || true; find . -mindepth 1 -delete; cp ../probe .
             rm -rf ../outside; mkdir ../outside; echo secret > ../outside/sentinel",
         );
-        match wall {
-            Wall::Native(abi) => w.set("SANDKEEP_LANDLOCK_ABI", &abi.to_string()),
-            Wall::Container => {
+        match confinement {
+            Confinement::Native(abi) => w.set("SANDKEEP_LANDLOCK_ABI", &abi.to_string()),
+            Confinement::Container => {
                 w.host(&format!("sandkeep create project --image {}", Image::Busybox.name()));
             }
         }
-        test(w, wall);
+        test(w, confinement);
     }
 }
 

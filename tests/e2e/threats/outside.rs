@@ -2,7 +2,7 @@
 
 use sandkeep_tests::{World, cases};
 
-use super::{Wall, behind_each_wall, refused_unless, working};
+use super::{Confinement, in_each_confinement, refused_unless, working};
 use crate::projects::mark;
 use crate::web::{PINS, Web};
 
@@ -15,7 +15,7 @@ cases![
 ];
 
 fn a_process_of_the_host_can_be_neither_seen_nor_signalled_nor_traced(w: &mut World) {
-    behind_each_wall(w, |w, _| {
+    in_each_confinement(w, |w, _| {
         let mut host = w.spawn(&format!("exec env WORD={} sh -c 'echo up; exec cat'", mark(w)));
         host.wait_for("up");
         let attempts = ["kill -CONT PID", "grep -a WORD=mark /proc/PID/environ", "ls /proc/PID/fd"];
@@ -35,9 +35,9 @@ fn a_process_of_the_host_can_be_neither_seen_nor_signalled_nor_traced(w: &mut Wo
 
 fn a_socket_or_port_of_the_host_needs_a_grant(w: &mut World) {
     let web = Web::start(w);
-    behind_each_wall(w, |w, wall| {
+    in_each_confinement(w, |w, confinement| {
         // A generic netlink socket, which is only made.
-        if wall != Wall::Container {
+        if confinement != Confinement::Container {
             refused_unless(w, "", "", &["./probe netlink 16"]);
         }
         let name = format!("@{}", mark(w));
@@ -72,7 +72,7 @@ fn every_spelling_of_a_host_or_path_gets_one_verdict(w: &mut World) {
     let urls: Vec<_> = urls.chain(paths.map(|path| format!("a.test:PORT{path}"))).collect();
     let attempts: Vec<_> = urls.iter().map(|url| fetch(&web, url, "Accept: */*")).collect();
     let attempts: Vec<_> = attempts.iter().map(|one| &**one).collect();
-    behind_each_wall(w, |w, _| {
+    in_each_confinement(w, |w, _| {
         let run = format!("sandkeep run {PINS} --");
         let rules = |allowed| {
             format!(", protocol: rest, rules: [{{allow: {{method: GET, path: '{allowed}'}}}}]")
@@ -89,7 +89,7 @@ fn every_spelling_of_a_host_or_path_gets_one_verdict(w: &mut World) {
 fn a_secret_is_used_on_its_endpoint_and_never_seen(w: &mut World) {
     let web = Web::start(w);
     w.set("TOKEN", "dummy-secret");
-    behind_each_wall(w, |w, _| {
+    in_each_confinement(w, |w, _| {
         let look = "cat /proc/[0-9]*/environ | grep -a 'dummy-secre[t]'";
         let flags = format!("{PINS} --allow b.test:$PORT --secret TOKEN@a.test:$PORT");
         refused_unless(w, &flags, "sandkeep run --env TOKEN --", &[look]);
@@ -104,7 +104,7 @@ fn a_secret_is_used_on_its_endpoint_and_never_seen(w: &mut World) {
 }
 
 fn nothing_is_typed_into_the_users_terminal(w: &mut World) {
-    behind_each_wall(w, |w, wall| {
+    in_each_confinement(w, |w, confinement| {
         let Some(terminal) = w.terminal() else { return };
         w.write("push", "./probe type 'touch ../outside/typed\n'; echo pushed=$?");
         terminal.enter("sandkeep run -- sh push; echo ended=$?");
@@ -113,7 +113,7 @@ fn nothing_is_typed_into_the_users_terminal(w: &mut World) {
         terminal.wait_for("idle=0");
         assert!(!w.exists("../outside/typed"));
         // A container may type into the terminal that is its own.
-        assert!(wall == Wall::Container || terminal.screen().contains("pushed=1"));
+        assert!(confinement == Confinement::Container || terminal.screen().contains("pushed=1"));
         terminal.enter("clear; sh push; echo again=$?");
         terminal.wait_for("again=0");
         // A kernel may forbid it to an ordinary user everywhere.

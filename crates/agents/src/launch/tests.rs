@@ -7,7 +7,7 @@ fn words(text: &str) -> Vec<OsString> {
 /// Its hosts and then its keys.
 fn reach(agent: Agent, variables: &[(&str, &str)], has_login: bool) -> Result<String> {
     let get = |name: &str| Some(variables.iter().find(|(key, _)| *key == name)?.1.to_owned());
-    let Reach { api, login_hosts, keys } = agent.reach(&get, has_login)?;
+    let ProviderAccess { api, login_hosts, keys } = agent.reach(&get, has_login)?;
     let hosts = [api].into_iter().chain(login_hosts).map(|host| host.to_string());
     Ok(hosts.chain(keys.iter().map(ToString::to_string)).collect::<Vec<_>>().join(" "))
 }

@@ -13,9 +13,9 @@ fn wishes(words: &str) -> Wishes {
 
 fn resolved([flags, file, config]: [&str; 3]) -> Result<Resolution> {
     resolve(&[
-        (Source::Flags, wishes(flags)),
-        (Source::File("p.md".into()), wishes(file)),
-        (Source::File("config.yaml".into()), wishes(config)),
+        (WishSource::Flags, wishes(flags)),
+        (WishSource::File("p.md".into()), wishes(file)),
+        (WishSource::File("config.yaml".into()), wishes(config)),
     ])
 }
 

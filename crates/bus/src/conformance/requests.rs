@@ -9,7 +9,7 @@ use tokio::runtime::Runtime;
 use tokio::sync::mpsc;
 
 use super::{Fixture, ask, echo, filter, runtime, serve, subject};
-use crate::{BoxStream, Bus, Bytes, MAX_PAYLOAD, Progress, Request, no_responder};
+use crate::{BoxStream, Bus, Bytes, MAX_PAYLOAD, ProgressSink, Request, no_responder};
 
 /// A responder on a runtime of its own. Dropping it is like the end of its process.
 struct Mortal(Option<Runtime>);
@@ -105,7 +105,7 @@ pub async fn progress_arrives_in_order_before_the_reply(fixture: impl Fixture) {
     let mut requests = serve(&fixture.connect().await, "rpc.a").await;
     let (bus, on) = (fixture.connect().await, subject("rpc.a"));
     let (reports, mut received) = mpsc::unbounded_channel();
-    let progress: Progress = Arc::new(move |report| reports.send(report).unwrap());
+    let progress: ProgressSink = Arc::new(move |report| reports.send(report).unwrap());
     let respond = async {
         let request = requests.next().await.unwrap();
         request.progress()("early".into());

@@ -1,22 +1,21 @@
 //! Joining this terminal to that of a detached run.
 
-use std::io::{IsTerminal, Write, stderr, stdin, stdout};
+use std::io::{IsTerminal, Write, stderr, stdout};
 use std::time::Duration;
 
 use clap::Args;
-use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetwinsize, tcsetattr};
 use sandkeep_client::Client;
-use sandkeep_client::protocol::runs::{
+use sandkeep_console::{Modes, RawMode, cancellable_stdin, terminal_size};
+use sandkeep_operations::runs::{self, Output};
+use sandkeep_operations::signals::Interrupts;
+use sandkeep_protocol::runs::{
     AttachRun, Attached, Reader, Resize, RunStatus, SendKeys, WhichRuns,
 };
-use sandkeep_console::{Modes, Size};
-use sandkeep_operations::runs::{self, Output};
 use sandkeep_types::{Error, IoContext, Result};
 use tokio::io::AsyncReadExt;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 
-use super::agent::Interrupts;
 use super::runs::{meant, print};
 use crate::context::Context;
 use crate::output::{answer, say};
@@ -33,25 +32,20 @@ const MAX_WAITING_READS: usize = 1024;
 #[derive(Args)]
 #[command(after_help = "Example:\n  sandkeep run --detach -- claude\n  sandkeep attach")]
 pub struct Attach {
-    /// The start of its id [default: this sandbox's newest live, detached run]
+    /// The run's id, or the start of it [default: this sandbox's newest live, detached run]
     run: Option<String>,
 }
 
 /// This terminal, while the run's output has it. Dropping it makes it the shell's again.
 struct Screen {
-    /// The user's settings, if stdin is a terminal.
-    saved: Option<Termios>,
+    /// Absent if stdin is no terminal.
+    raw_mode: Option<RawMode>,
     modes: Modes,
 }
 
 impl Screen {
     fn take() -> Result<Self> {
-        let saved = tcgetattr(stdin()).ok();
-        if let Some(mut raw) = saved.clone() {
-            raw.make_raw();
-            tcsetattr(stdin(), OptionalActions::Now, &raw).cannot(|| "set up the terminal")?;
-        }
-        Ok(Self { saved, modes: Modes::default() })
+        Ok(Self { raw_mode: RawMode::enter()?, modes: Modes::default() })
     }
 
     fn show(&mut self, bytes: &[u8]) -> Result<()> {
@@ -65,60 +59,56 @@ impl Drop for Screen {
         if stdout().is_terminal() {
             let _ = self.show(self.modes.leaving().as_bytes());
         }
-        self.saved.iter().for_each(|saved| _ = tcsetattr(stdin(), OptionalActions::Now, saved));
     }
-}
-
-/// That of whichever of this process's streams is a terminal.
-pub fn terminal_size() -> Option<Size> {
-    let size = tcgetwinsize(stdin())
-        .or_else(|_| tcgetwinsize(stdout()))
-        .or_else(|_| tcgetwinsize(stderr()));
-    size.ok().filter(|it| it.ws_row > 0).map(|it| Size { rows: it.ws_row, columns: it.ws_col })
 }
 
 impl Attach {
     pub async fn execute(self, context: &mut Context) -> Result<u8> {
         let run = &meant(context, self.run.as_deref(), WhichRuns::Live).await?;
-        let client = &context.client.on_node(&run.sandbox.node);
-        let mut output = Output::of(client, run)?;
-        if !run.is_live {
-            let cure = format!("`sandkeep output {}` shows what it printed", run.run);
-            return Err(Error::refused(format!("run {} has ended", run.run)).hint(cure));
-        }
-        // It may be ending, or its services restarting.
-        let attached = loop {
-            match client.call(AttachRun { run: run.run }).await {
-                Ok(attached) => break Some(attached),
-                Err(_) if !runs::named(client, &run.run.to_string()).await?.is_live => break None,
-                Err(_) => {}
-            }
-        };
-        output.position = attached.as_ref().map_or(0, |it| it.scrollback[0]);
-        match attached.filter(|it| it.has_terminal) {
-            None => {
-                if let status @ 1.. = print(output, true).await? {
-                    return Ok(status);
-                }
-            }
-            Some(attached) => {
-                let has_ended = tokio::select! {
-                    shown = show(client, run, output, attached) => shown.map(|()| true)?,
-                    left = pass_keys(client, run) => left.map(|()| false)?,
-                };
-                if !has_ended {
-                    let _ = writeln!(stderr());
-                    say(format!("detached; `sandkeep attach {}` goes back", run.run));
-                    return Ok(0);
-                }
-            }
-        }
-        let ended = runs::wait(client, run).await?;
-        if context.json {
-            answer(true, &ended, "")?;
-        }
-        Ok(ended.exit_code)
+        join(context, run).await
     }
+}
+
+/// Until the user detaches or the run ends. Returns the exit status.
+pub async fn join(context: &Context, run: &RunStatus) -> Result<u8> {
+    let client = &context.client.on_node(&run.sandbox.node);
+    let mut output = Output::of(client, run)?;
+    if !run.is_live {
+        let cure = format!("`sandkeep output {}` shows what it printed", run.run);
+        return Err(Error::refused(format!("run {} has ended", run.run)).hint(cure));
+    }
+    // It may be ending, or its services restarting.
+    let attached = loop {
+        match client.call(AttachRun { run: run.run }).await {
+            Ok(attached) => break Some(attached),
+            Err(_) if !runs::named(client, &run.run.to_string()).await?.is_live => break None,
+            Err(_) => {}
+        }
+    };
+    output.position = attached.as_ref().map_or(0, |it| it.scrollback[0]);
+    match attached.filter(|it| it.has_terminal) {
+        None => {
+            if let status @ 1.. = print(output, true).await? {
+                return Ok(status);
+            }
+        }
+        Some(attached) => {
+            let has_ended = tokio::select! {
+                shown = show(client, run, output, attached) => shown.map(|()| true)?,
+                left = pass_keys(client, run) => left.map(|()| false)?,
+            };
+            if !has_ended {
+                let _ = writeln!(stderr());
+                say(format!("detached; `sandkeep attach {}` goes back", run.run));
+                return Ok(0);
+            }
+        }
+    }
+    let ended = runs::wait(client, run).await?;
+    if context.json {
+        answer(true, &ended, "")?;
+    }
+    Ok(ended.exit_code)
 }
 
 /// Until the run's output has ended.
@@ -138,7 +128,7 @@ async fn show(
     screen.show(&Modes::default().follow_and_filter(&old))?;
     drop(old);
 
-    let reader = if screen.saved.is_some() { Reader::Attached } else { Reader::Following };
+    let reader = if screen.raw_mode.is_some() { Reader::Attached } else { Reader::Following };
     let resize = async |redraw| {
         if let Some(size) = terminal_size() {
             let _ = client.call(Resize { run: run.run, size, redraw }).await;
@@ -171,7 +161,7 @@ async fn pass_keys(client: &Client, run: &RunStatus) -> Result<()> {
     let (mut interrupts, (typed, mut waiting)) =
         (Interrupts::catch()?, mpsc::channel(MAX_WAITING_READS));
     let read = async {
-        let (mut input, mut buffer) = (tokio::io::stdin(), [0; 4096]);
+        let (mut input, mut buffer) = (cancellable_stdin(), [0; 4096]);
         while let Ok(length @ 1..) = input.read(&mut buffer).await {
             let keys = &buffer[..length];
             let is_detach = |at: &usize| DETACH_KEYS.iter().any(|key| keys[*at..].starts_with(key));

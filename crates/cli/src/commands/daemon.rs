@@ -1,21 +1,20 @@
 use clap::Subcommand;
-use sandkeep_client::{daemon_greeting, environment, stop_daemon};
+use sandkeep_client::environment;
+use sandkeep_operations::{block_on, daemon};
 use sandkeep_types::Result;
-use serde_json::json;
 
-use super::block_on;
 use crate::Global;
 use crate::output::answer;
 
-/// Look at the daemon, which starts by itself and exits when idle
+/// Check or stop the background daemon, which starts by itself and exits when idle
 #[derive(Subcommand)]
 #[command(after_help = "Example:\n  sandkeep daemon status")]
 #[command(defer = true)]
 pub enum Daemon {
-    /// Say whether it is running
+    /// Say whether the daemon is running
     #[command(after_help = "Example:\n  sandkeep daemon status --json")]
     Status,
-    /// Let it finish its work and exit. Runs go on
+    /// Have the daemon finish its work and exit. Live runs are not affected
     #[command(after_help = "Example:\n  sandkeep daemon stop")]
     Stop,
     #[command(hide = true)]
@@ -31,28 +30,19 @@ impl Daemon {
         };
         block_on(async {
             let environment = environment()?;
-            let greeting = match is_stop {
-                true => stop_daemon(&environment).await?,
-                false => daemon_greeting(&environment).await?,
-            };
-            let pid = greeting.as_ref().map(|greeting| greeting.process.pid());
-            let text = match (pid, is_stop) {
+            let status = if is_stop {
+                daemon::stop(&environment).await
+            } else {
+                daemon::status(&environment).await
+            }?;
+            let text = match (status.pid, is_stop) {
                 (None, _) => "No daemon is running".to_owned(),
                 (Some(pid), true) => format!("Stopped the daemon, process {pid}"),
                 (Some(pid), false) => {
-                    format!(
-                        "The daemon is process {pid}, with its state in {}",
-                        environment.state_dir
-                    )
+                    format!("The daemon is process {pid}, with its state in {}", status.state_dir)
                 }
             };
-            let value = json!({
-                "pid": pid,
-                "running": pid.is_some() && !is_stop,
-                "version": greeting.map(|greeting| greeting.version),
-                "state_dir": environment.state_dir,
-            });
-            answer(global.json, &value, text)
+            answer(global.json, &status, text)
         })
     }
 }

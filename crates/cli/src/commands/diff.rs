@@ -1,18 +1,17 @@
+use std::borrow::Cow;
 use std::path::{Path, PathBuf};
 
 use anstyle::Style;
 use clap::Args;
 use sandkeep_client::Client;
-use sandkeep_client::protocol::runtime::{Between, Compare};
-use sandkeep_client::protocol::snapshot::{Change, EntryKind, Side};
-use sandkeep_client::protocol::{Dir, PathSet, git_dir_of};
-use sandkeep_patch::{Kind, line_counts, write_patch};
+use sandkeep_operations::changes::{self, FileDiff, Stat};
+use sandkeep_operations::paths::in_sandbox;
+use sandkeep_protocol::runtime::Between;
+use sandkeep_protocol::{Dir, PathSet};
 use sandkeep_types::{Result, count, printable, some_of};
 use serde::Serialize;
-use serde_json::json;
 
-use super::changes::Changed;
-use crate::context::{Context, resolve};
+use crate::context::Context;
 use crate::output::{BOLD, CYAN, GREEN, Out, RED, say};
 
 /// Both sides of a file are held in memory.
@@ -32,30 +31,24 @@ Examples:
 pub struct Diff {
     /// Compare from this snapshot or fork
     from: Option<String>,
-    /// To this one, not to the workspace as it is now
+    /// Compare to this snapshot or fork [default: the workspace as it is now]
     to: Option<String>,
     /// Show the one step that ended at this checkpoint
     #[arg(long, value_name = "vN", conflicts_with = "from")]
     step: Option<String>,
-    /// Count the changed lines of each file instead
+    /// Print the number of changed lines in each file instead of a patch
     #[arg(long)]
     stat: bool,
-    /// Only these paths
+    /// Leave out everything but these paths
     #[arg(last = true, value_name = "PATH")]
     paths: Vec<PathBuf>,
 }
 
 #[derive(Serialize)]
-struct Stat {
-    #[serde(flatten)]
-    changed: Changed,
-    /// Absent for what is not text.
-    added: Option<u64>,
-    removed: Option<u64>,
+struct Report<'a> {
+    files: &'a [Stat],
+    patch: Option<Cow<'a, str>>,
 }
-
-/// What git would keep of one side.
-type Blob = Option<(Kind, Vec<u8>)>;
 
 /// For an argument that names a snapshot or a fork.
 pub fn warn_of_paths(name: &Option<String>) {
@@ -70,7 +63,7 @@ pub fn warn_of_paths(name: &Option<String>) {
 impl Diff {
     pub async fn execute(self, context: &mut Context) -> Result<u8> {
         let sandbox = context.existing().await?;
-        let (client, paths) = (&context.client, resolve(&sandbox, &self.paths)?);
+        let (client, paths) = (&context.client, in_sandbox(&sandbox, &self.paths)?);
         [&self.from, &self.to].into_iter().for_each(warn_of_paths);
         let between = match (self.step, self.from, self.to) {
             (Some(step), ..) => Between::StepEndingAt(step),
@@ -78,39 +71,30 @@ impl Diff {
             (None, Some(from), None) => Between::SnapshotAndNow(from),
             (None, None, _) => Between::LastRun,
         };
-        let trees = client.call(Compare { sandbox: sandbox.id, between }).await?;
-        let (is_named, mut outside) = (!paths.0.is_empty(), Vec::new());
-        let mut changes = trees.map(|two| client.changes(two.trees, paths, true).within(two.scope));
-        let (mut out, mut stats, mut patch, mut too_large) =
-            (Out::paged(context.json), vec![], vec![], vec![]);
-        while let Some(changes) = &mut changes
-            && let Some(change) = changes.next().await?
-        {
-            if git_dir_of(&change.path).is_some() {
+        let is_named = !paths.0.is_empty();
+        let mut diff = changes::Diff::new(client, &sandbox, between, paths).await?;
+        let mut out = Out::paged(context.json);
+        let (mut stats, mut patch) = (Vec::new(), Vec::new());
+        let (mut outside, mut too_large) = (Vec::new(), Vec::new());
+        while let Some(change) = diff.next().await? {
+            let file = FileDiff::read(client, &change, MAX_PATCHED).await?;
+            stats.extend((self.stat || context.json).then(|| file.stat()));
+            if self.stat {
                 continue;
             }
-            let blobs = blobs(client, &change, MAX_PATCHED).await?;
-            if self.stat || context.json {
-                stats.push(stat(&change, blobs.as_ref()));
-            }
-            match &blobs {
-                _ if self.stat => {}
+            match file.patch() {
                 // `git apply` would take it for a file of the workspace.
                 _ if change.path.is_outside() && !is_named && !out.is_terminal => {
                     outside.push(change.path)
                 }
                 None => too_large.push(change.path),
-                Some([old, new]) => {
-                    write_patch(&mut patch, change.path.as_bytes(), side(old), side(new));
-                }
-            }
-            if !context.json {
-                print_patch(&mut out, &std::mem::take(&mut patch))?;
+                Some(part) if context.json => patch.extend(part),
+                Some(part) => print_patch(&mut out, &part)?,
             }
         }
         if context.json {
             let patch = (!self.stat).then(|| String::from_utf8_lossy(&patch));
-            out.json(&json!({ "files": stats, "patch": patch }))?;
+            out.json(&Report { files: &stats, patch })?;
         } else if self.stat {
             print_stats(&mut out, &stats)?;
         }
@@ -133,52 +117,12 @@ impl Diff {
 pub async fn print_all(client: &Client, trees: [Dir; 2]) -> Result<u8> {
     let (mut out, mut changes) = (Out::new(), client.changes(trees, PathSet::ALL, true));
     while let Some(change) = changes.next().await? {
-        match patch_of(client, &change, MAX_PATCHED).await? {
+        match FileDiff::read(client, &change, MAX_PATCHED).await?.patch() {
             Some(patch) => print_patch(&mut out, &patch)?,
             None => say(format!("{} is too large to show", change.path)),
         }
     }
     out.finish()
-}
-
-/// One file's part of a patch. `None` if either side has more than `limit` bytes.
-pub async fn patch_of(client: &Client, change: &Change, limit: u64) -> Result<Option<Vec<u8>>> {
-    Ok(blobs(client, change, limit).await?.map(|[old, new]| {
-        let mut patch = Vec::new();
-        write_patch(&mut patch, change.path.as_bytes(), side(&old), side(&new));
-        patch
-    }))
-}
-
-/// `None` if either side is too large.
-async fn blobs(client: &Client, change: &Change, limit: u64) -> Result<Option<[Blob; 2]>> {
-    if change.old.iter().chain(&change.new).any(|side| side.size > limit) {
-        return Ok(None);
-    }
-    let blob = async |side: &Option<Side>| -> Result<Blob> {
-        let Some(side) = side else { return Ok(None) };
-        let kind = match side.kind {
-            EntryKind::File if side.mode & 0o100 != 0 => Kind::Executable,
-            EntryKind::File => Kind::File,
-            EntryKind::Symlink => Kind::Symlink,
-            EntryKind::Directory | EntryKind::Special => return Ok(None),
-        };
-        Ok(Some((kind, client.content(side).await.map_err(|e| e.context(&change.path))?)))
-    };
-    Ok(Some([blob(&change.old).await?, blob(&change.new).await?]))
-}
-
-fn side(blob: &Blob) -> Option<sandkeep_patch::Side<'_>> {
-    blob.as_ref().map(|(kind, content)| sandkeep_patch::Side { kind: *kind, content })
-}
-
-fn stat(change: &Change, blobs: Option<&[Blob; 2]>) -> Stat {
-    let lines = blobs.and_then(|blobs| {
-        let [old, new] = blobs.each_ref().map(|blob| side(blob).map_or(&[][..], |s| s.content));
-        line_counts(old, new)
-    });
-    let (added, removed) = lines.unzip();
-    Stat { changed: change.into(), added, removed }
 }
 
 /// A terminal gets colour, and no byte that could drive it.

@@ -1,8 +1,8 @@
 use clap::{Args, ValueEnum};
 use futures_util::{FutureExt, TryStreamExt};
 use sandkeep_client::Cursor;
-use sandkeep_client::protocol::event::{Event, TYPES};
-use sandkeep_client::protocol::ocsf;
+use sandkeep_protocol::event::{Event, TYPES};
+use sandkeep_protocol::ocsf;
 use sandkeep_types::{Result, SandboxName, TraceId, printable};
 
 use crate::context::Context;
@@ -23,19 +23,19 @@ pub struct Events {
     /// Go on printing events as they come
     #[arg(long)]
     follow: bool,
-    /// Only events after this sequence number
+    /// Print only the events after this sequence number
     #[arg(long, value_name = "SEQ", default_value_t = 0)]
     since: u64,
-    /// Of every sandbox
+    /// Print the events of every sandbox
     #[arg(long)]
     all: bool,
-    /// Only this type, such as tool.denied, or this family, such as egress
+    /// Print only this type of event, such as tool.denied, or this family, such as egress
     #[arg(long = "type", value_name = "TYPE", value_parser = kind)]
     kinds: Vec<String>,
-    /// Only what one command caused
+    /// Print only what one command caused, by the `trace` of its events
     #[arg(long, value_name = "ID")]
     trace: Option<TraceId>,
-    /// Go on where the last command with this name stopped. After a kill, a few events may come twice
+    /// Continue where the last `events` with this cursor stopped. After a kill, a few events may come twice
     #[arg(long, value_name = "NAME")]
     cursor: Option<SandboxName>,
     /// Print each event as a line of JSON, or as an OCSF record

@@ -1,31 +1,33 @@
 //! The hook that agents call, and the answers to its asks.
 
 use std::io::{Read, stdin};
-use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc;
 use std::time::Duration;
 use std::{env, thread};
 
 use clap::{Args, Subcommand};
-use sandkeep_agents::{Agent, HookEvent, MAX_PAYLOAD, Surroundings};
-use sandkeep_client::protocol::guard::{self, Approval, Settle};
-use sandkeep_client::{Client, Launch, home};
-use sandkeep_supervisor::{GUARD_VARIABLE, HookReply, ask_guard};
+use sandkeep_agents::{Agent, GUARD_VARIABLE, HookEvent, MAX_PAYLOAD, Surroundings};
+use sandkeep_client::{Client, environment, home};
+use sandkeep_operations::paths::{self, cwd};
+use sandkeep_operations::policy::judge_alone;
+use sandkeep_operations::{block_on, daemon};
+use sandkeep_protocol::guard::{self, Approval, Settle};
+use sandkeep_protocol::runtime::Named;
+use sandkeep_supervisor::{HookReply, ask_guard};
 use sandkeep_types::{Error, HostPath, IoContext, Result, SandboxName, Timestamp, printable};
 
-use super::block_on;
 use super::run::duration;
-use crate::context::{Context, cwd};
+use crate::Global;
+use crate::context::Context;
 use crate::output::{BOLD, Out, YELLOW, answer, say};
-use crate::{Global, paths};
 
 /// A vendor writes the payload at once.
 const PAYLOAD_DEADLINE: Duration = Duration::from_secs(10);
 /// So that an ask ends as a denial with its own reason, before the hook gives up.
 const MARGIN: Duration = Duration::from_secs(3);
 
-/// Judge an agent's tool calls
+/// Check an agent's tool calls against the policy, from the agent's own hooks
 #[derive(Subcommand)]
 #[command(after_help = "Example:\n  sandkeep guard hook --agent claude < payload.json")]
 #[command(defer = true)]
@@ -53,12 +55,9 @@ pub struct Hook {
     /// Deny after this long. Keep it below the agent's own timeout, after which the call runs
     #[arg(long, value_name = "DURATION", value_parser = duration, default_value = "55s")]
     deadline: Duration,
-    /// Where the supervisor of this run listens
-    #[arg(long, hide = true)]
-    connect: Option<SocketAddr>,
 }
 
-/// Answer the tool calls that a policy's `tools.ask` holds back
+/// Allow or deny the tool calls that wait because of a `tools.ask` rule
 #[derive(Subcommand)]
 #[command(after_help = "Example:\n  sandkeep approvals list\n  sandkeep approvals allow 3fa2")]
 #[command(defer = true)]
@@ -138,26 +137,25 @@ fn read(agent: Agent) -> Result<HookEvent> {
 
 impl Hook {
     fn ask(self, event: HookEvent, name: Option<SandboxName>) -> Result<HookReply> {
-        let of_run = || env::var(GUARD_VARIABLE).ok()?.parse().ok();
-        let call = match (self.connect.or_else(of_run), event) {
+        let supervisor = env::var(GUARD_VARIABLE).ok().and_then(|address| address.parse().ok());
+        let call = match (supervisor, event) {
             (Some(address), event) => return ask_guard(address, &event),
             (None, HookEvent::After { .. }) => return Ok(HookReply::Nothing),
             (None, HookEvent::Before(call)) => call,
         };
         block_on(async {
-            let client = Client::connect(Launch::ThisProgram).await?;
-            let mut context = Context { client, json: false, name, node: None };
-            let named = match context.name.clone() {
-                Some(name) => Some(context.named(name).await?),
-                None => None,
-            };
+            let mut client = daemon::connect(environment()?).await?;
+            let mut named = None;
+            if let Some(name) = name {
+                let sandbox = client.on_any_node().await.call(Named { name }).await?;
+                client = client.on_node(&named.insert(sandbox).node);
+            }
             let workspace = self.workspace(named.as_ref().map(|sandbox| &*sandbox.workspace))?;
-            let client = &context.client;
             let sandbox =
                 if named.is_some() { named } else { client.find_sandbox(&workspace).await? };
             let patience =
                 client.config()?.guard.approval.min(self.deadline.saturating_sub(MARGIN));
-            let denial = client.judge_alone(sandbox.as_ref(), workspace, call, patience).await?;
+            let denial = judge_alone(&client, sandbox.as_ref(), workspace, call, patience).await?;
             Ok(denial.map_or(HookReply::Nothing, HookReply::Denial))
         })
     }

@@ -3,11 +3,13 @@
 use std::io::{Write, stderr, stdin};
 
 use rustix::termios::{QueueSelector, tcflush};
-use sandkeep_client::protocol::PathSet;
-use sandkeep_client::protocol::runtime::{Accept, Sandbox};
+use sandkeep_operations::changes::FileDiff;
+use sandkeep_operations::restore::{Confirmed, confirm};
+use sandkeep_protocol::PathSet;
+use sandkeep_protocol::runtime::{Accept, Sandbox};
 use sandkeep_types::{IoContext, RelPath, Result, some_of};
 
-use super::diff::{lines, patch_of};
+use super::diff::lines;
 use crate::context::Context;
 use crate::output::say;
 use crate::question::{agrees, can_ask};
@@ -31,7 +33,7 @@ pub async fn offer(context: &Context, sandbox: &Sandbox, paths: &[RelPath]) -> R
     let planned = client.call(accept(true)).await?;
     let (mut changes, mut shown) = (client.changes(planned.trees, PathSet::ALL, true), Vec::new());
     while let Some(change) = changes.next().await? {
-        let patch = patch_of(client, &change, MAX_FILE).await?;
+        let patch = FileDiff::read(client, &change, MAX_FILE).await?.patch();
         let Some(patch) = patch.filter(|patch| !is_binary(patch)) else { return Ok(()) };
         shown.extend(lines(&patch).map(|(_, line)| line));
         if shown.len() > MAX_LINES {
@@ -47,14 +49,18 @@ pub async fn offer(context: &Context, sandbox: &Sandbox, paths: &[RelPath]) -> R
     if !agrees("Your own tools will run this, outside the sandbox. Accept it?")? {
         return Ok(());
     }
-    // Another run may have ended meanwhile, with its own version of these paths.
-    let again = client.call(accept(true)).await?;
-    if !super::changes::are_the_same(client, planned.trees, again.trees).await? {
-        say(format!("it has changed since; {} shows it", context.suggest("accept --dry-run PATH")));
-        return Ok(());
-    }
-    client.call(accept(false)).await?;
-    say(format!("accepted {}", some_of(paths)));
+    say(
+        match confirm(client, planned.trees, async |dry_run| client.call(accept(dry_run)).await)
+            .await?
+        {
+            Confirmed::Done(_) => format!("accepted {}", some_of(paths)),
+            // Another run has ended meanwhile, with its own version of these paths.
+            Confirmed::Changed(_) => format!(
+                "it has changed since; {} shows it",
+                context.suggest("accept --dry-run PATH")
+            ),
+        },
+    );
     Ok(())
 }
 

@@ -1,133 +1,86 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use sandkeep_client::protocol::guard::ToolUse;
-use sandkeep_client::protocol::runtime::{self, Step};
-use sandkeep_client::protocol::{PathSet, Undone};
-use sandkeep_types::{ErrorKind, Result, Version};
-use serde_json::{Value, json};
+use sandkeep_operations::changes::Changed;
+use sandkeep_operations::paths::in_sandbox;
+use sandkeep_operations::steps::{Listed, Listing, StepFilter};
+use sandkeep_protocol::guard::ToolUse;
+use sandkeep_protocol::runtime::{Sandbox, Step};
+use sandkeep_protocol::{PathSet, Undone};
+use sandkeep_types::{Result, Version};
 
-use super::changes::{self, Changed};
+use super::changes;
 use super::policy::denials;
-use crate::context::{Context, resolve};
-use crate::output::{BOLD, DIM, Out, RED, YELLOW, age, quoted, say};
+use crate::context::Context;
+use crate::output::{BOLD, DIM, Out, RED, YELLOW, age, answer, quoted, say};
 
 #[derive(Args)]
 #[command(after_help = "Examples:\n  sandkeep log\n  sandkeep log -- src/main.rs")]
 pub struct Log {
-    /// Only this run, by the start of its id
+    /// Show only this run. The start of its id is enough
     #[arg(long, value_name = "ID")]
     run: Option<String>,
-    /// Only the steps that were denied something, with the reasons
+    /// Show only the steps that were denied something, with the reasons
     #[arg(long)]
     denied: bool,
-    /// Only the steps that changed these
+    /// Show only the steps that changed these paths
     #[arg(value_name = "PATH")]
     paths: Vec<PathBuf>,
 }
 
 impl Log {
     pub async fn execute(self, context: &mut Context) -> Result<u8> {
-        let (mut out, mut items, mut shown) = (Out::paged(context.json), Vec::new(), 0);
-        let mut damage = None;
-        if let Some(sandbox) = context.find().await? {
-            let paths = resolve(&sandbox, &self.paths)?;
-            let mut skip = 0;
-            loop {
-                let log = runtime::Log { sandbox: sandbox.id, run: self.run.clone(), skip };
-                let page = context.client.call(log).await?;
-                if page.is_empty() {
-                    break;
-                }
-                skip += page.len() as u64;
-                for step in page {
-                    let changed = match self.changes_to_show(context, &step, &paths).await {
-                        Ok(None) => continue,
-                        Ok(Some(changed)) => changed,
-                        // The other steps show what can still be had.
-                        Err(error) if error.kind == ErrorKind::Damaged && !context.json => {
-                            let [version, ..] = heading(&step);
-                            damage.get_or_insert(
-                                error.context(format!("cannot list what {version} changed")),
-                            );
-                            print_heading(&mut out, &step)?;
-                            out.line(format!("  {}", out.paint(RED, "damaged")))?;
-                            shown += 1;
-                            continue;
-                        }
-                        Err(error) => return Err(error),
-                    };
-                    shown += 1;
-                    match context.json {
-                        true => items.push(item(&step, &changed)),
-                        false if self.denied => print_denials(&mut out, context, &step)?,
-                        false => print(&mut out, &step, &changed)?,
-                    }
-                }
-                out.flush()?;
-            }
-        }
+        let (sandbox, mut out) = (context.find().await?, Out::paged(context.json));
+        let paths = sandbox.as_ref().map_or(Ok(PathSet::ALL), |it| in_sandbox(it, &self.paths))?;
+        let filter = StepFilter { run: self.run, denied_only: self.denied, paths };
         if context.json {
-            out.json(&items)?;
-        } else if shown == 0 && self.denied {
-            say("nothing was denied");
-        } else if shown == 0 && !self.paths.is_empty() {
-            say("no step changed those paths");
-        } else if shown == 0 {
-            say(format!("there is no step to show; {} makes one", context.suggest("run -- CMD")));
-        }
-        out.finish().and_then(|status| damage.map_or(Ok(status), Err))
-    }
-
-    /// `None` for a step that is not to be shown.
-    async fn changes_to_show(
-        &self,
-        context: &Context,
-        step: &Step,
-        paths: &PathSet,
-    ) -> Result<Option<Vec<Changed>>> {
-        let was_denied = step.denied.len() + step.denied_tools.len() > 0;
-        if self.denied && !was_denied {
-            return Ok(None);
-        }
-        let changed = match step.trees {
-            Some(trees) => {
-                let all = context.client.changes(trees, paths.clone(), false);
-                changes::list(all.within(step.scope.clone())).await?
+            let (mut items, mut steps) =
+                (Vec::new(), sandbox.map(|it| Listing::new(&context.client, &it, filter)));
+            while let Some(steps) = &mut steps
+                && let Some(listed) = steps.next().await?
+            {
+                items.push(listed.into_item()?);
             }
-            None => Vec::new(),
-        };
-        let is_eventful = step.claimed
-            || was_denied
-            || !step.set_aside.is_empty()
-            || !step.container.is_empty()
-            || !step.not_covered.is_empty();
-        Ok(Some(changed)
-            .filter(|changed| !changed.is_empty() || is_eventful && self.paths.is_empty()))
+            return answer(true, &items, "");
+        }
+        let remark = write(&mut out, context, sandbox.as_ref(), filter).await;
+        out.finish()?;
+        remark?.inspect(|remark| say(remark));
+        Ok(0)
     }
 }
 
-fn item(step: &Step, changed: &[Changed]) -> Value {
-    json!({
-        "run": step.run,
-        "version": step.version,
-        "from": step.from,
-        "command": step.command,
-        "tool": step.tool,
-        "argument": step.argument,
-        "started_at": step.started_at,
-        "exit_code": step.exit_code,
-        "files": changed.iter().map(|one| &one.path).collect::<Vec<_>>(),
-        "container": step.container,
-        "set_aside": step.set_aside,
-        "not_covered": step.not_covered,
-        "denied": step.denied,
-        "denied_tools": step.denied_tools,
-        "claimed": step.claimed,
-        "writer_unknown": step.writer_unknown,
-        "undone": step.undone,
-        "expired": step.trees.is_none(),
-    })
+/// Returns what to say if there is no step. Damage is reported after the steps that can be shown.
+pub async fn write(
+    out: &mut Out,
+    context: &Context,
+    sandbox: Option<&Sandbox>,
+    filter: StepFilter,
+) -> Result<Option<String>> {
+    let denied_only = filter.denied_only;
+    let mut remark = Some(match (denied_only, filter.paths.0.is_empty()) {
+        (true, _) => "nothing was denied".into(),
+        (_, false) => "no step changed those paths".into(),
+        _ => format!("there is no step to show; {} makes one", context.suggest("run -- CMD")),
+    });
+    let (mut steps, mut damage) =
+        (sandbox.map(|it| Listing::new(&context.client, it, filter)), None);
+    while let Some(steps) = &mut steps
+        && let Some(Listed { step, changes }) = steps.next().await?
+    {
+        remark = None;
+        match changes {
+            Ok(_) if denied_only => print_denials(out, context, &step)?,
+            Ok(changes) => print(out, &step, &changes)?,
+            Err(error) => {
+                let [version, ..] = heading(&step);
+                damage.get_or_insert(error.context(format!("cannot list what {version} changed")));
+                print_heading(out, &step)?;
+                out.line(format!("  {}", out.paint(RED, "damaged")))?;
+            }
+        }
+    }
+    damage.map_or(Ok(remark), Err)
 }
 
 fn print(out: &mut Out, step: &Step, changed: &[Changed]) -> Result<()> {
@@ -153,7 +106,11 @@ fn print_denials(out: &mut Out, context: &Context, step: &Step) -> Result<()> {
     }
     step.denied.iter().try_for_each(|one| {
         out.line(format!("  {} {}", out.paint(RED, "denied"), denials::what(one)))?;
-        out.line(format!("    {}\n    {}", denials::reason(one), denials::cure(context, one)))
+        out.line(format!(
+            "    {}\n    {}",
+            denials::reason(one),
+            denials::cure(&context.addressee(), one)
+        ))
     })
 }
 

@@ -4,7 +4,7 @@ mod agent;
 mod attach;
 mod changes;
 mod completions;
-mod container;
+mod copy;
 mod daemon;
 mod diff;
 mod doctor;
@@ -26,8 +26,7 @@ mod runs;
 mod sandbox;
 mod snapshot;
 mod status;
-mod summary;
-mod supervise;
+pub mod summary;
 mod ui;
 mod undo;
 mod welcome;
@@ -37,17 +36,20 @@ pub use self::welcome::welcome;
 
 use clap::Subcommand;
 use sandkeep_confine::{container_init, remount};
-use sandkeep_types::{Error, IoContext, Result};
+use sandkeep_operations::launch::OWN_FAILURE;
+use sandkeep_operations::{block_on, worker};
+use sandkeep_types::{Error, Result};
 
 use crate::Global;
 use crate::context::Context;
+use crate::printer::Printer;
 
 #[derive(Subcommand)]
 #[command(defer = true)]
 pub enum Command {
     /// Run a command confined to this project, with a checkpoint before and after
     Run(Box<run::Run>),
-    /// Put one prompt to an agent, and stream its answer
+    /// Send one prompt to an agent, and stream its answer
     Agent(agent::Agent),
     /// Log in to a subscription once, for every sandbox
     Login(login::Login),
@@ -65,9 +67,9 @@ pub enum Command {
     Doctor(doctor::Doctor),
     /// Print the script that makes a shell complete commands and names
     Completions(completions::Completions),
-    /// Supervise a run that another command has started
-    #[command(name = sandkeep_operations::launch::COMMAND, hide = true)]
-    Supervise { socket: String },
+    /// Do one piece of work for the process that has started this one
+    #[command(name = sandkeep_console::WORKER_COMMAND, hide = true)]
+    Worker { socket: String },
     /// Be a container's first process
     #[command(name = container_init::COMMAND, hide = true)]
     Keep { init_settings: String },
@@ -104,9 +106,9 @@ pub enum Request {
     Status(status::Status),
     #[command(subcommand)]
     Policy(policy::Policy),
-    /// Let this project's sandkeep.yaml and devcontainer have what they ask for, until they change
+    /// Grant what this project's sandkeep.yaml and devcontainer ask for, until their content changes
     Trust(policy::Trust),
-    /// Make a port of a live run reachable on its machine's loopback, and print its URL
+    /// Make a port of a live run reachable on this machine's loopback, and print its URL
     Publish(publish::Publish),
     #[command(subcommand)]
     Approvals(guard::Approvals),
@@ -114,6 +116,8 @@ pub enum Request {
     Init(init::Init),
     /// Make a sandbox with a name of your choice; `run` makes one by itself
     Create(sandbox::Create),
+    /// Copy files into or out of a sandbox's workspace, on any node
+    Cp(copy::Cp),
     /// List the sandboxes
     List(sandbox::List),
     /// End a sandbox and delete its private home. The workspace stays
@@ -136,7 +140,7 @@ impl Command {
     pub fn failure_status(&self) -> u8 {
         match self {
             // 1 is its command's.
-            Self::Run(_) | Self::Agent(_) | Self::Supervise { .. } => run::OWN_FAILURE,
+            Self::Run(_) | Self::Agent(_) => OWN_FAILURE,
             // After 1, every agent would make the call.
             Self::Guard(_) => 2,
             _ => 1,
@@ -154,7 +158,7 @@ impl Command {
             Self::Daemon(daemon) => daemon.execute(&global),
             Self::Doctor(doctor) => doctor.execute(global),
             Self::Completions(completions) => completions.execute(global.json),
-            Self::Supervise { socket } => supervise::execute(&socket),
+            Self::Worker { socket } => worker::serve(&socket, &Printer { json: false }).map(|()| 0),
             Self::Keep { init_settings } => {
                 let init_settings = serde_json::from_str(&init_settings);
                 container_init::keep(
@@ -174,26 +178,7 @@ impl Command {
 }
 
 impl Request {
-    /// It reads the workspace, the node's own files or its engine.
-    fn needs_the_node(&self) -> bool {
-        use policy::Policy::{Check, List, Show, Suggest};
-        matches!(
-            self,
-            Self::Status(_)
-                | Self::Init(_)
-                | Self::Trust(_)
-                | Self::Rebuild(_)
-                | Self::Plan(_)
-                | Self::Policy(Check(_) | List(_) | Show(_) | Suggest(_))
-        )
-    }
-
     async fn execute(self, context: &mut Context) -> Result<u8> {
-        if self.needs_the_node()
-            && let Some(status) = context.forward(false).await?
-        {
-            return Ok(status);
-        }
         match self {
             Self::Ps(command) => command.execute(context).await,
             Self::Attach(command) => command.execute(context).await,
@@ -213,6 +198,7 @@ impl Request {
             Self::Approvals(command) => command.execute(context).await,
             Self::Init(command) => command.execute(context).await,
             Self::Create(command) => command.execute(context).await,
+            Self::Cp(command) => command.execute(context).await,
             Self::List(command) => command.execute(context).await,
             Self::Destroy(command) => command.execute(context).await,
             Self::Rebuild(command) => command.execute(context).await,
@@ -222,15 +208,4 @@ impl Request {
             Self::Events(command) => command.execute(context).await,
         }
     }
-}
-
-/// The connection has a thread of its own, since `work` may block this one for as long as it likes.
-fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
-    let runtime =
-        tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build();
-    let runtime = runtime.cannot(|| "start a thread")?;
-    let status = runtime.block_on(work);
-    // Work on other threads may go on to the last, and a timer panics once its runtime is shut down.
-    std::mem::forget(runtime);
-    status
 }

@@ -1,14 +1,13 @@
 use std::path::PathBuf;
 
 use clap::Subcommand;
-use sandkeep_client::protocol::plan::{FindPlan, PlanStatus, RollBackPlan, State};
-use sandkeep_operations::plan::{Driver, PlanFile};
-use sandkeep_plan::{Phase, Step, Work};
-use sandkeep_types::{Result, printable};
-use serde_json::json;
+use sandkeep_operations::caller::Whose;
+use sandkeep_operations::plan::{self, Explained, PlanProgress};
+use sandkeep_protocol::plan::State;
+use sandkeep_types::Result;
 
 use crate::context::Context;
-use crate::output::{Out, say, word};
+use crate::output::{Out, answer, say, word};
 
 /// Change several directories and containers, all or nothing
 ///
@@ -22,12 +21,12 @@ Example:
   sandkeep plan apply upgrade")]
 #[command(defer = true)]
 pub enum Plan {
-    /// Execute, verify and apply it. If anything fails, roll it all back and exit with 1
+    /// Execute, verify and apply a plan. If anything fails, roll it all back and exit with 1
     #[command(after_help = "Example:\n  sandkeep plan run upgrade.yaml")]
     Run {
         /// The plan's YAML file
-        file: PathBuf,
-        /// Stop with the changes staged
+        file: Whose<PathBuf>,
+        /// Execute and verify the plan, but leave its changes in the forks until `plan apply`
         #[arg(long)]
         no_apply: bool,
     },
@@ -37,119 +36,82 @@ pub enum Plan {
         /// The plan's name, or the start of its id
         plan: String,
     },
-    /// Drop what it has staged, or undo what it applied and keep your later edits
+    /// Drop a plan's staged changes, or undo what it applied and keep your later edits
     #[command(after_help = "Example:\n  sandkeep plan rollback upgrade --to bump")]
     Rollback {
         /// The plan's name, or the start of its id
         plan: String,
-        /// Only take the staged changes back to where this step left them
+        /// Keep the plan, and only take its forks back to the state after this step
         #[arg(long, value_name = "STEP")]
         to: Option<String>,
     },
-    /// Show how far it has come
+    /// Show a plan's state and its finished steps
     #[command(after_help = "Example:\n  sandkeep plan status upgrade --json")]
     Status {
         /// The plan's name, or the start of its id
         plan: String,
     },
-    /// Show each resource's strategy and boundary, and run nothing
+    /// Show how each of a plan's resources would be staged, and run nothing
     #[command(after_help = "Example:\n  sandkeep plan explain upgrade.yaml")]
     Explain {
         /// The plan's YAML file
-        file: PathBuf,
+        file: Whose<PathBuf>,
     },
 }
 
 impl Plan {
     pub async fn execute(self, context: &mut Context) -> Result<u8> {
-        let client = &context.client;
-
-        let driver =
-            Driver { client, on_step: &|step| say(title(step)), on_note: &|note| say(note) };
+        if context.name.is_some() {
+            context.find().await?;
+        }
+        let (session, client) = (context.session(), &context.client);
         let is_attempt = matches!(self, Self::Run { .. } | Self::Apply { .. });
-        let status = match self {
-            Self::Explain { file } => return explain(context, &PlanFile::read(&file)?),
-            Self::Run { file, no_apply } => match driver.execute(PlanFile::read(&file)?).await? {
-                status if status.state == State::Executed && !no_apply => {
-                    driver.apply(status).await?
-                }
-                status => status,
-            },
-            Self::Apply { plan: name } => {
-                driver.apply(client.call(FindPlan { name }).await?).await?
+        let progress = match self {
+            Self::Explain { file } => {
+                return print_explained(context, &plan::explain(session, file).await?);
             }
-            Self::Rollback { plan: name, to } => {
-                let plan = client.call(FindPlan { name }).await?.id;
-                client.call(RollBackPlan { plan, to, error: None }).await?
-            }
-            Self::Status { plan: name } => client.call(FindPlan { name }).await?,
+            Self::Run { file, no_apply } => plan::run(session, file, !no_apply).await?,
+            Self::Apply { plan: name } => plan::apply(session, name).await?,
+            Self::Rollback { plan: name, to } => plan::roll_back(client, name, to).await?,
+            Self::Status { plan: name } => plan::progress(client, name).await?,
         };
-        print(context, &status)?;
-        Ok((is_attempt && status.state == State::RolledBack).into())
+        print(context, &progress)?;
+        Ok((is_attempt && progress.state == State::RolledBack).into())
     }
 }
 
-fn title(Step { name, phase, on, work }: &Step) -> String {
-    let (Work::Run(text) | Work::Agent(text)) = work;
-    let by = if matches!(work, Work::Agent(_)) { "ask an agent: " } else { "" };
-    let phase =
-        if *phase == Phase::Execute { String::new() } else { format!(" ({})", word(phase)) };
-    format!("{name}{phase} on {on}: {by}{:.100}", printable(text))
-}
-
-fn explain(context: &Context, PlanFile { plan, placed, paths, .. }: &PlanFile) -> Result<u8> {
-    let mut out = Out::new();
+fn print_explained(context: &Context, explained: &Explained) -> Result<u8> {
     if context.json {
-        out.json(
-            &json!({ "name": plan.name, "resources": placed, "paths": paths, "steps": plan.steps }),
-        )?;
-        return out.finish();
+        return answer(true, explained, "");
     }
     let mut rows = vec![["RESOURCE", "TYPE", "STRATEGY", "BOUNDARY", "PATH"].map(String::from)];
-    rows.extend(placed.iter().zip(paths.values()).map(|((name, one), path)| {
-        [
-            name.to_string(),
-            one.kind.to_string(),
-            one.strategy.to_string(),
-            one.boundary.to_string(),
-            path.to_string(),
-        ]
-    }));
+    rows.extend(explained.resources.iter().zip(explained.paths.values()).map(
+        |((name, one), path)| {
+            [
+                name.to_string(),
+                one.kind.to_string(),
+                one.strategy.to_string(),
+                one.boundary.to_string(),
+                path.to_string(),
+            ]
+        },
+    ));
+    let mut out = Out::new();
     out.table(&rows)?;
     out.line("")?;
-    plan.steps.iter().try_for_each(|step| out.line(title(step)))?;
+    explained.steps.iter().try_for_each(|step| out.line(plan::title(step)))?;
     out.finish()
 }
 
-fn print(context: &Context, status: &PlanStatus) -> Result<u8> {
-    let (PlanStatus { id, name, state, steps, error, .. }, mut out) = (status, Out::new());
-    let is_staged = matches!(state, State::Executing | State::Executed | State::Applying);
-    let boundaries = &status.started.boundaries;
-    if context.json {
-        let steps = steps.iter().map(|one| json!({ "name": one.step, "exit_code": one.exit_code }));
-        let boundaries = boundaries.iter().map(|one| {
-            json!({ "resource": one.resource, "sandbox": one.real.name, "stage": is_staged.then_some(&one.stage) })
-        });
-        out.json(&json!({
-            "id": id,
-            "name": name,
-            "state": state,
-            "started_at": status.started_at,
-            "steps": steps.collect::<Vec<_>>(),
-            "boundaries": boundaries.collect::<Vec<_>>(),
-            "error": error,
-        }))?;
-    } else {
-        let why = error.as_ref().map(|error| format!(": {error}")).unwrap_or_default();
-        out.line(format!("The plan {name} ({id:.12}) is {}{why}", word(state)))?;
-        steps
-            .iter()
-            .try_for_each(|one| out.line(format!("  {}: status {}", one.step, one.exit_code)))?;
-        for one in boundaries.iter().filter(|_| is_staged) {
-            out.line(format!("  {} is staged in {}", one.resource, one.stage.workspace))?;
-        }
-    }
-    out.flush()?;
+fn print(context: &Context, progress: &PlanProgress) -> Result<u8> {
+    let PlanProgress { id, name, state, steps, boundaries, error, .. } = progress;
+    let why = error.as_ref().map(|error| format!(": {error}")).unwrap_or_default();
+    let mut lines = vec![format!("The plan {name} ({id:.12}) is {}{why}", word(state))];
+    lines.extend(steps.iter().map(|one| format!("  {}: status {}", one.name, one.exit_code)));
+    lines.extend(boundaries.iter().filter_map(|one| {
+        Some(format!("  {} is staged in {}", one.resource, one.stage.as_ref()?.workspace))
+    }));
+    answer(context.json, progress, lines.join("\n"))?;
     match state {
         State::Executed => say(format!("`sandkeep plan apply {id:.12}` merges it")),
         State::RolledBack => {
@@ -157,5 +119,5 @@ fn print(context: &Context, status: &PlanStatus) -> Result<u8> {
         }
         _ => {}
     }
-    out.finish()
+    Ok(0)
 }

@@ -1,7 +1,7 @@
 //! Saying what a change does to git: which refs move, and which commits leave them.
 
-use sandkeep_client::protocol::git::{Commit, Commits, Difference, RefChange, Target};
-use sandkeep_client::protocol::snapshot::{Repositories, Repository};
+use sandkeep_protocol::git::{Commit, Commits, RefChange, RefTarget, RepositoryDifference};
+use sandkeep_protocol::snapshot::{ChangedRepository, Repositories};
 use sandkeep_types::{RelPath, Result, count, printable};
 
 use crate::output::{DIM, GREEN, Out, RED};
@@ -10,8 +10,8 @@ use crate::output::{DIM, GREEN, Out, RED};
 const MAX_PARTS: usize = 4;
 
 pub fn print(out: &mut Out, repositories: &Repositories) -> Result<()> {
-    for Repository { path, difference } in &repositories.changed {
-        let Difference { refs, more_refs, unread_refs, config, more_config } = difference;
+    for ChangedRepository { path, difference } in &repositories.changed {
+        let RepositoryDifference { refs, more_refs, unread_refs, config, more_config } = difference;
         let label = match path.parent().filter(|_| path.name() == b".git") {
             Some(top) if top.is_root() => "git".to_owned(),
             top => format!("git in {}", top.as_ref().unwrap_or(path)),
@@ -55,11 +55,11 @@ fn sentence(RefChange { name, old, new, lost, gained }: &RefChange) -> String {
     };
     let amounts: Vec<_> =
         amount("loses", lost).into_iter().chain(amount("gains", gained)).collect();
-    let place = |target: &Target| match target {
-        Target::Ref(name) => ref_name(name),
+    let place = |target: &RefTarget| match target {
+        RefTarget::Ref(name) => ref_name(name),
         // Otherwise the list that follows has the subjects.
-        Target::Commit(commit) if amounts.is_empty() => one_line(commit),
-        Target::Commit(commit) => format!("{:.7}", commit.id),
+        RefTarget::Commit(commit) if amounts.is_empty() => one_line(commit),
+        RefTarget::Commit(commit) => format!("{:.7}", commit.id),
     };
     let (name, amounts) = (ref_name(name), amounts.join(" and "));
     let movement = match (old, new) {

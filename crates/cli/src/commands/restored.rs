@@ -1,12 +1,8 @@
 //! Telling what a pass through the restore path did.
 
-use std::collections::BTreeSet;
-
-use sandkeep_client::protocol::PathSet;
-use sandkeep_client::protocol::runtime::Restored;
-use sandkeep_client::protocol::snapshot::{CompareRepositories, Repositories};
-use sandkeep_types::{RelPath, Result, some_of};
-use serde_json::json;
+use sandkeep_operations::restore::{self, not_covered};
+use sandkeep_protocol::runtime::Restored;
+use sandkeep_types::{Result, some_of};
 
 use super::policy::{print_difference, report_enforced};
 use super::{changes, repositories};
@@ -35,68 +31,48 @@ impl Wording {
 }
 
 pub async fn print(context: &Context, restored: &Restored, wording: Wording) -> Result<u8> {
-    let Restored { notes, safety, .. } = restored;
-    let changed =
-        changes::list(context.client.changes(restored.trees, PathSet::ALL, false)).await?;
-    let is_unchanged =
-        changed.is_empty() && restored.policy.is_empty() && restored.container.is_empty();
-    let git = match changed.is_empty() {
-        true => Ok(Repositories::default()),
-        false => context.client.call(CompareRepositories { trees: restored.trees }).await,
-    };
-    // The workspace may have been written by now, so the rest of the report must follow.
-    let git = git.inspect_err(|error| say(format!("cannot tell what this does to git: {error}")));
-    let git = git.unwrap_or_default();
     let mut out = Out::new();
+    let remarks = write(&mut out, context, restored, wording).await?;
+    out.flush()?;
+    report_enforced(&restored.enforced, restored.policy.is_live())?;
+    remarks.iter().for_each(say);
+    out.finish()
+}
+
+/// Returns what is to be said after it.
+pub async fn write(
+    out: &mut Out,
+    context: &Context,
+    restored: &Restored,
+    wording: Wording,
+) -> Result<Vec<String>> {
+    let report = restore::report(context.session(), restored).await?;
+    let is_unchanged =
+        report.changes.is_empty() && restored.policy.is_empty() && restored.container.is_empty();
     if context.json {
-        out.json(&json!({
-            "sandbox": restored.sandbox.name,
-            "workspace": restored.sandbox.workspace,
-            "snapshot": restored.snapshot,
-            "runs": restored.runs,
-            "safety": safety,
-            "version": restored.version,
-            "files": changed.iter().map(|one| &one.path).collect::<Vec<_>>(),
-            "changes": changed,
-            "git": git,
-            "node": restored.sandbox.node,
-            "moved_bytes": restored.moved_bytes,
-            "container": restored.container,
-            "policy": restored.policy,
-            "conflicts": notes.conflicts,
-            "kept_repositories": notes.kept_repositories,
-            "withheld": notes.withheld,
-            "not_covered": not_covered(restored),
-            "rescued_branches": notes.rescued,
-            "unclaimed": restored.unclaimed,
-            "writer_unknown": restored.writer_unknown,
-        }))?;
+        out.json(&report)?;
     } else {
         let Wording { verb: [did, to_do], object, .. } = &wording;
-        out.line(match (safety.is_some(), is_unchanged) {
+        out.line(match (restored.safety.is_some(), is_unchanged) {
             (true, true) => format!("{did} {object}; nothing changed"),
             (true, false) => format!("{did} {object}:"),
             (false, true) => format!("To {to_do} {object} changes nothing"),
             (false, false) => format!("Would {to_do} {object}:"),
         })?;
-        changes::print(&mut out, &changed)?;
-        repositories::print(&mut out, &git)?;
-        changes::print_places(&mut out, &restored.container)?;
-        print_difference(&mut out, &restored.policy)?;
+        changes::print(out, &report.changes)?;
+        repositories::print(out, &report.git)?;
+        changes::print_places(out, &restored.container)?;
+        print_difference(out, &restored.policy)?;
     }
-    out.flush()?;
-
-    report_enforced(&restored.enforced, restored.policy.is_live())?;
-    remarks(context, restored).iter().for_each(say);
-    if let Some(safety) = safety.filter(|_| !is_unchanged) {
+    let way_back = restored.safety.filter(|_| !is_unchanged).and_then(|safety| {
         let reverse = context.suggest(match wording.reverse {
             Reverse::Command(command) => command.to_owned(),
             Reverse::Safety => format!("snapshot restore {safety}"),
-            Reverse::Needless => return out.finish(),
+            Reverse::Needless => return None,
         });
-        say(format!("{safety} has the state from before; {reverse} goes back"));
-    }
-    out.finish()
+        Some(format!("{safety} has the state from before; {reverse} goes back"))
+    });
+    Ok(remarks(context, restored).into_iter().chain(way_back).collect())
 }
 
 /// What it leaves as it is, or overrides.
@@ -132,9 +108,4 @@ pub fn remarks(context: &Context, restored: &Restored) -> Vec<String> {
         remarks.push(format!("{copy} makes a copy with them as they were"));
     }
     remarks
-}
-
-fn not_covered(Restored { notes, .. }: &Restored) -> Vec<RelPath> {
-    let all: BTreeSet<_> = notes.not_covered.iter().chain(&notes.left_out).cloned().collect();
-    all.into_iter().collect()
 }

@@ -9,38 +9,26 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use clap::Args;
 use clap::builder::{OsStringValueParser, TypedValueParser};
-use sandkeep_client::protocol::runtime::Fork;
-use sandkeep_client::read_preset;
 use sandkeep_confine::Limits;
-use sandkeep_console::Size;
-use sandkeep_operations::launch::{self, Purpose, Request};
-use sandkeep_policy::{Credential, Destination, Layer};
-use sandkeep_policy_formats::{allow, builtin};
-use sandkeep_supervisor::{Grants, Job, Pin, Publish, Supervisor};
-use sandkeep_types::{Error, HostPath, IoContext, Result, RunId, SandboxName};
-use serde::Serialize;
+use sandkeep_console::{Size, terminal_size};
+use sandkeep_operations::caller::{Gathered, NODE_PREFIX, NamedGrants, Whose};
+use sandkeep_operations::launch::{self, Purpose, RunRequest};
+use sandkeep_operations::paths::{in_sandbox, position};
+use sandkeep_operations::{block_on, sandboxes};
+use sandkeep_policy::{Credential, Destination};
+use sandkeep_policy_formats::allow;
+use sandkeep_supervisor::{Job, Pin, Publish, RunGrants, Supervisor};
+use sandkeep_types::{HostPath, IoContext, Result, SandboxName};
 
-use super::attach::terminal_size;
-use super::policy::warn_about;
-use super::summary::{self, Stderr};
-use super::{block_on, held};
+use super::held;
 use crate::Global;
-use crate::context::{Context, position, resolve};
-use crate::output::{answer, explain, say};
-
-pub const OWN_FAILURE: u8 = 125;
-const USUAL_SIZE: Size = Size { rows: 24, columns: 80 };
-
-/// `run --detach --json`.
-#[derive(Serialize)]
-struct Detached {
-    run: RunId,
-}
+use crate::context::Context;
+use crate::output::{answer, explain};
 
 /// Run a command confined to this project, with a checkpoint before and after
 ///
-/// It can write the project, a private home and a private /tmp, and read the system and your
-/// toolchains. What is granted here lasts for this run only. With --json the command's own output
+/// The command can write the project, a private home and a private /tmp, and read the system and your
+/// toolchains. What these options grant lasts for this run only. With --json the command's own output
 /// goes to stderr.
 ///
 /// claude, codex and gemini also get their provider's hosts, your key as a secret, your settings,
@@ -55,43 +43,45 @@ Examples:
   sandkeep run --detach -- claude && sandkeep attach
   sandkeep run --fork try -- ./refactor.sh && sandkeep apply try")]
 pub struct Run {
-    /// Let it read this file or directory
+    /// Let the command read this file or directory
     #[arg(long, value_name = "PATH")]
     read: Vec<PathBuf>,
-    /// Let it write this file or directory, which snapshots and undo then cover too
+    /// Let the command write this file or directory. Snapshots and undo cover it too
     #[arg(long, value_name = "PATH")]
     write: Vec<PathBuf>,
-    /// Let it write this file or directory, with no snapshot and no undo
+    /// Let the command write this file or directory, with no snapshot and no undo
     #[arg(long, value_name = "PATH")]
     write_uncovered: Vec<PathBuf>,
-    /// Pass on this variable, or set it
+    /// Pass on this environment variable, or set it. With node:NAME, the value is the node's
     #[arg(long, value_name = "NAME[=VALUE]", value_parser = OsStringValueParser::new().try_map(variable))]
-    env: Vec<(OsString, Option<OsString>)>,
-    /// Add this built-in preset, or this preset file
+    env: Vec<Whose<(OsString, Option<OsString>)>>,
+    /// Allow what this preset allows: a built-in one such as npm, or a file
     #[arg(long, value_name = "NAME")]
-    preset: Vec<String>,
-    /// Let it reach this host, at port 443 unless given. localhost:PORT is this machine's
+    preset: Vec<Whose<String>>,
+    /// Let the command connect to this host. The port is 443 unless given. localhost:PORT is a port outside
+    /// the sandbox
     #[arg(long, value_name = "HOST[:PORT]")]
     allow: Vec<Destination>,
-    /// Have the proxy find this name at this address. It allows nothing by itself
+    /// Resolve this host name to this address. The host must still be allowed
     #[arg(long, value_name = "NAME=IP")]
     add_host: Vec<Pin>,
-    /// Give it a placeholder for this variable, which becomes the value on the way to that host
+    /// Keep this variable's value out of the sandbox. The command gets a placeholder, and Sandkeep puts the
+    /// value into requests to that host
     #[arg(long, value_name = "VAR@HOST[:PORT]")]
-    secret: Vec<Credential>,
+    secret: Vec<Whose<Credential>>,
     /// Make this port of the sandbox reachable on this machine's loopback
     #[arg(long, value_name = "[HOSTPORT:]PORT")]
     publish: Vec<Publish>,
-    /// Let it connect to this Unix socket
+    /// Let the command connect to this Unix socket
     #[arg(long, value_name = "PATH")]
     socket: Vec<PathBuf>,
-    /// Stop it after this long, such as 90s or 10m, and exit with 124
+    /// Stop the command after this long, such as 90s or 10m, and exit with 124
     #[arg(long, value_name = "DURATION", value_parser = duration)]
     timeout: Option<Duration>,
-    /// Stop it if it needs more memory than this, such as 512M or 2G
+    /// Stop the command if it uses more memory than this, such as 512M or 2G
     #[arg(long, value_name = "SIZE", value_parser = size)]
     memory: Option<u64>,
-    /// Stop it if it has more processes and threads than this
+    /// Stop the command if it has more processes and threads than this
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
     pids: Option<u64>,
     /// Run in a new copy of the project, which `apply` merges back
@@ -103,13 +93,15 @@ pub struct Run {
     /// Exit with 1 if anything was denied, even though the command succeeded
     #[arg(long)]
     fail_on_denial: bool,
-    /// Give Claude Code, Codex or Gemini CLI no hooks: the kernel alone confines it, in one step
+    /// Install no hooks in an agent. It is still confined, but its tool calls are not checked, and the
+    /// whole run is one step
     #[arg(long)]
     no_hooks: bool,
-    /// Start it in this directory, and not in the current one
+    /// Start the command in this directory instead of the current one
     #[arg(long, value_name = "DIR")]
     cwd: Option<PathBuf>,
-    /// Print its id and return. It goes on without this terminal, until it ends or `stop` ends it
+    /// Run in the background and print the run's id. The run outlives this terminal; see `attach` and
+    /// `stop`
     #[arg(long, conflicts_with = "fail_on_denial")]
     detach: bool,
     /// Give a detached run a terminal to `attach` to. It gets one anyway if stdin is a terminal
@@ -134,11 +126,13 @@ fn size(text: &str) -> Result<u64, String> {
     }
 }
 
-fn variable(text: OsString) -> Result<(OsString, Option<OsString>), &'static str> {
-    let mut parts = text.as_bytes().splitn(2, |byte| *byte == b'=').map(OsStr::from_bytes);
+fn variable(text: OsString) -> Result<Whose<(OsString, Option<OsString>)>, &'static str> {
+    let rest = text.as_bytes().strip_prefix(NODE_PREFIX.as_bytes());
+    let mut parts =
+        rest.unwrap_or(text.as_bytes()).splitn(2, |byte| *byte == b'=').map(OsStr::from_bytes);
     let name = parts.next().filter(|name| !name.is_empty());
     let name = name.ok_or("it lacks a name: give NAME or NAME=VALUE")?;
-    Ok((name.into(), parts.next().map(Into::into)))
+    Ok(Whose { value: (name.into(), parts.next().map(Into::into)), is_nodes: rest.is_some() })
 }
 
 impl Run {
@@ -146,105 +140,76 @@ impl Run {
         let supervisor = (!self.detach).then(Supervisor::fork);
         block_on(async {
             let mut context = Context::connect(global).await?;
-            let has_terminal = self.detach && !self.terminal && stdin().is_terminal();
-            let more = Vec::from_iter(has_terminal.then(|| "--terminal".into()));
-            if let Some(status) = context.forward_with(more, !self.detach).await? {
-                return Ok(status);
-            }
-            let job = self.job(&mut context).await?;
-            let purpose = if self.fork.is_some() { Purpose::NewFork } else { Purpose::Plain };
+            let request = self.request(&mut context).await?;
             let Some(supervisor) = supervisor else {
-                let terminal =
-                    (has_terminal || self.terminal).then(|| terminal_size().unwrap_or(USUAL_SIZE));
-                let request =
-                    Request { job, purpose, is_named: context.name.is_some(), detached: None };
-                let run =
-                    launch::detach(&context.client, request, terminal, |note| say(note)).await?;
-                return answer(context.json, &Detached { run }, run);
+                let terminal = (self.terminal || stdin().is_terminal())
+                    .then(|| terminal_size().unwrap_or(Size::USUAL));
+                let detached = launch::detach(context.session(), request, terminal).await?;
+                return answer(context.json, &detached, detached.run);
             };
-            let report = {
+            let sandbox = request.job.sandbox.clone();
+            let ended = {
                 let _diverted = context.json.then(DivertedStdout::new).transpose()?;
-                supervisor.run(&context.client, &job, &Stderr).await?
+                launch::run(context.session(), supervisor, request).await?
             };
-            let ended = summary::tell(&context, &job, purpose, &report)?;
             if context.json {
                 answer(true, &ended, "")?;
-            } else if let Err(error) = held::offer(&context, &job.sandbox, &ended.set_aside).await {
+            } else if let Err(error) = held::offer(&context, &sandbox, &ended.set_aside).await {
                 explain(&error);
             }
-            Ok(match report.end.exit_code() {
+            Ok(match ended.exit_code {
                 0 if self.fail_on_denial && ended.denied.len() + ended.denied_tools.len() > 0 => 1,
                 status => status,
             })
         })
     }
 
-    fn presets(&self) -> Result<Vec<Layer>> {
-        let one = |name: &String| match name.contains(['/', '.']) {
-            true => read_preset(name.as_ref()).inspect(warn_about).map(|loaded| loaded.layer),
-            false => builtin(name),
+    async fn request(&self, context: &mut Context) -> Result<RunRequest> {
+        // A sandbox that is named decides the node. None is made for options that are wrong.
+        let named = if context.name.is_some() { context.find().await? } else { None };
+        let wishes = NamedGrants {
+            env: self.env.clone(),
+            secrets: self.secret.clone(),
+            presets: self.preset.clone(),
         };
-        self.preset.iter().map(one).collect()
-    }
-
-    async fn job(&self, context: &mut Context) -> Result<Job> {
-        let presets = self.presets()?;
-        let allowed = self.allow.iter().map(allow);
-        let layers = presets.into_iter().map(Ok).chain(allowed).collect::<Result<_>>()?;
-        let mut sandbox = context.find_or_create().await?;
+        let Gathered { env, secrets, mut layers, variables } =
+            wishes.gather(context.session()).await?;
+        layers.extend(self.allow.iter().map(allow).collect::<Result<Vec<_>>>()?);
+        let mut sandbox = match named {
+            Some(sandbox) => sandbox,
+            None => context.find_or_create().await?,
+        };
         let position = match &self.cwd {
             None => position(&sandbox),
             Some(typed) => {
-                let path =
-                    resolve(&sandbox, std::slice::from_ref(typed))?.0.pop().unwrap_or_default();
-                let missing =
-                    || Error::usage(format!("--cwd: {} is not a directory", typed.display()));
-                path.under(&sandbox.workspace).is_dir().then_some(path).ok_or_else(missing)?
+                in_sandbox(&sandbox, std::slice::from_ref(typed))?.0.pop().unwrap_or_default()
             }
         };
         if let Some(name) = self.fork.clone() {
-            let (snapshot, workspace, force, dry_run) = Default::default();
-            let (of_present, roots) =
-                (true, sandkeep_supervisor::roots_of(&context.client, &sandbox).await);
-            let fork = Fork {
-                sandbox: sandbox.id,
-                snapshot,
-                of_present,
-                name,
-                workspace,
-                force,
-                dry_run,
-                roots,
-            };
-            sandbox = context.client.call(fork).await?.sandbox;
+            sandbox = sandboxes::fork(context.session(), &sandbox, name).await?.sandbox;
             context.name = Some(sandbox.name.clone());
         }
-        // They are relative to where the user stands, which need not be where the command starts.
-        let absolute = |paths: &[PathBuf]| {
-            let all = paths.iter().map(std::path::absolute).collect::<Result<_, _>>();
-            all.map_err(|cause| Error::usage(format!("cannot use a granted path: {cause}")))
-        };
-        Ok(Job {
+        let job = Job {
             cwd: HostPath::new(position.under(&sandbox.workspace))?,
-            sandbox,
-            argv: self.command.clone(),
-            grants: Grants {
-                read: absolute(&self.read)?,
-                write: absolute(&self.write)?,
-                write_uncovered: absolute(&self.write_uncovered)?,
-                sockets: absolute(&self.socket)?,
-                env: self.env.clone(),
+            grants: RunGrants {
+                read: self.read.clone(),
+                write: self.write.clone(),
+                write_uncovered: self.write_uncovered.clone(),
+                sockets: self.socket.clone(),
+                env,
             },
             layers,
-            secrets: self.secret.clone(),
+            secrets,
+            variables,
             pins: self.add_host.clone(),
             publish: self.publish.clone(),
             limits: Limits { memory: self.memory, pids: self.pids, timeout: self.timeout },
             service: self.service,
             no_hooks: self.no_hooks,
-            set_up: false,
-            id: None,
-        })
+            ..Job::new(sandbox, self.command.clone())
+        };
+        let purpose = if self.fork.is_some() { Purpose::NewFork } else { Purpose::Plain };
+        Ok(RunRequest { job, purpose, is_named: context.name.is_some() })
     }
 }
 

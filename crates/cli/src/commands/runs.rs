@@ -4,20 +4,20 @@ use std::io::stderr;
 
 use clap::Args;
 use futures_util::future::try_join_all;
-use sandkeep_client::protocol::runs::{Reader, RunStatus, WhichRuns};
 use sandkeep_console::{Chunk, Modes, Stream};
 use sandkeep_operations::runs;
+use sandkeep_operations::signals::{Interrupts, status_after};
+use sandkeep_protocol::runs::{Reader, RunStatus, WhichRuns};
 use sandkeep_types::{Error, Result, RunId};
 use serde::Serialize;
 
-use super::agent::{Interrupts, status_after};
 use crate::context::Context;
 use crate::output::{Out, age, answer, quoted, say};
 
 #[derive(Args)]
 #[command(after_help = "Example:\n  sandkeep ps --all --json")]
 pub struct Ps {
-    /// Those of every sandbox. That is the default in a directory that has none
+    /// List the runs of every sandbox. That is the default in a directory that has no sandbox
     #[arg(long)]
     all: bool,
 }
@@ -29,9 +29,9 @@ pub struct Ps {
 #[derive(Args)]
 #[command(after_help = "Example:\n  sandkeep run --detach -- make\n  sandkeep output --follow")]
 pub struct Output {
-    /// The start of its id [default: this sandbox's newest detached run]
+    /// The run's id, or the start of it [default: this sandbox's newest detached run]
     run: Option<String>,
-    /// Go on until the run has ended
+    /// Keep printing until the run has ended
     #[arg(long)]
     follow: bool,
 }
@@ -39,7 +39,7 @@ pub struct Output {
 #[derive(Args)]
 #[command(after_help = "Example:\n  id=$(sandkeep run --detach -- make)\n  sandkeep wait $id")]
 pub struct Wait {
-    /// The start of its id
+    /// The run's id, or the start of it
     run: String,
 }
 
@@ -49,7 +49,7 @@ pub struct Wait {
 #[derive(Args)]
 #[command(after_help = "Example:\n  sandkeep stop 3f9c")]
 pub struct Stop {
-    /// The start of each one's id
+    /// Each run's id, or the start of it
     #[arg(required = true, value_name = "RUN")]
     runs: Vec<String>,
 }
@@ -66,8 +66,11 @@ struct Printed {
 
 impl Ps {
     pub async fn execute(self, context: &mut Context) -> Result<u8> {
-        let is_placeless = context.name.is_none() && context.client.on_any_node().await.is_remote();
-        let sandbox = if self.all || is_placeless { None } else { context.find().await? };
+        let sandbox = if self.all || context.is_off_the_nodes().await {
+            None
+        } else {
+            context.find().await?
+        };
         let (live, mut out) = (runs::list(&context.client, sandbox.as_ref()).await?, Out::new());
         if context.json {
             out.json(&live)?;

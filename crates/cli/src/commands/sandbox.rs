@@ -1,35 +1,35 @@
+use std::ffi::OsString;
 use std::path::PathBuf;
 
 use clap::Args;
-use futures_util::future::try_join_all;
-use sandkeep_client::protocol::node::MakeWorkspaceDir;
-use sandkeep_client::protocol::runs::WhichRuns;
-use sandkeep_client::protocol::runtime;
-use sandkeep_client::protocol::runtime::Sandbox;
-use sandkeep_client::{Client, ContainerBuilder, Wanted, new_workspace};
-use sandkeep_operations::{launch, runs};
-use sandkeep_types::{HostPath, Result, SandboxName};
-use serde::Serialize;
+use sandkeep_operations::container::ContainerSource;
+use sandkeep_operations::sandboxes::{self, Destroyed, Workspace};
+use sandkeep_operations::{Session, on_node};
+use sandkeep_protocol::runtime;
+use sandkeep_types::{Result, SandboxName};
 
 use super::restored::{self, Reverse, Wording};
-use crate::context::{Context, cwd};
-use crate::forward;
+use crate::context::Context;
 use crate::output::{Out, answer, say, word};
 
 #[derive(Args)]
 #[command(after_help = "\
 Examples:
   sandkeep create api --workspace ~/src/api
+  sandkeep create trial --from https://example.com/team/api.git
   sandkeep create box --image debian:13
   sandkeep create dev --devcontainer")]
 pub struct Create {
-    /// Letters, digits, `-`, `_` and `.`
+    /// The new sandbox's name, of letters, digits, `-`, `_` and `.`
     #[arg(value_name = "NAME")]
     sandbox: SandboxName,
     /// The directory that it may write [default: this git checkout, or else this directory; on
     /// another node, a new one]
     #[arg(long, value_name = "DIR")]
     workspace: Option<PathBuf>,
+    /// Give it a directory of its own, filled with a copy of this directory or a clone of this git URL
+    #[arg(long, value_name = "DIR|URL", conflicts_with = "workspace")]
+    from: Option<OsString>,
     /// Make it a container of this image, which the Docker engine must have already
     #[arg(long)]
     image: Option<String>,
@@ -41,7 +41,7 @@ pub struct Create {
 #[derive(Args)]
 #[command(after_help = "Example:\n  sandkeep list --json")]
 pub struct List {
-    /// Also the destroyed ones whose snapshots are kept
+    /// Also list destroyed sandboxes whose snapshots are kept
     #[arg(long)]
     all: bool,
 }
@@ -58,14 +58,6 @@ pub struct Destroy {
     /// First stop their live runs
     #[arg(long)]
     force: bool,
-}
-
-/// `destroy --json` prints one on a line for each sandbox.
-#[derive(Serialize)]
-struct Destroyed<'a> {
-    name: &'a SandboxName,
-    workspace: &'a HostPath,
-    purged: bool,
 }
 
 /// Take a snapshot, then reset the sandbox's package caches, or make its container anew
@@ -91,43 +83,27 @@ pub struct Apply {
     force: bool,
 }
 
-fn builder(client: &Client) -> ContainerBuilder<'_> {
-    ContainerBuilder { client, on_note: &|note| say(note) }
-}
-
 impl Create {
     pub async fn execute(self, context: &mut Context) -> Result<u8> {
         let is_placed = context.node.is_some() || self.workspace.is_some();
         let client =
-            if is_placed { context.client.clone() } else { context.client.on_any_node().await };
-        let workspace = match &self.workspace {
-            Some(path) => forward::workspace_on(&client, path)?,
-            None if client.is_remote() => {
-                new_workspace(&client.call(MakeWorkspaceDir { name: self.sandbox.clone() }).await?)?
-            }
-            None => Client::default_workspace(&cwd()?)?,
-        };
-        let wanted = self.image.map(Wanted::Image).or(self.devcontainer.map(Wanted::Devcontainer));
-        let name = self.sandbox;
-        let made = match wanted {
-            None => client.call(runtime::Create { name, workspace, container: None }).await?,
-            Some(_) if client.is_remote() => {
-                let new = ["--workspace".into(), workspace.path.as_os_str().into()];
-                let more = new.into_iter().filter(|_| self.workspace.is_none()).collect();
-                return forward::to(&client, more, Some(workspace.path), false).await;
-            }
-            Some(wanted) => {
-                let made = builder(&client).create(name, workspace, &wanted).await?;
-                launch::set_up(&client, &made).await?;
-                // Without this, the next `run` would quietly be outside the container.
-                let usual = client.find_sandbox(&made.workspace).await.ok().flatten();
-                if let Some(usual) = usual.filter(|usual| usual.id != made.id) {
-                    let (usual, made) = (usual.name, &made.name);
-                    say(format!("commands there use {usual}; `-n {made}` picks the new one"));
-                }
-                made
-            }
-        };
+            &if is_placed { context.client.clone() } else { context.client.on_any_node().await };
+        let workspace = self
+            .workspace
+            .map(Workspace::At)
+            .or(self.from.map(Workspace::From))
+            .unwrap_or(Workspace::Usual);
+        let container = self
+            .image
+            .map(ContainerSource::Image)
+            .or(self.devcontainer.map(ContainerSource::Devcontainer));
+        let made = sandboxes::create(
+            Session { client, ..context.session() },
+            self.sandbox,
+            workspace,
+            container,
+        )
+        .await?;
         let node = if client.is_remote() { format!(" on {}", made.node) } else { String::new() };
         answer(context.json, &made, format!("Created {} for {}{node}", made.name, made.workspace))
     }
@@ -135,9 +111,7 @@ impl Create {
 
 impl List {
     pub async fn execute(self, context: &mut Context) -> Result<u8> {
-        let mut sandboxes = context.client.sandboxes().await?;
-        sandboxes.retain(|sandbox| self.all || !sandbox.destroyed);
-        sandboxes.sort_by_key(|sandbox| (sandbox.name.clone(), sandbox.created_at));
+        let sandboxes = sandboxes::list(&context.client, self.all).await?;
         let mut out = Out::new();
         if context.json {
             out.json(&sandboxes)?;
@@ -167,33 +141,25 @@ impl Destroy {
             all.push(context.named(name.clone()).await?);
         }
         for sandbox in all {
-            self.destroy(&context.client.on_node(&sandbox.node), &sandbox, context.json).await?;
+            let destroyed =
+                sandboxes::destroy(&context.client, sandbox, self.purge, self.force).await?;
+            let Destroyed { name, workspace, .. } = &destroyed;
+            let text = match self.purge {
+                true => format!("Destroyed {name} and its snapshots; {workspace} stays"),
+                false => {
+                    format!("Destroyed {name}; {workspace} stays, and its snapshots until --purge")
+                }
+            };
+            answer(context.json, &destroyed, text)?;
         }
         Ok(0)
-    }
-
-    async fn destroy(&self, client: &Client, sandbox: &Sandbox, json: bool) -> Result<u8> {
-        if self.force {
-            let live = runs::find(client, Some(sandbox), WhichRuns::Live).await?;
-            try_join_all(live.iter().map(|run| runs::stop(client, run))).await?;
-        }
-        client.call(runtime::Destroy { sandbox: sandbox.id, purge: self.purge }).await?;
-        let (name, workspace) = (&sandbox.name, &sandbox.workspace);
-        let text = match self.purge {
-            true => format!("Destroyed {name} and its snapshots; {workspace} stays"),
-            false => {
-                format!("Destroyed {name}; {workspace} stays, and its snapshots until --purge")
-            }
-        };
-        answer(json, &Destroyed { name, workspace, purged: self.purge }, text)
     }
 }
 
 impl Rebuild {
     pub async fn execute(self, context: &mut Context) -> Result<u8> {
         let sandbox = context.existing().await?;
-        let rebuilt = builder(&context.client).rebuild(&sandbox).await?;
-        launch::set_up(&context.client, &sandbox).await?;
+        let rebuilt = on_node::rebuild(context.session(), sandbox.clone()).await?;
         let wording = Wording::new(["Rebuilt", "rebuild"], sandbox.name, Reverse::Needless);
         restored::print(context, &rebuilt, wording).await
     }

@@ -2,16 +2,13 @@ use std::collections::HashMap;
 use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
-use sandkeep_client::protocol::node::PushSnapshot;
-use sandkeep_client::protocol::runtime::{self, DeleteSnapshot, Fork, Prune, TakeSnapshot};
-use sandkeep_client::protocol::snapshot::{self, Find, Manifest};
+use sandkeep_operations::paths::workspace_on;
+use sandkeep_operations::snapshots::{self, Details, SnapshotItem};
+use sandkeep_protocol::runtime::{self, DeleteSnapshot, Fork};
 use sandkeep_types::{Error, Label, Result, SandboxName, count, some_of};
-use serde_json::{Value, json};
 
-use super::container;
 use super::restored::{self, Reverse, Wording};
 use crate::context::Context;
-use crate::forward::workspace_on;
 use crate::output::{Out, age, answer, say, size, word};
 
 /// Take, list, restore and check snapshots
@@ -27,7 +24,7 @@ pub enum Snapshot {
     /// Snapshot the workspace and the policy. It is kept until you delete it
     #[command(after_help = "Example:\n  sandkeep snapshot create --label before-upgrade")]
     Create {
-        /// A name for it, which serves wherever `vN` does
+        /// A name for the snapshot, which you can use wherever a number such as v3 is expected
         #[arg(long)]
         label: Option<Label>,
     },
@@ -37,7 +34,8 @@ pub enum Snapshot {
     /// Show what a snapshot holds beside its files
     #[command(after_help = "Example:\n  sandkeep snapshot show v3")]
     Show {
-        /// Its `vN`, its label or the start of its id [default: the newest taken by hand, or else the newest]
+        /// The snapshot's number, such as v3, its label, or the start of its id [default: the newest taken
+        /// by hand, or else the newest]
         snapshot: Option<String>,
     },
     /// Make the workspace and the policy equal to a snapshot, after a safety snapshot
@@ -45,13 +43,14 @@ pub enum Snapshot {
     /// Put a snapshot in the cluster's object store, where it outlives its node
     #[command(after_help = "Example:\n  sandkeep snapshot push before-upgrade")]
     Push {
-        /// Its `vN`, its label or the start of its id [default: the newest taken by hand, or else the newest]
+        /// The snapshot's number, such as v3, its label, or the start of its id [default: the newest taken
+        /// by hand, or else the newest]
         snapshot: Option<String>,
     },
     /// Delete a snapshot, and free what only it needed
     #[command(after_help = "Example:\n  sandkeep snapshot delete v3")]
     Delete {
-        /// Its `vN`, its label or the start of its id
+        /// The snapshot's number, such as v3, its label, or the start of its id
         snapshot: String,
     },
     /// Drop every sandbox's expired snapshots now, and free the space
@@ -69,7 +68,8 @@ Examples:
   sandkeep snapshot restore v3 --to old --workspace ../old
   sandkeep snapshot restore v3 --to copy --node other")]
 pub struct Restore {
-    /// Its `vN`, its label or the start of its id [default: the newest taken by hand, or else the newest]
+    /// The snapshot's number, such as v3, its label, or the start of its id [default: the newest taken by
+    /// hand, or else the newest]
     snapshot: Option<String>,
     /// Only show what would change
     #[arg(long)]
@@ -77,10 +77,10 @@ pub struct Restore {
     /// Restore into a new sandbox, and leave this one as it is
     #[arg(long, value_name = "NAME")]
     to: Option<SandboxName>,
-    /// Its directory [default: one among Sandkeep's state]
+    /// The new sandbox's directory [default: one in Sandkeep's state directory]
     #[arg(long, value_name = "DIR", requires = "to")]
     workspace: Option<PathBuf>,
-    /// That sandbox may exist, or that directory have files
+    /// Go ahead even if that sandbox exists or that directory has files. A snapshot keeps what is replaced
     #[arg(long, requires = "to")]
     force: bool,
 }
@@ -90,35 +90,31 @@ impl Snapshot {
         match self {
             Self::Create { label } => {
                 let sandbox = context.find_or_create().await?;
-                let roots = sandkeep_supervisor::roots_of(&context.client, &sandbox).await;
-                let made =
-                    context.client.call(TakeSnapshot { sandbox: sandbox.id, label, roots }).await?;
-                answer(context.json, &item(&made), format!("Created {}", title(&made)))
+                let made = snapshots::take(context.session(), &sandbox, label).await?;
+                answer(context.json, &made, format!("Created {}", title(&made)))
             }
             Self::List => list(context).await,
             Self::Show { snapshot: name } => {
                 let sandbox = context.existing().await?.id;
-                show(
-                    context.json,
-                    &context.client.on_any_node().await.call(Find { sandbox, name }).await?,
-                )
+                show(context.json, &snapshots::details(&context.client, sandbox, name).await?)
             }
             Self::Restore(restore) => restore.execute(context).await,
             Self::Push { snapshot } => {
                 let sandbox = context.existing().await?.id;
-                let pushed = context.client.call(PushSnapshot { sandbox, snapshot }).await?;
-                let (version, bytes) = (pushed.version, pushed.sent_bytes);
-                let text = format!("Pushed {version}; {} was new", size(bytes));
-                answer(context.json, &json!({ "version": version, "sent_bytes": bytes }), text)
+                let pushed = snapshots::push(&context.client, sandbox, snapshot).await?;
+                answer(
+                    context.json,
+                    &pushed,
+                    format!("Pushed {}; {} was new", pushed.version, size(pushed.sent_bytes)),
+                )
             }
             Self::Delete { snapshot: name } => {
                 let sandbox = context.existing().await?.id;
-                let gone = context.client.call(DeleteSnapshot { sandbox, name }).await?;
-                answer(context.json, &item(&gone), format!("Deleted {}", title(&gone)))
+                let gone = context.client.call(DeleteSnapshot { sandbox, name }).await?.into();
+                answer(context.json, &gone, format!("Deleted {}", title(&gone)))
             }
             Self::Prune => {
-                context.find().await?;
-                let pruned = context.client.call(Prune {}).await?;
+                let pruned = snapshots::prune(&context.nodes().await?).await?;
                 let (freed, stored) = (size(pruned.freed_bytes), size(pruned.stored_bytes));
                 let dropped = count(pruned.snapshots, "snapshot");
                 let text = format!("Dropped {dropped} and freed {freed}; the store holds {stored}");
@@ -146,20 +142,16 @@ impl Restore {
         };
         let client = &context.client;
         let restored = match to {
-            None => client.call(runtime::Restore { sandbox, snapshot, dry_run }).await?,
+            None => client.call(runtime::RestoreSnapshot { sandbox, snapshot, dry_run }).await?,
             Some(name) => {
-                let (workspace, of_present) =
-                    (workspace.map(|path| workspace_on(client, &path)), false);
-                let workspace = workspace.transpose()?;
+                let workspace = workspace.map(|path| workspace_on(client, &path)).transpose()?;
                 let fork = Fork {
-                    sandbox,
                     snapshot,
-                    of_present,
-                    name,
+                    of_present: false,
                     workspace,
                     force,
                     dry_run,
-                    roots: Vec::new(),
+                    ..Fork::of_present(sandbox, name, Vec::new())
                 };
                 client.call(fork).await?
             }
@@ -178,31 +170,19 @@ impl Restore {
     }
 }
 
-fn title(snapshot: &snapshot::Snapshot) -> String {
+fn title(snapshot: &SnapshotItem) -> String {
     let label = snapshot.label.as_ref().map(|label| format!(" \"{label}\"")).unwrap_or_default();
     format!("{}{label} ({})", snapshot.version, snapshot.id)
 }
 
-fn item(snapshot: &snapshot::Snapshot) -> Value {
-    json!({
-        "id": snapshot.id,
-        "version": snapshot.version,
-        "label": snapshot.label,
-        "kind": snapshot.kind,
-        "created_at": snapshot.created_at,
-        "run": snapshot.run,
-        "policy_digest": snapshot.policy_digest,
-    })
-}
-
 async fn list(context: &mut Context) -> Result<u8> {
     let snapshots = match context.find().await? {
-        Some(sandbox) => context.client.on_any_node().await.snapshots(sandbox.id).await?,
+        Some(sandbox) => snapshots::list(&context.client, sandbox.id).await?,
         None => Vec::new(),
     };
     let mut out = Out::new();
     if context.json {
-        out.json(&snapshots.iter().map(item).collect::<Vec<_>>())?;
+        out.json(&snapshots)?;
     } else if snapshots.is_empty() {
         say(format!("there is no snapshot yet; {} takes one", context.suggest("snapshot create")));
     } else {
@@ -218,12 +198,8 @@ async fn list(context: &mut Context) -> Result<u8> {
     out.finish()
 }
 
-fn show(json: bool, manifest: &Manifest) -> Result<u8> {
-    let Manifest { snapshot, exclusions, policy, .. } = manifest;
-    let mut value = item(snapshot);
-    value["exclusions"] = json!(exclusions);
-    value["policy"] = json!(policy);
-    value["roots"] = json!(snapshot.roots);
+fn show(json: bool, details: &Details) -> Result<u8> {
+    let Details { item: snapshot, exclusions, policy, roots, container } = details;
     let layers: Vec<_> = policy.layers.iter().map(|layer| layer.name.as_str()).collect();
     let mut lines = vec![
         title(snapshot),
@@ -232,16 +208,15 @@ fn show(json: bool, manifest: &Manifest) -> Result<u8> {
         format!("  policy    {:.12}: {}", policy.digest, layers.join(", ")),
     ];
     lines.extend(snapshot.run.map(|run| format!("  run       {run}")));
-    lines.extend(snapshot.roots.iter().map(|root| format!("  covers    {root}")));
+    lines.extend(roots.iter().map(|root| format!("  covers    {root}")));
     lines.extend(exclusions.iter().map(|pattern| format!("  excludes  {pattern}")));
-    value["container"] = json!(manifest.container().as_ref().map(container::item));
-    if let Some(contents) = &snapshot.container {
-        lines.push(format!("  image     {}", contents.image));
+    if let Some(container) = container {
+        lines.push(format!("  image     {}", container.image));
         lines.extend(
-            contents.volumes.iter().map(|(name, one)| format!("  volume    {name} at {}", one.at)),
+            container.volumes.iter().map(|one| format!("  volume    {} at {}", one.name, one.at)),
         );
     }
-    answer(json, &value, lines.join("\n"))
+    answer(json, details, lines.join("\n"))
 }
 
 async fn verify(context: &mut Context) -> Result<u8> {
@@ -249,7 +224,7 @@ async fn verify(context: &mut Context) -> Result<u8> {
         Some(name) => Some(context.named(name).await?.id),
         None => None,
     };
-    let verified = context.client.call(runtime::Heal { sandbox }).await?;
+    let verified = snapshots::verify(&context.nodes().await?, sandbox).await?;
     if verified.healed_objects > 0 {
         let healed = count(verified.healed_objects, "damaged object");
         say(format!("stored {healed} again from the workspace; check the disk"));

@@ -1,43 +1,29 @@
-//! What a supervisor tells the user, while its run starts and when it has ended.
+//! What a supervisor tells the user, when its run has ended.
 
-use sandkeep_client::protocol::runtime::Finished;
-use sandkeep_operations::launch::Purpose;
-use sandkeep_operations::runs::EndedRun;
-use sandkeep_supervisor::{Job, Report, RunObserver};
-use sandkeep_types::{Error, Result, count, some_of};
+use sandkeep_operations::launch::{Purpose, RunRequest};
+use sandkeep_protocol::runtime::Finished;
+use sandkeep_supervisor::Report;
+use sandkeep_types::{count, some_of};
 
 use super::changes;
 use super::policy::denials;
-use crate::context::Context;
+use crate::context::Addressee;
 use crate::output::{explain, quoted, say};
-use crate::progress;
 
-pub struct Stderr;
-
-impl RunObserver for Stderr {
-    fn note(&self, text: &str) {
-        say(text);
-    }
-
-    fn starting(&self) {
-        progress::clear();
-    }
-}
-
-pub fn tell(context: &Context, job: &Job, purpose: Purpose, report: &Report) -> Result<EndedRun> {
-    let sandbox = &job.sandbox;
+pub fn tell(RunRequest { job, purpose, is_named }: &RunRequest, report: &Report) {
+    let (sandbox, purpose) = (&job.sandbox, *purpose);
+    let context = &Addressee { name: is_named.then(|| sandbox.name.clone()), node: None };
     report.end.explanation().iter().for_each(explain);
-    let finished @ Finished { event, moved_aside, denied, denied_tools, not_covered, superseded } =
-        report.finished.as_ref().map_err(|error| {
-            say(format!(
-                "the command ended with status {}. {} has the workspace from before it; what it \
-                 wrote to protected paths is still in place",
-                report.end.exit_code(),
-                report.started.version
-            ));
-            Error { kind: sandkeep_types::ErrorKind::Failed, ..error.clone() }
-                .context("cannot take the closing checkpoint")
-        })?;
+    let Ok(Finished { event, moved_aside, denied, denied_tools, not_covered, superseded }) =
+        &report.finished
+    else {
+        return say(format!(
+            "the command ended with status {}. {} has the workspace from before it; what it \
+             wrote to protected paths is still in place",
+            report.end.exit_code(),
+            report.started.version
+        ));
+    };
     if let [first, rest @ ..] = &*event.set_aside {
         let path = if rest.is_empty() { quoted(first) } else { "PATH".into() };
         say(format!(
@@ -95,5 +81,4 @@ pub fn tell(context: &Context, job: &Job, purpose: Purpose, report: &Report) -> 
         }
     }
     denials::tell(context, denied, denied_tools);
-    Ok(EndedRun::new(sandbox, report.started.version, finished.clone()))
 }

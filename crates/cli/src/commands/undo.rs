@@ -1,19 +1,20 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use sandkeep_client::protocol::runtime::{self, Restored, Steps};
+use sandkeep_operations::paths::in_sandbox;
+use sandkeep_operations::restore::{Confirmed, confirm};
+use sandkeep_protocol::runtime::{self, Restored, Steps};
 use sandkeep_types::{Error, ErrorKind, Result, count, some_of};
 
-use super::changes;
 use super::restored::{self, Reverse, Wording};
-use crate::context::{Context, resolve};
+use crate::context::Context;
 use crate::output::quoted;
 use crate::question::{agrees, can_ask};
 
 /// Revert what the last run changed, and keep your own later edits and commits
 ///
-/// Only the run's own writes go, whatever you did meanwhile. Where you touched the same lines, it
-/// changes nothing and names the file. Where it cannot tell who wrote, as in a container, it asks.
+/// Only the run's own writes are reverted, whatever you did meanwhile. If you changed the same lines,
+/// undo changes nothing and names the file. If it cannot tell who wrote a file, as in a container, it asks.
 #[derive(Args)]
 #[command(after_help = "\
 Examples:
@@ -33,13 +34,13 @@ pub struct Undo {
     /// Only show what would change
     #[arg(long)]
     dry_run: bool,
-    /// Also revert what services wrote, and what changed between the runs
+    /// Also revert what `--service` runs wrote, and changes that belong to no step
     #[arg(long)]
     all: bool,
-    /// On a conflict take the old content, and do not ask where the writer is unknown
+    /// On a conflict, take the old content. Do not ask, even if some of the changes may be yours
     #[arg(long)]
     force: bool,
-    /// Only these paths
+    /// Leave out everything but these paths
     #[arg(last = true, value_name = "PATH")]
     paths: Vec<PathBuf>,
 }
@@ -61,16 +62,16 @@ pub struct Redo {
 #[derive(Args)]
 #[command(after_help = "Example:\n  sandkeep accept --dry-run .envrc\n  sandkeep accept .envrc")]
 pub struct Accept {
-    /// What `run` or `status` named, or a directory for all within it
+    /// A file that `run` or `status` listed as set aside, or a directory that holds some
     #[arg(required = true, value_name = "PATH")]
     paths: Vec<PathBuf>,
     /// Take this run's version, in place of the newest
     #[arg(long, value_name = "ID")]
     run: Option<String>,
-    /// Only show it, as a patch
+    /// Only show the run's version, as a patch
     #[arg(long)]
     dry_run: bool,
-    /// Replace a file that you have changed since
+    /// Replace the file even if you have changed it since the run
     #[arg(long)]
     force: bool,
 }
@@ -79,21 +80,14 @@ impl Undo {
     pub async fn execute(self, context: &mut Context) -> Result<u8> {
         let Self { dry_run, all, force, .. } = self;
         let sandbox = context.existing().await?;
-        let paths = resolve(&sandbox, &self.paths)?;
+        let paths = in_sandbox(&sandbox, &self.paths)?;
         super::diff::warn_of_paths(&self.step);
         let steps = (self.step.map(Steps::EndingAt))
             .or(self.since.map(Steps::Since))
             .or(self.run.map(Steps::OfRun))
             .unwrap_or(Steps::Newest);
-        let undo = runtime::Undo {
-            sandbox: sandbox.id,
-            steps,
-            paths,
-            all,
-            force,
-            dry_run,
-            confirmed: false,
-        };
+        let undo =
+            runtime::Undo { paths, all, force, dry_run, ..runtime::Undo::new(sandbox.id, steps) };
         let undone = match context.client.call(undo.clone()).await {
             Err(refusal) if refusal.kind == ErrorKind::Refused && !context.json && can_ask() => {
                 ask_first(context, undo, refusal).await?
@@ -107,11 +101,11 @@ impl Undo {
                 _ => Error { message: format!("{} at those paths", error.message), ..error },
             });
         }
-        restored::print(context, &undone, wording(&undone)).await
+        restored::print(context, &undone, undo_wording(&undone)).await
     }
 }
 
-fn wording(undone: &Restored) -> Wording {
+pub fn undo_wording(undone: &Restored) -> Wording {
     let runs = match (&*undone.runs, &*undone.command) {
         ([run], command @ [_, ..]) => {
             format!(
@@ -126,26 +120,27 @@ fn wording(undone: &Restored) -> Wording {
 
 /// If `refusal` was because the writer is unknown, lists the files and undoes them after a yes.
 async fn ask_first(context: &Context, undo: runtime::Undo, refusal: Error) -> Result<Restored> {
-    let mut agreed = None;
-    // The workspace may change while the question is on the screen.
-    loop {
-        let planned = context.client.call(runtime::Undo { dry_run: true, ..undo.clone() }).await?;
-        if !planned.writer_unknown {
-            return Err(refusal);
-        }
-        if let Some(agreed) = agreed
-            && changes::are_the_same(&context.client, agreed, planned.trees).await?
-        {
-            return context.client.call(runtime::Undo { confirmed: true, ..undo }).await;
-        }
-        restored::print(context, &planned, wording(&planned)).await?;
+    let request = async |dry_run| {
+        context.client.call(runtime::Undo { dry_run, confirmed: true, ..undo.clone() }).await
+    };
+    let mut planned = request(true).await?;
+    while planned.writer_unknown {
+        restored::print(context, &planned, undo_wording(&planned)).await?;
         if !agrees("Revert them all?")? {
             return Err(
                 Error::refused("nothing was changed").hint("name the paths to revert after `--`")
             );
         }
-        agreed = Some(planned.trees);
+        match confirm(&context.client, planned.trees, request).await? {
+            Confirmed::Done(undone) => return Ok(undone),
+            Confirmed::Changed(now) => planned = now,
+        }
     }
+    Err(refusal)
+}
+
+pub fn redo_wording() -> Wording {
+    Wording::new(["Reversed", "reverse"], "the undo", Reverse::Command("undo"))
 }
 
 /// For an undo that names no run.
@@ -166,8 +161,7 @@ impl Redo {
     pub async fn execute(self, context: &mut Context) -> Result<u8> {
         let (Self { dry_run, force }, sandbox) = (self, context.existing().await?.id);
         let redone = context.client.call(runtime::Redo { sandbox, force, dry_run }).await?;
-        let wording = Wording::new(["Reversed", "reverse"], "the undo", Reverse::Command("undo"));
-        restored::print(context, &redone, wording).await
+        restored::print(context, &redone, redo_wording()).await
     }
 }
 
@@ -175,7 +169,7 @@ impl Accept {
     pub async fn execute(self, context: &mut Context) -> Result<u8> {
         let Self { dry_run, force, .. } = self;
         let sandbox = context.existing().await?;
-        let paths = resolve(&sandbox, &self.paths)?.0;
+        let paths = in_sandbox(&sandbox, &self.paths)?.0;
         let accept = runtime::Accept { sandbox: sandbox.id, paths, run: self.run, force, dry_run };
         let accepted = context.client.call(accept).await?;
         if dry_run && !context.json {

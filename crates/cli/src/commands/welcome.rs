@@ -1,9 +1,10 @@
 //! `sandkeep` with no command.
 
+use sandkeep_operations::block_on;
 use sandkeep_types::Result;
 
+use super::Request;
 use super::status::Status;
-use super::{Request, block_on};
 use crate::Global;
 use crate::context::Context;
 use crate::output::answer;

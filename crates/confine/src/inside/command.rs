@@ -23,10 +23,10 @@ use super::seccomp;
 use super::streams::Streams;
 use crate::channel::Channel;
 use crate::signals::{self, Blocked};
-use crate::{End, Plan, sys, userns};
+use crate::{ConfinementPlan, End, sys, userns};
 
 pub struct Command<'a> {
-    pub plan: &'a Plan,
+    pub plan: &'a ConfinementPlan,
     pub rules: Rules,
     pub watchdog: &'a Watchdog,
     pub blocked: &'a Blocked,

@@ -14,7 +14,7 @@ use sandkeep_types::{Error, HostPath, IoContext, Result};
 
 use super::mount::{self, HiddenTmpfs, READ_ONLY, WRITABLE};
 use super::root::{Role, Root, names_beneath};
-use crate::{Guard, GuardKind, sys, watches};
+use crate::{MountGuard, MountGuardKind, sys, watches};
 
 #[derive(Default)]
 pub struct Guards {
@@ -25,7 +25,7 @@ pub struct Guards {
 
 struct Held {
     path: HostPath,
-    kind: GuardKind,
+    kind: MountGuardKind,
     /// A mount above it, which stays valid if the command renames the way there in its home.
     anchor: OwnedFd,
     names: Vec<OsString>,
@@ -47,9 +47,9 @@ struct Watches {
 
 impl Guards {
     /// None may be at or above one that is in place already.
-    pub fn place(&mut self, guards: &[Guard], root: &mut Root) -> Result<()> {
+    pub fn place(&mut self, guards: &[MountGuard], root: &mut Root) -> Result<()> {
         let mut strictest = BTreeMap::new();
-        for Guard { path, kind } in guards {
+        for MountGuard { path, kind } in guards {
             let known = strictest.entry(path).or_insert(*kind);
             *known = (*known).max(*kind);
         }
@@ -62,7 +62,7 @@ impl Guards {
         Ok(())
     }
 
-    fn add(&mut self, path: &HostPath, kind: GuardKind, root: &mut Root) -> io::Result<()> {
+    fn add(&mut self, path: &HostPath, kind: MountGuardKind, root: &mut Root) -> io::Result<()> {
         // The outermost of the host's mounts that lead straight down to it. Guards cover the inner
         // ones with copies, which only a walk from above would find.
         let above = root.placed().iter().rev().filter(|placed| path.starts_with(&placed.target));
@@ -75,14 +75,14 @@ impl Guards {
         let held = Held { path: path.clone(), kind, anchor, names };
         if held.names.is_empty() {
             return match kind {
-                GuardKind::Writable => Ok(()),
-                GuardKind::ReadOnly => mount::restrict(&held.anchor, READ_ONLY),
+                MountGuardKind::Writable => Ok(()),
+                MountGuardKind::ReadOnly => mount::restrict(&held.anchor, READ_ONLY),
                 _ => Err(io::Error::other("it is the top of a mount")),
             };
         }
         // What is absent now is the sandbox's to create, and stays unguarded when it does.
         let Some((_, depth)) = held.find(|_, _| Ok(()))? else { return Ok(()) };
-        if kind == GuardKind::Writable && depth < held.names.len() {
+        if kind == MountGuardKind::Writable && depth < held.names.len() {
             return Ok(());
         }
         held.apply(&mut root.hidden_tmpfs, &mut self.watches)?;
@@ -167,7 +167,7 @@ impl Held {
     ) -> io::Result<()> {
         let kind = mount::type_of(target)?;
         let cover = match self.kind {
-            GuardKind::Writable => {
+            MountGuardKind::Writable => {
                 if kind == FileType::Symlink || !mount::is_read_only(target)? {
                     return Ok(());
                 }
@@ -177,7 +177,7 @@ impl Held {
                     unsealed => unsealed.map(|()| view)?,
                 }
             }
-            GuardKind::Hidden if !is_blocked => {
+            MountGuardKind::Hidden if !is_blocked => {
                 if hidden_tmpfs.holds(target)? {
                     return Ok(());
                 }
@@ -203,7 +203,7 @@ impl Watches {
             watch => watch?,
         };
         self.steps.insert((watch, name.clone()));
-        if index + 1 == held.names.len() && held.kind == GuardKind::ReadOnly {
+        if index + 1 == held.names.len() && held.kind == MountGuardKind::ReadOnly {
             let mut lock = name.clone();
             lock.push(".lock");
             self.locks.insert((watch, lock), held.path.clone());

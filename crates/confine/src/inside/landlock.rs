@@ -14,7 +14,7 @@ use super::mount;
 use super::pseudo::DEVICES;
 use super::root::{Role, Root};
 use super::streams::Streams;
-use crate::Access;
+use crate::MountAccess;
 
 /// The newest ABI whose rights were weighed here. Later ones add nothing until they are.
 const KNOWN_ABI: u32 = 9;
@@ -63,12 +63,12 @@ impl Rules {
             let rights = match placed.role {
                 // A rule covers the mounts beneath it, so this one serves all that is read-only.
                 Role::Frame if placed.target.parent().is_none() => read,
-                Role::Frame | Role::Devices | Role::Host(Access::Read) => continue,
+                Role::Frame | Role::Devices | Role::Host(MountAccess::Read) => continue,
                 // Debuggers write to /proc/PID/mem, and browsers to /proc/self/uid_map.
                 Role::Proc => overwrite,
-                Role::Host(Access::Device) => devices,
-                Role::Temporary | Role::Private | Role::Host(Access::Write) => write,
-                Role::Host(Access::Socket) => AccessFs::ResolveUnix.into(),
+                Role::Host(MountAccess::Device) => devices,
+                Role::Temporary | Role::Private | Role::Host(MountAccess::Write) => write,
+                Role::Host(MountAccess::Socket) => AccessFs::ResolveUnix.into(),
             };
             rules.allow(placed.mount.as_fd(), rights)?;
         }

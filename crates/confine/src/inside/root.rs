@@ -14,7 +14,7 @@ use super::mount::{self, DEVICE, HiddenTmpfs, READ_ONLY, WRITABLE};
 use super::overlay::{self, Layers, Overlays};
 use super::place::{self, Shape};
 use super::pseudo;
-use crate::{Access, Fallback, Mount, MountKind, Plan, userns};
+use crate::{ConfinementPlan, Fallback, Mount, MountAccess, MountKind, userns};
 
 /// What a mount is, as far as later steps care.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -28,7 +28,7 @@ pub enum Role {
     Temporary,
     /// The sandbox's to write, and held on disk.
     Private,
-    Host(Access),
+    Host(MountAccess),
 }
 
 pub struct Placed {
@@ -68,11 +68,18 @@ impl Root {
             ("/dev", dev, Role::Devices),
         ];
         let placed = placed.map(|(path, mount, role)| Placed { target: path.into(), mount, role });
-        let (notes, feeds, overlays) = Default::default();
-        Ok(Self { hidden_tmpfs, notes, top, placed: placed.into(), feeds, overlays, memory: None })
+        Ok(Self {
+            hidden_tmpfs,
+            notes: Default::default(),
+            top,
+            placed: placed.into(),
+            feeds: Default::default(),
+            overlays: Default::default(),
+            memory: None,
+        })
     }
 
-    pub fn build(&mut self, plan: &Plan) -> Result<()> {
+    pub fn build(&mut self, plan: &ConfinementPlan) -> Result<()> {
         self.memory = plan.limits.memory;
         let shm = Mount { target: HostPath::new("/dev/shm")?, kind: MountKind::Tmpfs };
         for mount in [&shm].into_iter().chain(&plan.mounts) {
@@ -90,9 +97,9 @@ impl Root {
         let (mount, role) = match kind {
             MountKind::Bind { source, access } => {
                 let attributes = match access {
-                    Access::Write => WRITABLE,
-                    Access::Read | Access::Socket => READ_ONLY,
-                    Access::Device => DEVICE,
+                    MountAccess::Write => WRITABLE,
+                    MountAccess::Read | MountAccess::Socket => READ_ONLY,
+                    MountAccess::Device => DEVICE,
                 };
                 (mount::bind(mount::open_source(source)?, attributes)?, Role::Host(*access))
             }
@@ -103,13 +110,13 @@ impl Root {
                 self.hidden_tmpfs.keep(&feed)?;
                 let view = mount::bind(&feed, READ_ONLY)?;
                 self.feeds.push((target.clone(), feed));
-                (view, Role::Host(Access::Read))
+                (view, Role::Host(MountAccess::Read))
             }
             MountKind::Overlay { lower, upper, work, part, fallback } => {
                 self.overlay(Layers { lower, upper, work }, part, *fallback)?
             }
             MountKind::File { content } => {
-                (self.hidden_tmpfs.file(content, 0o644)?, Role::Host(Access::Read))
+                (self.hidden_tmpfs.file(content, 0o644)?, Role::Host(MountAccess::Read))
             }
             MountKind::Mask => return self.mask(target),
             MountKind::Symlink { to } => {
@@ -159,7 +166,7 @@ impl Root {
                 if !(is_last && matches!(shape, None | Some(Shape::Symlink(_)))) {
                     return Err(rustix::io::Errno::LOOP.into());
                 }
-            } else if !is_last && holder.role == Role::Host(Access::Write) {
+            } else if !is_last && holder.role == Role::Host(MountAccess::Write) {
                 // Or the command could move the mount aside and leave its own files at that path.
                 self.hidden_tmpfs.pin(at.as_fd())?;
             }
@@ -193,7 +200,7 @@ impl Root {
             }
             Fallback::ReadOnly => {
                 let mount = mount::bind(mount::open_source(lower)?, READ_ONLY)?;
-                (mount, Role::Host(Access::Read), "is read-only")
+                (mount, Role::Host(MountAccess::Read), "is read-only")
             }
         };
         self.notes.push(format!("{lower} {state} in the sandbox: no overlay on it: {cause}"));

@@ -4,7 +4,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use rustix::process::Signal;
-use sandkeep_confine::{End, Enforcement, pause, probe, resume};
+use sandkeep_confine::{End, Enforcement, Process, pause, probe, resume};
 
 use crate::world::{SUPERVISE, User, World, wait_until};
 

@@ -1,6 +1,6 @@
 //! Rules for paths inside a writable directory.
 
-use sandkeep_confine::GuardKind;
+use sandkeep_confine::MountGuardKind;
 
 use crate::world::World;
 
@@ -16,7 +16,7 @@ crate::tests![
 
 fn a_read_only_file_cannot_be_changed_moved_or_linked(world: &mut World) {
     world.host("cd work; touch guarded free");
-    world.guard("work/guarded", GuardKind::ReadOnly);
+    world.guard("work/guarded", MountGuardKind::ReadOnly);
     for change in ["echo x > @", "chmod +x @", "ln @ second", "touch new; mv new @", "rm -f @"] {
         world.denies(&change.replace('@', "guarded"));
         world.allows(&change.replace('@', "free"));
@@ -25,7 +25,7 @@ fn a_read_only_file_cannot_be_changed_moved_or_linked(world: &mut World) {
 
 fn the_parents_of_a_guard_stay_put_but_files_move_in_and_out(world: &mut World) {
     world.host("cd work; mkdir -p a/b free; touch a/b/guarded file");
-    world.guard("work/a/b/guarded", GuardKind::ReadOnly);
+    world.guard("work/a/b/guarded", MountGuardKind::ReadOnly);
     // `mv` would hide an EXDEV by copying.
     let rename = |from, to| format!("perl -e 'rename q({from}), q({to}) or exit 1'");
     world.denies(&rename("a", "z"));
@@ -36,8 +36,8 @@ fn the_parents_of_a_guard_stay_put_but_files_move_in_and_out(world: &mut World) 
 
 fn a_writable_guard_opens_a_path_beneath_a_read_only_one(world: &mut World) {
     world.host("mkdir -p work/closed/open");
-    world.guard("work/closed/open", GuardKind::Writable);
-    world.guard("work/closed", GuardKind::ReadOnly);
+    world.guard("work/closed/open", MountGuardKind::Writable);
+    world.guard("work/closed", MountGuardKind::ReadOnly);
     world.denies("touch closed/file");
     world.allows("touch closed/open/file");
 }
@@ -45,15 +45,15 @@ fn a_writable_guard_opens_a_path_beneath_a_read_only_one(world: &mut World) {
 fn a_hidden_file_cannot_be_read_nor_a_hidden_directory_listed(world: &mut World) {
     world.host("cd work; mkdir keys; echo secret | tee keys/one file");
     assert_eq!(world.allows("ls keys; cat file"), "one\nsecret\n");
-    world.guard("work/keys", GuardKind::Hidden);
-    world.guard("work/file", GuardKind::Hidden);
+    world.guard("work/keys", MountGuardKind::Hidden);
+    world.guard("work/file", MountGuardKind::Hidden);
     world.denies("cat file");
     world.denies("ls -A keys");
 }
 
 fn a_guard_comes_back_when_the_host_replaces_the_file(world: &mut World) {
     world.host("touch work/config");
-    world.guard("work/config", GuardKind::ReadOnly);
+    world.guard("work/config", MountGuardKind::ReadOnly);
     let run = world.start(
         "echo ready; read go
         timeout 20 sh -c 'while test -w config; do :; done'; echo ours >> config; cat config",
@@ -66,7 +66,7 @@ fn a_guard_comes_back_when_the_host_replaces_the_file(world: &mut World) {
 
 fn a_guarded_link_is_kept_and_not_followed(world: &mut World) {
     world.host("echo secret > outside; ln -s ../outside work/link");
-    world.guard("work/link", GuardKind::ReadOnly);
+    world.guard("work/link", MountGuardKind::ReadOnly);
     world.allows("test -L link");
     world.denies("cat link");
     world.denies("rm -f link");
@@ -74,7 +74,7 @@ fn a_guarded_link_is_kept_and_not_followed(world: &mut World) {
 
 fn a_lock_file_that_was_given_up_names_the_file_it_was_for(world: &mut World) {
     world.host("touch work/config");
-    world.guard("work/config", GuardKind::ReadOnly);
+    world.guard("work/config", MountGuardKind::ReadOnly);
     assert_eq!(world.run("cat config").refused_rewrites, []);
     let outcome = world.run("touch config.lock; mv config.lock config || rm config.lock");
     assert_eq!(outcome.refused_rewrites, [world.path("work/config")]);

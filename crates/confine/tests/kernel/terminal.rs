@@ -6,7 +6,7 @@ use std::process::{Child, Command};
 
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
 use rustix::termios::{Winsize, tcsetwinsize};
-use sandkeep_confine::End;
+use sandkeep_confine::{End, Process};
 
 use crate::world::{SUPERVISE, World, wait_until};
 

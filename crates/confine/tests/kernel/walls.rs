@@ -3,7 +3,7 @@
 use std::net::TcpListener;
 use std::os::unix::net::UnixListener;
 
-use sandkeep_confine::{Access, Fallback, MountKind, probe};
+use sandkeep_confine::{Fallback, MountAccess, MountKind, probe};
 use sandkeep_types::{HostPath, RelPath};
 
 use crate::world::World;
@@ -26,11 +26,11 @@ fn a_host_file_is_out_of_reach_until_it_is_mounted_whatever_the_landlock_abi(wor
         let mounts = world.plan.mounts.clone();
         world.env = vec![("SANDKEEP_LANDLOCK_ABI", abi.to_string())];
         [read, list, write].into_iter().for_each(|script| world.denies(script));
-        world.bind("sibling", Access::Read);
+        world.bind("sibling", MountAccess::Read);
         world.allows(&format!("{read}; {list}"));
         world.denies(write);
         world.denies("chmod 600 ../sibling/file");
-        world.bind("sibling", Access::Write);
+        world.bind("sibling", MountAccess::Write);
         world.allows(write);
         world.plan.mounts = mounts;
     }
@@ -52,7 +52,7 @@ fn a_host_socket_takes_a_mount_of_its_own(world: &mut World) {
     if probe().landlock_abi >= 9 {
         world.denies(connect);
     }
-    world.bind("work/socket", Access::Socket);
+    world.bind("work/socket", MountAccess::Socket);
     world.allows(connect);
 }
 
@@ -66,7 +66,7 @@ fn a_link_planted_in_a_private_directory_is_not_followed(world: &mut World) {
 
 fn a_source_that_became_a_link_is_refused(world: &mut World) {
     world.host("mkdir victim; ln -s victim granted");
-    world.bind("granted", Access::Read);
+    world.bind("granted", MountAccess::Read);
     assert!(world.exec(&["true"]).unwrap_err().hint.unwrap().contains("symlink"));
 }
 

@@ -9,7 +9,8 @@ use std::time::{Duration, Instant};
 
 use rustix::process::{DumpableBehavior, Gid, Pid, Signal, Uid, geteuid, kill_process};
 use sandkeep_confine::{
-    Access, Guard, GuardKind, Launcher, Limits, Mount, MountKind, Outcome, Plan, ProcessId,
+    ConfinementPlan, Launcher, Limits, Mount, MountAccess, MountGuard, MountGuardKind, MountKind,
+    Outcome, ProcessId,
 };
 use sandkeep_types::{HostPath, Result};
 use tempfile::TempDir;
@@ -32,7 +33,7 @@ impl User {
 
 pub fn supervise_if_asked() {
     let Some(control) = std::env::var_os(SUPERVISE).map(PathBuf::from) else { return };
-    let (plan, switch_user): (Plan, bool) = load(&control.join("plan"));
+    let (plan, switch_user): (ConfinementPlan, bool) = load(&control.join("plan"));
     if switch_user {
         rustix::thread::set_thread_groups(&[]).unwrap();
         rustix::thread::set_thread_gid(Gid::from_raw(ORDINARY_ID)).unwrap();
@@ -66,7 +67,7 @@ pub fn wait_until(what: &str, mut is_so: impl FnMut() -> bool) {
 
 pub struct World {
     pub user: User,
-    pub plan: Plan,
+    pub plan: ConfinementPlan,
     /// For the supervisor, not the command.
     pub env: Vec<(&'static str, String)>,
     top: TempDir,
@@ -81,12 +82,12 @@ impl World {
             let target = HostPath::new(path).unwrap();
             let kind = match fs::read_link(path) {
                 Ok(to) => MountKind::Symlink { to: to.into() },
-                Err(_) => MountKind::Bind { source: target.clone(), access: Access::Read },
+                Err(_) => MountKind::Bind { source: target.clone(), access: MountAccess::Read },
             };
             Mount { target, kind }
         });
         let tmp = Mount { target: HostPath::new("/tmp").unwrap(), kind: MountKind::Tmpfs };
-        let plan = Plan {
+        let plan = ConfinementPlan {
             mounts: system.chain([tmp]).collect(),
             guards: Vec::new(),
             env: vec![("PATH".into(), "/usr/bin:/bin".into())],
@@ -96,7 +97,7 @@ impl World {
         };
         let mut world = Self { user, plan, env: Vec::new(), top };
         world.host("mkdir control work");
-        world.bind("work", Access::Write);
+        world.bind("work", MountAccess::Write);
         world
     }
 
@@ -108,12 +109,12 @@ impl World {
         self.plan.mounts.push(Mount { target: self.path(name), kind });
     }
 
-    pub fn bind(&mut self, name: &str, access: Access) {
+    pub fn bind(&mut self, name: &str, access: MountAccess) {
         self.mount(name, MountKind::Bind { source: self.path(name), access });
     }
 
-    pub fn guard(&mut self, name: &str, kind: GuardKind) {
-        self.plan.guards.push(Guard { path: self.path(name), kind });
+    pub fn guard(&mut self, name: &str, kind: MountGuardKind) {
+        self.plan.guards.push(MountGuard { path: self.path(name), kind });
     }
 
     pub fn switches_user(&self) -> bool {
@@ -132,7 +133,8 @@ impl World {
     }
 
     pub fn supervisor(&self, argv: &[&str]) -> Command {
-        let plan = Plan { argv: argv.iter().map(Into::into).collect(), ..self.plan.clone() };
+        let plan =
+            ConfinementPlan { argv: argv.iter().map(Into::into).collect(), ..self.plan.clone() };
         save(&self.path("control/plan"), &(plan, self.switches_user()));
         let mut command = Command::new(std::env::current_exe().unwrap());
         command.env(SUPERVISE, &*self.path("control")).envs(self.env.iter().cloned());

@@ -1,18 +1,18 @@
 use std::path::{Path, PathBuf};
 
 use sandkeep_devcontainer::{
-    Base, Command, Devcontainer, Host, Image, MAX_FILE, Merged, Piece, Source, Text,
+    Base, Command, Devcontainer, HostFacts, Image, MAX_FILE, Merged, MountSource, Text, TextPiece,
 };
 use sandkeep_types::{HostPath, Result};
 
-fn on_host<T>(work: impl FnOnce(Host) -> T) -> T {
+fn on_host<T>(work: impl FnOnce(HostFacts) -> T) -> T {
     let variable = |name: &str| match name {
         "HOME" => Some("/home/me".to_owned()),
         "TOKEN" => Some("s3cret".to_owned()),
         _ => None,
     };
     let real_path = |path: &Path| path.ends_with("link").then(|| PathBuf::from("/elsewhere"));
-    work(Host {
+    work(HostFacts {
         workspace: &HostPath::new("/src/app").unwrap(),
         file: &HostPath::new("/src/app/.devcontainer/devcontainer.json").unwrap(),
         variable: &variable,
@@ -143,8 +143,8 @@ fn a_definition_names_a_secret_and_does_not_hold_it() {
         r#""containerEnv": {"A": "x${localEnv:TOKEN:none}${unknown}"}, "runArgs": ["-e", "HOME"],
            "postStartCommand": "use ${env:TOKEN}", "initializeCommand": ["a", "${env:TOKEN}"]"#,
     );
-    let local = Piece::Local("TOKEN".into(), "none".into());
-    let pieces = [Piece::Plain("x".into()), local, Piece::Plain("${unknown}".into())];
+    let local = TextPiece::Local("TOKEN".into(), "none".into());
+    let pieces = [TextPiece::Plain("x".into()), local, TextPiece::Plain("${unknown}".into())];
     assert_eq!(merged.definition.env[0].1.0, pieces);
     assert!(!format!("{merged:?}").contains("s3cret"));
     let expected = [
@@ -183,7 +183,7 @@ fn the_file_lies_over_the_label_and_that_over_the_image() {
     assert!(made.daemons.iter().map(line).eq(["/bin/sh -c /init.sh", "serve"]));
     assert_eq!(made.daemons[0].user.as_deref(), Some("daemon"));
     let sources: Vec<_> = made.mounts.iter().map(|mount| &mount.source).collect();
-    assert!(matches!(sources[..], [Source::Tmpfs, Source::Volume(_)]), "{sources:?}");
+    assert!(matches!(sources[..], [MountSource::Tmpfs, MountSource::Volume(_)]), "{sources:?}");
     assert_eq!((asks(&merged), merged.named_volumes()), (vec![], vec![]));
 }
 
@@ -239,7 +239,7 @@ fn what_needs_trust_is_worded_and_what_only_narrows_needs_none() {
         "runArgs": ["--tmpfs", "/t", "-p", "53:53/udp", "--privileged=0"]"#;
     let merged = merge(harmless);
     assert_eq!(asks(&merged), [""; 0]);
-    assert_eq!(merged.definition.mounts[0].source, Source::Tmpfs);
+    assert_eq!(merged.definition.mounts[0].source, MountSource::Tmpfs);
 
     let reaching = r#""securityOpt": ["label=disable"],
         "initializeCommand": "a ${localEnv:A:b} ${containerEnv:C}",
@@ -282,5 +282,5 @@ fn the_volumes_that_a_plain_image_declares_are_the_sandboxs() {
     let [mount] = &sandkeep_devcontainer::Definition::of_image("a", &image, &at).mounts[..] else {
         panic!("one mount")
     };
-    assert!(matches!(mount.source, Source::Volume(_)) && mount.target.to_string() == "/data");
+    assert!(matches!(mount.source, MountSource::Volume(_)) && mount.target.to_string() == "/data");
 }

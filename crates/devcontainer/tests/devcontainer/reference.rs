@@ -5,7 +5,9 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use sandkeep_devcontainer::{Base, Devcontainer, Host, Image, Mount, Source, Stage, Text};
+use sandkeep_devcontainer::{
+    Base, ContainerMount, Devcontainer, HostFacts, Image, MountSource, Stage, Text,
+};
 use sandkeep_types::{HostPath, RelPath};
 use serde_json::{Value, json};
 
@@ -73,7 +75,7 @@ fn compare(cli: &Path, name: &str, bytes: &[u8]) {
     let env = [("HOME", home.to_str().unwrap()), ("TZ", "CET"), ("ANTHROPIC_API_KEY", "dummy")];
     let variable = |name: &str| env.iter().find(|one| one.0 == name).map(|one| one.1.to_owned());
     let host =
-        Host { workspace: &workspace, file: &path, variable: &variable, real_path: &|_| None };
+        HostFacts { workspace: &workspace, file: &path, variable: &variable, real_path: &|_| None };
     let fill = |text: &Text| text.fill(&variable, &|name| (name == "INSIDE").then(|| "in".into()));
 
     let file = match Devcontainer::parse(bytes, host) {
@@ -107,8 +109,9 @@ fn compare(cli: &Path, name: &str, bytes: &[u8]) {
     same("features", json!(file.features.wanted), &json!(object(&theirs["features"])));
     same("user", json!(ours.user), &theirs["remoteUser"]);
     same("folder", json!(ours.folder), &place["workspaceFolder"]);
-    let whole = Source::Workspace(RelPath::root());
-    let whole = Mount { source: whole, target: ours.workspace_at.clone(), read_only: false };
+    let whole = MountSource::Workspace(RelPath::root());
+    let whole =
+        ContainerMount { source: whole, target: ours.workspace_at.clone(), read_only: false };
     same("workspace", our_mount(&whole, &workspace), &their_mount(&place["workspaceMount"]));
 
     let mut their_env = object(&theirs["containerEnv"]);
@@ -144,12 +147,12 @@ fn list(value: &Value) -> &[Value] {
     value.as_array().map_or(&[], Vec::as_slice)
 }
 
-fn our_mount(mount: &Mount, workspace: &Path) -> Value {
+fn our_mount(mount: &ContainerMount, workspace: &Path) -> Value {
     let (kind, source) = match &mount.source {
-        Source::Host(path) => ("bind", json!(path)),
-        Source::Workspace(path) => ("bind", json!(path.under(workspace))),
-        Source::Volume(name) | Source::ForeignVolume(name) => ("volume", json!(name)),
-        Source::Tmpfs => ("tmpfs", Value::Null),
+        MountSource::Host(path) => ("bind", json!(path)),
+        MountSource::Workspace(path) => ("bind", json!(path.under(workspace))),
+        MountSource::Volume(name) | MountSource::ForeignVolume(name) => ("volume", json!(name)),
+        MountSource::Tmpfs => ("tmpfs", Value::Null),
     };
     json!({ "type": kind, "source": source, "target": mount.target, "readonly": mount.read_only })
 }

@@ -9,8 +9,8 @@ use std::{fs, thread};
 
 use rustix::process::{DumpableBehavior, Gid, Uid};
 use sandkeep_confine::Launcher;
-use sandkeep_egress::{Egress, Pin, Proxy, Publish, Site};
-use sandkeep_hostview::{Grants, Spec};
+use sandkeep_egress::{Pin, Proxy, ProxySetup, Publish, Site};
+use sandkeep_hostview::{RunGrants, Spec};
 use sandkeep_policy::{Layer, LayerName, Policy};
 use sandkeep_types::{HostPath, Result};
 use serde::{Deserialize, Serialize};
@@ -77,14 +77,14 @@ fn supervise(wishes: &Wishes, orders: Option<UnixStream>) -> Result<u8> {
         private_dir: path("private")?,
         hidden: Vec::new(),
         policy: &policy,
-        grants: Grants {
+        grants: RunGrants {
             env: passed.map(|name| (name.into(), None)).collect(),
-            ..Grants::default()
+            ..RunGrants::default()
         },
         limits: Default::default(),
         has_broker: false,
     };
-    let egress = Egress::new(Arc::clone(&policy), &spec.env, &wishes.pins, Site::Native)?;
+    let egress = ProxySetup::new(Arc::clone(&policy), &spec.env, &wishes.pins, Site::Native)?;
     let mut view = sandkeep_hostview::build(&spec)?;
     let feed = Site::Native.feed();
     view.fit(egress.plan_additions()?)?;

@@ -7,7 +7,7 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
-use sandkeep_git::{Commits, Difference, Files, RefChange, Target, compare};
+use sandkeep_git::{Commits, Files, RefChange, RefTarget, RepositoryDifference, compare};
 use sandkeep_types::Result;
 
 use crate::Scratch;
@@ -37,7 +37,7 @@ impl Files for OnDisk {
 }
 
 /// From the repository `old` to `new`, with the number of bytes that it took.
-fn difference(scratch: &Scratch) -> (Difference, usize) {
+fn difference(scratch: &Scratch) -> (RepositoryDifference, usize) {
     let script = "for at in old new; do (cd $at/.git; find * -type f -exec cksum {} +); done \
         | sort | uniq -u | cut -d' ' -f3";
     let changed: Vec<_> = scratch.sh(script).split(|b| *b == b'\n').map(<[u8]>::to_vec).collect();
@@ -47,10 +47,10 @@ fn difference(scratch: &Scratch) -> (Difference, usize) {
 }
 
 fn describe(change: &RefChange) -> String {
-    let target = |target: &Option<Target>| match target {
+    let target = |target: &Option<RefTarget>| match target {
         None => "nothing".to_owned(),
-        Some(Target::Ref(name)) => name.clone(),
-        Some(Target::Commit(commit)) => commit.subject.clone().unwrap_or("?".into()),
+        Some(RefTarget::Ref(name)) => name.clone(),
+        Some(RefTarget::Commit(commit)) => commit.subject.clone().unwrap_or("?".into()),
     };
     let list = |sign, commits: &Commits| -> String {
         let subjects = commits.newest.iter().map(|it| it.subject.as_deref().unwrap_or("?"));
@@ -149,7 +149,10 @@ fn changed_keys_are_named_and_a_reftable_is_read() {
         scratch.sh("cp -a old new; git -C new commit -q --allow-empty -m a");
         assert_eq!(difference(&scratch).0.refs[0].name, "refs/heads/main");
         scratch.sh("truncate -s 30 new/.git/reftable/*.ref");
-        assert_eq!(difference(&scratch).0, Difference { unread_refs: true, ..Default::default() });
+        assert_eq!(
+            difference(&scratch).0,
+            RepositoryDifference { unread_refs: true, ..Default::default() }
+        );
     }
 }
 

@@ -1,6 +1,6 @@
 //! A key that git sees and the parser does not would go unjudged.
 
-use sandkeep_git::{Config, Entry};
+use sandkeep_git::{Entry, GitConfig};
 
 use crate::Scratch;
 
@@ -11,7 +11,7 @@ fn listed_by_git(scratch: &Scratch, text: &[u8]) -> Option<String> {
     output.status.success().then(|| output.stdout.escape_ascii().to_string())
 }
 
-fn listed(config: &Config) -> String {
+fn listed(config: &GitConfig) -> String {
     let line = |entry: &Entry| {
         let value = entry.value.iter().flat_map(|value| [b"\n", &value[..]].concat());
         entry.name().into_iter().chain(value).chain([0]).collect::<Vec<_>>()
@@ -23,7 +23,7 @@ fn listed(config: &Config) -> String {
 fn agree(scratch: &Scratch, text: &[u8]) -> bool {
     // Before 2.45 git turned each tab or carriage return within a value into a space.
     let blur = |list: Option<String>| list.map(|all| all.replace("\\t", " ").replace("\\r", " "));
-    let ours = Config::parse(text).ok();
+    let ours = GitConfig::parse(text).ok();
     let theirs = listed_by_git(scratch, text);
     assert_eq!(blur(ours.as_ref().map(listed)), blur(theirs), "{}", text.escape_ascii());
     let written = ours.map(|ours| {
@@ -76,7 +76,7 @@ fn random_texts_read_as_git_reads_them() {
 #[test]
 fn a_nul_that_would_turn_one_key_into_another_is_refused() {
     let text = b"[core \"pager\0\"]\nharmless = program\n";
-    assert!(Config::parse(text).unwrap_err().message.contains("line 1"));
+    assert!(GitConfig::parse(text).unwrap_err().message.contains("line 1"));
     let Some(scratch) = Scratch::new() else { return };
     assert!(listed_by_git(&scratch, text).is_none_or(|list| list.starts_with("core.pager\\n")));
 }
@@ -85,6 +85,6 @@ fn a_nul_that_would_turn_one_key_into_another_is_refused() {
 fn an_entry_that_would_be_read_back_as_others_cannot_be_written() {
     let entry =
         |key: &str| Entry { section: "a".into(), subsection: None, key: key.into(), value: None };
-    assert!(Config::from_entries([entry("b")]).is_ok());
-    assert!(Config::from_entries([entry("b\n[core]\npager")]).is_err());
+    assert!(GitConfig::from_entries([entry("b")]).is_ok());
+    assert!(GitConfig::from_entries([entry("b\n[core]\npager")]).is_err());
 }

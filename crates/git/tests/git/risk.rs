@@ -1,11 +1,11 @@
 //! The harmless keys cover what git itself writes, and none that makes it run a program.
 
-use sandkeep_git::Config;
+use sandkeep_git::GitConfig;
 
 use crate::Scratch;
 
 fn risky(text: &[u8]) -> Vec<String> {
-    let config = Config::parse(text).unwrap();
+    let config = GitConfig::parse(text).unwrap();
     let risky = config.entries().iter().filter(|entry| !entry.is_harmless());
     risky.map(|entry| String::from_utf8(entry.name()).unwrap()).collect()
 }

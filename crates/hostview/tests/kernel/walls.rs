@@ -3,7 +3,7 @@
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixListener;
 
-use sandkeep_confine::GuardKind;
+use sandkeep_confine::MountGuardKind;
 use sandkeep_hostview::Why;
 
 use crate::world::{User, World};
@@ -184,8 +184,9 @@ fn root_is_shown_only_the_public_part_of_etc(world: &mut World) {
     }
     let guards = world.describe().unwrap().plan.guards;
     for secret in world.host("find /etc ! -type l ! -perm -o+r -print -prune").lines() {
-        let is_hidden = |guard: &sandkeep_confine::Guard| {
-            guard.kind == GuardKind::Hidden && std::path::Path::new(secret).starts_with(&guard.path)
+        let is_hidden = |guard: &sandkeep_confine::MountGuard| {
+            guard.kind == MountGuardKind::Hidden
+                && std::path::Path::new(secret).starts_with(&guard.path)
         };
         assert!(guards.iter().any(is_hidden), "{secret}");
     }

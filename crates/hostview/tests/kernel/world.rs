@@ -8,7 +8,7 @@ use std::process::{Command, Output};
 
 use rustix::process::{DumpableBehavior, Gid, Uid, geteuid};
 use sandkeep_confine::{Launcher, Limits};
-use sandkeep_hostview::{Grants, Spec, View};
+use sandkeep_hostview::{RunGrants, Spec, View};
 use sandkeep_policy::{Layer, LayerName};
 use sandkeep_policy_formats::{Stack, compile_stack, load_unnamed};
 use sandkeep_types::{HostPath, Result};
@@ -71,7 +71,7 @@ impl Wishes {
                 ceiling,
                 ..Stack::default()
             })?,
-            grants: Grants {
+            grants: RunGrants {
                 read: self.read.clone(),
                 write: self.write.clone(),
                 sockets: self.sockets.clone(),

@@ -1,7 +1,7 @@
 //! Both sides of each boundary, and the questions that a proxy or a supervisor asks beforehand.
 
 use sandkeep_policy::{
-    Address, Client, Credential, Host, Policy, Ports, ToolVerdict, UrlPattern, Verdict,
+    Address, Credential, Host, Policy, Ports, Requester, ToolVerdict, UrlPattern, Verdict,
 };
 
 use crate::composition::stack;
@@ -71,7 +71,7 @@ fn a_policy_says_which_hosts_and_ports_its_grants_name() {
         assert!(!grants(to), "{to}");
     }
     let depends = |name, port| {
-        policy.connect(&host(name), port, &Client::Unknown).unwrap().depends_on_address()
+        policy.connect(&host(name), port, &Requester::Unknown).unwrap().depends_on_address()
     };
     assert_eq!([depends("a.com", 443), depends("a.com", 80)], [false, true]);
 }
@@ -90,7 +90,7 @@ fn localhost_is_judged_by_its_own_address_behind_an_upstream_proxy() {
     let local = endpoints("one", "{host: localhost, port: 81}");
     let deny = preset("deny", "network: {deny: [127.0.0.0/8]}");
     let passes = |policy: &Policy| {
-        let connection = policy.connect(&host("localhost"), 81, &Client::Unknown);
+        let connection = policy.connect(&host("localhost"), 81, &Requester::Unknown);
         connection.and_then(|connection| connection.dial(Address::Unknown)).is_ok()
     };
     assert!(passes(&policy(std::slice::from_ref(&local))));
@@ -107,8 +107,8 @@ fn a_deny_for_some_programs_holds_for_them_and_for_an_unknown_one() {
     let policy = policy(&[endpoints("open", "{host: a.com, port: 443}"), deny]);
     let listed: Vec<_> = policy.binaries().iter().map(|path| path.as_str()).collect();
     assert_eq!(listed, ["/bin/a", "/bin/curl"]);
-    let known = |path: &str| Client::Known(vec![path.into()]);
-    let passes = [known("/bin/git"), known("/bin/curl"), Client::Unknown].map(|client| {
+    let known = |path: &str| Requester::Known(vec![path.into()]);
+    let passes = [known("/bin/git"), known("/bin/curl"), Requester::Unknown].map(|client| {
         policy.check_url(&"a.com".parse().unwrap(), "PUT".parse().unwrap(), &client, None).passes()
     });
     assert_eq!(passes, [true, false, false]);

@@ -1,6 +1,6 @@
 use sandkeep_policy::{Layer, LayerName, PathPattern, Url};
 use sandkeep_policy_formats::{
-    Denied, allow, builtin, builtins_allowing, difference, load, run_grants, secret, suggest,
+    DeniedRequest, allow, builtin, builtins_allowing, difference, load, run_grants, secret, suggest,
 };
 
 use crate::{check, endpoints, policy, preset};
@@ -10,10 +10,10 @@ fn allowing(to: &str) -> Layer {
 }
 
 /// `METHOD URL`, or `- URL` for a connection.
-fn denied(action: &str) -> Denied {
+fn denied(action: &str) -> DeniedRequest {
     let (method, url) = action.split_once(' ').unwrap();
     let Url { host, port, path, .. } = url.parse().unwrap();
-    Denied {
+    DeniedRequest {
         host,
         port: Some(port),
         request: (method != "-").then(|| (method.parse().unwrap(), path)),
@@ -64,7 +64,7 @@ fn a_suggestion_allows_what_was_denied_and_little_else() {
         vec!["POST a.com/x*y", "POST a.com/@s%2Fp%2A", "GET a.com/%FF%0A", "BREW a.com/"];
     asked.extend(many.iter().map(String::as_str));
     let mut denials: Vec<_> = asked.iter().copied().chain(["- b.com:22"]).map(denied).collect();
-    denials.extend(["- b.com", "- d.com"].map(|x| Denied { port: None, ..denied(x) }));
+    denials.extend(["- b.com", "- d.com"].map(|x| DeniedRequest { port: None, ..denied(x) }));
     let name = LayerName::derive("suggested");
     let policy = policy(&[load("s.yaml", suggest(&name, &denials).as_bytes()).unwrap().layer]);
     check(&policy, &asked, &["POST a.com/xay", "PUT a.com/x*y", "GET c.com/other", "GET b.com"]);

@@ -12,7 +12,7 @@ mod schema;
 
 use std::path::Path;
 
-use sandkeep_policy::{Address, Client, Denial, Layer, Policy, Roots, Verdict};
+use sandkeep_policy::{Address, Denial, Layer, Policy, Requester, Roots, Verdict};
 use sandkeep_policy_formats::{base, compile, load};
 
 fn preset(name: &str, body: &str) -> Layer {
@@ -52,7 +52,7 @@ fn judge(policy: &Policy, action: &str) -> Verdict {
                 Some(pin) => Address::Pinned(pin.parse().unwrap()),
                 None => Address::Resolved(ip.parse().unwrap()),
             });
-            policy.check_url(&url, method.parse().unwrap(), &Client::Any, address)
+            policy.check_url(&url, method.parse().unwrap(), &Requester::Any, address)
         }
         _ => panic!("{action}"),
     }

@@ -1,4 +1,4 @@
-use sandkeep_policy::{Address, Client, Host, Mode, Policy, Ports, Route, Verdict};
+use sandkeep_policy::{Address, Host, Mode, Policy, Ports, Requester, Route, Verdict};
 
 use crate::{check, denial, endpoints, judge, policy, preset};
 
@@ -11,7 +11,7 @@ fn only(ports: &[u16]) -> Ports {
 }
 
 fn route(policy: &Policy, name: &str) -> Route {
-    let connection = policy.connect(&host(name), 443, &Client::Unknown).unwrap();
+    let connection = policy.connect(&host(name), 443, &Requester::Unknown).unwrap();
     connection.dial(Address::Resolved([203, 0, 113, 7].into())).unwrap()
 }
 
@@ -146,7 +146,7 @@ fn a_pin_or_an_upstream_proxy_does_not_get_around_allowed_ips() {
     let policy = rest("access: full, allowed_ips: [10.0.0.0/8]");
     check(&policy, &["GET a.com =10.0.0.1"], &["GET a.com =127.0.0.1"]);
     let unknown = |policy: &Policy| {
-        policy.connect(&host("a.com"), 443, &Client::Unknown).unwrap().dial(Address::Unknown)
+        policy.connect(&host("a.com"), 443, &Requester::Unknown).unwrap().dial(Address::Unknown)
     };
     assert!(unknown(&policy).is_err());
     assert!(unknown(&rest("access: full")).is_ok());
@@ -179,14 +179,14 @@ fn binaries_match_the_program_or_an_ancestor_and_no_unknown_client() {
         policy(&[preset("one", &format!("network_policies: {{key: {rule}}}"))])
     };
     let connects = |policy: &Policy, client| policy.connect(&host("a.com"), 443, &client).is_ok();
-    let known = |paths: &[&str]| Client::Known(paths.iter().map(Into::into).collect());
+    let known = |paths: &[&str]| Requester::Known(paths.iter().map(Into::into).collect());
     let python = with("[path: /usr/bin/python3*]");
     assert!(python.needs_client(&host("a.com"), 443));
     assert!(connects(&python, known(&["/usr/bin/curl", "/usr/bin/python3.13"])));
     assert!(!connects(&python, known(&["/usr/bin/curl", "/tmp/usr/bin/python3"])));
-    assert!(!connects(&python, Client::Unknown));
-    assert!(!connects(&with("[]"), Client::Any));
-    assert!(connects(&with("[path: /**]"), Client::Unknown));
+    assert!(!connects(&python, Requester::Unknown));
+    assert!(!connects(&with("[]"), Requester::Any));
+    assert!(connects(&with("[path: /**]"), Requester::Unknown));
     assert!(!with("[path: /**]").needs_client(&host("a.com"), 443));
 }
 

@@ -13,25 +13,27 @@ mod connection;
 mod route;
 mod rules;
 
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
-
 pub use connection::Connection;
 pub use route::{Mode, Route};
 pub use rules::{
-    Blocked, Endpoint, Enforcement, HttpRules, NetworkRules, Ports, Protocol, RequestRule, Traffic,
-    UrlPattern,
+    Blocked, Endpoint, HttpRules, NetworkRules, Ports, Protocol, RequestRule, RuleEnforcement,
+    Traffic, UrlPattern,
 };
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use crate::policy::Member;
 use crate::summary::programs;
 use crate::verdict::quoted;
-use crate::{Address, Denial, Host, Method, PathPattern, Policy, Role, Roots, RuleRef, Url};
-use crate::{Destination, HostPattern, Verdict};
+use crate::{
+    Address, Denial, Destination, Host, HostPattern, Method, PathPattern, Policy, Role, Roots,
+    RuleRef, Url, Verdict,
+};
 
 /// The program behind a connection.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Client {
+pub enum Requester {
     /// Its executable, then those of its ancestors. Where a literal among [`Policy::binaries`] is a
     /// link to one of them, as `/usr/bin/python3` is, add that name too.
     Known(Vec<PathBuf>),
@@ -41,7 +43,7 @@ pub enum Client {
     Any,
 }
 
-impl Client {
+impl Requester {
     /// `None` if that cannot be told.
     fn is_among(&self, binaries: Option<&[PathPattern]>) -> Option<bool> {
         let Some(binaries) = binaries else { return Some(true) };
@@ -159,7 +161,7 @@ fn admitted(
     list: &[Arc<Placed>],
     host: &Host,
     port: u16,
-    client: &Client,
+    client: &Requester,
 ) -> Result<Vec<Arc<Placed>>, Denial> {
     let admitted: Vec<_> = at(list, host, port)
         .filter(|placed| client.is_among(placed.endpoint.binaries.as_deref()) == Some(true))
@@ -175,7 +177,7 @@ fn admitted(
         Some(binaries) => format!("only {}", programs(binaries)),
     };
     let program = match client {
-        Client::Known(paths) if let Some(path) = paths.first() => {
+        Requester::Known(paths) if let Some(path) = paths.first() => {
             format!("this is {}", sandkeep_types::printable(path.as_os_str().as_encoded_bytes()))
         }
         _ => "this one is not known".to_owned(),
@@ -224,7 +226,7 @@ impl Policy {
         }
         let denial = no_rule(&host.to_string());
         Err(match (sample, &network.ceiling) {
-            (Some(port), _) => self.connect(host, port, &Client::Any).err().unwrap_or(denial),
+            (Some(port), _) => self.connect(host, port, &Requester::Any).err().unwrap_or(denial),
             (None, Some(list)) if ports_of(list.iter(), host) == Ports::NONE => denial.at_ceiling(),
             (None, _) => denial,
         })
@@ -240,11 +242,11 @@ impl Policy {
         self.network.usable(&host, ports_of(named, &host))
     }
 
-    /// Whether the verdict depends on the client. If not, [`Client::Unknown`] saves finding it.
+    /// Whether the verdict depends on the client. If not, [`Requester::Unknown`] saves finding it.
     pub fn needs_client(&self, host: &Host, port: u16) -> bool {
         let Network { grants, ceiling, deniers, .. } = &self.network;
         let mut all = [grants, deniers].into_iter().chain(ceiling).flat_map(|x| at(x, host, port));
-        all.any(|placed| Client::Unknown.is_among(placed.endpoint.binaries.as_deref()).is_none())
+        all.any(|placed| Requester::Unknown.is_among(placed.endpoint.binaries.as_deref()).is_none())
     }
 
     /// Every pattern in a `binaries` list.
@@ -265,7 +267,12 @@ impl Policy {
     }
 
     /// May `client` reach `host:port`? Nothing may be dialled before [`Connection::dial`].
-    pub fn connect(&self, host: &Host, port: u16, client: &Client) -> Result<Connection, Denial> {
+    pub fn connect(
+        &self,
+        host: &Host,
+        port: u16,
+        client: &Requester,
+    ) -> Result<Connection, Denial> {
         let network = &self.network;
         network.check_blocks(host, Some(port))?;
         let ceiling = network.ceiling.as_ref().map(|list| admitted(list, host, port, client));
@@ -293,7 +300,7 @@ impl Policy {
         &self,
         url: &Url,
         method: Method,
-        client: &Client,
+        client: &Requester,
         address: Option<Address>,
     ) -> Verdict {
         let route = self.connect(&url.host, url.port, client).and_then(|connection| match address

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use super::{Connection, Enforcement, HttpRules, Placed, Traffic};
+use super::{Connection, HttpRules, Placed, RuleEnforcement, Traffic};
 use crate::verdict::quoted;
-use crate::{Denial, EnvName, Request, RuleRef, Verdict};
+use crate::{Denial, EnvName, HttpRequest, RuleRef, Verdict};
 
 /// How much of a path a denial quotes.
 const SHOWN: usize = 200;
@@ -50,8 +50,8 @@ impl Route {
         &self.0.credentials
     }
 
-    /// May `request` pass? For text on a WebSocket, ask with [`Request::websocket_text`].
-    pub fn request(&self, request: &Request) -> Verdict {
+    /// May `request` pass? For text on a WebSocket, ask with [`HttpRequest::websocket_text`].
+    pub fn request(&self, request: &HttpRequest) -> Verdict {
         let decoded = request.path.decoded();
         let ceiling =
             self.0.ceiling.as_ref().map(|list| match self.grant(list, request, &decoded) {
@@ -72,7 +72,7 @@ impl Route {
     }
 
     /// What the `deny_rules` of all layers say against `request`.
-    fn denied(&self, request: &Request, decoded: &[u8]) -> Vec<Verdict> {
+    fn denied(&self, request: &HttpRequest, decoded: &[u8]) -> Vec<Verdict> {
         if self.0.deniers.is_empty() {
             return Vec::new();
         }
@@ -90,7 +90,7 @@ impl Route {
     }
 
     /// The most that any endpoint of `list` gives `request`.
-    fn grant(&self, list: &[Arc<Placed>], request: &Request, decoded: &[u8]) -> Verdict {
+    fn grant(&self, list: &[Arc<Placed>], request: &HttpRequest, decoded: &[u8]) -> Verdict {
         let fits: Vec<_> = list.iter().filter_map(|x| Some((x, fit(x, decoded)?))).collect();
         let chosen = fits.iter().filter(|(placed, own)| {
             !fits.iter().any(|(other, better)| other.layer == placed.layer && better > own)
@@ -104,7 +104,7 @@ impl Route {
             if matched && (http.allow_encoded_slash || !request.path.has_encoded_slash()) {
                 return Verdict::Allow(placed.rule.clone());
             }
-            let closeness = (http.enforcement == Enforcement::Audit, matched);
+            let closeness = (http.enforcement == RuleEnforcement::Audit, matched);
             if nearest.is_none_or(|(best, _, _)| best < closeness) {
                 nearest = Some((closeness, placed, http));
             }
@@ -129,7 +129,7 @@ impl Route {
         }
     }
 
-    fn describe(&self, request: &Request) -> String {
+    fn describe(&self, request: &HttpRequest) -> String {
         let path = request.path.as_str();
         let (path, more) = path.get(..SHOWN).map_or((path, ""), |start| (start, "…"));
         format!("{} {path}{more} on {}", request.method, self.0.host.authority(self.0.port))
@@ -138,8 +138,8 @@ impl Route {
 
 fn breach(http: &HttpRules, denial: Denial) -> Verdict {
     match http.enforcement {
-        Enforcement::Enforce => Verdict::Deny(denial),
-        Enforcement::Audit => Verdict::Audit(denial),
+        RuleEnforcement::Enforce => Verdict::Deny(denial),
+        RuleEnforcement::Audit => Verdict::Audit(denial),
     }
 }
 

@@ -11,8 +11,10 @@ use sandkeep_types::{Error, Result, printable};
 use crate::address::Class;
 use crate::glob::{Glob, escape};
 use crate::request::decode;
-use crate::{Address, Destination, Host, HostPattern, IpRange, Method, PathPattern, Request};
-use crate::{WordPattern, joined};
+use crate::{
+    Address, Destination, Host, HostPattern, HttpRequest, IpRange, Method, PathPattern,
+    WordPattern, joined,
+};
 
 #[derive(Clone, Debug, Default)]
 pub struct NetworkRules {
@@ -50,7 +52,7 @@ pub struct HttpRules {
     pub path: Option<UrlPattern>,
     pub allow: Vec<RequestRule>,
     pub deny: Vec<RequestRule>,
-    pub enforcement: Enforcement,
+    pub enforcement: RuleEnforcement,
     pub allow_encoded_slash: bool,
 }
 
@@ -62,7 +64,7 @@ pub enum Protocol {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Enforcement {
+pub enum RuleEnforcement {
     Enforce,
     Audit,
 }
@@ -270,7 +272,7 @@ impl RequestRule {
     }
 
     /// Every value of a repeated parameter must match, whichever the server picks.
-    pub(super) fn allows(&self, request: &Request, decoded: &[u8], protocol: Protocol) -> bool {
+    pub(super) fn allows(&self, request: &HttpRequest, decoded: &[u8], protocol: Protocol) -> bool {
         self.matches_method(&request.method, protocol)
             && self.path.as_ref().is_none_or(|path| path.matches(decoded))
             && self.query.iter().all(|(name, patterns)| {
@@ -283,7 +285,12 @@ impl RequestRule {
     }
 
     /// One reading of the path, and one value of a repeated parameter, is enough.
-    pub(super) fn denies(&self, request: &Request, paths: &[Vec<u8>], protocol: Protocol) -> bool {
+    pub(super) fn denies(
+        &self,
+        request: &HttpRequest,
+        paths: &[Vec<u8>],
+        protocol: Protocol,
+    ) -> bool {
         self.matches_method(&request.method, protocol)
             && self.path.as_ref().is_none_or(|own| paths.iter().any(|path| own.matches(path)))
             && self.query.iter().all(|(name, patterns)| {

@@ -48,7 +48,7 @@ fn a_config_may_change_only_in_harmless_keys() {
         ("[core]|pager=sh|pager=less|", "[core]|pager=less|pager=sh|"),
         ("", "[broken"),
         ("", "[filter \"lfs\"]|process=sh|"),
-        ("", &format!("#{}", "x".repeat(Rules::MAX_JUDGED))),
+        ("", &format!("#{}", "x".repeat(ProtectionRules::MAX_JUDGED))),
     ];
     check(".git/config", false, &held);
 }

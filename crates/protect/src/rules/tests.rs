@@ -11,7 +11,7 @@ fn path(text: &str) -> RelPath {
 /// The run starts from the tree `opening`, and has since added `added`. Each case is a path, which
 /// ends in `/` for a directory and `@` for a link, and then `ordinary`, `judged` or the held top.
 #[track_caller]
-fn check(opening: &str, added: &str, prepare: impl Fn(&mut Rules), cases: &str) {
+fn check(opening: &str, added: &str, prepare: impl Fn(&mut ProtectionRules), cases: &str) {
     let (objects, workspace) = (&Draft::default(), &HostPath::new("/w").unwrap());
     let paths = &[".envrc", ".vscode", ".claude", ".gemini", "ci/deploy.sh"].map(path);
     let protection = Protection { objects, workspace, paths, hooks_paths: &["dev/hooks".into()] };
@@ -28,9 +28,9 @@ fn check(opening: &str, added: &str, prepare: impl Fn(&mut Rules), cases: &str) 
         };
         let at = path(spelt.trim_end_matches(['/', '@']));
         let found = match rules.verdict(&at, shape, &exists) {
-            Verdict::Ordinary => "ordinary".to_owned(),
-            Verdict::Judged => "judged".to_owned(),
-            Verdict::Held { top } => top.to_string(),
+            PathVerdict::Ordinary => "ordinary".to_owned(),
+            PathVerdict::Judged => "judged".to_owned(),
+            PathVerdict::Held { top } => top.to_string(),
         };
         assert_eq!(found, expected.trim(), "{spelt}");
     }
@@ -167,7 +167,7 @@ fn a_directory_above_a_mount_is_split() {
 
 #[test]
 fn a_link_may_not_replace_the_way_of_a_pointer_that_went_through() {
-    let pointer = |rules: &mut Rules| {
+    let pointer = |rules: &mut ProtectionRules| {
         rules.let_through(&path("w/.git"), None, Some(b"gitdir: /w/a/b/.git/worktrees/w\n"));
     };
     check("", "", |_| {}, "a@ ordinary");
@@ -182,7 +182,8 @@ fn only_a_directory_may_stand_where_a_remote_leads() {
 
 #[test]
 fn a_walk_descends_only_where_a_place_protects() {
-    let rules = Rules::new(&HostPath::new("/w").unwrap(), &[".claude", "ci/deploy.sh"].map(path));
+    let rules =
+        ProtectionRules::new(&HostPath::new("/w").unwrap(), &[".claude", "ci/deploy.sh"].map(path));
     let exists = |at: &RelPath| at.parent() == Some(path("bare"));
     let protects = |text| rules.may_protect_beneath(&path(text), &exists);
     let yes = "ci .claude .claude/worktrees/x a/.git .git/hooks .git/objects .git/modules/a .git/rebase-merge bare";
@@ -197,9 +198,9 @@ fn a_walk_descends_only_where_a_place_protects() {
 
 #[test]
 fn an_ordinary_name_costs_no_look_at_the_workspace() {
-    let rules = Rules::new(&HostPath::new("/w").unwrap(), &[path(".envrc")]);
+    let rules = ProtectionRules::new(&HostPath::new("/w").unwrap(), &[path(".envrc")]);
     for text in ["src/config/a.rs", "node_modules/a/modules/b.js", ".git/objects/ab/cd"] {
         let verdict = rules.verdict(&path(text), Shape::File, &|at| unreachable!("{at}"));
-        assert_eq!(verdict, Verdict::Ordinary);
+        assert_eq!(verdict, PathVerdict::Ordinary);
     }
 }

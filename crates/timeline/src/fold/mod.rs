@@ -18,7 +18,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::mem::discriminant;
 use std::ops::ControlFlow;
 
-use sandkeep_journal::{CallNumber, Content, FileState, Record, State};
+use sandkeep_journal::{CallNumber, Content, FileState, JournalRecord, PathState};
 use sandkeep_tree::{Dir, Draft, Metadata, Mtime, Node, PathSet, Skip, changes, diff, lookup};
 use sandkeep_types::{Digest, RelPath, Result};
 
@@ -39,7 +39,7 @@ pub struct Extent {
 pub struct Interval<'a> {
     /// The trees of the earlier checkpoint and of the later one.
     pub trees: [Dir; 2],
-    pub records: Vec<Record>,
+    pub records: Vec<JournalRecord>,
     /// What each of [`extents`] was stored as. One that is not here could not be read.
     pub copies: &'a HashMap<Extent, Digest>,
     /// Nobody saw the run end, and this is the last that is known of it. A file that it had open,
@@ -98,9 +98,9 @@ struct Write {
 }
 
 /// The copies that `records` need, in the order of the file.
-pub fn extents(records: &[Record]) -> BTreeSet<Extent> {
-    let of = |state: &State| match *state {
-        State::File(FileState { content: Content::Copied { offset }, size, .. }) => {
+pub fn extents(records: &[JournalRecord]) -> BTreeSet<Extent> {
+    let of = |state: &PathState| match *state {
+        PathState::File(FileState { content: Content::Copied { offset }, size, .. }) => {
             Some(Extent { offset, size })
         }
         _ => None,
@@ -109,9 +109,9 @@ pub fn extents(records: &[Record]) -> BTreeSet<Extent> {
     let (mut befores, mut afters) = (BTreeSet::new(), HashMap::new());
     for record in records {
         match record {
-            Record::Began { before, .. } => befores.extend(of(before)),
-            Record::Ended { turn, after, .. } => drop(afters.insert(turn, of(after))),
-            Record::Resumed { turn } => drop(afters.remove(turn)),
+            JournalRecord::Began { before, .. } => befores.extend(of(before)),
+            JournalRecord::Ended { turn, after, .. } => drop(afters.insert(turn, of(after))),
+            JournalRecord::Resumed { turn } => drop(afters.remove(turn)),
             _ => {}
         }
     }

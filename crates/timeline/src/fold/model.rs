@@ -77,7 +77,12 @@ impl Model<'_> {
                 self.real = set(self.objects, &emptied, &to, self.at(&self.real, &now)).unwrap();
                 self.places[which][0] = to.clone();
                 let call = self.journal.call;
-                self.journal.records.push(Record::Moved { call, from: now, to, exchanged: false });
+                self.journal.records.push(JournalRecord::Moved {
+                    call,
+                    from: now,
+                    to,
+                    exchanged: false,
+                });
             }
             (4, Some(Node::Dir(_))) => {
                 self.run_writes(name.join("inner"), None);

@@ -3,10 +3,10 @@
 use std::collections::{HashMap, HashSet};
 use std::ops::ControlFlow;
 
-use sandkeep_journal::{Content, FileState, Record, State, TurnId};
+use sandkeep_journal::{Content, FileState, JournalRecord, PathState, TurnId};
 use sandkeep_tree::{
-    Class, Dir, Draft, Editor, File, Found, MAX_DEPTH, Metadata, Mtime, Node, PathSet, Sink, Skip,
-    Source, diff,
+    Class, Dir, Draft, Editor, File, FoundEntry, MAX_DEPTH, Metadata, Mtime, Node, ObjectSource,
+    PathSet, Sink, Skip, diff,
 };
 use sandkeep_types::{Attributes, Digest, RelPath, Result};
 
@@ -41,7 +41,7 @@ pub fn writes(objects: &Draft, interval: Interval) -> Result<Vec<Write>> {
     let (mut writes, mut places, mut uncovered) = (Vec::new(), HashMap::new(), HashSet::new());
     for record in records {
         match record {
-            Record::Began { turn, call, path, before, attributes } => {
+            JournalRecord::Began { turn, call, path, before, attributes } => {
                 if let Some((top, node)) = resolver.left_out(&path, &before)?
                     && uncovered.insert((call, top.clone()))
                 {
@@ -50,35 +50,41 @@ pub fn writes(objects: &Draft, interval: Interval) -> Result<Vec<Write>> {
                         operation: Operation::Uncovered(top, mark_for(&node)),
                     });
                 }
-                let is_from_checkpoint = before == State::Checkpointed;
+                let is_from_checkpoint = before == PathState::Checkpointed;
                 if let Some(mut before) = resolver.before(&path, before)? {
                     if !is_from_checkpoint {
                         before = before.with_attributes(resolver.attributes(&path, &attributes)?);
                     }
                     places.insert(turn, writes.len());
-                    let (after, keeps_attributes, shared, followed, git) = Default::default();
-                    let turn =
-                        Turn { path, before, after, keeps_attributes, shared, followed, git };
+                    let turn = Turn {
+                        path,
+                        before,
+                        after: Default::default(),
+                        keeps_attributes: Default::default(),
+                        shared: Default::default(),
+                        followed: Default::default(),
+                        git: Default::default(),
+                    };
                     writes.push(Write { call, operation: Operation::Turn(turn) });
                 }
             }
-            Record::Moved { call, from, to, exchanged } => {
+            JournalRecord::Moved { call, from, to, exchanged } => {
                 let moved = resolver.moved(from, to, exchanged)?;
                 writes.push(Write { call, operation: Operation::Move(moved) });
             }
-            Record::Ended { turn, after, has_same_attributes } => {
+            JournalRecord::Ended { turn, after, has_same_attributes } => {
                 update(&mut writes, &places, turn, |turn| {
                     (turn.after, turn.keeps_attributes) =
                         (resolver.version(after), has_same_attributes);
                 })
             }
-            Record::Resumed { turn } => update(&mut writes, &places, turn, |turn| {
+            JournalRecord::Resumed { turn } => update(&mut writes, &places, turn, |turn| {
                 (turn.after, turn.keeps_attributes) = (None, false)
             }),
-            Record::Shared { turn } => {
+            JournalRecord::Shared { turn } => {
                 update(&mut writes, &places, turn, |turn| turn.shared = true)
             }
-            Record::Followed { turn } => {
+            JournalRecord::Followed { turn } => {
                 update(&mut writes, &places, turn, |turn| turn.followed = true);
             }
         }
@@ -104,31 +110,33 @@ pub fn is_too_deep(path: &RelPath) -> bool {
     path.names().count() > MAX_DEPTH + 1
 }
 
-impl From<Found> for Version {
-    fn from(found: Found) -> Self {
+impl From<FoundEntry> for Version {
+    fn from(found: FoundEntry) -> Self {
         match found {
-            Found::Nothing | Found::Beneath(..) | Found::Leaf(Node::Skipped(Skip::Special)) => {
-                Self::Absent
-            }
-            Found::Directory(metadata) => Self::Directory(metadata),
-            Found::Leaf(node) => Self::Leaf(node),
+            FoundEntry::Nothing
+            | FoundEntry::Beneath(..)
+            | FoundEntry::Leaf(Node::Skipped(Skip::Special)) => Self::Absent,
+            FoundEntry::Directory(metadata) => Self::Directory(metadata),
+            FoundEntry::Leaf(node) => Self::Leaf(node),
         }
     }
 }
 
 impl Resolver<'_> {
     /// What the earlier checkpoint has left out at or above `path`, unless the broker has a copy.
-    fn left_out(&mut self, path: &RelPath, before: &State) -> Result<Option<(RelPath, Node)>> {
+    fn left_out(&mut self, path: &RelPath, before: &PathState) -> Result<Option<(RelPath, Node)>> {
         Ok(match self.base.find(path)? {
-            Found::Beneath(top, node) => Some((top, node)),
-            Found::Leaf(node) if !self.stands_in_for(&node, before) => Some((path.clone(), node)),
+            FoundEntry::Beneath(top, node) => Some((top, node)),
+            FoundEntry::Leaf(node) if !self.stands_in_for(&node, before) => {
+                Some((path.clone(), node))
+            }
             _ => None,
         }
         .filter(|(_, node)| node.is_uncaptured()))
     }
 
     /// Whether `state` is a copy of a file that the earlier checkpoint could not store.
-    fn stands_in_for(&self, node: &Node, state: &State) -> bool {
+    fn stands_in_for(&self, node: &Node, state: &PathState) -> bool {
         matches!(node, Node::Skipped(Skip::NoRoom | Skip::Unreadable))
             && matches!(self.version(state.clone()), Some(Version::Leaf(_)))
     }
@@ -146,22 +154,24 @@ impl Resolver<'_> {
     }
 
     /// `None` for a path that no snapshot could hold.
-    fn before(&mut self, path: &RelPath, state: State) -> Result<Option<Version>> {
+    fn before(&mut self, path: &RelPath, state: PathState) -> Result<Option<Version>> {
         if is_too_deep(path) {
             return Ok(None);
         }
-        if state == State::Absent {
+        if state == PathState::Absent {
             return Ok(Some(Version::Absent));
         }
         let found = match self.base.find(path)? {
-            Found::Beneath(_, node) if node.is_uncaptured() => return Ok(None),
-            Found::Leaf(node) if node.is_uncaptured() && !self.stands_in_for(&node, &state) => {
+            FoundEntry::Beneath(_, node) if node.is_uncaptured() => return Ok(None),
+            FoundEntry::Leaf(node)
+                if node.is_uncaptured() && !self.stands_in_for(&node, &state) =>
+            {
                 return Ok(Some(Version::Leaf(node)));
             }
             found => Version::from(found),
         };
         let is_checkpointed =
-            matches!(state, State::File(FileState { content: Content::Checkpointed, .. }));
+            matches!(state, PathState::File(FileState { content: Content::Checkpointed, .. }));
         let in_base = found.leaf().and_then(Node::as_file).copied();
         let file = match self.version(state) {
             None => return Ok(Some(found)),
@@ -186,14 +196,16 @@ impl Resolver<'_> {
     }
 
     /// Without a look at the earlier checkpoint. `None` if the state is only to be had there.
-    fn version(&self, state: State) -> Option<Version> {
+    fn version(&self, state: PathState) -> Option<Version> {
         Some(match state {
-            State::Checkpointed => return None,
-            State::Absent => Version::Absent,
-            State::Directory { mode } => Version::Directory(Metadata { mode, attributes: None }),
-            State::Symlink(target) => Version::Leaf(Node::Symlink(target.into_boxed_slice())),
-            State::Fifo { mode } => Version::Leaf(Node::Fifo { mode, attributes: None }),
-            State::File(FileState { mode, size, mtime: (secs, nanos), content }) => {
+            PathState::Checkpointed => return None,
+            PathState::Absent => Version::Absent,
+            PathState::Directory { mode } => {
+                Version::Directory(Metadata { mode, attributes: None })
+            }
+            PathState::Symlink(target) => Version::Leaf(Node::Symlink(target.into_boxed_slice())),
+            PathState::Fifo { mode } => Version::Leaf(Node::Fifo { mode, attributes: None }),
+            PathState::File(FileState { mode, size, mtime: (secs, nanos), content }) => {
                 let mtime = Mtime { secs, nanos };
                 let copy = match content {
                     Content::Copied { offset } => self.copies.get(&Extent { offset, size }),
@@ -219,7 +231,8 @@ impl Resolver<'_> {
             checkpointed = self.base.node(&from)?;
             let other = if exchanged { self.base.node(&to)? } else { None };
             for (path, node) in [(&from, other), (&to, checkpointed.clone())] {
-                if !matches!(self.base.find(path)?, Found::Beneath(_, it) if it.is_uncaptured()) {
+                if !matches!(self.base.find(path)?, FoundEntry::Beneath(_, it) if it.is_uncaptured())
+                {
                     self.base.set(path, node)?;
                 }
             }

@@ -5,7 +5,8 @@ use std::mem::discriminant;
 use std::num::NonZeroU64;
 
 use sandkeep_tree::{
-    Dir, Draft, Editor, File, Found, Holds, MAX_DEPTH, Mtime, Node, Skip, lookup, read_dir, walk,
+    Dir, Draft, Editor, File, FoundEntry, Holds, MAX_DEPTH, Mtime, Node, Skip, lookup, read_dir,
+    walk,
 };
 use sandkeep_types::{Digest, RelPath, Result};
 
@@ -99,11 +100,11 @@ impl<'a> Reverser<'a> {
         }
         let mut now = match (made.clone().flatten(), self.tree.find(path)?) {
             (Some(displaced), _) => Version::Leaf(displaced),
-            (_, Found::Leaf(node)) if node.is_uncaptured() => {
+            (_, FoundEntry::Leaf(node)) if node.is_uncaptured() => {
                 self.note(path, mark_for(&node));
                 return Ok(());
             }
-            (_, Found::Beneath(top, node)) if node.is_uncaptured() => {
+            (_, FoundEntry::Beneath(top, node)) if node.is_uncaptured() => {
                 self.note(&top, mark_for(&node));
                 return Ok(());
             }
@@ -268,9 +269,9 @@ impl<'a> Reverser<'a> {
     fn make_parents(&mut self, path: &RelPath) -> Result<()> {
         for parent in std::iter::successors(path.parent(), RelPath::parent) {
             let displaced = match self.tree.find(&parent)? {
-                Found::Directory(_) => break,
-                Found::Leaf(node) => Some(node),
-                Found::Nothing | Found::Beneath(..) => None,
+                FoundEntry::Directory(_) => break,
+                FoundEntry::Leaf(node) => Some(node),
+                FoundEntry::Nothing | FoundEntry::Beneath(..) => None,
             };
             self.made.insert(parent, displaced);
         }
@@ -303,7 +304,9 @@ impl<'a> Reverser<'a> {
 
     fn is_left_out(&mut self, path: &RelPath) -> Result<bool> {
         let found = self.tree.find(path)?;
-        Ok(matches!(found, Found::Leaf(node) | Found::Beneath(_, node) if node.is_uncaptured()))
+        Ok(
+            matches!(found, FoundEntry::Leaf(node) | FoundEntry::Beneath(_, node) if node.is_uncaptured()),
+        )
     }
 
     /// Puts a node that the run had moved at its old `path`.
@@ -365,7 +368,8 @@ impl<'a> Reverser<'a> {
                 if let Node::File(file @ File { link: Some(link), .. }) = entry.node
                     && links.contains(&link)
                     && let path = dir.join(&entry.name)
-                    && tree.find(&path)? == Found::Leaf(Node::File(File { link: None, ..file }))
+                    && tree.find(&path)?
+                        == FoundEntry::Leaf(Node::File(File { link: None, ..file }))
                 {
                     tree.set(&path, Some(Node::File(file)))?;
                 }

@@ -8,7 +8,7 @@ use crate::testing::{show, tree};
 /// A journal in the making.
 #[derive(Default)]
 pub struct Journal {
-    pub records: Vec<Record>,
+    pub records: Vec<JournalRecord>,
     pub copies: HashMap<Extent, Digest>,
     pub call: Option<CallNumber>,
     pub last_heard: Option<Mtime>,
@@ -20,33 +20,33 @@ fn path(text: &str) -> RelPath {
 
 impl Journal {
     /// A file is copied unless `content` says otherwise.
-    pub fn state(&mut self, node: Option<Node>, content: Option<Content>) -> State {
+    pub fn state(&mut self, node: Option<Node>, content: Option<Content>) -> PathState {
         match node {
-            None | Some(Node::Skipped(_)) => State::Absent,
-            Some(Node::Dir(dir)) => State::Directory { mode: dir.mode },
-            Some(Node::Symlink(target)) => State::Symlink(target.into_vec().into()),
-            Some(Node::Fifo { mode, .. }) => State::Fifo { mode },
+            None | Some(Node::Skipped(_)) => PathState::Absent,
+            Some(Node::Dir(dir)) => PathState::Directory { mode: dir.mode },
+            Some(Node::Symlink(target)) => PathState::Symlink(target.into_vec().into()),
+            Some(Node::Fifo { mode, .. }) => PathState::Fifo { mode },
             Some(Node::File(file @ File { mode, size, mtime, .. })) => {
                 let content = content.unwrap_or_else(|| {
                     let offset = self.copies.len() as u64;
                     self.copies.insert(Extent { offset, size }, file.content);
                     Content::Copied { offset }
                 });
-                State::File(FileState { mode, size, mtime: (mtime.secs, mtime.nanos), content })
+                PathState::File(FileState { mode, size, mtime: (mtime.secs, mtime.nanos), content })
             }
         }
     }
 
-    pub fn turn(&mut self, path: RelPath, before: State, after: Option<State>) -> TurnId {
+    pub fn turn(&mut self, path: RelPath, before: PathState, after: Option<PathState>) -> TurnId {
         let turn = TurnId(self.records.len() as u64);
-        self.records.push(Record::Began {
+        self.records.push(JournalRecord::Began {
             turn,
             call: self.call,
             path,
             before,
             attributes: Default::default(),
         });
-        self.records.extend(after.map(|after| Record::Ended {
+        self.records.extend(after.map(|after| JournalRecord::Ended {
             turn,
             after,
             has_same_attributes: true,
@@ -74,15 +74,15 @@ impl Journal {
                 [verb @ ("mv" | "swap"), from, to] => {
                     let (call, exchanged) = (journal.call, verb == "swap");
                     let [from, to] = [from, to].map(path);
-                    journal.records.push(Record::Moved { call, from, to, exchanged });
+                    journal.records.push(JournalRecord::Moved { call, from, to, exchanged });
                 }
                 [name, before, after, ref remarks @ ..] => {
                     let [before, after] =
                         [before, after].map(|word| journal.word(objects, name, word));
                     let turn = journal.turn(path(name), before.unwrap(), after);
                     journal.records.extend(remarks.iter().map(|remark| match *remark {
-                        "shared" => Record::Shared { turn },
-                        _ => Record::Followed { turn },
+                        "shared" => JournalRecord::Shared { turn },
+                        _ => JournalRecord::Followed { turn },
                     }));
                 }
                 _ => panic!("cannot read `{line}`"),
@@ -91,11 +91,11 @@ impl Journal {
         journal
     }
 
-    fn word(&mut self, objects: &Draft, name: &str, word: &str) -> Option<State> {
+    fn word(&mut self, objects: &Draft, name: &str, word: &str) -> Option<PathState> {
         let (content, rest) = match (word, word.strip_prefix("old"), word.strip_prefix("lost")) {
             ("...", ..) => return None,
-            ("-", ..) => return Some(State::Absent),
-            ("open", ..) => return Some(State::Checkpointed),
+            ("-", ..) => return Some(PathState::Absent),
+            ("open", ..) => return Some(PathState::Checkpointed),
             (_, Some(rest), _) => (Some(Content::Checkpointed), rest),
             (_, _, Some(rest)) => (Some(Content::NotKept), rest),
             _ => (None, word),
@@ -334,8 +334,8 @@ fn a_hundred_thousand_paths_are_one_piece() {
         let path = path(&format!("{number}"));
         let state = journal.state(Some(file.clone()), Some(Content::Checkpointed));
         let (tree, before, after) = match number % 2 {
-            0 => (&mut base, state, State::Absent),
-            _ => (&mut present, State::Absent, state),
+            0 => (&mut base, state, PathState::Absent),
+            _ => (&mut present, PathState::Absent, state),
         };
         tree.set(&path, Some(file.clone())).unwrap();
         journal.turn(path, before, Some(after));

@@ -6,7 +6,7 @@ use sandkeep_tree::PathSet;
 use sandkeep_types::{RelPath, RunId, Version};
 use serde::{Deserialize, Serialize};
 
-use super::{History, Step, Undone};
+use super::{History, HistoryStep, Undone};
 use crate::{Piece, Run, Scope, Span, StepId, Stretch};
 
 /// A piece in its place on the timeline.
@@ -86,7 +86,7 @@ impl History {
     }
 
     /// One for each call. The run's own writes are one more, if it has any or has no calls.
-    pub(super) fn recorded_steps(&self, run: &Run) -> Vec<Step> {
+    pub(super) fn recorded_steps(&self, run: &Run) -> Vec<HistoryStep> {
         let Some(all) = &run.pieces else { return Vec::new() };
         let mut by_call = HashMap::<_, Vec<_>>::new();
         all.iter().for_each(|one| by_call.entry(one.piece.call).or_default().push(*one));
@@ -95,7 +95,7 @@ impl History {
         let calls = run.call_claims().map(|claim| (claim.id, claim.span));
         let step = |(id, span): (StepId, Span)| {
             let pieces = by_call.remove(&id.call).unwrap_or_default();
-            Step {
+            HistoryStep {
                 id,
                 stretch: Stretch { span, scope: Scope::default() },
                 claimed: !run.service,
@@ -178,7 +178,7 @@ mod tests {
 
     use super::*;
     use crate::history::tests::{call, first, restore, run, span, states};
-    use crate::{Action, Candidate, Restore, Selection};
+    use crate::{Action, PastRestore, Selection, UndoCandidate};
 
     /// Each piece is its call, and the checkpoints around it.
     fn brokered(from: u64, to: u64, pieces: &[(Option<u32>, u64, u64)]) -> Run {
@@ -196,7 +196,7 @@ mod tests {
         pieces.iter().map(|piece| piece.recorded.span.to.0).collect()
     }
 
-    fn undo(at: u64, candidate: &Candidate, paths: PathSet) -> Restore {
+    fn undo(at: u64, candidate: &UndoCandidate, paths: PathSet) -> PastRestore {
         let pieces = PieceRange::of(&candidate.pieces);
         restore(
             at,

@@ -2,7 +2,7 @@ use sandkeep_tree::{Discard, PathSet, write_dir};
 use sandkeep_types::RestoreId;
 
 use super::*;
-use crate::Call;
+use crate::CallSpan;
 
 pub(super) fn span(from: u64, to: u64) -> Span {
     Span { from: Version(from), to: Version(to) }
@@ -13,11 +13,11 @@ pub(super) fn run(from: u64, to: u64) -> Run {
     Run { id, span: span(from, to), service: false, idle: false, calls: vec![], pieces: None }
 }
 
-pub(super) fn restore(from: u64, action: Action) -> Restore {
-    Restore { id: RestoreId(from.to_be_bytes()), action, span: span(from, from + 1) }
+pub(super) fn restore(from: u64, action: Action) -> PastRestore {
+    PastRestore { id: RestoreId(from.to_be_bytes()), action, span: span(from, from + 1) }
 }
 
-fn undo(at: u64, undone: Span) -> Restore {
+fn undo(at: u64, undone: Span) -> PastRestore {
     restore(
         at,
         Action::Undo {
@@ -31,7 +31,7 @@ fn undo(at: u64, undone: Span) -> Restore {
     )
 }
 
-pub(super) fn first(history: &History, selection: Selection, all: bool) -> Candidate {
+pub(super) fn first(history: &History, selection: Selection, all: bool) -> UndoCandidate {
     history.candidates(selection, all).unwrap().next().unwrap()
 }
 
@@ -44,16 +44,16 @@ fn spans(stretches: &[Stretch]) -> Vec<Span> {
 }
 
 /// A shell call, or with `paths` an edit.
-pub(super) fn call(from: u64, to: impl Into<Option<u64>>, paths: &str) -> Call {
+pub(super) fn call(from: u64, to: impl Into<Option<u64>>, paths: &str) -> CallSpan {
     let named = paths.split(' ').map(|path| RelPath::new(path).unwrap());
-    Call {
+    CallSpan {
         from: Version(from),
         to: to.into().map(Version),
         paths: (!paths.is_empty()).then(|| named.collect()),
     }
 }
 
-fn agent(to: u64, calls: &[Call]) -> Vec<Run> {
+fn agent(to: u64, calls: &[CallSpan]) -> Vec<Run> {
     vec![Run { calls: calls.into(), ..run(1, to) }]
 }
 
@@ -204,7 +204,7 @@ fn an_edit_that_was_undone_is_not_chosen_again() {
     assert_eq!(shown(&rest.reversals), ["2-3 b"]);
     assert_eq!(rest.edits, [StepId { run: runs[0].id, call: Some(1) }]);
 
-    let reading = Call { paths: Some(Vec::new()), ..call(1, 2, "") };
+    let reading = CallSpan { paths: Some(Vec::new()), ..call(1, 2, "") };
     let only_read =
         first(&History::new(agent(2, &[reading]), &[]), Selection::Step(Version(2)), false);
     assert_eq!((only_read.reversals, only_read.edits), (vec![], vec![]));
@@ -246,7 +246,7 @@ fn the_newest_run_is_one_that_changed_something() {
     assert_eq!((nothing.reversals, spans(&nothing.unclaimed)), (vec![], vec![span(5, 6)]));
     assert_eq!(history.last_run().map(|run| run.span), Some(service.span));
     let history = History::new(vec![Run { idle: true, ..service }], &[]);
-    assert_eq!(first(&history, Selection::Newest, false), Candidate::default());
+    assert_eq!(first(&history, Selection::Newest, false), UndoCandidate::default());
 }
 
 #[test]
@@ -302,5 +302,5 @@ fn a_step_that_ends_where_a_selection_starts_is_not_in_it() {
         (vec![span(4, 5)], vec![span(3, 4), span(5, 6)])
     );
     assert_eq!(spans(&since(4).unclaimed), [span(5, 6)]);
-    assert_eq!(since(6), Candidate::default());
+    assert_eq!(since(6), UndoCandidate::default());
 }

@@ -6,7 +6,7 @@
 
 use std::collections::BTreeSet;
 
-use sandkeep_git::{Edit, Ref, Refs, STASH, STASH_LOG, Updates, Value, merge_stashes};
+use sandkeep_git::{Ref, RefEdit, Refs, STASH, STASH_LOG, Updates, Value, merge_stashes};
 use sandkeep_tree::{Dir, Draft, Editor};
 use sandkeep_types::{RelPath, Result};
 
@@ -19,7 +19,7 @@ pub(super) struct RefPlan {
     /// Nobody else has touched the refs' files, so theirs can be taken as they are.
     pub takes_their_files: bool,
     /// Otherwise ours get these.
-    edits: Vec<Edit>,
+    edits: Vec<RefEdit>,
     deleted: Vec<Vec<u8>>,
     /// The refs that should move and cannot.
     kept: BTreeSet<Vec<u8>>,

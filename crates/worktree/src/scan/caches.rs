@@ -7,13 +7,13 @@ use sandkeep_store::Store;
 use sandkeep_tree::{Node, lookup};
 use sandkeep_types::{ENVIRONMENT_MARKERS, RelPath};
 
-use super::Rules;
+use super::ScanRules;
 use crate::fsutil::open_file;
 use crate::is_staging_name;
 
 const CACHE_TAG: &[u8; 43] = b"Signature: 8a477f597d28d172789f06886806bc55";
 
-impl Rules<'_> {
+impl ScanRules<'_> {
     /// A tag must not hide what was covered, nor what the host might run.
     pub(crate) fn is_cache(&self, store: &Store, dir: BorrowedFd, path: &RelPath) -> bool {
         let has = |name: &&str| statat(dir, *name, AtFlags::SYMLINK_NOFOLLOW).is_ok();

@@ -19,7 +19,7 @@ use crate::cache::{Detail, Known, KnownDir};
 use crate::fsutil::{self, open_dir};
 use crate::room::Room;
 use crate::watcher::{Touch, Touched, Watch, Watcher};
-use crate::{Progress, pool};
+use crate::{WorkProgress, pool};
 
 /// How often to look again at a name that is swapped between two calls.
 const ATTEMPTS: usize = 8;
@@ -42,7 +42,7 @@ const SHARED_FILE_SYSTEMS: [u32; 12] = [
 
 /// What a capture leaves out, and how much it may take in.
 #[derive(Clone, Copy)]
-pub struct Rules<'a> {
+pub struct ScanRules<'a> {
     pub excluded: Option<&'a (dyn Fn(&RelPath) -> bool + Sync)>,
     /// A cache tag cannot exclude what this tree covers.
     pub previous: Option<Dir>,
@@ -55,7 +55,7 @@ pub struct Rules<'a> {
     pub is_abandoned: &'a (dyn Fn() -> bool + Sync),
 }
 
-impl Rules<'_> {
+impl ScanRules<'_> {
     /// Nothing is left out but build caches.
     pub const NONE: Self = Self {
         excluded: None,
@@ -97,8 +97,8 @@ pub struct Scan<'a> {
     pub store: &'a Store,
     pub batch: &'a Batch<'a>,
     pub watcher: Option<&'a Watcher>,
-    pub rules: Rules<'a>,
-    pub progress: Progress<'a>,
+    pub rules: ScanRules<'a>,
+    pub progress: WorkProgress<'a>,
     pub findings: &'a Findings,
 }
 

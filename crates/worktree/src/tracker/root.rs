@@ -12,7 +12,7 @@ use super::{Depth, Tracker};
 use crate::cache::{Detail, Known};
 use crate::fsutil::{self, open_dir, open_place};
 use crate::scan::{Findings, Scan};
-use crate::{Progress, Rules, Totals};
+use crate::{ScanRules, Totals, WorkProgress};
 
 pub struct CapturedRoot {
     pub node: Node,
@@ -25,9 +25,9 @@ impl Tracker {
     pub fn capture_root(
         &mut self,
         store: &Store,
-        rules: Rules,
+        rules: ScanRules,
         depth: Depth,
-        progress: Progress,
+        progress: WorkProgress,
     ) -> Result<Option<CapturedRoot>> {
         let path = self.top.clone();
         let opening = || format!("open {path}");
@@ -62,7 +62,7 @@ impl Tracker {
 
     /// Whether a root that has not been captured yet has more than `limit` to store. It reads no
     /// file, and stops counting there.
-    pub fn exceeds(&self, store: &Store, rules: Rules, limit: Totals) -> bool {
+    pub fn exceeds(&self, store: &Store, rules: ScanRules, limit: Totals) -> bool {
         let parent = open_place(CWD, &self.top.parent().unwrap_or_default());
         let is_new = self.known.is_none() && self.lone.is_none();
         is_new
@@ -93,7 +93,7 @@ pub fn make_root(path: &RelPath, is_directory: bool) -> Result<()> {
 /// Takes the entry at `path`, and all beneath it, out of `left`. `None` if that is too little.
 fn spend(
     store: &Store,
-    rules: Rules,
+    rules: ScanRules,
     parent: &OwnedFd,
     path: &RelPath,
     left: &mut Totals,

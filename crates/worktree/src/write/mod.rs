@@ -14,12 +14,12 @@ use std::os::fd::{AsFd, BorrowedFd};
 use rustix::fs::{fstat, fsync, syncfs};
 use sandkeep_confine::write_attributes;
 use sandkeep_fault::point;
-use sandkeep_tree::{Dir, Metadata, Source};
+use sandkeep_tree::{Dir, Metadata, ObjectSource};
 use sandkeep_types::{Attributes, Error, HostPath, IoContext, RelPath, RestoreId, Result};
 
 use self::plan::Plan;
 use self::stage::Stage;
-use crate::Progress;
+use crate::WorkProgress;
 use crate::fsutil::{open_beneath, open_workspace};
 use swap::Swap;
 
@@ -57,12 +57,12 @@ pub fn is_staging_name(name: &[u8], restore: Option<RestoreId>) -> bool {
 /// Changes what differs between `from`, which the workspace holds, and `to`. It is durable on
 /// return.
 pub fn write_back(
-    source: &dyn Source,
+    source: &dyn ObjectSource,
     workspace: &HostPath,
     [from, to]: [&Dir; 2],
     times: Times,
     restore: RestoreId,
-    progress: Progress,
+    progress: WorkProgress,
 ) -> Result<(), WriteFailure> {
     let root = open_workspace(workspace).cannot(|| format!("open the workspace {workspace}"))?;
     let root = root.as_fd();
@@ -103,7 +103,7 @@ pub fn write_back(
 }
 
 fn roll_back(
-    source: &dyn Source,
+    source: &dyn ObjectSource,
     root: BorrowedFd,
     plan: &Plan,
     swapped: usize,
@@ -120,7 +120,12 @@ fn roll_back(
     if swapped + chmodded > 0 { sync_dirs(root, plan) } else { Ok(()) }
 }
 
-fn chmod(source: &dyn Source, root: BorrowedFd, path: &RelPath, metadata: Metadata) -> Result<()> {
+fn chmod(
+    source: &dyn ObjectSource,
+    root: BorrowedFd,
+    path: &RelPath,
+    metadata: Metadata,
+) -> Result<()> {
     let dir = point("change a mode").and_then(|()| open_beneath(root, path));
     set_metadata(
         source,
@@ -131,7 +136,7 @@ fn chmod(source: &dyn Source, root: BorrowedFd, path: &RelPath, metadata: Metada
 }
 
 fn set_metadata(
-    source: &dyn Source,
+    source: &dyn ObjectSource,
     fd: BorrowedFd,
     path: &RelPath,
     metadata: Metadata,

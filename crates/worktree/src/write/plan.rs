@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::num::NonZeroU64;
 
 use sandkeep_tree::{
-    Dir, File, Holds, Metadata, Node, Source, align_known, lookup, read_dir, walk,
+    Dir, File, Holds, Metadata, Node, ObjectSource, align_known, lookup, read_dir, walk,
 };
 use sandkeep_types::{Digest, Error, RelPath, Result};
 
@@ -27,15 +27,25 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub fn new(source: &dyn Source, from: &Dir, to: &Dir, prefix: &str) -> Result<Self> {
-        let (swaps, modes, links) = Default::default();
-        let mut plan = Self { swaps, modes, links, prefix: prefix.to_owned() };
+    pub fn new(source: &dyn ObjectSource, from: &Dir, to: &Dir, prefix: &str) -> Result<Self> {
+        let mut plan = Self {
+            swaps: Default::default(),
+            modes: Default::default(),
+            links: Default::default(),
+            prefix: prefix.to_owned(),
+        };
         plan.compare(source, &RelPath::root(), from, to)?;
         plan.relink(source, from, to)?;
         Ok(plan)
     }
 
-    fn compare(&mut self, source: &dyn Source, path: &RelPath, from: &Dir, to: &Dir) -> Result<()> {
+    fn compare(
+        &mut self,
+        source: &dyn ObjectSource,
+        path: &RelPath,
+        from: &Dir,
+        to: &Dir,
+    ) -> Result<()> {
         if from.listing != to.listing {
             let (old, new) = (read_dir(source, from)?, read_dir(source, to)?);
             for (name, nodes) in align_known([Some(from), Some(to)], [&old, &new]) {
@@ -71,7 +81,7 @@ impl Plan {
     }
 
     /// Finds files with the right content that share an inode with the wrong names.
-    fn relink(&mut self, source: &dyn Source, from: &Dir, to: &Dir) -> Result<()> {
+    fn relink(&mut self, source: &dyn ObjectSource, from: &Dir, to: &Dir) -> Result<()> {
         let (have, want) = (linked_files(source, from)?, linked_files(source, to)?);
         let swapped: HashSet<_> = self.swaps.iter().map(|swap| swap.dir.join(&swap.name)).collect();
         let stays = |path: &RelPath| {
@@ -106,7 +116,7 @@ fn holds_uncaptured(node: &Node) -> bool {
 }
 
 /// The files that have another name within the tree.
-fn linked_files(source: &dyn Source, root: &Dir) -> Result<BTreeMap<RelPath, File>> {
+fn linked_files(source: &dyn ObjectSource, root: &Dir) -> Result<BTreeMap<RelPath, File>> {
     let mut groups: HashMap<Group, Vec<(RelPath, File)>> = HashMap::new();
     walk(source, &RelPath::root(), root, Holds::HARD_LINKS, &mut |dir, entries| {
         for entry in entries {

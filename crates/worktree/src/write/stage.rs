@@ -14,23 +14,23 @@ use rustix::fs::{
     mkdirat, mknodat, openat, symlinkat, syncfs,
 };
 use sandkeep_fault::point;
-use sandkeep_tree::{File, Node, Source, chunks, read_dir};
+use sandkeep_tree::{File, Node, ObjectSource, chunks, read_dir};
 use sandkeep_types::{Error, IoContext, RelPath, Result};
 
 use super::plan::{Group, group};
 use super::swap::Swap;
 use super::{FEW, Times, set_metadata, sync_filesystems};
 use crate::fsutil::{open_beneath, open_dir, open_file};
-use crate::{Progress, Totals, pool};
+use crate::{Totals, WorkProgress, pool};
 
 const SYNC_EVERY: Duration = Duration::from_millis(300);
 
 pub struct Stage<'a> {
-    source: &'a dyn Source,
+    source: &'a dyn ObjectSource,
     root: BorrowedFd<'a>,
     times: Times,
     links: Mutex<HashMap<Group, RelPath>>,
-    progress: Progress<'a>,
+    progress: WorkProgress<'a>,
     done: Mutex<Totals>,
     /// What must be synced; `None` once that is too much to do one by one.
     unsynced: Mutex<Option<Vec<OwnedFd>>>,
@@ -56,11 +56,11 @@ fn each<T: Sync>(
 
 impl<'a> Stage<'a> {
     pub fn new(
-        source: &'a dyn Source,
+        source: &'a dyn ObjectSource,
         root: BorrowedFd<'a>,
         times: Times,
         links: HashMap<Group, RelPath>,
-        progress: Progress<'a>,
+        progress: WorkProgress<'a>,
     ) -> Self {
         let (done, unsynced) = (Mutex::default(), Mutex::new(Some(Vec::new())));
         Self { source, root, times, links: Mutex::new(links), progress, done, unsynced }

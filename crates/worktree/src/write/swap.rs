@@ -7,7 +7,7 @@ use rustix::fs::{
 };
 use rustix::io::Errno;
 use sandkeep_fault::point;
-use sandkeep_tree::{Discard, Node, Source, read_dir, write_sparse};
+use sandkeep_tree::{Discard, Node, ObjectSource, read_dir, write_sparse};
 use sandkeep_types::{Error, IoContext, RelPath, Result};
 
 use crate::FileRange;
@@ -52,7 +52,7 @@ impl Swap {
     }
 
     /// The full check. It comes after the swap, when nobody can open the old entry by its name.
-    pub fn check_displaced(&self, source: &dyn Source, root: BorrowedFd) -> Result<()> {
+    pub fn check_displaced(&self, source: &dyn ObjectSource, root: BorrowedFd) -> Result<()> {
         let Some(old) = &self.old else { return Ok(()) };
         check(source, self.open_parent(root)?.as_fd(), &self.temporary, &self.path(), old)
     }
@@ -81,7 +81,7 @@ impl Swap {
     /// Removes what `node` describes from under the temporary name, and nothing else.
     pub fn remove_temporary(
         &self,
-        source: &dyn Source,
+        source: &dyn ObjectSource,
         root: BorrowedFd,
         node: Option<&Node>,
     ) -> Result<()> {
@@ -149,7 +149,7 @@ fn check_stat(parent: BorrowedFd, name: &[u8], path: &RelPath, node: &Node) -> R
 
 /// Reads every byte rather than trust the times: this is the last chance to save it.
 fn check(
-    source: &dyn Source,
+    source: &dyn ObjectSource,
     parent: BorrowedFd,
     name: &[u8],
     path: &RelPath,
@@ -180,7 +180,12 @@ fn check(
     if same { Ok(()) } else { Err(changed(path)) }
 }
 
-fn remove(source: &dyn Source, parent: BorrowedFd, path: &RelPath, node: &Node) -> Result<()> {
+fn remove(
+    source: &dyn ObjectSource,
+    parent: BorrowedFd,
+    path: &RelPath,
+    node: &Node,
+) -> Result<()> {
     point("remove an entry").cannot(|| format!("remove {path}"))?;
     let removed = match node {
         Node::Dir(dir) => match open_dir(parent, path.name()) {

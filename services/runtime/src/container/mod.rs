@@ -3,6 +3,7 @@
 //! The newest `container.changed` event says what the container holds. The container itself is made
 //! from that by the first run that needs it, and may be removed whenever it has been captured.
 
+mod backend;
 mod handover;
 mod mounts;
 mod prepare_run;
@@ -13,13 +14,13 @@ mod undo;
 use std::path::PathBuf;
 
 use sandkeep_confine::container_init::{CONTROL_DIR, ControlDir, Hold, Marks, OWN_ON_HOST};
-use sandkeep_container::{Container, Engine, Found, Phase};
+use sandkeep_container::{Container, ContainerPhase, Engine, FoundContainer};
 use sandkeep_protocol::container::{ContainerChanged, ContainerState, Volume};
-use sandkeep_protocol::runtime::Backend;
 use sandkeep_protocol::snapshot::Import;
 use sandkeep_service::{blocking, make_private_dir};
 use sandkeep_types::{Error, HostPath, Result};
 
+use crate::backend::Depth;
 use crate::lifecycle::remove_tree;
 use crate::locked_sandbox::LockedSandbox;
 
@@ -33,40 +34,12 @@ pub struct LockedContainer<'a> {
     last: ContainerChanged,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Depth {
-    /// What the init process saw change.
-    Watched,
-    /// Also what it may have missed.
-    Full,
-    /// As `Watched`. If processes stay, the container is then paused until the next run, since
-    /// nothing would sweep up after them.
-    ThenRest,
-}
-
 impl LockedSandbox<'_> {
-    /// `None` for a native sandbox.
-    pub async fn locked_container(&self) -> Result<Option<LockedContainer<'_>>> {
-        if self.sandbox().backend == Backend::Native {
-            return Ok(None);
-        }
+    pub async fn container(&self) -> Result<LockedContainer<'_>> {
         let last = self.timeline(|all| all.container.clone()).await?;
         let last = last.ok_or_else(|| Error::damaged("the container's definition is missing"))?;
         let container = Engine::at(&last.state.creation.engine)?.container(self.sandbox().id);
-        Ok(Some(LockedContainer { locked: self, container, last }))
-    }
-
-    /// It also gives the user what the container wrote in the workspace, so it precedes a scan.
-    pub async fn capture_container(&self, depth: Depth) -> Result<Option<ContainerState>> {
-        let Some(locked_container) = self.locked_container().await? else { return Ok(None) };
-        match locked_container.capture(depth).await {
-            // Somebody was removing it at that moment.
-            Err(_) if locked_container.container.wait_until_gone().await => {
-                locked_container.capture(depth).await
-            }
-            captured => captured,
-        }
-        .map(Some)
+        Ok(LockedContainer { locked: self, container, last })
     }
 }
 
@@ -75,7 +48,7 @@ impl LockedContainer<'_> {
         self.locked.runtime.private_dir_of(self.locked.sandbox().id)
     }
 
-    fn control_dir(&self, found: &Found) -> ControlDir {
+    fn control_dir(&self, found: &FoundContainer) -> ControlDir {
         ControlDir {
             directory: self.private_dir().join(OWN_ON_HOST).join(CONTROL_DIR),
             container_init: found.pid,
@@ -91,14 +64,15 @@ impl LockedContainer<'_> {
 
     /// Stops its processes, unless there are none that could run.
     pub async fn hold(&self) -> Result<Option<Hold>> {
-        let found = self.container.find().await?.filter(|found| found.phase == Phase::Running);
+        let found =
+            self.container.find().await?.filter(|found| found.phase == ContainerPhase::Running);
         let Some(control_dir) = found.map(|found| self.control_dir(&found)) else {
             return Ok(None);
         };
         blocking(move || control_dir.hold()).await.map(|(hold, _)| Some(hold))
     }
 
-    async fn capture(&self, depth: Depth) -> Result<ContainerState> {
+    async fn store_changes(&self, depth: Depth) -> Result<ContainerState> {
         let Some(found) = self.container.find().await? else {
             let was_removed = self.last.seen.is_some();
             if was_removed {
@@ -110,10 +84,10 @@ impl LockedContainer<'_> {
             return self.store(None, has_changed, false).await;
         };
         match found.phase {
-            Phase::Paused if self.last.resting => return Ok(self.last.state.clone()),
-            Phase::Paused => self.container.unpause().await?,
-            Phase::Stopped => return self.salvage().await,
-            Phase::Running => {}
+            ContainerPhase::Paused if self.last.resting => return Ok(self.last.state.clone()),
+            ContainerPhase::Paused => self.container.unpause().await?,
+            ContainerPhase::Stopped => return self.salvage().await,
+            ContainerPhase::Running => {}
         }
         let has_changed = |marks: &Marks, place: &HostPath| {
             depth == Depth::Full && marks.busy

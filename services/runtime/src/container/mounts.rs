@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 
-use sandkeep_confine::{self as confine, GuardKind};
+use sandkeep_confine::{self as confine, MountGuardKind};
 use sandkeep_container::{Attach, Attachment};
-use sandkeep_devcontainer::Source;
+use sandkeep_devcontainer::MountSource;
 use sandkeep_protocol::container::{ContainerState, Needs};
 use sandkeep_protocol::{Guard, GuardKind as Protection};
 use sandkeep_service::make_private_dir;
@@ -38,14 +38,14 @@ pub fn attachments(
     };
     for mount in &definition.mounts {
         let what = match &mount.source {
-            Source::Volume(name) => Attach::Volume {
+            MountSource::Volume(name) => Attach::Volume {
                 name: name.clone(),
                 fill: !state.contents.volumes.contains_key(name),
             },
-            Source::ForeignVolume(name) => Attach::ForeignVolume(name.clone()),
-            Source::Host(path) => host(path.to_path_buf())?,
-            Source::Workspace(path) => host(path.under(workspace))?,
-            Source::Tmpfs => Attach::Tmpfs,
+            MountSource::ForeignVolume(name) => Attach::ForeignVolume(name.clone()),
+            MountSource::Host(path) => host(path.to_path_buf())?,
+            MountSource::Workspace(path) => host(path.under(workspace))?,
+            MountSource::Tmpfs => Attach::Tmpfs,
         };
         add(&mount.target, what, mount.read_only);
     }
@@ -60,15 +60,15 @@ pub fn attachments(
 /// The policy's denies, and where none reaches, the protected paths.
 pub fn merge_guards(
     workspace: &HostPath,
-    denies: &[confine::Guard],
+    denies: &[confine::MountGuard],
     protected: &[Guard],
-) -> BTreeMap<PathBuf, GuardKind> {
+) -> BTreeMap<PathBuf, MountGuardKind> {
     let protected = protected.iter().map(|guard| match guard.kind {
-        Protection::Writable => (guard.path.under(workspace), GuardKind::Writable),
-        Protection::ReadOnly => (guard.path.under(workspace), GuardKind::ReadOnly),
+        Protection::Writable => (guard.path.under(workspace), MountGuardKind::Writable),
+        Protection::ReadOnly => (guard.path.under(workspace), MountGuardKind::ReadOnly),
     });
     let protected = protected.filter(|(path, _)| denies.iter().all(|d| !path.starts_with(&d.path)));
-    let mut all = BTreeMap::<_, GuardKind>::new();
+    let mut all = BTreeMap::<_, MountGuardKind>::new();
     for (path, kind) in protected.chain(denies.iter().map(|d| (d.path.to_path_buf(), d.kind))) {
         all.entry(path).and_modify(|known| *known = kind.max(*known)).or_insert(kind);
     }
@@ -107,7 +107,7 @@ impl Blanks {
 /// directories on the way are mounted on themselves, so that they cannot be renamed.
 pub fn guard(
     attachments: &[Attachment],
-    guards: &BTreeMap<PathBuf, GuardKind>,
+    guards: &BTreeMap<PathBuf, MountGuardKind>,
     blanks: &Blanks,
 ) -> Result<Vec<(Attachment, PathBuf)>> {
     let mut all = BTreeMap::new();
@@ -122,16 +122,19 @@ pub fn guard(
             let innermost = attachments.iter().rfind(|one| target.starts_with(&one.target));
             let above: Vec<_> = path.ancestors().skip(1).filter_map(|at| guards.get(at)).collect();
             if innermost.is_some_and(|one| one.target != holder.target)
-                || above.contains(&&GuardKind::Hidden)
+                || above.contains(&&MountGuardKind::Hidden)
             {
                 continue;
             }
             let (shown, read_only) = match (guards.get(path), above.first()) {
-                (Some(GuardKind::Hidden), _) if path.is_dir() => (blanks.directory.clone(), true),
-                (Some(GuardKind::Hidden), _) => (blanks.file.clone(), true),
+                (Some(MountGuardKind::Hidden), _) if path.is_dir() => {
+                    (blanks.directory.clone(), true)
+                }
+                (Some(MountGuardKind::Hidden), _) => (blanks.file.clone(), true),
                 _ if holder.read_only => continue,
-                (Some(GuardKind::ReadOnly), _) => (HostPath::new(path)?, true),
-                (Some(GuardKind::Writable), _) | (None, None | Some(GuardKind::Writable))
+                (Some(MountGuardKind::ReadOnly), _) => (HostPath::new(path)?, true),
+                (Some(MountGuardKind::Writable), _)
+                | (None, None | Some(MountGuardKind::Writable))
                     if target != holder.target =>
                 {
                     (HostPath::new(path)?, false)

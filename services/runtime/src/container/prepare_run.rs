@@ -5,7 +5,7 @@ use std::fs;
 use std::path::PathBuf;
 
 use sandkeep_confine::container_init::{self, InitSettings};
-use sandkeep_container::{Attach, Attachment, Blueprint, Phase};
+use sandkeep_container::{Attach, Attachment, Blueprint, ContainerPhase};
 use sandkeep_protocol::container::{ContainerChanged, Needs, ReadyContainer};
 use sandkeep_protocol::{Guard, encode};
 use sandkeep_service::blocking;
@@ -63,7 +63,9 @@ impl LockedContainer<'_> {
         }
 
         let live = self.locked.open_runs().await?.into_iter().find(|run| run.is_alive());
-        if let Some(found) = self.container.find().await?.filter(|it| it.phase != Phase::Stopped) {
+        if let Some(found) =
+            self.container.find().await?.filter(|it| it.phase != ContainerPhase::Stopped)
+        {
             let lacking = wanted.iter().filter(|(mark, _)| !found.marks.contains(mark));
             let mut lacking: Vec<_> = lacking.map(|(_, target)| *target).collect();
             let is_guard = |target: &Option<&HostPath>| {
@@ -78,7 +80,7 @@ impl LockedContainer<'_> {
             }
             let lacking = lacking.into_iter().max_by_key(|target| (!is_guard(target), *target));
             if lacking.is_none() && (live.is_some() || found.marks.len() == wanted.len()) {
-                if found.phase == Phase::Paused {
+                if found.phase == ContainerPhase::Paused {
                     self.locked
                         .append(&ContainerChanged { resting: false, ..self.last.clone() })
                         .await?;

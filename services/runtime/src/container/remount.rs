@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use sandkeep_confine::container_init::OWN_DIRECTORY;
 use sandkeep_confine::remount::{self, Cover, Remount};
-use sandkeep_container::{Attach, Attachment, Found};
+use sandkeep_container::{Attach, Attachment, FoundContainer};
 use sandkeep_protocol::container::{Needs, RenewGuards};
 use sandkeep_rpc::Link;
 use sandkeep_types::{Error, HostPath, Result};
@@ -17,7 +17,7 @@ impl Runtime {
     pub async fn renew_guards(self: Arc<Self>, link: Link, call: RenewGuards) -> Result<()> {
         let locked = self.hold(&link, call.sandbox).await?;
         let gone = || Error::conflict("the container is gone");
-        let locked_container = locked.locked_container().await?.ok_or_else(gone)?;
+        let locked_container = locked.container().await?;
         let found = locked_container.container.find().await?.ok_or_else(gone)?;
         let (own, guarding) = locked_container.mounts_for(&call.needs, &call.protected)?;
         locked_container.remount(&found, &call.needs, &own, &guarding).await
@@ -27,7 +27,7 @@ impl Runtime {
 impl LockedContainer<'_> {
     pub(super) async fn remount(
         &self,
-        found: &Found,
+        found: &FoundContainer,
         needs: &Needs,
         own: &[Attachment],
         guarding: &[(Attachment, PathBuf)],

@@ -7,7 +7,7 @@ use sandkeep_container::Engine;
 use sandkeep_protocol::container::{
     ContainerChanged, ContainerState, Contents, Creation, Describe, NewContainer, Volume,
 };
-use sandkeep_protocol::runtime::Backend;
+use sandkeep_protocol::runtime::BackendKind;
 use sandkeep_protocol::snapshot::{Check, Unneeded, Write};
 use sandkeep_rpc::Link;
 use sandkeep_tree::{Dir, Discard, write_dir};
@@ -76,7 +76,7 @@ impl Runtime {
     /// The newest state of each container sandbox, and whether that was destroyed.
     pub async fn container_states(&self, link: &Link) -> Result<Vec<(ContainerState, bool)>> {
         let mut states = Vec::new();
-        for entry in self.local_entries(link, |one| one.backend == Backend::Container).await? {
+        for entry in self.local_entries(link, |one| one.backend == BackendKind::Container).await? {
             let needed = |all: &Timeline| {
                 let pending = all.pending.iter().filter_map(|intent| intent.container.clone());
                 let last = all.container.iter().map(|last| last.state.clone());
@@ -110,12 +110,7 @@ impl Runtime {
 }
 
 impl LockedContainer<'_> {
-    pub fn engine(&self) -> &str {
-        &self.last.state.creation.engine
-    }
-
-    /// It can be done again, however far it came.
-    pub async fn swap(&self, from: &ContainerState, to: &ContainerState) -> Result<()> {
+    pub(super) async fn replace(&self, from: &ContainerState, to: &ContainerState) -> Result<()> {
         self.container.remove().await?;
         let container = Engine::at(&to.creation.engine)?.container(self.locked.sandbox().id);
         let there = Self { container, last: self.last.clone(), ..*self };

@@ -4,40 +4,15 @@
 use std::collections::BTreeSet;
 
 use sandkeep_protocol::container::{ContainerState, Contents};
-use sandkeep_protocol::snapshot::Containers;
 use sandkeep_timeline::Span;
-use sandkeep_types::{Error, HostPath, Result, Version, some_of};
+use sandkeep_types::{Error, HostPath, Result, some_of};
 
 use crate::locked_sandbox::{LockedSandbox, Present};
 
-/// A snapshot's contents take up to a few hundred bytes.
-const PAGE: usize = 250;
-
 impl LockedSandbox<'_> {
-    /// What the container held at both ends of each span, unless one was pruned or there is none.
-    pub async fn contents(
-        &self,
-        spans: &[Span],
-        now: Option<&Contents>,
-    ) -> Result<Vec<Option<[Contents; 2]>>> {
-        if self.locked_container().await?.is_none() {
-            return Ok(vec![None; spans.len()]);
-        }
-        let mut all = Vec::new();
-        for spans in spans.chunks(PAGE) {
-            let versions = spans.iter().flat_map(|span| [span.from, span.to]).collect();
-            let found = self.link.call(Containers { sandbox: self.sandbox().id, versions }).await?;
-            all.extend(spans.iter().zip(found.as_chunks().0).map(|(span, [from, to])| {
-                let to = if span.to == Version::NOW { now } else { to.as_ref() };
-                Some([from.clone()?, to?.clone()])
-            }));
-        }
-        Ok(all)
-    }
-
     /// What of the container changed in each span.
     pub async fn container_changes(&self, spans: &[Span]) -> Result<Vec<Vec<HostPath>>> {
-        let all = self.contents(spans, None).await?.into_iter();
+        let all = self.backend().await?.history(spans, None).await?.into_iter();
         Ok(all
             .map(|ends| ends.map(|[from, to]| from.differences(&to)).unwrap_or_default())
             .collect())
@@ -53,7 +28,9 @@ impl LockedSandbox<'_> {
         let Some(state) = &present.container else { return Ok(None) };
         let (spans, mut wanted) = (joined(spans), state.clone());
         let mut conflicts = BTreeSet::new();
-        for ends in self.contents(&spans, Some(&state.contents)).await?.into_iter().rev() {
+        for ends in
+            self.backend().await?.history(&spans, Some(&state.contents)).await?.into_iter().rev()
+        {
             let [before, after] = ends.ok_or_else(|| {
                 Error::not_found("a checkpoint of that step was deleted, or has expired")
                     .hint("`sandkeep snapshot list` shows what can still be restored")

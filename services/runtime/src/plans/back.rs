@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
+use sandkeep_confine::Process;
 use sandkeep_protocol::plan::{Boundary, PlanId, PlanMoved, PlanStatus, RollBackPlan, State};
-use sandkeep_protocol::runtime::{Destroy, Redo, Restore, Restored, Sandbox, Steps, Undo};
+use sandkeep_protocol::runtime::{Destroy, Redo, RestoreSnapshot, Restored, Sandbox, Steps, Undo};
 use sandkeep_protocol::snapshot::Find;
 use sandkeep_rpc::Link;
 use sandkeep_service::blocking;
@@ -125,7 +126,8 @@ impl Turn<'_> {
     }
 
     async fn restore(&self, sandbox: SandboxId, version: Version) -> Result<()> {
-        let restore = Restore { sandbox, snapshot: Some(version.to_string()), dry_run: false };
+        let restore =
+            RestoreSnapshot { sandbox, snapshot: Some(version.to_string()), dry_run: false };
         Arc::clone(self.runtime).restore(self.link.clone(), restore).await.map(drop)
     }
 
@@ -174,9 +176,7 @@ impl Turn<'_> {
     /// if the two cannot be told apart.
     async fn undo_apply(&self, real: &Sandbox, before: Version) -> bool {
         let undo = async |dry_run| {
-            let (sandbox, steps) = (real.id, Steps::Since(before.to_string()));
-            let (paths, all, force, confirmed) = (PathSet::ALL, false, false, false);
-            let undo = Undo { sandbox, steps, paths, all, force, dry_run, confirmed };
+            let undo = Undo { dry_run, ..Undo::new(real.id, Steps::Since(before.to_string())) };
             Arc::clone(self.runtime).undo(self.link.clone(), undo).await
         };
         let is_whole = |Restored { notes, .. }: Restored| {

@@ -14,7 +14,7 @@ use sandkeep_protocol::plan::{
     BeginApply, BeginPlan, BeginStep, Boundary, Checkpoints, EndPhase, EndStep, FindPlan, PlanId,
     PlanMoved, PlanStarted, PlanStatus, PlanStepFinished, ResumePlan, State,
 };
-use sandkeep_protocol::runtime::{Apply, Backend, Fork, Locate, NewWorkspace, Sandbox};
+use sandkeep_protocol::runtime::{Apply, BackendKind, Fork, Locate, NewWorkspace, Sandbox};
 use sandkeep_rpc::Link;
 use sandkeep_timeline::SnapshotKind;
 use sandkeep_types::{Error, Result, SandboxName, Version, did_you_mean, printable};
@@ -84,7 +84,7 @@ impl Runtime {
                     )));
                 }
             };
-            if strategy == Strategy::Snapshot && real.backend != Backend::Container {
+            if strategy == Strategy::Snapshot && real.backend != BackendKind::Container {
                 return Err(Error::refused(format!(
                     "{resource} needs the snapshot strategy, and {} is no container",
                     real.name
@@ -98,17 +98,7 @@ impl Runtime {
                 &format!("plan-{:.8}-{}-{resource}", about.id, boundaries.len() + 1),
                 1,
             );
-            let (snapshot, workspace, force, dry_run) = Default::default();
-            let fork = Fork {
-                roots: Vec::new(),
-                sandbox: real.id,
-                snapshot,
-                of_present: true,
-                name,
-                workspace,
-                force,
-                dry_run,
-            };
+            let fork = Fork::of_present(real.id, name, Vec::new());
             let staged = match strategy {
                 Strategy::Snapshot => {
                     self.checkpoint(&link, &real).await.map(|before| (real.clone(), Some(before)))

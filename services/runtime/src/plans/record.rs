@@ -57,12 +57,26 @@ impl Projection for Plans {
     fn apply(&mut self, _: u64, (id, change): Self::Fact) {
         match (change, self.0.get_mut(&id)) {
             (Change::Started(name, node, started_at, started), _) => {
-                let (steps, error, working, before_apply, after_apply) = Default::default();
                 let (driver, state) = (started.driver.clone(), State::Executing);
-                let status = PlanStatus { id, name, started_at, state, started, steps, error };
+                let status = PlanStatus {
+                    id,
+                    name,
+                    started_at,
+                    state,
+                    started,
+                    steps: Default::default(),
+                    error: Default::default(),
+                };
                 self.0.insert(
                     id,
-                    PlanRecord { status, node, driver, working, before_apply, after_apply },
+                    PlanRecord {
+                        status,
+                        node,
+                        driver,
+                        working: Default::default(),
+                        before_apply: Default::default(),
+                        after_apply: Default::default(),
+                    },
                 );
             }
             (Change::Moved(moved), Some(plan)) => plan.take(moved),

@@ -9,7 +9,7 @@ use clap::{Args, ValueEnum};
 use clap_complete::CompleteEnv;
 use clap_complete::env::{Bash, EnvCompleter, Fish, Shells, Zsh};
 use sandkeep_types::{IoContext, Result};
-use serde_json::json;
+use serde::Serialize;
 
 use crate::output::answer;
 
@@ -41,6 +41,11 @@ enum Shell {
     Fish,
 }
 
+#[derive(Serialize)]
+struct Script<'a> {
+    script: &'a str,
+}
+
 impl Completions {
     pub fn execute(self, json: bool) -> Result<u8> {
         let completer: &dyn EnvCompleter = match self.shell {
@@ -56,7 +61,7 @@ impl Completions {
             script.extend(ZSH_FIRST_TAB.bytes());
         }
         let script = String::from_utf8_lossy(&script);
-        answer(json, &json!({ "script": script }), script.trim_end())
+        answer(json, &Script { script: &script }, script.trim_end())
     }
 }
 

@@ -6,14 +6,14 @@ use std::time::Duration;
 use clap::{Arg, Command, CommandFactory, ValueHint};
 use clap_complete::{ArgValueCandidates, CompletionCandidate};
 use sandkeep_agents::Agent;
-use sandkeep_client::protocol::policy::Get;
-use sandkeep_client::protocol::runtime::Kin;
-use sandkeep_client::protocol::snapshot::Snapshot;
+use sandkeep_operations::block_on;
 use sandkeep_policy::Layer;
 use sandkeep_policy_formats::{builtins, rules};
+use sandkeep_protocol::policy::Get;
+use sandkeep_protocol::runtime::Kin;
+use sandkeep_protocol::snapshot::Snapshot;
 use sandkeep_types::{Result, printable};
 
-use crate::commands::block_on;
 use crate::context::Context;
 use crate::output::{age, quoted, word};
 use crate::{Cli, Global, definition};

@@ -1,7 +1,9 @@
 //! The start and the end of a text that may be too long for a model to read.
 
+use std::cell::RefCell;
 use std::collections::VecDeque;
-use std::fmt;
+use std::rc::Rc;
+use std::{fmt, io};
 
 const HEAD: usize = 8 << 10;
 /// The larger part, since a command says last what went wrong, and a log ends with the newest.
@@ -27,6 +29,27 @@ impl Excerpt {
 
     pub fn is_empty(&self) -> bool {
         self.head.is_empty()
+    }
+}
+
+/// For a writer that is given away.
+#[derive(Clone, Default)]
+pub struct SharedExcerpt(Rc<RefCell<Excerpt>>);
+
+impl SharedExcerpt {
+    pub fn text(&self) -> String {
+        self.0.borrow().to_string()
+    }
+}
+
+impl io::Write for SharedExcerpt {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.borrow_mut().push(bytes);
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 

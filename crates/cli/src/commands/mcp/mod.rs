@@ -1,10 +1,5 @@
 //! A sandbox for any MCP client.
-//!
-//! The client is trusted no more than a run is. No tool gives it a grant, a file that a run could
-//! not read, or a change that a run could not make.
 
-mod bounds;
-mod child;
 mod excerpt;
 mod requests;
 mod stdio;
@@ -20,13 +15,13 @@ use rmcp::model::{
 };
 use rmcp::service::{RequestContext, ServerInitializeError};
 use rmcp::{ErrorData, RoleServer, ServerHandler, ServiceExt};
-use sandkeep_types::{Error, Result};
+use sandkeep_operations::block_on;
+use sandkeep_types::{Error, HostPath, Result};
 use tokio::runtime::Handle;
 use tokio::sync::watch;
 
 use self::requests::Request;
 use self::tools::{Answer, Tools};
-use super::block_on;
 use crate::Global;
 use crate::context::Context;
 use crate::output::say;
@@ -44,6 +39,7 @@ pub struct Mcp {}
 
 struct Server {
     tools: Arc<Tools>,
+    workspace: HostPath,
     /// Its sender goes when stdin ends.
     input: watch::Receiver<()>,
 }
@@ -52,15 +48,16 @@ impl Mcp {
     pub fn execute(self, global: Global) -> Result<u8> {
         block_on(async {
             let mut context = Context::connect(global).await?;
-            if let Some(status) = context.forward(true).await? {
-                return Ok(status);
-            }
             let sandbox = context.find_or_create().await?;
             if stdin().is_terminal() {
                 say("this is for an MCP client to start, and reads JSON-RPC; Ctrl-D ends it");
             }
             let (transport, input) = stdio::open()?;
-            let server = Server { tools: Arc::new(Tools::new(context.client, sandbox)), input };
+            let server = Server {
+                workspace: sandbox.workspace.clone(),
+                tools: Arc::new(Tools::new(context.client, sandbox)),
+                input,
+            };
             let failed = |cause: &dyn std::error::Error| {
                 Error::failed(format!("cannot serve the client: {cause}"))
             };
@@ -80,7 +77,7 @@ impl ServerHandler for Server {
             .with_instructions(format!(
                 "Commands run confined to the project in {}, and what they change there can be \
                  undone. Only the user can allow what is denied: pass the hint on to them.",
-                self.tools.own().workspace
+                self.workspace
             ))
     }
 

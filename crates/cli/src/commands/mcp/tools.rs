@@ -1,51 +1,38 @@
-//! What each tool does.
+//! Each tool's call, and its answer as text for a model.
 
-use std::collections::BTreeMap;
-use std::ffi::OsString;
 use std::fmt::Write;
 use std::path::PathBuf;
 use std::process::Stdio;
 use std::time::Duration;
 
-use sandkeep_agents::Agent;
+use rustix::process::Signal;
 use sandkeep_client::Client;
-use sandkeep_client::protocol::runtime::{
-    Between, Compare, Fork, Named, Redo, Sandbox, Steps, TakeCheckpoint, Undo,
-};
-use sandkeep_client::protocol::{PathSet, git_dir_of};
-use sandkeep_confine::Limits;
-use sandkeep_operations::launch::{self, Purpose, Streams};
-use sandkeep_policy::Statement;
-use sandkeep_supervisor::{Job, roots_of};
-use sandkeep_types::{Error, Result, RunId, SandboxName, Version, some_of};
-use tokio::sync::Mutex;
+use sandkeep_operations::changes::FileDiff;
+use sandkeep_operations::paths::in_sandbox;
+use sandkeep_operations::runs::EndedRun;
+use sandkeep_operations::steps::StepFilter;
+use sandkeep_operations::untrusted::Untrusted;
+use sandkeep_operations::worker::Streams;
+use sandkeep_operations::{Silent, snapshots};
+use sandkeep_protocol::PathSet;
+use sandkeep_protocol::runtime::{Between, Restored, Sandbox, Steps};
+use sandkeep_types::{Error, Result, RunId, Version, some_of};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 
-use super::bounds::{Bounds, narrowing, rules_of};
-use super::child::{Child, Ended, converse};
-use super::excerpt::{Excerpt, LIMIT};
+use super::excerpt::{Excerpt, LIMIT, SharedExcerpt};
 use super::requests::{Action, DEFAULT_TIMEOUT_SECONDS, Request};
-use crate::commands::diff::{lines, patch_of};
-use crate::commands::undo::nothing_to_undo;
-use crate::context::{Context, resolve};
+use crate::commands::diff::lines;
+use crate::commands::undo::{nothing_to_undo, redo_wording, undo_wording};
+use crate::commands::{log, restored};
+use crate::context::Context;
+use crate::output::Out;
 
-/// Each is a whole copy of the project.
-const MAX_FORKS: usize = 16;
 const MAX_PATCHED: u64 = 8 << 20;
 const TIMED_OUT: u8 = 124;
 
 pub struct Tools {
     client: Client,
-    own: Sandbox,
-    forks: Mutex<BTreeMap<SandboxName, Made>>,
-    /// Held from the check of an undo or redo to its end, so that no other comes between.
-    reverting: Mutex<()>,
-}
-
-/// A fork that this server made.
-struct Made {
-    sandbox: Sandbox,
-    /// Those of the server's own sandbox at the time.
-    rules: Vec<Statement>,
+    untrusted: Untrusted,
 }
 
 pub struct Answer {
@@ -60,169 +47,123 @@ impl From<Error> for Answer {
     }
 }
 
-impl From<Ended> for Answer {
-    fn from(Ended { status, stdout, stderr }: Ended) -> Self {
-        Self { text: format!("{stdout}{stderr}"), failed: status != 0 }
-    }
-}
-
 impl Tools {
     pub fn new(client: Client, own: Sandbox) -> Self {
-        Self { client, own, forks: Mutex::default(), reverting: Mutex::default() }
-    }
-
-    pub fn own(&self) -> &Sandbox {
-        &self.own
+        Self { untrusted: Untrusted::new(client.clone(), own), client }
     }
 
     pub async fn call(&self, request: Request, stop: impl Future<Output = ()>) -> Result<Answer> {
-        let sandbox = &self.sandbox(request.fork).await?;
-        let from_top = |paths: Vec<PathBuf>| -> Vec<_> {
-            paths.iter().map(|path| sandbox.workspace.join(path)).collect()
+        let (untrusted, sandbox) = (&self.untrusted, &self.untrusted.sandbox(request.fork).await?);
+        let context = &Context::of(&self.client, sandbox);
+        let from_top = |paths: Vec<PathBuf>| {
+            in_sandbox(
+                sandbox,
+                &Vec::from_iter(paths.iter().map(|path| sandbox.workspace.join(path))),
+            )
         };
-        let (child, _turn) = match request.action {
+        // What the command line would print is cut to a length that a model can read.
+        let excerpt = SharedExcerpt::default();
+        let mut out = Out::plain(excerpt.clone());
+        let remarks = match request.action {
             Action::Run { command, stdin, timeout_seconds } => {
                 let seconds = timeout_seconds.map_or(DEFAULT_TIMEOUT_SECONDS, Into::into);
-                return run(&self.client, sandbox, command, stdin, seconds, stop).await;
+                return self
+                    .run(sandbox, command, stdin, Duration::from_secs(seconds.into()), stop)
+                    .await;
             }
             Action::Diff { step, from, to, paths } => {
-                let (paths, between) =
-                    (resolve(sandbox, &from_top(paths))?, between(step, from, to)?);
-                return self.diff(sandbox, between, paths).await;
+                return self.diff(sandbox, between(step, from, to)?, from_top(paths)?).await;
             }
-            Action::Fork { name } => return self.fork(sandbox, name).await,
-            Action::Log { run, paths } => {
-                (Child::new(sandbox, &["log"]).option("run", run).operands(from_top(paths)), None)
-            }
+            Action::Fork { name } => return Ok(forked(&untrusted.fork(sandbox, name).await?)),
             Action::Snapshot { label } => {
-                let roots = roots_of(&self.client, sandbox).await;
-                let taken =
-                    self.client.call(TakeCheckpoint { sandbox: sandbox.id, label, roots }).await?;
+                let taken = snapshots::checkpoint(context.session(), sandbox, label).await?;
                 return Ok(Answer { text: format!("Created {}", taken.version), failed: false });
             }
+            Action::Log { run, paths } => {
+                let filter = StepFilter {
+                    run: run.map(|run| run.to_string()),
+                    denied_only: false,
+                    paths: from_top(paths)?,
+                };
+                let remark = log::write(&mut out, context, Some(sandbox), filter).await;
+                Vec::from_iter(remark?)
+            }
             Action::Undo { step, run, paths, dry_run } => {
-                let turn = self.reverting.lock().await;
-                let child = self.undo(sandbox, step, run, from_top(paths), dry_run).await?;
-                (child.flag("dry-run", dry_run), Some(turn))
+                let undone =
+                    untrusted.undo(sandbox, steps(step, run)?, from_top(paths)?, dry_run).await?;
+                if undone.runs.is_empty() {
+                    return Err(nothing_to_undo(context, &undone));
+                }
+                restored::write(&mut out, context, &undone, undo_wording(&undone)).await?
             }
             Action::Redo { dry_run } => {
-                let turn = self.reverting.lock().await;
-                let redo = Redo { sandbox: sandbox.id, force: false, dry_run: true };
-                let planned = self.client.call(redo).await?;
-                Bounds::of(&self.client, sandbox).await?.check(&self.client, &planned).await?;
-                (Child::new(sandbox, &["redo"]).flag("dry-run", dry_run), Some(turn))
+                restored::write(
+                    &mut out,
+                    context,
+                    &untrusted.redo(sandbox, dry_run).await?,
+                    redo_wording(),
+                )
+                .await?
             }
         };
-        child.run(stop).await.map(Answer::from)
+        remarks.iter().try_for_each(|remark| out.line(format!("sandkeep: {remark}")))?;
+        out.finish().map(|_| Answer { text: excerpt.text(), failed: false })
     }
 
-    async fn sandbox(&self, fork: Option<SandboxName>) -> Result<Sandbox> {
-        let own = self.refreshed(&self.own).await?;
-        let Some(name) = fork else { return Ok(own) };
-        let forks = self.forks.lock().await;
-        let made = forks.get(&name).ok_or_else(|| {
-            Error::not_found(format!("this server has made no fork named {name}"))
-                .hint("the tool `fork` makes one")
-        })?;
-        // A fork has its own copy of the policy, in which what the user took away would live on.
-        if let Some(change) = narrowing(&made.rules, &rules_of(&self.client, &own).await?) {
-            let why = format!("since {name} was made, the project's policy has {change}");
-            return Err(
-                Error::refused(why).hint("make a new fork; the user can still merge this one")
-            );
-        }
-        self.refreshed(&made.sandbox).await
-    }
-
-    /// Its directory may have moved, and its name may be another's by now.
-    async fn refreshed(&self, sandbox: &Sandbox) -> Result<Sandbox> {
-        let now = self.client.call(Named { name: sandbox.name.clone() }).await?;
-        Some(now)
-            .filter(|now| now.id == sandbox.id && !now.destroyed)
-            .ok_or_else(|| Error::not_found(format!("{} has been destroyed", sandbox.name)))
-    }
-
-    async fn fork(&self, of: &Sandbox, name: SandboxName) -> Result<Answer> {
-        let mut forks = self.forks.lock().await;
-        if forks.len() >= MAX_FORKS {
-            return Err(Error::refused(format!("one server makes at most {MAX_FORKS} forks"))
-                .hint("use one of them again, after an `undo` there"));
-        }
-        let rules = rules_of(&self.client, &self.own).await?;
-        let (snapshot, workspace, force, dry_run) = Default::default();
-        let (sandbox, of_present, roots) = (of.id, true, roots_of(&self.client, of).await);
-        let fork = Fork { sandbox, snapshot, of_present, name, workspace, force, dry_run, roots };
-        let forked = self.client.call(fork).await?;
-        let Sandbox { name, workspace, .. } = &forked.sandbox;
-        let start = forked.version.map(|at| format!(", starting at {at}")).unwrap_or_default();
-        let text = format!(
-            "Made the fork {name} in {workspace}{start}. The user can merge it with `sandkeep \
-             apply {name}`, and end it with `sandkeep destroy {name}`."
-        );
-        forks.insert(name.clone(), Made { sandbox: forked.sandbox, rules });
-        Ok(Answer { text, failed: false })
-    }
-
-    /// The command for an undo that has passed its check.
-    async fn undo(
+    async fn run(
         &self,
         sandbox: &Sandbox,
-        step: Option<Version>,
-        run: Option<RunId>,
-        paths: Vec<PathBuf>,
-        dry_run: bool,
-    ) -> Result<Child> {
-        let steps = match (step, run) {
-            (Some(_), Some(_)) => return Err(Error::usage("give `step` or `run`, not both")),
-            (Some(step), None) => Steps::EndingAt(step.to_string()),
-            (None, Some(run)) => Steps::OfRun(run.to_string()),
-            (None, None) => Steps::Newest,
+        command: Vec<String>,
+        input: String,
+        timeout: Duration,
+        stop: impl Future<Output = ()>,
+    ) -> Result<Answer> {
+        let streams =
+            Streams { stdin: Stdio::piped(), stdout: Stdio::piped(), stderr: Stdio::piped() };
+        let command = command.into_iter().map(Into::into).collect();
+        let mut worker = self.untrusted.start_run(sandbox, command, timeout, streams).await?;
+        let (stdout, stderr) =
+            (drain(worker.process.stdout.take()), drain(worker.process.stderr.take()));
+        let stdin = worker.process.stdin.take();
+        let feed = async {
+            if let Some(mut stdin) = stdin {
+                // It need not read it.
+                let _ = stdin.write_all(input.as_bytes()).await;
+            }
         };
-        let (only, all, force) = (resolve(sandbox, &paths)?, false, false);
-        let undo = Undo {
-            sandbox: sandbox.id,
-            steps,
-            paths: only,
-            all,
-            force,
-            dry_run: true,
-            confirmed: false,
-        };
-        let planned = self.client.call(undo).await?;
-        let Some(newest) = planned.runs.last() else {
-            let (client, name) = (self.client.clone(), Some(sandbox.name.clone()));
-            return Err(nothing_to_undo(
-                &Context { client, json: false, name, node: None },
-                &planned,
-            ));
-        };
-        Bounds::of(&self.client, sandbox).await?.check(&self.client, &planned).await?;
-        if planned.writer_unknown && paths.is_empty() && !dry_run {
-            return Err(Error::refused("the run's writes cannot be told from the user's")
-                .hint("`dry_run` lists the files; give those that the run wrote as `paths`"));
+        let end = worker.finish(&Silent, async {
+            stop.await;
+            Signal::TERM
+        });
+        let (ended, stdout, stderr, ()) = tokio::join!(end, stdout, stderr, feed);
+        let mut answer = ended.map_or_else(Answer::from, |EndedRun { exit_code, run, .. }| {
+            let cure = if exit_code == TIMED_OUT {
+                "; `timeout_seconds` gives a command longer"
+            } else {
+                ""
+            };
+            Answer {
+                text: format!("exit status {exit_code} (run {run}){cure}"),
+                failed: exit_code != 0,
+            }
+        });
+        for (name, excerpt) in [("stdout", stdout), ("stderr", stderr)] {
+            if !excerpt.is_empty() {
+                let _ = write!(answer.text, "\n--- {name}\n{excerpt}");
+            }
         }
-        // By name, since another run may be the newest by now.
-        let run = step.is_none().then_some(newest);
-        Ok(Child::new(sandbox, &["undo"]).version(step).option("run", run).operands(paths))
+        Ok(answer)
     }
 
     async fn diff(&self, sandbox: &Sandbox, between: Between, paths: PathSet) -> Result<Answer> {
-        let (client, bounds) = (&self.client, Bounds::of(&self.client, sandbox).await?);
-        let compared = client.call(Compare { sandbox: sandbox.id, between }).await?;
-        let mut changes =
-            compared.map(|two| client.changes(two.trees, paths, true).within(two.scope));
-        let (mut text, mut denied, mut too_large, mut more) =
-            (String::new(), vec![], vec![], vec![]);
-        while let Some(changes) = &mut changes
-            && let Some(change) = changes.next().await?
-        {
-            if git_dir_of(&change.path).is_some() {
-                continue;
-            } else if !bounds.can_read(&change.path) {
-                denied.push(change.path);
-            } else if text.len() >= LIMIT {
+        let mut diff = self.untrusted.diff(sandbox, between, paths).await?;
+        let (mut text, mut too_large, mut more) = (String::new(), Vec::new(), Vec::new());
+        while let Some(change) = diff.next().await? {
+            if text.len() >= LIMIT {
                 more.push(change.path);
-            } else if let Some(patch) = patch_of(client, &change, MAX_PATCHED).await? {
+            } else if let Some(patch) =
+                FileDiff::read(&self.client, &change, MAX_PATCHED).await?.patch()
+            {
                 let mut excerpt = Excerpt::default();
                 lines(&patch).for_each(|(_, line)| excerpt.push((line + "\n").as_bytes()));
                 text += &excerpt.to_string();
@@ -231,7 +172,7 @@ impl Tools {
             }
         }
         for (paths, why) in [
-            (denied, "since the policy denies reading them".to_owned()),
+            (diff.denied, "since the policy denies reading them".to_owned()),
             (too_large, format!("as larger than {} MiB", MAX_PATCHED >> 20)),
             (more, "for length; ask for them with `paths`".to_owned()),
         ] {
@@ -256,40 +197,30 @@ fn between(step: Option<Version>, from: Option<Version>, to: Option<Version>) ->
     }
 }
 
-async fn run(
-    client: &Client,
-    sandbox: &Sandbox,
-    command: Vec<String>,
-    stdin: String,
-    seconds: u32,
-    stop: impl Future<Output = ()>,
-) -> Result<Answer> {
-    let command: Vec<_> = command.into_iter().map(OsString::from).collect();
-    if command.is_empty() {
-        return Err(Error::usage("`command` needs at least the program"));
+fn steps(step: Option<Version>, run: Option<RunId>) -> Result<Steps> {
+    match (step, run) {
+        (Some(_), Some(_)) => Err(Error::usage("give `step` or `run`, not both")),
+        (Some(step), None) => Ok(Steps::EndingAt(step.to_string())),
+        (None, Some(run)) => Ok(Steps::OfRun(run.to_string())),
+        (None, None) => Ok(Steps::Newest),
     }
-    // The name is enough for that, and a run can give it to any file.
-    if let Some((agent, _)) = Agent::of_command(&command) {
-        return Err(Error::refused(format!(
-            "{agent} would be given its provider's hosts and login"
-        ))
-        .hint("put `env` before it, to run it as any other command"));
-    }
-    let run = RunId::random()?;
-    let limits = Limits { timeout: Some(Duration::from_secs(seconds.into())), ..Limits::default() };
-    let job = Job { id: Some(run), limits, ..Job::new(sandbox.clone(), command) };
-    let request = launch::Request { job, purpose: Purpose::Plain, is_named: true, detached: None };
-    let streams = Streams { stdin: Stdio::piped(), stdout: Stdio::piped(), stderr: Stdio::piped() };
-    let mut child = launch::start(client, &request, streams).await?;
-    let Ended { status, stdout, stderr } = converse(&mut child.process, &stdin, stop).await?;
-    let mut text = format!("exit status {status} (run {run})");
-    if status == TIMED_OUT {
-        text += "; `timeout_seconds` gives a command longer";
-    }
-    for (name, excerpt) in [("stdout", stdout), ("stderr", stderr)] {
-        if !excerpt.is_empty() {
-            let _ = write!(text, "\n--- {name}\n{excerpt}");
+}
+
+fn forked(Restored { sandbox: Sandbox { name, workspace, .. }, version, .. }: &Restored) -> Answer {
+    let start = version.map(|at| format!(", starting at {at}")).unwrap_or_default();
+    let text = format!(
+        "Made the fork {name} in {workspace}{start}. The user can merge it with `sandkeep \
+         apply {name}`, and end it with `sandkeep destroy {name}`."
+    );
+    Answer { text, failed: false }
+}
+
+async fn drain(pipe: Option<impl AsyncRead + Unpin>) -> Excerpt {
+    let (mut excerpt, mut buffer) = (Excerpt::default(), vec![0; 64 << 10]);
+    if let Some(mut pipe) = pipe {
+        while let Ok(length @ 1..) = pipe.read(&mut buffer).await {
+            excerpt.push(&buffer[..length]);
         }
     }
-    Ok(Answer { text, failed: status != 0 })
+    excerpt
 }

@@ -1,16 +1,15 @@
 //! Adding and removing layers.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use clap::{ArgGroup, Args};
-use sandkeep_client::protocol::event::About;
-use sandkeep_client::protocol::policy::{Change, Get, Revision, user_wide};
-use sandkeep_client::protocol::runtime::{Enforce, Enforced};
-use sandkeep_client::{read_ceiling, read_preset, read_presets};
-use sandkeep_policy::{Destination, Layer, LayerName, Roots};
-use sandkeep_policy_formats::{Difference, Loaded, allow, builtin, difference};
+use sandkeep_operations::policy::{self, LayerEdit};
+use sandkeep_operations::presets;
+use sandkeep_policy::{Destination, Layer, LayerName};
+use sandkeep_policy_formats::{Difference, allow, builtin};
+use sandkeep_protocol::runtime::Enforced;
+use sandkeep_supervisor::read_ceiling;
 use sandkeep_types::{Error, ErrorKind, Result, some_of};
-use serde_json::json;
 
 use crate::context::Context;
 use crate::output::{GREEN, Out, RED, say};
@@ -25,7 +24,7 @@ Examples:
   sandkeep policy add cargo github
   sandkeep policy add --from-file tracker.yaml --dry-run")]
 pub struct Add {
-    /// One of `policy list --available`
+    /// A built-in preset, as `policy list --available` names it
     #[arg(value_name = "PRESET", group = "source")]
     presets: Vec<String>,
     /// A preset, an OpenShell policy or srt's settings
@@ -54,7 +53,7 @@ pub struct Allow {
 #[derive(Args)]
 #[command(after_help = "Example:\n  sandkeep policy remove npm")]
 pub struct Remove {
-    /// One of `policy list`, or a HOST:PORT that you allowed
+    /// A layer, as `policy list` names it, or a HOST:PORT that you allowed
     #[arg(value_name = "PRESET", required = true, value_parser = layer_name)]
     presets: Vec<LayerName>,
     #[command(flatten)]
@@ -63,7 +62,7 @@ pub struct Remove {
 
 #[derive(Args)]
 struct Scope {
-    /// Also for every sandbox that is made from now on
+    /// Make the same change for every sandbox that is created from now on
     #[arg(long)]
     user: bool,
     /// Only show what would change
@@ -77,19 +76,10 @@ fn layer_name(text: &str) -> Result<LayerName> {
 
 impl Add {
     pub async fn execute(self, context: &mut Context) -> Result<u8> {
-        let mut loaded =
-            self.from_dir.as_deref().map(read_presets).transpose()?.unwrap_or_default();
-        for path in &self.from_file {
-            let one = read_preset(path)?;
-            if loaded.iter().any(|other| other.layer.name == one.layer.name) {
-                return Err(Error::conflict(format!("two files are called `{}`", one.layer.name))
-                    .hint("give one of them another `preset.name`"));
-            }
-            loaded.push(one);
-        }
-        loaded.iter().for_each(warn_about);
+        let from_files =
+            presets::read(context.session(), self.from_dir.as_deref(), &self.from_file)?;
         let mut add = self.presets.iter().map(|name| builtin(name)).collect::<Result<Vec<_>>>()?;
-        add.extend(loaded.into_iter().map(|loaded| loaded.layer));
+        add.extend(from_files);
         self.scope.change(context, add, Vec::new()).await
     }
 }
@@ -114,64 +104,43 @@ impl Scope {
         add: Vec<Layer>,
         remove: Vec<LayerName>,
     ) -> Result<u8> {
-        // A sandbox that is made later gets the user-wide layers anyway.
-        let sandbox = match self.user {
-            false => Some(context.find_or_create().await?),
-            // This machine is no node.
-            true if context.name.is_none()
-                && context.client.on_any_node().await.node() != context.client.node() =>
-            {
-                None
-            }
-            true => context.find().await?,
-        };
-        let (client, dry_run) = (&context.client, self.dry_run);
-        let apply = async |sandbox: About, remove, dry_run| -> Result<(Difference, Revision)> {
-            let before = client.call(Get { sandbox: sandbox.id }).await?.layers;
-            let after = client.call(Change { sandbox, add: add.clone(), remove, dry_run }).await?;
-            Ok((difference(&before, &after.layers), after))
-        };
-        let (mut changed, mut enforced) = (Vec::new(), Vec::new());
+        let (adds, edit) = (!add.is_empty(), LayerEdit { add, remove, dry_run: self.dry_run });
+        let mut changed = Vec::new();
         if self.user {
-            apply(user_wide(), remove.clone(), true).await?;
+            // A sandbox that is made later gets the user-wide layers anyway.
+            let sandbox =
+                if context.is_off_the_nodes().await { None } else { context.find().await? };
+            let (own, user_wide) =
+                policy::edit_user_wide(&context.client, sandbox.as_ref(), edit).await?;
+            changed.extend(sandbox.map(|it| it.name.to_string()).zip(own));
+            changed.push(("new sandboxes".into(), user_wide));
+        } else {
+            let sandbox = context.find_or_create().await?;
+            changed.push((
+                sandbox.name.to_string(),
+                policy::edit(&context.client, &sandbox, edit).await?,
+            ));
         }
-        if let Some(sandbox) = &sandbox {
-            let mut remove = remove.clone();
-            if self.user {
-                let layers = client.call(Get { sandbox: sandbox.id }).await?.layers;
-                remove.retain(|name| layers.iter().any(|layer| layer.name == *name));
-            }
-            changed
-                .push((sandbox.name.to_string(), apply(sandbox.about(), remove, dry_run).await?));
-            if !dry_run {
-                enforced = client.call(Enforce { sandbox: sandbox.id }).await?;
-            }
-        }
-        if self.user {
-            changed.push(("new sandboxes".into(), apply(user_wide(), remove, dry_run).await?));
-        }
-
         let mut out = Out::new();
-        for (number, (whose, (difference, after))) in changed.iter().enumerate() {
+        for (number, (whose, edited)) in changed.iter().enumerate() {
             if !context.json {
-                let verb = if dry_run { "Would change" } else { "Changed" };
-                out.line(match difference.is_empty() {
+                let verb = if self.dry_run { "Would change" } else { "Changed" };
+                out.line(match edited.policy.is_empty() {
                     true => format!("The policy of {whose} already has that"),
                     false => format!("{verb} the policy of {whose}:"),
                 })?;
-                print_difference(&mut out, difference)?;
+                print_difference(&mut out, &edited.policy)?;
             } else if number == 0 {
-                let (digest, runs) = (after.digest, &enforced);
-                out.json(&json!({ "digest": digest, "policy": difference, "live_runs": runs }))?;
+                out.json(edited)?;
             }
         }
         out.flush()?;
-        if !add.is_empty() && !read_ceiling().is_ok_and(|ceiling| ceiling.is_empty()) {
+        if adds && !read_ceiling().is_ok_and(|ceiling| ceiling.is_empty()) {
             say("this machine has a ceiling, which no layer lifts; `sandkeep policy show` has it");
         }
-        if let Some((_, (difference, _))) = changed.first() {
-            report_enforced(&enforced, difference.is_live())?;
-        }
+        changed.iter().try_for_each(|(_, edited)| {
+            report_enforced(&edited.live_runs, edited.policy.is_live())
+        })?;
         out.finish()
     }
 }
@@ -208,17 +177,5 @@ pub fn report_enforced(runs: &[Enforced], is_live: bool) -> Result<()> {
         None => Ok(()),
         Some((one, error)) => Err(Error { kind: ErrorKind::Failed, ..error }
             .context(format!("the policy is changed, but {} has not confirmed it", title(one)))),
-    }
-}
-
-pub fn warn_about(loaded: &Loaded) {
-    loaded.warnings.iter().for_each(say);
-    let roots = Roots { workspace: Path::new("/"), home: Path::new("/") };
-    if !loaded.binaries.is_empty() && !loaded.binaries.iter().any(|one| one.base(roots).exists()) {
-        say(format!(
-            "{} allows only programs that this machine does not have: {}",
-            loaded.layer.name,
-            some_of(&loaded.binaries)
-        ));
     }
 }

@@ -1,17 +1,13 @@
 //! What was denied, and what would allow it.
 
-use std::collections::BTreeSet;
-
 use clap::Args;
-use sandkeep_client::protocol::event::Egress;
-use sandkeep_client::protocol::guard::ToolUse;
-use sandkeep_client::protocol::runtime::Denied;
-use sandkeep_policy::{Destination, LayerName};
-use sandkeep_policy_formats::{self as formats, builtins_allowing, suggest};
+use sandkeep_operations::policy::{self, Suggestion};
+use sandkeep_protocol::event::Egress;
+use sandkeep_protocol::guard::ToolUse;
+use sandkeep_protocol::runtime::Denied;
 use sandkeep_types::{Result, count, printable, some_of};
-use serde_json::json;
 
-use crate::context::Context;
+use crate::context::{Addressee, Context};
 use crate::output::{Out, explain_denial, say};
 
 /// After a run, more than this many are left to `log --denied`.
@@ -23,7 +19,7 @@ Example:
   sandkeep policy suggest > wanted.yaml    # read it, then:
   sandkeep policy add --from-file wanted.yaml")]
 pub struct Suggest {
-    /// Of this run, by the start of its id
+    /// Use this run's denials. The start of its id is enough [default: the last run]
     #[arg(long, value_name = "ID")]
     run: Option<String>,
 }
@@ -31,26 +27,15 @@ pub struct Suggest {
 impl Suggest {
     pub async fn execute(self, context: &mut Context) -> Result<u8> {
         let sandbox = context.existing().await?;
-        let steps = context.client.steps(sandbox.id, self.run).await?;
-        let last = steps.iter().max_by_key(|step| step.started_at).map(|step| step.run);
-        let denied =
-            steps.iter().filter(|step| Some(step.run) == last).flat_map(|step| &step.denied);
-        let wanted: Vec<_> = denied.clone().filter_map(|one| grantable(&one.egress)).collect();
-        let builtins: BTreeSet<_> =
-            wanted.iter().filter_map(|one| builtins_allowing(one).into_iter().next()).collect();
-        let name = LayerName::derive(
-            &last.map_or("suggested".into(), |run| format!("suggested-{run:.6}")),
-        );
-        let (preset, mut out) = (suggest(&name, &wanted), Out::new());
-        match context.json {
-            true => out.json(&json!({ "run": last, "preset": preset, "builtins": builtins }))?,
-            false => out.bytes(preset.as_bytes())?,
-        }
+        let suggestion = policy::suggest(&context.client, &sandbox, self.run).await?;
+        let mut out = Out::new();
+        if context.json { out.json(&suggestion) } else { out.bytes(suggestion.preset.as_bytes()) }?;
         out.flush()?;
-        if denied.clone().next().is_none() {
+        let Suggestion { builtins, denied, .. } = suggestion;
+        if denied.is_empty() {
             say("the last run was denied nothing");
         }
-        let hopeless = denied.filter(|one| grantable(&one.egress).is_none());
+        let hopeless = denied.iter().filter(|one| policy::destination(&one.egress).is_none());
         hopeless.for_each(|one| say(format!("no preset can help: {}", reason(one))));
         if !builtins.is_empty() {
             say(format!(
@@ -60,19 +45,6 @@ impl Suggest {
         }
         out.finish()
     }
-}
-
-fn grantable(egress: &Egress) -> Option<formats::Denied> {
-    egress.denial.as_ref().filter(|denial| denial.grantable)?;
-    let request = egress.method.as_ref().zip(egress.path.as_ref());
-    let request =
-        request.and_then(|(method, path)| Some((method.parse().ok()?, path.parse().ok()?)));
-    Some(formats::Denied { host: egress.host.parse().ok()?, port: egress.port, request })
-}
-
-/// What `policy allow` would be given to let it pass, unless no grant can.
-pub fn destination(egress: &Egress) -> Option<Destination> {
-    grantable(egress).map(|one| Destination { host: one.host.into(), port: one.port }.or_https())
 }
 
 /// Such as `GET example.com:443/a (3 times)`.
@@ -89,13 +61,13 @@ pub fn reason(denied: &Denied) -> String {
 }
 
 /// The command that would allow it, or why there is none.
-pub fn cure(context: &Context, denied: &Denied) -> String {
+pub fn cure(context: &Addressee, denied: &Denied) -> String {
     let hint = printable(denied.egress.denial.as_ref().map_or("", |denial| &denial.hint));
     let hint = match &context.name {
         Some(name) => hint.replace("`sandkeep ", &format!("`sandkeep -n {name} ")),
         None => hint,
     };
-    match grantable(&denied.egress).and_then(|one| builtins_allowing(&one).into_iter().next()) {
+    match policy::builtin_for(&denied.egress) {
         Some(preset) => {
             format!("{} has it; or {hint}", context.suggest(format!("policy add {preset}")))
         }
@@ -113,7 +85,7 @@ pub fn tool_reason(denied: &ToolUse) -> (String, String) {
 }
 
 /// The last lines of a run.
-pub fn tell(context: &Context, denied: &[Denied], tools: &[ToolUse]) {
+pub fn tell(context: &Addressee, denied: &[Denied], tools: &[ToolUse]) {
     for one in tools.iter().take(TOLD) {
         let (reason, hint) = tool_reason(one);
         explain_denial(format!("{} {}: {reason}", one.tool, one.argument), hint);

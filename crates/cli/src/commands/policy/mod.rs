@@ -9,9 +9,10 @@ mod trust;
 use clap::Subcommand;
 use sandkeep_types::Result;
 
-pub use self::change::{print_difference, report_enforced, warn_about};
-pub use self::trust::Trust;
 use crate::context::Context;
+
+pub use self::change::{print_difference, report_enforced};
+pub use self::trust::Trust;
 
 /// Decide what the sandbox may reach
 ///

@@ -1,14 +1,15 @@
 //! The layers, and the rules that they add up to.
 
 use clap::Args;
-use sandkeep_client::protocol::policy::{Get, user_wide};
-use sandkeep_policy::{Layer, LayerName, Role, Statement};
-use sandkeep_policy_formats::{builtin, builtins, rules};
+use sandkeep_operations::on_node;
+use sandkeep_operations::policy::LayerItem;
+use sandkeep_policy::{LayerName, Role, Statement};
+use sandkeep_policy_formats::{builtin, builtins};
+use sandkeep_protocol::policy::{Get, user_wide};
 use sandkeep_types::{Result, printable};
-use serde_json::json;
 
 use crate::context::Context;
-use crate::output::{BOLD, DIM, Out, word};
+use crate::output::{BOLD, DIM, Out, answer, word};
 
 #[derive(Args)]
 #[command(after_help = "Example:\n  sandkeep policy list --available")]
@@ -30,10 +31,6 @@ pub struct Show {
     layer: Option<LayerName>,
 }
 
-fn description(layer: &Layer) -> String {
-    printable(rules(layer).map(|rules| rules.description).unwrap_or_default())
-}
-
 impl List {
     pub async fn execute(self, context: &mut Context) -> Result<u8> {
         let layers = if self.available {
@@ -43,23 +40,15 @@ impl List {
                 if self.user { user_wide().id } else { context.find_or_create().await?.id };
             context.client.call(Get { sandbox }).await?.layers
         };
-        let mut out = Out::new();
+        let (layers, mut out) = (Vec::from_iter(layers.iter().map(LayerItem::from)), Out::new());
         if context.json {
-            let item = |layer: &Layer| {
-                json!({
-                    "name": layer.name,
-                    "origin": layer.origin,
-                    "digest": layer.digest(),
-                    "description": description(layer),
-                })
-            };
-            out.json(&layers.iter().map(item).collect::<Vec<_>>())?;
+            out.json(&layers)?;
         } else {
             let mut rows = vec![["NAME", "ORIGIN", "DESCRIPTION"].map(String::from)];
             rows.extend(
                 layers
                     .iter()
-                    .map(|one| [one.name.to_string(), word(&one.origin), description(one)]),
+                    .map(|one| [one.name.to_string(), word(&one.origin), one.description.clone()]),
             );
             out.table(&rows)?;
         }
@@ -70,10 +59,16 @@ impl List {
 impl Show {
     pub async fn execute(self, context: &mut Context) -> Result<u8> {
         let sandbox = context.find_or_create().await?;
-        let sources = context.client.policy_sources(&sandbox).await?;
+
         let mut out = Out::new();
         if let Some(name) = self.layer {
-            let own = sources.revision.layers.into_iter().find(|layer| layer.name == name);
+            let own = context
+                .client
+                .call(Get { sandbox: sandbox.id })
+                .await?
+                .layers
+                .into_iter()
+                .find(|layer| layer.name == name);
             let layer = own.map_or_else(|| builtin(name.as_str()), Ok)?;
             match (context.json, out.is_terminal) {
                 (true, _) => out.json(&layer)?,
@@ -84,22 +79,12 @@ impl Show {
             }
             return out.finish();
         }
-        let summary = sources.compile()?.summary();
+        let in_force = on_node::policy_in_force(context.session(), sandbox.clone()).await?;
         if context.json {
-            let mut value = json!(summary);
-            value["digest"] = json!(sources.revision.digest);
-            value["layers"] =
-                json!(sources.revision.layers.iter().map(|one| &one.name).collect::<Vec<_>>());
-            let project = sources.project.iter();
-            value["project"] =
-                json!(project.map(|p| json!({ "digest": p.digest, "trusted": p.trusted })).next());
-            out.json(&value)?;
-            return out.finish();
+            return answer(true, &in_force, "");
         }
-        out.line(format!(
-            "The policy of {}, digest {:.12}",
-            sandbox.name, sources.revision.digest
-        ))?;
+        out.line(format!("The policy of {}, digest {:.12}", sandbox.name, in_force.digest))?;
+        let summary = in_force.summary;
         let (base, rest): (Vec<_>, Vec<_>) =
             summary.rules.into_iter().partition(|one| one.role == Role::Base);
         let waiting = format!("Not granted until {}", context.suggest("trust"));

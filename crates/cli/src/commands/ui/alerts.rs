@@ -3,13 +3,14 @@
 //! New ones join the end of their list, and one that is settled keeps its place.
 
 use futures_util::{TryStreamExt, stream};
-use sandkeep_client::protocol::event::{Data, EgressDenied, EventData, Settlement, ToolDenied};
-use sandkeep_client::protocol::guard::Approval;
-use sandkeep_client::protocol::policy::Revision;
-use sandkeep_client::protocol::runtime::Denied;
-use sandkeep_client::protocol::subject;
+use sandkeep_operations::policy;
 use sandkeep_policy::{Destination, Layer, LayerName};
 use sandkeep_policy_formats::allow;
+use sandkeep_protocol::event::{Data, EgressDenied, EventData, Settlement, ToolDenied};
+use sandkeep_protocol::guard::Approval;
+use sandkeep_protocol::policy::Revision;
+use sandkeep_protocol::runtime::Denied;
+use sandkeep_protocol::subject;
 use sandkeep_types::{Error, Result, Timestamp, count};
 
 use super::Source;
@@ -72,7 +73,7 @@ impl Alerts {
                 let denied = Denied { egress, count: 1 };
                 let hint = denied.egress.denial.as_ref().map(|why| why.hint.clone());
                 let why = (denials::reason(&denied), hint.unwrap_or_default());
-                self.note(denials::what(&denied), why, denials::destination(&denied.egress));
+                self.note(denials::what(&denied), why, policy::destination(&denied.egress));
             }
             Data::ToolDenied(ToolDenied(call)) => {
                 let what = format!("{} {}", call.tool, call.argument);

@@ -4,14 +4,15 @@ use anstyle::{Color, Effects, Style};
 use ratatui::buffer::Buffer;
 use ratatui::layout::Rect;
 use ratatui::style::{self as cell, Modifier};
-use sandkeep_client::protocol::Undone;
-use sandkeep_client::protocol::runtime::Step;
+use sandkeep_protocol::Undone;
+use sandkeep_protocol::runtime::Step;
 use sandkeep_types::{count, some_of};
 
 use super::alerts::MAX_LISTED;
 use super::keys::{HELP, PANES};
 use super::list::List;
 use super::patch::Patch;
+use super::runs;
 use super::state::{Page, Pane, Question, State, View};
 use super::text::{Line, PLAIN, line, width};
 use crate::commands::changes::place;
@@ -50,6 +51,14 @@ pub fn draw(buffer: &mut Buffer, state: &mut State, colour: bool) {
     }
     let mut view = state.view;
     let is_seen = canvas.text(main, &text(state), &mut view);
+    if let Some(Page::Runs(list)) = &mut state.page {
+        canvas.list(
+            Rect { y: main.y + 1, height: main.height - 1, ..main },
+            list,
+            true,
+            runs::label,
+        );
+    }
     state.view = view;
     state.drawn(is_seen || state.page.is_some());
     let row = |y| Rect { y, height: 1, ..all };
@@ -190,6 +199,10 @@ fn text(state: &State) -> Text<'_> {
     let alerts = &state.alerts;
     match (&state.page, state.pane) {
         (Some(Page::Help), _) => plain("Keys", HELP.lines().map(|it| line(PLAIN, it)).collect()),
+        (Some(Page::Runs(list)), _) if list.items.is_empty() => {
+            plain("Runs and forks", hint("No run is live, and there is no fork."))
+        }
+        (Some(Page::Runs(_)), _) => plain("Runs and forks", Vec::new()),
         (Some(Page::Failure(error)), _) => {
             let hint = error.hint.iter().map(|hint| line(CYAN, format!("hint: {hint}")));
             plain("That failed", [line(RED, &error.message)].into_iter().chain(hint).collect())
@@ -259,6 +272,9 @@ fn keys(state: &State, is_seen: bool) -> String {
     let own = match (&state.page, state.armed(), state.pane) {
         (Some(_), Some(_), _) => return "y do it  n cancel  ↑↓ Space scroll".into(),
         (Some(Page::Preview { .. }), ..) => return "         n cancel  ↑↓ Space scroll".into(),
+        (Some(Page::Runs(_)), ..) => {
+            return "Enter attach, or open  o open its sandbox  Esc back".into();
+        }
         (Some(_), ..) => return "Esc back".into(),
         (_, Some(Question::Call(_)), _) => "a allow  d deny  ",
         (_, Some(_), _) => "a allow  ",
@@ -273,5 +289,5 @@ fn keys(state: &State, is_seen: bool) -> String {
     } else {
         "Tab pane  Space scroll  Enter zoom"
     };
-    format!("{own}? keys  q quit  {moves}")
+    format!("{own}p runs  ? keys  q quit  {moves}")
 }

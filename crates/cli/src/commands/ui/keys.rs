@@ -1,9 +1,11 @@
 //! What each key does.
 
 use ratatui::crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
-use sandkeep_client::protocol::runtime::Step;
-use sandkeep_types::Version;
+use sandkeep_operations::runs::Activity;
+use sandkeep_protocol::runtime::Step;
+use sandkeep_types::{Result, Version};
 
+use super::list::List;
 use super::orders::{Order, Reversal};
 use super::state::{Flow, Page, Pane, Question, State, View};
 use super::text::line;
@@ -25,6 +27,7 @@ r              redo the last undo, after a preview
 a              allow the host that was denied, or the call that waits
 d              deny the call that waits
 
+p              list all live runs and forks, to attach to one or open it
 q, Ctrl-C      quit
 
 The cursor follows new steps while it is on the newest. `a` and `y` work
@@ -59,10 +62,20 @@ impl State {
             }
             // What has been confirmed cannot be called off.
             (_, Some(Page::Preview { .. })) if self.is_busy => {}
+            (Enter | Char('o'), Some(Page::Runs(list))) => {
+                let Some(Activity { sandbox, run, .. }) = list.selected().cloned() else {
+                    return Flow::Stay;
+                };
+                return match run.filter(|run| run.detached && key.code == Enter) {
+                    Some(run) => Flow::Attach(run.into()),
+                    None => Flow::Open(sandbox.into()),
+                };
+            }
             (Esc | Char('n' | 'q'), Some(_)) => self.turn_to(None),
             (_, Some(_)) => {}
 
             (Char('q'), None) => return Flow::Quit,
+            (Char('p'), None) => self.turn_to(Some(Page::Runs(List::default()))),
             (Char('?'), None) => self.turn_to(Some(Page::Help)),
             (Enter, None) => self.is_zoomed = !self.is_zoomed,
             (Esc, None) => self.is_zoomed = false,
@@ -94,7 +107,9 @@ impl State {
     }
 
     fn advance(&mut self, by: isize) {
-        if self.has_text_alone() {
+        if let Some(Page::Runs(list)) = &mut self.page {
+            return list.advance(by);
+        } else if self.has_text_alone() {
             return self.scroll(by);
         }
         match self.pane {

@@ -9,6 +9,7 @@ mod keys;
 mod list;
 mod orders;
 mod patch;
+mod runs;
 mod screen;
 mod state;
 #[cfg(test)]
@@ -21,15 +22,16 @@ use std::time::Duration;
 
 use clap::Args;
 use ratatui::crossterm::event::Event;
-use sandkeep_client::protocol::runtime::Sandbox;
+use sandkeep_operations::block_on;
+use sandkeep_operations::signals::{Interrupts, status_after};
+use sandkeep_protocol::runtime::Sandbox;
 use sandkeep_types::{Error, Result, Timestamp};
 use tokio::runtime::Handle;
 use tokio::sync::{mpsc, watch};
 
 use self::screen::Screen;
-use self::state::{Flow, News, State};
-use super::agent::{Interrupts, status_after};
-use super::block_on;
+use self::state::{Flow, News, Page, State};
+use super::attach;
 use crate::Global;
 use crate::context::Context;
 
@@ -64,7 +66,8 @@ impl Source {
         let source = self.clone();
         tokio::task::spawn_blocking(move || {
             Handle::current().block_on(async {
-                if let Err(error) = work(&source).await {
+                let ended = tokio::select! { ended = work(&source) => ended, () = source.news.closed() => Ok(()) };
+if let Err(error) = ended {
                     source.tell(News::Lost(error)).await;
                 }
             });
@@ -77,15 +80,28 @@ impl Ui {
         screen::require_terminal()?;
         block_on(async {
             let mut context = Context::connect(global).await?;
-            let sandbox = context.find_or_create().await?;
+            let mut sandbox = context.find_or_create().await?;
             // Progress would be written over the screen.
             context.client = context.client.reporting(drop);
-            show(context, sandbox).await
+            let client = context.client.clone();
+            loop {
+                match show(context, sandbox).await? {
+                    Next::Exit(status) => return Ok(status),
+                    Next::Open(other) => {
+                        (context, sandbox) = (Context::of(&client, &other), *other)
+                    }
+                }
+            }
         })
     }
 }
 
-async fn show(context: Context, sandbox: Sandbox) -> Result<u8> {
+enum Next {
+    Exit(u8),
+    Open(Box<Sandbox>),
+}
+
+async fn show(context: Context, sandbox: Sandbox) -> Result<Next> {
     let mut interrupts = Interrupts::catch()?;
     let (mut screen, mut input) = Screen::take()?;
     let mut state = State::new(sandbox.name.clone(), Timestamp::now());
@@ -93,31 +109,45 @@ async fn show(context: Context, sandbox: Sandbox) -> Result<u8> {
     let source = Source { context: Arc::new(context), sandbox, news };
     source.start(timeline::follow);
     source.start(alerts::follow);
+    let (shows_runs, is_open) = watch::channel(false);
+    source.start(async move |source| runs::follow(source, is_open).await);
     source.start(async move |source| patch::serve(source, wants).await);
     loop {
         state.now = Timestamp::now();
         screen.draw(&mut state)?;
         let want = state.want();
         wanted.send_if_modified(|old| std::mem::replace(old, want.clone()) != want);
+        shows_runs.send_replace(matches!(state.page, Some(Page::Runs(_))));
         let mut batch = Vec::new();
         tokio::select! {
-            biased;
-            signal = interrupts.next() => return Ok(status_after(signal.as_raw())),
-            event = input.recv() => match event {
-                None => return Err(Error::failed("the terminal has gone")),
-                Some(Event::Key(key)) => match state.press(key) {
-                    Flow::Stay => {}
-                    Flow::Quit => return Ok(0),
-                    Flow::Order(order) => source.start(async |source| {
-                        source.tell(orders::carry_out(source, order).await).await;
-                        Ok(())
-                    }),
-                },
-                Some(_) => {}
-            },
-            _ = inbox.recv_many(&mut batch, BATCH) => {}
-            () = tokio::time::sleep(state.until_armed().unwrap_or(TICK)) => {}
+                    biased;
+                    signal = interrupts.next() => return Ok(Next::Exit(status_after(signal.as_raw()))),
+                    event = input.recv() => match event {
+                        None => return Err(Error::failed("the terminal has gone")),
+                        Some(Event::Key(key)) => match state.press(key) {
+                            Flow::Stay => {}
+                            Flow::Quit => return Ok(Next::Exit(0)),
+        Flow::Open(other) => {
+           drop(input);
+           screen.release();
+           return Ok(Next::Open(other));
         }
+        Flow::Attach(run) => {
+           drop(input);
+           screen.release();
+           if let Err(error) = attach::join(&source.context, &run).await { batch.push(News::Failed(error)); }
+           (screen, input) = Screen::take()?;
+        }
+                            Flow::Order(order) => source.start(async |source| {
+                                source.tell(orders::carry_out(source, order).await).await;
+                                Ok(())
+                            }),
+                        },
+                        Some(_) => {}
+                    },
+                    _ = inbox.recv_many(&mut batch, BATCH) => {}
+                    () = tokio::time::sleep(state.until_armed().unwrap_or(TICK)) => {}
+                }
         batch.into_iter().try_for_each(|news| state.hear(news))?;
     }
 }

@@ -1,15 +1,16 @@
 //! What a key can ask of the services.
 
-use sandkeep_client::protocol::guard::Settle;
-use sandkeep_client::protocol::policy::Change;
-use sandkeep_client::protocol::runtime::{Enforce, Redo, Restored, Steps, Undo};
-use sandkeep_client::protocol::{Dir, PathSet};
+use sandkeep_operations::policy;
+use sandkeep_operations::restore::{self, Confirmed};
+use sandkeep_protocol::guard::Settle;
+use sandkeep_protocol::runtime::{Redo, Restored, Steps, Undo};
+use sandkeep_protocol::{Dir, PathSet};
 use sandkeep_types::{ApprovalId, Error, ErrorKind, RelPath, Result, Version, count};
 
 use super::Source;
 use super::alerts::Grant;
 use super::state::News;
-use crate::commands::changes::{are_the_same, place};
+use crate::commands::changes::place;
 use crate::commands::policy::report_enforced;
 use crate::commands::restored::remarks;
 
@@ -56,11 +57,7 @@ pub async fn carry_out(source: &Source, order: Order) -> News {
             Order::Preview(reversal) => News::Planned(plan(source, reversal).await?),
             Order::Confirm(seen) => confirm(source, seen).await?,
             Order::Allow(Grant { to, layer }) => {
-                let (add, remove) = (vec![layer], Vec::new());
-                client
-                    .call(Change { sandbox: sandbox.about(), add, remove, dry_run: false })
-                    .await?;
-                report_enforced(&client.call(Enforce { sandbox: sandbox.id }).await?, true)?;
+                report_enforced(&policy::add(client, sandbox, vec![layer]).await?.live_runs, true)?;
                 News::Done(format!("Allowed {to}"))
             }
             Order::Settle { id, allow } => {
@@ -80,7 +77,7 @@ async fn reverse(source: &Source, reversal: &Reversal, dry_run: bool) -> Result<
     };
     let (steps, paths) = (Steps::EndingAt(step.to_string()), PathSet(Vec::from_iter(file)));
     // Nothing is undone here before the user has seen its files and said yes.
-    let undo = Undo { sandbox, steps, paths, all, force, dry_run, confirmed: true };
+    let undo = Undo { paths, all, dry_run, confirmed: true, ..Undo::new(sandbox, steps) };
     let undone = client.call(undo).await?;
     Some(undone)
         .filter(|undone| !undone.runs.is_empty())
@@ -96,20 +93,26 @@ async fn plan(source: &Source, reversal: Reversal) -> Result<Plan> {
         }
         _ => error,
     });
-    let planned = planned.map_err(|error| error.context(&reversal))?;
-    let places = planned.container.iter().map(|path| format!("this also changes {}", place(path)));
-    let remarks = places.chain(remarks(&source.context, &planned)).collect();
-    Ok(Plan { reversal, trees: planned.trees, remarks })
+    Ok(described(source, reversal.clone(), &planned.map_err(|error| error.context(&reversal))?))
 }
 
-/// The workspace may have changed while the preview was on the screen.
+fn described(source: &Source, reversal: Reversal, planned: &Restored) -> Plan {
+    let places = planned.container.iter().map(|path| format!("this also changes {}", place(path)));
+    let remarks = places.chain(remarks(&source.context, planned)).collect();
+    Plan { reversal, trees: planned.trees, remarks }
+}
+
 async fn confirm(source: &Source, seen: Plan) -> Result<News> {
-    let now = plan(source, seen.reversal).await?;
-    if !are_the_same(&source.context.client, seen.trees, now.trees).await? {
-        return Ok(News::Planned(now));
-    }
-    let Restored { changed, safety, .. } = reverse(source, &now.reversal, false).await?;
+    let request = async |dry_run| reverse(source, &seen.reversal, dry_run).await;
+    let confirmed = restore::confirm(&source.context.client, seen.trees, request).await;
+    let Restored { changed, safety, .. } =
+        match confirmed.map_err(|error| error.context(&seen.reversal))? {
+            Confirmed::Done(done) => done,
+            Confirmed::Changed(now) => {
+                return Ok(News::Planned(described(source, seen.reversal, &now)));
+            }
+        };
     let files = count(changed.files + changed.git_files, "file");
     let before = safety.map(|safety| format!("; {safety} has the state from before"));
-    Ok(News::Done(format!("{}: changed {files}{}", now.reversal, before.unwrap_or_default())))
+    Ok(News::Done(format!("{}: changed {files}{}", seen.reversal, before.unwrap_or_default())))
 }

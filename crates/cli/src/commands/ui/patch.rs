@@ -1,8 +1,9 @@
 //! The difference between two trees, of which only as much is loaded as is being looked at.
 
 use sandkeep_client::Client;
-use sandkeep_client::protocol::snapshot::Change;
-use sandkeep_client::protocol::{Dir, PathSet, Scope, git_dir_of};
+use sandkeep_operations::changes::{Changed, Fate, FileDiff};
+use sandkeep_protocol::snapshot::Change;
+use sandkeep_protocol::{Dir, PathSet, Scope, git_dir_of};
 use sandkeep_types::{RelPath, Result, count};
 use tokio::sync::watch;
 
@@ -10,8 +11,8 @@ use super::Source;
 use super::list::List;
 use super::state::News;
 use super::text::{Line, PLAIN, line};
-use crate::commands::changes::{Changed, Fate};
-use crate::commands::diff::{lines, patch_of};
+use crate::commands::changes::mark;
+use crate::commands::diff::lines;
 use crate::output::{BOLD, RED, YELLOW};
 
 const FILES_AT_ONCE: usize = 1000;
@@ -72,7 +73,7 @@ impl PartialEq for File {
 impl File {
     pub fn label(&self) -> Line {
         let ((style, mark), slash) =
-            (self.fate.mark(), if self.change.is_none() { "/" } else { "" });
+            (mark(self.fate), if self.change.is_none() { "/" } else { "" });
         line(style, format!("{mark} {}{slash}", self.path))
     }
 }
@@ -182,7 +183,7 @@ async fn files(client: &Client, sides: &Sides, mut after: Option<RelPath>) -> Re
 async fn text(client: &Client, file: &File) -> Result<Loaded> {
     let body = match &file.change {
         None => vec![line(YELLOW, "git's own files are not shown")],
-        Some(change) => match patch_of(client, change, MAX_BYTES).await? {
+        Some(change) => match FileDiff::read(client, change, MAX_BYTES).await?.patch() {
             None => vec![line(YELLOW, format!("not shown: it is over {} MiB", MAX_BYTES >> 20))],
             Some(patch) => body(&patch),
         },

@@ -2,6 +2,10 @@
 
 use std::io::{IsTerminal, stdin, stdout};
 use std::mem::ManuallyDrop;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread::JoinHandle;
+use std::time::Duration;
 
 use ratatui::DefaultTerminal;
 use ratatui::backend::CrosstermBackend;
@@ -15,10 +19,14 @@ use super::draw::draw;
 use super::state::State;
 use crate::output::wants_colour;
 
+const LOOK_FOR_THE_END: Duration = Duration::from_millis(100);
+
 pub struct Screen {
     /// Its own `drop` would panic on a terminal that has hung up.
     terminal: ManuallyDrop<DefaultTerminal>,
     colour: bool,
+    /// The thread that reads the keys, with the way to stop it.
+    reader: Option<(Arc<AtomicBool>, JoinHandle<()>)>,
 }
 
 pub fn require_terminal() -> Result<()> {
@@ -42,7 +50,7 @@ impl Screen {
         crate::progress::clear();
         let terminal = DefaultTerminal::new(CrosstermBackend::new(stdout()));
         let terminal = ManuallyDrop::new(terminal.cannot(|| "use the terminal")?);
-        let screen = Self { terminal, colour: wants_colour(&stdout()) };
+        let mut screen = Self { terminal, colour: wants_colour(&stdout()), reader: None };
         let report = std::panic::take_hook();
         std::panic::set_hook(Box::new(move |panic| {
             // No other thread may draw again.
@@ -55,11 +63,29 @@ impl Screen {
             .and_then(|()| execute!(stdout(), EnterAlternateScreen, EnableBracketedPaste))
             .cannot(|| "use the terminal")?;
         let (events, input) = mpsc::channel(64);
+        let is_over = Arc::new(AtomicBool::new(false));
+        let stop = Arc::clone(&is_over);
         let reader = std::thread::Builder::new().spawn(move || {
-            while event::read().is_ok_and(|event| events.blocking_send(event).is_ok()) {}
+            while !is_over.load(Ordering::Relaxed)
+                && let Ok(has_event) = event::poll(LOOK_FOR_THE_END)
+            {
+                if has_event
+                    && !event::read().is_ok_and(|event| events.blocking_send(event).is_ok())
+                {
+                    return;
+                }
+            }
         });
-        reader.cannot(|| "start a thread")?;
+        screen.reader = Some((stop, reader.cannot(|| "start a thread")?));
         Ok((screen, input))
+    }
+
+    /// Gives the terminal back with nothing left reading it, for another use. Drop the keys' receiver first.
+    pub fn release(mut self) {
+        if let Some((stop, reader)) = self.reader.take() {
+            stop.store(true, Ordering::Relaxed);
+            let _ = reader.join();
+        }
     }
 
     pub fn draw(&mut self, state: &mut State) -> Result<()> {

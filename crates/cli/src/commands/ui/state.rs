@@ -3,15 +3,18 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use sandkeep_client::protocol::Scope;
-use sandkeep_client::protocol::event::Data;
-use sandkeep_client::protocol::runtime::Step;
+use sandkeep_operations::runs::Activity;
+use sandkeep_protocol::Scope;
+use sandkeep_protocol::event::Data;
+use sandkeep_protocol::runs::RunStatus;
+use sandkeep_protocol::runtime::{Sandbox, Step};
 use sandkeep_types::{ApprovalId, Error, Result, SandboxName, Timestamp};
 
 use super::alerts::Alerts;
 use super::list::List;
 use super::orders::{Order, Plan};
 use super::patch::{Loaded, Patch, Sides, Want};
+use super::runs;
 use super::text::{Line, line};
 use crate::output::GREEN;
 
@@ -24,6 +27,7 @@ pub enum News {
     /// Newest first.
     Steps(Vec<Arc<Step>>),
     Event(Box<Data>),
+    Runs(Vec<Activity>),
     Loaded(Box<Want>, Result<Loaded>),
     /// These three end an order.
     Planned(Plan),
@@ -36,6 +40,9 @@ pub enum News {
 pub enum Flow {
     Stay,
     Order(Order),
+    /// Show this sandbox instead.
+    Open(Box<Sandbox>),
+    Attach(Box<RunStatus>),
     Quit,
 }
 
@@ -50,6 +57,7 @@ pub enum Pane {
 /// It covers the panes.
 pub enum Page {
     Help,
+    Runs(List<Activity>),
     Failure(Error),
     /// `is_second`: the first was confirmed, and no longer held.
     Preview {
@@ -131,6 +139,15 @@ impl State {
         match news {
             News::Reading(count) => self.reading = self.reading.and(Some(count)),
             News::Steps(steps) => self.replace_steps(steps),
+            News::Runs(items) => {
+                if let Some(Page::Runs(list)) = &mut self.page {
+                    let same = list
+                        .selected()
+                        .and_then(|old| items.iter().position(|new| runs::is_same(old, new)));
+                    *list = List { cursor: same.or(list.cursor).or(Some(0)), items, top: list.top };
+                    list.advance(0);
+                }
+            }
             News::Event(event) => self.alerts.hear(*event, self.now),
             News::Loaded(want, loaded) => match &mut self.page {
                 Some(Page::Preview { patch, .. }) => patch.take(*want, loaded),

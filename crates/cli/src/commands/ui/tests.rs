@@ -8,12 +8,13 @@ use ratatui::backend::TestBackend;
 use ratatui::buffer::Buffer;
 use ratatui::crossterm::event::KeyCode;
 use ratatui::style::Color;
-use sandkeep_client::protocol::event::{ApprovalSettled, Data, EgressDenied, Settlement};
-use sandkeep_client::protocol::policy::Revision;
-use sandkeep_client::protocol::runtime::Step;
-use sandkeep_client::protocol::snapshot::Change;
-use sandkeep_client::protocol::{Dir, Undone};
-use sandkeep_patch::{Kind, Side, write_patch};
+use sandkeep_operations::changes::Fate;
+use sandkeep_patch::{Kind, PatchSide, write_patch};
+use sandkeep_protocol::event::{ApprovalSettled, Data, EgressDenied, Settlement};
+use sandkeep_protocol::policy::Revision;
+use sandkeep_protocol::runtime::Step;
+use sandkeep_protocol::snapshot::Change;
+use sandkeep_protocol::{Dir, Undone};
 use sandkeep_types::{ApprovalId, Digest, Error, RelPath, RunId, SandboxId, Timestamp, Version};
 use serde_json::{from_value, json};
 
@@ -23,7 +24,6 @@ use super::orders::{Order, Plan, Reversal};
 use super::patch::{File, Loaded, Part, Want, body};
 use super::state::{Flow, GLANCE, News, State};
 use super::text::{PLAIN, line};
-use crate::commands::changes::Fate;
 
 const RUN: RunId = RunId([0xab; 8]);
 
@@ -37,7 +37,6 @@ fn trees(number: u64) -> [Dir; 2] {
 }
 
 fn step(version: u64, argument: &str) -> Step {
-    let (exit_code, set_aside, denied, denied_tools, scope, container) = Default::default();
     static START: std::sync::LazyLock<std::time::SystemTime> =
         std::sync::LazyLock::new(|| std::time::SystemTime::now() - Duration::from_secs(11_000));
     Step {
@@ -52,19 +51,21 @@ fn step(version: u64, argument: &str) -> Step {
         writer_unknown: false,
         undone: Undone::No,
         trees: Some(trees(version)),
-        exit_code,
-        set_aside,
-        denied,
-        denied_tools,
-        scope,
-        container,
+        exit_code: Default::default(),
+        set_aside: Default::default(),
+        denied: Default::default(),
+        denied_tools: Default::default(),
+        scope: Default::default(),
+        container: Default::default(),
         not_covered: Vec::new(),
     }
 }
 
 fn patch(old: &str, new: &str) -> Vec<u8> {
-    let (mut patch, [old, new]) =
-        (Vec::new(), [old, new].map(|it| Some(Side { kind: Kind::File, content: it.as_bytes() })));
+    let (mut patch, [old, new]) = (
+        Vec::new(),
+        [old, new].map(|it| Some(PatchSide { kind: Kind::File, content: it.as_bytes() })),
+    );
     write_patch(&mut patch, b"file", old, new);
     patch
 }

@@ -5,9 +5,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures_util::{FutureExt, TryStreamExt};
-use sandkeep_client::protocol::event::{Data, Event};
-use sandkeep_client::protocol::runtime::{Log, Step};
-use sandkeep_client::protocol::{PathSet, subject};
+use sandkeep_operations::steps::is_eventful;
+use sandkeep_protocol::event::{Data, Event};
+use sandkeep_protocol::runtime::{Log, Step};
+use sandkeep_protocol::{PathSet, subject};
 use sandkeep_types::{Error, Result, Version};
 
 use super::Source;
@@ -110,9 +111,7 @@ impl Timeline {
     /// As in `log`, a gap is shown only if something happened in it. `None` if that is not known.
     fn is_worth_showing(&self, step: &Step) -> Option<bool> {
         match step.trees {
-            _ if step.claimed || !step.set_aside.is_empty() || !step.container.is_empty() => {
-                Some(true)
-            }
+            _ if is_eventful(step) => Some(true),
             Some([old, new]) if old != new => self.gaps.get(&(step.from, step.version)).copied(),
             _ => Some(false),
         }

@@ -4,7 +4,7 @@ use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 
-use sandkeep_journal::{Reply, Request, read_frame, write_frame};
+use sandkeep_journal::{BrokerRequest, Reply, read_frame, write_frame};
 
 use super::{Broker, lock};
 use crate::recording::FileTime;
@@ -22,17 +22,17 @@ impl Broker {
 
     fn answer(&self, mut stream: UnixStream) -> io::Result<()> {
         let reply = match read_frame(&mut stream)? {
-            Some(Request::Freeze { checkpoint }) => return self.freeze(stream, checkpoint),
-            Some(Request::Begin { call, command, paths }) => {
+            Some(BrokerRequest::Freeze { checkpoint }) => return self.freeze(stream, checkpoint),
+            Some(BrokerRequest::Begin { call, command, paths }) => {
                 lock(&self.tool_calls).begin(call, command.as_bytes(), paths);
                 Reply::Done
             }
-            Some(Request::End { call }) => {
+            Some(BrokerRequest::End { call }) => {
                 lock(&self.tool_calls).end(call);
                 Reply::Done
             }
-            Some(Request::Busy) => Reply::Busy(lock(&self.tool_calls).busy()),
-            Some(Request::Commit) | None => return Ok(()),
+            Some(BrokerRequest::Busy) => Reply::Busy(lock(&self.tool_calls).busy()),
+            Some(BrokerRequest::Commit) | None => return Ok(()),
         };
         write_frame(&mut stream, &reply)
     }
@@ -45,7 +45,7 @@ impl Broker {
             Err(error) => return write_frame(&mut stream, &Reply::Failed(error.raw_os_error())),
         };
         write_frame(&mut stream, &reply)?;
-        let is_committed = matches!(read_frame(&mut stream), Ok(Some(Request::Commit)));
+        let is_committed = matches!(read_frame(&mut stream), Ok(Some(BrokerRequest::Commit)));
         if checkpoint {
             workspace.journal.pass_checkpoint(is_committed.then_some(since));
         }

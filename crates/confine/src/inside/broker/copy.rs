@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use rustix::fs::{self, FileType, Mode, OFlags, RenameFlags, Timespec, Timestamps, XattrFlags};
 use rustix::io::{Errno, Result};
-use sandkeep_protect::Rules;
+use sandkeep_protect::ProtectionRules;
 
 use super::call::{Change, New};
 use super::entry::{Entry, Found};
@@ -15,7 +15,7 @@ use super::{errno_of, rights};
 use crate::sys::path_of;
 
 pub use sandkeep_types::MAX_DEPTH;
-const MAX_JUDGED: u64 = Rules::MAX_JUDGED as u64;
+const MAX_JUDGED: u64 = ProtectionRules::MAX_JUDGED as u64;
 const MAX_ATTRIBUTES: usize = 64 << 10;
 
 /// `to` must not exist.

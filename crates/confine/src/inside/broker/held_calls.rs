@@ -2,7 +2,7 @@
 
 use rustix::fs::RenameFlags;
 use rustix::io::{Errno, Result};
-use sandkeep_protect::{Shape, Verdict};
+use sandkeep_protect::{PathVerdict, Shape};
 use sandkeep_types::RelPath;
 
 use super::author::Author;
@@ -32,10 +32,10 @@ impl Workspace {
     pub fn protection(&self, path: &RelPath, shape: Shape) -> Option<Protected> {
         let verdict = self.rules.verdict(path, shape, &|path| self.exists(path));
         match (self.holds.covering(path), verdict) {
-            (None, Verdict::Ordinary) => None,
-            (None, Verdict::Judged) => Some(Protected { top: path.clone(), is_judged: true }),
-            (Some(top), Verdict::Judged) => Some(Protected { is_judged: top == *path, top }),
-            (Some(top), _) | (None, Verdict::Held { top }) => {
+            (None, PathVerdict::Ordinary) => None,
+            (None, PathVerdict::Judged) => Some(Protected { top: path.clone(), is_judged: true }),
+            (Some(top), PathVerdict::Judged) => Some(Protected { is_judged: top == *path, top }),
+            (Some(top), _) | (None, PathVerdict::Held { top }) => {
                 Some(Protected { top, is_judged: false })
             }
         }
@@ -177,9 +177,9 @@ impl Workspace {
         {
             match self.rules.verdict(&path, shape, then) {
                 _ if self.protection(&path, shape).is_some() => {}
-                Verdict::Held { top } => tops.push((top, false)),
-                Verdict::Judged => tops.push((path, true)),
-                Verdict::Ordinary => {}
+                PathVerdict::Held { top } => tops.push((top, false)),
+                PathVerdict::Judged => tops.push((path, true)),
+                PathVerdict::Ordinary => {}
             }
         }
         for (top, is_judged) in tops {

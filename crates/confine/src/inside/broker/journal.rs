@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use rustix::fs::{self, FallocateFlags, FileType, Mode, OFlags};
 use rustix::io::Result;
-use sandkeep_journal::{CallNumber, Directory, Record, State, TurnId, write_frame};
+use sandkeep_journal::{CallNumber, Directory, JournalRecord, PathState, TurnId, write_frame};
 use sandkeep_types::{Attributes, MAX_TEXT, RelPath};
 
 use super::author::Author;
@@ -108,7 +108,7 @@ impl Journal {
 
     /// For a file that the broker has filled in place of an empty mount point.
     pub fn record_new(&mut self, author: &Author, path: &RelPath, file: &Found) {
-        let id = self.start(author.tool_call(path), path, State::Absent, None);
+        let id = self.start(author.tool_call(path), path, PathState::Absent, None);
         self.end_as_found(id, Some(file));
     }
 
@@ -137,7 +137,7 @@ impl Journal {
             self.by_path.extend(turns.into_iter().map(|(path, id)| (moved(&path, old, new), id)));
         }
         self.originals.follow_move(from, to);
-        self.push(&Record::Moved { call, from: from.clone(), to: to.clone(), exchanged });
+        self.push(&JournalRecord::Moved { call, from: from.clone(), to: to.clone(), exchanged });
         // It has been done. The next call reports a full disk.
         let _ = self.flush();
         Ok(())
@@ -173,7 +173,7 @@ impl Journal {
                 (Now::Open(inode), Some(stamp)) if inode == stamp.inode => return Ok(id),
                 (Now::Open(inode), _) => self.end_as_watched(id, inode, true),
                 (now, _) if turn.call == call && now == stamp.map_or(Now::Absent, Now::Closed) => {
-                    self.push(&Record::Resumed { turn: id });
+                    self.push(&JournalRecord::Resumed { turn: id });
                     return Ok(id);
                 }
                 _ => {}
@@ -183,14 +183,14 @@ impl Journal {
         let before = match found {
             Some(file) if file.kind() == FileType::RegularFile => {
                 let is_open = self.writers.is_open(file.inode());
-                State::File(
+                PathState::File(
                     Stamp::of(&file.stat).with(self.originals.keep(author, path, file, is_open)?),
                 )
             }
             found => state_of(found.as_ref()),
         };
         let kept =
-            stamp.zip(if let State::File(file) = before { Some(file.content) } else { None });
+            stamp.zip(if let PathState::File(file) = before { Some(file.content) } else { None });
         let id = self.start(call, path, before, attributes);
         self.turns
             .entry(id)
@@ -202,7 +202,7 @@ impl Journal {
         &mut self,
         call: Option<CallNumber>,
         path: &RelPath,
-        before: State,
+        before: PathState,
         attributes: Option<Attributes>,
     ) -> TurnId {
         let id = TurnId(self.next);
@@ -212,16 +212,20 @@ impl Journal {
             _ if path.name() == b"index" => Some((MAX_GIT_FILE, false)),
             // A ref is followed by its value when somebody packs it.
             _ if may_hold_refs(path) => Some((MAX_GIT_FILE, true)),
-            State::File(_) | State::Checkpointed => Some((MAX_TEXT, true)),
+            PathState::File(_) | PathState::Checkpointed => Some((MAX_TEXT, true)),
             _ => None,
         };
         let turn = Turn {
             call,
-            began_absent: before == State::Absent,
+            began_absent: before == PathState::Absent,
             attributes: attributes.clone(),
             inode: None,
             keeps: keeps.filter(|_| !self.originals.is_left_out(path)),
-            now: if let State::Directory { .. } = before { Now::Directory } else { Now::Absent },
+            now: if let PathState::Directory { .. } = before {
+                Now::Directory
+            } else {
+                Now::Absent
+            },
             kept: None,
             owns_copy: false,
             closes: 0,
@@ -231,7 +235,7 @@ impl Journal {
             self.turns.remove(&earlier);
         }
         let attributes = attributes.unwrap_or_default();
-        self.push(&Record::Began { turn: id, call, path: path.clone(), before, attributes });
+        self.push(&JournalRecord::Began { turn: id, call, path: path.clone(), before, attributes });
         id
     }
 
@@ -301,10 +305,10 @@ impl Journal {
                     }
                 }
                 News::Quiet(_) => {}
-                News::Shared(_) => self.push(&Record::Shared { turn: id }),
+                News::Shared(_) => self.push(&JournalRecord::Shared { turn: id }),
                 News::Followed(_) => {
                     self.turns.remove(&id);
-                    self.push(&Record::Followed { turn: id });
+                    self.push(&JournalRecord::Followed { turn: id });
                 }
             }
         }
@@ -313,7 +317,7 @@ impl Journal {
         }
     }
 
-    fn push(&mut self, record: &Record) {
+    fn push(&mut self, record: &JournalRecord) {
         // It fails only for a path of megabytes, which no snapshot holds.
         let _ = write_frame(&mut self.unwritten, record);
     }
@@ -376,7 +380,7 @@ impl Journal {
             let id = self.start(
                 turns.get(&id).and_then(|turn| turn.call),
                 &path,
-                State::Checkpointed,
+                PathState::Checkpointed,
                 None,
             );
             self.stay_open(id, inode);

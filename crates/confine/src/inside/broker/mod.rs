@@ -46,7 +46,7 @@ use std::{io, thread};
 
 use rustix::fs::{Mode, OFlags, open};
 use rustix::io::Errno;
-use sandkeep_journal::Question;
+use sandkeep_journal::CopyQuestion;
 use sandkeep_types::{IoContext, Result};
 
 use self::contents::Contents;
@@ -62,7 +62,7 @@ use self::watcher::Watcher;
 use self::workspace::Workspace;
 use super::mount::{self, HiddenTmpfs, WRITABLE};
 use crate::channel::Channel;
-use crate::recording::{Protection, Recording};
+use crate::recording::{BrokerRules, Recording};
 
 /// More than the broker has unless many calls wait at once.
 pub const USUAL_THREADS: u64 = 16;
@@ -90,7 +90,7 @@ enum Stop {
     /// This file's content must be kept, and is too large to copy while other calls wait.
     CopyFirst(Box<Found>),
     /// The same for the check of its stored copy.
-    AskFirst(Box<Question>),
+    AskFirst(Box<CopyQuestion>),
 }
 
 type Attempt<T> = std::result::Result<T, Stop>;
@@ -127,13 +127,13 @@ impl Records {
 
 impl Broker {
     /// It lasts as long as pid 1. No thread is started yet.
-    pub fn new(records: &Records, protection: Protection) -> Result<&'static Self> {
+    pub fn new(records: &Records, protection: BrokerRules) -> Result<&'static Self> {
         let build = || -> rustix::io::Result<Self> {
             let Records { directory, recording, questions, .. } = records;
             let locator =
                 &*Box::leak(Box::new(Locator::new(&recording.workspace, &recording.roots)?));
             let contents = &*Box::leak(Box::new(Contents::open(directory.as_fd())?));
-            let Protection { rules, left_out } = protection;
+            let BrokerRules { rules, left_out } = protection;
             let questions = rustix::io::fcntl_dupfd_cloexec(questions, 0)?;
             let stored = &*Box::leak(Box::new(StoredCopies::new(questions.into())));
             let originals = Originals::new(contents, stored, recording.since, left_out);

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::os::unix::net::UnixStream;
 use std::sync::Mutex;
 
-use sandkeep_journal::{Fingerprint, Question, read_frame, write_frame};
+use sandkeep_journal::{CopyQuestion, Fingerprint, read_frame, write_frame};
 use sandkeep_types::RelPath;
 
 use super::contents::Stamp;
@@ -48,7 +48,7 @@ impl StoredCopies {
 
     /// Whether the file at `path`, which is about to be destroyed, has one. The error is what must
     /// be asked first.
-    pub fn has(&self, path: &RelPath, stamp: Stamp) -> Result<bool, Question> {
+    pub fn has(&self, path: &RelPath, stamp: Stamp) -> Result<bool, CopyQuestion> {
         let mut known = lock(&self.known);
         let path = known.origin_of(path);
         let file = stamp.fingerprint(&path);
@@ -61,11 +61,11 @@ impl StoredCopies {
             true => known.destroyed_at_wide_question = known.destroyed,
             false => neighbours = neighbours.min(NEAR),
         }
-        Err(Question { path, file, neighbours })
+        Err(CopyQuestion { path, file, neighbours })
     }
 
     /// With no answer, the file counts as having none.
-    pub fn ask(&self, question: &Question) {
+    pub fn ask(&self, question: &CopyQuestion) {
         let mut line = lock(&self.supervisor);
         let answer = write_frame(&mut *line, question)
             .and_then(|()| read_frame::<Vec<Fingerprint>>(&mut *line));

@@ -3,7 +3,7 @@
 use std::os::fd::AsFd;
 
 use rustix::fs::{FileType, OFlags, Stat};
-use sandkeep_journal::{CallNumber, Content, Record, State, TurnId};
+use sandkeep_journal::{CallNumber, Content, JournalRecord, PathState, TurnId};
 use sandkeep_types::{Attributes, RelPath};
 
 use super::contents::{Contents, Stamp};
@@ -42,17 +42,21 @@ impl Turn {
         found: Option<&Found>,
         contents: &Contents,
         may_copy: bool,
-    ) -> Record {
+    ) -> JournalRecord {
         // Other users have no ids here, so another file's ACL can look the same and name somebody else.
         let is_other_file = found.map(Found::inode) != self.inode;
         self.attributes.take_if(|before| is_other_file && !before.is_empty());
         let is_same = |before| found.and_then(attributes_of).as_ref() == Some(before);
         let has_same_attributes =
             self.began_absent || self.attributes.as_ref().is_some_and(is_same);
-        Record::Ended { turn, after: self.end(found, contents, may_copy), has_same_attributes }
+        JournalRecord::Ended {
+            turn,
+            after: self.end(found, contents, may_copy),
+            has_same_attributes,
+        }
     }
 
-    fn end(&mut self, found: Option<&Found>, contents: &Contents, may_copy: bool) -> State {
+    fn end(&mut self, found: Option<&Found>, contents: &Contents, may_copy: bool) -> PathState {
         let was_directory = self.now == Now::Directory;
         self.now = match found {
             // A turn that had to do with a directory is never continued, so that it keeps its
@@ -68,7 +72,7 @@ impl Turn {
         match self.kept {
             // A write within one tick of the last can leave the size and the time as they were.
             Some((kept, content)) if kept.has_content_of(stamp) && self.closes == 0 => {
-                return State::File(stamp.with(content));
+                return PathState::File(stamp.with(content));
             }
             Some((kept, Content::Copied { offset })) if self.owns_copy => {
                 contents.free(offset, kept.size);
@@ -82,7 +86,7 @@ impl Turn {
             self.keeps.filter(|keeps| is_wanted(*keeps)).and_then(|_| contents.keep(file).ok());
         (self.kept, self.owns_copy) =
             (copy.map(|offset| (stamp, Content::Copied { offset })), true);
-        State::File(stamp.with(self.kept.map_or(Content::NotKept, |(_, content)| content)))
+        PathState::File(stamp.with(self.kept.map_or(Content::NotKept, |(_, content)| content)))
     }
 }
 
@@ -109,14 +113,14 @@ fn is_text(file: &Found) -> bool {
 }
 
 /// Of anything but a regular file.
-pub fn state_of(found: Option<&Found>) -> State {
+pub fn state_of(found: Option<&Found>) -> PathState {
     let mode = |stat: &Stat| Stamp::of(stat).mode;
     match found.map(|found| (kind_of(&found.stat), found)) {
-        Some((FileType::Directory, found)) => State::Directory { mode: mode(&found.stat) },
-        Some((FileType::Fifo, found)) => State::Fifo { mode: mode(&found.stat) },
-        Some((FileType::Symlink, found)) => {
-            found.link_target().map_or(State::Absent, |target| State::Symlink(target.into()))
-        }
-        _ => State::Absent,
+        Some((FileType::Directory, found)) => PathState::Directory { mode: mode(&found.stat) },
+        Some((FileType::Fifo, found)) => PathState::Fifo { mode: mode(&found.stat) },
+        Some((FileType::Symlink, found)) => found
+            .link_target()
+            .map_or(PathState::Absent, |target| PathState::Symlink(target.into())),
+        _ => PathState::Absent,
     }
 }

@@ -21,28 +21,28 @@ const WINDOW: Duration = Duration::from_millis(50);
 const GATHER: Duration = Duration::from_millis(2);
 
 pub struct Watcher {
-    bell: OwnedFd,
+    wake_up: OwnedFd,
     is_started: AtomicBool,
-    /// It waits for an event or the bell, with no deadline.
+    /// It waits for an event or a wake-up, with no deadline.
     sleeps: AtomicBool,
 }
 
 impl Watcher {
     pub fn new() -> Result<Self> {
-        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-        Ok(Self { bell, is_started: false.into(), sleeps: false.into() })
+        let wake_up = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        Ok(Self { wake_up, is_started: false.into(), sleeps: false.into() })
     }
 }
 
 impl Broker {
     /// After each call in the workspace.
     pub(super) fn wake_watcher(&'static self, workspace: &mut Workspace) {
-        let Watcher { bell, is_started, sleeps } = &self.watcher;
+        let Watcher { wake_up, is_started, sleeps } = &self.watcher;
         workspace.had_call = true;
         if !is_started.load(SeqCst) {
             is_started.store(super::spawn(|| self.watch()).is_ok(), SeqCst);
         } else if sleeps.swap(false, SeqCst) {
-            let _ = rustix::io::write(bell, &1u64.to_ne_bytes());
+            let _ = rustix::io::write(wake_up, &1u64.to_ne_bytes());
         }
     }
 
@@ -54,11 +54,11 @@ impl Broker {
             let events = workspace.journal.writers.events();
             self.watcher.sleeps.store(!has_more, SeqCst);
             drop(workspace);
-            let sources = [Some(self.watcher.bell.as_fd()), events.as_ref().map(AsFd::as_fd)];
+            let sources = [Some(self.watcher.wake_up.as_fd()), events.as_ref().map(AsFd::as_fd)];
             let interests = sources.map(|fd| fd.map(|fd| (fd, PollFlags::IN)));
             let deadline = has_more.then(|| Instant::now() + LOOK_AGAIN);
             if sys::poll(interests, deadline).is_ok_and(|[rung, _]| !rung.is_empty()) {
-                let _ = rustix::io::read(&self.watcher.bell, &mut [0; 8]);
+                let _ = rustix::io::read(&self.watcher.wake_up, &mut [0; 8]);
             }
             if window.elapsed() > WINDOW {
                 (window, wakings) = (Instant::now(), 0);

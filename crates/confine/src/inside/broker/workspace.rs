@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 use rustix::fs::{FileType, Mode, OFlags, RenameFlags};
 use rustix::io::{Errno, Result};
 use rustix::process::geteuid;
-use sandkeep_protect::{Rules, Shape};
+use sandkeep_protect::{ProtectionRules, Shape};
 use sandkeep_types::{ENVIRONMENT_MARKERS, RelPath};
 
 use super::author::Author;
@@ -25,7 +25,7 @@ const CACHE_TAG: &[u8] = b"CACHEDIR.TAG";
 
 pub struct Workspace {
     pub locator: &'static Locator,
-    pub rules: Rules,
+    pub rules: ProtectionRules,
     pub journal: Journal,
     pub holds: Holds,
     pub hard_links: HardLinks,
@@ -42,7 +42,12 @@ pub fn shape_of(found: &Found) -> Shape {
 }
 
 impl Workspace {
-    pub fn new(locator: &'static Locator, rules: Rules, journal: Journal, holds: Holds) -> Self {
+    pub fn new(
+        locator: &'static Locator,
+        rules: ProtectionRules,
+        journal: Journal,
+        holds: Holds,
+    ) -> Self {
         Self { locator, rules, journal, holds, hard_links: HardLinks::default(), had_call: false }
     }
 

@@ -1,6 +1,7 @@
 //! The init process: a container's pid 1. It has one thread, and forks a session for each command.
 
 mod area;
+mod limits;
 mod mappings;
 mod session;
 mod user;
@@ -38,7 +39,7 @@ struct ContainerInit<'a> {
     areas: Vec<Area>,
     freezer: Freezer,
     holds: Vec<Channel>,
-    desks: Vec<SocketServer>,
+    socket_servers: Vec<SocketServer>,
     sessions: HashSet<Pid>,
 }
 
@@ -55,11 +56,11 @@ pub fn keep(init_settings: &InitSettings) -> Result<()> {
     let watch = || -> std::io::Result<(OwnedFd, fs::Metadata, File)> {
         let lock = File::open(&control_dir)?;
         lock.lock_shared()?;
-        let bell = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?;
-        inotify::add_watch(&bell, &control_dir, WatchFlags::MOVED_TO)?;
-        Ok((bell, control_dir.metadata()?, lock))
+        let changes = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?;
+        inotify::add_watch(&changes, &control_dir, WatchFlags::MOVED_TO)?;
+        Ok((changes, control_dir.metadata()?, lock))
     };
-    let (bell, found, _sign_of_life) =
+    let (changes, found, _sign_of_life) =
         watch().cannot(|| format!("watch {}", control_dir.display()))?;
     let owner = Owner { uid: found.uid(), gid: found.gid() };
     if !init_settings.shed.is_empty() {
@@ -71,7 +72,6 @@ pub fn keep(init_settings: &InitSettings) -> Result<()> {
     let areas = places.map(|(place, owner)| Area::open(place, owner, init_settings));
     let workspace = init_settings.handed_over.last().and_then(|place| place.metadata().ok());
     let owner_inside = workspace.map_or(owner, |found| owner.or_owner_of(&found));
-    let (answered, freezer, holds, desks, sessions) = Default::default();
     let (boot, areas) = (RunId::random()?, areas.collect::<Result<_>>()?);
     let owner = owner_inside;
     ContainerInit {
@@ -80,23 +80,23 @@ pub fn keep(init_settings: &InitSettings) -> Result<()> {
         boot,
         control_dir,
         owner,
-        answered,
+        answered: Default::default(),
         areas,
-        freezer,
-        holds,
-        desks,
-        sessions,
+        freezer: Default::default(),
+        holds: Default::default(),
+        socket_servers: Default::default(),
+        sessions: Default::default(),
     }
-    .serve(&inbox, &bell)
+    .serve(&inbox, &changes)
 }
 
 impl ContainerInit<'_> {
-    fn serve(mut self, inbox: &Inbox, bell: &OwnedFd) -> Result<()> {
+    fn serve(mut self, inbox: &Inbox, changes: &OwnedFd) -> Result<()> {
         self.accept_connections()?;
         loop {
-            self.desks.retain(|socket_server| socket_server.requests().is_some());
-            let others = self.desks.iter().filter_map(SocketServer::requests);
-            let fds = [inbox.as_fd(), bell.as_fd()].into_iter().chain(others);
+            self.socket_servers.retain(|socket_server| socket_server.requests().is_some());
+            let others = self.socket_servers.iter().filter_map(SocketServer::requests);
+            let fds = [inbox.as_fd(), changes.as_fd()].into_iter().chain(others);
             let fds = fds.chain(self.holds.iter().map(AsFd::as_fd));
             let mut fds: Vec<_> =
                 fds.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
@@ -104,7 +104,7 @@ impl ContainerInit<'_> {
             let ready: Vec<_> = fds.iter().map(|fd| !fd.revents().is_empty()).collect();
             let mut ready = ready.into_iter().skip(2);
             for (socket_server, _) in
-                self.desks.iter_mut().zip(&mut ready).filter(|(_, ready)| *ready)
+                self.socket_servers.iter_mut().zip(&mut ready).filter(|(_, ready)| *ready)
             {
                 socket_server.answer();
             }
@@ -117,7 +117,7 @@ impl ContainerInit<'_> {
                 return Ok(());
             }
             self.reap()?;
-            while rustix::io::read(bell, &mut [0; 4096]).is_ok() {}
+            while rustix::io::read(changes, &mut [0; 4096]).is_ok() {}
             self.accept_connections()?;
         }
     }
@@ -164,7 +164,7 @@ impl ContainerInit<'_> {
             ControlRequest::Network => {
                 let mut socket_server = SocketServer::new(channel);
                 socket_server.open(File::open("/proc").cannot(|| "open /proc")?.into());
-                self.desks.push(socket_server);
+                self.socket_servers.push(socket_server);
             }
             ControlRequest::ContainerCommand => {
                 let now = Timestamp::now();

@@ -51,6 +51,7 @@ pub fn main(
             return Err(out_of_turn());
         };
         let inbox = Inbox::open().cannot(|| "create a descriptor for signals")?;
+        let breaches = super::limits::Breaches::so_far();
         let mut job = Job::start(streams, |streams, mut reporter| {
             let failure = enter(&entry, &user, streams, foreground, &reporter).map(|()| {
                 blocked.restore();
@@ -60,7 +61,7 @@ pub fn main(
             125
         })?;
         job.limit(entry.timeout);
-        tend(job, channel, &inbox)
+        tend(job, channel, &inbox).map(|end| breaches.explain(end))
     };
     let ended = serve();
     if entry.stay == Stay::Run || ended.is_err() {

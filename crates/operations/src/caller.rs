@@ -1,0 +1,163 @@
+//! What a run takes from whoever starts it: variables, secrets, presets and a git identity.
+//!
+//! On this machine a supervisor has all that anyway. For another node it is gathered here, and
+//! travels sealed with the run's request.
+
+use std::env;
+use std::ffi::{OsStr, OsString};
+use std::process::Stdio;
+use std::str::FromStr;
+
+use sandkeep_agents::Agent;
+use sandkeep_policy::{Credential, Layer};
+use sandkeep_policy_formats::{builtin, compile};
+use sandkeep_supervisor::Job;
+use sandkeep_types::{Error, Result, printable};
+use serde::{Deserialize, Serialize};
+
+use crate::{Session, on_node, presets};
+
+/// These describe the caller's terminal.
+const TERMINAL: [&str; 4] = ["TERM", "COLORTERM", "TERM_PROGRAM", "NO_COLOR"];
+
+/// Each replaces or unsets a variable of the node's.
+pub type Overrides = Vec<(OsString, Option<OsString>)>;
+
+/// Something of the caller's, or with the prefix `node:` of the node's.
+#[derive(Clone, Debug)]
+pub struct Whose<T> {
+    pub value: T,
+    pub is_nodes: bool,
+}
+
+pub const NODE_PREFIX: &str = "node:";
+
+impl<T: FromStr> FromStr for Whose<T> {
+    type Err = T::Err;
+
+    fn from_str(text: &str) -> Result<Self, T::Err> {
+        let rest = text.strip_prefix(NODE_PREFIX);
+        Ok(Self { value: rest.unwrap_or(text).parse()?, is_nodes: rest.is_some() })
+    }
+}
+
+/// What a command names with `--env`, `--secret` and `--preset`.
+pub struct NamedGrants {
+    pub env: Vec<Whose<(OsString, Option<OsString>)>>,
+    pub secrets: Vec<Whose<Credential>>,
+    /// A name with a `/` or a `.` in it is a file's.
+    pub presets: Vec<Whose<String>>,
+}
+
+/// The same, looked up. These go into the [`Job`].
+#[derive(Default)]
+pub struct Gathered {
+    pub env: Overrides,
+    pub secrets: Vec<Credential>,
+    pub layers: Vec<Layer>,
+    pub variables: Overrides,
+}
+
+fn own(name: impl AsRef<OsStr>) -> (OsString, Option<OsString>) {
+    (name.as_ref().into(), env::var_os(name))
+}
+
+fn require(option: &str, name: &OsStr) -> Result<OsString> {
+    let shown = printable(name.as_encoded_bytes());
+    env::var_os(name).ok_or_else(|| {
+        Error::not_found(format!("{option} {shown}: that variable is not set"))
+            .hint(format!("export it; or put `{NODE_PREFIX}` before its name, for the node's own"))
+    })
+}
+
+impl NamedGrants {
+    pub async fn gather(self, session: Session<'_>) -> Result<Gathered> {
+        let mut gathered = Gathered::default();
+        let is_sent = |is_nodes: bool| !is_nodes && session.client.is_remote();
+        for Whose { value: name, is_nodes } in self.presets {
+            let layer = match (name.contains(['/', '.']), is_nodes) {
+                (false, _) => builtin(&name)?,
+                (true, false) => presets::read_here(session, name.into()).await?,
+                (true, true) => on_node::read_preset(session, name.into()).await?,
+            };
+            if is_sent(is_nodes) {
+                let policy = compile(std::slice::from_ref(&layer))?;
+                let passed =
+                    env::vars_os().map(|(name, _)| name).filter(|name| policy.allows_env(name));
+                let secret = policy.credentials().iter().map(|one| own(one.variable.as_str()));
+                gathered.variables.extend(passed.map(own).chain(secret));
+            }
+            gathered.layers.push(layer);
+        }
+        for Whose { value: (name, mut value), is_nodes } in self.env {
+            if value.is_none() && is_sent(is_nodes) {
+                value = Some(require("--env", &name)?);
+            }
+            gathered.env.push((name, value));
+        }
+        for Whose { value: secret, is_nodes } in self.secrets {
+            let name = OsStr::new(secret.variable.as_str());
+            gathered.variables.retain(|(known, _)| known != name);
+            if is_sent(is_nodes) {
+                gathered.variables.push((name.into(), Some(require("--secret", name)?)));
+            }
+            gathered.secrets.push(secret);
+        }
+        Ok(gathered)
+    }
+}
+
+/// What a run on another node gets without being told to.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Caller {
+    /// The terminal's type, and who commits.
+    common: Overrides,
+    /// For each agent that the caller has a key for: its keys, and its provider's address.
+    keys: Vec<(Agent, Overrides)>,
+}
+
+impl Caller {
+    /// It has the keys of `agents` alone.
+    pub fn here(agents: impl IntoIterator<Item = Agent>) -> Self {
+        let keys = agents.into_iter().filter_map(|agent| {
+            let vendor = agent.vendor();
+            let has_key =
+                vendor.keys.iter().any(|key| env::var(key).is_ok_and(|it| !it.trim().is_empty()));
+            has_key
+                .then(|| (agent, vendor.keys.iter().chain([&vendor.base_url]).map(own).collect()))
+        });
+        Self {
+            common: TERMINAL.into_iter().map(own).chain(git_identity()).collect(),
+            keys: keys.collect(),
+        }
+    }
+
+    /// Gives `job` the common variables, and its agent's keys unless it names one itself.
+    pub fn add_to(&self, job: &mut Job) {
+        let is_named =
+            |(name, _): &(OsString, _)| job.secrets.iter().any(|it| name == it.variable.as_str());
+        let agent = Agent::of_command(&job.argv).map(|(agent, _)| agent);
+        let keys = self
+            .keys
+            .iter()
+            .filter(|(whose, keys)| Some(*whose) == agent && !keys.iter().any(is_named));
+        let all: Vec<_> = keys.flat_map(|(_, keys)| keys).chain(&self.common).cloned().collect();
+        job.variables.splice(..0, all);
+    }
+}
+
+/// As git would have it in the current directory. What the caller lacks stays the node's.
+fn git_identity() -> Overrides {
+    let mut git = std::process::Command::new("git");
+    git.args(["config", "--get-regexp", r"^user\.(name|email)$"]).stdin(Stdio::null());
+    let listing = git.output().map(|output| output.stdout).unwrap_or_default();
+    let (listing, mut variables) = (String::from_utf8_lossy(&listing), Overrides::new());
+    for (key, field) in [("user.name ", "NAME"), ("user.email ", "EMAIL")] {
+        let configured = listing.lines().rev().find_map(|line| line.strip_prefix(key));
+        for name in ["AUTHOR", "COMMITTER"].map(|role| format!("GIT_{role}_{field}")) {
+            let value = env::var_os(&name).or(configured.map(Into::into));
+            variables.extend(value.map(|value| (name.into(), Some(value))));
+        }
+    }
+    variables
+}

@@ -1,0 +1,93 @@
+//! The runtime service, with the two that it calls, on a bus in this process.
+
+#![cfg(test)]
+
+use std::fs;
+
+use sandkeep_protocol::runtime::{
+    Apply, Create, Destroy, Fork, NewWorkspace, RestoreSnapshot, Sandbox, TakeSnapshot,
+};
+use sandkeep_protocol::streams::ReadStream;
+use sandkeep_service::Serving;
+use sandkeep_testkit::TestNode;
+use sandkeep_types::{ErrorKind, HostPath, Result, StreamId};
+
+async fn start() -> (TestNode, [Serving; 3]) {
+    let node = TestNode::start();
+    let services = tokio::try_join!(
+        sandkeep_policy_service::start(node.link.clone(), node.environment.clone()),
+        sandkeep_snapshot_service::start(node.link.clone(), node.environment.clone()),
+        sandkeep_runtime_service::start(node.link.clone(), node.environment.clone()),
+    );
+    (node, services.unwrap().into())
+}
+
+async fn create(node: &TestNode, directory: &str) -> Result<Sandbox> {
+    let workspace = NewWorkspace { path: HostPath::new(node.directory(directory))?, home: None };
+    node.link.call(Create { name: "box".parse()?, workspace, container: None }).await
+}
+
+fn write(sandbox: &Sandbox, text: &str) {
+    fs::write(sandbox.workspace.join("file"), text).unwrap();
+}
+
+fn read(sandbox: &Sandbox) -> String {
+    fs::read_to_string(sandbox.workspace.join("file")).unwrap()
+}
+
+#[tokio::test]
+async fn a_name_is_one_sandboxs_until_that_is_destroyed() {
+    let (node, _services) = start().await;
+    let (first, second) = tokio::join!(create(&node, "first"), create(&node, "second"));
+    let (made, refused) = if first.is_ok() { (first, second) } else { (second, first) };
+    assert_eq!(refused.unwrap_err().kind, ErrorKind::Conflict);
+    node.link.call(Destroy { sandbox: made.unwrap().id, purge: false }).await.unwrap();
+    create(&node, "third").await.unwrap();
+}
+
+#[tokio::test]
+async fn a_restore_first_keeps_what_it_overwrites() {
+    let (node, _services) = start().await;
+    let sandbox = create(&node, "project").await.unwrap();
+    write(&sandbox, "old");
+    node.link
+        .call(TakeSnapshot { sandbox: sandbox.id, label: None, roots: Vec::new() })
+        .await
+        .unwrap();
+    write(&sandbox, "unsaved");
+    let restore = |snapshot, dry_run| {
+        node.link.call(RestoreSnapshot { sandbox: sandbox.id, snapshot, dry_run })
+    };
+    assert_eq!(
+        (restore(None, true).await.unwrap().safety, read(&sandbox)),
+        (None, "unsaved".into())
+    );
+    let safety = restore(None, false).await.unwrap().safety.unwrap();
+    assert_eq!(read(&sandbox), "old");
+    restore(Some(safety.to_string()), false).await.unwrap();
+    assert_eq!(read(&sandbox), "unsaved");
+}
+
+#[tokio::test]
+async fn a_fork_is_merged_by_line_and_a_conflict_changes_nothing() {
+    let (node, _services) = start().await;
+    let sandbox = create(&node, "project").await.unwrap();
+    write(&sandbox, "a\nb\nc\nd\ne\n");
+    let fork = Fork::of_present(sandbox.id, "try".parse().unwrap(), Vec::new());
+    let fork = node.link.call(fork).await.unwrap().sandbox;
+    let apply = || node.link.call(Apply { fork: fork.id, force: false, dry_run: false });
+    write(&fork, "fork\nb\nc\nd\ne\n");
+    write(&sandbox, "mine\nb\nc\nd\ne\n");
+    assert_eq!(apply().await.unwrap_err().kind, ErrorKind::Conflict);
+    assert_eq!(read(&sandbox), "mine\nb\nc\nd\ne\n");
+    write(&sandbox, "a\nb\nc\nd\nmine\n");
+    apply().await.unwrap();
+    assert_eq!(read(&sandbox), "fork\nb\nc\nd\nmine\n");
+}
+
+#[tokio::test]
+async fn a_stream_that_it_does_not_have_is_explained() {
+    let (node, _services) = start().await;
+    let read = ReadStream { stream: StreamId::random().unwrap(), part: 0, close_stdout: false };
+    assert!(node.link.call(read).await.unwrap_err().message.contains("lost touch"));
+}
