@@ -41,7 +41,16 @@ fn compare_random_calls(w: &mut World, how: &str) {
     if !install_tools(w) {
         return;
     }
-    let (first, count) = (seeded(w).u32(..1 << 30), effort(40, 2000));
+    // In batches, so that no command comes near the harness's deadline.
+    let (mut random, batches, count) = (seeded(w), effort(1, 10), effort(40, 200));
+    for _ in 0..batches {
+        compare_batch(w, random.u32(..1 << 30), count, how);
+        w.host("chmod -R u+rwx .; find . -mindepth 1 -delete");
+    }
+    report(format_args!("{} random calls", batches * count * 150));
+}
+
+fn compare_batch(w: &World, first: u32, count: u32, how: &str) {
     let before = w.tree(".");
     let script = format!("python3 $TOP/tools/random_calls.py {first} {count} {how}");
     let results = compare(w, &script, &["/tmp/calls", "calls"]);
@@ -56,7 +65,6 @@ fn compare_random_calls(w: &mut World, how: &str) {
     w.try_run(TOOLS, &format!("{script} again >/dev/null")).exits(0);
     assert_ne!(w.host(LIST), before);
     assert_eq!(w.host(&format!("sandkeep undo >&2; {LIST}")), before);
-    report(format_args!("{} random calls", count * 150));
 }
 
 fn random_calls_give_the_same_results_and_are_all_undone(w: &mut World) {

@@ -52,9 +52,14 @@ impl Shell {
     /// Runs `line`, which must print one line.
     pub fn ask(&mut self, line: &str) -> Result<String> {
         writeln!(self.child.stdin.as_ref().ok_or("the shell has no stdin")?, "{line}")?;
+        self.answer()
+    }
+
+    /// The next line that it prints.
+    pub fn answer(&mut self) -> Result<String> {
         let mut answer = String::new();
         match self.output.read_line(&mut answer)? {
-            0 => Err(format!("the shell ended at `{line}`").into()),
+            0 => Err("the shell has ended".into()),
             _ => Ok(answer.trim_end().to_owned()),
         }
     }
@@ -191,12 +196,17 @@ impl Workdir {
 
     /// Starts bash, through the command that `prefix` begins.
     pub fn shell(&self, prefix: &[&str]) -> Result<Shell> {
-        let mut command = self.command(&[prefix, &["bash", "--norc"]].concat())?;
+        let mut shell = self.converse(&[prefix, &["bash", "--norc"]].concat())?;
+        shell.ask("echo").map(|_| shell)
+    }
+
+    /// Any program that answers each line with one.
+    pub fn converse(&self, words: &[&str]) -> Result<Shell> {
+        let mut command = self.command(words)?;
         let mut child =
             command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
         let output = BufReader::new(child.stdout.take().ok_or("the shell has no stdout")?);
-        let mut shell = Shell { child, output };
-        shell.ask("echo").map(|_| shell)
+        Ok(Shell { child, output })
     }
 
     /// Times the whole process, which must succeed.

@@ -151,6 +151,9 @@ pub const USUAL: &[Job] = &[
     job(traffic::policy_change, 40, &[CURL, IP], &[
         time("policy-change", "A change of policy, until a live run goes by it"),
     ]),
+    job(starts::echo, 500, &[], &[
+        time("echo", "A key's echo through `attach`").must(0.005),
+    ]),
     job(containers::empty_run, 50, &[DOCKER], &[
         time("container-run", "`run -- true` in a live container, among 1,000 files")
             .beside("`docker exec`").must(1.5).charted("run -- true in a container"),

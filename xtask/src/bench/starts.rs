@@ -1,5 +1,7 @@
 //! What it costs to run a command that does nothing.
 
+use std::time::Instant;
+
 use super::lab::{Lab, Ran, Workdir, check, text};
 use super::sample::{Pair, Side, Summary, turns};
 use crate::Result;
@@ -15,6 +17,24 @@ pub fn warm(lab: &mut Lab, rounds: u32) -> Result<Vec<Pair>> {
         Side::Ours => workdir.run(&[&RUN, command].concat()),
         Side::Theirs => workdir.run(&[&bwrap, command].concat()),
     })
+}
+
+/// From a key at `attach` until the program's answer to it is on that client's stdout.
+pub fn echo(lab: &mut Lab, rounds: u32) -> Result<Vec<Pair>> {
+    let workdir = lab.small_tree().and_then(|tree| lab.workdir(&tree))?;
+    let detach = ["sandkeep", "run", "--detach", "--terminal", "--"];
+    let program = ["sh", "-c", "stty -echo; echo ready; exec sed -u /end/q"];
+    workdir.run(&[&detach[..], &program].concat())?;
+    while !workdir.run(&["sandkeep", "output"])?.stdout.contains("ready") {}
+    let (mut client, mut pair) = (workdir.converse(&["sandkeep", "attach"])?, Pair::default());
+    check(client.answer()? == "ready", "the scrollback came")?;
+    for round in (0..rounds).map(|round| round.to_string()) {
+        let start = Instant::now();
+        let answer = client.ask(&round)?;
+        pair.ours.push(start.elapsed().as_secs_f64());
+        check(answer == round, "the keys came back")?;
+    }
+    client.ask("end").map(|_| vec![pair])
 }
 
 pub fn cold(lab: &mut Lab, rounds: u32) -> Result<Vec<Pair>> {

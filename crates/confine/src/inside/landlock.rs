@@ -1,4 +1,4 @@
-//! The Landlock rules: a second wall behind the mounts, and the only one that stands between the
+//! The Landlock rules: a second barrier behind the mounts, and the only one that stands between the
 //! command and a host file or socket that it has found some other way to name.
 
 use std::os::fd::{AsFd, BorrowedFd};

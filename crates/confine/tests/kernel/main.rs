@@ -2,10 +2,10 @@
 
 #![allow(clippy::unwrap_used, clippy::panic, reason = "a test fails by panicking")]
 
+mod denials;
 mod endings;
 mod guards;
 mod terminal;
-mod walls;
 mod world;
 
 use libtest_mimic::{Arguments, Trial};
@@ -23,7 +23,7 @@ pub(crate) use tests;
 
 fn main() {
     world::supervise_if_asked();
-    let trials = [endings::TESTS, guards::TESTS, terminal::TESTS, walls::TESTS]
+    let trials = [endings::TESTS, guards::TESTS, terminal::TESTS, denials::TESTS]
         .concat()
         .into_iter()
         .flat_map(|(name, test)| {

@@ -2,10 +2,10 @@
 
 #![allow(clippy::unwrap_used, clippy::panic, reason = "a test fails by panicking")]
 
+mod denials;
 mod git;
 mod programs;
 mod toolchains;
-mod walls;
 mod world;
 
 use libtest_mimic::{Arguments, Trial};
@@ -23,7 +23,7 @@ pub(crate) use tests;
 
 fn main() {
     world::supervise_if_asked();
-    let tests = [git::TESTS, programs::TESTS, toolchains::TESTS, walls::TESTS].concat();
+    let tests = [git::TESTS, programs::TESTS, toolchains::TESTS, denials::TESTS].concat();
     let trials = tests.into_iter().flat_map(|(name, test)| {
         User::available().into_iter().map(move |user| {
             Trial::test(format!("{user:?}::{name}").to_lowercase(), move || {
