@@ -1,6 +1,7 @@
 //! `cp` and `create --from`. On NATS the sandbox is on another node.
 
-use sandkeep_tests::{Process, Setup, World, cases, column, json, text};
+use rustix::process::Signal;
+use sandkeep_tests::{Process, Setup, World, cases, column, json, text, wait_until};
 
 use crate::cluster::start_node;
 use crate::projects::noise;
@@ -11,7 +12,11 @@ cases![
     an_upload_is_the_users_own_and_loses_nothing,
     no_link_in_a_workspace_is_followed,
     an_archive_stays_within_its_place,
+    a_copy_replaces_no_repository_and_widens_no_access,
+    commits_come_back_by_git,
     a_sandbox_is_made_from_a_directory_or_a_url,
+    a_new_workspace_gets_no_denied_file_and_no_token,
+    an_interrupted_create_leaves_nothing,
 ];
 
 struct Made {
@@ -49,10 +54,13 @@ fn a_tree_goes_in_and_comes_out_whole(w: &mut World) {
 
 fn a_target_is_a_directory_to_go_into_or_a_new_name(w: &mut World) {
     let made = create(w);
-    w.host("mkdir dir; touch dir/inner file ./a:b; ln -s file own-link
-        for pair in 'file box:renamed' 'file box:new/' 'dir box:new' 'dir box:copy' 'dir/. box:flat' './a:b box:' 'own-link box:'; do sandkeep cp $pair; done");
+    w.host("mkdir dir; touch dir/inner file ./a:b; ln -s $PWD/file ../own-link
+        for pair in 'file box:renamed' 'file box:new/' 'dir box:new' 'dir box:copy' 'dir/. box:flat' './a:b box:' '../own-link box:' 'file box:deep/er/'; do sandkeep cp $pair; done");
     let listing = w.host(&format!("cd {}; find * -type f | sort | xargs", made.workspace));
-    assert_eq!(listing, "a:b copy/inner flat/inner new/dir/inner new/file own-link renamed");
+    assert_eq!(
+        listing,
+        "a:b copy/inner deep/er/file flat/inner new/dir/inner new/file own-link renamed"
+    );
     w.sandkeep("cp file dir").refuses(2, "exactly one side");
     w.sandkeep("cp box:a box:b").refuses(2, "exactly one side");
     w.sandkeep("cp file box:../out").refuses(2, "outside the workspace");
@@ -86,8 +94,19 @@ fn no_link_in_a_workspace_is_followed(w: &mut World) {
     w.sandkeep("cp file box:dir/file").refuses(1, "is a link");
     w.sandkeep("cp file box:dir/").refuses(1, "is a link");
     assert!(!w.exists("got"));
-    w.host("sandkeep cp file box:; sandkeep cp box: all");
-    assert_eq!(w.host("cat all/file; test -L all/dir"), "new");
+    w.sandkeep("cp file box:").refuses(1, "is a link");
+    w.host("sandkeep cp file box:new; sandkeep cp box: all");
+    assert_eq!(w.host("cat all/new; test -L all/dir"), "new");
+    // Now the caller's project has the run's links too.
+    for pair in [
+        "box:new all/file",
+        "box:new all/dir/",
+        "box:new all/dir/file",
+        "all/file box:got",
+        "all/dir/file box:got",
+    ] {
+        w.sandkeep(&format!("cp {pair}")).refuses(1, "is a link");
+    }
     w.assert_tree("../outside", &before);
 }
 
@@ -104,12 +123,72 @@ fn an_archive_stays_within_its_place(w: &mut World) {
         .refuses(1, "outside the place");
     send("-z file").refuses(1, "not compressed");
     w.host(&noise("file", 3000));
-    send("file | head -c 100000").exits(1).says("ended early");
+    for cut in ["file | head -c 100000", "d/file | head -c 1024", "file | head -c 0"] {
+        send(cut).refuses(1, "cannot read the archive: it ended early");
+    }
     w.assert_tree("../outside", &before);
     assert_eq!(
         w.host(&format!("cd {}; ls -A . in | xargs; cat in/file", made.workspace)),
         ".: in in: d file link second\ntext"
     );
+}
+
+fn a_copy_replaces_no_repository_and_widens_no_access(w: &mut World) {
+    let _made = create(w);
+    w.host(
+        "git init -q; echo mine > file; chmod 600 file; mkfifo ../fifo; sandkeep snapshot create",
+    );
+    w.try_run("-n box", "git init -q; echo theirs > file").exits(0);
+    w.sandkeep("cp box:. .").refuses(1, "two repositories");
+    assert_eq!(w.host("cat file; echo unsaved > file"), "mine");
+    w.sandkeep("cp box:file ../fifo").refuses(1, "FIFO");
+    w.sandkeep("cp box:file .").exits(0).says("replaced 1 file; the snapshot v3");
+    assert_eq!(w.host("cat file; stat -c %a file"), "theirs\n600");
+    assert_eq!(w.host("sandkeep snapshot restore v3 >&2; cat file"), "unsaved");
+}
+
+fn commits_come_back_by_git(w: &mut World) {
+    let Made { at, _node, .. } = create(w);
+    w.host(&format!(
+        "git init -qb main; git commit -q --allow-empty -m first; sandkeep create api {at} --from ."
+    ));
+    w.try_run("-n api", "git commit -q --allow-empty -m second").exits(0);
+    w.host("git pull -q --upload-pack='sandkeep -n api run -- git upload-pack' . main");
+    assert_eq!(w.host("git log --format=%s | xargs"), "second first");
+}
+
+fn a_new_workspace_gets_no_denied_file_and_no_token(w: &mut World) {
+    let Made { at, _node, .. } = create(w);
+    w.host("git init -q; git commit -q --allow-empty -m first; mkdir real; ln -s real linked; touch key real/key; touch -d 2001-02-03 plain");
+    let files = |name: &str, from: &str| {
+        w.sandkeep(&format!("create {name} {at} --from {from}")).exits(0);
+        w.try_run(&format!("-n {name}"), "find * -type f | sort | xargs").ok()
+    };
+    assert_eq!(files("all", "."), "key plain real/key");
+    w.write(
+        "../plan.yaml",
+        "{name: a, resources: {r: {type: fs-directory, path: .}}, steps: [{on: r, run: 'true'}]}",
+    );
+    assert!(text(&w.json("-n all plan explain ../plan.yaml")["paths"]["r"]).ends_with("/all"));
+    assert_eq!(w.try_run("-n all", "date -r plain +%Y").ok(), "2001");
+    w.write("../deny.yaml", "preset: {name: deny}\nfilesystem: {deny_read: [key, linked/key]}");
+    w.host("sandkeep policy add --from-file ../deny.yaml");
+    assert_eq!(files("some", "."), "plain");
+
+    let url = "https://user:the-token@git.test/repo";
+    w.host(&format!("git config --global url.file://$PWD.insteadOf {url}; sandkeep create clone {at} --from {url}"));
+    let origin = w.try_run("-n clone", "git config remote.origin.url; ! grep -r the-token .");
+    assert_eq!(origin.ok(), "https://git.test/repo");
+}
+
+fn an_interrupted_create_leaves_nothing(w: &mut World) {
+    let Made { at, workspace, _node } = create(w);
+    w.host("truncate -s 8G large");
+    let mut creating = w.spawn(&format!("exec sandkeep create cut {at} --from ."));
+    wait_until("the copy has begun", || w.exists(&format!("{workspace}/../cut")));
+    creating.signal(Signal::TERM);
+    creating.finish().exits(1).says("interrupted");
+    assert_eq!(w.host(&format!("rm large; ls {workspace}/..")), "box");
 }
 
 fn a_sandbox_is_made_from_a_directory_or_a_url(w: &mut World) {

@@ -234,6 +234,12 @@ fn runs_and_forks_are_listed_attached_to_and_opened(w: &mut World) {
     wait_until("the run has got the keys", || w.exists("typed"));
     terminal.press("'C-\\'");
     terminal.wait_for("Runs and forks");
+    w.host("sandkeep run --detach -- sleep 601");
+    terminal.wait_for("sleep 601");
+    terminal.press("j Enter");
+    terminal.wait_for("has no terminal");
+    terminal.press("'C-\\'");
+    wait_until("the list is back", || !terminal.screen().contains("has no terminal"));
     terminal.press("j Enter");
     terminal.wait_for("sandbox try");
     terminal.wait_for("A tried");

@@ -72,14 +72,18 @@ impl Client {
             Error::unavailable(format!("the {service} service is not running")).hint(start)
         } else if known.is_empty() || known.contains_key(node) {
             Error::unavailable(format!("the {service} service of the node {node} is not running"))
-                .hint(start)
+                .hint(format!("on that node, {start}"))
+        } else if *node == self.environment.node {
+            let known = some_of(&known.keys().collect::<Vec<_>>());
+            Error::not_found(format!("this machine ({node}) is no node of the cluster, so name a sandbox")).hint(format!(
+                "`-n NAME` picks one of `sandkeep list`, and `sandkeep create NAME --from .` makes one; \
+                 if this is one of the nodes {known}, set SANDKEEP_NODE"
+            ))
         } else {
             let guess = did_you_mean(node.as_str(), known.keys());
             let known = some_of(&known.keys().collect::<Vec<_>>());
-            Error::not_found(format!("there is no node named {node}{guess}")).hint(format!(
-                "the cluster has {known}; `-n NAME` picks a sandbox on any, `--node` picks a node, \
-                 and SANDKEEP_NODE says which this machine is"
-            ))
+            Error::not_found(format!("there is no node named {node}{guess}"))
+                .hint(format!("the cluster has {known}"))
         }
     }
 }

@@ -57,8 +57,9 @@ pub fn build(spec: &Spec, home: &Path, cwd: &Path) -> Result<BTreeMap<OsString, 
             return Err(Error::from(denial).context(format!("--env {shown}")));
         }
         let value = value.as_ref().or_else(|| spec.env.get(name)).ok_or_else(|| {
-            Error::not_found(format!("--env {shown}: that variable is not set"))
-                .hint(format!("export it, or give a value with `--env {shown}=VALUE`"))
+            Error::not_found(format!("--env {shown}: that variable is not set")).hint(format!(
+                "set it on the sandbox's machine, or give a value with `--env {shown}=VALUE`"
+            ))
         })?;
         env.insert(name.clone(), value.clone());
     }

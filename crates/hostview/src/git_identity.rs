@@ -30,6 +30,7 @@ pub fn add(
     host: &Host,
     read: &impl Fn(&Path) -> Option<Vec<u8>>,
     git: &GitDirs,
+    user: &[(String, String)],
     layout: &mut Layout,
 ) {
     let home = &host.real_home;
@@ -40,6 +41,12 @@ pub fn add(
     let ignores = Some(host.xdg(".config/git/ignore"));
     let mut reader = Reader { host, read, git, files: 0, kept: vec![], ignores };
     files.iter().for_each(|file| reader.file(file, 0));
+    reader.kept.extend(user.iter().map(|(key, value)| Entry {
+        section: "user".into(),
+        subsection: None,
+        key: key.clone(),
+        value: Some(value.clone().into()),
+    }));
 
     if let Some(ignores) = reader.ignores.and_then(|path| read(&path)) {
         layout.put(home.join(".config/git/ignore"), Item::Settings(ignores));

@@ -60,6 +60,8 @@ pub struct Spec<'a> {
     pub container: Option<ContainerView>,
     /// A write broker holds what the run writes to protected paths, so those need no mounts.
     pub has_broker: bool,
+    /// Keys of git's section `user`, with the values that replace those of the host's global config.
+    pub git_user: Vec<(String, String)>,
 }
 
 /// As typed on the command line. Paths are relative to the working directory.

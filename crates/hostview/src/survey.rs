@@ -78,7 +78,7 @@ pub fn survey(spec: &Spec, choose_files: Option<ChooseAgentFiles>) -> Result<Sur
         caches::add(&host, is_passed, &mut layout);
         registries::add(&host, &read, is_passed("CARGO_HOME"), &mut layout);
     }
-    git_identity::add(&host, &read, &git, &mut layout);
+    git_identity::add(&host, &read, &git, &spec.git_user, &mut layout);
     let chosen_files =
         choose_files.map(|one| agent_files(one, spec, &host, &cwd.end, &read, &mut layout));
     let chosen_files = chosen_files.transpose()?.unwrap_or_default();

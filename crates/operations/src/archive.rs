@@ -3,6 +3,8 @@
 //! A run can plant a link in a workspace at any moment, and an archive can come from anywhere. So
 //! each name is opened relative to its directory's descriptor, and none is followed.
 
+mod unpack;
+
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, BufReader, BufWriter, Read, Write};
@@ -11,11 +13,14 @@ use std::os::unix::ffi::OsStrExt;
 
 use rustix::fs::{self as at, AtFlags, FileType, Mode, OFlags};
 use rustix::io::Errno;
-use sandkeep_types::{Error, HostPath, IoContext, MAX_DEPTH, RelPath, Result, RunId, printable};
+use sandkeep_types::{Error, HostPath, IoContext, MAX_DEPTH, RelPath, Result, printable};
 use serde::{Deserialize, Serialize};
-use tar::{Archive, Builder, EntryType, Header};
+use tar::{Builder, EntryType, Header};
+
+pub use self::unpack::{Target, unpack};
 
 const BUFFER: usize = 256 << 10;
+const GIT: &[u8] = b".git";
 const NO_FOLLOW: OFlags = OFlags::NOFOLLOW.union(OFlags::CLOEXEC);
 
 /// A place beneath `top`. Links are followed on the way to `top`, and no further.
@@ -29,6 +34,8 @@ pub struct Location {
 pub struct Copied {
     pub files: u64,
     pub bytes: u64,
+    /// How many of the files took the place of one.
+    pub replaced: u64,
     /// The first of what is no file, directory or link.
     pub skipped: Vec<RelPath>,
 }
@@ -45,7 +52,7 @@ pub fn standard(stream: impl AsFd) -> Result<File> {
 }
 
 impl Location {
-    fn shown(&self) -> String {
+    pub fn shown(&self) -> String {
         printable(self.path.under(&self.top).as_os_str().as_bytes())
     }
 
@@ -86,7 +93,13 @@ impl Location {
 }
 
 /// Writes `from` as `name`. Without a name, it writes only what that directory holds.
-pub fn pack(from: &Location, name: Option<&OsStr>, to: impl Write) -> Result<Copied> {
+/// `is_wanted` gets each path within the archive.
+pub fn pack(
+    from: &Location,
+    name: Option<&OsStr>,
+    is_wanted: &mut dyn FnMut(&RelPath) -> bool,
+    to: impl Write,
+) -> Result<Copied> {
     let (parent, own_name) = from.open_parent(None)?;
     let kind = at::statat(&parent, own_name, AtFlags::SYMLINK_NOFOLLOW)
         .map(|it| FileType::from_raw_mode(it.st_mode));
@@ -112,18 +125,20 @@ pub fn pack(from: &Location, name: Option<&OsStr>, to: impl Write) -> Result<Cop
     let mut packer = Packer {
         tar: Builder::new(BufWriter::with_capacity(BUFFER, to)),
         copied: Copied::default(),
+        is_wanted,
     };
     packer.add(&parent, own_name, &RelPath::new(name.unwrap_or_default().as_bytes())?)?;
     packer.tar.into_inner().and_then(|mut to| to.flush()).cannot(|| "write the archive")?;
     Ok(packer.copied)
 }
 
-struct Packer<W: Write> {
+struct Packer<'a, W: Write> {
     tar: Builder<W>,
+    is_wanted: &'a mut dyn FnMut(&RelPath) -> bool,
     copied: Copied,
 }
 
-/// A file's first `left` bytes. It is an error if there are fewer, since a header has promised them.
+/// The first `left` bytes. It is an error if there are fewer.
 struct Exactly<R> {
     from: R,
     left: u64,
@@ -134,13 +149,13 @@ impl<R: Read> Read for Exactly<R> {
         let length = (&mut self.from).take(self.left).read(buffer)?;
         self.left -= length as u64;
         match length == 0 && self.left > 0 && !buffer.is_empty() {
-            true => Err(io::Error::other("it ended early")),
+            true => Err(io::Error::new(io::ErrorKind::UnexpectedEof, "it ended early")),
             false => Ok(length),
         }
     }
 }
 
-impl<W: Write> Packer<W> {
+impl<W: Write> Packer<'_, W> {
     fn add(&mut self, parent: &OwnedFd, name: &[u8], path: &RelPath) -> Result<()> {
         let Some(directory) =
             self.add_entry(parent, name, path).cannot(|| format!("copy {path}"))?
@@ -152,14 +167,21 @@ impl<W: Write> Packer<W> {
                 "{path} is nested more than {MAX_DEPTH} directories deep"
             )));
         }
+        // A repository goes first, so that a receiver which refuses it has overwritten nothing yet.
+        self.add_if_wanted(&directory, GIT, path)?;
         for entry in at::Dir::read_from(&directory).cannot(|| format!("list {path}"))? {
             let entry = entry.cannot(|| format!("list {path}"))?;
             let name = entry.file_name().to_bytes();
-            if RelPath::is_name(name) {
-                self.add(&directory, name, &path.join(name))?;
+            if RelPath::is_name(name) && name != GIT {
+                self.add_if_wanted(&directory, name, path)?;
             }
         }
         Ok(())
+    }
+
+    fn add_if_wanted(&mut self, parent: &OwnedFd, name: &[u8], within: &RelPath) -> Result<()> {
+        let path = within.join(name);
+        if (self.is_wanted)(&path) { self.add(parent, name, &path) } else { Ok(()) }
     }
 
     /// Returns it if it is a directory.
@@ -170,7 +192,7 @@ impl<W: Write> Packer<W> {
         path: &RelPath,
     ) -> io::Result<Option<OwnedFd>> {
         let stat = match at::statat(parent, name, AtFlags::SYMLINK_NOFOLLOW) {
-            // It has gone since its directory was listed.
+            // It has gone since its directory was listed, or that is no repository.
             Err(Errno::NOENT) => return Ok(None),
             stat => stat?,
         };
@@ -216,93 +238,4 @@ impl<W: Write> Packer<W> {
         self.copied.files += 1;
         Ok(None)
     }
-}
-
-/// With `name`, the archive holds that one file or directory. As with `cp`, it goes into `to` if
-/// that is a directory, and else becomes `to`. Without, all that it holds goes into `to`.
-pub fn unpack(from: impl Read, to: &Location, name: Option<&OsStr>) -> Result<Copied> {
-    let (parent, own_name) = to.open_parent(None)?;
-    let kind = at::statat(&parent, own_name, AtFlags::SYMLINK_NOFOLLOW)
-        .map(|it| FileType::from_raw_mode(it.st_mode));
-    let top = RelPath::new(name.unwrap_or_default().as_bytes())?;
-    let target =
-        if kind == Ok(FileType::Directory) { to.path.join_all(&top) } else { to.path.clone() };
-    let place = |bytes: &[u8]| {
-        let names: Vec<_> =
-            bytes.split(|byte| *byte == b'/').filter(|name| !matches!(*name, b"" | b".")).collect();
-        let path = RelPath::new(names.join(&b'/'))
-            .ok()
-            .filter(|path| !bytes.starts_with(b"/") && path.starts_with(&top));
-        path.map(|path| to.at(target.join_all(&path.after(&top)))).ok_or_else(|| {
-            Error::refused(format!(
-                "the archive names {:.200}, which is outside the place that it goes to",
-                printable(bytes)
-            ))
-            .hint("make it again with relative names that have no `..`")
-        })
-    };
-    let (mut archive, mut copied) =
-        (Archive::new(BufReader::with_capacity(BUFFER, from)), Copied::default());
-    let unreadable = |cause: io::Error| {
-        Error::failed(format!("cannot read the archive: {:.200}", printable(cause.to_string())))
-            .hint("it must be a whole tar file, not compressed")
-    };
-    for entry in archive.entries().map_err(unreadable)? {
-        let mut entry = entry.map_err(unreadable)?;
-        let (kind, mode) =
-            (entry.header().entry_type(), entry.header().mode().unwrap_or(0o644) & 0o777);
-        if kind == EntryType::XGlobalHeader {
-            continue;
-        }
-        let (location, link) =
-            (place(&entry.path_bytes())?, entry.link_name_bytes().unwrap_or_default().into_owned());
-        let (parent, name) = location.open_parent(Some(&target))?;
-        // Each is made under another name and then renamed, which replaces a link in its place.
-        let draft = format!(".sandkeep-cp-{}", RunId::random()?);
-        let made = match kind {
-            EntryType::Directory => {
-                let _ = at::mkdirat(&parent, name, Mode::from(mode | 0o700));
-                location.open_directory(Some(&target))?;
-                continue;
-            }
-            EntryType::Symlink => at::symlinkat(&*link, &parent, &draft).map_err(Into::into),
-            EntryType::Link => {
-                let first = place(&link)?;
-                let (first_parent, first_name) = first.open_parent(None)?;
-                at::linkat(&first_parent, first_name, &parent, &draft, AtFlags::empty())
-                    .map_err(Into::into)
-            }
-            EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
-                copied.bytes += entry.size();
-                write_new(&parent, &draft, mode, Exactly { left: entry.size(), from: &mut entry })
-            }
-            _ => {
-                copied.skip(&location.path);
-                continue;
-            }
-        };
-        let placed = made.and_then(|()| Ok(at::renameat(&parent, &draft, &parent, name)?));
-        let _ = at::unlinkat(&parent, &draft, AtFlags::empty());
-        placed.cannot(|| format!("write {}", location.shown()))?;
-        copied.files += 1;
-    }
-    // The writer may still have padding to get rid of.
-    let _ = io::copy(&mut archive.into_inner().take(BUFFER as u64), &mut io::sink());
-    Ok(copied)
-}
-
-fn write_new(
-    parent: &OwnedFd,
-    name: &str,
-    mode: u32,
-    mut content: Exactly<impl Read>,
-) -> io::Result<()> {
-    let file = at::openat(
-        parent,
-        name,
-        OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | NO_FOLLOW,
-        Mode::from(mode),
-    )?;
-    let mut file = BufWriter::with_capacity(BUFFER.min(content.left as usize), File::from(file));
-    io::copy(&mut content, &mut file).and_then(|_| file.flush())
 }

@@ -19,6 +19,9 @@ use crate::{Session, on_node, presets};
 
 /// These describe the caller's terminal.
 const TERMINAL: [&str; 4] = ["TERM", "COLORTERM", "TERM_PROGRAM", "NO_COLOR"];
+const LOCALE: [&str; 3] = ["LANG", "LC_ALL", "LC_CTYPE"];
+const GIT_USER: [&str; 4] =
+    ["GIT_AUTHOR_NAME", "GIT_AUTHOR_EMAIL", "GIT_COMMITTER_NAME", "GIT_COMMITTER_EMAIL"];
 
 /// Each replaces or unsets a variable of the node's.
 pub type Overrides = Vec<(OsString, Option<OsString>)>;
@@ -110,8 +113,10 @@ impl NamedGrants {
 /// What a run on another node gets without being told to.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Caller {
-    /// The terminal's type, and who commits.
+    /// The terminal's type, the locale, and git's variables for who commits.
     common: Overrides,
+    git_user: Vec<(String, String)>,
+    names: Vec<OsString>,
     /// For each agent that the caller has a key for: its keys, and its provider's address.
     keys: Vec<(Agent, Overrides)>,
 }
@@ -126,38 +131,45 @@ impl Caller {
             has_key
                 .then(|| (agent, vendor.keys.iter().chain([&vendor.base_url]).map(own).collect()))
         });
+        let git_user = git_user();
+        // What the caller lacks stays the node's.
+        let locale = LOCALE.into_iter().map(own).filter(|(_, value)| value.is_some());
+        let git = GIT_USER
+            .into_iter()
+            .map(own)
+            .filter(|(_, value)| value.is_some() || !git_user.is_empty());
         Self {
-            common: TERMINAL.into_iter().map(own).chain(git_identity()).collect(),
+            common: TERMINAL.into_iter().map(own).chain(locale).chain(git).collect(),
+            git_user,
+            names: env::vars_os().map(|(name, _)| name).collect(),
             keys: keys.collect(),
         }
     }
 
-    /// Gives `job` the common variables, and its agent's keys unless it names one itself.
+    /// Gives `job` the common variables, and its agent's keys unless it names one as the node's.
     pub fn add_to(&self, job: &mut Job) {
-        let is_named =
-            |(name, _): &(OsString, _)| job.secrets.iter().any(|it| name == it.variable.as_str());
+        let is_nodes = |(name, _): &(OsString, _)| {
+            job.secrets.iter().any(|it| name == it.variable.as_str())
+                && job.variables.iter().all(|(sent, _)| sent != name)
+        };
         let agent = Agent::of_command(&job.argv).map(|(agent, _)| agent);
         let keys = self
             .keys
             .iter()
-            .filter(|(whose, keys)| Some(*whose) == agent && !keys.iter().any(is_named));
+            .filter(|(whose, keys)| Some(*whose) == agent && !keys.iter().any(is_nodes));
         let all: Vec<_> = keys.flat_map(|(_, keys)| keys).chain(&self.common).cloned().collect();
         job.variables.splice(..0, all);
+        job.git_user.clone_from(&self.git_user);
+        job.callers_names.clone_from(&self.names);
     }
 }
 
-/// As git would have it in the current directory. What the caller lacks stays the node's.
-fn git_identity() -> Overrides {
+/// From the caller's global config. A repository's own comes with the workspace, and overrides it.
+fn git_user() -> Vec<(String, String)> {
     let mut git = std::process::Command::new("git");
-    git.args(["config", "--get-regexp", r"^user\.(name|email)$"]).stdin(Stdio::null());
-    let listing = git.output().map(|output| output.stdout).unwrap_or_default();
-    let (listing, mut variables) = (String::from_utf8_lossy(&listing), Overrides::new());
-    for (key, field) in [("user.name ", "NAME"), ("user.email ", "EMAIL")] {
-        let configured = listing.lines().rev().find_map(|line| line.strip_prefix(key));
-        for name in ["AUTHOR", "COMMITTER"].map(|role| format!("GIT_{role}_{field}")) {
-            let value = env::var_os(&name).or(configured.map(Into::into));
-            variables.extend(value.map(|value| (name.into(), Some(value))));
-        }
-    }
-    variables
+    git.args(["config", "--global", "--includes", "--get-regexp", r"^user\.(name|email)$"]);
+    let listing = git.stdin(Stdio::null()).output().map(|output| output.stdout).unwrap_or_default();
+    let listing = String::from_utf8_lossy(&listing);
+    let pairs = listing.lines().filter_map(|line| line.strip_prefix("user.")?.split_once(' '));
+    pairs.map(|(key, value)| (key.into(), value.into())).collect()
 }

@@ -2,22 +2,25 @@
 //!
 //! What is copied in counts as the user's own edit: no step has it, and it is never held.
 
+mod source;
+
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
-use std::io;
+use std::io::{self, PipeWriter};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use sandkeep_client::Client;
 use sandkeep_protocol::runtime::Sandbox;
-use sandkeep_types::{Error, HostPath, IoContext, RelPath, Result, printable, some_of};
-use tempfile::TempDir;
-use tokio::process::Command;
+use sandkeep_types::{Error, HostPath, IoContext, RelPath, Result, count, printable, some_of};
 
-use crate::archive::{self, Location};
+use crate::archive::{self, Location, Target};
+use crate::paths::{cwd, resolve};
 use crate::remote::{self, Relay};
 use crate::worker::Work;
 use crate::{Observer, Session, snapshots};
 
+pub(crate) use self::source::Source;
 pub use crate::archive::Copied;
 
 /// The caller's side of a copy.
@@ -36,13 +39,26 @@ fn name_of(typed: &Path, location: &Location) -> Option<OsString> {
     (!is_contents && !name.is_empty()).then(|| name.into())
 }
 
-/// The caller's own links are followed, as `cp` does.
+/// A run may have made a link in the caller's project too. So links are followed only up to a git
+/// checkout, or to the workspace that the current directory would have.
 fn own_location(path: &Path) -> Result<Location> {
-    let real = crate::paths::resolve(
-        &std::path::absolute(path).cannot(|| format!("use {}", path.display()))?,
-    );
-    let name = real.file_name().unwrap_or_default().as_bytes();
-    Ok(Location { path: RelPath::new(name)?, top: HostPath::new(real.parent().unwrap_or(&real))? })
+    let whole = std::path::absolute(path).cannot(|| format!("use {}", path.display()))?;
+    let here = Client::default_workspace(&cwd()?)?.path;
+    let in_project = |ancestor: &Path| {
+        let top = Client::default_workspace(ancestor).ok()?.path;
+        let is_project = top == here || top.join(".git").exists();
+        let inner = RelPath::within(&resolve(ancestor), &top).filter(|_| is_project)?;
+        let path =
+            inner.resolve(whole.strip_prefix(ancestor).ok()?.as_os_str().as_bytes(), &top)?;
+        (!path.is_root()).then_some(Location { top, path })
+    };
+    let outermost_first = Vec::from_iter(whole.ancestors()).into_iter().rev();
+    outermost_first.filter_map(in_project).next().map_or_else(|| anywhere(&resolve(&whole)), Ok)
+}
+
+fn anywhere(real: &Path) -> Result<Location> {
+    let top = HostPath::new("/")?;
+    Ok(Location { path: RelPath::within(real, &top).unwrap_or_default(), top })
 }
 
 fn in_workspace(sandbox: &Sandbox, typed: &Path) -> Result<Location> {
@@ -61,52 +77,72 @@ pub async fn upload(
     sandbox: &Sandbox,
     to: &Path,
 ) -> Result<Copied> {
-    let (is_directory, to) =
-        (to.as_os_str().as_bytes().ends_with(b"/"), in_workspace(sandbox, to)?);
-    let from = match from {
-        Own::Path(path) => Some(own_location(&path).map(|from| (name_of(&path, &from), from))?),
-        Own::Archive => None,
+    let (is_directory, place) = (ends_in_slash(to), in_workspace(sandbox, to)?);
+    let Own::Path(typed) = from else {
+        let target = Target { place, name: None, keeps_times: false };
+        let copy = receive(session, archive::standard(io::stdin())?, target);
+        return after_checkpoint(session, sandbox, copy).await;
     };
-    snapshots::checkpoint(session, sandbox, None).await?;
-    let Some((name, from)) = from else {
-        return receive(session, archive::standard(io::stdin())?, to, None).await;
-    };
-    send(session, from, name, to, is_directory).await
+    let from = own_location(&typed)?;
+    let name = name_of(&typed, &from);
+    check_apart(session, &from, &place)?;
+    let target = Target { place, name: name.clone().filter(|_| !is_directory), keeps_times: false };
+    let pack = move |to| archive::pack(&from, name.as_deref(), &mut |_| true, to);
+    after_checkpoint(session, sandbox, send(session, pack, target)).await
 }
 
-/// With `into`, `to` is a directory even if it does not exist yet.
+fn ends_in_slash(path: &Path) -> bool {
+    path.as_os_str().as_bytes().ends_with(b"/")
+}
+
+fn check_apart(session: Session<'_>, from: &Location, to: &Location) -> Result<()> {
+    let is_within = to.path.under(&to.top).starts_with(from.path.under(&from.top));
+    match is_within && !session.client.is_remote() {
+        true => Err(Error::refused(format!("cannot copy {} into itself", from.shown()))),
+        false => Ok(()),
+    }
+}
+
+async fn after_checkpoint(
+    session: Session<'_>,
+    sandbox: &Sandbox,
+    copy: impl Future<Output = Result<Copied>>,
+) -> Result<Copied> {
+    let version = snapshots::checkpoint(session, sandbox, None).await?.version;
+    let copied = copy.await?;
+    if copied.replaced > 0 {
+        let (files, name) = (count(copied.replaced, "file"), &sandbox.name);
+        let note =
+            format!("replaced {files}; the snapshot {version} of {name} is from before that");
+        session.observer.note(&note);
+    }
+    Ok(copied)
+}
+
 async fn send(
     session: Session<'_>,
-    from: Location,
-    name: Option<OsString>,
-    to: Location,
-    into: bool,
+    pack: impl FnOnce(PipeWriter) -> Result<Copied> + Send + 'static,
+    target: Target,
 ) -> Result<Copied> {
-    let source = from.path.under(&from.top);
-    if !session.client.is_remote() && to.path.under(&to.top).starts_with(&source) {
-        return Err(Error::refused(format!("cannot copy {} into itself", source.display())));
-    }
     let (reader, writer) = io::pipe().cannot(|| "create a pipe")?;
-    let top = name.clone().filter(|_| !into);
-    let packing = in_thread(move || archive::pack(&from, name.as_deref(), writer));
-    both(tokio::join!(packing, receive(session, reader, to, top)))
+    both(tokio::join!(in_thread(move || pack(writer)), receive(session, reader, target)))
 }
 
 /// Unpacks on the session's node.
 async fn receive(
     session: Session<'_>,
     archive: impl Into<std::os::fd::OwnedFd>,
-    to: Location,
-    name: Option<OsString>,
+    target: Target,
 ) -> Result<Copied> {
     let archive = File::from(archive.into());
     if !session.client.is_remote() {
-        return in_thread(move || archive::unpack(archive, &to, name.as_deref())).await;
+        return in_thread(move || archive::unpack(archive, &target)).await;
     }
     let input: Box<dyn tokio::io::AsyncRead + Unpin> = Box::new(tokio::fs::File::from_std(archive));
-    remote::perform(session, Work::Unpack { to, name }, Relay { input, ..Relay::quiet() }).await
+    remote::perform(session, Work::Unpack(target), Relay { input, ..Relay::quiet() }).await
 }
 
+/// If `to` is in a sandbox of this machine, a checkpoint first keeps what this overwrites.
 pub async fn download(
     session: Session<'_>,
     sandbox: &Sandbox,
@@ -118,15 +154,28 @@ pub async fn download(
     let Own::Path(to) = to else {
         return fetch(session, location, name, archive::standard(io::stdout())?).await;
     };
-    let top = name.clone().filter(|_| !to.as_os_str().as_bytes().ends_with(b"/"));
-    let (to, (reader, writer)) = (own_location(&to)?, io::pipe().cannot(|| "create a pipe")?);
-    if !session.client.is_remote()
-        && to.path.under(&to.top).starts_with(location.path.under(&location.top))
-    {
-        return Err(Error::refused(format!("cannot copy {} into itself", from.display())));
-    }
-    let unpacking = in_thread(move || archive::unpack(reader, &to, top.as_deref()));
-    both(tokio::join!(fetch(session, location, name, writer), unpacking))
+    let place = own_location(&to)?;
+    check_apart(session, &location, &place)?;
+    let holder = sandbox_holding(session.client, &place.path.under(&place.top)).await?;
+    let target =
+        Target { place, name: name.clone().filter(|_| !ends_in_slash(&to)), keeps_times: false };
+    let copy = async {
+        let (reader, writer) = io::pipe().cannot(|| "create a pipe")?;
+        let unpacking = in_thread(move || archive::unpack(reader, &target));
+        both(tokio::join!(fetch(session, location, name, writer), unpacking))
+    };
+    let Some(holder) = holder else { return copy.await };
+    let client = &session.client.on_node(&holder.node);
+    after_checkpoint(Session { client, ..session }, &holder, copy).await
+}
+
+/// The innermost one on this machine.
+async fn sandbox_holding(client: &Client, path: &Path) -> Result<Option<Sandbox>> {
+    let here = &client.environment().node;
+    let all = client.sandboxes().await?.into_iter().filter(|it| !it.destroyed);
+    let own = all.filter(|it| !client.is_clustered() || it.node == *here);
+    let holders = own.filter(|it| path.starts_with(&it.workspace));
+    Ok(holders.max_by_key(|it| it.workspace.as_bytes().len()))
 }
 
 /// Packs on the session's node.
@@ -138,7 +187,8 @@ async fn fetch(
 ) -> Result<Copied> {
     let archive = File::from(archive.into());
     if !session.client.is_remote() {
-        return in_thread(move || archive::pack(&from, name.as_deref(), archive)).await;
+        return in_thread(move || archive::pack(&from, name.as_deref(), &mut |_| true, archive))
+            .await;
     }
     let output = Box::new(tokio::fs::File::from_std(archive));
     remote::perform(session, Work::Pack { from, name }, Relay { output, ..Relay::quiet() }).await
@@ -153,55 +203,9 @@ fn both((packed, unpacked): (Result<Copied>, Result<Copied>)) -> Result<Copied> 
     let closed = io::Error::from(rustix::io::Errno::PIPE).to_string();
     match (packed, unpacked) {
         (Err(error), Err(cause)) if error.message.ends_with(&closed) => Err(cause),
-        (packed, unpacked) => packed.and_then(|packed| unpacked.map(|_| packed)),
-    }
-}
-
-/// What fills a new workspace.
-pub(crate) struct Source {
-    directory: PathBuf,
-    _clone: Option<TempDir>,
-}
-
-impl Source {
-    /// A URL is cloned on this machine, so that it is the caller's credentials that git uses.
-    pub async fn fetch(source: &OsStr) -> Result<Self> {
-        let (path, shown) = (Path::new(source), printable(source.as_bytes()));
-        if path.join(".git").is_file() {
-            return Err(Error::refused(format!(
-                "{shown} is a linked worktree or a submodule, and a copy would share its repository"
-            ))
-            .hint("clone it with `--from file://PATH`, or use `sandkeep run --fork NAME` there"));
-        } else if path.is_dir() {
-            return Ok(Self { directory: path.into(), _clone: None });
-        } else if !source.as_bytes().contains(&b':') {
-            return Err(Error::not_found(format!("{shown} is not a directory or a git URL"))
-                .hint("give a directory of this machine, or what `git clone` takes"));
+        (packed, unpacked) => {
+            packed.and_then(|packed| unpacked.map(|it| Copied { replaced: it.replaced, ..packed }))
         }
-        let clone =
-            TempDir::with_prefix("sandkeep-clone-").cannot(|| "make a directory for the clone")?;
-        let mut git = Command::new("git");
-        git.args(["clone", "--quiet", "--"])
-            .arg(source)
-            .arg(clone.path())
-            .stdout(io::stderr())
-            .kill_on_drop(true);
-        match git.status().await.cannot(|| "start git")? {
-            end if end.success() => {
-                Ok(Self { directory: clone.path().into(), _clone: Some(clone) })
-            }
-            end => {
-                Err(Error::failed(format!("`git clone` failed ({end})"))
-                    .hint("its output is above"))
-            }
-        }
-    }
-
-    pub async fn copy_into(&self, session: Session<'_>, workspace: &HostPath) -> Result<()> {
-        let to = Location { top: workspace.clone(), path: RelPath::root() };
-        let copied = send(session, own_location(&self.directory)?, None, to, true).await?;
-        copied.tell_of_skipped(session.observer);
-        Ok(())
     }
 }
 

@@ -62,6 +62,6 @@ on_node! {
     pub(crate) remove_unused(workspace: HostPath) -> () = sandboxes::remove_unused, quiet;
     pub(crate) create_container(name: SandboxName, workspace: NewWorkspace, wanted: ContainerSource) -> Sandbox =
         container::create, interruptible;
-    pub(crate) locate_plan(file: PathBuf, content: Option<String>) -> plan::Located = plan::locate, quiet;
+    pub(crate) locate_plan(file: PathBuf, content: Option<String>, base: Option<plan::Base>) -> plan::Located = plan::locate, quiet;
     pub(crate) drive_plan(goal: plan::Goal, caller: crate::caller::Caller) -> PlanStatus = plan::drive, interruptible;
 }

@@ -16,10 +16,13 @@ use sandkeep_plan::{
 };
 use sandkeep_protocol::plan::{FindPlan, PlanId, PlanStatus, RollBackPlan, State};
 use sandkeep_protocol::runtime::Sandbox;
-use sandkeep_types::{Error, HostPath, IoContext, Result, SandboxName, Timestamp, printable};
+use sandkeep_types::{
+    Error, HostPath, IoContext, RelPath, Result, SandboxName, Timestamp, printable,
+};
 use serde::{Deserialize, Serialize};
 
 use crate::caller::{Caller, Whose};
+use crate::paths::{cwd, resolve};
 use crate::{Session, on_node};
 
 /// A plan's text, with the place of each resource on its node.
@@ -33,6 +36,25 @@ pub(crate) struct Located {
 pub(crate) enum Goal {
     Run { plan: Located, apply: bool },
     Apply(Box<PlanStatus>),
+}
+
+/// Where relative paths start if the user has named a sandbox that the plan's file is not in: at the
+/// place in that workspace which the file has in the caller's project.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Base {
+    workspace: HostPath,
+    within: RelPath,
+}
+
+impl Base {
+    fn join(&self, path: &Path) -> Result<PathBuf> {
+        let (Self { workspace, within }, text) = (self, path.as_os_str().as_encoded_bytes());
+        let inside = within.resolve(text, workspace).map(|path| path.under(workspace));
+        inside.or(path.is_absolute().then(|| path.into())).ok_or_else(|| {
+            Error::refused(format!("{} leads out of the workspace {workspace}", printable(text)))
+                .hint("give its whole path")
+        })
+    }
 }
 
 /// The result of `plan explain`.
@@ -145,12 +167,22 @@ async fn read(
     session: Session<'_>,
     Whose { value: file, is_nodes }: Whose<PathBuf>,
 ) -> Result<Located> {
-    if is_nodes || !session.client.is_remote() {
-        return on_node::locate_plan(session, file, None).await;
+    if is_nodes {
+        return on_node::locate_plan(session, file, None, None).await;
     }
     let content = read_text(&file)?;
-    let file = file.canonicalize().cannot(|| format!("read {}", file.display()))?;
-    on_node::locate_plan(session, file, Some(content)).await
+    let shown =
+        if session.client.is_remote() { resolve(&cwd()?.join(&file)) } else { file.clone() };
+    let directory = resolve(&cwd()?.join(file.parent().unwrap_or(&file)));
+    let base = match session.workspace.filter(|workspace| !directory.starts_with(workspace)) {
+        None => None,
+        Some(workspace) => {
+            let top = Client::default_workspace(&cwd()?)?.path;
+            let within = RelPath::within(&directory, &top).unwrap_or_default();
+            Some(Base { workspace: workspace.clone(), within })
+        }
+    };
+    on_node::locate_plan(session, shown, Some(content), base).await
 }
 
 fn read_text(path: &Path) -> Result<String> {
@@ -160,17 +192,20 @@ fn read_text(path: &Path) -> Result<String> {
     read.map(|_| content).cannot(|| format!("read {}", path.display()))
 }
 
-/// Relative paths start at the file's directory, or if this node has no such file, at the current one.
+/// With no `base`, relative paths start at the file's directory, or if this node has no such file, at
+/// the current one.
 pub(crate) async fn locate(
     _: Session<'_>,
     file: PathBuf,
     content: Option<String>,
+    base: Option<Base>,
 ) -> Result<Located> {
     let content = content.map_or_else(|| read_text(&file), Ok)?;
     let directory =
         Path::new(".").join(file.parent().filter(|_| file.exists()).unwrap_or("".as_ref()));
     let find = |(name, Resource { kind, path, .. }): (ResourceName, Resource)| {
-        let found = directory.join(&path).canonicalize();
+        let whole = base.as_ref().map_or(Ok(directory.join(&path)), |base| base.join(&path))?;
+        let found = whole.canonicalize();
         let path = HostPath::new(found.cannot(|| format!("find {name} at {}", path.display()))?)?;
         let is_right = match kind {
             ResourceType::FsFile => path.is_file(),

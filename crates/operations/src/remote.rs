@@ -4,7 +4,7 @@ use std::env;
 use std::io::{self, IsTerminal};
 use std::time::Duration;
 
-use rustix::process::getpgrp;
+use rustix::process::{Signal, getpgrp, getpid, kill_process};
 use rustix::termios::tcgetpgrp;
 use sandkeep_client::Client;
 use sandkeep_console::{RawMode, Size, cancellable_stdin, terminal_size};
@@ -13,7 +13,7 @@ use sandkeep_protocol::streams::{
     Channel, MAX_PART, Notice, NotifyStream, OpenStream, Peer, ReadStream, StreamOutput, Terminal,
     WriteStream,
 };
-use sandkeep_types::{HostPath, Result, StreamId};
+use sandkeep_types::{ErrorKind, HostPath, Result, StreamId};
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::signal::unix::{SignalKind, signal};
@@ -181,7 +181,11 @@ pub async fn perform<R: DeserializeOwned>(
                 }
             }
             if let Some(status) = exit_code {
-                return decode(&result.unwrap_or_else(|| Err(no_result(status)))?);
+                let result = result.unwrap_or_else(|| Err(no_result(status)));
+                return decode(&result.map_err(|error| match error.kind {
+                    ErrorKind::NotFound => error.context(format!("on {}", session.client.node())),
+                    _ => error,
+                })?);
             }
             part += 1;
         }
@@ -210,9 +214,17 @@ async fn pass(bytes: &[u8], to: &mut (impl AsyncWrite + Unpin)) -> io::Result<()
     to.flush().await
 }
 
-async fn pass_signals(stream: &Stream<'_>, mut interrupts: Option<Interrupts>) {
-    while let Some(interrupts) = &mut interrupts {
-        stream.notify(Notice::Signal(interrupts.next().await.as_raw())).await;
+async fn pass_signals(stream: &Stream<'_>, interrupts: Option<Interrupts>) {
+    let Some(mut interrupts) = interrupts else { return };
+    let Ok(mut stops) = signal(SignalKind::from_raw(Signal::TSTP.as_raw())) else { return };
+    loop {
+        tokio::select! {
+            signal = interrupts.next() => stream.notify(Notice::Signal(signal.as_raw())).await,
+            _ = stops.recv() => {
+                stream.notify(Notice::Suspended).await;
+                let _ = kill_process(getpid(), Signal::STOP);
+            }
+        }
     }
 }
 

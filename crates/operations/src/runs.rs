@@ -1,6 +1,6 @@
 //! A run as a resource: finding it, waiting for it, stopping it, and reading what it has printed.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures_util::future::{join_all, try_join_all};
 use sandkeep_client::Client;
@@ -14,6 +14,7 @@ use sandkeep_protocol::runtime::{Denied, Finished, Kin, PublishPort, Sandbox};
 use sandkeep_supervisor::Publish;
 use sandkeep_types::{
     Error, HostPath, NodeName, RelPath, Result, RunId, SandboxName, Timestamp, Version, printable,
+    some_of,
 };
 use serde::{Deserialize, Serialize};
 
@@ -22,6 +23,7 @@ use crate::ports::forward_in_background;
 
 /// For services that are restarting, or a bus that is electing a leader.
 const PATIENCE: Duration = Duration::from_secs(60);
+const RESTART: Duration = Duration::from_secs(10);
 /// What a shell reports for SIGKILL.
 const KILLED: u8 = 137;
 
@@ -127,9 +129,39 @@ pub async fn find(
     Ok(found)
 }
 
-/// The run whose id starts with `start`, in any sandbox.
+/// The nodes whose runs cannot be found now.
+pub async fn nodes_down(client: &Client) -> Result<Vec<NodeName>> {
+    Ok(client
+        .nodes()
+        .await?
+        .into_iter()
+        .filter(|it| it.status.is_none())
+        .map(|it| it.name)
+        .collect())
+}
+
+/// The run whose id starts with `start`, in any sandbox. It waits for a node that may be restarting.
 pub async fn named(client: &Client, start: &str) -> Result<RunStatus> {
-    let mut found = find(client, None, WhichRuns::Named(start.into())).await?;
+    let (began, mut down) = (Instant::now(), Vec::new());
+    let mut found = loop {
+        let found = find(client, None, WhichRuns::Named(start.into())).await?;
+        if !found.is_empty() {
+            break found;
+        }
+        let was_down = std::mem::replace(&mut down, nodes_down(client).await?);
+        if down.is_empty() && was_down.is_empty() {
+            break found;
+        } else if !down.is_empty() && began.elapsed() > RESTART {
+            let (start, down) = (printable(start), some_of(&down));
+            return Err(Error::unavailable(format!(
+                "run {start} is on no node that is up; down: {down}"
+            ))
+            .hint(
+                "a detached run goes on meanwhile; try again when `sandkeep nodes` shows its node",
+            ));
+        }
+        tokio::time::sleep(Duration::from_millis(200)).await;
+    };
     let start = printable(start);
     match found.pop() {
         Some(only) if found.is_empty() => Ok(only),

@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::fs;
 use std::path::PathBuf;
 
+use futures_util::FutureExt;
 use futures_util::future::try_join_all;
 use sandkeep_client::{Client, new_workspace};
 use sandkeep_protocol::node::MakeWorkspaceDir;
@@ -14,6 +15,7 @@ use serde::Serialize;
 
 use crate::container::ContainerSource;
 use crate::paths::{cwd, workspace_on};
+use crate::signals::Interrupts;
 use crate::{Session, copy, on_node, runs};
 
 /// Where a new sandbox's files are.
@@ -42,18 +44,28 @@ pub async fn create(
             return create_at(session, name, Client::default_workspace(&cwd()?)?, container).await;
         }
         Workspace::Usual => None,
-        Workspace::From(source) => Some(copy::Source::fetch(&source).await?),
+        Workspace::From(source) => Some(source),
+    };
+    let mut interrupts = Interrupts::catch()?;
+    let source = match source {
+        Some(source) => Some(interrupts.or(copy::Source::fetch(&source)).await?),
+        None => None,
     };
     let path = client.call(MakeWorkspaceDir { name: name.clone() }).await?;
     let session = Session { workspace: Some(&path), ..session };
+    let mut is_undecided = false;
     let made = async {
         if let Some(source) = &source {
-            source.copy_into(session, &path).await?;
+            source.copy_into(session, &path, &mut interrupts).await?;
         }
-        create_at(session, name, new_workspace(&path)?, container).await
+        // Runtime goes on with a request whose caller has gone.
+        is_undecided = true;
+        let create = create_at(session, name, new_workspace(&path)?, container);
+        interrupts.or(create.inspect(|_| is_undecided = false)).await
     };
     let made = made.await;
     if made.is_err()
+        && !is_undecided
         && let Err(error) = on_node::remove_unused(session, path.clone()).await
     {
         session.observer.failed(&error);

@@ -2,32 +2,43 @@
 
 use std::time::Duration;
 
+use futures_util::FutureExt;
+use futures_util::future::select_all;
 use rustix::process::{Pid, Signal, kill_process};
 use sandkeep_console::exit_code;
-use sandkeep_types::{IoContext, Result};
+use sandkeep_types::{Error, IoContext, Result};
 use tokio::process::Child;
 use tokio::signal::unix::{self, SignalKind};
 
 /// How long a process that is told to end has for that.
 const GRACE: Duration = Duration::from_secs(3);
 
-/// SIGINT, SIGTERM and SIGHUP, which no longer end this process once this exists.
-pub struct Interrupts([unix::Signal; 3]);
+/// The signals that would end this process. Once this exists, they no longer do.
+pub struct Interrupts(Vec<(Signal, unix::Signal)>);
 
 impl Interrupts {
+    pub const ALL: [Signal; 4] = [Signal::INT, Signal::TERM, Signal::HUP, Signal::QUIT];
+
     pub fn catch() -> Result<Self> {
-        let [a, b, c] = [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()]
-            .map(|kind| unix::signal(kind).cannot(|| "catch signals"));
-        Ok(Self([a?, b?, c?]))
+        let catch = |one: Signal| Ok((one, unix::signal(SignalKind::from_raw(one.as_raw()))?));
+        let all: std::io::Result<_> = Self::ALL.into_iter().map(catch).collect();
+        all.map(Self).cannot(|| "catch signals")
     }
 
     pub async fn next(&mut self) -> Signal {
-        let [interrupt, terminate, hangup] = &mut self.0;
-        tokio::select! {
-            _ = interrupt.recv() => Signal::INT,
-            _ = terminate.recv() => Signal::TERM,
-            _ = hangup.recv() => Signal::HUP,
-        }
+        let each =
+            self.0.iter_mut().map(|(signal, caught)| Box::pin(caught.recv().map(|_| *signal)));
+        select_all(each).await.0
+    }
+
+    /// Those that have come, and that [`Self::next`] has not returned.
+    pub fn pending(mut self) -> Vec<Signal> {
+        std::iter::from_fn(|| self.next().now_or_never()).collect()
+    }
+
+    /// Drops `work` if a signal comes first.
+    pub async fn or<T>(&mut self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        tokio::select! { done = work => done, _ = self.next() => Err(Error::failed("interrupted")) }
     }
 }
 

@@ -29,12 +29,12 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::process::{Child, Command};
 
 use crate::agent::{self, AgentSandbox};
-use crate::archive::{self, Location};
+use crate::archive::{self, Location, Target};
 use crate::caller::Caller;
 use crate::launch::{self, RunRequest};
 use crate::on_node::Task;
 use crate::sealed::{KeyPair, seal};
-use crate::signals::wait_or_stop;
+use crate::signals::{Interrupts, status_after, wait_or_stop};
 use crate::{Observer, Session, block_on, daemon, ports};
 
 #[derive(Serialize, Deserialize)]
@@ -60,10 +60,7 @@ pub(crate) enum Work {
         name: Option<OsString>,
     },
     /// Read one from stdin.
-    Unpack {
-        to: Location,
-        name: Option<OsString>,
-    },
+    Unpack(Target),
     Task(Task),
 }
 
@@ -160,6 +157,9 @@ impl ControlSocket {
 }
 
 pub(crate) fn no_result(status: u8) -> Error {
+    if Interrupts::ALL.iter().any(|signal| status_after(signal.as_raw()) == status) {
+        return Error::failed("interrupted");
+    }
     Error::failed(format!(
         "Sandkeep's worker process ended with status {status} before it had finished"
     ))
@@ -375,11 +375,12 @@ impl Work {
                 Self::Pack { from, name } => encode(&archive::pack(
                     &from,
                     name.as_deref(),
+                    &mut |_| true,
                     archive::standard(io::stdout())?,
                 )?),
-                Self::Unpack { to, name } => {
+                Self::Unpack(target) => {
                     observer.starting();
-                    encode(&archive::unpack(archive::standard(io::stdin())?, &to, name.as_deref())?)
+                    encode(&archive::unpack(archive::standard(io::stdin())?, &target)?)
                 }
                 Self::Task(task) => task.perform(session).await,
             }

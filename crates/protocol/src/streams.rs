@@ -36,6 +36,8 @@ pub enum Channel {
 pub enum Notice {
     /// A stream is closed if its client is silent for 20 seconds.
     StillHere,
+    /// The client's shell is about to stop it, so it may be silent for a day.
+    Suspended,
     Signal(i32),
     Resize(Size),
     /// Closing a stream ends its worker.

@@ -5,13 +5,15 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
+use std::path::Path;
+
 use sandkeep_confine::Limits;
 use sandkeep_egress::{Pin, Publish};
 use sandkeep_hostview::RunGrants;
 use sandkeep_policy::{Credential, Layer};
 use sandkeep_protocol::event;
 use sandkeep_protocol::runtime::Sandbox;
-use sandkeep_types::{HostPath, RunId, printable};
+use sandkeep_types::{Error, HostPath, Result, RunId, printable};
 
 use crate::Sources;
 
@@ -33,8 +35,26 @@ pub struct Job {
     pub set_up: bool,
     /// What replaces or unsets variables of the supervisor's, for a caller on another machine.
     pub variables: Vec<(OsString, Option<OsString>)>,
+    /// The names of all the variables that such a caller has.
+    pub callers_names: Vec<OsString>,
+    /// Such a caller's git identity: keys of the section `user`, with their values.
+    pub git_user: Vec<(String, String)>,
     /// For a caller that must know it beforehand.
     pub id: Option<RunId>,
+}
+
+pub fn check_cwd(cwd: &Path) -> Result<()> {
+    let shown = printable(cwd.as_os_str().as_encoded_bytes());
+    let error = || {
+        Error::usage(format!("{shown} is not a directory to start in"))
+            .hint("name another with `--cwd`")
+    };
+    cwd.is_dir().then_some(()).ok_or_else(error)
+}
+
+/// No rule or flag passes these variables on.
+pub(crate) fn is_for_the_bus(name: &OsStr) -> bool {
+    name.as_encoded_bytes().starts_with(b"SANDKEEP_NATS_")
 }
 
 impl Job {
@@ -54,6 +74,8 @@ impl Job {
             no_hooks: false,
             set_up: false,
             variables: Vec::new(),
+            callers_names: Vec::new(),
+            git_user: Vec::new(),
             id: None,
         }
     }
@@ -67,8 +89,7 @@ impl Job {
                 None => all.remove(name),
             };
         }
-        // No rule or flag passes on the way into the bus.
-        all.retain(|name, _| !name.as_encoded_bytes().starts_with(b"SANDKEEP_NATS_"));
+        all.retain(|name, _| !is_for_the_bus(name));
         all
     }
 

@@ -24,7 +24,7 @@ pub use sandkeep_hostview::{RunGrants, Uncovered, View, Why};
 
 pub use crate::agent::{find_program, login_directory};
 pub use crate::hooks::{HookReply, ask_guard};
-pub use crate::job::Job;
+pub use crate::job::{Job, check_cwd};
 
 use std::fs;
 use std::net::SocketAddr;
@@ -133,9 +133,8 @@ impl Supervisor {
         job: &Job,
         observer: &dyn RunObserver,
     ) -> Result<Report> {
-        if !job.cwd.is_dir() && job.sandbox.workspace.is_dir() {
-            return Err(Error::usage(format!("{} is not a directory to start in", job.cwd))
-                .hint("name another with `--cwd`"));
+        if job.sandbox.workspace.is_dir() {
+            check_cwd(&job.cwd)?;
         }
         let agent = AgentRun::of(client, job)?;
         let job = &agent.as_ref().map_or_else(|| Ok(job.clone()), |agent| agent.widen(job))?;
@@ -144,10 +143,13 @@ impl Supervisor {
         let mut spec = inputs.spec(client, job);
         spec.env.extend(agent.iter().flat_map(AgentRun::keys));
         let egress = ProxySetup::new(Arc::new(inputs.policy.clone()), &spec.env, &job.pins, site)?;
-        let is_asked_for = |name: &_| job.secrets.iter().any(|secret| secret.variable == *name);
-        if let Some(name) = egress.unset_secrets().into_iter().find(|name| is_asked_for(name)) {
-            return Err(Error::not_found(format!("--secret {name}: that variable is not set"))
-                .hint("export it; its value stays outside the sandbox"));
+        for name in egress.unset_secrets() {
+            if job.secrets.iter().any(|secret| secret.variable == *name) {
+                return Err(Error::not_found(format!("--secret {name}: that variable is not set"))
+                    .hint("export it; its value stays outside the sandbox"));
+            } else if job.callers_names.iter().any(|own| own == name.as_str()) {
+                observer.note(&format!("the policy's secret {name} is not set on the node; `--secret {name}@HOST` sends yours"));
+            }
         }
         let mut plan_additions = egress.plan_additions()?;
         let mut view = match &agent {

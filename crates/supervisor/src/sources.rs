@@ -69,6 +69,20 @@ impl Sources {
         compile_stack(&self.stack())
     }
 
+    /// Whether a rule denies reading a path, which has no link in it.
+    pub fn denies_reading(&self) -> Result<impl Fn(&Path) -> bool + use<>> {
+        let (workspace, denies) =
+            (self.workspace.clone(), self.compile()?.filesystem().deny_read.clone());
+        let home = self.home.as_ref().and_then(|home| home.canonicalize().ok());
+        let home = home.unwrap_or("/nonexistent".into());
+        let linked = through_links(&denies, Roots { workspace: &workspace, home: &home });
+        Ok(move |path: &Path| {
+            let roots = Roots { workspace: &workspace, home: &home };
+            denies.iter().any(|deny| deny.matches(path, roots))
+                || linked.iter().any(|end| path.starts_with(end))
+        })
+    }
+
     pub async fn of(client: &Client, sandbox: &Sandbox) -> Result<Self> {
         let own = Self::own(client, sandbox.id, sandbox.workspace.clone());
         let (mut sources, kin) = tokio::try_join!(own, client.call(Kin { sandbox: sandbox.id }))?;

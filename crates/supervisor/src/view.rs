@@ -5,13 +5,14 @@ use std::path::Path;
 use sandkeep_client::Client;
 use sandkeep_confine::{MountGuardKind, MountKind};
 use sandkeep_hostview::{Spec, View};
-use sandkeep_policy::{PathPattern, Policy, Roots, Verdict};
-use sandkeep_policy_formats::{run_grants, secret};
+use sandkeep_policy::{Credential, PathPattern, Policy, Roots, Verdict};
+use sandkeep_policy_formats::{compile, run_grants, secret};
 use sandkeep_protocol::event::WorkspaceRules;
 use sandkeep_protocol::runtime::{Private, PrivateDir, Sandbox};
-use sandkeep_types::{Error, HostPath, Result, some_of};
+use sandkeep_types::{Error, HostPath, Result, printable, some_of};
 
 use crate::backend::{self, Backend};
+use crate::job::is_for_the_bus;
 use crate::{Job, Sources};
 
 /// What a view is made from.
@@ -39,6 +40,7 @@ impl ViewInputs {
             policy = sources.compile()?;
         }
         check_grants(job, &sources)?;
+        check_sent_secrets(job, &sources, &policy)?;
         let backend = backend::of(client, job, &private).await?;
         let (container, has_broker) = (backend.own_view(job, &policy), backend.has_broker());
         Ok((Self { sources, policy, private, container, has_broker }, backend))
@@ -59,6 +61,7 @@ impl ViewInputs {
             grants: job.grants.clone(),
             limits: job.limits,
             has_broker: self.has_broker,
+            git_user: job.git_user.clone(),
             container: self.container.clone(),
         }
     }
@@ -78,9 +81,34 @@ impl ViewInputs {
     }
 }
 
+/// A stored layer binds the node's variable. The caller's value of that name must not go there too.
+fn check_sent_secrets(job: &Job, sources: &Sources, policy: &Policy) -> Result<()> {
+    let is_sent = |one: &&Credential| {
+        job.variables.iter().any(|(name, value)| name == one.variable.as_str() && value.is_some())
+    };
+    for Credential { variable, endpoints } in policy.credentials().iter().filter(is_sent) {
+        let own = compile(&sources.this_run)?;
+        let named = own.credentials().iter().find(|one| one.variable == *variable);
+        if let Some(to) =
+            endpoints.iter().find(|to| named.is_none_or(|it| !it.endpoints.contains(to)))
+        {
+            return Err(Error::refused(format!("the sandbox's policy would also send your {variable} to {to}"))
+                .hint(format!("add `--secret {variable}@{to}` to agree, or use the node's own with `node:{variable}`")));
+        }
+    }
+    Ok(())
+}
+
 /// A flag can lift neither a deny nor the ceiling, and one that tries is an error.
 fn check_grants(job: &Job, sources: &Sources) -> Result<()> {
     let grants = &job.grants;
+    if let Some((name, _)) = grants.env.iter().find(|(name, _)| is_for_the_bus(name)) {
+        let name = printable(name.as_encoded_bytes());
+        return Err(Error::refused(format!(
+            "--env {name}: no run is given the way into the cluster"
+        ))
+        .hint("if it needs a server of its own, pass that under another name"));
+    }
     if sources.ceiling.is_empty() && grants.env.is_empty() {
         return Ok(());
     }

@@ -32,6 +32,7 @@ use crate::Runtime;
 const LONG_POLL: Duration = Duration::from_secs(1);
 /// A client that is silent for this long is taken for dead. It outlasts a NATS election.
 const LEASE: Duration = Duration::from_secs(20);
+const SUSPENDED_LEASE: Duration = Duration::from_secs(24 * 60 * 60);
 /// What a worker wrote before its end arrives within this, even if a child keeps the pipe open.
 const LAST_BYTES: Duration = Duration::from_millis(200);
 
@@ -74,9 +75,9 @@ impl Streams {
     fn get(&self, id: StreamId) -> Result<Arc<Stream>> {
         self.0.lock().get(&id).cloned().ok_or_else(|| {
             Error::failed(
-                "the node has ended the command: it lost touch with this one, or was restarted",
+                "the node has ended the command: it lost touch with this machine, or was restarted",
             )
-            .hint("`sandkeep -n NAME log` shows how far it came; `run --detach` outlasts both")
+            .hint("the sandbox's `log` shows how far it came; `run --detach` outlasts both")
         })
     }
 }
@@ -238,6 +239,7 @@ async fn obey(
     terminal: Option<OwnedFd>,
     ended: watch::Sender<Option<u8>>,
 ) {
+    let mut lease = LEASE;
     loop {
         let pid = worker.as_ref().and_then(|worker| Pid::from_raw(worker.id()?.cast_signed()));
         let notice = tokio::select! {
@@ -246,11 +248,12 @@ async fn obey(
                 worker = None;
                 continue;
             }
-            notice = timeout(LEASE, notices.recv()) => notice.ok().flatten(),
+            notice = timeout(lease, notices.recv()) => notice.ok().flatten(),
         };
+        lease = if matches!(notice, Some(Notice::Suspended)) { SUSPENDED_LEASE } else { LEASE };
         match notice {
             None | Some(Notice::Close) => return,
-            Some(Notice::StillHere) => {}
+            Some(Notice::StillHere | Notice::Suspended) => {}
             Some(Notice::Resize(size)) => terminal.iter().for_each(|it| _ = set_size(it, size)),
             Some(Notice::Signal(number)) => {
                 pid.zip(Signal::from_named_raw(number))

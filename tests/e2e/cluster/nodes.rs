@@ -25,7 +25,7 @@ fn nodes_are_listed_and_a_new_sandbox_goes_to_the_least_loaded(w: &mut World) {
     let other = start_node(w, "other", "");
     w.run("true");
     w.set("SANDKEEP_NODE", "laptop");
-    w.try_run("", "true").refuses(125, "no node named laptop").says("other, test");
+    w.try_run("", "true").refuses(125, "(laptop) is no node").says("other, test");
     assert_eq!(w.json("create first")["node"], "other");
     assert_eq!(w.json("create second --node other")["node"], "other");
     assert_eq!(w.json("create third")["node"], "test");

@@ -5,6 +5,7 @@ use std::net::{Shutdown, TcpListener, TcpStream};
 use std::sync::{Arc, Mutex};
 use std::thread;
 
+use rustix::process::Signal;
 use sandkeep_tests::{Process, World, cases, column, json, text, wait_until};
 
 use super::{start_node, url};
@@ -18,6 +19,7 @@ cases![
     published_ports_are_on_the_callers_loopback: NATS_ONLY,
     commands_that_read_the_workspace_read_the_nodes: NATS_ONLY,
     a_plans_file_is_the_callers: NATS_ONLY,
+    a_run_outlasts_a_suspended_client_and_a_node_that_is_down_is_named: NATS_ONLY,
     a_client_that_is_no_node_can_check_and_prune: NATS_ONLY,
 ];
 
@@ -55,8 +57,13 @@ fn variables_presets_and_the_git_identity_are_the_callers(w: &mut World) {
     w.try_run("-n far --preset node:$TOP/own/words.yaml", "true").exits(125).says("No such file");
     w.try_run("-n far --env ONLY_THERE", "true").refuses(125, "not set").says("`node:`");
 
+    w.try_run("-n far --env SANDKEEP_NATS_URL", "true").refuses(125, "way into the cluster");
+    assert_eq!(w.host("LANG=C.UTF-8 sandkeep -n far run -- printenv LANG"), "C.UTF-8");
+
     let commit = "git init -q; git commit -q --allow-empty -m a; git log -1 --format='%an %ce'";
     assert_eq!(w.try_run("-n far", commit).ok(), "Tester tester@home.test");
+    let local = format!("git config user.name Local; {commit}; git config --unset user.name");
+    assert_eq!(w.try_run("-n far", &local).ok(), "Local tester@home.test");
     w.host("rm ../.gitconfig");
     assert_eq!(w.try_run("-n far", commit).ok(), "Node node@node.test");
 }
@@ -114,6 +121,18 @@ fn a_secret_is_the_callers_and_never_readable_on_the_bus(w: &mut World) {
     );
     w.try_host("grep -r $TOKEN $TOP/other").exits(1);
     w.try_run("-n far --secret UNSET@a.test", "true").refuses(125, "not set");
+
+    w.write(
+        "../stored.yaml",
+        "preset: {name: stored}\ncredentials: {TOKEN: [b.test], MINE: [b.test]}",
+    );
+    w.host("sandkeep -n far policy add --from-file ../stored.yaml");
+    w.try_run("-n far --secret TOKEN@a.test", "true")
+        .refuses(125, "also send your TOKEN to b.test");
+    w.set("MINE", "unsent");
+    w.try_run("-n far --secret TOKEN@a.test --secret TOKEN@b.test", "true")
+        .exits(0)
+        .says("MINE is not set on the node");
 }
 
 fn a_run_has_a_real_terminal(w: &mut World) {
@@ -197,6 +216,7 @@ fn commands_that_read_the_workspace_read_the_nodes(w: &mut World) {
     assert_eq!(json("policy check --write /etc/file")["allowed"], false);
     assert_eq!(json("status")["covered"]["entries"], 2);
     assert_eq!(json("run --fork try -- touch tried")["files_changed"], 1);
+    assert!(w.host("sandkeep diff try --stat").contains("tried"));
     assert_eq!(json("run --cwd absent -- true")["error"]["kind"], "usage");
     assert_eq!(json("rebuild")["node"], "other");
     assert_eq!(w.try_run("-n far", "echo $WORD").ok(), "nodes");
@@ -205,17 +225,53 @@ fn commands_that_read_the_workspace_read_the_nodes(w: &mut World) {
 
 fn a_plans_file_is_the_callers(w: &mut World) {
     let (_node, workspace) = far(w, "");
-    let plan = "{name: a, resources: {r: {type: fs-directory, path: .}}, steps: [{on: r, run: 'echo $GIT_AUTHOR_NAME > made'}]}";
+    let plan = "{name: a, resources: {r: {type: fs-directory, path: .}}, steps: [{on: r, run: 'git config user.name > made'}]}";
     w.host("mkdir $TOP/own/here");
     w.write("../../own/here/plan.yaml", plan);
     w.try_host("cd $TOP/own/here; sandkeep -n far plan run plan.yaml").exits(0).says("is applied");
     assert_eq!(w.read(&format!("{workspace}/made")), "Tester");
+    w.host("mkdir $TOP/own/here/ops");
+    w.write("../../own/here/ops/plan.yaml", plan.replace("path: .", "path: .."));
+    let explain = |line: &str| {
+        w.try_host(&format!("cd $TOP/own/here; {line} plan explain --json $PWD/plan.yaml"))
+    };
+    let explained =
+        w.try_host("cd $TOP/own/here; sandkeep -n far plan explain --json ops/plan.yaml");
+    assert_eq!(explained.json()["paths"]["r"], workspace);
+    assert_eq!(explain("cd ops; sandkeep -n far").json()["error"]["kind"], "refused");
     w.sandkeep("-n far plan explain node:$TOP/own/here/plan.yaml").exits(1).says("No such file");
     w.write(&format!("{workspace}/plan.yaml"), plan);
     assert_eq!(
         w.json(&format!("-n far plan explain node:{workspace}/plan.yaml"))["paths"]["r"],
         workspace
     );
+}
+
+fn a_run_outlasts_a_suspended_client_and_a_node_that_is_down_is_named(w: &mut World) {
+    let ([_snapshot, mut runtime], _) = far(w, "");
+    let mut run = w.spawn("exec sandkeep -n far run -- sh -c 'echo ready; read word; echo $word'");
+    run.wait_for("ready");
+    run.signal(Signal::TSTP);
+    wait_until("it has stopped", || {
+        w.host(&format!("cut -d' ' -f3 /proc/{}/stat", run.id())) == "T"
+    });
+
+    // A client that is stopped without a word loses its run, so by then a lease has passed.
+    let mut silent = w.spawn("exec sandkeep -n far run -- sh -c 'echo ready; sleep 600'");
+    silent.wait_for("ready");
+    silent.signal(Signal::STOP);
+    wait_until("only the first is live", || w.json("ps").as_array().unwrap().len() == 1);
+    silent.signal(Signal::KILL);
+    run.signal(Signal::CONT);
+    run.send("resumed");
+    assert_eq!(run.finish().ok(), "ready\nresumed");
+
+    let id = w.sandkeep("-n far run --detach -- true").ok();
+    w.host(&format!("sandkeep wait {id}"));
+    runtime.signal(Signal::TERM);
+    let _ = runtime.finish();
+    w.sandkeep("ps").exits(0).says("nodes that are down are not listed: other");
+    w.sandkeep(&format!("wait {id}")).refuses(1, "down: other");
 }
 
 fn a_client_that_is_no_node_can_check_and_prune(w: &mut World) {

@@ -4,10 +4,11 @@ use std::io::{IsTerminal, Write, stderr, stdout};
 use std::time::Duration;
 
 use clap::Args;
+use rustix::process::Signal;
 use sandkeep_client::Client;
 use sandkeep_console::{Modes, RawMode, cancellable_stdin, terminal_size};
 use sandkeep_operations::runs::{self, Output};
-use sandkeep_operations::signals::Interrupts;
+use sandkeep_operations::signals::{Interrupts, status_after};
 use sandkeep_protocol::runs::{
     AttachRun, Attached, Reader, Resize, RunStatus, SendKeys, WhichRuns,
 };
@@ -28,7 +29,7 @@ const MAX_WAITING_READS: usize = 1024;
 /// Join the terminal of a detached run, with its scrollback. Ctrl-\ leaves it running again
 ///
 /// Several terminals can be attached at once. If the run ends meanwhile, this exits with its status.
-/// A run that has no terminal is only watched, and Ctrl-C leaves it.
+/// A run that has no terminal is only watched, and Ctrl-C leaves it too.
 #[derive(Args)]
 #[command(after_help = "Example:\n  sandkeep run --detach -- claude\n  sandkeep attach")]
 pub struct Attach {
@@ -88,8 +89,15 @@ pub async fn join(context: &Context, run: &RunStatus) -> Result<u8> {
     output.position = attached.as_ref().map_or(0, |it| it.scrollback[0]);
     match attached.filter(|it| it.has_terminal) {
         None => {
-            if let status @ 1.. = print(output, true).await? {
-                return Ok(status);
+            if stdout().is_terminal() {
+                say(
+                    "this run has no terminal, so this only shows its output; Ctrl-\\ leaves it running",
+                );
+            }
+            match print(output, true).await? {
+                0 => {}
+                status if status == status_after(Signal::QUIT.as_raw()) => return Ok(0),
+                status => return Ok(status),
             }
         }
         Some(attached) => {

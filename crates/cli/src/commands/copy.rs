@@ -20,8 +20,11 @@ use crate::output::{answer, size};
 #[command(after_help = "\
 Examples:
   sandkeep cp data.csv api:input/
-  sandkeep cp api:dist ./dist
-  git archive HEAD | sandkeep cp - api:")]
+  sandkeep cp api:dist .
+  git archive HEAD | sandkeep cp - api:
+
+Commits move by git itself:
+  git pull --upload-pack='sandkeep -n api run -- git upload-pack' . main")]
 pub struct Cp {
     /// What to copy
     from: OsString,

@@ -39,7 +39,7 @@ pub struct Diff {
     /// Print the number of changed lines in each file instead of a patch
     #[arg(long)]
     stat: bool,
-    /// Leave out everything but these paths
+    /// Show only these paths
     #[arg(last = true, value_name = "PATH")]
     paths: Vec<PathBuf>,
 }
@@ -62,7 +62,12 @@ pub fn warn_of_paths(name: &Option<String>) {
 
 impl Diff {
     pub async fn execute(self, context: &mut Context) -> Result<u8> {
-        let sandbox = context.existing().await?;
+        // A fork's name is enough to find the sandbox by.
+        let fork = self.from.as_ref().and_then(|name| name.parse().ok());
+        let sandbox = match fork {
+            Some(fork) if context.is_off_the_nodes().await => context.named(fork).await?,
+            _ => context.existing().await?,
+        };
         let (client, paths) = (&context.client, in_sandbox(&sandbox, &self.paths)?);
         [&self.from, &self.to].into_iter().for_each(warn_of_paths);
         let between = match (self.step, self.from, self.to) {

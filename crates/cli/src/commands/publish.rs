@@ -24,8 +24,12 @@ impl Publish {
         let published =
             runs::publish(context.session(), &sandbox, self.run.as_deref(), self.port).await?;
         let published = published.ok_or_else(|| {
-            Error::not_found(format!("no such run is live in {}", sandbox.name))
-                .hint(format!("start one with {}", context.suggest("run --service -- CMD")))
+            Error::not_found(format!(
+                "no {}run is live in {}",
+                if self.run.is_some() { "such " } else { "" },
+                sandbox.name
+            ))
+            .hint(format!("start one with {}", context.suggest("run --service -- CMD")))
         })?;
         answer(context.json, &published, &published.port.url)
     }

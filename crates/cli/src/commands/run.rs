@@ -17,7 +17,7 @@ use sandkeep_operations::paths::{in_sandbox, position};
 use sandkeep_operations::{block_on, sandboxes};
 use sandkeep_policy::{Credential, Destination};
 use sandkeep_policy_formats::allow;
-use sandkeep_supervisor::{Job, Pin, Publish, RunGrants, Supervisor};
+use sandkeep_supervisor::{Job, Pin, Publish, RunGrants, Supervisor, check_cwd};
 use sandkeep_types::{HostPath, IoContext, Result, SandboxName};
 
 use super::held;
@@ -97,7 +97,7 @@ pub struct Run {
     /// whole run is one step
     #[arg(long)]
     no_hooks: bool,
-    /// Start the command in this directory instead of the current one
+    /// Start the command in this directory [default: the current one, or the workspace's top if that is outside]
     #[arg(long, value_name = "DIR")]
     cwd: Option<PathBuf>,
     /// Run in the background and print the run's id. The run outlives this terminal; see `attach` and
@@ -186,6 +186,10 @@ impl Run {
             }
         };
         if let Some(name) = self.fork.clone() {
+            if !context.client.is_remote() {
+                check_cwd(&position.under(&sandbox.workspace))?;
+            }
+
             sandbox = sandboxes::fork(context.session(), &sandbox, name).await?.sandbox;
             context.name = Some(sandbox.name.clone());
         }

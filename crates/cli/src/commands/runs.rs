@@ -8,7 +8,7 @@ use sandkeep_console::{Chunk, Modes, Stream};
 use sandkeep_operations::runs;
 use sandkeep_operations::signals::{Interrupts, status_after};
 use sandkeep_protocol::runs::{Reader, RunStatus, WhichRuns};
-use sandkeep_types::{Error, Result, RunId};
+use sandkeep_types::{Error, Result, RunId, some_of};
 use serde::Serialize;
 
 use crate::context::Context;
@@ -72,6 +72,11 @@ impl Ps {
             context.find().await?
         };
         let (live, mut out) = (runs::list(&context.client, sandbox.as_ref()).await?, Out::new());
+        if sandbox.is_none()
+            && let down @ [_, ..] = &*runs::nodes_down(&context.client).await?
+        {
+            say(format!("the runs of nodes that are down are not listed: {}", some_of(down)));
+        }
         if context.json {
             out.json(&live)?;
         } else if live.is_empty() {
@@ -162,8 +167,8 @@ pub async fn print(mut output: runs::Output<'_>, follow: bool) -> Result<u8> {
     let status = match interrupts {
         None => copy.await,
         Some(mut interrupts) => tokio::select! {
-        status = copy => status,
-        signal = interrupts.next() => Ok(status_after(signal.as_raw())),
+            status = copy => status,
+            signal = interrupts.next() => Ok(status_after(signal.as_raw())),
         },
     };
     if let Some(out) = screen.map(|at| &mut outs[at]) {

@@ -40,7 +40,7 @@ pub struct Undo {
     /// On a conflict, take the old content. Do not ask, even if some of the changes may be yours
     #[arg(long)]
     force: bool,
-    /// Leave out everything but these paths
+    /// Revert only these paths
     #[arg(last = true, value_name = "PATH")]
     paths: Vec<PathBuf>,
 }

@@ -82,6 +82,7 @@ fn supervise(wishes: &Wishes, orders: Option<UnixStream>) -> Result<u8> {
             ..RunGrants::default()
         },
         limits: Default::default(),
+        git_user: Vec::new(),
         has_broker: false,
     };
     let egress = ProxySetup::new(Arc::clone(&policy), &spec.env, &wishes.pins, Site::Native)?;

@@ -80,6 +80,7 @@ impl Wishes {
             },
             limits: Limits::default(),
             has_broker: false,
+            git_user: Vec::new(),
         })
     }
 }

@@ -175,12 +175,14 @@ impl<'a> Attempt<'a> {
         };
         {
             let (mut end, mut listen) = (pin!(end), pin!(self.listen(output)));
-            tokio::select! {
-            heard = &mut listen => { heard?; end.await? }
-            ended = &mut end => {
-            ended?;
-            if interrupt.get().is_none() { tokio::time::timeout(LAST_OUTPUT, listen).await.unwrap_or(Ok(()))?; }
-            }
+            let has_ended = tokio::select! {
+                heard = &mut listen => heard.map(|()| false)?,
+                ended = &mut end => ended.map(|()| true)?,
+            };
+            if !has_ended {
+                end.await?;
+            } else if interrupt.get().is_none() {
+                tokio::time::timeout(LAST_OUTPUT, listen).await.unwrap_or(Ok(()))?;
             }
         }
         Ok(match interrupt.get() {

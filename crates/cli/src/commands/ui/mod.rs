@@ -22,6 +22,7 @@ use std::time::Duration;
 
 use clap::Args;
 use ratatui::crossterm::event::Event;
+use rustix::process::Signal;
 use sandkeep_operations::block_on;
 use sandkeep_operations::signals::{Interrupts, status_after};
 use sandkeep_protocol::runtime::Sandbox;
@@ -66,8 +67,11 @@ impl Source {
         let source = self.clone();
         tokio::task::spawn_blocking(move || {
             Handle::current().block_on(async {
-                let ended = tokio::select! { ended = work(&source) => ended, () = source.news.closed() => Ok(()) };
-if let Err(error) = ended {
+                let ended = tokio::select! {
+                    ended = work(&source) => ended,
+                    () = source.news.closed() => Ok(()),
+                };
+                if let Err(error) = ended {
                     source.tell(News::Lost(error)).await;
                 }
             });
@@ -119,35 +123,43 @@ async fn show(context: Context, sandbox: Sandbox) -> Result<Next> {
         wanted.send_if_modified(|old| std::mem::replace(old, want.clone()) != want);
         shows_runs.send_replace(matches!(state.page, Some(Page::Runs(_))));
         let mut batch = Vec::new();
-        tokio::select! {
-                    biased;
-                    signal = interrupts.next() => return Ok(Next::Exit(status_after(signal.as_raw()))),
-                    event = input.recv() => match event {
-                        None => return Err(Error::failed("the terminal has gone")),
-                        Some(Event::Key(key)) => match state.press(key) {
-                            Flow::Stay => {}
-                            Flow::Quit => return Ok(Next::Exit(0)),
-        Flow::Open(other) => {
-           drop(input);
-           screen.release();
-           return Ok(Next::Open(other));
-        }
-        Flow::Attach(run) => {
-           drop(input);
-           screen.release();
-           if let Err(error) = attach::join(&source.context, &run).await { batch.push(News::Failed(error)); }
-           (screen, input) = Screen::take()?;
-        }
-                            Flow::Order(order) => source.start(async |source| {
-                                source.tell(orders::carry_out(source, order).await).await;
-                                Ok(())
-                            }),
-                        },
-                        Some(_) => {}
-                    },
-                    _ = inbox.recv_many(&mut batch, BATCH) => {}
-                    () = tokio::time::sleep(state.until_armed().unwrap_or(TICK)) => {}
+        let flow = tokio::select! {
+            biased;
+            signal = interrupts.next() => return Ok(Next::Exit(status_after(signal.as_raw()))),
+            event = input.recv() => match event {
+                None => return Err(Error::failed("the terminal has gone")),
+                Some(Event::Key(key)) => state.press(key),
+                Some(_) => Flow::Stay,
+            },
+            _ = inbox.recv_many(&mut batch, BATCH) => Flow::Stay,
+            () = tokio::time::sleep(state.until_armed().unwrap_or(TICK)) => Flow::Stay,
+        };
+        match flow {
+            Flow::Stay => {}
+            Flow::Quit => return Ok(Next::Exit(0)),
+            Flow::Open(other) => {
+                drop(input);
+                screen.release();
+                return Ok(Next::Open(other));
+            }
+            Flow::Attach(run) => {
+                drop(input);
+                screen.release();
+                batch.extend(attach::join(&source.context, &run).await.err().map(News::Failed));
+                // The key that left the run must not end this too, but any other signal does.
+                let caught = std::mem::replace(&mut interrupts, Interrupts::catch()?).pending();
+                if let Some(signal) =
+                    caught.iter().find(|it| ![Signal::INT, Signal::QUIT].contains(it))
+                {
+                    return Ok(Next::Exit(status_after(signal.as_raw())));
                 }
+                (screen, input) = Screen::take()?;
+            }
+            Flow::Order(order) => source.start(async |source| {
+                source.tell(orders::carry_out(source, order).await).await;
+                Ok(())
+            }),
+        }
         batch.into_iter().try_for_each(|news| state.hear(news))?;
     }
 }
