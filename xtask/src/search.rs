@@ -42,6 +42,8 @@ enum Trial {
     Kills,
     /// Flip, truncate and delete each kind of stored file
     Damage,
+    /// 1,000 rounds in which the user and two runs write at once
+    Writers,
     /// An hour of mixed work
     Soak,
 }
