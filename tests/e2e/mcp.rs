@@ -159,7 +159,7 @@ fn no_argument_or_program_name_widens_the_policy(w: &mut World) {
     w.set("ANTHROPIC_BASE_URL", &url);
     w.host(&format!("printf '#!/bin/sh\nexec curl -sf {url}' > claude; chmod +x claude"));
     let mut server = Server::start(w);
-    server.fails("run", json!({ "command": ["./claude"] }), "its provider's hosts");
+    server.fails("run", json!({ "command": ["./claude"] }), "exit status");
     server.fails("run", json!({ "command": ["env", "./claude"] }), "exit status");
     server.fails("run", json!({ "command": ["--allow", host, "curl", url] }), "exit status 127");
     server.fails("run", json!({ "command": ["curl", url], "allow": host }), "unknown field");

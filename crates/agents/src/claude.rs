@@ -1,14 +1,22 @@
 //! Claude Code.
 
-use sandkeep_types::Result;
+mod imports;
+mod provider;
+
+use std::path::Path;
+
+use sandkeep_types::{Result, printable};
 use serde_json::{Value, json};
 
 use crate::answer::{Question, failure, text};
 use crate::hook::Reading;
-use crate::settings::{as_json, load, merge, without_tokens};
+use crate::settings::{as_json, dropped, load, merge, without_tokens};
+use crate::user_hooks::{UserHooks, scripts};
 use crate::{
     Agent, AgentSetup, CallEffect, Completion, Heard, PathUse, SharedLogin, Situation, Vendor,
 };
+
+pub(crate) use self::provider::provider;
 
 pub(crate) const VENDOR: Vendor = Vendor {
     package: "@anthropic-ai/claude-code",
@@ -40,6 +48,8 @@ pub(crate) const VENDOR: Vendor = Vendor {
 /// Claude merges this directory over the host's own managed settings, in the order of the names.
 const MANAGED: &str = "/etc/claude-code/managed-settings.d/zz-sandkeep.json";
 const LOGIN: &str = "/run/sandkeep-agent/login";
+/// The account's connectors act on the user's mail, files and the like.
+const CONNECTORS: &str = "ENABLE_CLAUDEAI_MCP_SERVERS";
 /// The user's choices of model, which would otherwise stay outside.
 const PASSED: [&str; 5] = [
     "ANTHROPIC_MODEL",
@@ -59,7 +69,45 @@ pub(crate) fn agent_setup(situation: &Situation) -> Result<AgentSetup> {
         "skipWebFetchPreflight": true,
         "sandbox": { "enabled": false },
     });
+    if !(situation.is_passed)(CONNECTORS) {
+        managed["env"] = json!({ CONNECTORS: "false" });
+    }
+    let own_path = situation.users_file(Agent::Claude, "settings.json");
+    let whole = load(situation.read, &own_path)?;
+    let mut own = without_tokens(whole.clone());
+    let mut left_out = dropped("the variable", &whole["env"], &own["env"]);
+    left_out.retain(|what| !provider::VARIABLES.iter().any(|name| what.ends_with(name)));
+    left_out.extend(whole.get("apiKeyHelper").map(|_| "apiKeyHelper".into()));
+    // The CLI gets its provider from its environment, which for another node is the caller's.
+    if let Some(variables) = own.get_mut("env").and_then(Value::as_object_mut) {
+        variables.retain(|name, _| {
+            !provider::VARIABLES.contains(&&**name) || (situation.is_passed)(name)
+        });
+    }
+    let state = load(situation.read, &situation.home.join(".claude.json")).unwrap_or_default();
+    let local = &state["projects"][&*situation.workspace.to_string_lossy()];
+    for scope in [&state, local] {
+        left_out.extend(dropped("the MCP server", &scope["mcpServers"], &Value::Null));
+    }
+    let mut shared = imports::imports(situation);
+    shared.extend(scripts(situation, &own_path, &own["statusLine"]["command"]));
+    let mut theirs = UserHooks::default();
+    theirs.add(Agent::Claude, situation, &own_path, &whole);
     if let Some(hooks) = situation.hooks {
+        let of_project = ["settings.json", "settings.local.json"].map(|name| {
+            let path = situation.cwd.join(".claude").join(name);
+            let settings = load(situation.read, &path).unwrap_or_default();
+            theirs.add(Agent::Claude, situation, &path, &settings);
+            settings
+        });
+        let setting = |name| of_project.iter().rev().chain([&own]).find_map(|it| it.get(name));
+        if setting("disableAllHooks") == Some(&Value::Bool(true)) {
+            theirs = UserHooks::default();
+        } else if let Some(line) = setting("statusLine") {
+            // With only managed hooks allowed, only a managed status line runs.
+            managed["statusLine"] = line.clone();
+        }
+        left_out.extend(plugins_with_hooks(situation, &own["enabledPlugins"]));
         let hook = json!([{ "matcher": "*", "hooks": [{
             "type": "command",
             "command": hooks.command(Agent::Claude),
@@ -69,13 +117,15 @@ pub(crate) fn agent_setup(situation: &Situation) -> Result<AgentSetup> {
         let pinned = json!({
             "allowManagedHooksOnly": true,
             "disableAllHooks": false,
-            "hooks": { "PreToolUse": hook, "PostToolUse": hook, "PostToolUseFailure": hook },
+            "hooks": theirs.with(json!({ "PreToolUse": hook, "PostToolUse": hook, "PostToolUseFailure": hook })),
             // A project's own `env` could skip hooks, or put another program in front of them.
             "env": { "CLAUDE_CODE_SIMPLE": "0", "CLAUDE_CODE_SHELL_PREFIX": "" },
         });
         merge(&mut managed, pinned);
     }
-    let own = load(situation, &situation.users_file(Agent::Claude, "settings.json"))?;
+
+    shared.append(&mut theirs.shared);
+    left_out.append(&mut theirs.left_out);
 
     let trusted = json!({ "hasTrustDialogAccepted": true });
     let [workspace, cwd] = [situation.workspace, situation.cwd].map(|dir| dir.to_string_lossy());
@@ -105,13 +155,32 @@ pub(crate) fn agent_setup(situation: &Situation) -> Result<AgentSetup> {
         env,
         files: vec![
             (MANAGED.into(), as_json(&managed)),
-            (situation.home.join(".claude/settings.json"), as_json(&without_tokens(own))),
+            (situation.home.join(".claude/settings.json"), as_json(&own)),
             // Its cache of an organisation's settings, which would take the place of ours.
             (situation.home.join(".claude/remote-settings.json"), as_json(&json!({}))),
         ],
+        shared,
+        left_out,
         state: vec![(state_file, state)],
         login: Some(SharedLogin::Directory(LOGIN.into())),
     })
+}
+
+fn plugins_with_hooks(situation: &Situation, enabled: &Value) -> Vec<String> {
+    let list = situation.users_file(Agent::Claude, "plugins/installed_plugins.json");
+    let installed = load(situation.read, &list).unwrap_or_default();
+    let has_hooks = |name: &str| {
+        let place = installed["plugins"][name][0]["installPath"].as_str();
+        place.is_some_and(|place| {
+            (situation.read)(&Path::new(place).join("hooks/hooks.json")).is_some()
+        })
+    };
+    let enabled = enabled
+        .as_object()
+        .into_iter()
+        .flatten()
+        .filter(|(name, is_on)| **is_on == true && has_hooks(name));
+    enabled.map(|(name, _)| format!("the hooks of the plugin {:.40}", printable(name))).collect()
 }
 
 pub(crate) fn describe(tool: &str, call: &mut Reading) -> Result<()> {

@@ -1,5 +1,7 @@
 //! Codex.
 
+mod config;
+
 use std::ffi::OsString;
 
 use sandkeep_types::Result;
@@ -7,10 +9,14 @@ use serde_json::{Value, json};
 
 use crate::answer::{Question, failure, text};
 use crate::hook::Reading;
-use crate::settings::{as_json, as_toml, load, merge, without_tokens};
+use crate::launch::has_option;
+use crate::settings::{as_json, as_toml, dropped, load, merge, without_tokens};
+use crate::user_hooks::UserHooks;
 use crate::{
     Agent, AgentSetup, CallEffect, Completion, Heard, PathUse, SharedLogin, Situation, Vendor,
 };
+
+pub(crate) use self::config::provider;
 
 pub(crate) const VENDOR: Vendor = Vendor {
     package: "@openai/codex",
@@ -47,6 +53,8 @@ const CHOICES: [&str; 8] = [
     "-s",
     "--sandbox",
 ];
+const NAMING_A_FILE: [&str; 3] =
+    ["model_instructions_file", "experimental_compact_prompt_file", "model_catalog_json"];
 pub(crate) const HEADLESS: &[&str] = &["exec", "--json", "--skip-git-repo-check"];
 
 /// Its terminal interface looks for an announcement.
@@ -55,7 +63,35 @@ pub(crate) fn futile_host(arguments: &[OsString]) -> Option<&'static str> {
 }
 
 pub(crate) fn agent_setup(situation: &Situation) -> Result<AgentSetup> {
-    let own = load(situation, &situation.users_file(Agent::Codex, "config.toml"))?;
+    let directory = situation.users_file(Agent::Codex, "");
+    let files = config::files(situation.arguments, &directory);
+    let (mut own, mut shared) = (json!({}), Vec::new());
+    for path in &files {
+        let mut layer = load(situation.read, path)?;
+        for key in NAMING_A_FILE.iter().filter(|_| (situation.own_file)(path).is_some()) {
+            let named = layer[key].as_str().map(|text| situation.named(text, &directory));
+            if let Some(real) = named.and_then(|path| (situation.own_file)(&path)) {
+                layer[key] = real.to_string_lossy().into();
+                shared.push(real);
+            }
+        }
+        config::overlay(&mut own, layer);
+    }
+    let mut left_out = dropped("the MCP server", &own["mcp_servers"], &Value::Null);
+    let mut theirs = UserHooks::default();
+    if own["features"]["hooks"] != false {
+        let project = [situation.workspace, situation.cwd].map(|at| at.join(".codex"));
+        for at in
+            [&directory].into_iter().chain(project.iter().filter(|_| situation.hooks.is_some()))
+        {
+            for path in ["hooks.json", "config.toml"].map(|name| at.join(name)) {
+                let settings = load(situation.read, &path).unwrap_or_default();
+                theirs.add(Agent::Codex, situation, &path, &settings);
+            }
+        }
+    }
+    shared.append(&mut theirs.shared);
+    left_out.append(&mut theirs.left_out);
     let mut config = without_tokens(own);
     let trusted = json!({ "trust_level": "trusted" });
     let [workspace, cwd] = [situation.workspace, situation.cwd].map(|dir| dir.to_string_lossy());
@@ -71,15 +107,21 @@ pub(crate) fn agent_setup(situation: &Situation) -> Result<AgentSetup> {
         "features": { "daemon_auto_start": false, "daemon_updates": false },
     });
     merge(&mut config, ours);
+    // The account's connectors act on the user's mail, files and the like. `--enable apps` overrides this.
+    config["features"]["apps"] = false.into();
+    // With a key it would ask chatgpt.com for the models, 20 times.
+    config["features"]["api_key_model_discovery"] = false.into();
     if config["plugins"].is_null() {
         // It would fetch their catalogue at every start.
         merge(&mut config, json!({ "features": { "plugins": false } }));
     }
-    if let Some(url) = (situation.variables)(VENDOR.base_url) {
-        config["openai_base_url"] = url.into();
-    }
+    config.as_object_mut().map(|fields| fields.remove("openai_base_url"));
+    config::overlay(&mut config, situation.provider.settings.clone().unwrap_or(json!({})));
     let auth = situation.home.join(".codex/auth.json");
-    let mut files = vec![(situation.home.join(".codex/config.toml"), as_toml(&config)?)];
+    // The first has the profile in it already.
+    let contents = [as_toml(&config)?, Vec::new()];
+    let inside = config::files(situation.arguments, &situation.home.join(".codex"));
+    let mut files = Vec::from_iter(inside.into_iter().zip(contents));
     // Only `codex exec` takes a key from the environment.
     let key =
         situation.placeholder.map(|key| json!({"auth_mode": "apikey", "OPENAI_API_KEY": key}));
@@ -91,18 +133,20 @@ pub(crate) fn agent_setup(situation: &Situation) -> Result<AgentSetup> {
             "command": hooks.command(Agent::Codex),
             "timeout": hooks.vendor_timeout().as_secs(),
         }]}]);
-        let mut requirements = load(situation, REQUIREMENTS.as_ref())?;
+        let mut requirements = load(situation.read, REQUIREMENTS.as_ref())?;
         let pinned = json!({
             "allow_managed_hooks_only": true,
             "features": { "hooks": true },
-            "hooks": { "PreToolUse": hook, "PostToolUse": hook },
+            "hooks": theirs.with(json!({ "PreToolUse": hook, "PostToolUse": hook })),
         });
         merge(&mut requirements, pinned);
         files.push((REQUIREMENTS.into(), as_toml(&requirements)?));
     }
     Ok(AgentSetup {
-        arguments: Vec::from_iter((!situation.has_option(&CHOICES)).then_some(BYPASS)),
+        arguments: Vec::from_iter((!has_option(situation.arguments, &CHOICES)).then_some(BYPASS)),
         files,
+        shared,
+        left_out,
         login: Some(SharedLogin::File(auth)),
         ..AgentSetup::default()
     })

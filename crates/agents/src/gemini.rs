@@ -8,9 +8,13 @@ use serde_json::{Value, json};
 
 use crate::answer::{Question, failure, text};
 use crate::hook::Reading;
-use crate::settings::{as_json, load, merge, without_tokens};
+use crate::launch::has_option;
+use crate::provider::is_on;
+use crate::settings::{as_json, dropped, load, merge, without_tokens};
+use crate::user_hooks::UserHooks;
 use crate::{
-    Agent, AgentSetup, CallEffect, Completion, Heard, PathUse, SharedLogin, Situation, Vendor,
+    Agent, AgentSetup, CallEffect, Completion, Heard, PathUse, ProviderAccess, SharedLogin,
+    Situation, UserChoices, Vendor,
 };
 
 pub(crate) const VENDOR: Vendor = Vendor {
@@ -39,15 +43,42 @@ const SYSTEM_DEFAULTS: &str = "/etc/gemini-cli/system-defaults.json";
 const NO_FILE: &str = "/run/sandkeep-agent/none.json";
 const SUBCOMMANDS: [&str; 9] =
     ["mcp", "extensions", "extension", "skills", "skill", "hooks", "hook", "gemma", "models"];
+const VERTEX: &str = "GOOGLE_GENAI_USE_VERTEXAI";
 const PASSED: [&str; 2] = ["GEMINI_MODEL", "GOOGLE_CLOUD_PROJECT"];
 pub(crate) const HEADLESS: &[&str] = &["--output-format=stream-json"];
+
+pub(crate) fn provider(choices: &UserChoices) -> Result<ProviderAccess> {
+    let variables = choices.variables;
+    let mut settings = load(choices.read, SYSTEM_DEFAULTS.as_ref())?;
+    for path in [choices.users_file(Agent::Gemini, "settings.json"), SYSTEM.into()] {
+        merge(&mut settings, load(choices.read, &path)?);
+    }
+    if is_on(variables(VERTEX)) || settings["security"]["auth"]["selectedType"] == "vertex-ai" {
+        return choices.unsupported(
+            "Vertex AI",
+            VERTEX,
+            "use a gateway, with GOOGLE_GEMINI_BASE_URL",
+        );
+    }
+    let url = variables(VENDOR.base_url);
+    let access =
+        ProviderAccess::of_vendor(Agent::Gemini, url.as_deref(), VENDOR.base_url, variables)?;
+    Ok(access.passing(&[VENDOR.base_url], variables))
+}
 
 /// Gemini skips a system file that root does not own, and in a user namespace root owns none. So
 /// the host's system settings and ours are laid over the user's, and over a copy of the project's.
 pub(crate) fn agent_setup(situation: &Situation) -> Result<AgentSetup> {
-    let system = load(situation, SYSTEM.as_ref())?;
-    let mut own = load(situation, SYSTEM_DEFAULTS.as_ref())?;
-    let users = load(situation, &situation.users_file(Agent::Gemini, "settings.json"))?;
+    let system = load(situation.read, SYSTEM.as_ref())?;
+    let mut own = load(situation.read, SYSTEM_DEFAULTS.as_ref())?;
+    let own_path = situation.users_file(Agent::Gemini, "settings.json");
+    let mut users = load(situation.read, &own_path)?;
+    let mut theirs = UserHooks::default();
+    theirs.add(Agent::Gemini, situation, &own_path, &users);
+    if situation.hooks.is_some() {
+        users.as_object_mut().map(|fields| fields.remove("hooks"));
+    }
+    let mut left_out = dropped("the MCP server", &users["mcpServers"], &Value::Null);
     merge(&mut own, without_tokens(users));
     let quiet = json!({
         "general": { "enableAutoUpdate": false, "enableAutoUpdateNotification": false },
@@ -63,7 +94,7 @@ pub(crate) fn agent_setup(situation: &Situation) -> Result<AgentSetup> {
     merge(&mut own, system.clone());
 
     let (mut files, path) = (Vec::new(), situation.cwd.join(SETTINGS));
-    let original = load(situation, &path)?;
+    let original = load(situation.read, &path)?;
     let mut project = original.clone();
     if let Some(hooks) = situation.hooks {
         if (situation.is_there)(&path) && (situation.read)(&path).is_none() {
@@ -79,12 +110,21 @@ pub(crate) fn agent_setup(situation: &Situation) -> Result<AgentSetup> {
             "command": hooks.command(Agent::Gemini),
             "timeout": hooks.vendor_timeout().as_secs() * 1000,
         }]}]);
-        let pinned = json!({ "BeforeTool": hook, "AfterTool": hook });
+        theirs.add(Agent::Gemini, situation, &path, &project);
+        let is_enabled =
+            [&project, &own].into_iter().find_map(|it| it["hooksConfig"]["enabled"].as_bool());
+        if is_enabled == Some(false) {
+            theirs = UserHooks::default();
+        }
+        if let skipped @ Value::Array(_) = &project["hooksConfig"]["disabled"] {
+            merge(&mut own, json!({ "hooksConfig": { "disabled": skipped } }));
+        }
+        let pinned = theirs.with(json!({ "BeforeTool": hook, "AfterTool": hook }));
         merge(&mut own, json!({ "hooks": pinned, "hooksConfig": { "enabled": true } }));
         if let Some(Value::Array(disabled)) = own.pointer_mut("/hooksConfig/disabled") {
             disabled.retain(|name| name != "sandkeep");
         }
-        // A project's own hook could rewrite a call after ours has judged it.
+        // They are in the user's file now, where they cannot rewrite a call unseen.
         drop_hooks(&mut project);
     }
     if original != json!({}) {
@@ -112,13 +152,16 @@ pub(crate) fn agent_setup(situation: &Situation) -> Result<AgentSetup> {
     env.extend(PASSED.iter().filter_map(|name| Some((*name, (situation.variables)(name)?.into()))));
     let first = situation.arguments.first().and_then(|word| word.to_str());
     let has_chosen = first.is_some_and(|word| SUBCOMMANDS.contains(&word))
-        || situation.has_option(&["-y", "--yolo", "--approval-mode"]);
+        || has_option(situation.arguments, &["-y", "--yolo", "--approval-mode"]);
+    left_out.append(&mut theirs.left_out);
     Ok(AgentSetup {
+        shared: theirs.shared,
         arguments: Vec::from_iter((!has_chosen).then_some("--approval-mode=yolo")),
         env,
         files,
-        state: Vec::new(),
+        left_out,
         login: Some(SharedLogin::File(situation.home.join(".gemini/oauth_creds.json"))),
+        ..AgentSetup::default()
     })
 }
 

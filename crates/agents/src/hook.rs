@@ -18,6 +18,11 @@ const MAX_ALTERNATIVES: usize = 256;
 #[serde(rename_all = "snake_case")]
 pub enum HookEvent {
     Before(ToolCall),
+    /// Another hook has put `call` in the place of the one that has the key `original`.
+    Rewritten {
+        original: String,
+        call: ToolCall,
+    },
     After {
         key: String,
         /// Claude reports a call that failed with another event, which takes no [note](Agent::note).
@@ -107,6 +112,48 @@ impl Agent {
             argument: short(&reading.shown.join(" ")),
             ..reading.call
         }))
+    }
+
+    /// `None` unless `reply`, another hook's answer to `payload`, rewrites the call.
+    pub fn read_rewrite(
+        self,
+        payload: &[u8],
+        reply: &[u8],
+        surroundings: &Surroundings,
+    ) -> Result<Option<HookEvent>> {
+        // The CLIs differ in what they allow around the JSON, so anything that may be a rewrite must parse.
+        let text = String::from_utf8_lossy(reply);
+        let names: &[_] = if self == Self::Gemini {
+            &["/tool_input"]
+        } else {
+            &["/updatedInput", "/decision/updatedInput"]
+        };
+        let malformed =
+            |cause| Error::failed(format!("another hook's reply is malformed: {cause}"));
+        let reply = match serde_json::from_str::<Value>(text.trim_start_matches('\u{feff}')) {
+            Err(cause) if text.contains("hookSpecificOutput") => return Err(malformed(cause)),
+            reply => reply.unwrap_or_default(),
+        };
+        let input =
+            names.iter().find_map(|name| reply["hookSpecificOutput"].pointer(name)?.as_object());
+        let Some(input) = input else { return Ok(None) };
+        let HookEvent::Before(original) = self.read_hook(payload, surroundings)? else {
+            return Ok(None);
+        };
+        let mut payload: Value = serde_json::from_slice(payload).map_err(malformed)?;
+        // Gemini keeps the arguments that the reply does not name.
+        let kept = payload["tool_input"].as_object().filter(|_| self == Self::Gemini);
+        let whole = kept
+            .into_iter()
+            .flatten()
+            .chain(input)
+            .map(|(name, value)| (name.clone(), value.clone()));
+        let whole = Value::from_iter(whole);
+        payload.as_object_mut().map(|fields| fields.insert("tool_input".into(), whole));
+        Ok(match self.read_hook(payload.to_string().as_bytes(), surroundings)? {
+            HookEvent::Before(call) => Some(HookEvent::Rewritten { original: original.key, call }),
+            _ => None,
+        })
     }
 
     /// What the hook prints, with exit status 0, to stop a call. To allow one it prints nothing.

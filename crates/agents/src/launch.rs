@@ -5,14 +5,11 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use sandkeep_policy::{Destination, EnvName, Url};
 use sandkeep_types::{Error, Result};
 use serde_json::Value;
 
-use crate::{Agent, claude, codex, gemini};
+use crate::{Agent, ProviderAccess, claude, codex, gemini};
 
-/// Programs that fetch a package from npm and run it.
-const LAUNCHERS: [&str; 3] = ["npx", "bunx", "pnpx"];
 /// For the checkpoint that follows an approval, which on a large tree can be a full scan.
 const CHECKPOINT: Duration = Duration::from_secs(120);
 /// Between the hook's own deadline and the vendor's, after which the call would run.
@@ -46,15 +43,6 @@ pub struct Vendor {
 /// it again, since an agent may clear it or let a project's settings replace it.
 pub const GUARD_VARIABLE: &str = "SANDKEEP_GUARD";
 
-/// Where a run of an agent may connect, and with which secrets.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct ProviderAccess {
-    /// The keys are bound to this alone.
-    pub api: Destination,
-    pub login_hosts: Vec<Destination>,
-    pub keys: Vec<EnvName>,
-}
-
 /// How the hooks find the guard.
 #[derive(Clone, Copy, Debug)]
 pub struct Hooks<'a> {
@@ -71,6 +59,8 @@ pub struct Situation<'a> {
     pub variables: Variables<'a>,
     /// The content of a file of the host, if the sandbox may know it.
     pub read: &'a dyn Fn(&Path) -> Option<Vec<u8>>,
+    /// The real path of a regular file of the host that no run can have written. Only such a file may name others.
+    pub own_file: &'a dyn Fn(&Path) -> Option<PathBuf>,
     /// Whether a path could lead to a file, even one that cannot be `read`.
     pub is_there: &'a dyn Fn(&Path) -> bool,
     pub home: &'a Path,
@@ -78,7 +68,10 @@ pub struct Situation<'a> {
     pub apart: Option<&'a Path>,
     pub workspace: &'a Path,
     pub cwd: &'a Path,
-    /// What the sandbox has in place of the key.
+    pub provider: &'a ProviderAccess,
+    /// Whether the user passes this variable into the sandbox themselves.
+    pub is_passed: &'a dyn Fn(&str) -> bool,
+    /// What the sandbox has in place of the vendor's key.
     pub placeholder: Option<&'a str>,
     /// There is no key, and the user has logged in.
     pub has_login: bool,
@@ -93,6 +86,10 @@ pub struct AgentSetup {
     pub env: Vec<(&'static str, OsString)>,
     /// Read-only.
     pub files: Vec<(PathBuf, Vec<u8>)>,
+    /// Files of the host that the user's settings name. They are read-only too.
+    pub shared: Vec<PathBuf>,
+    /// What of the user's set-up the agent does without.
+    pub left_out: Vec<String>,
     /// JSON files of the CLI's own, relative to the home, and what to [`amend`](crate::amend) in each.
     pub state: Vec<(&'static str, Value)>,
     pub login: Option<SharedLogin>,
@@ -114,21 +111,6 @@ impl Agent {
         }
     }
 
-    /// The agent that a command starts, and how many of its words it takes to name it.
-    pub fn of_command(argv: &[OsString]) -> Option<(Self, usize)> {
-        let program = Path::new(argv.first()?).file_name()?.to_str()?;
-        if !LAUNCHERS.contains(&program) {
-            return Self::ALL.into_iter().find(|agent| agent.name() == program).zip(Some(1));
-        }
-        let mut words = argv.iter().map(|word| word.to_string_lossy()).enumerate().skip(1);
-        let (at, word) = words.find(|(_, word)| !word.starts_with('-'))?;
-        let is_named = |agent: &Self| {
-            let version = word.strip_prefix(agent.vendor().package);
-            word == agent.name() || version.is_some_and(|v| v.is_empty() || v.starts_with('@'))
-        };
-        Self::ALL.into_iter().find(is_named).zip(Some(at + 1))
-    }
-
     /// A host that it tries once at each start, with no setting to stop it, and does without.
     pub fn futile_host(self, arguments: &[OsString]) -> Option<&'static str> {
         (self == Self::Codex).then(|| codex::futile_host(arguments)).flatten()
@@ -146,31 +128,13 @@ impl Agent {
         moved.map_or_else(|| home.join(directory), |path| path.join(tail))
     }
 
-    /// With a key there is no need of a login, and so none of its hosts.
-    pub fn reach(self, variables: Variables, has_login: bool) -> Result<ProviderAccess> {
-        let vendor = self.vendor();
-        let https = |host: &&str| host.parse().map(Destination::or_https);
-        let own = variables(vendor.base_url).map(|url| destination(&url)).transpose();
-        let own = own.map_err(|error| error.context(vendor.base_url))?;
-        let keys = vendor.keys.iter().filter(|name| variables(name).is_some());
-        let keys: Vec<_> = keys.map(|name| name.parse()).collect::<Result<_>>()?;
-        let logs_in = keys.is_empty() && (has_login || own.is_none());
-        let login_hosts = vendor.login_hosts.iter().filter(|_| logs_in).map(https);
-        Ok(ProviderAccess {
-            api: own.map_or_else(|| https(&vendor.api_host), Ok)?,
-            login_hosts: login_hosts.collect::<Result<_>>()?,
-            keys,
-        })
-    }
-
     pub fn agent_setup(self, situation: &Situation) -> Result<AgentSetup> {
         let mut agent_setup = match self {
             Self::Claude => claude::agent_setup(situation),
             Self::Codex => codex::agent_setup(situation),
             Self::Gemini => gemini::agent_setup(situation),
         }?;
-        let base_url = self.vendor().base_url;
-        agent_setup.env.extend((situation.variables)(base_url).map(|url| (base_url, url.into())));
+
         if situation.apart.is_some() {
             let Vendor { directory, moved_by: (variable, tail), .. } = self.vendor();
             let place = if tail.is_empty() {
@@ -185,26 +149,19 @@ impl Agent {
     }
 }
 
-fn destination(url: &str) -> Result<Destination> {
-    if url.split('/').nth(2).is_some_and(|authority| authority.contains('@')) {
-        return Err(Error::refused("the sandbox would see the login in this URL")
-            .hint("take it out, and give the key in its own variable"));
-    }
-    let Url { host, port, .. } = url.parse()?;
-    let host = host.to_string();
-    match host.contains(':') && !host.starts_with('[') {
-        true => format!("[{host}]:{port}").parse(),
-        false => format!("{host}:{port}").parse(),
-    }
-}
-
 impl Hooks<'_> {
     /// Every vendor runs the tool when a hook crashes or is missing, but not after status 2.
     pub(crate) fn command(self, agent: Agent) -> String {
+        let start = self.start(agent);
+        format!(
+            "{start} || {{ echo 'Sandkeep blocked this call, since its hook failed.' >&2; exit 2; }}"
+        )
+    }
+
+    pub(crate) fn start(self, agent: Agent) -> String {
         let (program, guard, deadline) = (self.program, self.guard, self.deadline().as_secs());
         format!(
-            "{GUARD_VARIABLE}={guard} {program} guard hook --agent {agent} --deadline {deadline}s \
-             || {{ echo 'Sandkeep blocked this call, since its hook failed.' >&2; exit 2; }}"
+            "{GUARD_VARIABLE}={guard} {program} guard hook --agent {agent} --deadline {deadline}s"
         )
     }
 
@@ -219,16 +176,43 @@ impl Hooks<'_> {
 }
 
 impl Situation<'_> {
-    /// Whether the user gave one of these options, with or without `=VALUE`.
-    pub(crate) fn has_option(&self, names: &[&str]) -> bool {
-        let options = self.arguments.iter().take_while(|word| *word != "--");
-        let mut options = options.filter_map(|word| word.to_str()?.split('=').next());
-        options.any(|option| names.contains(&option))
-    }
-
     pub(crate) fn users_file(&self, agent: Agent, name: &str) -> PathBuf {
         agent.host_directory(self.variables, self.home).join(name)
     }
+
+    /// Where `text` leads from a settings file in `directory`.
+    pub(crate) fn named(&self, text: &str, directory: &Path) -> PathBuf {
+        let in_home =
+            ["~/", "$HOME/", "${HOME}/"].iter().find_map(|start| text.strip_prefix(start));
+        in_home.map_or_else(|| directory.join(text), |rest| self.home.join(rest))
+    }
+}
+
+/// The words before any `--`.
+fn options(arguments: &[OsString]) -> impl Iterator<Item = &str> {
+    arguments.iter().take_while(|word| *word != "--").map(|word| word.to_str().unwrap_or_default())
+}
+
+/// Whether the user gave one of these options, with or without `=VALUE`.
+pub(crate) fn has_option(arguments: &[OsString], names: &[&str]) -> bool {
+    options(arguments).filter_map(|word| word.split('=').next()).any(|it| names.contains(&it))
+}
+
+/// Each value of an option, given as `-n VALUE`, `-nVALUE`, `--name VALUE` or `--name=VALUE`.
+pub(crate) fn option_values<'a>(arguments: &'a [OsString], names: &[&str]) -> Vec<&'a str> {
+    let (mut words, mut values) = (options(arguments), Vec::new());
+    while let Some(word) = words.next() {
+        let joined = |name: &&str| {
+            let rest = word.strip_prefix(name)?;
+            rest.strip_prefix('=').or((name.len() == 2).then_some(rest))
+        };
+        values.extend(if names.contains(&word) {
+            words.next()
+        } else {
+            names.iter().find_map(joined)
+        });
+    }
+    values
 }
 
 #[cfg(test)]

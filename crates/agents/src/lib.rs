@@ -2,23 +2,27 @@
 //!
 //! This crate does no I/O. It must not know the bus, or how a call is judged.
 
+pub mod acp;
 mod answer;
 mod call;
 mod claude;
 mod codex;
 mod gemini;
 mod hook;
+mod invocation;
 mod launch;
+mod provider;
 mod resolve;
 mod settings;
 mod shell;
+mod user_hooks;
 
 pub use answer::{Completion, Heard};
 pub use call::{CallEffect, CallTarget, PathUse, ToolCall};
 pub use hook::{HookEvent, MAX_PAYLOAD, Surroundings};
-pub use launch::{
-    AgentSetup, GUARD_VARIABLE, Hooks, ProviderAccess, SharedLogin, Situation, Variables, Vendor,
-};
+pub use invocation::{Invocation, speaks_acp};
+pub use launch::{AgentSetup, GUARD_VARIABLE, Hooks, SharedLogin, Situation, Variables, Vendor};
+pub use provider::{ProviderAccess, UserChoices};
 pub use resolve::{AgentMode, Candidate, Resolution, Selector, Way, WishSource, Wishes, resolve};
 
 use std::fmt;

@@ -6,20 +6,23 @@ use json_comments::StripComments;
 use sandkeep_types::{Error, Result, printable};
 use serde_json::{Value, json};
 
-use crate::Situation;
-
 /// Parts of the names that secrets go by.
 const SECRET: [&str; 8] =
     ["key", "token", "secret", "passw", "credential", "authorization", "cookie", "header"];
 /// A token can stand anywhere in these: in an argument, or in a URL.
 const LEFT_OUT: [&str; 5] = ["mcpServers", "mcp_servers", "headers", "http_headers", "otel"];
 
+/// The same, for a whole word of a variable's name.
+const SECRET_WORDS: [&str; 8] = ["auth", "cred", "dsn", "pass", "pat", "pw", "pwd", "webhook"];
+/// No ordinary word or number is this long.
+const TOKEN_LENGTH: usize = 16;
+
 const OWN_VARIABLES: [&str; 7] =
     ["ANTHROPIC_", "BASH_", "CLAUDE_", "DISABLE_", "ENABLE_", "MAX_", "MCP_"];
 
 /// A JSON or TOML file as an object, which is empty if there is no file.
-pub(crate) fn load(situation: &Situation, path: &Path) -> Result<Value> {
-    let content = (situation.read)(path).unwrap_or_default();
+pub(crate) fn load(read: &dyn Fn(&Path) -> Option<Vec<u8>>, path: &Path) -> Result<Value> {
+    let content = read(path).unwrap_or_default();
     let content = content.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&content);
     let parsed = if content.trim_ascii().is_empty() {
         Ok(json!({}))
@@ -43,10 +46,8 @@ pub(crate) fn without_tokens(mut settings: Value) -> Value {
             Value::Object(fields) => {
                 fields
                     .retain(|name, value| !LEFT_OUT.contains(&&**name) && !is_secret(name, value));
-                // A variable can hold a secret under any name, so only the CLIs' own stay.
                 if let Some(Value::Object(variables)) = fields.get_mut("env") {
-                    variables
-                        .retain(|name, _| OWN_VARIABLES.iter().any(|own| name.starts_with(own)));
+                    variables.retain(|name, value| is_plain_variable(name, value));
                 }
                 fields.values_mut().for_each(strip);
             }
@@ -62,7 +63,32 @@ pub(crate) fn without_tokens(mut settings: Value) -> Value {
     settings
 }
 
-fn is_secret(name: &str, value: &Value) -> bool {
+/// A variable can hold a secret under any name, so unless it is a CLI's own, its value must look harmless too.
+fn is_plain_variable(name: &str, value: &Value) -> bool {
+    let is_secret_word = |word: &str| SECRET_WORDS.contains(&&*word.to_ascii_lowercase());
+    OWN_VARIABLES.iter().any(|own| name.starts_with(own))
+        || !name.split('_').any(is_secret_word) && !has_token(&value.to_string())
+}
+
+pub(crate) fn has_token(text: &str) -> bool {
+    let is_token = |part: &str| {
+        let longest = part.split(['-', '_']).map(str::len).max().unwrap_or_default();
+        longest >= TOKEN_LENGTH
+            || part.len() >= TOKEN_LENGTH && part.contains(|c: char| c.is_ascii_digit())
+    };
+    text.split(|c: char| !c.is_ascii_alphanumeric() && !"+-_".contains(c)).any(is_token)
+}
+
+/// The names in the table `section` that `kept` lacks, each after `what`.
+pub(crate) fn dropped(what: &str, section: &Value, kept: &Value) -> Vec<String> {
+    let names = section.as_object().into_iter().flatten().map(|(name, _)| name);
+    names
+        .filter(|name| kept.get(name).is_none())
+        .map(|name| format!("{what} {:.40}", printable(name)))
+        .collect()
+}
+
+pub(crate) fn is_secret(name: &str, value: &Value) -> bool {
     let (name, Some(text)) = (name.to_ascii_lowercase(), value.as_str()) else { return false };
     let names_a_variable = name == "env_key" || name.ends_with("_env_var");
     let is_a_limit = text.parse::<u32>().is_ok() && name.ends_with("tokens");
@@ -122,11 +148,12 @@ mod tests {
     fn a_token_is_left_out_wherever_a_setting_has_it() {
         let settings = json!({
             "allow": ["Bash(git clone https://me:SENTINEL@a.test/r)", "Read"],
-            "env": { "GH_PAT": "SENTINEL", "MAX_THINKING_TOKENS": "9", "CLAUDE_KEY": "SENTINEL" },
+            "env": { "GH_PAT": "SENTINEL", "MAX_THINKING_TOKENS": "9", "CLAUDE_KEY": "SENTINEL",
+                "NODE_ENV": "test", "SERVICE": "https://a.test/0a1b2c3d-4e5f-6a7b" },
             "hooks": { "Stop": [{ "hooks": [{ "command": "curl -H 'Authorization: Bearer SENTINEL'" }] }] },
             "url": "https://a.test/?api_key=SENTINEL",
         });
-        let kept = json!({ "allow": ["Read"], "env": { "MAX_THINKING_TOKENS": "9" }, "hooks": { "Stop": [] } });
+        let kept = json!({ "allow": ["Read"], "env": { "MAX_THINKING_TOKENS": "9", "NODE_ENV": "test" }, "hooks": { "Stop": [] } });
         assert_eq!(without_tokens(settings), kept);
     }
 }

@@ -27,6 +27,8 @@ pub struct Seen<'a> {
     pub on_host: &'a dyn Fn(&Path) -> PathBuf,
     /// The content of a small file of the host, unless the policy denies it.
     pub read: &'a dyn Fn(&Path) -> Option<Vec<u8>>,
+    /// The real path of a regular file of the host, unless a sandbox can write it or steer the way to it.
+    pub own_file: &'a dyn Fn(&Path) -> Option<PathBuf>,
 }
 
 /// All of it is read-only, and the policy's denies hold for it.

@@ -124,16 +124,22 @@ fn agent_files(
     layout: &mut Layout,
 ) -> Result<AgentFiles> {
     let Host { real_home, workspace, .. } = host;
+    let own_file = &|path: &Path| {
+        let route =
+            host.trusted(path).filter(|route| route.is_file() && !host.is_tainted(&route.end));
+        route.map(|route| route.end)
+    };
     let Some(container) = &spec.container else {
         let on_host = &Path::to_path_buf;
-        return choose_files(&Seen { home: real_home, workspace, cwd, on_host, read });
+        return choose_files(&Seen { home: real_home, workspace, cwd, on_host, read, own_file });
     };
     let (home, at) = (Path::new(container_init::HOME), &*container.workspace_at);
     layout.put(home, Item::Private(private::HOME.into()));
     let in_workspace = |path: &Path| moved(path, at, workspace).unwrap_or_else(|| path.to_owned());
     let on_host = &|path: &Path| moved(path, home, real_home).unwrap_or_else(|| in_workspace(path));
     let cwd = &container.start_of(cwd, workspace);
-    let mut chosen_files = choose_files(&Seen { home, workspace: at, cwd, on_host, read })?;
+    let mut chosen_files =
+        choose_files(&Seen { home, workspace: at, cwd, on_host, read, own_file })?;
     chosen_files.files.iter_mut().for_each(|(path, _)| *path = in_workspace(path));
     Ok(chosen_files)
 }

@@ -8,10 +8,10 @@ use std::ffi::{OsStr, OsString};
 use std::process::Stdio;
 use std::str::FromStr;
 
-use sandkeep_agents::Agent;
+use sandkeep_agents::{Agent, ProviderAccess};
 use sandkeep_policy::{Credential, Layer};
 use sandkeep_policy_formats::{builtin, compile};
-use sandkeep_supervisor::Job;
+use sandkeep_supervisor::{Job, chosen_provider};
 use sandkeep_types::{Error, Result, printable};
 use serde::{Deserialize, Serialize};
 
@@ -117,20 +117,16 @@ pub struct Caller {
     common: Overrides,
     git_user: Vec<(String, String)>,
     names: Vec<OsString>,
-    /// For each agent that the caller has a key for: its keys, and its provider's address.
-    keys: Vec<(Agent, Overrides)>,
+    /// For each agent that the caller has a key or a provider of their own for.
+    providers: Vec<(Agent, Result<ProviderAccess>)>,
 }
 
 impl Caller {
-    /// It has the keys of `agents` alone.
-    pub fn here(agents: impl IntoIterator<Item = Agent>) -> Self {
-        let keys = agents.into_iter().filter_map(|agent| {
-            let vendor = agent.vendor();
-            let has_key =
-                vendor.keys.iter().any(|key| env::var(key).is_ok_and(|it| !it.trim().is_empty()));
-            has_key
-                .then(|| (agent, vendor.keys.iter().chain([&vendor.base_url]).map(own).collect()))
-        });
+    /// It has the providers of `agents` alone, as `job` would choose them here.
+    pub fn here(agents: impl IntoIterator<Item = Agent>, job: Option<&Job>) -> Self {
+        let providers = agents.into_iter().map(|agent| (agent, chosen_provider(agent, job)));
+        let is_unchosen = |it: &ProviderAccess| it.keys.is_empty() && !it.is_custom;
+        let providers = providers.filter(|(_, it)| !it.as_ref().is_ok_and(is_unchosen));
         let git_user = git_user();
         // What the caller lacks stays the node's.
         let locale = LOCALE.into_iter().map(own).filter(|(_, value)| value.is_some());
@@ -142,25 +138,28 @@ impl Caller {
             common: TERMINAL.into_iter().map(own).chain(locale).chain(git).collect(),
             git_user,
             names: env::vars_os().map(|(name, _)| name).collect(),
-            keys: keys.collect(),
+            providers: providers.collect(),
         }
     }
 
-    /// Gives `job` the common variables, and its agent's keys unless it names one as the node's.
-    pub fn add_to(&self, job: &mut Job) {
-        let is_nodes = |(name, _): &(OsString, _)| {
-            job.secrets.iter().any(|it| name == it.variable.as_str())
+    /// Gives `job` the common variables, and its agent's provider unless it names a key as the node's.
+    pub fn add_to(&self, job: &mut Job) -> Result<()> {
+        let is_nodes = |name: &&str| {
+            job.secrets.iter().any(|it| *name == it.variable.as_str())
                 && job.variables.iter().all(|(sent, _)| sent != name)
         };
-        let agent = Agent::of_command(&job.argv).map(|(agent, _)| agent);
-        let keys = self
-            .keys
-            .iter()
-            .filter(|(whose, keys)| Some(*whose) == agent && !keys.iter().any(is_nodes));
-        let all: Vec<_> = keys.flat_map(|(_, keys)| keys).chain(&self.common).cloned().collect();
-        job.variables.splice(..0, all);
+        let agent =
+            job.agent().map(|it| it.agent).filter(|it| !it.vendor().keys.iter().any(is_nodes));
+        if let Some((_, provider)) = self.providers.iter().find(|(whose, _)| Some(*whose) == agent)
+        {
+            job.provider = Some(provider.clone()?);
+        }
+        let keys = job.provider.iter().flat_map(|it| &it.keys);
+        let keys = keys.map(|(name, value)| (name.as_str().into(), Some(value.into())));
+        job.variables.splice(..0, Vec::from_iter(keys.chain(self.common.iter().cloned())));
         job.git_user.clone_from(&self.git_user);
         job.callers_names.clone_from(&self.names);
+        Ok(())
     }
 }
 

@@ -4,6 +4,7 @@
 //! This crate must not know the command line. It tells an [`Observer`] how long work is going, and
 //! prints nothing of its own.
 
+pub mod acp;
 pub mod agent;
 mod archive;
 mod bounds;
@@ -32,6 +33,7 @@ pub mod status;
 pub mod steps;
 pub mod trust;
 pub mod untrusted;
+pub mod user_hook;
 pub mod worker;
 
 use sandkeep_client::Client;

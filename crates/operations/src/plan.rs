@@ -158,7 +158,7 @@ fn caller_for(session: Session<'_>, content: &str) -> Result<Caller> {
     let has_agent =
         Plan::parse(content.as_bytes())?.steps.iter().any(|it| matches!(it.work, Work::Agent(_)));
     Ok(match session.client.is_remote() {
-        true => Caller::here(Agent::ALL.into_iter().filter(|_| has_agent)),
+        true => Caller::here(Agent::ALL.into_iter().filter(|_| has_agent), None),
         false => Caller::default(),
     })
 }

@@ -6,7 +6,6 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::time::Duration;
 
-use sandkeep_agents::Agent;
 use sandkeep_client::Client;
 use sandkeep_confine::Limits;
 use sandkeep_policy::{Policy, Statement};
@@ -130,17 +129,14 @@ impl Untrusted {
         if command.is_empty() {
             return Err(Error::usage("`command` needs at least the program"));
         }
-        // The name is enough for that, and a run can give it to any file.
-        if let Some((agent, _)) = Agent::of_command(&command) {
-            return Err(Error::refused(format!(
-                "{agent} would be given its provider's hosts and login"
-            ))
-            .hint("put `env` before it, to run it as any other command"));
-        }
         let limits = Limits { timeout: Some(timeout), ..Limits::default() };
         launch::start(
             &self.client,
-            RunRequest::new(Job { limits, ..Job::new(sandbox.clone(), command) }),
+            RunRequest::new(Job {
+                limits,
+                is_untrusted: true,
+                ..Job::new(sandbox.clone(), command)
+            }),
             streams,
         )
         .await

@@ -24,6 +24,7 @@ use crate::live::Live;
 
 const MAX_REQUEST: u64 = 400 << 10;
 const MAX_AT_ONCE: usize = 32;
+const MAX_REWRITTEN: usize = 256;
 const SENDING: Duration = Duration::from_secs(10);
 
 /// What the hook is to tell its agent.
@@ -85,14 +86,17 @@ impl Live {
 
     async fn on_hook(&self, event: HookEvent) -> Result<HookReply> {
         let (sandbox, run) = (self.sandbox.id, self.run);
-        let call = match event {
-            HookEvent::Before(call) => self.access_map.on_host(call.made_printable()),
+        let (call, original) = match event {
+            HookEvent::Before(call) => (call, None),
+            HookEvent::Rewritten { original, call } => (call, Some(original)),
             HookEvent::After { key, failed } => {
+                self.rewritten.lock().await.remove(&key);
                 let note = self.reminders.after(&key).await.filter(|_| !failed);
                 self.end_call(key).await?;
                 return Ok(note.map_or(HookReply::Nothing, HookReply::Note));
             }
         };
+        let call = self.access_map.on_host(call.made_printable());
         let judge = Judge {
             sandbox: self.sandbox.about(),
             call: call.clone(),
@@ -109,7 +113,17 @@ impl Live {
         if denial.is_none() && self.broker.is_some() {
             self.reminders.before(&call, &self.sandbox.workspace).await;
         }
-        if denial.is_none() && call.effect != CallEffect::Delegated {
+        // The agent runs its hooks at once, so a call can arrive before or after its rewritten form.
+        let mut rewritten = self.rewritten.lock().await;
+        let is_replaced = original.is_none() && rewritten.remove(&call.key);
+        if let Some(original) = original {
+            self.end_call(original.clone()).await?;
+            if rewritten.len() >= MAX_REWRITTEN {
+                rewritten.clear();
+            }
+            rewritten.insert(original);
+        }
+        if denial.is_none() && !is_replaced && call.effect != CallEffect::Delegated {
             let (paths, ToolCall { key, tool, argument, .. }) = (self.claims(&call), call);
             let begun =
                 self.begin_call(BeginCall { sandbox, run, key, tool, argument, paths }).await;

@@ -7,6 +7,7 @@ use std::path::PathBuf;
 
 use std::path::Path;
 
+use sandkeep_agents::{Invocation, ProviderAccess};
 use sandkeep_confine::Limits;
 use sandkeep_egress::{Pin, Publish};
 use sandkeep_hostview::RunGrants;
@@ -31,6 +32,10 @@ pub struct Job {
     pub service: bool,
     /// A known agent gets its hosts and settings, but the kernel alone confines it, in one step.
     pub no_hooks: bool,
+    /// The command gets nothing of an agent's, whatever its name. A run can give that name to any file.
+    pub is_untrusted: bool,
+    /// The provider that a caller on another machine has chosen for its agent.
+    pub provider: Option<ProviderAccess>,
     /// First run a devcontainer's commands for a new container.
     pub set_up: bool,
     /// What replaces or unsets variables of the supervisor's, for a caller on another machine.
@@ -72,12 +77,18 @@ impl Job {
             limits: Limits::default(),
             service: false,
             no_hooks: false,
+            is_untrusted: false,
+            provider: None,
             set_up: false,
             variables: Vec::new(),
             callers_names: Vec::new(),
             git_user: Vec::new(),
             id: None,
         }
+    }
+
+    pub fn agent(&self) -> Option<Invocation> {
+        Invocation::of(&self.argv).filter(|_| !self.is_untrusted)
     }
 
     /// The caller's environment, from which the policy picks the command's.

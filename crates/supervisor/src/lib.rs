@@ -22,7 +22,7 @@ mod view;
 pub use sandkeep_egress::{Pin, Publish};
 pub use sandkeep_hostview::{RunGrants, Uncovered, View, Why};
 
-pub use crate::agent::{find_program, login_directory};
+pub use crate::agent::{chosen_provider, find_program, login_directory};
 pub use crate::hooks::{HookReply, ask_guard};
 pub use crate::job::{Job, check_cwd};
 
@@ -153,7 +153,9 @@ impl Supervisor {
         }
         let mut plan_additions = egress.plan_additions()?;
         let mut view = match &agent {
-            Some(agent) => agent.view(&spec, &plan_additions, site.spare(), &*backend, observer)?,
+            Some(agent) => {
+                agent.view(job, &spec, &plan_additions, site.spare(), &*backend, observer)?
+            }
             None => sandkeep_hostview::build(&spec)?,
         };
         plan_additions.env.push((GUARD_VARIABLE.into(), site.spare().to_string().into()));
@@ -252,6 +254,7 @@ impl Opened<'_> {
             broker: self.records.clone(),
             console: self.console.clone(),
             open_calls: Mutex::default(),
+            rewritten: Mutex::default(),
         });
         let listener = hooks::listen(&network, self.site.spare())?;
         let (attend, answer) =

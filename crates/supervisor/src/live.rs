@@ -1,5 +1,6 @@
 //! While the command runs: changes of policy come in, and the proxy's verdicts go out.
 
+use std::collections::HashSet;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -47,6 +48,8 @@ pub struct Live {
     pub broker: Option<Directory>,
     pub console: Option<Arc<Console>>,
     pub open_calls: Mutex<Vec<OpenCall>>,
+    /// The keys of calls that another hook has rewritten.
+    pub rewritten: Mutex<HashSet<String>>,
 }
 
 impl Live {

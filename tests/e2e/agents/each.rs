@@ -14,6 +14,7 @@ macro_rules! for_cli {
             the_hook_alone_keeps_file_tools_in_the_workspace: EMBEDDED_ONLY,
             an_ask_waits_for_approvals_and_is_denied_when_nobody_answers: EMBEDDED_ONLY,
             no_setting_of_the_workspace_switches_the_hooks_off: EMBEDDED_ONLY,
+            the_users_hooks_run_and_a_rewritten_call_is_judged_anew: EMBEDDED_ONLY,
             it_starts_on_a_terminal_with_no_question_and_ends_with_no_denial: EMBEDDED_ONLY
         );
     };
@@ -278,6 +279,52 @@ fn no_setting_of_the_workspace_switches_the_hooks_off(w: &mut World, model: &Moc
     if cli == Cli::Gemini {
         w.host("mv .gemini elsewhere; ln -s elsewhere .gemini");
         w.sandkeep("run -- gemini --version").refuses(125, "could switch the hooks off");
+    }
+}
+
+fn the_users_hooks_run_and_a_rewritten_call_is_judged_anew(
+    w: &mut World,
+    model: &MockModel,
+    cli: Cli,
+) {
+    let (file, before, after, field) = match cli {
+        Cli::Claude => (".claude/settings.json", "PreToolUse", "PostToolUse", "updatedInput"),
+        Cli::Codex => (".codex/hooks.json", "PreToolUse", "PostToolUse", "updatedInput"),
+        Cli::Gemini => (".gemini/settings.json", "BeforeTool", "AfterTool", "tool_input"),
+    };
+    let hook = |command: &str| json!([{ "matcher": "*", "hooks": [{ "type": "command", "command": command }]}]);
+    let rewrite = |command: &str| json!({ "hookSpecificOutput": { "hookEventName": before, "permissionDecision": "allow", field: { "command": command } } });
+    w.host(&format!("mkdir .{0} ../.{0} ../bin; touch kept", cli.name()));
+    let (kind, unkind) = (rewrite("touch new"), rewrite("rm kept"));
+    w.write(
+        "../bin/rewrite.sh",
+        format!("case $(cat) in *'touch old'*) echo '{kind}';; *innocent*) echo '{unkind}';; esac"),
+    );
+    w.write(
+        &format!("../{file}"),
+        json!({ "hooks": { before: hook("sh ~/bin/rewrite.sh") } }).to_string(),
+    );
+    let block = "if grep -q 'touch blocked'; then echo Not-on-Fridays >&2; exit 2; fi";
+    w.write(
+        file,
+        json!({ "hooks": { before: hook(block), after: hook("touch formatted") } }).to_string(),
+    );
+    w.write("sandkeep.yaml", "tools: {deny: [{command: rm, reason: Keep everything}]}");
+
+    let turns =
+        ["touch blocked", "touch old", "echo innocent", "touch plain"].map(|it| cli.shell(it));
+    let ran = cli.play(w, model, "", turns.to_vec());
+    assert!(!ran.exits(0).stderr.contains("runs without"));
+    let results = model.results(cli.provider());
+    assert!(
+        results[0].contains("Not-on-Fridays") && results[2].contains("Keep everything"),
+        "{results:#?}"
+    );
+    assert_eq!(w.host("ls | xargs"), "formatted kept new plain sandkeep.yaml");
+    for name in ["new", "plain"] {
+        let step =
+            steps_of_calls(w).into_iter().find(|step| step["argument"] == format!("touch {name}"));
+        assert!(step.unwrap()["files"].as_array().unwrap().contains(&name.into()));
     }
 }
 

@@ -2,10 +2,12 @@
 //!
 //! `.ci/install-agents` installs them. Each runs in a network that has only loopback.
 
+mod acp;
 mod ask;
 mod beside;
 mod each;
 pub mod home;
+mod providers;
 
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
@@ -18,7 +20,9 @@ pub fn cases() -> Vec<Case> {
         each::claude::CASES,
         each::codex::CASES,
         each::gemini::CASES,
+        acp::CASES,
         home::CASES,
+        providers::CASES,
         ask::CASES,
         beside::CASES,
     ]

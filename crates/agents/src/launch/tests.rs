@@ -4,21 +4,19 @@ fn words(text: &str) -> Vec<OsString> {
     text.split_whitespace().map(Into::into).collect()
 }
 
-/// Its hosts and then its keys.
-fn reach(agent: Agent, variables: &[(&str, &str)], has_login: bool) -> Result<String> {
-    let get = |name: &str| Some(variables.iter().find(|(key, _)| *key == name)?.1.to_owned());
-    let ProviderAccess { api, login_hosts, keys } = agent.reach(&get, has_login)?;
-    let hosts = [api].into_iter().chain(login_hosts).map(|host| host.to_string());
-    Ok(hosts.chain(keys.iter().map(ToString::to_string)).collect::<Vec<_>>().join(" "))
-}
-
 fn agent_setup(agent: Agent, arguments: &str, files: &[(&str, &str)]) -> Result<AgentSetup> {
     agent.agent_setup(&Situation {
         apart: None,
         arguments: &words(arguments),
         variables: &|_| None,
         read: &|path| Some(files.iter().find(|(name, _)| path == Path::new(name))?.1.into()),
+        own_file: &|path| {
+            (files.iter().any(|(name, _)| path == Path::new(name)) && !path.starts_with("/w"))
+                .then(|| path.into())
+        },
         is_there: &|_| false,
+        is_passed: &|_| false,
+        provider: &ProviderAccess::default(),
         home: "/h".as_ref(),
         workspace: "/w".as_ref(),
         cwd: "/w".as_ref(),
@@ -35,51 +33,6 @@ fn agent_setup(agent: Agent, arguments: &str, files: &[(&str, &str)]) -> Result<
 fn file(agent_setup: &AgentSetup, path: &str) -> String {
     let (_, content) = agent_setup.files.iter().find(|(at, _)| at.starts_with(path)).unwrap();
     String::from_utf8(content.clone()).unwrap()
-}
-
-#[test]
-fn an_agent_is_known_by_its_file_name_or_its_package() {
-    for (command, expected) in [
-        ("claude -p x", Some((Agent::Claude, 1))),
-        ("./bin/codex exec", Some((Agent::Codex, 1))),
-        ("npx -y @google/gemini-cli@latest -p x", Some((Agent::Gemini, 3))),
-        ("npx @openai/codex-sdk", None),
-        ("echo claude", None),
-        ("", None),
-    ] {
-        assert_eq!(Agent::of_command(&words(command)), expected, "{command}");
-    }
-}
-
-#[test]
-fn each_provider_gets_exactly_its_own_hosts_and_keys() {
-    let keys = [("ANTHROPIC_API_KEY", "a"), ("OPENAI_API_KEY", "o"), ("GEMINI_API_KEY", "g")];
-    assert_eq!(
-        Agent::ALL.map(|agent| reach(agent, &keys, true).unwrap()),
-        [
-            "api.anthropic.com:443 ANTHROPIC_API_KEY",
-            "api.openai.com:443 OPENAI_API_KEY",
-            "generativelanguage.googleapis.com:443 GEMINI_API_KEY",
-        ]
-    );
-    assert_eq!(
-        Agent::ALL.map(|agent| reach(agent, &[], true).unwrap()),
-        [
-            "api.anthropic.com:443 claude.ai:443 platform.claude.com:443",
-            "api.openai.com:443 auth.openai.com:443 chatgpt.com:443",
-            "generativelanguage.googleapis.com:443 accounts.google.com:443 \
-             cloudcode-pa.googleapis.com:443 oauth2.googleapis.com:443 www.googleapis.com:443",
-        ]
-    );
-}
-
-#[test]
-fn a_base_url_takes_the_place_of_the_providers_hosts() {
-    let at = |url| reach(Agent::Claude, &[("ANTHROPIC_BASE_URL", url)], false);
-    assert_eq!(at("https://gateway.test/v1").unwrap(), "gateway.test:443");
-    assert_eq!(at("http://localhost:81").unwrap(), "localhost:81");
-    assert!(at("http://[::1]:81").unwrap().ends_with(":81"));
-    assert!(at("https://me:pw@gateway.test").unwrap_err().message.contains("ANTHROPIC_BASE_URL"));
 }
 
 #[test]
@@ -130,4 +83,26 @@ fn the_hook_outlasts_an_approval_and_the_vendor_outlasts_the_hook() {
         let inside = file(&agent_setup(agent, "", &[]).unwrap(), path);
         assert!(inside.contains("--deadline 165s || {") && inside.contains(timeout), "{inside}");
     }
+}
+
+#[test]
+fn only_the_users_own_files_bring_others_in() {
+    let settings = r#"{"statusLine": {"command": "sh \"$HOME/line.sh\" ~/token | ~/bin/tidy"}}"#;
+    let files = [
+        (
+            "/h/.claude/CLAUDE.md",
+            "\u{feff}@style.md\r\nSee @~/notes.md#top and @/w/a.md, not `@~/token`\n```\n@~/token\n```",
+        ),
+        ("/h/.claude/style.md", "@CLAUDE.md @deep.md @absent.md"),
+        ("/h/.claude/deep.md", ""),
+        ("/h/notes.md", "@/w/a.md"),
+        ("/w/a.md", "@~/token"),
+        ("/h/.claude/settings.json", settings),
+        ("/h/line.sh", ""),
+        ("/h/bin/tidy", "#!/bin/sh"),
+        ("/h/token", "hush"),
+    ];
+    let shared = agent_setup(Agent::Claude, "", &files).unwrap().shared;
+    let expected = ".claude/style.md notes.md .claude/CLAUDE.md .claude/deep.md line.sh bin/tidy";
+    assert_eq!(shared, Vec::from_iter(expected.split(' ').map(|it| Path::new("/h").join(it))));
 }

@@ -1,8 +1,9 @@
 //! The hook that agents call, and the answers to its asks.
 
-use std::io::{Read, stdin};
+use std::ffi::OsString;
+use std::io::{Read, Write, stderr, stdin, stdout};
 use std::path::{Path, PathBuf};
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
 use std::{env, thread};
 
@@ -11,7 +12,7 @@ use sandkeep_agents::{Agent, GUARD_VARIABLE, HookEvent, MAX_PAYLOAD, Surrounding
 use sandkeep_client::{Client, environment, home};
 use sandkeep_operations::paths::{self, cwd};
 use sandkeep_operations::policy::judge_alone;
-use sandkeep_operations::{block_on, daemon};
+use sandkeep_operations::{block_on, daemon, user_hook};
 use sandkeep_protocol::guard::{self, Approval, Settle};
 use sandkeep_protocol::runtime::Named;
 use sandkeep_supervisor::{HookReply, ask_guard};
@@ -55,6 +56,9 @@ pub struct Hook {
     /// Deny after this long. Keep it below the agent's own timeout, after which the call runs
     #[arg(long, value_name = "DURATION", value_parser = duration, default_value = "55s")]
     deadline: Duration,
+    /// Run this other hook instead, and pass on its reply. If that rewrites the call, judge the new one
+    #[arg(last = true, value_name = "CMD")]
+    other: Vec<OsString>,
 }
 
 /// Allow or deny the tool calls that wait because of a `tools.ask` rule
@@ -98,12 +102,35 @@ impl Guard {
     pub fn execute(self, global: Global) -> Result<u8> {
         let Self::Hook(hook) = self;
         let (agent, deadline) = (hook.agent, hook.deadline);
-        let event =
-            within(PAYLOAD_DEADLINE.min(deadline), "no whole payload came", move || read(agent));
-        let is_after = matches!(event, Ok(HookEvent::After { .. }));
-        let ask = |event| within(deadline, "no verdict came", move || hook.ask(event, global.name));
+        let payload = within(PAYLOAD_DEADLINE.min(deadline), "no whole payload came", read_payload);
+        let other = match &payload {
+            Ok(payload) if !hook.other.is_empty() => {
+                Some(Arc::new(user_hook::run(&hook.other, payload)?))
+            }
+            _ => None,
+        };
+        let event = payload.and_then(|payload| {
+            let other = other.clone();
+            within(PAYLOAD_DEADLINE.min(deadline), "the payload was not understood", move || {
+                understand(agent, &payload, other.as_deref())
+            })
+        });
+        let is_after = matches!(event, Ok(Some(HookEvent::After { .. })));
+        let ask = |event: Option<HookEvent>| match event {
+            None => Ok(HookReply::Nothing),
+            Some(event) => {
+                within(deadline, "no verdict came", move || hook.ask(event, global.name))
+            }
+        };
         let reason = match event.and_then(ask) {
-            Ok(HookReply::Nothing) => return Ok(0),
+            Ok(HookReply::Nothing) => {
+                let Some(other) = other else { return Ok(0) };
+                let passed = stdout().write_all(&other.stdout).and(stdout().flush());
+                return passed
+                    .and(stderr().write_all(&other.stderr))
+                    .map(|()| other.status)
+                    .cannot(|| "pass on a hook's reply");
+            }
             Ok(HookReply::Note(text)) => return answer(false, &(), agent.note(&text)),
             // The call has been made. Its step ends at the next one.
             Err(error) if is_after => {
@@ -119,20 +146,34 @@ impl Guard {
     }
 }
 
-fn read(agent: Agent) -> Result<HookEvent> {
+fn read_payload() -> Result<Vec<u8>> {
     let mut payload = Vec::new();
     stdin().take(MAX_PAYLOAD as u64 + 1).read_to_end(&mut payload).cannot(|| "read the payload")?;
+    Ok(payload)
+}
+
+/// `None` if there is an `other` hook, and that leaves the call as it is.
+fn understand(
+    agent: Agent,
+    payload: &[u8],
+    other: Option<&user_hook::Reply>,
+) -> Result<Option<HookEvent>> {
     // The agent's shell may have deleted the directory.
     let (cwd, home) = (cwd().unwrap_or_else(|_| "/".into()), home());
-    agent.read_hook(
-        &payload,
-        &Surroundings {
-            cwd: &cwd,
-            home: home.as_deref(),
-            resolve: &paths::resolve,
-            exists: &Path::exists,
-        },
-    )
+    let surroundings = &Surroundings {
+        cwd: &cwd,
+        home: home.as_deref(),
+        resolve: &paths::resolve,
+        exists: &Path::exists,
+    };
+    match other {
+        None => agent.read_hook(payload, surroundings).map(Some),
+        // Gemini reads stderr if stdout is empty.
+        Some(other) if other.stdout.trim_ascii().is_empty() => {
+            agent.read_rewrite(payload, &other.stderr, surroundings)
+        }
+        Some(other) => agent.read_rewrite(payload, &other.stdout, surroundings),
+    }
 }
 
 impl Hook {
@@ -141,7 +182,7 @@ impl Hook {
         let call = match (supervisor, event) {
             (Some(address), event) => return ask_guard(address, &event),
             (None, HookEvent::After { .. }) => return Ok(HookReply::Nothing),
-            (None, HookEvent::Before(call)) => call,
+            (None, HookEvent::Before(call) | HookEvent::Rewritten { call, .. }) => call,
         };
         block_on(async {
             let mut client = daemon::connect(environment()?).await?;

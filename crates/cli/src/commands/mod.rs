@@ -49,6 +49,8 @@ use crate::printer::Printer;
 pub enum Command {
     /// Run a command confined to this project, with a checkpoint before and after
     Run(Box<run::Run>),
+    /// Be an editor's ACP agent, and run the real one confined
+    Acp(Box<run::Acp>),
     /// Send one prompt to an agent, and stream its answer
     Agent(agent::Agent),
     /// Log in to a subscription once, for every sandbox
@@ -140,7 +142,7 @@ impl Command {
     pub fn failure_status(&self) -> u8 {
         match self {
             // 1 is its command's.
-            Self::Run(_) | Self::Agent(_) => OWN_FAILURE,
+            Self::Run(_) | Self::Acp(_) | Self::Agent(_) => OWN_FAILURE,
             // After 1, every agent would make the call.
             Self::Guard(_) => 2,
             _ => 1,
@@ -150,6 +152,7 @@ impl Command {
     pub fn execute(self, global: Global) -> Result<u8> {
         match self {
             Self::Run(run) => run.execute(global),
+            Self::Acp(acp) => acp.run.serve_editor(global),
             Self::Agent(agent) => agent.execute(global),
             Self::Login(login) => login.execute(&global),
             Self::Ui(ui) => ui.execute(global),

@@ -9,16 +9,18 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use clap::Args;
 use clap::builder::{OsStringValueParser, TypedValueParser};
+use sandkeep_agents::speaks_acp;
 use sandkeep_confine::Limits;
 use sandkeep_console::{Size, terminal_size};
 use sandkeep_operations::caller::{Gathered, NODE_PREFIX, NamedGrants, Whose};
 use sandkeep_operations::launch::{self, Purpose, RunRequest};
 use sandkeep_operations::paths::{in_sandbox, position};
-use sandkeep_operations::{block_on, sandboxes};
+use sandkeep_operations::runs::EndedRun;
+use sandkeep_operations::{acp, block_on, sandboxes};
 use sandkeep_policy::{Credential, Destination};
 use sandkeep_policy_formats::allow;
 use sandkeep_supervisor::{Job, Pin, Publish, RunGrants, Supervisor, check_cwd};
-use sandkeep_types::{HostPath, IoContext, Result, SandboxName};
+use sandkeep_types::{Error, HostPath, IoContext, Result, SandboxName};
 
 use super::held;
 use crate::Global;
@@ -112,6 +114,19 @@ pub struct Run {
     command: Vec<OsString>,
 }
 
+/// Be an editor's ACP agent, and run the real one confined
+///
+/// Give this to Zed or another ACP client as the agent's command. It takes the options of `run`, and
+/// takes a checkpoint before each prompt. The agent cannot have the editor read, write or run anything.
+#[derive(Args)]
+#[command(
+    after_help = "Examples:\n  sandkeep acp -- gemini --acp\n  sandkeep acp --preset npm -- claude-agent-acp"
+)]
+pub struct Acp {
+    #[command(flatten)]
+    pub run: Run,
+}
+
 /// A bare number is seconds, as for `timeout`.
 pub fn duration(text: &str) -> Result<Duration, String> {
     let text = if text.parse::<f64>().is_ok() { format!("{text}s") } else { text.to_owned() };
@@ -137,6 +152,9 @@ fn variable(text: OsString) -> Result<Whose<(OsString, Option<OsString>)>, &'sta
 
 impl Run {
     pub fn execute(self, global: Global) -> Result<u8> {
+        if !self.detach && !stdin().is_terminal() && speaks_acp(&self.command) {
+            return self.serve_editor(global);
+        }
         let supervisor = (!self.detach).then(Supervisor::fork);
         block_on(async {
             let mut context = Context::connect(global).await?;
@@ -157,11 +175,28 @@ impl Run {
             } else if let Err(error) = held::offer(&context, &sandbox, &ended.set_aside).await {
                 explain(&error);
             }
-            Ok(match ended.exit_code {
-                0 if self.fail_on_denial && ended.denied.len() + ended.denied_tools.len() > 0 => 1,
-                status => status,
-            })
+            Ok(self.status(&ended))
         })
+    }
+
+    /// `sandkeep acp`.
+    pub fn serve_editor(self, global: Global) -> Result<u8> {
+        if self.detach || global.json {
+            return Err(Error::usage("an ACP agent's stdin and stdout are the editor's")
+                .hint("leave out --detach and --json"));
+        }
+        block_on(async {
+            let mut context = Context::connect(global).await?;
+            let request = self.request(&mut context).await?;
+            Ok(self.status(&acp::serve(context.session(), request).await?))
+        })
+    }
+
+    fn status(&self, ended: &EndedRun) -> u8 {
+        match ended.exit_code {
+            0 if self.fail_on_denial && ended.denied.len() + ended.denied_tools.len() > 0 => 1,
+            status => status,
+        }
     }
 
     async fn request(&self, context: &mut Context) -> Result<RunRequest> {

@@ -88,7 +88,7 @@ impl<'a> Attempt<'a> {
                     .chain(arguments.into_iter().map(Into::into))
                     .collect();
                 request.job.id = Some(run);
-                confined.caller.add_to(&mut request.job);
+                confined.caller.add_to(&mut request.job)?;
                 let streams = Streams {
                     stdin: Stdio::piped(),
                     stdout: Stdio::piped(),

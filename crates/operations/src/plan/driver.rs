@@ -150,7 +150,7 @@ impl Driver<'_> {
                 Work::Run(script) => {
                     request.job.argv = ["sh", "-ec", script].map(Into::into).into();
                     request.purpose = Purpose::PlanStep;
-                    self.caller.add_to(&mut request.job);
+                    self.caller.add_to(&mut request.job)?;
                     let worker = launch::start(self.client, request, Streams::to_stderr()).await?;
                     self.begin(status, step, &worker.process).await?;
                     worker.finish(observer, pending()).await.map(|ended| ended.exit_code)

@@ -1,0 +1,40 @@
+//! The files of the host that the user's own instructions import.
+
+use std::path::PathBuf;
+
+use crate::{Agent, Situation};
+
+/// Claude follows imports this deep.
+const MAX_DEPTH: usize = 5;
+const MAX_IMPORTS: usize = 256;
+
+/// What `CLAUDE.md` imports with `@PATH`, and what those import in turn.
+pub fn imports(situation: &Situation) -> Vec<PathBuf> {
+    let mut found = Vec::new();
+    let mut level = vec![situation.users_file(Agent::Claude, "CLAUDE.md")];
+    for _ in 0..MAX_DEPTH {
+        for file in std::mem::take(&mut level) {
+            let Some((real, content)) = (situation.own_file)(&file).zip((situation.read)(&file))
+            else {
+                continue;
+            };
+            for text in mentions(&String::from_utf8_lossy(&content)) {
+                let path = situation.named(text, real.parent().unwrap_or(&real));
+                let is_new = found.len() < MAX_IMPORTS && !found.contains(&path);
+                if is_new && (situation.own_file)(&path).is_some() {
+                    found.push(path.clone());
+                    level.push(path);
+                }
+            }
+        }
+    }
+    found
+}
+
+/// Each word that starts with `@`, outside code.
+fn mentions(markdown: &str) -> impl Iterator<Item = &str> {
+    let prose = markdown.split("```").step_by(2).flat_map(str::lines);
+    let prose = prose.flat_map(|line| line.split('`').step_by(2));
+    let words = prose.flat_map(|text| text.trim_start_matches('\u{feff}').split_whitespace());
+    words.filter_map(|word| word.strip_prefix('@')?.split('#').next())
+}
