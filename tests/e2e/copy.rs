@@ -107,6 +107,9 @@ fn no_link_in_a_workspace_is_followed(w: &mut World) {
     ] {
         w.sandkeep(&format!("cp {pair}")).refuses(1, "is a link");
     }
+    w.host("sandkeep snapshot create");
+    w.try_host("cd $TOP/state; sandkeep cp box:new $TOP/home/project/all/dir/")
+        .refuses(1, "is a link");
     w.assert_tree("../outside", &before);
 }
 
@@ -139,12 +142,16 @@ fn a_copy_replaces_no_repository_and_widens_no_access(w: &mut World) {
         "git init -q; echo mine > file; chmod 600 file; mkfifo ../fifo; sandkeep snapshot create",
     );
     w.try_run("-n box", "git init -q; echo theirs > file").exits(0);
-    w.sandkeep("cp box:. .").refuses(1, "two repositories");
+    for pair in ["box:. .", "box:.git/. .git"] {
+        w.sandkeep(&format!("cp {pair}")).refuses(1, "two repositories");
+    }
     assert_eq!(w.host("cat file; echo unsaved > file"), "mine");
     w.sandkeep("cp box:file ../fifo").refuses(1, "FIFO");
-    w.sandkeep("cp box:file .").exits(0).says("replaced 1 file; the snapshot v3");
+    w.sandkeep("cp box:file .").exits(0).says("replaced 1 file; the snapshot v4");
     assert_eq!(w.host("cat file; stat -c %a file"), "theirs\n600");
-    assert_eq!(w.host("sandkeep snapshot restore v3 >&2; cat file"), "unsaved");
+    assert_eq!(w.host("sandkeep snapshot restore v4 >&2; cat file"), "unsaved");
+    w.try_run("-n box", "mkdir project; echo theirs > project/file").exits(0);
+    w.sandkeep("cp box:project ..").exits(0).says("of project is from before");
 }
 
 fn commits_come_back_by_git(w: &mut World) {

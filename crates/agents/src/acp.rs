@@ -7,6 +7,7 @@
 use std::collections::HashMap;
 
 use sandkeep_types::printable;
+use serde::de::{Deserializer, IgnoredAny, MapAccess, Visitor};
 use serde_json::{Map, Value, json};
 
 pub const MAX_MESSAGE: usize = 32 << 20;
@@ -85,11 +86,13 @@ impl Filter {
         let unknown = Some(&Value::Null);
         if line.len() > MAX_MESSAGE {
             let why = format!("a message may have at most {} MiB", MAX_MESSAGE >> 20);
-            return refuse(unknown, Code::InvalidRequest, why);
+            return self.unreadable(from, line, Code::InvalidRequest, why);
         } else if line.trim_ascii().is_empty() {
             return Verdict::Blank;
         }
-        let mut fields: Map<String, Value> = match serde_json::from_slice(line) {
+        let mut fields: Map<String, Value> = match serde_json::from_slice(line)
+            .or_else(|_| serde_json::from_slice(&mended(line)))
+        {
             Ok(Value::Object(fields)) => fields,
             Ok(_) => {
                 return refuse(
@@ -98,7 +101,9 @@ impl Filter {
                     "a message must be one JSON object".into(),
                 );
             }
-            Err(cause) => return refuse(unknown, Code::Parse, format!("it is no JSON: {cause}")),
+            Err(cause) => {
+                return self.unreadable(from, line, Code::Parse, format!("it is no JSON: {cause}"));
+            }
         };
         let id = fields.remove("id");
         if id
@@ -123,6 +128,19 @@ impl Filter {
         }
     }
 
+    /// The error goes to whoever waits for an answer, if the start of `line` tells that.
+    fn unreadable(&mut self, from: Side, line: &[u8], code: Code, why: String) -> Verdict {
+        let mut head = Head::default();
+        let _ = serde_json::Deserializer::from_slice(line).deserialize_map(&mut head);
+        let id = head
+            .id
+            .map_or(Value::Null, |id| if id.to_string().len() > MAX_ID { Value::Null } else { id });
+        match head.is_response && self.0[1 - from as usize].remove(&id.to_string()).is_some() {
+            true => Verdict::Pass(error(&id, code, &format!("Sandkeep refused the answer: {why}"))),
+            false => refuse(Some(&id), code, why),
+        }
+    }
+
     fn request(
         &mut self,
         from: Side,
@@ -139,7 +157,11 @@ impl Filter {
             Some(params @ Value::Object(_)) => params,
             None | Some(Value::Null) => json!({}),
             _ => {
-                return refuse(id.as_ref(), Code::InvalidRequest, "its params are no object".into());
+                return refuse(
+                    id.as_ref(),
+                    Code::InvalidRequest,
+                    "its params are no object".into(),
+                );
             }
         };
         if method == "initialize" {
@@ -207,6 +229,53 @@ impl Filter {
     }
 }
 
+/// What is known of a message whose end cannot be read.
+#[derive(Default)]
+struct Head {
+    id: Option<Value>,
+    is_response: bool,
+}
+
+impl<'de> Visitor<'de> for &mut Head {
+    type Value = ();
+
+    fn expecting(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str("an object")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut fields: A) -> Result<(), A::Error> {
+        while let Some(name) = fields.next_key::<String>()? {
+            self.is_response |= name == "result" || name == "error";
+            match &*name {
+                "id" => self.id = Some(fields.next_value()?),
+                _ => drop(fields.next_value::<IgnoredAny>()?),
+            }
+        }
+        Ok(())
+    }
+}
+
+/// With U+FFFD for each half of a surrogate pair that stands alone, as JavaScript writes for a cut string.
+fn mended(line: &[u8]) -> Vec<u8> {
+    let unit = |at: usize| {
+        u16::from_str_radix(str::from_utf8(line.get(at..at + 6)?.strip_prefix(b"\\u")?).ok()?, 16)
+            .ok()
+    };
+    let (mut all, mut at) = (line.to_vec(), 0);
+    while at < line.len() {
+        at += match (unit(at), unit(at + 6)) {
+            (Some(0xd800..=0xdbff), Some(0xdc00..=0xdfff)) => 12,
+            (Some(0xd800..=0xdfff), _) => {
+                all[at..at + 6].copy_from_slice(b"\\ufffd");
+                6
+            }
+            _ if line[at] == b'\\' => 2,
+            _ => 1,
+        };
+    }
+    all
+}
+
 /// `_meta` holds editors' own extensions, and one of those runs a command to log in.
 fn drop_extensions(value: &mut Value) {
     match value {
@@ -256,6 +325,25 @@ mod tests {
             json!({ "id": 1, "method": "session/new", "params": params }),
         );
         assert_eq!(sent["params"]["mcpServers"], json!([]));
+    }
+
+    #[test]
+    fn nobody_waits_for_ever_because_of_a_line_that_cannot_be_read() {
+        let filter = &mut Filter::default();
+        let Verdict::Refuse { reply, .. } =
+            filter.judge(Side::Editor, br#"{"id": 4, "method": "session/prompt", "params": {"#)
+        else {
+            panic!()
+        };
+        assert_eq!(reply.unwrap()["id"], 4);
+        passed(filter, Side::Editor, json!({ "id": 5, "method": "session/prompt" }));
+        let Verdict::Pass(answer) = filter.judge(Side::Agent, br#"{"id": 5, "result": {"#) else {
+            panic!()
+        };
+        assert!(answer["id"] == 5 && answer["error"].is_object());
+        let cut = br#"{"method": "session/update", "params": {"a": "\ud83d\ude00\\ud83d\ud83d"}}"#;
+        let Verdict::Pass(update) = filter.judge(Side::Agent, cut) else { panic!() };
+        assert_eq!(update["params"]["a"], "\u{1f600}\\ud83d\u{fffd}");
     }
 
     #[test]

@@ -41,12 +41,15 @@ pub(crate) const VENDOR: Vendor = Vendor {
     ],
     settings: &["settings.json", "settings.local.json", "hooks", "../.claude.json"],
     login: (&["auth", "login"], ".credentials.json"),
+    resume: "--continue",
     weakness: "Claude Code prefers an organisation's server-managed settings to the file that has \
                its hooks, unless they set managedSourcesBehavior to merge",
 };
 
 /// Claude merges this directory over the host's own managed settings, in the order of the names.
 const MANAGED: &str = "/etc/claude-code/managed-settings.d/zz-sandkeep.json";
+/// For what is copied from other settings. A mistake in that cannot spoil the file with our hooks.
+const COPIED: &str = "/etc/claude-code/managed-settings.d/zy-sandkeep-copied.json";
 const LOGIN: &str = "/run/sandkeep-agent/login";
 /// The account's connectors act on the user's mail, files and the like.
 const CONNECTORS: &str = "ENABLE_CLAUDEAI_MCP_SERVERS";
@@ -90,8 +93,8 @@ pub(crate) fn agent_setup(situation: &Situation) -> Result<AgentSetup> {
         left_out.extend(dropped("the MCP server", &scope["mcpServers"], &Value::Null));
     }
     let mut shared = imports::imports(situation);
-    shared.extend(scripts(situation, &own_path, &own["statusLine"]["command"]));
-    let mut theirs = UserHooks::default();
+    shared.extend(scripts(situation, &own_path, &own["statusLine"]["command"]).unwrap_or_default());
+    let (mut theirs, mut copied) = (UserHooks::default(), json!({}));
     theirs.add(Agent::Claude, situation, &own_path, &whole);
     if let Some(hooks) = situation.hooks {
         let of_project = ["settings.json", "settings.local.json"].map(|name| {
@@ -105,7 +108,10 @@ pub(crate) fn agent_setup(situation: &Situation) -> Result<AgentSetup> {
             theirs = UserHooks::default();
         } else if let Some(line) = setting("statusLine") {
             // With only managed hooks allowed, only a managed status line runs.
-            managed["statusLine"] = line.clone();
+            copied["statusLine"] = line.clone();
+        }
+        if !theirs.table.is_null() {
+            copied["hooks"] = theirs.table.take();
         }
         left_out.extend(plugins_with_hooks(situation, &own["enabledPlugins"]));
         let hook = json!([{ "matcher": "*", "hooks": [{
@@ -117,7 +123,7 @@ pub(crate) fn agent_setup(situation: &Situation) -> Result<AgentSetup> {
         let pinned = json!({
             "allowManagedHooksOnly": true,
             "disableAllHooks": false,
-            "hooks": theirs.with(json!({ "PreToolUse": hook, "PostToolUse": hook, "PostToolUseFailure": hook })),
+            "hooks": { "PreToolUse": hook, "PostToolUse": hook, "PostToolUseFailure": hook },
             // A project's own `env` could skip hooks, or put another program in front of them.
             "env": { "CLAUDE_CODE_SIMPLE": "0", "CLAUDE_CODE_SHELL_PREFIX": "" },
         });
@@ -150,15 +156,24 @@ pub(crate) fn agent_setup(situation: &Situation) -> Result<AgentSetup> {
     env.extend(situation.apart.map(|temporary| ("CLAUDE_CODE_TMPDIR", temporary.into())));
     let state_file =
         if situation.apart.is_some() { ".claude/.claude.json" } else { ".claude.json" };
+    let mut files = vec![
+        (MANAGED.into(), as_json(&managed)),
+        (situation.home.join(".claude/settings.json"), as_json(&own)),
+        // Its cache of an organisation's settings, which would take the place of ours.
+        (situation.home.join(".claude/remote-settings.json"), as_json(&json!({}))),
+    ];
+    files.extend((copied != json!({})).then(|| (COPIED.into(), as_json(&copied))));
+    let mut hosts = load(situation.read, provider::HOSTS_MANAGED.as_ref())?;
+    if let Some(variables) = hosts.get_mut("env").and_then(Value::as_object_mut)
+        && provider::KEYS.iter().any(|name| variables.contains_key(*name))
+    {
+        variables.retain(|name, _| !provider::KEYS.contains(&&**name));
+        files.push((provider::HOSTS_MANAGED.into(), as_json(&hosts)));
+    }
     Ok(AgentSetup {
         arguments: Vec::new(),
         env,
-        files: vec![
-            (MANAGED.into(), as_json(&managed)),
-            (situation.home.join(".claude/settings.json"), as_json(&own)),
-            // Its cache of an organisation's settings, which would take the place of ours.
-            (situation.home.join(".claude/remote-settings.json"), as_json(&json!({}))),
-        ],
+        files,
         shared,
         left_out,
         state: vec![(state_file, state)],

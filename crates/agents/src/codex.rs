@@ -37,6 +37,7 @@ pub(crate) const VENDOR: Vendor = Vendor {
     ],
     settings: &["config.toml", "hooks.json", "hooks", ".env"],
     login: (&["login"], "auth.json"),
+    resume: "resume --last",
     weakness: "Codex calls no hook for what it types into a program that is already running",
 };
 
@@ -81,13 +82,12 @@ pub(crate) fn agent_setup(situation: &Situation) -> Result<AgentSetup> {
     let mut theirs = UserHooks::default();
     if own["features"]["hooks"] != false {
         let project = [situation.workspace, situation.cwd].map(|at| at.join(".codex"));
-        for at in
-            [&directory].into_iter().chain(project.iter().filter(|_| situation.hooks.is_some()))
-        {
-            for path in ["hooks.json", "config.toml"].map(|name| at.join(name)) {
-                let settings = load(situation.read, &path).unwrap_or_default();
-                theirs.add(Agent::Codex, situation, &path, &settings);
-            }
+        let project =
+            project.iter().flat_map(|at| ["hooks.json", "config.toml"].map(|name| at.join(name)));
+        let own = files.into_iter().chain([directory.join("hooks.json")]);
+        for path in own.chain(project.filter(|_| situation.hooks.is_some())) {
+            let settings = load(situation.read, &path).unwrap_or_default();
+            theirs.add(Agent::Codex, situation, &path, &settings);
         }
     }
     shared.append(&mut theirs.shared);

@@ -33,6 +33,7 @@ pub(crate) const VENDOR: Vendor = Vendor {
     belongings: &["GEMINI.md", "agents", "commands", "extensions/*", "policies", "skills/*"],
     settings: &["settings.json", "hooks", ".env"],
     login: (&[], "oauth_creds.json"),
+    resume: "--resume latest",
     weakness: "Gemini CLI takes managed settings only from root, so settings that a run writes to \
                .gemini can switch its hooks off if it restarts within that run",
 };

@@ -132,6 +132,10 @@ impl Agent {
             |cause| Error::failed(format!("another hook's reply is malformed: {cause}"));
         let reply = match serde_json::from_str::<Value>(text.trim_start_matches('\u{feff}')) {
             Err(cause) if text.contains("hookSpecificOutput") => return Err(malformed(cause)),
+            // Gemini parses such a string again.
+            Ok(Value::String(inner)) => {
+                return self.read_rewrite(payload, inner.as_bytes(), surroundings);
+            }
             reply => reply.unwrap_or_default(),
         };
         let input =

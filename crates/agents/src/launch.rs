@@ -35,6 +35,8 @@ pub struct Vendor {
     pub settings: &'static [&'static str],
     /// The arguments that log in, and the file in its directory that then holds the login.
     pub login: (&'static [&'static str], &'static str),
+    /// The arguments that go on with the newest conversation.
+    pub resume: &'static str,
     /// Where its design leaves a way to switch the hooks off.
     pub weakness: &'static str,
 }

@@ -11,6 +11,7 @@ use sandkeep_types::{Error, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::settings::looks_secret;
 use crate::{Agent, Variables, claude, codex, gemini};
 
 /// What the choice is read from.
@@ -132,8 +133,8 @@ pub(crate) fn is_on(value: Option<String>) -> bool {
 }
 
 fn destination(url: &str) -> Result<Destination> {
-    if url.split('/').nth(2).is_some_and(|authority| authority.contains('@')) {
-        return Err(Error::refused("the sandbox would see the login in this URL")
+    if looks_secret(url) {
+        return Err(Error::refused("the sandbox would see the login or key in this URL")
             .hint("take it out, and give the key in its own variable"));
     }
     let Url { host, port, .. } = url.parse()?;

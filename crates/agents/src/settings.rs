@@ -13,7 +13,9 @@ const SECRET: [&str; 8] =
 const LEFT_OUT: [&str; 5] = ["mcpServers", "mcp_servers", "headers", "http_headers", "otel"];
 
 /// The same, for a whole word of a variable's name.
-const SECRET_WORDS: [&str; 8] = ["auth", "cred", "dsn", "pass", "pat", "pw", "pwd", "webhook"];
+const SECRET_WORDS: [&str; 5] = ["auth", "dsn", "pat", "pin", "pw"];
+/// And for any part of one.
+const SECRET_PARTS: [&str; 5] = ["cred", "pass", "private", "pwd", "webhook"];
 /// No ordinary word or number is this long.
 const TOKEN_LENGTH: usize = 16;
 
@@ -65,7 +67,10 @@ pub(crate) fn without_tokens(mut settings: Value) -> Value {
 
 /// A variable can hold a secret under any name, so unless it is a CLI's own, its value must look harmless too.
 fn is_plain_variable(name: &str, value: &Value) -> bool {
-    let is_secret_word = |word: &str| SECRET_WORDS.contains(&&*word.to_ascii_lowercase());
+    let is_secret_word = |word: &str| {
+        let word = word.to_ascii_lowercase();
+        SECRET_WORDS.contains(&&*word) || SECRET_PARTS.iter().any(|part| word.contains(part))
+    };
     OWN_VARIABLES.iter().any(|own| name.starts_with(own))
         || !name.split('_').any(is_secret_word) && !has_token(&value.to_string())
 }
@@ -97,7 +102,7 @@ pub(crate) fn is_secret(name: &str, value: &Value) -> bool {
 }
 
 /// A URL with a login, or the start of a token in a header, a query or a connection string.
-fn looks_secret(text: &str) -> bool {
+pub(crate) fn looks_secret(text: &str) -> bool {
     let text = text.to_ascii_lowercase();
     let authorities =
         text.split("://").skip(1).filter_map(|rest| rest.split(['/', ' ', '"']).next());
@@ -149,7 +154,7 @@ mod tests {
         let settings = json!({
             "allow": ["Bash(git clone https://me:SENTINEL@a.test/r)", "Read"],
             "env": { "GH_PAT": "SENTINEL", "MAX_THINKING_TOKENS": "9", "CLAUDE_KEY": "SENTINEL",
-                "NODE_ENV": "test", "SERVICE": "https://a.test/0a1b2c3d-4e5f-6a7b" },
+                "NODE_ENV": "test", "SSHPASS": "SENTINEL", "SERVICE": "https://a.test/0a1b2c3d-4e5f-6a7b" },
             "hooks": { "Stop": [{ "hooks": [{ "command": "curl -H 'Authorization: Bearer SENTINEL'" }] }] },
             "url": "https://a.test/?api_key=SENTINEL",
         });

@@ -13,6 +13,7 @@ use crate::settings::{merge, without_tokens};
 use crate::{Agent, Hooks, Situation};
 
 const REWRITING: [&str; 3] = ["PreToolUse", "PermissionRequest", "BeforeTool"];
+const KINDS: [&str; 5] = ["command", "http", "mcp_tool", "prompt", "agent"];
 const SCRIPTS: [&str; 6] = ["sh", "py", "js", "mjs", "cjs", "ts"];
 
 #[derive(Default)]
@@ -33,21 +34,34 @@ impl UserHooks {
                     continue;
                 };
                 handlers.retain_mut(|handler| {
-                    self.shared.extend(scripts(situation, path, &handler["command"]));
+                    let scripts = scripts(situation, path, &handler["command"]);
                     // The sandbox can read the project's file anyway.
                     let has_token = !is_projects && without_tokens(handler.clone()) != *handler;
                     let ours = situation.hooks.filter(|_| REWRITING.contains(&&**event));
-                    let is_kept =
-                        !has_token && ours.is_none_or(|ours| wrap(agent, ours, handler).is_some());
+                    let is_kept = !has_token
+                        && scripts.is_some()
+                        && is_well_formed(handler)
+                        && ours.is_none_or(|ours| wrap(agent, ours, handler).is_some());
                     let whose = if is_projects { "the project's" } else { "your" };
                     self.left_out.extend(
                         (!is_kept)
                             .then(|| format!("one of {whose} {:.40} hooks", printable(event))),
                     );
+                    self.shared.extend(scripts.filter(|_| is_kept).unwrap_or_default());
                     is_kept
                 });
                 if !handlers.is_empty() {
-                    merge(&mut self.table, json!({ event: [group] }));
+                    let mut copy = json!({ "hooks": handlers });
+                    for (name, is_right) in [
+                        ("matcher", Value::is_string as fn(&Value) -> bool),
+                        ("sequential", Value::is_boolean),
+                    ] {
+                        group
+                            .get(name)
+                            .filter(|it| is_right(it))
+                            .inspect(|it| copy[name] = (*it).clone());
+                    }
+                    merge(&mut self.table, json!({ event: [copy] }));
                 }
             }
         }
@@ -59,6 +73,19 @@ impl UserHooks {
         merge(&mut all, ours);
         all
     }
+}
+
+/// A CLI may pass over a whole file for one mistake in it, and ours are in the same file.
+fn is_well_formed(handler: &mut Value) -> bool {
+    let Some(fields) = handler.as_object_mut() else { return false };
+    fields.retain(|_, value| !value.is_null());
+    fields.iter().all(|(name, value)| match &**name {
+        "type" => KINDS.iter().any(|kind| value == kind),
+        "timeout" => value.as_f64().is_some_and(|it| it > 0.0),
+        "async" => value.is_boolean(),
+        "command" | "name" | "statusMessage" => value.is_string(),
+        _ => true,
+    })
 }
 
 /// `None` for a handler that could rewrite a call unseen, such as one that posts to a URL.
@@ -85,15 +112,25 @@ fn wrap(agent: Agent, ours: Hooks, handler: &mut Value) -> Option<()> {
     Some(())
 }
 
-/// The scripts that a command in `settings` runs. Other files that it names may hold a token.
-pub fn scripts(situation: &Situation, settings: &Path, command: &Value) -> Vec<PathBuf> {
+/// The scripts that a command in `settings` runs. Other files that it names may hold a token. `None` if
+/// it takes variables from such a file with `source`, and so cannot do without it.
+pub fn scripts(situation: &Situation, settings: &Path, command: &Value) -> Option<Vec<PathBuf>> {
     let command = command.as_str().filter(|_| (situation.own_file)(settings).is_some());
     let command = command.unwrap_or_default().replace(['"', '\''], "");
-    let words = command.split([' ', '\t', ';', '|', '&', '(', ')']);
-    let paths = words.map(|word| situation.named(word, "".as_ref())).filter(|it| it.is_absolute());
-    let is_script = |path: &PathBuf| {
+    let words =
+        command.split([' ', '\t', '\n', ';', '|', '&', '(', ')']).filter(|it| !it.is_empty());
+    let is_script = |path: &Path| {
         path.extension().is_some_and(|kind| SCRIPTS.iter().any(|it| kind == *it))
             || (situation.read)(path).is_some_and(|content| content.starts_with(b"#!"))
     };
-    paths.filter(|path| (situation.own_file)(path).is_some()).filter(is_script).collect()
+    let (mut found, mut previous) = (Vec::new(), "");
+    for word in words {
+        let path = situation.named(word, "".as_ref());
+        if path.is_absolute() && (situation.own_file)(&path).is_some() {
+            (![".", "source"].contains(&previous)).then_some(())?;
+            found.extend(is_script(&path).then_some(path));
+        }
+        previous = word;
+    }
+    Some(found)
 }

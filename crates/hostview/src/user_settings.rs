@@ -43,6 +43,12 @@ pub fn find(host: &Host) -> UserSettings {
             };
             finder.follow_with_entries(&path);
         }
+        // Codex's profiles.
+        let is_profile =
+            |path: &PathBuf| path.as_os_str().as_encoded_bytes().ends_with(b".config.toml");
+        for path in entries(&directory).map(|(path, _)| path).filter(is_profile) {
+            finder.follow(&path);
+        }
     }
     let Finder { paths, hooks_paths, .. } = finder;
     UserSettings { paths: Vec::from_iter(paths), hooks_paths: Vec::from_iter(hooks_paths) }

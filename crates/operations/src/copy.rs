@@ -39,15 +39,17 @@ fn name_of(typed: &Path, location: &Location) -> Option<OsString> {
     (!is_contents && !name.is_empty()).then(|| name.into())
 }
 
-/// A run may have made a link in the caller's project too. So links are followed only up to a git
-/// checkout, or to the workspace that the current directory would have.
-fn own_location(path: &Path) -> Result<Location> {
+/// A run may have made a link in the caller's project too. So links are followed only up to the workspace
+/// of one of `own`, a git checkout, or the workspace that the current directory would have.
+fn own_location(path: &Path, own: &[Sandbox]) -> Result<Location> {
     let whole = std::path::absolute(path).cannot(|| format!("use {}", path.display()))?;
     let here = Client::default_workspace(&cwd()?)?.path;
     let in_project = |ancestor: &Path| {
-        let top = Client::default_workspace(ancestor).ok()?.path;
-        let is_project = top == here || top.join(".git").exists();
-        let inner = RelPath::within(&resolve(ancestor), &top).filter(|_| is_project)?;
+        let real = resolve(ancestor);
+        let checkout = Client::default_workspace(ancestor).ok().map(|it| it.path);
+        let checkout = checkout.filter(|top| *top == here || top.join(".git").exists());
+        let top = checkout.or_else(|| Some(holder(own, &real)?.workspace.clone()))?;
+        let inner = RelPath::within(&real, &top)?;
         let path =
             inner.resolve(whole.strip_prefix(ancestor).ok()?.as_os_str().as_bytes(), &top)?;
         (!path.is_root()).then_some(Location { top, path })
@@ -81,14 +83,14 @@ pub async fn upload(
     let Own::Path(typed) = from else {
         let target = Target { place, name: None, keeps_times: false };
         let copy = receive(session, archive::standard(io::stdin())?, target);
-        return after_checkpoint(session, sandbox, copy).await;
+        return after_checkpoints(session, &[sandbox], copy).await;
     };
-    let from = own_location(&typed)?;
+    let from = own_location(&typed, &own_sandboxes(session.client).await?)?;
     let name = name_of(&typed, &from);
     check_apart(session, &from, &place)?;
     let target = Target { place, name: name.clone().filter(|_| !is_directory), keeps_times: false };
     let pack = move |to| archive::pack(&from, name.as_deref(), &mut |_| true, to);
-    after_checkpoint(session, sandbox, send(session, pack, target)).await
+    after_checkpoints(session, &[sandbox], send(session, pack, target)).await
 }
 
 fn ends_in_slash(path: &Path) -> bool {
@@ -103,18 +105,23 @@ fn check_apart(session: Session<'_>, from: &Location, to: &Location) -> Result<(
     }
 }
 
-async fn after_checkpoint(
+async fn after_checkpoints(
     session: Session<'_>,
-    sandbox: &Sandbox,
+    sandboxes: &[&Sandbox],
     copy: impl Future<Output = Result<Copied>>,
 ) -> Result<Copied> {
-    let version = snapshots::checkpoint(session, sandbox, None).await?.version;
+    let mut taken = Vec::new();
+    for sandbox in sandboxes {
+        let session = Session { client: &session.client.on_node(&sandbox.node), ..session };
+        let version = snapshots::checkpoint(session, sandbox, None).await?.version;
+        taken.push(format!("the snapshot {version} of {}", sandbox.name));
+    }
     let copied = copy.await?;
-    if copied.replaced > 0 {
-        let (files, name) = (count(copied.replaced, "file"), &sandbox.name);
-        let note =
-            format!("replaced {files}; the snapshot {version} of {name} is from before that");
-        session.observer.note(&note);
+    if copied.replaced > 0 && !taken.is_empty() {
+        let files = count(copied.replaced, "file");
+        session
+            .observer
+            .note(&format!("replaced {files}; {} is from before that", some_of(&taken)));
     }
     Ok(copied)
 }
@@ -154,9 +161,14 @@ pub async fn download(
     let Own::Path(to) = to else {
         return fetch(session, location, name, archive::standard(io::stdout())?).await;
     };
-    let place = own_location(&to)?;
+    let own = own_sandboxes(session.client).await?;
+    let place = own_location(&to, &own)?;
     check_apart(session, &location, &place)?;
-    let holder = sandbox_holding(session.client, &place.path.under(&place.top)).await?;
+    let mut landing = place.path.under(&place.top);
+    landing.extend(name.as_ref().filter(|_| landing.is_dir()));
+    let beneath =
+        own.iter().filter(|it| it.workspace.starts_with(&landing) && *it.workspace != landing);
+    let touched = Vec::from_iter(holder(&own, &landing).into_iter().chain(beneath));
     let target =
         Target { place, name: name.clone().filter(|_| !ends_in_slash(&to)), keeps_times: false };
     let copy = async {
@@ -164,18 +176,22 @@ pub async fn download(
         let unpacking = in_thread(move || archive::unpack(reader, &target));
         both(tokio::join!(fetch(session, location, name, writer), unpacking))
     };
-    let Some(holder) = holder else { return copy.await };
-    let client = &session.client.on_node(&holder.node);
-    after_checkpoint(Session { client, ..session }, &holder, copy).await
+    after_checkpoints(session, &touched, copy).await
 }
 
-/// The innermost one on this machine.
-async fn sandbox_holding(client: &Client, path: &Path) -> Result<Option<Sandbox>> {
-    let here = &client.environment().node;
-    let all = client.sandboxes().await?.into_iter().filter(|it| !it.destroyed);
-    let own = all.filter(|it| !client.is_clustered() || it.node == *here);
-    let holders = own.filter(|it| path.starts_with(&it.workspace));
-    Ok(holders.max_by_key(|it| it.workspace.as_bytes().len()))
+/// Those on this machine.
+async fn own_sandboxes(client: &Client) -> Result<Vec<Sandbox>> {
+    let (mut all, here) = (client.sandboxes().await?, &client.environment().node);
+    all.retain(|it| {
+        !it.destroyed && (!client.is_clustered() || it.node == *here) && it.workspace.is_dir()
+    });
+    Ok(all)
+}
+
+/// The innermost one that has `path`.
+fn holder<'a>(sandboxes: &'a [Sandbox], path: &Path) -> Option<&'a Sandbox> {
+    let holders = sandboxes.iter().filter(|it| path.starts_with(&it.workspace));
+    holders.max_by_key(|it| it.workspace.as_bytes().len())
 }
 
 /// Packs on the session's node.

@@ -1,6 +1,6 @@
 //! What a run gains when its command is a known agent.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::env;
 use std::ffi::{OsStr, OsString};
 use std::net::SocketAddrV4;
@@ -18,7 +18,7 @@ use sandkeep_confine::{End, Mount, MountAccess, MountKind, PlanAdditions};
 use sandkeep_hostview::{AgentFiles, Seen, Spec, View, amend_home, build_for_agent};
 use sandkeep_policy::Credential;
 use sandkeep_policy_formats::allow;
-use sandkeep_types::{HostPath, RelPath, Result, some_of};
+use sandkeep_types::{Error, HostPath, RelPath, Result, some_of};
 
 use crate::backend::Backend;
 use crate::{Job, Report, RunObserver, read_limited};
@@ -67,6 +67,10 @@ fn variables(job: &Job, invocation: &Invocation) -> BTreeMap<OsString, OsString>
     for (name, value) in &invocation.variables {
         all.insert(name.into(), value.clone().unwrap_or_default().into());
     }
+    // Settings in another directory than the usual one are not protected from runs, so they choose nothing.
+    let moved_by = OsStr::new(invocation.agent.vendor().moved_by.0);
+    all.remove(moved_by);
+    all.extend(job.environment().remove_entry(moved_by));
     all
 }
 
@@ -95,6 +99,13 @@ impl AgentRun {
         let agent = invocation.agent;
         let provider =
             job.provider.clone().map_or_else(|| chosen_provider(agent, Some(job)), Ok)?;
+        let is_typed = |name: &str| invocation.variables.iter().any(|(given, _)| given == name);
+        if let Some((name, _)) = provider.keys.iter().find(|(name, _)| is_typed(name.as_str())) {
+            return Err(Error::refused(format!(
+                "the sandbox would see the value that `env` gives {name}"
+            ))
+            .hint(format!("put `{name}=…` before `sandkeep`, and it stays outside")));
+        }
         // This node's login is not for a provider that a caller elsewhere has chosen.
         let takes_login = provider.takes_vendors_key && job.provider.is_none();
         let login = login_directory(&client.environment().state_dir, agent).canonicalize().ok();
@@ -229,6 +240,8 @@ impl AgentRun {
         for (path, additions) in &agent_setup.state {
             amend_home(spec, path.as_ref(), |content| amend(content, additions));
         }
+        let mut named = HashSet::new();
+        agent_setup.left_out.retain(|what| named.insert(what.clone()));
         if !agent_setup.left_out.is_empty() {
             observer.note(&format!("{agent} runs without {}", some_of(&agent_setup.left_out)));
         }

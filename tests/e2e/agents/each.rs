@@ -321,6 +321,14 @@ fn the_users_hooks_run_and_a_rewritten_call_is_judged_anew(
         "{results:#?}"
     );
     assert_eq!(w.host("ls | xargs"), "formatted kept new plain sandkeep.yaml");
+    let junk = json!({ "hooks": {
+        "NoSuchEvent": hook("true"),
+        before: [{ "matcher": null, "hooks": [{ "type": "command", "command": "true", "timeout": "x" }, { "type": "odd" }, 5] }],
+        after: [{ "matcher": "(", "hooks": [{ "type": "odd" }, { "type": "command", "command": "true", "async": 7, "timeout": -0.5 }] }],
+    }, "statusLine": 5 });
+    w.write(file, junk.to_string());
+    cli.play(w, model, "", vec![cli.shell("rm kept")]).exits(0);
+    assert!(w.exists("kept") && model.results(cli.provider())[0].contains("Keep everything"));
     for name in ["new", "plain"] {
         let step =
             steps_of_calls(w).into_iter().find(|step| step["argument"] == format!("touch {name}"));
@@ -347,4 +355,10 @@ fn it_starts_on_a_terminal_with_no_question_and_ends_with_no_denial(
     submit(&terminal, quit, || terminal.screen().contains("sandkeep: changed 1 file"));
     terminal.wait_for("ended=0");
     assert_eq!(steps_of_calls(w)[0]["files"], json!(["made"]));
+
+    let screen = terminal.screen().replace('\n', "");
+    let (_, rest) = screen.split_once("in this sandbox; `").unwrap();
+    terminal.enter(&format!("clear; {}", rest.split('`').next().unwrap()));
+    wait_until("the screen is cleared", || !terminal.screen().contains("ended=0"));
+    terminal.wait_for(MockModel::LAST_WORDS);
 }

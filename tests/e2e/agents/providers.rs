@@ -115,6 +115,7 @@ fn a_wrapped_agent_has_its_key_and_its_steps(w: &mut World) {
     w.sandkeep(&format!("run -- timeout 1m env A=made {url} claude -p go")).exits(0);
     assert_eq!(column(&w.json("log"), "tool"), json!(["Bash"]));
     assert!(w.exists("made"));
+    w.sandkeep("run -- env ANTHROPIC_API_KEY=typed claude").refuses(125, "would see the value");
     assert_eq!(model.asked(Cli::Claude.provider())[0].headers["x-api-key"], Cli::Claude.key());
 }
 

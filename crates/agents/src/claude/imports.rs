@@ -12,16 +12,23 @@ const MAX_IMPORTS: usize = 256;
 pub fn imports(situation: &Situation) -> Vec<PathBuf> {
     let mut found = Vec::new();
     let mut level = vec![situation.users_file(Agent::Claude, "CLAUDE.md")];
-    for _ in 0..MAX_DEPTH {
+    for depth in 0..MAX_DEPTH {
         for file in std::mem::take(&mut level) {
             let Some((real, content)) = (situation.own_file)(&file).zip((situation.read)(&file))
             else {
                 continue;
             };
+            let beside = real.parent().unwrap_or(&real);
+            // A file elsewhere may be in another sandbox's workspace, so it brings in only its neighbours.
+            let is_users = depth == 0 || real.starts_with(situation.users_file(Agent::Claude, ""));
+            let may_name = |it: PathBuf| {
+                is_users
+                    || it.starts_with(beside) && it.extension().is_some_and(|kind| kind == "md")
+            };
             for text in mentions(&String::from_utf8_lossy(&content)) {
-                let path = situation.named(text, real.parent().unwrap_or(&real));
+                let path = situation.named(text, beside);
                 let is_new = found.len() < MAX_IMPORTS && !found.contains(&path);
-                if is_new && (situation.own_file)(&path).is_some() {
+                if is_new && (situation.own_file)(&path).is_some_and(may_name) {
                     found.push(path.clone());
                     level.push(path);
                 }

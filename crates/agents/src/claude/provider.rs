@@ -8,7 +8,7 @@ use crate::provider::is_on;
 use crate::settings::load;
 use crate::{Agent, ProviderAccess, UserChoices};
 
-const HOSTS_MANAGED: &str = "/etc/claude-code/managed-settings.json";
+pub const HOSTS_MANAGED: &str = "/etc/claude-code/managed-settings.json";
 const BEDROCK: &str = "CLAUDE_CODE_USE_BEDROCK";
 const BEDROCK_URL: &str = "ANTHROPIC_BEDROCK_BASE_URL";
 const BEDROCK_KEY: &str = "AWS_BEARER_TOKEN_BEDROCK";
@@ -29,6 +29,8 @@ pub const VARIABLES: [&str; 7] = [
     BEDROCK_URL,
     BEDROCK_KEY,
 ];
+
+pub const KEYS: [&str; 4] = [VENDOR.keys[0], VENDOR.keys[1], VENDOR.keys[2], BEDROCK_KEY];
 
 pub fn provider(choices: &UserChoices) -> Result<ProviderAccess> {
     let settings = [

@@ -96,6 +96,11 @@ fn custom(choices: &UserChoices, table: &mut Value) -> Result<ProviderAccess> {
         ))
         .hint("give it an `env_key` instead"));
     }
+    let mut query = table["query_params"].as_object().into_iter().flatten();
+    if query.any(|(name, value)| is_secret(name, value) || name == "sig") {
+        return Err(Error::refused("the sandbox would see the key in its `query_params`")
+            .hint("give it as an `env_key` or a header instead"));
+    }
     let url = table["base_url"].as_str().ok_or_else(|| {
         Error::refused("it has no `base_url`")
             .hint("define it under `model_providers` in your config.toml")

@@ -87,7 +87,8 @@ fn the_hook_outlasts_an_approval_and_the_vendor_outlasts_the_hook() {
 
 #[test]
 fn only_the_users_own_files_bring_others_in() {
-    let settings = r#"{"statusLine": {"command": "sh \"$HOME/line.sh\" ~/token | ~/bin/tidy"}}"#;
+    let settings = r#"{"statusLine": {"command": "sh \"$HOME/line.sh\" ~/token | ~/bin/tidy"},
+        "hooks": {"Stop": [{"hooks": [{"command": ". ~/secrets.sh; notify"}]}]}}"#;
     let files = [
         (
             "/h/.claude/CLAUDE.md",
@@ -95,14 +96,23 @@ fn only_the_users_own_files_bring_others_in() {
         ),
         ("/h/.claude/style.md", "@CLAUDE.md @deep.md @absent.md"),
         ("/h/.claude/deep.md", ""),
-        ("/h/notes.md", "@/w/a.md"),
+        ("/h/notes.md", "@/w/a.md @token"),
         ("/w/a.md", "@~/token"),
         ("/h/.claude/settings.json", settings),
         ("/h/line.sh", ""),
         ("/h/bin/tidy", "#!/bin/sh"),
         ("/h/token", "hush"),
+        ("/h/secrets.sh", "TOKEN=hush"),
     ];
     let shared = agent_setup(Agent::Claude, "", &files).unwrap().shared;
     let expected = ".claude/style.md notes.md .claude/CLAUDE.md .claude/deep.md line.sh bin/tidy";
     assert_eq!(shared, Vec::from_iter(expected.split(' ').map(|it| Path::new("/h").join(it))));
+}
+
+#[test]
+fn a_key_in_the_hosts_managed_settings_is_hidden() {
+    let path = "/etc/claude-code/managed-settings.json";
+    let files = [(path, r#"{"env": {"ANTHROPIC_AUTH_TOKEN": "hush", "A": "kept"}}"#)];
+    let inside = file(&agent_setup(Agent::Claude, "", &files).unwrap(), path);
+    assert!(inside.contains("kept") && !inside.contains("hush"));
 }

@@ -55,6 +55,7 @@ fn a_base_url_takes_the_place_of_the_vendors_hosts() {
     assert_eq!(at("https://gateway.test/v1"), "gateway.test:443");
     assert_eq!(at("http://localhost:81"), "localhost:81");
     assert!(at("http://[::1]:81").ends_with(":81"));
+    assert!(at("https://gateway.test/?key=hush").contains("would see"));
     assert!(at("https://me:pw@gateway.test").contains("ANTHROPIC_BASE_URL"));
 }
 
@@ -101,6 +102,7 @@ fn codexs_provider_is_chosen_by_its_config_then_its_profile_then_its_arguments()
         a = {base_url = 'https://a.test/v1', env_key = 'A_KEY', env_http_headers = {X = 'X_KEY'}}
         b = {base_url = 'https://b.test', experimental_bearer_token = 'b', http_headers = {X-Title = 'app', Api-Key = 'h'}}
         c = {base_url = 'https://c.test', requires_openai_auth = true}
+        q = {base_url = 'https://q.test', query_params = {api_key = 'q'}}
         d = {base_url = 'https://d.test', auth = {command = 'sign-in'}}";
     let files = [(CODEX, config), ("/h/.codex/work.config.toml", "model_provider = 'b'")];
     let with = |arguments| {
@@ -112,6 +114,7 @@ fn codexs_provider_is_chosen_by_its_config_then_its_profile_then_its_arguments()
     assert_eq!(with("--profile=work -c model_provider=c"), "c.test:443 OPENAI_API_KEY=o");
     assert_eq!(with("-cmodel_provider=\"openai\""), "api.openai.com:443 OPENAI_API_KEY=o");
     assert_eq!(with("--oss"), "localhost:11434");
+    assert!(with("-c model_provider=q").contains("query_params"));
     assert!(with("-c model_provider=d").contains("`auth`"));
     assert!(with("-c model_provider=e").contains("no `base_url`"));
     assert!(reach("codex", KEYS, &files).contains("A_KEY"));

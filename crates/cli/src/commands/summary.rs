@@ -1,5 +1,8 @@
 //! What a supervisor tells the user, when its run has ended.
 
+use std::io::{IsTerminal, stdin};
+
+use sandkeep_agents::Invocation;
 use sandkeep_operations::launch::{Purpose, RunRequest};
 use sandkeep_protocol::runtime::Finished;
 use sandkeep_supervisor::Report;
@@ -79,6 +82,15 @@ pub fn tell(RunRequest { job, purpose, is_named }: &RunRequest, report: &Report)
         (Some(changed), None) => {
             say(format!("changed {changed}; {see} to see, {} to revert", context.suggest("undo")));
         }
+    }
+    // The command that the agent has just suggested would not find its conversation outside.
+    if let Some(Invocation { agent, .. }) =
+        job.agent().filter(|_| stdin().is_terminal() && report.end.exit_code() == 0)
+    {
+        let command = context.suggest(format!("run -- {agent} {}", agent.vendor().resume));
+        say(format!(
+            "{agent} keeps its conversations in this sandbox; {command} resumes the newest"
+        ));
     }
     denials::tell(context, denied, denied_tools);
 }

@@ -43,6 +43,9 @@ pub fn unpack(from: impl Read, target: &Target) -> Result<Copied> {
     let Target { place: to, name, keeps_times } = target;
     let existing = to.open_parent(None).ok().and_then(|(parent, name)| look(&parent, name));
     let is_directory = matches!(existing, Some((FileType::Directory, _)));
+    if name.is_none() && is_directory {
+        check_replaceable(to, EntryType::Directory, Some(FileType::Directory))?;
+    }
     let top = RelPath::new(name.as_deref().unwrap_or_default().as_bytes())?;
     let start = if is_directory { to.path.join_all(&top) } else { to.path.clone() };
     let made_below = &if name.is_some() { start.clone() } else { RelPath::root() };

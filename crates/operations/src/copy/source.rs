@@ -14,7 +14,7 @@ use sandkeep_types::{Error, HostPath, IoContext, RelPath, Result, printable, som
 use tempfile::TempDir;
 use tokio::process::Command;
 
-use super::{check_apart, own_location, sandbox_holding, send};
+use super::{check_apart, holder, own_location, own_sandboxes, send};
 use crate::Session;
 use crate::archive::{self, Location, Target};
 use crate::signals::Interrupts;
@@ -93,13 +93,14 @@ impl Source {
         workspace: &HostPath,
         interrupts: &mut Interrupts,
     ) -> Result<()> {
-        let from = own_location(&self.directory)?;
+        let own = own_sandboxes(session.client).await?;
+        let from = own_location(&self.directory, &own)?;
         let place = Location { top: workspace.clone(), path: RelPath::root() };
         check_apart(session, &from, &place)?;
         let directory = HostPath::new(from.path.under(&from.top))?;
         let client = session.client;
-        let sources = match sandbox_holding(client, &directory).await? {
-            Some(own) => Some(Sources::of(&client.on_node(&own.node), &own).await?),
+        let sources = match holder(&own, &directory) {
+            Some(own) => Some(Sources::of(&client.on_node(&own.node), own).await?),
             None if self.clone.is_some() => None,
             None => Some(Sources::own(client, user_wide().id, directory.clone()).await?),
         };
