@@ -8,6 +8,8 @@ use super::{TOOLS, install_tools};
 cases![
     random_calls_give_the_same_results_and_are_all_undone: EMBEDDED_ONLY,
     so_do_they_as_root_of_a_user_namespace_in_a_chroot: EMBEDDED_ONLY,
+    a_descriptor_reaches_a_file_in_a_closed_directory: EMBEDDED_ONLY,
+    the_last_of_two_closes_is_the_runs_own: EMBEDDED_ONLY,
     bad_arguments_get_the_kernels_errors: AS_USER_AND_ROOT,
     deep_paths_sockets_and_undumpable_callers_work: AS_USER_AND_ROOT,
     a_fifo_stalls_no_other_call_and_a_signal_ends_the_wait: AS_USER_AND_ROOT,
@@ -73,6 +75,32 @@ fn random_calls_give_the_same_results_and_are_all_undone(w: &mut World) {
 
 fn so_do_they_as_root_of_a_user_namespace_in_a_chroot(w: &mut World) {
     compare_random_calls(w, "namespace");
+}
+
+fn a_descriptor_reaches_a_file_in_a_closed_directory(w: &mut World) {
+    if !w.has("python3") {
+        return;
+    }
+    w.host("mkdir -p a/b; touch a/b/file; chmod 644 a/b/file");
+    w.run("exec 3< a/b/file; chmod 600 a/b a; python3 -c 'import os; os.fchmod(3, 0o700)'; ! chmod 0 a/b/file 2>/dev/null; chmod 755 a a/b");
+    assert_eq!(w.host("stat -c %a a/b/file; sandkeep undo >&2; stat -c %a a/b/file"), "700\n644");
+}
+
+/// The second close often falls between the broker's reading of events and its look for a writer.
+fn the_last_of_two_closes_is_the_runs_own(w: &mut World) {
+    if !w.has("python3") {
+        return;
+    }
+    let script = "import os
+for n in range(3000):
+    first, second = (os.open(str(n), os.O_WRONLY | os.O_CREAT) for _ in 'ab')
+    os.close(first)
+    for _ in range(n % 300): os.getppid()
+    os.write(second, b'x')
+    os.close(second)
+    os.chmod(str(n), 0o600)";
+    w.run(&format!("python3 -c \"{script}\""));
+    assert_eq!(w.host("sandkeep undo >&2; ls"), "");
 }
 
 fn probe(w: &World, name: &str) -> Option<String> {

@@ -217,7 +217,7 @@ impl Workspace {
     }
 
     pub fn change(&mut self, author: &Author, at: &Named, change: &Change) -> Attempt<()> {
-        let file = at.entry.find()?.ok_or(Errno::NOENT)?;
+        let file = super::rights::as_owner_if_need_be(|| at.entry.find())?.ok_or(Errno::NOENT)?;
         let is_owned = file.stat.st_uid == geteuid().as_raw();
         match change {
             _ if file.is_unaffected_by(change) => return Ok(file.change(change)?),
@@ -253,7 +253,7 @@ impl Workspace {
     /// The name under which to change a file that was reached by a descriptor, and that has or had
     /// this path. `None` if it has no name that a change could reach.
     pub fn name_of(&mut self, file: &Found, path: RelPath) -> Attempt<Option<Named>> {
-        if let Ok(named) = self.locator.named(path) {
+        if let Ok(named) = self.locator.named(path.clone()) {
             let is_it = named
                 .entry
                 .stat()
@@ -264,6 +264,10 @@ impl Workspace {
         }
         if file.stat.st_nlink == 0 || self.journal.writers.is_open(file.inode()) {
             return Ok(None);
+        }
+        // The caller needs no right to search the directories of a file that it has a descriptor of.
+        if self.locator.stat(&path).is_some_and(|it| Inode::of(&it) == file.inode()) {
+            return Ok(Some(super::rights::as_owner(|| self.locator.named(path))?));
         }
         // Otherwise its names are all outside the workspace, or protected.
         Ok(Some(self.names_of(file).pop().ok_or(Errno::ACCESS)?))

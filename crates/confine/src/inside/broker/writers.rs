@@ -199,6 +199,10 @@ impl Writers {
             return;
         };
         if !self.has_writer(&watched.file).unwrap_or(watched.opens > 0) {
+            // The run's last write and close may have come since the events were read.
+            if watched.opens > 0 {
+                self.read_events();
+            }
             self.files.entry(inode).and_modify(|watched| watched.phase = Phase::JustClosed);
             self.just_closed.push(inode);
             self.news.push(News::Closed(inode));
