@@ -79,7 +79,10 @@ pub(crate) fn agent_setup(situation: &Situation) -> Result<AgentSetup> {
     let whole = load(situation.read, &own_path)?;
     let mut own = without_tokens(whole.clone());
     let mut left_out = dropped("the variable", &whole["env"], &own["env"]);
-    left_out.retain(|what| !provider::VARIABLES.iter().any(|name| what.ends_with(name)));
+    left_out.retain(|what| {
+        let name = what.rsplit(' ').next().unwrap_or_default();
+        !provider::VARIABLES.contains(&name) && !(situation.is_passed)(name)
+    });
     left_out.extend(whole.get("apiKeyHelper").map(|_| "apiKeyHelper".into()));
     // The CLI gets its provider from its environment, which for another node is the caller's.
     if let Some(variables) = own.get_mut("env").and_then(Value::as_object_mut) {
@@ -92,8 +95,11 @@ pub(crate) fn agent_setup(situation: &Situation) -> Result<AgentSetup> {
     for scope in [&state, local] {
         left_out.extend(dropped("the MCP server", &scope["mcpServers"], &Value::Null));
     }
-    let mut shared = imports::imports(situation);
-    shared.extend(scripts(situation, &own_path, &own["statusLine"]["command"]).unwrap_or_default());
+    let mut shared = imports::imports(situation, &mut left_out);
+    match scripts(situation, &own_path, &own["statusLine"]["command"]) {
+        Ok(scripts) => shared.extend(scripts),
+        Err(why) => left_out.push(format!("the script of your status line ({why})")),
+    }
     let (mut theirs, mut copied) = (UserHooks::default(), json!({}));
     theirs.add(Agent::Claude, situation, &own_path, &whole);
     if let Some(hooks) = situation.hooks {

@@ -11,6 +11,14 @@ use crate::{Agent, CallEffect, CallTarget, PathUse, Script, ToolCall, claude, co
 pub const MAX_PAYLOAD: usize = 32 << 20;
 /// This keeps a call within one message on the bus.
 const MAX_NAMED_BYTES: usize = 128 << 10;
+/// How shells, Python and Node say that a file is not there.
+const MISSING: [&str; 5] = [
+    "No such file",
+    ": not found",
+    "command not found",
+    "ModuleNotFoundError",
+    "Cannot find module",
+];
 const MAX_ARGUMENT: usize = 200;
 const MAX_ALTERNATIVES: usize = 256;
 
@@ -23,12 +31,23 @@ pub enum HookEvent {
         original: String,
         call: ToolCall,
     },
+    /// Another hook has stopped the call that has this key.
+    Blocked {
+        key: String,
+    },
     After {
         key: String,
         /// Claude reports a call that failed with another event, which takes no [note](Agent::note).
         #[serde(default)]
         failed: bool,
     },
+}
+
+/// One of the user's own hooks, which has ended.
+pub struct OtherHook {
+    pub status: u8,
+    pub stdout: Vec<u8>,
+    pub stderr: Vec<u8>,
 }
 
 /// What the hook can see and this crate cannot.
@@ -114,8 +133,37 @@ impl Agent {
         }))
     }
 
+    /// What another hook's answer to `payload` does to the call. `None` if it goes ahead as it is.
+    pub fn read_other_hook(
+        self,
+        payload: &[u8],
+        other: &OtherHook,
+        surroundings: &Surroundings,
+    ) -> Result<Option<HookEvent>> {
+        // Gemini reads stderr if stdout is empty.
+        let reply =
+            if other.stdout.trim_ascii().is_empty() { &other.stderr } else { &other.stdout };
+        let parsed: Value = serde_json::from_slice(reply).unwrap_or_default();
+        let decisions = [&parsed["decision"], &parsed["hookSpecificOutput"]["permissionDecision"]];
+        if other.status == 2 || decisions.iter().any(|it| *it == "deny" || *it == "block") {
+            let Ok(HookEvent::Before(call)) = self.read_hook(payload, surroundings) else {
+                return Ok(None);
+            };
+            return Ok(Some(HookEvent::Blocked { key: call.key }));
+        }
+        // Outside the sandbox it might have stopped this call.
+        let errors = String::from_utf8_lossy(&other.stderr);
+        if let Some(line) = errors.lines().find(|line| MISSING.iter().any(|it| line.contains(it))) {
+            let why = format!("one of the user's hooks lacks a file here: {}", short(line));
+            return Err(Error::not_found(format!(
+                "{why}. The user can grant it with `sandkeep run --read PATH`"
+            )));
+        }
+        self.read_rewrite(payload, reply, surroundings)
+    }
+
     /// `None` unless `reply`, another hook's answer to `payload`, rewrites the call.
-    pub fn read_rewrite(
+    fn read_rewrite(
         self,
         payload: &[u8],
         reply: &[u8],

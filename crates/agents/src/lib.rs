@@ -19,7 +19,7 @@ mod user_hooks;
 
 pub use answer::{Completion, Heard};
 pub use call::{CallEffect, CallTarget, PathUse, ToolCall};
-pub use hook::{HookEvent, MAX_PAYLOAD, Surroundings};
+pub use hook::{HookEvent, MAX_PAYLOAD, OtherHook, Surroundings};
 pub use invocation::{Invocation, speaks_acp};
 pub use launch::{AgentSetup, GUARD_VARIABLE, Hooks, SharedLogin, Situation, Variables, Vendor};
 pub use provider::{ProviderAccess, UserChoices};

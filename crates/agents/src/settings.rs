@@ -84,6 +84,28 @@ pub(crate) fn has_token(text: &str) -> bool {
     text.split(|c: char| !c.is_ascii_alphanumeric() && !"+-_".contains(c)).any(is_token)
 }
 
+/// For a command or a script, which may well mention keys and passwords without having one.
+pub(crate) fn holds_token(text: &str) -> bool {
+    let is_random = |word: &str| {
+        word.len() >= 20
+            && word.contains(|c: char| c.is_ascii_digit())
+            && word.contains(char::is_alphabetic)
+    };
+    let lower = text.to_ascii_lowercase();
+    let mut values = ["bearer ", "key=", "token=", "secret=", "password="]
+        .into_iter()
+        .flat_map(|mark| lower.split(mark).skip(1));
+    let mut authorities =
+        lower.split("://").skip(1).filter_map(|rest| rest.split(['/', ' ', '"', '\n']).next());
+    text.split(|c: char| !c.is_ascii_alphanumeric()).any(is_random)
+        || authorities.any(|authority| authority.contains('@'))
+        || values.any(|rest| {
+            let rest = rest.trim_start_matches(['"', '\'', '\\']);
+            rest.bytes().take_while(|it| it.is_ascii_alphanumeric() || b"-_".contains(it)).count()
+                >= 7
+        })
+}
+
 /// The names in the table `section` that `kept` lacks, each after `what`.
 pub(crate) fn dropped(what: &str, section: &Value, kept: &Value) -> Vec<String> {
     let names = section.as_object().into_iter().flatten().map(|(name, _)| name);

@@ -9,11 +9,13 @@ use std::path::{Path, PathBuf};
 use sandkeep_types::printable;
 use serde_json::{Value, json};
 
-use crate::settings::{merge, without_tokens};
+use crate::settings::{holds_token, merge};
 use crate::{Agent, Hooks, Situation};
 
 const REWRITING: [&str; 3] = ["PreToolUse", "PermissionRequest", "BeforeTool"];
 const KINDS: [&str; 5] = ["command", "http", "mcp_tool", "prompt", "agent"];
+const TOKEN: &str = "it seems to hold a token";
+const MAX_SCRIPTS: usize = 64;
 const SCRIPTS: [&str; 6] = ["sh", "py", "js", "mjs", "cjs", "ts"];
 
 #[derive(Default)]
@@ -34,21 +36,21 @@ impl UserHooks {
                     continue;
                 };
                 handlers.retain_mut(|handler| {
-                    let scripts = scripts(situation, path, &handler["command"]);
-                    // The sandbox can read the project's file anyway.
-                    let has_token = !is_projects && without_tokens(handler.clone()) != *handler;
                     let ours = situation.hooks.filter(|_| REWRITING.contains(&&**event));
-                    let is_kept = !has_token
-                        && scripts.is_some()
-                        && is_well_formed(handler)
-                        && ours.is_none_or(|ours| wrap(agent, ours, handler).is_some());
-                    let whose = if is_projects { "the project's" } else { "your" };
-                    self.left_out.extend(
-                        (!is_kept)
-                            .then(|| format!("one of {whose} {:.40} hooks", printable(event))),
-                    );
-                    self.shared.extend(scripts.filter(|_| is_kept).unwrap_or_default());
-                    is_kept
+                    let copied =
+                        scripts(situation, path, &handler["command"]).and_then(|scripts| {
+                            // The sandbox can read the project's file anyway.
+                            let has_token = handler.get("headers").is_some()
+                                || holds_token(&handler.to_string());
+                            (is_projects || !has_token).then_some(()).ok_or(TOKEN)?;
+                            is_well_formed(handler).then_some(()).ok_or("it is malformed")?;
+                            let wrapped = ours.map_or(Some(()), |ours| wrap(agent, ours, handler));
+                            wrapped.map(|()| scripts).ok_or("Sandkeep could not see its answer")
+                        });
+                    let whose = if is_projects { "the project's" } else { "yours" };
+                    let name = |why| format!("a {:.40} hook of {whose} ({why})", printable(event));
+                    let copied = copied.map(|scripts| self.shared.extend(scripts));
+                    copied.map_err(|why| self.left_out.push(name(why))).is_ok()
                 });
                 if !handlers.is_empty() {
                     let mut copy = json!({ "hooks": handlers });
@@ -112,25 +114,57 @@ fn wrap(agent: Agent, ours: Hooks, handler: &mut Value) -> Option<()> {
     Some(())
 }
 
-/// The scripts that a command in `settings` runs. Other files that it names may hold a token. `None` if
-/// it takes variables from such a file with `source`, and so cannot do without it.
-pub fn scripts(situation: &Situation, settings: &Path, command: &Value) -> Option<Vec<PathBuf>> {
+/// The scripts that a command in `settings` runs, and those beside them that they name. Other files may
+/// hold a token. The error says why the command must do without them.
+pub fn scripts(
+    situation: &Situation,
+    settings: &Path,
+    command: &Value,
+) -> Result<Vec<PathBuf>, &'static str> {
     let command = command.as_str().filter(|_| (situation.own_file)(settings).is_some());
     let command = command.unwrap_or_default().replace(['"', '\''], "");
     let words =
         command.split([' ', '\t', '\n', ';', '|', '&', '(', ')']).filter(|it| !it.is_empty());
-    let is_script = |path: &Path| {
-        path.extension().is_some_and(|kind| SCRIPTS.iter().any(|it| kind == *it))
-            || (situation.read)(path).is_some_and(|content| content.starts_with(b"#!"))
-    };
+    let has_extension =
+        |path: &Path| path.extension().is_some_and(|kind| SCRIPTS.iter().any(|it| kind == *it));
     let (mut found, mut previous) = (Vec::new(), "");
     for word in words {
         let path = situation.named(word, "".as_ref());
         if path.is_absolute() && (situation.own_file)(&path).is_some() {
-            (![".", "source"].contains(&previous)).then_some(())?;
-            found.extend(is_script(&path).then_some(path));
+            (![".", "source"].contains(&previous))
+                .then_some(())
+                .ok_or("it takes variables from a file")?;
+            let is_script = has_extension(&path)
+                || (situation.read)(&path).is_some_and(|it| it.starts_with(b"#!"));
+            found.extend(is_script.then_some(path));
         }
         previous = word;
     }
-    Some(found)
+    for next in 0..MAX_SCRIPTS {
+        let Some(script) = found.get(next).cloned() else { break };
+        let text =
+            String::from_utf8_lossy(&(situation.read)(&script).unwrap_or_default()).into_owned();
+        (!holds_token(&text)).then_some(()).ok_or(TOKEN)?;
+        let words = text
+            .split(|c: char| !c.is_alphanumeric() && !"._-".contains(c))
+            .filter(|it| !it.is_empty());
+        let mut previous = "";
+        for word in words {
+            let is_module = ["from", "import"].contains(&std::mem::replace(&mut previous, word));
+            let path =
+                script.with_file_name(if is_module { format!("{word}.py") } else { word.into() });
+            let is_library = has_extension(&path)
+                && !["secret", "token", "env", "cred", "key"]
+                    .iter()
+                    .any(|it| word.to_lowercase().contains(it));
+            if is_library
+                && found.len() < MAX_SCRIPTS
+                && !found.contains(&path)
+                && (situation.own_file)(&path).is_some()
+            {
+                found.push(path);
+            }
+        }
+    }
+    Ok(found)
 }

@@ -4,16 +4,9 @@ use std::ffi::OsString;
 use std::io::{Read, Write};
 use std::process::{Command, Stdio};
 
-use sandkeep_agents::MAX_PAYLOAD;
+use sandkeep_agents::{MAX_PAYLOAD, OtherHook};
 use sandkeep_console::exit_code;
 use sandkeep_types::{Error, IoContext, Result};
-
-/// Of a hook that has ended.
-pub struct Reply {
-    pub status: u8,
-    pub stdout: Vec<u8>,
-    pub stderr: Vec<u8>,
-}
 
 fn read_all(from: Option<impl Read>) -> Vec<u8> {
     let mut bytes = Vec::new();
@@ -21,7 +14,7 @@ fn read_all(from: Option<impl Read>) -> Vec<u8> {
     bytes
 }
 
-pub fn run(argv: &[OsString], payload: &[u8]) -> Result<Reply> {
+pub fn run(argv: &[OsString], payload: &[u8]) -> Result<OtherHook> {
     let (program, arguments) =
         argv.split_first().ok_or_else(|| Error::usage("no hook was named"))?;
     let mut command = Command::new(program);
@@ -36,5 +29,5 @@ pub fn run(argv: &[OsString], payload: &[u8]) -> Result<Reply> {
         std::io::Result::Ok((read_all(output), stderr.join().unwrap_or_default()))
     })
     .cannot(|| "start a thread")?;
-    Ok(Reply { status: exit_code(hook.wait().cannot(|| "wait for a hook")?), stdout, stderr })
+    Ok(OtherHook { status: exit_code(hook.wait().cannot(|| "wait for a hook")?), stdout, stderr })
 }

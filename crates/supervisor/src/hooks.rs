@@ -3,6 +3,7 @@
 //! A hook connects to a port on the sandbox's own loopback, sends one [`HookEvent`], and hears
 //! whether the call may go ahead. The socket says which sandbox and run are asking.
 
+use std::collections::HashSet;
 use std::io::{Read, Write};
 use std::net::{Shutdown, SocketAddr, SocketAddrV4};
 use std::sync::Arc;
@@ -24,7 +25,7 @@ use crate::live::Live;
 
 const MAX_REQUEST: u64 = 400 << 10;
 const MAX_AT_ONCE: usize = 32;
-const MAX_REWRITTEN: usize = 256;
+const MAX_WITHDRAWN: usize = 256;
 const SENDING: Duration = Duration::from_secs(10);
 
 /// What the hook is to tell its agent.
@@ -89,8 +90,13 @@ impl Live {
         let (call, original) = match event {
             HookEvent::Before(call) => (call, None),
             HookEvent::Rewritten { original, call } => (call, Some(original)),
+            HookEvent::Blocked { key } => {
+                // Its own reply stops the call, whatever becomes of this.
+                let _ = self.withdraw(&mut *self.withdrawn.lock().await, key).await;
+                return Ok(HookReply::Nothing);
+            }
             HookEvent::After { key, failed } => {
-                self.rewritten.lock().await.remove(&key);
+                self.withdrawn.lock().await.remove(&key);
                 let note = self.reminders.after(&key).await.filter(|_| !failed);
                 self.end_call(key).await?;
                 return Ok(note.map_or(HookReply::Nothing, HookReply::Note));
@@ -114,14 +120,10 @@ impl Live {
             self.reminders.before(&call, &self.sandbox.workspace).await;
         }
         // The agent runs its hooks at once, so a call can arrive before or after its rewritten form.
-        let mut rewritten = self.rewritten.lock().await;
-        let is_replaced = original.is_none() && rewritten.remove(&call.key);
+        let mut withdrawn = self.withdrawn.lock().await;
+        let is_replaced = original.is_none() && withdrawn.remove(&call.key);
         if let Some(original) = original {
-            self.end_call(original.clone()).await?;
-            if rewritten.len() >= MAX_REWRITTEN {
-                rewritten.clear();
-            }
-            rewritten.insert(original);
+            self.withdraw(&mut withdrawn, original).await?;
         }
         if denial.is_none() && !is_replaced && call.effect != CallEffect::Delegated {
             let (paths, ToolCall { key, tool, argument, .. }) = (self.claims(&call), call);
@@ -130,6 +132,15 @@ impl Live {
             begun.map_err(|error| error.context("cannot take the checkpoint before this call"))?;
         }
         Ok(denial.map_or(HookReply::Nothing, HookReply::Denial))
+    }
+
+    /// Ends the call's step, or if that has not begun, keeps it from beginning.
+    async fn withdraw(&self, withdrawn: &mut HashSet<String>, key: String) -> Result<()> {
+        if withdrawn.len() >= MAX_WITHDRAWN {
+            withdrawn.clear();
+        }
+        withdrawn.insert(key.clone());
+        self.end_call(key).await
     }
 
     fn claims(&self, call: &ToolCall) -> Option<Vec<RelPath>> {

@@ -254,7 +254,7 @@ impl Opened<'_> {
             broker: self.records.clone(),
             console: self.console.clone(),
             open_calls: Mutex::default(),
-            rewritten: Mutex::default(),
+            withdrawn: Mutex::default(),
         });
         let listener = hooks::listen(&network, self.site.spare())?;
         let (attend, answer) =

@@ -48,8 +48,8 @@ pub struct Live {
     pub broker: Option<Directory>,
     pub console: Option<Arc<Console>>,
     pub open_calls: Mutex<Vec<OpenCall>>,
-    /// The keys of calls that another hook has rewritten.
-    pub rewritten: Mutex<HashSet<String>>,
+    /// The keys of calls that another hook has rewritten or stopped.
+    pub withdrawn: Mutex<HashSet<String>>,
 }
 
 impl Live {

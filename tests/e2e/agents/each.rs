@@ -321,6 +321,14 @@ fn the_users_hooks_run_and_a_rewritten_call_is_judged_anew(
         "{results:#?}"
     );
     assert_eq!(w.host("ls | xargs"), "formatted kept new plain sandkeep.yaml");
+    w.write("../list", "nothing");
+    w.write("../bin/rewrite.sh", "grep -qFf ~/list && exit 2; exit 0");
+    cli.play(w, model, "", vec![cli.shell("touch unchecked")]).exits(0);
+    assert!(model.results(cli.provider())[0].contains("--read PATH") && !w.exists("unchecked"));
+    cli.play(w, model, "--read ../list", vec![cli.shell("touch checked")]).exits(0);
+    assert!(w.exists("checked"));
+    w.host(&format!("rm ../{file}"));
+
     let junk = json!({ "hooks": {
         "NoSuchEvent": hook("true"),
         before: [{ "matcher": null, "hooks": [{ "type": "command", "command": "true", "timeout": "x" }, { "type": "odd" }, 5] }],

@@ -2,6 +2,8 @@
 
 use std::path::PathBuf;
 
+use sandkeep_types::printable;
+
 use crate::{Agent, Situation};
 
 /// Claude follows imports this deep.
@@ -9,7 +11,7 @@ const MAX_DEPTH: usize = 5;
 const MAX_IMPORTS: usize = 256;
 
 /// What `CLAUDE.md` imports with `@PATH`, and what those import in turn.
-pub fn imports(situation: &Situation) -> Vec<PathBuf> {
+pub fn imports(situation: &Situation, left_out: &mut Vec<String>) -> Vec<PathBuf> {
     let mut found = Vec::new();
     let mut level = vec![situation.users_file(Agent::Claude, "CLAUDE.md")];
     for depth in 0..MAX_DEPTH {
@@ -28,7 +30,13 @@ pub fn imports(situation: &Situation) -> Vec<PathBuf> {
             for text in mentions(&String::from_utf8_lossy(&content)) {
                 let path = situation.named(text, beside);
                 let is_new = found.len() < MAX_IMPORTS && !found.contains(&path);
-                if is_new && (situation.own_file)(&path).is_some_and(may_name) {
+                let Some(target) = (situation.own_file)(&path).filter(|_| is_new) else { continue };
+                if !may_name(target) {
+                    left_out.push(format!(
+                        "the import {:.80} (name it in your CLAUDE.md itself)",
+                        printable(text)
+                    ));
+                } else {
                     found.push(path.clone());
                     level.push(path);
                 }

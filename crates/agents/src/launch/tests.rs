@@ -88,7 +88,7 @@ fn the_hook_outlasts_an_approval_and_the_vendor_outlasts_the_hook() {
 #[test]
 fn only_the_users_own_files_bring_others_in() {
     let settings = r#"{"statusLine": {"command": "sh \"$HOME/line.sh\" ~/token | ~/bin/tidy"},
-        "hooks": {"Stop": [{"hooks": [{"command": ". ~/secrets.sh; notify"}]}]}}"#;
+        "hooks": {"Stop": [{"hooks": [{"command": ". ~/secrets.sh; notify"}, {"command": "python3 ~/post.py"}]}]}}"#;
     let files = [
         (
             "/h/.claude/CLAUDE.md",
@@ -99,13 +99,20 @@ fn only_the_users_own_files_bring_others_in() {
         ("/h/notes.md", "@/w/a.md @token"),
         ("/w/a.md", "@~/token"),
         ("/h/.claude/settings.json", settings),
-        ("/h/line.sh", ""),
+        (
+            "/h/line.sh",
+            "source \"$(dirname $0)/lib.sh\"; . ./secrets.sh; grep -E 'API_KEY=|password'",
+        ),
+        ("/h/lib.sh", ""),
+        ("/h/post.py", "TOKEN='hush-hush'"),
         ("/h/bin/tidy", "#!/bin/sh"),
         ("/h/token", "hush"),
         ("/h/secrets.sh", "TOKEN=hush"),
     ];
-    let shared = agent_setup(Agent::Claude, "", &files).unwrap().shared;
-    let expected = ".claude/style.md notes.md .claude/CLAUDE.md .claude/deep.md line.sh bin/tidy";
+    let AgentSetup { shared, left_out, .. } = agent_setup(Agent::Claude, "", &files).unwrap();
+    assert_eq!(left_out.len(), 3, "{left_out:?}");
+    let expected =
+        ".claude/style.md notes.md .claude/CLAUDE.md .claude/deep.md line.sh bin/tidy lib.sh";
     assert_eq!(shared, Vec::from_iter(expected.split(' ').map(|it| Path::new("/h").join(it))));
 }
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 use std::{env, thread};
 
 use clap::{Args, Subcommand};
-use sandkeep_agents::{Agent, GUARD_VARIABLE, HookEvent, MAX_PAYLOAD, Surroundings};
+use sandkeep_agents::{Agent, GUARD_VARIABLE, HookEvent, MAX_PAYLOAD, OtherHook, Surroundings};
 use sandkeep_client::{Client, environment, home};
 use sandkeep_operations::paths::{self, cwd};
 use sandkeep_operations::policy::judge_alone;
@@ -156,7 +156,7 @@ fn read_payload() -> Result<Vec<u8>> {
 fn understand(
     agent: Agent,
     payload: &[u8],
-    other: Option<&user_hook::Reply>,
+    other: Option<&OtherHook>,
 ) -> Result<Option<HookEvent>> {
     // The agent's shell may have deleted the directory.
     let (cwd, home) = (cwd().unwrap_or_else(|_| "/".into()), home());
@@ -168,11 +168,7 @@ fn understand(
     };
     match other {
         None => agent.read_hook(payload, surroundings).map(Some),
-        // Gemini reads stderr if stdout is empty.
-        Some(other) if other.stdout.trim_ascii().is_empty() => {
-            agent.read_rewrite(payload, &other.stderr, surroundings)
-        }
-        Some(other) => agent.read_rewrite(payload, &other.stdout, surroundings),
+        Some(other) => agent.read_other_hook(payload, other, surroundings),
     }
 }
 
@@ -181,7 +177,9 @@ impl Hook {
         let supervisor = env::var(GUARD_VARIABLE).ok().and_then(|address| address.parse().ok());
         let call = match (supervisor, event) {
             (Some(address), event) => return ask_guard(address, &event),
-            (None, HookEvent::After { .. }) => return Ok(HookReply::Nothing),
+            (None, HookEvent::After { .. } | HookEvent::Blocked { .. }) => {
+                return Ok(HookReply::Nothing);
+            }
             (None, HookEvent::Before(call) | HookEvent::Rewritten { call, .. }) => call,
         };
         block_on(async {
