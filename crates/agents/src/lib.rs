@@ -11,6 +11,7 @@ mod gemini;
 mod hook;
 mod invocation;
 mod launch;
+mod other_hook;
 mod provider;
 mod resolve;
 mod settings;
@@ -19,9 +20,10 @@ mod user_hooks;
 
 pub use answer::{Completion, Heard};
 pub use call::{CallEffect, CallTarget, PathUse, ToolCall};
-pub use hook::{HookEvent, MAX_PAYLOAD, OtherHook, Surroundings};
+pub use hook::{HookEvent, MAX_PAYLOAD, Surroundings};
 pub use invocation::{Invocation, speaks_acp};
 pub use launch::{AgentSetup, GUARD_VARIABLE, Hooks, SharedLogin, Situation, Variables, Vendor};
+pub use other_hook::OtherHook;
 pub use provider::{ProviderAccess, UserChoices};
 pub use resolve::{AgentMode, Candidate, Resolution, Selector, Way, WishSource, Wishes, resolve};
 
