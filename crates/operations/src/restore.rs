@@ -1,19 +1,94 @@
-//! What an undo, redo, restore, `accept` or `apply` did, and doing one only as the user has seen it.
-//!
-//! Each of those is one request to runtime, whose reply is a [`Restored`].
+//! Undo, redo, `accept` and `apply`: doing one, doing it only as the user has seen it, and what it did.
 
 use std::collections::BTreeSet;
 
 use sandkeep_client::Client;
 use sandkeep_policy_formats::Difference;
-use sandkeep_protocol::runtime::Restored;
+use sandkeep_protocol::runtime::{self, Restored, Steps};
 use sandkeep_protocol::snapshot::{CompareRepositories, Repositories};
 use sandkeep_protocol::{Dir, PathSet};
-use sandkeep_types::{HostPath, NodeName, RelPath, Result, RunId, SandboxName, Version};
+use sandkeep_types::{HostPath, NodeName, RelPath, Result, RunId, SandboxId, SandboxName, Version};
 use serde::Serialize;
 
 use crate::Session;
 use crate::changes::{self, Changed, are_the_same};
+
+/// A change to a sandbox's files, which runtime makes whole or not at all.
+#[derive(Clone)]
+pub struct Restoration {
+    pub sandbox: SandboxId,
+    pub kind: RestorationKind,
+    /// Go ahead in spite of a conflict.
+    pub force: bool,
+}
+
+#[derive(Clone)]
+pub enum RestorationKind {
+    Undo {
+        steps: Steps,
+        paths: PathSet,
+        /// Also what services wrote, and what belongs to no step.
+        all: bool,
+    },
+    Redo,
+    /// Bring in the held versions of `paths`: those of `run`, or the newest.
+    Accept {
+        paths: Vec<RelPath>,
+        run: Option<String>,
+    },
+    /// Merge the sandbox, which is a fork, into its source.
+    Apply,
+}
+
+pub enum Confirmed {
+    Done(Restored),
+    /// Nothing was done, since this is no longer what the user agreed to.
+    Changed(Restored),
+}
+
+impl Restoration {
+    pub fn new(sandbox: SandboxId, kind: RestorationKind) -> Self {
+        Self { sandbox, kind, force: false }
+    }
+
+    /// An undo is refused if some of its changes may be the user's own.
+    pub async fn run(&self, client: &Client, dry_run: bool) -> Result<Restored> {
+        self.request(client, dry_run, false).await
+    }
+
+    /// What it would do, to be shown to a user who may then [confirm](Self::confirm) it.
+    pub async fn preview(&self, client: &Client) -> Result<Restored> {
+        self.request(client, true, true).await
+    }
+
+    /// For a user who has agreed to the changes between `seen`. The workspace may have changed while the
+    /// question was on the screen.
+    pub async fn confirm(&self, client: &Client, seen: [Dir; 2]) -> Result<Confirmed> {
+        let planned = self.preview(client).await?;
+        match are_the_same(client, seen, planned.trees).await? {
+            true => self.request(client, false, true).await.map(Confirmed::Done),
+            false => Ok(Confirmed::Changed(planned)),
+        }
+    }
+
+    async fn request(&self, client: &Client, dry_run: bool, confirmed: bool) -> Result<Restored> {
+        let Self { sandbox, kind, force } = self.clone();
+        match kind {
+            RestorationKind::Undo { steps, paths, all } => {
+                client
+                    .call(runtime::Undo { sandbox, steps, paths, all, force, dry_run, confirmed })
+                    .await
+            }
+            RestorationKind::Redo => client.call(runtime::Redo { sandbox, force, dry_run }).await,
+            RestorationKind::Accept { paths, run } => {
+                client.call(runtime::Accept { sandbox, paths, run, force, dry_run }).await
+            }
+            RestorationKind::Apply => {
+                client.call(runtime::Apply { fork: sandbox, force, dry_run }).await
+            }
+        }
+    }
+}
 
 /// The result as the user gets it. With a dry run, it is what would be done.
 #[derive(Serialize)]
@@ -79,24 +154,4 @@ pub async fn report<'a>(session: Session<'_>, restored: &'a Restored) -> Result<
 pub fn not_covered(Restored { notes, .. }: &Restored) -> Vec<RelPath> {
     let all: BTreeSet<_> = notes.not_covered.iter().chain(&notes.left_out).cloned().collect();
     all.into_iter().collect()
-}
-
-pub enum Confirmed {
-    Done(Restored),
-    /// Nothing was done, since this is no longer what the user agreed to.
-    Changed(Restored),
-}
-
-/// For a user who has agreed to the changes between `seen`. The workspace may have changed while the
-/// question was on the screen. The argument of `request` says whether it is a dry run.
-pub async fn confirm(
-    client: &Client,
-    seen: [Dir; 2],
-    request: impl AsyncFn(bool) -> Result<Restored>,
-) -> Result<Confirmed> {
-    let planned = request(true).await?;
-    match are_the_same(client, seen, planned.trees).await? {
-        true => request(false).await.map(Confirmed::Done),
-        false => Ok(Confirmed::Changed(planned)),
-    }
 }

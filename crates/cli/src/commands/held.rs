@@ -4,9 +4,9 @@ use std::io::{Write, stderr, stdin};
 
 use rustix::termios::{QueueSelector, tcflush};
 use sandkeep_operations::changes::FileDiff;
-use sandkeep_operations::restore::{Confirmed, confirm};
+use sandkeep_operations::restore::{Confirmed, Restoration, RestorationKind};
 use sandkeep_protocol::PathSet;
-use sandkeep_protocol::runtime::{Accept, Sandbox};
+use sandkeep_protocol::runtime::Sandbox;
 use sandkeep_types::{IoContext, RelPath, Result, some_of};
 
 use super::diff::lines;
@@ -23,14 +23,9 @@ pub async fn offer(context: &Context, sandbox: &Sandbox, paths: &[RelPath]) -> R
         return Ok(());
     }
     let client = &context.client;
-    let accept = |dry_run| Accept {
-        sandbox: sandbox.id,
-        paths: paths.into(),
-        run: None,
-        force: false,
-        dry_run,
-    };
-    let planned = client.call(accept(true)).await?;
+    let accept =
+        Restoration::new(sandbox.id, RestorationKind::Accept { paths: paths.into(), run: None });
+    let planned = accept.preview(client).await?;
     let (mut changes, mut shown) = (client.changes(planned.trees, PathSet::ALL, true), Vec::new());
     while let Some(change) = changes.next().await? {
         let patch = FileDiff::read(client, &change, MAX_FILE).await?.patch();
@@ -49,18 +44,13 @@ pub async fn offer(context: &Context, sandbox: &Sandbox, paths: &[RelPath]) -> R
     if !agrees("Your own tools will run this, outside the sandbox. Accept it?")? {
         return Ok(());
     }
-    say(
-        match confirm(client, planned.trees, async |dry_run| client.call(accept(dry_run)).await)
-            .await?
-        {
-            Confirmed::Done(_) => format!("accepted {}", some_of(paths)),
-            // Another run has ended meanwhile, with its own version of these paths.
-            Confirmed::Changed(_) => format!(
-                "it has changed since; {} shows it",
-                context.suggest("accept --dry-run PATH")
-            ),
-        },
-    );
+    say(match accept.confirm(client, planned.trees).await? {
+        Confirmed::Done(_) => format!("accepted {}", some_of(paths)),
+        // Another run has ended meanwhile, with its own version of these paths.
+        Confirmed::Changed(_) => {
+            format!("it has changed since; {} shows it", context.suggest("accept --dry-run PATH"))
+        }
+    });
     Ok(())
 }
 

@@ -3,9 +3,9 @@ use std::path::PathBuf;
 
 use clap::Args;
 use sandkeep_operations::container::ContainerSource;
+use sandkeep_operations::restore::{Restoration, RestorationKind};
 use sandkeep_operations::sandboxes::{self, Destroyed, Workspace};
 use sandkeep_operations::{Session, on_node};
-use sandkeep_protocol::runtime;
 use sandkeep_types::{Result, SandboxName};
 
 use super::restored::{self, Reverse, Wording};
@@ -169,7 +169,8 @@ impl Apply {
     pub async fn execute(self, context: &mut Context) -> Result<u8> {
         let Self { fork, dry_run, force } = self;
         let fork = context.named(fork).await?;
-        let applied = context.client.call(runtime::Apply { fork: fork.id, force, dry_run }).await?;
+        let apply = Restoration { sandbox: fork.id, kind: RestorationKind::Apply, force };
+        let applied = apply.run(&context.client, dry_run).await?;
         let what = format!("{} into {}", fork.name, applied.sandbox.workspace);
         context.name = Some(applied.sandbox.name.clone());
         let wording = Wording::new(["Merged", "merge"], what, Reverse::Command("undo"));

@@ -2,8 +2,8 @@ use std::path::PathBuf;
 
 use clap::Args;
 use sandkeep_operations::paths::in_sandbox;
-use sandkeep_operations::restore::{Confirmed, confirm};
-use sandkeep_protocol::runtime::{self, Restored, Steps};
+use sandkeep_operations::restore::{Confirmed, Restoration, RestorationKind};
+use sandkeep_protocol::runtime::{Restored, Steps};
 use sandkeep_types::{Error, ErrorKind, Result, count, some_of};
 
 use super::restored::{self, Reverse, Wording};
@@ -86,9 +86,12 @@ impl Undo {
             .or(self.since.map(Steps::Since))
             .or(self.run.map(Steps::OfRun))
             .unwrap_or(Steps::Newest);
-        let undo =
-            runtime::Undo { paths, all, force, dry_run, ..runtime::Undo::new(sandbox.id, steps) };
-        let undone = match context.client.call(undo.clone()).await {
+        let undo = Restoration {
+            sandbox: sandbox.id,
+            kind: RestorationKind::Undo { steps, paths, all },
+            force,
+        };
+        let undone = match undo.run(&context.client, dry_run).await {
             Err(refusal) if refusal.kind == ErrorKind::Refused && !context.json && can_ask() => {
                 ask_first(context, undo, refusal).await?
             }
@@ -119,11 +122,8 @@ pub fn undo_wording(undone: &Restored) -> Wording {
 }
 
 /// If `refusal` was because the writer is unknown, lists the files and undoes them after a yes.
-async fn ask_first(context: &Context, undo: runtime::Undo, refusal: Error) -> Result<Restored> {
-    let request = async |dry_run| {
-        context.client.call(runtime::Undo { dry_run, confirmed: true, ..undo.clone() }).await
-    };
-    let mut planned = request(true).await?;
+async fn ask_first(context: &Context, undo: Restoration, refusal: Error) -> Result<Restored> {
+    let mut planned = undo.preview(&context.client).await?;
     while planned.writer_unknown {
         restored::print(context, &planned, undo_wording(&planned)).await?;
         if !agrees("Revert them all?")? {
@@ -131,7 +131,7 @@ async fn ask_first(context: &Context, undo: runtime::Undo, refusal: Error) -> Re
                 Error::refused("nothing was changed").hint("name the paths to revert after `--`")
             );
         }
-        match confirm(&context.client, planned.trees, request).await? {
+        match undo.confirm(&context.client, planned.trees).await? {
             Confirmed::Done(undone) => return Ok(undone),
             Confirmed::Changed(now) => planned = now,
         }
@@ -160,7 +160,8 @@ pub fn nothing_to_undo(context: &Context, undone: &Restored) -> Error {
 impl Redo {
     pub async fn execute(self, context: &mut Context) -> Result<u8> {
         let (Self { dry_run, force }, sandbox) = (self, context.existing().await?.id);
-        let redone = context.client.call(runtime::Redo { sandbox, force, dry_run }).await?;
+        let redo = Restoration { sandbox, kind: RestorationKind::Redo, force };
+        let redone = redo.run(&context.client, dry_run).await?;
         restored::print(context, &redone, redo_wording()).await
     }
 }
@@ -170,8 +171,9 @@ impl Accept {
         let Self { dry_run, force, .. } = self;
         let sandbox = context.existing().await?;
         let paths = in_sandbox(&sandbox, &self.paths)?.0;
-        let accept = runtime::Accept { sandbox: sandbox.id, paths, run: self.run, force, dry_run };
-        let accepted = context.client.call(accept).await?;
+        let kind = RestorationKind::Accept { paths, run: self.run };
+        let accepted =
+            Restoration { sandbox: sandbox.id, kind, force }.run(&context.client, dry_run).await?;
         if dry_run && !context.json {
             return super::diff::print_all(&context.client, accepted.trees).await;
         }

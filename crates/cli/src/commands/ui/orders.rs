@@ -1,9 +1,9 @@
 //! What a key can ask of the services.
 
 use sandkeep_operations::policy;
-use sandkeep_operations::restore::{self, Confirmed};
+use sandkeep_operations::restore::{Confirmed, Restoration, RestorationKind};
 use sandkeep_protocol::guard::Settle;
-use sandkeep_protocol::runtime::{Redo, Restored, Steps, Undo};
+use sandkeep_protocol::runtime::{Restored, Steps};
 use sandkeep_protocol::{Dir, PathSet};
 use sandkeep_types::{ApprovalId, Error, ErrorKind, RelPath, Result, Version, count};
 
@@ -70,22 +70,26 @@ pub async fn carry_out(source: &Source, order: Order) -> News {
     done.await.unwrap_or_else(News::Failed)
 }
 
-async fn reverse(source: &Source, reversal: &Reversal, dry_run: bool) -> Result<Restored> {
-    let (client, sandbox, force) = (&source.context.client, source.sandbox.id, false);
-    let Reversal::Undo { step, file, unclaimed: all } = reversal.clone() else {
-        return client.call(Redo { sandbox, force, dry_run }).await;
+fn restoration(source: &Source, reversal: &Reversal) -> Restoration {
+    let kind = match reversal.clone() {
+        Reversal::Redo => RestorationKind::Redo,
+        Reversal::Undo { step, file, unclaimed: all } => RestorationKind::Undo {
+            steps: Steps::EndingAt(step.to_string()),
+            paths: PathSet(Vec::from_iter(file)),
+            all,
+        },
     };
-    let (steps, paths) = (Steps::EndingAt(step.to_string()), PathSet(Vec::from_iter(file)));
-    // Nothing is undone here before the user has seen its files and said yes.
-    let undo = Undo { paths, all, dry_run, confirmed: true, ..Undo::new(sandbox, steps) };
-    let undone = client.call(undo).await?;
-    Some(undone)
-        .filter(|undone| !undone.runs.is_empty())
-        .ok_or_else(|| Error::not_found("nothing of that is left to undo"))
+    Restoration::new(source.sandbox.id, kind)
+}
+
+fn unless_empty(reversal: &Reversal, restored: Restored) -> Result<Restored> {
+    let is_empty = matches!(reversal, Reversal::Undo { .. }) && restored.runs.is_empty();
+    if is_empty { Err(Error::not_found("nothing of that is left to undo")) } else { Ok(restored) }
 }
 
 async fn plan(source: &Source, reversal: Reversal) -> Result<Plan> {
-    let planned = reverse(source, &reversal, true).await;
+    let planned = restoration(source, &reversal).preview(&source.context.client).await;
+    let planned = planned.and_then(|planned| unless_empty(&reversal, planned));
     let planned = planned.map_err(|error| match (error.kind, &reversal) {
         (ErrorKind::Conflict, Reversal::Undo { step, .. }) => {
             let force = source.context.suggest(format!("undo {step} --force"));
@@ -103,12 +107,14 @@ fn described(source: &Source, reversal: Reversal, planned: &Restored) -> Plan {
 }
 
 async fn confirm(source: &Source, seen: Plan) -> Result<News> {
-    let request = async |dry_run| reverse(source, &seen.reversal, dry_run).await;
-    let confirmed = restore::confirm(&source.context.client, seen.trees, request).await;
+    let confirmed =
+        restoration(source, &seen.reversal).confirm(&source.context.client, seen.trees).await;
     let Restored { changed, safety, .. } =
         match confirmed.map_err(|error| error.context(&seen.reversal))? {
             Confirmed::Done(done) => done,
             Confirmed::Changed(now) => {
+                let now = unless_empty(&seen.reversal, now)
+                    .map_err(|error| error.context(&seen.reversal))?;
                 return Ok(News::Planned(described(source, seen.reversal, &now)));
             }
         };
