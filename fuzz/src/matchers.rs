@@ -92,7 +92,11 @@ fn hook(input: &[u8]) {
         let (cwd, home) = ("/app".as_ref(), Some("/home/me".as_ref()));
         let surroundings =
             Surroundings { cwd, home, resolve: &Path::to_path_buf, exists: &|_| false };
-        for event in Agent::ALL.iter().flat_map(|agent| agent.read_hook(input, &surroundings)) {
+        for event in Agent::all_built_in()
+            .unwrap_or_default()
+            .iter()
+            .flat_map(|agent| agent.read_hook(input, &surroundings))
+        {
             let sent = encode(&event).unwrap();
             assert_eq!(encode(&decode::<HookEvent>(&sent).unwrap()).unwrap(), sent);
         }

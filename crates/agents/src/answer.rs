@@ -1,9 +1,40 @@
 //! Asking one question, of a CLI or of its provider's API, and reading the answer as it comes.
 
-use sandkeep_types::{Error, Result};
+use std::fmt;
+use std::str::FromStr;
+
+use sandkeep_types::{Error, Result, printable};
+use serde::Serialize;
 use serde_json::Value;
 
 use crate::{Agent, Variables, claude, codex, gemini};
+
+/// An agent that can be asked one question, by its CLI or its maker's API.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Vendor {
+    Claude,
+    Codex,
+    Gemini,
+}
+
+impl fmt::Display for Vendor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+impl FromStr for Vendor {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let found = Self::ALL.into_iter().find(|agent| agent.name().eq_ignore_ascii_case(text));
+        found.ok_or_else(|| {
+            let known = Self::ALL.map(Self::name).join(", ");
+            Error::usage(format!("`{}` is no known provider; those are {known}", printable(text)))
+        })
+    }
+}
 
 /// What one event of a stream means.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -32,7 +63,22 @@ pub(crate) struct Question<'a> {
     pub prompt: &'a str,
 }
 
-impl Agent {
+impl Vendor {
+    pub const ALL: [Self; 3] = [Self::Claude, Self::Codex, Self::Gemini];
+
+    /// Also the name of its program.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Claude => "claude",
+            Self::Codex => "codex",
+            Self::Gemini => "gemini",
+        }
+    }
+
+    pub fn not_installed(self) -> Error {
+        Agent::built_in(self.name()).map_or_else(|error| error, |agent| agent.not_installed())
+    }
+
     /// The arguments that make the CLI answer its stdin, with an event on each line of its stdout.
     pub fn headless(self, model: Option<&str>) -> Vec<String> {
         let fixed = match self {
@@ -59,13 +105,18 @@ impl Agent {
         model: Option<&str>,
         prompt: &str,
     ) -> Result<Completion> {
-        let vendor = self.vendor();
-        let key = vendor.keys.iter().find_map(|name| Some((*name, variables(name)?)));
+        let agent = Agent::built_in(self.name())?;
+        let keys = Vec::from_iter(agent.keys().map(|name| name.as_str()));
+        let key = keys.iter().find_map(|name| Some((*name, variables(name)?)));
         let (variable, key) = key.ok_or_else(|| {
             Error::not_found(format!("API mode needs a key for {self}"))
-                .hint(format!("export {}", vendor.keys.join(" or ")))
+                .hint(format!("export {}", keys.join(" or ")))
         })?;
-        let base_url = variables(vendor.base_url);
+        let base_url = agent
+            .providers
+            .iter()
+            .flat_map(|it| &it.url_variables)
+            .find_map(|it| variables(it.as_str()));
         let base_url = base_url.as_deref().map(|url| url.trim_end_matches('/'));
         let question = Question { base_url, variable, key: key.trim(), model, prompt };
         Ok(match self {

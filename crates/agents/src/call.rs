@@ -1,14 +1,14 @@
 //! One tool call, whichever agent made it.
 
-use sandkeep_types::HostPath;
+use sandkeep_types::{AgentName, HostPath};
 use serde::{Deserialize, Serialize};
 
+use crate::Script;
 use crate::hook::short;
-use crate::{Agent, Script};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ToolCall {
-    pub agent: Agent,
+    pub agent: AgentName,
     /// The vendor's name for it.
     pub tool: String,
     /// The same in the hook after the call.

@@ -8,52 +8,13 @@ use sandkeep_types::Result;
 use serde_json::{Value, json};
 
 use crate::answer::{Question, failure, text};
-use crate::hook::Reading;
-use crate::launch::has_option;
 use crate::settings::{as_json, as_toml, dropped, load, merge, without_tokens};
 use crate::user_hooks::UserHooks;
-use crate::{
-    Agent, AgentSetup, CallEffect, Completion, Heard, PathUse, SharedLogin, Situation, Vendor,
-};
+use crate::{AgentSetup, Completion, Heard, Situation};
 
 pub(crate) use self::config::provider;
 
-pub(crate) const VENDOR: Vendor = Vendor {
-    package: "@openai/codex",
-    keys: &["CODEX_API_KEY", "OPENAI_API_KEY"],
-    base_url: "OPENAI_BASE_URL",
-    api_host: "api.openai.com",
-    login_hosts: &["auth.openai.com", "chatgpt.com"],
-    directory: ".codex",
-    moved_by: ("CODEX_HOME", ""),
-    belongings: &[
-        "AGENTS.md",
-        "AGENTS.override.md",
-        "agents",
-        "plugins/cache",
-        "prompts",
-        "rules",
-        "skills/*",
-    ],
-    settings: &["config.toml", "hooks.json", "hooks", ".env"],
-    login: (&["login"], "auth.json"),
-    resume: "resume --last",
-    weakness: "Codex calls no hook for what it types into a program that is already running",
-};
-
 const REQUIREMENTS: &str = "/etc/codex/requirements.toml";
-const BYPASS: &str = "--dangerously-bypass-approvals-and-sandbox";
-/// With one of these the user has chosen for themselves.
-const CHOICES: [&str; 8] = [
-    BYPASS,
-    "--yolo",
-    "--full-auto",
-    "--approve-for-me",
-    "-a",
-    "--ask-for-approval",
-    "-s",
-    "--sandbox",
-];
 const NAMING_A_FILE: [&str; 3] =
     ["model_instructions_file", "experimental_compact_prompt_file", "model_catalog_json"];
 pub(crate) const HEADLESS: &[&str] = &["exec", "--json", "--skip-git-repo-check"];
@@ -64,7 +25,7 @@ pub(crate) fn futile_host(arguments: &[OsString]) -> Option<&'static str> {
 }
 
 pub(crate) fn agent_setup(situation: &Situation) -> Result<AgentSetup> {
-    let directory = situation.users_file(Agent::Codex, "");
+    let directory = situation.users_file("");
     let files = config::files(situation.arguments, &directory);
     let (mut own, mut shared) = (json!({}), Vec::new());
     for path in &files {
@@ -78,7 +39,8 @@ pub(crate) fn agent_setup(situation: &Situation) -> Result<AgentSetup> {
         }
         config::overlay(&mut own, layer);
     }
-    let mut left_out = dropped("the MCP server", &own["mcp_servers"], &Value::Null);
+    let usual = load(situation.read, &directory.join("config.toml"))?;
+    let left_out = dropped("your profile's MCP server", &own["mcp_servers"], &usual["mcp_servers"]);
     let mut theirs = UserHooks::default();
     if own["features"]["hooks"] != false {
         let project = [situation.workspace, situation.cwd].map(|at| at.join(".codex"));
@@ -87,12 +49,11 @@ pub(crate) fn agent_setup(situation: &Situation) -> Result<AgentSetup> {
         let own = files.into_iter().chain([directory.join("hooks.json")]);
         for path in own.chain(project.filter(|_| situation.hooks.is_some())) {
             let settings = load(situation.read, &path).unwrap_or_default();
-            theirs.add(Agent::Codex, situation, &path, &settings);
+            theirs.add(situation, &path, &settings);
         }
     }
-    shared.append(&mut theirs.shared);
-    left_out.append(&mut theirs.left_out);
     let mut config = without_tokens(own);
+    situation.add_mcp_servers("config.toml", &mut config);
     let trusted = json!({ "trust_level": "trusted" });
     let [workspace, cwd] = [situation.workspace, situation.cwd].map(|dir| dir.to_string_lossy());
     config["projects"] = json!({ workspace: trusted, cwd: trusted });
@@ -125,54 +86,26 @@ pub(crate) fn agent_setup(situation: &Situation) -> Result<AgentSetup> {
     // Only `codex exec` takes a key from the environment.
     let key =
         situation.placeholder.map(|key| json!({"auth_mode": "apikey", "OPENAI_API_KEY": key}));
-    files.extend(key.map(|key| (auth.clone(), as_json(&key))));
+    files.extend(key.map(|key| (auth, as_json(&key))));
 
     if let Some(hooks) = situation.hooks {
         let hook = json!([{ "matcher": "*", "hooks": [{
             "type": "command",
-            "command": hooks.command(Agent::Codex),
+            "command": hooks.command(situation.agent),
             "timeout": hooks.vendor_timeout().as_secs(),
         }]}]);
         let mut requirements = load(situation.read, REQUIREMENTS.as_ref())?;
         let pinned = json!({
             "allow_managed_hooks_only": true,
             "features": { "hooks": true },
-            "hooks": theirs.with(json!({ "PreToolUse": hook, "PostToolUse": hook })),
+            "hooks": theirs.with(json!({ "SessionStart": hook, "PreToolUse": hook, "PostToolUse": hook })),
         });
         merge(&mut requirements, pinned);
         files.push((REQUIREMENTS.into(), as_toml(&requirements)?));
     }
-    Ok(AgentSetup {
-        arguments: Vec::from_iter((!has_option(situation.arguments, &CHOICES)).then_some(BYPASS)),
-        files,
-        shared,
-        left_out,
-        login: Some(SharedLogin::File(auth)),
-        ..AgentSetup::default()
-    })
-}
-
-const PATCH_HEADINGS: [&str; 4] = ["Add File:", "Update File:", "Delete File:", "Move to:"];
-
-pub(crate) fn describe(tool: &str, call: &mut Reading) -> Result<()> {
-    match tool {
-        "apply_patch" => {
-            let marked = call.text("command")?.lines().filter_map(|l| l.trim().strip_prefix("***"));
-            for line in marked.map(str::trim) {
-                let path = PATCH_HEADINGS.iter().find_map(|heading| line.strip_prefix(heading));
-                path.map(|path| call.path(PathUse::Write, path.trim())).transpose()?;
-            }
-        }
-        "view_image" => call.file(PathUse::Read, "path")?,
-        "Bash" => {
-            call.shell("command")?;
-            call.directory(None)?;
-        }
-        "update_plan" => {}
-        "spawn_agent" | "wait_agent" => call.set_effect(CallEffect::Delegated),
-        _ => call.set_effect(CallEffect::Anything),
-    }
-    Ok(())
+    let mut setup = AgentSetup { files, shared, left_out, ..AgentSetup::default() };
+    theirs.finish(&mut setup);
+    Ok(setup)
 }
 
 pub(crate) fn hear_cli(event: &Value) -> Vec<Heard> {

@@ -1,70 +1,77 @@
 //! Gemini CLI.
 
-use std::path::Path;
-
-use percent_encoding::percent_decode_str;
 use sandkeep_types::{Error, Result};
 use serde_json::{Value, json};
 
 use crate::answer::{Question, failure, text};
-use crate::hook::Reading;
-use crate::launch::has_option;
+use crate::cloud::{self, checked};
 use crate::provider::is_on;
-use crate::settings::{as_json, dropped, load, merge, without_tokens};
+use crate::settings::{as_json, load, merge, without_tokens};
 use crate::user_hooks::UserHooks;
-use crate::{
-    Agent, AgentSetup, CallEffect, Completion, Heard, PathUse, ProviderAccess, SharedLogin,
-    Situation, UserChoices, Vendor,
-};
-
-pub(crate) const VENDOR: Vendor = Vendor {
-    package: "@google/gemini-cli",
-    keys: &["GEMINI_API_KEY"],
-    base_url: "GOOGLE_GEMINI_BASE_URL",
-    api_host: "generativelanguage.googleapis.com",
-    login_hosts: &[
-        "accounts.google.com",
-        "cloudcode-pa.googleapis.com",
-        "oauth2.googleapis.com",
-        "www.googleapis.com",
-    ],
-    directory: ".gemini",
-    moved_by: ("GEMINI_CLI_HOME", ".gemini"),
-    belongings: &["GEMINI.md", "agents", "commands", "extensions/*", "policies", "skills/*"],
-    settings: &["settings.json", "hooks", ".env"],
-    login: (&[], "oauth_creds.json"),
-    resume: "--resume latest",
-    weakness: "Gemini CLI takes managed settings only from root, so settings that a run writes to \
-               .gemini can switch its hooks off if it restarts within that run",
-};
+use crate::{AgentSetup, Completion, Heard, KeySource, ProviderAccess, Situation, UserChoices};
 
 const SETTINGS: &str = ".gemini/settings.json";
 const SYSTEM: &str = "/etc/gemini-cli/settings.json";
 const SYSTEM_DEFAULTS: &str = "/etc/gemini-cli/system-defaults.json";
-const NO_FILE: &str = "/run/sandkeep-agent/none.json";
-const SUBCOMMANDS: [&str; 9] =
-    ["mcp", "extensions", "extension", "skills", "skill", "hooks", "hook", "gemma", "models"];
 const VERTEX: &str = "GOOGLE_GENAI_USE_VERTEXAI";
-const PASSED: [&str; 2] = ["GEMINI_MODEL", "GOOGLE_CLOUD_PROJECT"];
+const VERTEX_URL: &str = "GOOGLE_VERTEX_BASE_URL";
+const VERTEX_KEY: &str = "GOOGLE_API_KEY";
 pub(crate) const HEADLESS: &[&str] = &["--output-format=stream-json"];
 
 pub(crate) fn provider(choices: &UserChoices) -> Result<ProviderAccess> {
     let variables = choices.variables;
     let mut settings = load(choices.read, SYSTEM_DEFAULTS.as_ref())?;
-    for path in [choices.users_file(Agent::Gemini, "settings.json"), SYSTEM.into()] {
+    for path in [choices.users_file("settings.json"), SYSTEM.into()] {
         merge(&mut settings, load(choices.read, &path)?);
     }
-    if is_on(variables(VERTEX)) || settings["security"]["auth"]["selectedType"] == "vertex-ai" {
-        return choices.unsupported(
-            "Vertex AI",
-            VERTEX,
-            "use a gateway, with GOOGLE_GEMINI_BASE_URL",
-        );
+    match is_on(variables(VERTEX)) || settings["security"]["auth"]["selectedType"] == "vertex-ai" {
+        true => vertex(choices),
+        false => ProviderAccess::of_vendor(choices.agent, None, variables),
     }
-    let url = variables(VENDOR.base_url);
-    let access =
-        ProviderAccess::of_vendor(Agent::Gemini, url.as_deref(), VENDOR.base_url, variables)?;
-    Ok(access.passing(&[VENDOR.base_url], variables))
+}
+
+fn vertex(choices: &UserChoices) -> Result<ProviderAccess> {
+    let variables = choices.variables;
+    let url = variables(VERTEX_URL).map(|url| (url, VERTEX_URL));
+    let mut access = if cloud::PASSED_BY_HAND.iter().any(|name| (choices.is_passed)(name)) {
+        ProviderAccess::granted_by_user()
+    } else if let Some(key) = variables(VERTEX_KEY) {
+        let (url, source) = url.unwrap_or(("https://aiplatform.googleapis.com".into(), VERTEX_URL));
+        let mut access = ProviderAccess::at(&url, source)?.passing(&[VERTEX_URL], variables);
+        access.add_key(VERTEX_KEY, Some(KeySource::Text(key))).map(|()| access)?
+    } else {
+        let credentials = match cloud::google_credentials(choices, variables)? {
+            Ok(credentials) => credentials,
+            Err(unfit) => {
+                return choices.unsupported(
+                    &format!("Vertex AI with {unfit}"),
+                    VERTEX,
+                    cloud::GOOGLE_CURE,
+                );
+            }
+        };
+        let needed = |name: &str| {
+            let missing = || Error::usage(format!("Vertex AI needs {name}")).hint("export it");
+            checked(variables(name).ok_or_else(missing)?, name)
+        };
+        let (project, region) = (needed("GOOGLE_CLOUD_PROJECT")?, needed("GOOGLE_CLOUD_LOCATION")?);
+        let usual = format!("https://{}", cloud::vertex_host(&region));
+        // With a key it names no project or region in its requests, so they go where it has the version.
+        let version = variables("GOOGLE_GENAI_API_VERSION").unwrap_or("v1beta1".into());
+        let env = [
+            (VERTEX_URL.into(), url.clone().map_or(usual, |(url, _)| url)),
+            (
+                "GOOGLE_GENAI_API_VERSION".into(),
+                format!("{version}/projects/{project}/locations/{region}"),
+            ),
+        ];
+        let mut access = cloud::vertex(&[region], url)?;
+        access.env.extend(env);
+        access.add_key(VERTEX_KEY, Some(KeySource::Google(credentials))).map(|()| access)?
+    };
+    access.env.push((VERTEX.into(), "true".into()));
+    access.settings = Some(json!({ "security": { "auth": { "selectedType": "vertex-ai" } } }));
+    Ok(access)
 }
 
 /// Gemini skips a system file that root does not own, and in a user namespace root owns none. So
@@ -72,15 +79,16 @@ pub(crate) fn provider(choices: &UserChoices) -> Result<ProviderAccess> {
 pub(crate) fn agent_setup(situation: &Situation) -> Result<AgentSetup> {
     let system = load(situation.read, SYSTEM.as_ref())?;
     let mut own = load(situation.read, SYSTEM_DEFAULTS.as_ref())?;
-    let own_path = situation.users_file(Agent::Gemini, "settings.json");
+    let own_path = situation.users_file("settings.json");
     let mut users = load(situation.read, &own_path)?;
     let mut theirs = UserHooks::default();
-    theirs.add(Agent::Gemini, situation, &own_path, &users);
+    theirs.add(situation, &own_path, &users);
     if situation.hooks.is_some() {
         users.as_object_mut().map(|fields| fields.remove("hooks"));
     }
-    let mut left_out = dropped("the MCP server", &users["mcpServers"], &Value::Null);
-    merge(&mut own, without_tokens(users));
+    let mut users = without_tokens(users);
+    situation.add_mcp_servers("settings.json", &mut users);
+    merge(&mut own, users);
     let quiet = json!({
         "general": { "enableAutoUpdate": false, "enableAutoUpdateNotification": false },
         "privacy": { "usageStatisticsEnabled": false },
@@ -88,10 +96,11 @@ pub(crate) fn agent_setup(situation: &Situation) -> Result<AgentSetup> {
         "hooksConfig": { "notifications": false },
     });
     merge(&mut own, quiet);
-    if situation.placeholder.is_some() || situation.has_login {
+    if situation.placeholder.is_some() || situation.login.is_some() {
         let way = if situation.placeholder.is_some() { "gemini-api-key" } else { "oauth-personal" };
         merge(&mut own, json!({ "security": { "auth": { "selectedType": way } } }));
     }
+    situation.provider.settings.iter().for_each(|it| merge(&mut own, it.clone()));
     merge(&mut own, system.clone());
 
     let (mut files, path) = (Vec::new(), situation.cwd.join(SETTINGS));
@@ -108,10 +117,10 @@ pub(crate) fn agent_setup(situation: &Situation) -> Result<AgentSetup> {
         let hook = json!([{ "matcher": "*", "hooks": [{
             "type": "command",
             "name": "sandkeep",
-            "command": hooks.command(Agent::Gemini),
+            "command": hooks.command(situation.agent),
             "timeout": hooks.vendor_timeout().as_secs() * 1000,
         }]}]);
-        theirs.add(Agent::Gemini, situation, &path, &project);
+        theirs.add(situation, &path, &project);
         let is_enabled =
             [&project, &own].into_iter().find_map(|it| it["hooksConfig"]["enabled"].as_bool());
         if is_enabled == Some(false) {
@@ -120,7 +129,8 @@ pub(crate) fn agent_setup(situation: &Situation) -> Result<AgentSetup> {
         if let skipped @ Value::Array(_) = &project["hooksConfig"]["disabled"] {
             merge(&mut own, json!({ "hooksConfig": { "disabled": skipped } }));
         }
-        let pinned = theirs.with(json!({ "BeforeTool": hook, "AfterTool": hook }));
+        let pinned =
+            theirs.with(json!({ "SessionStart": hook, "BeforeTool": hook, "AfterTool": hook }));
         merge(&mut own, json!({ "hooks": pinned, "hooksConfig": { "enabled": true } }));
         if let Some(Value::Array(disabled)) = own.pointer_mut("/hooksConfig/disabled") {
             disabled.retain(|name| name != "sandkeep");
@@ -136,101 +146,24 @@ pub(crate) fn agent_setup(situation: &Situation) -> Result<AgentSetup> {
     files.extend((project != original).then(|| (path, as_json(&project))));
     files.push((situation.home.join(SETTINGS), as_json(&own)));
 
-    // A project's `.env` can set only the variables that are not set yet.
-    let env = [
-        ("GEMINI_CLI_HOME", situation.home),
-        ("GEMINI_CLI_SYSTEM_SETTINGS_PATH", Path::new(NO_FILE)),
-        ("GEMINI_CLI_SYSTEM_DEFAULTS_PATH", Path::new(NO_FILE)),
-    ];
-    let mut env = env.map(|(name, path)| (name, path.into())).to_vec();
-    let switches = [
-        ("GEMINI_CLI_TRUST_WORKSPACE", "true"),
-        ("GEMINI_RESTRICTED_MODE", "false"),
-        ("GEMINI_SANDBOX", "false"),
-        ("GEMINI_TELEMETRY_ENABLED", "false"),
-    ];
-    env.extend(switches.map(|(name, value)| (name, value.into())));
-    env.extend(PASSED.iter().filter_map(|name| Some((*name, (situation.variables)(name)?.into()))));
-    let first = situation.arguments.first().and_then(|word| word.to_str());
-    let has_chosen = first.is_some_and(|word| SUBCOMMANDS.contains(&word))
-        || has_option(situation.arguments, &["-y", "--yolo", "--approval-mode"]);
-    left_out.append(&mut theirs.left_out);
-    Ok(AgentSetup {
-        shared: theirs.shared,
-        arguments: Vec::from_iter((!has_chosen).then_some("--approval-mode=yolo")),
-        env,
-        files,
-        left_out,
-        login: Some(SharedLogin::File(situation.home.join(".gemini/oauth_creds.json"))),
-        ..AgentSetup::default()
-    })
+    let mut setup = AgentSetup { files, ..AgentSetup::default() };
+    theirs.finish(&mut setup);
+    if situation.hooks.is_some()
+        && crate::launch::has_option(situation.arguments, &["--acp", "--experimental-acp"])
+    {
+        setup.left_out.insert(
+            0,
+            "steps for its calls and your `tools` rules (it runs no such hooks for an editor)"
+                .into(),
+        );
+    }
+    Ok(setup)
 }
 
 fn drop_hooks(settings: &mut Value) {
     if let Some(fields) = settings.as_object_mut() {
         fields.retain(|name, _| name != "hooks" && name != "hooksConfig");
     }
-}
-
-pub(crate) fn describe(tool: &str, call: &mut Reading) -> Result<()> {
-    match tool {
-        "read_file" => file(call, PathUse::Read, "file_path")?,
-        "write_file" => file(call, PathUse::Write, "file_path")?,
-        "replace" => {
-            file(call, PathUse::Write, "file_path")?;
-            call.find_if_absent(call.text("file_path")?)?;
-        }
-        "list_directory" => file(call, PathUse::Read, "dir_path")?,
-        "glob" => {
-            call.glob(PathUse::Read, call.optional("dir_path")?, Some(call.text("pattern")?))?
-        }
-        "grep_search" | "search_file_content" => {
-            call.glob(
-                PathUse::Search,
-                call.optional("dir_path")?,
-                call.optional("include_pattern")?,
-            )?;
-        }
-        "read_many_files" => {
-            let include = &call.input()["include"];
-            for pattern in include.as_array().map_or(std::slice::from_ref(include), Vec::as_slice) {
-                call.glob(PathUse::Search, None, pattern.as_str())?;
-            }
-        }
-        "run_shell_command" => {
-            call.shell("command")?;
-            call.directory(call.optional("dir_path")?)?;
-        }
-        "web_fetch" => {
-            let text = [call.optional("prompt")?, call.optional("url")?].into_iter().flatten();
-            text.flat_map(str::split_whitespace)
-                .filter_map(url_in)
-                .try_for_each(|url| call.url(url))?;
-        }
-        "google_web_search" | "write_todos" => {}
-        "invoke_agent" => call.set_effect(CallEffect::Delegated),
-        _ => call.set_effect(CallEffect::Anything),
-    }
-    Ok(())
-}
-
-/// After the hook, Gemini takes `file://`, or `@` and any slashes, off a path and decodes its escapes.
-fn file(call: &mut Reading, access: PathUse, field: &str) -> Result<()> {
-    call.file(access, field)?;
-    let spelt = call.text(field)?.trim();
-    let mention = spelt.strip_prefix('@').map(|rest| rest.trim_start_matches(['/', '\\']));
-    let url = spelt.trim_start_matches('@').strip_prefix("file://");
-    for bare in [Some(spelt), mention, url].into_iter().flatten() {
-        let decoded = percent_decode_str(bare).decode_utf8_lossy();
-        [bare, &decoded].into_iter().try_for_each(|path| call.also(access, path))?;
-    }
-    Ok(())
-}
-
-/// Without the punctuation of the sentence around it.
-fn url_in(word: &str) -> Option<&str> {
-    let before = word[..word.find("://")?].trim_end_matches(|c: char| c.is_ascii_alphabetic());
-    Some(word[before.len()..].trim_end_matches(['.', ',', ';', ':', '!', ')', '>', '"', '\'']))
 }
 
 pub(crate) fn hear_cli(event: &Value) -> Vec<Heard> {

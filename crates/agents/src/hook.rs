@@ -6,7 +6,7 @@ use sandkeep_types::{Digest, Error, HostPath, Result, printable};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::{Agent, CallEffect, CallTarget, PathUse, Script, ToolCall, claude, codex, gemini};
+use crate::{Agent, CallEffect, CallTarget, Dialect, PathUse, Script, ToolCall};
 
 pub const MAX_PAYLOAD: usize = 32 << 20;
 /// This keeps a call within one message on the bus.
@@ -17,6 +17,12 @@ const MAX_ALTERNATIVES: usize = 256;
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum HookEvent {
+    /// The agent has begun a conversation, which shows that its hooks run.
+    Started,
+    /// One of the user's hooks that follow a call has begun, or has ended.
+    Following {
+        has_ended: bool,
+    },
     Before(ToolCall),
     /// Another hook has put `call` in the place of the one that has the key `original`.
     Rewritten {
@@ -48,7 +54,7 @@ pub struct Surroundings<'a> {
 #[derive(Deserialize)]
 struct Payload {
     hook_event_name: Option<String>,
-    tool_name: String,
+    tool_name: Option<String>,
     #[serde(default)]
     tool_input: Value,
     tool_use_id: Option<String>,
@@ -67,7 +73,7 @@ pub(crate) struct Reading<'a> {
 }
 
 impl Agent {
-    pub fn read_hook(self, payload: &[u8], surroundings: &Surroundings) -> Result<HookEvent> {
+    pub fn read_hook(&self, payload: &[u8], surroundings: &Surroundings) -> Result<HookEvent> {
         if payload.len() > MAX_PAYLOAD {
             let limit = MAX_PAYLOAD >> 20;
             return Err(Error::refused(format!("the hook's payload is larger than {limit} MiB")));
@@ -75,20 +81,26 @@ impl Agent {
         let payload = payload.strip_prefix("\u{feff}".as_bytes()).unwrap_or(payload);
         let payload: Payload = serde_json::from_slice(payload)
             .map_err(|cause| Error::failed(format!("the hook's payload is malformed: {cause}")))?;
+        let event = payload.hook_event_name.as_deref();
+        if event == Some("SessionStart") {
+            return Ok(HookEvent::Started);
+        }
+        let name = payload.tool_name.ok_or_else(|| {
+            Error::failed("the hook's payload is malformed: it has no `tool_name`")
+        })?;
         // Gemini gives a call no id, and its search may set `context` between the two hooks.
         let identity = match (&payload.tool_use_id, payload.tool_input.as_object()) {
             (Some(id), _) => json!([payload.agent_id, id]),
             (None, input) => {
                 let fields = input.into_iter().flatten().filter(|(name, _)| *name != "context");
-                json!([payload.tool_name, fields.collect::<Vec<_>>()])
+                json!([name, fields.collect::<Vec<_>>(), payload.tool_input.as_str()])
             }
         };
         let key = format!("{:.16}", Digest::of(identity.to_string().as_bytes()));
-        let event = payload.hook_event_name.as_deref();
         if matches!(event, Some("PostToolUse" | "PostToolUseFailure" | "AfterTool")) {
             return Ok(HookEvent::After { key, failed: event == Some("PostToolUseFailure") });
         }
-        let (agent, tool, effect) = (self, short(&payload.tool_name), CallEffect::Named);
+        let (agent, tool, effect) = (self.name.clone(), short(&name), CallEffect::Named);
         let mut reading = Reading {
             input: &payload.tool_input,
             cwd: surroundings.cwd.join(payload.cwd.unwrap_or_default()),
@@ -106,12 +118,10 @@ impl Agent {
             shown: Vec::new(),
             named_bytes: 0,
         };
-        let describe = match self {
-            Self::Claude => claude::describe,
-            Self::Codex => codex::describe,
-            Self::Gemini => gemini::describe,
-        };
-        describe(&payload.tool_name, &mut reading)?;
+        match self.tools.get(&name) {
+            Some(tool) => tool.describe(&mut reading, self.trims_paths)?,
+            None => reading.set_effect(CallEffect::Anything),
+        }
         Ok(HookEvent::Before(ToolCall {
             argument: short(&reading.shown.join(" ")),
             ..reading.call
@@ -119,23 +129,28 @@ impl Agent {
     }
 
     /// What the hook prints, with exit status 0, to stop a call. To allow one it prints nothing.
-    pub fn denial(self, reason: &str) -> String {
-        match self {
-            Self::Gemini => json!({ "decision": "deny", "reason": reason }),
-            Self::Claude | Self::Codex => json!({ "hookSpecificOutput": {
-                "hookEventName": "PreToolUse",
-                "permissionDecision": "deny",
-                "permissionDecisionReason": reason,
-            }}),
+    pub fn denial(&self, reason: &str) -> String {
+        let denial = json!({ "permissionDecision": "deny", "permissionDecisionReason": reason });
+        let mut reply = json!({ "hookSpecificOutput": denial });
+        reply["hookSpecificOutput"]["hookEventName"] = "PreToolUse".into();
+        match self.dialect {
+            Dialect::Gemini => reply = json!({ "decision": "deny", "reason": reason }),
+            // Some agents look for it at the top. Codex would ignore a reply with such keys.
+            Dialect::Command => crate::settings::merge(&mut reply, denial),
+            _ => {}
         }
-        .to_string()
+        reply.to_string()
     }
 
     /// What the hook prints after a call, to add `text` to the result that the model sees.
-    pub fn note(self, text: &str) -> String {
-        let event = if self == Self::Gemini { "AfterTool" } else { "PostToolUse" };
-        json!({ "hookSpecificOutput": { "hookEventName": event, "additionalContext": text } })
-            .to_string()
+    pub fn note(&self, text: &str) -> String {
+        let event = if self.dialect == Dialect::Gemini { "AfterTool" } else { "PostToolUse" };
+        let mut reply =
+            json!({ "hookSpecificOutput": { "hookEventName": event, "additionalContext": text } });
+        if self.dialect == Dialect::Command {
+            reply["additionalContext"] = text.into();
+        }
+        reply.to_string()
     }
 }
 
@@ -151,17 +166,8 @@ impl<'a> Reading<'a> {
         self.input
     }
 
-    pub fn optional(&self, field: &str) -> Result<Option<&'a str>> {
-        match &self.input[field] {
-            Value::Null => Ok(None),
-            Value::String(text) => Ok(Some(text)),
-            _ => Err(Error::failed(format!("`{field}` of {} is not a string", self.call.tool))),
-        }
-    }
-
-    pub fn text(&self, field: &str) -> Result<&'a str> {
-        let missing = || Error::failed(format!("this call of {} has no `{field}`", self.call.tool));
-        self.optional(field)?.ok_or_else(missing)
+    pub fn tool(&self) -> &str {
+        &self.call.tool
     }
 
     pub fn set_effect(&mut self, effect: CallEffect) {
@@ -170,11 +176,6 @@ impl<'a> Reading<'a> {
 
     pub fn show(&mut self, text: &str) {
         self.shown.push(text.to_owned());
-    }
-
-    /// The file that `field` names.
-    pub fn file(&mut self, access: PathUse, field: &str) -> Result<()> {
-        self.path(access, self.text(field)?)
     }
 
     pub fn path(&mut self, access: PathUse, text: &str) -> Result<()> {
@@ -233,12 +234,10 @@ impl<'a> Reading<'a> {
         Ok(())
     }
 
-    pub fn shell(&mut self, field: &str) -> Result<()> {
-        let command = self.text(field)?;
+    pub fn shell(&mut self, command: &str) {
         self.show(command);
         self.call.script = Some(Script::parse(command));
         self.set_effect(CallEffect::Anything);
-        Ok(())
     }
 
     fn absolute(&self, from: &Path, text: &str) -> PathBuf {
@@ -322,7 +321,7 @@ mod tests {
     use super::*;
 
     /// `/w/link` leads to `/out/deep`.
-    fn read(agent: Agent, tool: &str, input: Value) -> Result<ToolCall> {
+    fn read(agent: &str, tool: &str, input: Value) -> Result<ToolCall> {
         let resolve = |path: &Path| {
             path.components().fold(PathBuf::new(), |at, part| match part {
                 Component::ParentDir => at.parent().unwrap_or(&at).into(),
@@ -337,19 +336,19 @@ mod tests {
             exists: &|_| false,
         };
         let payload = json!({ "tool_name": tool, "tool_input": input }).to_string();
-        match agent.read_hook(payload.as_bytes(), &surroundings)? {
+        match Agent::built_in(agent)?.read_hook(payload.as_bytes(), &surroundings)? {
             HookEvent::Before(call) => Ok(call),
             after => panic!("{after:?}"),
         }
     }
 
-    fn reals(agent: Agent, tool: &str, input: Value) -> Vec<String> {
+    fn reals(agent: &str, tool: &str, input: Value) -> Vec<String> {
         read(agent, tool, input).unwrap().targets.iter().map(|one| one.real.to_string()).collect()
     }
 
     #[test]
     fn a_path_is_judged_wherever_a_tool_could_take_it() {
-        let read = |path| reals(Agent::Claude, "Read", json!({ "file_path": path }));
+        let read = |path| reals("claude", "Read", json!({ "file_path": path }));
         assert_eq!(read("a/../../x"), ["/x"]);
         assert_eq!(read("~/.ssh/key"), ["/h/.ssh/key"]);
         assert_eq!(read("link/../x"), ["/w/x", "/out/x"]);
@@ -360,59 +359,59 @@ mod tests {
     fn a_path_that_gemini_would_tidy_is_judged_as_it_would_take_it() {
         let ways = ["@sec/k", "@/sec/k", "@\\sec/k", "%73ec/k", "file:///w/sec/k"];
         for path in ways {
-            let reals = reals(Agent::Gemini, "read_file", json!({ "file_path": path }));
+            let reals = reals("gemini", "read_file", json!({ "file_path": path }));
             assert!(
                 reals.contains(&"/w/sec/k".into()) && !reals.contains(&"/sec/k".into()),
                 "{reals:?}"
             );
         }
-        let short = read(Agent::Gemini, "replace", json!({ "file_path": "absent" })).unwrap();
+        let short = read("gemini", "replace", json!({ "file_path": "absent" })).unwrap();
         assert_eq!((short.effect, short.targets[1].access), (CallEffect::Anything, PathUse::Find));
     }
 
     #[test]
     fn the_less_common_tools_are_read_too() {
         let search = json!({ "pattern": "x", "dir_path": "/out" });
-        assert_eq!(reals(Agent::Gemini, "search_file_content", search), ["/out"]);
+        assert_eq!(reals("gemini", "search_file_content", search), ["/out"]);
         let files = json!({ "file_paths": ["a"], "file_path": "b", "out_dir": "/out" });
-        assert_eq!(reals(Agent::Claude, "Artifact", files), ["/w/a", "/w/b", "/out"]);
-        let socket = read(Agent::Claude, "Monitor", json!({ "ws": { "url": "wss://a.test/" } }));
+        assert_eq!(reals("claude", "Artifact", files), ["/w/a", "/w/b", "/out"]);
+        let socket = read("claude", "Monitor", json!({ "ws": { "url": "wss://a.test/" } }));
         assert_eq!(socket.unwrap().urls, ["wss://a.test/"]);
-        let key = |input| read(Agent::Gemini, "grep_search", input).unwrap().key;
+        let key = |input| read("gemini", "grep_search", input).unwrap().key;
         assert_eq!(key(json!({ "pattern": "x" })), key(json!({ "pattern": "x", "context": 9 })));
         assert_ne!(key(json!({ "pattern": "x" })), key(json!({ "pattern": "y" })));
     }
 
     #[test]
     fn a_pattern_reaches_as_far_as_any_of_its_matches() {
-        let glob = |pattern| reals(Agent::Claude, "Glob", json!({ "pattern": pattern }));
+        let glob = |pattern| reals("claude", "Glob", json!({ "pattern": pattern }));
         assert_eq!(glob("src/**/*.{rs,md}"), ["/w/src"]);
         assert_eq!(glob("/*"), ["/"]);
         assert_eq!(glob("{src,/etc}/*"), ["/etc", "/w/src"]);
         assert_eq!(glob("**/../x/*"), ["/"]);
         assert_eq!(glob("link/*"), ["/out/deep"]);
-        assert!(read(Agent::Claude, "Glob", json!({ "pattern": "{a,b}".repeat(30) })).is_err());
+        assert!(read("claude", "Glob", json!({ "pattern": "{a,b}".repeat(30) })).is_err());
     }
 
     #[test]
     fn a_patch_writes_every_file_that_it_names() {
         let patch =
             "*** Begin Patch\n*** Update File: a\r\n *** Move to: ../b\n+*** Add File: no\n";
-        assert_eq!(reals(Agent::Codex, "apply_patch", json!({ "command": patch })), ["/w/a", "/b"]);
+        assert_eq!(reals("codex", "apply_patch", json!({ "command": patch })), ["/w/a", "/b"]);
     }
 
     #[test]
     fn what_is_shown_of_a_url_has_no_login_or_query() {
         let prompt = json!({ "prompt": "see (https://me:pw@a.test/p?key=1), and HTTP://b.test." });
-        let call = read(Agent::Gemini, "web_fetch", prompt).unwrap();
+        let call = read("gemini", "web_fetch", prompt).unwrap();
         assert_eq!(call.urls, ["https://me:pw@a.test/p?key=1", "HTTP://b.test"]);
         assert_eq!(call.argument, "https://a.test/p HTTP://b.test");
     }
 
     #[test]
     fn an_unknown_tool_may_change_anything_and_a_known_one_needs_its_fields() {
-        assert_eq!(read(Agent::Claude, "mcp__x", json!(1)).unwrap().effect, CallEffect::Anything);
-        assert!(read(Agent::Claude, "Write", json!({})).unwrap_err().message.contains("file_path"));
-        assert!(read(Agent::Claude, "Grep", json!({ "path": ["/etc"] })).is_err());
+        assert_eq!(read("claude", "mcp__x", json!(1)).unwrap().effect, CallEffect::Anything);
+        assert!(read("claude", "Write", json!({})).unwrap_err().message.contains("file_path"));
+        assert!(read("claude", "Grep", json!({ "path": {"a": "/etc"} })).is_err());
     }
 }

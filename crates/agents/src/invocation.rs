@@ -9,8 +9,8 @@ use crate::launch::has_option;
 /// Programs that fetch a package from npm and run it.
 const LAUNCHERS: [&str; 3] = ["npx", "bunx", "pnpx"];
 
-/// It speaks ACP for Claude Code, which it starts.
-const CLAUDE_ADAPTER: &str = "@agentclientprotocol/claude-agent-acp";
+const SHELLS: [&str; 6] = ["bash", "dash", "fish", "ksh", "sh", "zsh"];
+
 /// The programs and packages that speak ACP when they are given `--acp` or `acp`.
 const ACP_AGENTS: [&str; 12] = [
     "@github/copilot",
@@ -48,9 +48,9 @@ const WRAPPERS: [Wrapper; 8] = [
 ];
 
 /// Where in a command an agent is named.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Invocation {
-    pub agent: Agent,
+#[derive(Clone, Debug)]
+pub struct Invocation<'a> {
+    pub agent: &'a Agent,
     /// The index of the agent's program, or of the launcher that fetches it.
     pub program: usize,
     /// The index of the agent's first argument.
@@ -119,13 +119,27 @@ pub fn speaks_acp(argv: &[OsString]) -> bool {
                 || arguments.first().is_some_and(|word| word == "acp"))
 }
 
-impl Invocation {
-    pub fn of(argv: &[OsString]) -> Option<Self> {
+/// Whether a command is a shell that takes its commands from the user, or one whose command names `agent`.
+pub fn may_start(argv: &[OsString], agent: &Agent) -> bool {
+    let Some(shell) = Program::of(argv).filter(|it| SHELLS.contains(&&*it.name)) else {
+        return false;
+    };
+    let arguments = argv[shell.arguments..].iter().map(|word| word.to_string_lossy());
+    let operands = Vec::from_iter(arguments.filter(|word| !word.starts_with('-')));
+    let is_name = |c: char| c.is_alphanumeric() || "-_./=".contains(c);
+    operands.is_empty()
+        || operands.iter().any(|it| it.split(|c| !is_name(c)).any(|word| word == agent.program()))
+}
+
+impl<'a> Invocation<'a> {
+    /// Of two agents with one program, it is the later.
+    pub fn of(argv: &[OsString], agents: &'a [Agent]) -> Option<Self> {
         let program = Program::of(argv)?;
-        let is_named =
-            |agent: &Agent| program.name == agent.name() || program.name == agent.vendor().package;
-        let agent = Agent::ALL.into_iter().find(is_named);
-        let agent = agent.or(program.is(CLAUDE_ADAPTER).then_some(Agent::Claude))?;
+        let is_named = |agent: &&Agent| {
+            program.name == agent.program()
+                || agent.programs.iter().chain(&agent.packages).any(|it| *it == program.name)
+        };
+        let agent = agents.iter().rev().find(is_named)?;
         let Program { at, arguments, variables, .. } = program;
         Some(Self { agent, program: at, arguments, variables })
     }
@@ -140,8 +154,26 @@ impl Invocation {
 mod tests {
     use super::*;
 
-    fn of(command: &str) -> Option<Invocation> {
-        Invocation::of(&Vec::from_iter(command.split_whitespace().map(Into::into)))
+    fn of(command: &str) -> Option<Invocation<'static>> {
+        Invocation::of(
+            &Vec::from_iter(command.split_whitespace().map(Into::into)),
+            Agent::all_built_in().unwrap().leak(),
+        )
+    }
+
+    #[test]
+    fn a_shell_may_start_an_agent_if_the_user_types_in_it_or_its_command_names_one() {
+        let claude = Agent::built_in("claude").unwrap();
+        let may =
+            |words: &[&str]| may_start(&Vec::from_iter(words.iter().map(Into::into)), &claude);
+        assert!(
+            may(&["bash"]) && may(&["/bin/zsh", "-l"]) && may(&["sh", "-c", "cd a&&claude -p go"])
+        );
+        assert!(
+            !may(&["sh", "-c", "ls ~/.claude"])
+                && !may(&["bash", "a.sh"])
+                && !may(&["make", "claude"])
+        );
     }
 
     #[test]
@@ -161,11 +193,11 @@ mod tests {
     #[test]
     fn an_agent_is_known_by_its_file_name_or_its_package_behind_any_wrappers() {
         for (command, expected) in [
-            ("claude -p x", Some((Agent::Claude, 0, 1))),
-            ("./bin/codex exec", Some((Agent::Codex, 0, 1))),
-            ("npx -y @google/gemini-cli@latest -p x", Some((Agent::Gemini, 0, 3))),
-            ("/usr/bin/env A=1 claude", Some((Agent::Claude, 2, 3))),
-            ("timeout -s INT 10m nice -n 5 npx codex", Some((Agent::Codex, 7, 9))),
+            ("claude -p x", Some(("claude", 0, 1))),
+            ("./bin/codex exec", Some(("codex", 0, 1))),
+            ("npx -y @google/gemini-cli@latest -p x", Some(("gemini", 0, 3))),
+            ("/usr/bin/env A=1 claude", Some(("claude", 2, 3))),
+            ("timeout -s INT 10m nice -n 5 npx codex", Some(("codex", 7, 9))),
             ("timeout claude true", None),
             ("env -u claude true", None),
             ("env -i claude", None),
@@ -175,7 +207,7 @@ mod tests {
             ("", None),
         ] {
             assert_eq!(
-                of(command).map(|it| (it.agent, it.program, it.arguments)),
+                of(command).map(|it| (it.agent.name.as_str(), it.program, it.arguments)),
                 expected,
                 "{command}"
             );

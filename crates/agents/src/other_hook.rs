@@ -4,7 +4,7 @@ use sandkeep_types::{Error, Result};
 use serde_json::Value;
 
 use crate::hook::short;
-use crate::{Agent, HookEvent, Surroundings};
+use crate::{Agent, Dialect, HookEvent, Surroundings};
 
 /// How shells, Python and Node say that a file is not there.
 const MISSING: [&str; 5] = [
@@ -25,7 +25,7 @@ pub struct OtherHook {
 impl Agent {
     /// What another hook's answer to `payload` does to the call. `None` if it goes ahead as it is.
     pub fn read_other_hook(
-        self,
+        &self,
         payload: &[u8],
         other: &OtherHook,
         surroundings: &Surroundings,
@@ -54,14 +54,14 @@ impl Agent {
 
     /// `None` unless `reply`, another hook's answer to `payload`, rewrites the call.
     fn read_rewrite(
-        self,
+        &self,
         payload: &[u8],
         reply: &[u8],
         surroundings: &Surroundings,
     ) -> Result<Option<HookEvent>> {
         // The CLIs differ in what they allow around the JSON, so anything that may be a rewrite must parse.
         let text = String::from_utf8_lossy(reply);
-        let names: &[_] = if self == Self::Gemini {
+        let names: &[_] = if self.dialect == Dialect::Gemini {
             &["/tool_input"]
         } else {
             &["/updatedInput", "/decision/updatedInput"]
@@ -84,7 +84,7 @@ impl Agent {
         };
         let mut payload: Value = serde_json::from_slice(payload).map_err(malformed)?;
         // Gemini keeps the arguments that the reply does not name.
-        let kept = payload["tool_input"].as_object().filter(|_| self == Self::Gemini);
+        let kept = payload["tool_input"].as_object().filter(|_| self.dialect == Dialect::Gemini);
         let whole = kept
             .into_iter()
             .flatten()

@@ -4,7 +4,9 @@
 //! A project's settings can name another host, but nothing here allows it.
 
 use std::ffi::OsString;
+use std::fmt;
 use std::path::{Path, PathBuf};
+use std::str::FromStr;
 
 use sandkeep_policy::{Destination, EnvName, Url};
 use sandkeep_types::{Error, Result};
@@ -12,13 +14,15 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::settings::looks_secret;
-use crate::{Agent, Variables, claude, codex, gemini};
+use crate::{Agent, Dialect, Variables, claude, codex, described, gemini};
 
 /// What the choice is read from.
 pub struct UserChoices<'a> {
+    pub agent: &'a Agent,
     /// Those after the program.
     pub arguments: &'a [OsString],
     pub variables: Variables<'a>,
+    pub variable_names: &'a [String],
     /// Whether the user passes this variable into the sandbox themselves.
     pub is_passed: &'a dyn Fn(&str) -> bool,
     /// The content of a file of the host.
@@ -26,26 +30,117 @@ pub struct UserChoices<'a> {
     pub home: &'a Path,
 }
 
+/// `HOST[:PORT]` for any traffic, or `METHOD HOST[:PORT]/PATH` for some requests alone.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Traffic {
+    pub to: Destination,
+    /// A method and a pattern of paths.
+    pub requests: Option<(String, String)>,
+}
+
 /// Where a run of an agent may connect, and with which secrets. It has no `Debug`, since it holds those.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct ProviderAccess {
-    /// The keys are bound to this alone. Absent if the user grants the provider's hosts themselves.
-    pub api: Option<Destination>,
+    /// Empty if the user grants the provider's hosts themselves.
+    pub traffic: Vec<Traffic>,
     /// It is not the vendor's own address.
     pub is_custom: bool,
-    /// With their values. The sandbox gets placeholders.
-    pub keys: Vec<(EnvName, String)>,
+    /// The sandbox gets placeholders.
+    pub keys: Vec<Key>,
     /// It takes the vendor's own kind of key or login.
     pub takes_vendors_key: bool,
     /// The variables that tell the CLI of this provider. None is a secret.
     pub env: Vec<(String, String)>,
     /// The same for the CLI's settings.
     pub settings: Option<Value>,
+    pub left_out: Vec<String>,
 }
 
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Key {
+    pub variable: EnvName,
+    pub source: KeySource,
+    pub to: Vec<Destination>,
+}
+
+/// What the proxy puts in the place of a placeholder.
+#[derive(Clone, Serialize, Deserialize)]
+pub enum KeySource {
+    Text(String),
+    /// A shell command of the user's that prints it.
+    Command(String),
+    /// A signature for Amazon Bedrock.
+    Aws {
+        keys: AwsKeys,
+        region: String,
+    },
+    /// The same, with the keys that the AWS CLI gets for this profile.
+    AwsProfile {
+        profile: String,
+        region: String,
+    },
+    /// An access token for these Application Default Credentials.
+    Google(GoogleCredentials),
+}
+
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct AwsKeys {
+    pub access_key_id: String,
+    pub secret_access_key: String,
+    pub session_token: Option<String>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum GoogleCredentials {
+    AuthorizedUser {
+        client_id: String,
+        client_secret: String,
+        refresh_token: String,
+        quota_project_id: Option<String>,
+    },
+    ServiceAccount {
+        client_email: String,
+        private_key: String,
+    },
+}
+
+impl From<Destination> for Traffic {
+    fn from(to: Destination) -> Self {
+        Self { to, requests: None }
+    }
+}
+
+impl FromStr for Traffic {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let (host, requests) = match text.split_once(' ') {
+            None => (text, None),
+            Some((method, url)) => {
+                let (host, path) = url.split_once('/').unwrap_or((url, "**"));
+                (host, Some((method.into(), format!("/{path}"))))
+            }
+        };
+        Ok(Self { to: host.trim().parse::<Destination>()?.or_https(), requests })
+    }
+}
+
+impl fmt::Display for Traffic {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.requests {
+            None => self.to.fmt(f),
+            Some((method, path)) => write!(f, "{method} {}{path}", self.to),
+        }
+    }
+}
+
+sandkeep_types::serde_as_text!(Traffic);
+
 impl UserChoices<'_> {
-    pub(crate) fn users_file(&self, agent: Agent, name: &str) -> PathBuf {
-        agent.host_directory(self.variables, self.home).join(name)
+    pub(crate) fn users_file(&self, name: &str) -> PathBuf {
+        self.agent.path(name, self.variables, self.home)
     }
 
     /// For a mode whose credentials cannot be kept outside. `switch` is the variable that selects it.
@@ -56,7 +151,7 @@ impl UserChoices<'_> {
         instead: &str,
     ) -> Result<ProviderAccess> {
         if (self.is_passed)(switch) {
-            return Ok(ProviderAccess { is_custom: true, ..ProviderAccess::default() });
+            return Ok(ProviderAccess::granted_by_user());
         }
         Err(Error::refused(format!(
             "{switch} selects {mode}, whose credentials Sandkeep cannot keep outside the sandbox"
@@ -68,31 +163,40 @@ impl UserChoices<'_> {
 }
 
 impl ProviderAccess {
-    /// The vendor's API, or one like it at `url`, which was read from `source`.
+    pub(crate) fn granted_by_user() -> Self {
+        Self { is_custom: true, ..Self::default() }
+    }
+
+    /// The API of the agent's first provider, or one like it at `url` or where its variable says.
     pub(crate) fn of_vendor(
-        agent: Agent,
+        agent: &Agent,
         url: Option<&str>,
-        source: &str,
         variables: Variables,
     ) -> Result<Self> {
-        let vendor = agent.vendor();
-        let usual = format!("https://{}", vendor.api_host);
-        let mut access = Self::at(url.unwrap_or(&usual), source)?;
-        for name in vendor.keys {
-            access.add_key(name, variables(name))?;
+        let Some(vendor) = agent.providers.first() else { return Ok(Self::default()) };
+        let names = Vec::from_iter(vendor.url_variables.iter().map(EnvName::as_str));
+        let set = names.iter().find_map(|name| Some((variables(name)?, *name)));
+        let custom = url.map(|url| (url.to_owned(), "the base URL")).or(set);
+        let usual = (vendor.url.clone().unwrap_or_default(), "the provider's `url`");
+        let (url, source) = custom.as_ref().unwrap_or(&usual);
+        let mut access = Self::at(url, source)?.passing(&names, variables);
+        for name in &vendor.keys {
+            access.add_key(name.as_str(), variables(name.as_str()).map(KeySource::Text))?;
         }
-        Ok(Self { is_custom: url.is_some(), takes_vendors_key: true, ..access })
+        Ok(Self { is_custom: custom.is_some(), takes_vendors_key: true, ..access })
     }
 
     pub(crate) fn at(url: &str, source: &str) -> Result<Self> {
-        let api = Some(destination(url).map_err(|error| error.context(source))?);
-        Ok(Self { api, is_custom: true, ..Self::default() })
+        let to = destination(url).map_err(|error| error.context(source))?;
+        Ok(Self { traffic: vec![to.into()], is_custom: true, ..Self::default() })
     }
 
-    pub(crate) fn add_key(&mut self, name: &str, value: Option<String>) -> Result<()> {
-        let name: EnvName = name.parse()?;
-        self.keys.retain(|(known, _)| *known != name);
-        self.keys.extend(value.map(|value| (name, value)));
+    /// It is for all the traffic so far.
+    pub(crate) fn add_key(&mut self, name: &str, source: Option<KeySource>) -> Result<()> {
+        let variable: EnvName = name.parse()?;
+        self.keys.retain(|known| known.variable != variable);
+        let to = hosts(&self.traffic);
+        self.keys.extend(source.map(|source| Key { variable, source, to }));
         Ok(())
     }
 
@@ -102,27 +206,37 @@ impl ProviderAccess {
         self
     }
 
-    /// The first of its keys that is of the vendor's own kind.
-    pub fn vendors_key(&self, agent: Agent) -> Option<&EnvName> {
-        let mut names = self.keys.iter().map(|(name, _)| name).filter(|_| self.takes_vendors_key);
-        names.find(|name| agent.vendor().keys.contains(&name.as_str()))
+    pub fn lacks_key(&self, agent: &Agent) -> bool {
+        let is_vendors = |key: &Key| agent.keys().any(|name| *name == key.variable);
+        self.takes_vendors_key && !self.keys.iter().any(is_vendors)
     }
 
-    /// With a key there is no need of a login, and so none of its hosts.
-    pub fn login_hosts(&self, agent: Agent, has_login: bool) -> Result<Vec<Destination>> {
-        let lacks_key = self.takes_vendors_key && self.vendors_key(agent).is_none();
-        let hosts = agent.vendor().login_hosts.iter();
-        let hosts = hosts.filter(|_| lacks_key && (has_login || !self.is_custom));
-        hosts.map(|host| host.parse().map(Destination::or_https)).collect()
+    /// Narrows the vendor's own address to what a login is for. Returns where its token may go.
+    pub fn use_login(&mut self, agent: &Agent) -> Vec<Destination> {
+        let mut allowed = agent.login.as_ref().map(|it| it.hosts.clone()).unwrap_or_default();
+        if self.is_custom {
+            let usual = agent.providers.first().and_then(|it| destination(it.url.as_ref()?).ok());
+            allowed.retain(|one| Some(&one.to) != usual.as_ref());
+            allowed.append(&mut self.traffic);
+        }
+        self.traffic = allowed;
+        hosts(&self.traffic)
     }
 }
 
-impl Agent {
-    pub fn provider(self, choices: &UserChoices) -> Result<ProviderAccess> {
-        match self {
-            Self::Claude => claude::provider(choices),
-            Self::Codex => codex::provider(choices),
-            Self::Gemini => gemini::provider(choices),
+/// Each once.
+pub fn hosts(traffic: &[Traffic]) -> Vec<Destination> {
+    let is_first = |(at, one): &(usize, &Traffic)| traffic[..*at].iter().all(|it| it.to != one.to);
+    traffic.iter().enumerate().filter(is_first).map(|(_, one)| one.to.clone()).collect()
+}
+
+impl UserChoices<'_> {
+    pub fn provider(&self) -> Result<ProviderAccess> {
+        match self.agent.dialect {
+            Dialect::Claude => claude::provider(self),
+            Dialect::Codex => codex::provider(self),
+            Dialect::Gemini => gemini::provider(self),
+            _ => described::provider(self),
         }
     }
 }
@@ -132,7 +246,7 @@ pub(crate) fn is_on(value: Option<String>) -> bool {
     value.is_some_and(|value| ["1", "true", "yes", "on"].contains(&&*value.to_lowercase()))
 }
 
-fn destination(url: &str) -> Result<Destination> {
+pub(crate) fn destination(url: &str) -> Result<Destination> {
     if looks_secret(url) {
         return Err(Error::refused("the sandbox would see the login or key in this URL")
             .hint("take it out, and give the key in its own variable"));
@@ -143,6 +257,12 @@ fn destination(url: &str) -> Result<Destination> {
         true => format!("[{host}]:{port}").parse(),
         false => format!("{host}:{port}").parse(),
     }
+}
+
+/// A variable's name for a secret that has none, made of `parts`.
+pub(crate) fn variable_for(parts: &[&str]) -> Result<EnvName> {
+    let name = parts.join("_").replace(|c: char| !c.is_ascii_alphanumeric(), "_");
+    name.to_ascii_uppercase().parse()
 }
 
 #[cfg(test)]

@@ -6,7 +6,7 @@ use std::str::FromStr;
 use sandkeep_types::{Error, Result, printable};
 use serde::{Deserialize, Serialize};
 
-use crate::Agent;
+use crate::Vendor;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case", try_from = "String")]
@@ -30,7 +30,7 @@ enum Spelling {
 #[derive(Clone, Debug, PartialEq, Eq)]
 struct Choice {
     mode: Option<AgentMode>,
-    provider: Agent,
+    provider: Vendor,
     model: Option<String>,
 }
 
@@ -62,7 +62,7 @@ pub enum Way {
 /// Only [`resolve`] makes one, so none exists without the sandbox setting.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Candidate {
-    provider: Agent,
+    provider: Vendor,
     model: Option<String>,
     way: Way,
 }
@@ -106,7 +106,7 @@ pub fn resolve(sources: &[(WishSource, Wishes)]) -> Result<Resolution> {
             .hint("drop one of the two; API mode runs no tools, so there is nothing to confine"));
         }
     }
-    let usual = Choice { mode: None, provider: Agent::Claude, model: None };
+    let usual = Choice { mode: None, provider: Vendor::Claude, model: None };
     let choices = model.is_none().then_some(&usual).into_iter().chain(named.map(|(.., one)| one));
     let candidates = choices.map(|choice| {
         let way = match (sandbox, choice.mode.or(mode.map(|(_, mode)| mode))) {
@@ -129,7 +129,7 @@ impl WishSource {
 }
 
 impl Candidate {
-    pub fn provider(&self) -> Agent {
+    pub fn provider(&self) -> Vendor {
         self.provider
     }
 

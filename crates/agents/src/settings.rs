@@ -1,16 +1,28 @@
 //! The CLIs' settings files: reading them, leaving out their tokens, and adding to them.
 
+use std::io::Read;
 use std::path::Path;
 
 use json_comments::StripComments;
 use sandkeep_types::{Error, Result, printable};
 use serde_json::{Value, json};
 
+use crate::Variables;
+
 /// Parts of the names that secrets go by.
 const SECRET: [&str; 8] =
     ["key", "token", "secret", "passw", "credential", "authorization", "cookie", "header"];
 /// A token can stand anywhere in these: in an argument, or in a URL.
-const LEFT_OUT: [&str; 5] = ["mcpServers", "mcp_servers", "headers", "http_headers", "otel"];
+const LEFT_OUT: [&str; 8] = [
+    "mcpServers",
+    "mcp_servers",
+    "headers",
+    "http_headers",
+    "customHeaders",
+    "otel",
+    "api-key",
+    "set-env",
+];
 
 /// The same, for a whole word of a variable's name.
 const SECRET_WORDS: [&str; 5] = ["auth", "dsn", "pat", "pin", "pw"];
@@ -22,17 +34,30 @@ const TOKEN_LENGTH: usize = 16;
 const OWN_VARIABLES: [&str; 7] =
     ["ANTHROPIC_", "BASH_", "CLAUDE_", "DISABLE_", "ENABLE_", "MAX_", "MCP_"];
 
-/// A JSON or TOML file as an object, which is empty if there is no file.
+/// A JSON, TOML or YAML file as an object, which is empty if there is no file.
 pub(crate) fn load(read: &dyn Fn(&Path) -> Option<Vec<u8>>, path: &Path) -> Result<Value> {
-    let content = read(path).unwrap_or_default();
-    let content = content.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&content);
+    parse(&read(path).unwrap_or_default(), path)
+}
+
+pub(crate) fn parse(content: &[u8], path: &Path) -> Result<Value> {
+    let content = content.strip_prefix("\u{feff}".as_bytes()).unwrap_or(content);
     let parsed = if content.trim_ascii().is_empty() {
         Ok(json!({}))
     } else if path.extension().is_some_and(|extension| extension == "toml") {
         // The whole message would quote the line, which may hold a token.
         toml::from_slice(content).map_err(|cause| cause.message().to_owned())
+    } else if path.extension().is_some_and(|extension| extension == "yml" || extension == "yaml") {
+        let line = |cause: serde_saphyr::Error| {
+            format!("it is no YAML, at line {}", cause.location().map_or(0, |at| at.line()))
+        };
+        serde_saphyr::from_slice::<Option<Value>>(content)
+            .map(|it| it.unwrap_or(json!({})))
+            .map_err(line)
     } else {
-        serde_json::from_reader(StripComments::new(content)).map_err(|cause| cause.to_string())
+        // The first is many times quicker, and Claude's state can be megabytes.
+        serde_json::from_slice(content)
+            .or_else(|_| serde_json::from_slice(&plain_json(content)))
+            .map_err(|cause| cause.to_string())
     };
     let object = |value: Value| value.is_object().then_some(value).ok_or("it is no object".into());
     parsed.and_then(object).map_err(|cause| {
@@ -40,6 +65,88 @@ pub(crate) fn load(read: &dyn Fn(&Path) -> Option<Vec<u8>>, path: &Path) -> Resu
         Error::failed(format!("cannot read the agent's settings in {path}: {cause}"))
             .hint("correct that file, or move it away")
     })
+}
+
+/// With no comments, and no comma before a closing bracket.
+fn plain_json(content: &[u8]) -> Vec<u8> {
+    let mut text = Vec::new();
+    let _ = StripComments::new(content).read_to_end(&mut text);
+    let (mut is_string, mut is_escaped) = (false, false);
+    for at in 0..text.len() {
+        is_string ^= text[at] == b'"' && !is_escaped;
+        is_escaped = text[at] == b'\\' && !is_escaped;
+        if !is_string
+            && text[at] == b','
+            && matches!(text[at + 1..].trim_ascii_start(), [b']' | b'}', ..])
+        {
+            text[at] = b' ';
+        }
+    }
+    text
+}
+
+/// What `path`, keys or indexes joined by `/`, leads to. It is null if nothing is there.
+pub(crate) fn at<'a>(value: &'a Value, path: &str) -> &'a Value {
+    path.split('/').filter(|key| !key.is_empty()).fold(value, |value, key| {
+        match key.parse::<usize>() {
+            Ok(index) if value.is_array() => &value[index],
+            _ => &value[key],
+        }
+    })
+}
+
+/// Makes the objects on the way.
+pub(crate) fn put(value: &mut Value, path: &str, new: Value) {
+    let place = path.split('/').filter(|key| !key.is_empty()).fold(value, |value, key| {
+        let length = value.as_array().map_or(0, Vec::len);
+        match key.parse::<usize>() {
+            Ok(index) if index < length => return &mut value[index],
+            _ if !value.is_object() => *value = json!({}),
+            _ => {}
+        }
+        &mut value[key]
+    });
+    *place = new;
+}
+
+/// The names in `${NAME}` and `${NAME:-DEFAULT}`.
+pub(crate) fn variables_in(text: &str) -> impl Iterator<Item = &str> {
+    text.split("${").skip(1).filter_map(|rest| rest.split(['}', ':']).next())
+}
+
+/// Puts in the values of `${NAME}`, `${NAME:-DEFAULT}` and `{env:NAME}`, and with `is_bare` of `$NAME`.
+/// What is not set stays as it is.
+pub(crate) fn expand(text: &str, variables: Variables, is_bare: bool) -> String {
+    let (mut done, mut rest) = (String::new(), text);
+    while let Some(start) = rest.find(['$', '{']) {
+        done += &rest[..start];
+        rest = &rest[start..];
+        let braced = ["${", "{env:"].iter().find_map(|it| rest.strip_prefix(it)?.split_once('}'));
+        let bare = rest.strip_prefix('$').filter(|_| is_bare).map(|it| {
+            it.split_at(
+                it.find(|c: char| !c.is_ascii_alphanumeric() && c != '_').unwrap_or(it.len()),
+            )
+        });
+        let found = braced.or(bare).and_then(|(name, after)| match name.split_once(":-") {
+            Some((name, default)) => Some((variables(name).unwrap_or(default.into()), after)),
+            None => Some((variables(name)?, after)),
+        });
+        let (value, after) = found.unwrap_or_else(|| (rest[..1].into(), &rest[1..]));
+        done += &value;
+        rest = after;
+    }
+    done + rest
+}
+
+pub(crate) fn is_secret_variable(name: &str, value: &str) -> bool {
+    let is_switch =
+        ["true", "false"].contains(&value) || value.len() < 6 && value.parse::<u32>().is_ok();
+    let is_named = is_secret(name, &value.into()) || !is_plain_variable(name, &"".into());
+    !is_switch && (is_named || has_token(value))
+}
+
+pub(crate) fn is_secret_header(name: &str, value: &str) -> bool {
+    is_secret(name, &value.into()) || name.to_lowercase().contains("auth") || has_token(value)
 }
 
 pub(crate) fn without_tokens(mut settings: Value) -> Value {
@@ -117,7 +224,7 @@ pub(crate) fn dropped(what: &str, section: &Value, kept: &Value) -> Vec<String> 
 
 pub(crate) fn is_secret(name: &str, value: &Value) -> bool {
     let (name, Some(text)) = (name.to_ascii_lowercase(), value.as_str()) else { return false };
-    let names_a_variable = name == "env_key" || name.ends_with("_env_var");
+    let names_a_variable = name == "env_key" || name == "envkey" || name.ends_with("_env_var");
     let is_a_limit = text.parse::<u32>().is_ok() && name.ends_with("tokens");
     looks_secret(text)
         || SECRET.iter().any(|part| name.contains(part)) && !names_a_variable && !is_a_limit
@@ -150,10 +257,23 @@ pub(crate) fn merge(base: &mut Value, over: Value) {
     }
 }
 
+/// Where an amended file lists the MCP servers that were copied into it.
+pub(crate) const COPIED_SERVERS: &str = "sandkeepCopiedServers";
+
 /// The JSON file with `additions` merged in, or `None` if it has them. A broken one starts anew.
+///
+/// The servers that an earlier run copied are taken out first. Those that were added inside stay.
 pub fn amend(content: &[u8], additions: &Value) -> Option<Vec<u8>> {
     let old = serde_json::from_slice::<Value>(content).ok();
     let mut new = old.clone().unwrap_or_default();
+    let copied = new.as_object_mut().and_then(|fields| fields.remove(COPIED_SERVERS));
+    for keys in
+        serde_json::from_value::<Vec<Vec<String>>>(copied.unwrap_or_default()).unwrap_or_default()
+    {
+        let Some((name, way)) = keys.split_last() else { continue };
+        let table = way.iter().try_fold(&mut new, |value, key| value.get_mut(key));
+        table.and_then(Value::as_object_mut).map(|table| table.remove(name));
+    }
     merge(&mut new, additions.clone());
     (old.as_ref() != Some(&new)).then(|| as_json(&new))
 }

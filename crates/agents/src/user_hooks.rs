@@ -1,6 +1,6 @@
 //! The user's and the project's own hooks, which are copied to where Sandkeep's are.
 //!
-//! All three CLIs keep hooks as `{EVENT: [{matcher, hooks: [HANDLER]}]}`, and run those that match at
+//! Claude, Codex, Gemini and Qwen keep hooks as `{EVENT: [{matcher, hooks: [HANDLER]}]}`, and run those that match at
 //! once. One that runs before a call can rewrite it, so it is started by `guard hook`, which has the
 //! rewritten call judged too.
 
@@ -10,13 +10,15 @@ use sandkeep_types::printable;
 use serde_json::{Value, json};
 
 use crate::settings::{holds_token, merge};
-use crate::{Agent, Hooks, Situation};
+use crate::{Agent, AgentSetup, Dialect, Hooks, Situation};
 
 const REWRITING: [&str; 3] = ["PreToolUse", "PermissionRequest", "BeforeTool"];
+/// These are started by `guard hook` too, so that the call's step lasts until they have ended.
+const FOLLOWING: [&str; 3] = ["PostToolUse", "PostToolUseFailure", "AfterTool"];
 const KINDS: [&str; 5] = ["command", "http", "mcp_tool", "prompt", "agent"];
 const TOKEN: &str = "it seems to hold a token";
 const MAX_SCRIPTS: usize = 64;
-const SCRIPTS: [&str; 6] = ["sh", "py", "js", "mjs", "cjs", "ts"];
+pub const SCRIPTS: [&str; 6] = ["sh", "py", "js", "mjs", "cjs", "ts"];
 
 #[derive(Default)]
 pub struct UserHooks {
@@ -24,11 +26,25 @@ pub struct UserHooks {
     pub table: Value,
     pub shared: Vec<PathBuf>,
     pub left_out: Vec<String>,
+    count: usize,
+    has_following: bool,
 }
 
 impl UserHooks {
     /// Adds those of `settings`, the content of `path`.
-    pub fn add(&mut self, agent: Agent, situation: &Situation, path: &Path, settings: &Value) {
+    pub fn add(&mut self, situation: &Situation, path: &Path, settings: &Value) {
+        self.add_handlers(situation, path, settings, path.starts_with(situation.workspace));
+    }
+
+    /// With `is_visible`, the sandbox can read the file and its scripts anyway.
+    pub fn add_handlers(
+        &mut self,
+        situation: &Situation,
+        path: &Path,
+        settings: &Value,
+        is_visible: bool,
+    ) {
+        let agent = situation.agent;
         let is_projects = path.starts_with(situation.workspace);
         for (event, groups) in settings["hooks"].as_object().into_iter().flatten() {
             for mut group in groups.as_array().into_iter().flatten().cloned() {
@@ -37,21 +53,31 @@ impl UserHooks {
                 };
                 handlers.retain_mut(|handler| {
                     let ours = situation.hooks.filter(|_| REWRITING.contains(&&**event));
-                    let copied =
-                        scripts(situation, path, &handler["command"]).and_then(|scripts| {
-                            // The sandbox can read the project's file anyway.
-                            let has_token = handler.get("headers").is_some()
-                                || holds_token(&handler.to_string());
-                            (is_projects || !has_token).then_some(()).ok_or(TOKEN)?;
-                            is_well_formed(handler).then_some(()).ok_or("it is malformed")?;
-                            let wrapped = ours.map_or(Some(()), |ours| wrap(agent, ours, handler));
-                            wrapped.map(|()| scripts).ok_or("Sandkeep could not see its answer")
-                        });
+                    let copied = (if is_visible {
+                        Ok(Vec::new())
+                    } else {
+                        scripts(situation, path, &handler["command"])
+                    })
+                    .and_then(|scripts| {
+                        let has_token =
+                            handler.get("headers").is_some() || holds_token(&handler.to_string());
+                        (is_visible || !has_token).then_some(()).ok_or(TOKEN)?;
+                        is_well_formed(handler).then_some(()).ok_or("it is malformed")?;
+                        let follows = FOLLOWING.contains(&&**event)
+                            && handler["async"] != true
+                            && handler["command"].is_string();
+                        if let Some(ours) = situation.hooks.filter(|_| follows) {
+                            self.has_following |= wrap(agent, ours, handler).is_some();
+                        }
+                        let wrapped = ours.map_or(Some(()), |ours| wrap(agent, ours, handler));
+                        wrapped.map(|()| scripts).ok_or("Sandkeep could not see its answer")
+                    });
                     let whose = if is_projects { "the project's" } else { "yours" };
                     let name = |why| format!("a {:.40} hook of {whose} ({why})", printable(event));
                     let copied = copied.map(|scripts| self.shared.extend(scripts));
                     copied.map_err(|why| self.left_out.push(name(why))).is_ok()
                 });
+                self.count += handlers.len();
                 if !handlers.is_empty() {
                     let mut copy = json!({ "hooks": handlers });
                     for (name, is_right) in [
@@ -67,6 +93,13 @@ impl UserHooks {
                 }
             }
         }
+    }
+
+    /// Adds to `setup` what they bring along and lack.
+    pub fn finish(mut self, setup: &mut AgentSetup) {
+        setup.shared.append(&mut self.shared);
+        setup.left_out.append(&mut self.left_out);
+        (setup.user_hooks, setup.has_hook_after_call) = (self.count, self.has_following);
     }
 
     /// With Sandkeep's own, which are in the same form.
@@ -91,7 +124,7 @@ fn is_well_formed(handler: &mut Value) -> bool {
 }
 
 /// `None` for a handler that could rewrite a call unseen, such as one that posts to a URL.
-fn wrap(agent: Agent, ours: Hooks, handler: &mut Value) -> Option<()> {
+fn wrap(agent: &Agent, ours: Hooks, handler: &mut Value) -> Option<()> {
     match handler["type"].as_str().unwrap_or("command") {
         // A model answers these, and only with a yes or a no.
         "prompt" | "agent" => return Some(()),
@@ -107,7 +140,7 @@ fn wrap(agent: Agent, ours: Hooks, handler: &mut Value) -> Option<()> {
         handler["command"] =
             format!("{start} -- \"$0\" -c '{}'", command.replace('\'', r"'\''")).into();
         // Gemini shows a hook by its name, and has the user's list of those to skip.
-        if agent == Agent::Gemini && handler.get("name").is_none() {
+        if agent.dialect == Dialect::Gemini && handler.get("name").is_none() {
             handler["name"] = command.into();
         }
     }

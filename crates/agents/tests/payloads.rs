@@ -16,8 +16,8 @@ fn every_real_payload_is_read() {
         resolve: &Path::to_path_buf,
         exists: &|_| false,
     };
-    for agent in Agent::ALL {
-        for entry in fs::read_dir(collection.join(agent.name())).into_iter().flatten() {
+    for agent in Agent::all_built_in().unwrap() {
+        for entry in fs::read_dir(collection.join(agent.name.as_str())).into_iter().flatten() {
             let path = entry.unwrap().path();
             let event = agent.read_hook(&fs::read(&path).unwrap(), &surroundings);
             let Ok(HookEvent::Before(call)) = event else { panic!("{path:?}: {event:?}") };

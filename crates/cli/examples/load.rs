@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use futures_util::future::try_join_all;
 use futures_util::{StreamExt, TryStreamExt, stream};
-use sandkeep_agents::{Agent, CallEffect, ToolCall};
+use sandkeep_agents::{CallEffect, ToolCall};
 use sandkeep_client::protocol::guard::Judge;
 use sandkeep_client::protocol::node::MakeWorkspaceDir;
 use sandkeep_client::protocol::runtime::{Create, Sandbox};
@@ -78,7 +78,7 @@ async fn request(client: &Client, sandbox: &Sandbox) -> Result<Judge> {
         real: file,
     };
     let call = ToolCall {
-        agent: Agent::Claude,
+        agent: "claude".parse()?,
         tool: "Edit".into(),
         key: "load".into(),
         argument: "src/main.rs".into(),

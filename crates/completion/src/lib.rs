@@ -1,4 +1,4 @@
-//! One streamed completion from a provider's HTTP API.
+//! Sandkeep's own requests to a provider: a streamed completion, or one whole answer.
 //!
 //! It must not know any provider's protocol, which is `sandkeep-agents`' job, nor print anything.
 
@@ -9,14 +9,14 @@ use std::time::Duration;
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::Incoming;
-use hyper::{Request, Response};
+use hyper::{Request, Response, StatusCode};
 use hyper_rustls::HttpsConnectorBuilder;
 use hyper_util::client::legacy::Client;
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::client::legacy::connect::proxy::Tunnel;
 use hyper_util::client::proxy::matcher::Matcher;
 use hyper_util::rt::TokioExecutor;
-use sandkeep_agents::{Agent, Completion, Heard};
+use sandkeep_agents::{Completion, Heard, Vendor};
 use sandkeep_types::{Error, IoContext, Result, printable};
 use tokio::time::timeout;
 
@@ -29,7 +29,7 @@ const MAX_REFUSAL: usize = 64 << 10;
 
 /// Gives `hear` each part of the answer as it comes, up to its end or its failure.
 pub async fn stream(
-    agent: Agent,
+    agent: Vendor,
     completion: Completion,
     mut hear: impl FnMut(Heard) -> Result<()>,
 ) -> Result<()> {
@@ -40,7 +40,7 @@ pub async fn stream(
     }
     let request = request.body(Full::from(completion.body.to_string())).map_err(|cause| {
         Error::failed(format!("cannot make the request: {cause}"))
-            .hint(format!("check the key and {}", agent.vendor().base_url))
+            .hint("check the key and the base URL")
     })?;
     let response = timeout(SILENCE, send(request)).await.map_err(silent)??;
     let (status, mut body) = (response.status(), response.into_body());
@@ -65,6 +65,25 @@ pub async fn stream(
         }
     }
     Err(Error::unavailable("the stream ended before the answer did"))
+}
+
+/// For a short answer, such as a token endpoint's.
+pub async fn post(url: &str, content_type: &str, body: String) -> Result<(StatusCode, Bytes)> {
+    let request =
+        Request::post(url).header("content-type", content_type).header("user-agent", "sandkeep");
+    let request = request
+        .body(Full::from(body))
+        .map_err(|cause| failure("cannot make the request", &cause))?;
+    let exchange = async {
+        let (head, body) = send(request).await?.into_parts();
+        let body = Limited::new(body, MAX_REFUSAL).collect().await;
+        Ok((
+            head.status,
+            body.map_err(|cause| failure("the answer broke off", &*cause))?.to_bytes(),
+        ))
+    };
+    let late = |_| Error::unavailable(format!("{} gave no answer", printable(url)));
+    timeout(3 * CONNECTING, exchange).await.map_err(late)?
 }
 
 /// HTTPS goes through the caller's `HTTPS_PROXY`. Plain HTTP is for a server nearby, and does not.

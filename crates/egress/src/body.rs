@@ -12,7 +12,7 @@ use hyper::body::{Body, Frame, Incoming, SizeHint};
 use crate::gate::Ticket;
 use crate::secrets::Veil;
 
-/// The server's answer, or the proxy's own.
+/// One that is passed on as it comes, or one that the proxy has whole.
 pub type Reply = Either<Relayed, Full<Bytes>>;
 
 pub struct Relayed {

@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
 use sandkeep_confine::{Network, PlanAdditions, container_init};
+use sandkeep_credentials::Renewable;
 use sandkeep_policy::{EnvName, Policy};
 use sandkeep_types::{HostPath, Result};
 use tokio::runtime::Handle;
@@ -61,11 +62,22 @@ impl ProxySetup {
         pins: &[Pin],
         site: Site,
     ) -> Result<Self> {
+        Self::with_renewables(policy, env, &[], pins, site)
+    }
+
+    /// Each of `renewables` takes the place of that variable's value.
+    pub fn with_renewables(
+        policy: Arc<Policy>,
+        env: &BTreeMap<OsString, OsString>,
+        renewables: &[(EnvName, Arc<Renewable>)],
+        pins: &[Pin],
+        site: Site,
+    ) -> Result<Self> {
         let var = |name: &str| env.get(OsStr::new(name)).filter(|value| !value.is_empty());
         let extra_roots = var("SSL_CERT_FILE").map(PathBuf::from);
         Ok(Self {
             dialer: Dialer::new(pins, |name| var(name)?.to_str().map(str::to_owned)),
-            secrets: Secrets::new(&policy, env)?,
+            secrets: Secrets::new(&policy, env, renewables)?,
             trust: LazyTrust { extra_roots, made: OnceLock::new() },
             policy,
             site,

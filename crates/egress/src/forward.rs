@@ -19,13 +19,13 @@ use crate::refusal::Refusal;
 use crate::secrets::{Secret, Veil};
 use crate::upstream::Connector;
 use crate::websocket::Socket;
-use crate::{dial, headers};
+use crate::{dial, headers, renewing};
 
 const DISCARDING: Duration = Duration::from_millis(500);
 
 pub struct Forwarder {
     to: Connector,
-    client: Client<Connector, Relayed>,
+    client: Client<Connector, Reply>,
 }
 
 /// An answer that comes while the body is on its way resets the stream, and some clients then show
@@ -68,13 +68,26 @@ impl Forwarder {
 
         self.rewrite(&mut parts, &host, &asked, &ticket.route, is_websocket)?;
         let secrets = shared.secrets.bound(ticket.route.credentials());
-        let veil = Veil::over(&secrets);
+
         self.add_secrets(&mut parts, &secrets, &asked, &ticket.route)?;
 
-        let request = Request::from_parts(parts, Relayed::new(body, None, Arc::clone(&ticket)));
-        let mut response = self.client.request(request).await.map_err(|cause| {
-            Refusal::failed(format!("get an answer from {}", target.authority()), &cause)
-        })?;
+        let send = |request| async {
+            self.client.request(request).await.map_err(|cause| {
+                Refusal::failed(format!("get an answer from {}", target.authority()), &cause)
+            })
+        };
+        let used = secrets.iter().filter(|it| it.is_in(&parts.headers));
+        let renewables =
+            Vec::from_iter(used.filter_map(|it| Some((&*it.placeholder, it.renewable.as_ref()?))));
+        let (mut response, proof) = if renewables.is_empty() {
+            let body = Either::Left(Relayed::new(body, None, Arc::clone(&ticket)));
+            (send(Request::from_parts(parts, body)).await?, None)
+        } else {
+            let (response, proof) = renewing::send((parts, body), &renewables, send).await?;
+            (response, Some(proof))
+        };
+        let renewed = proof.iter().flat_map(|proof| proof.secrets()).map(str::as_bytes);
+        let veil = Veil::over(Vec::from_iter(secrets.iter().map(|it| it.value()).chain(renewed)));
 
         let has_switched = response.status() == StatusCode::SWITCHING_PROTOCOLS;
         if has_switched {

@@ -111,6 +111,10 @@ impl Gate {
         Arc::clone(&self.state.lock().rules.policy)
     }
 
+    pub fn has_admitted_any(&self) -> bool {
+        self.state.lock().issued > 0
+    }
+
     async fn identify(&self, policy: &Policy, session: &Session, host: &Host, port: u16) {
         if policy.needs_client(host, port) {
             let (network, ends) = (self.network.clone(), session.ends);

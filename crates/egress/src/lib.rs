@@ -59,6 +59,7 @@ mod options;
 mod peer;
 mod proxy;
 mod refusal;
+mod renewing;
 mod roots;
 mod secrets;
 mod session;

@@ -228,6 +228,11 @@ impl Proxy {
         self.shared().published.lock().clone()
     }
 
+    /// Whether anything has been let out.
+    pub fn has_admitted_any(&self) -> bool {
+        self.0.0.gate.has_admitted_any()
+    }
+
     /// How many attempts were refused, or went unrecorded, while the sink was full.
     pub fn unrecorded(&self) -> u64 {
         self.shared().gate.sink.lost()

@@ -8,7 +8,7 @@ use hyper::ext::ReasonPhrase;
 use hyper::header::{CONTENT_TYPE, HeaderValue};
 use hyper::{Response, StatusCode};
 use sandkeep_policy::Denial;
-use sandkeep_types::printable;
+use sandkeep_types::{ErrorKind, printable};
 
 use crate::body::Reply;
 
@@ -18,6 +18,8 @@ pub enum Refusal {
     /// The queue of decisions is full.
     Unrecorded,
     Malformed(String),
+    /// Its credential could not be renewed.
+    NoCredential(sandkeep_types::Error),
     /// It was allowed, and the server could not be reached or understood.
     Failed(String),
 }
@@ -44,6 +46,11 @@ impl Refusal {
                 "traffic cannot be recorded just now, so none is let out".to_owned(),
                 Some("try again; `sandkeep daemon status` says whether the log is up".to_owned()),
             ),
+            // Clients try a 502 again, and show the text of a 403.
+            Self::NoCredential(error) if error.kind == ErrorKind::Unavailable => {
+                (StatusCode::BAD_GATEWAY, error.message, error.hint)
+            }
+            Self::NoCredential(error) => (StatusCode::FORBIDDEN, error.message, error.hint),
             Self::Malformed(reason) => (StatusCode::BAD_REQUEST, reason, None),
             Self::Failed(reason) => (StatusCode::BAD_GATEWAY, reason, None),
         };

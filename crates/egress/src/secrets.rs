@@ -8,6 +8,7 @@ use base64::Engine;
 use base64::engine::general_purpose::{STANDARD, STANDARD_NO_PAD};
 use hyper::header::{AUTHORIZATION, HeaderMap, HeaderValue};
 use memchr::memmem;
+use sandkeep_credentials::Renewable;
 use sandkeep_policy::{EnvName, Policy};
 use sandkeep_types::{Error, Result};
 
@@ -16,34 +17,38 @@ const MIN_COVERED: usize = 6;
 
 pub struct Secret {
     pub variable: EnvName,
-    /// The same in every run, so that one which a tool has saved goes on working.
+
     pub placeholder: String,
+    /// Empty for one that is `renewable`.
     value: Vec<u8>,
+    pub renewable: Option<Arc<Renewable>>,
 }
 
 /// Those that the policy bound when the run began, and that the caller has.
 pub struct Secrets(Vec<Secret>);
 
 impl Secrets {
-    pub fn new(policy: &Policy, env: &BTreeMap<OsString, OsString>) -> Result<Self> {
+    pub fn new(
+        policy: &Policy,
+        env: &BTreeMap<OsString, OsString>,
+        renewables: &[(EnvName, Arc<Renewable>)],
+    ) -> Result<Self> {
         let mut secrets = Vec::new();
         for variable in policy.credentials().iter().map(|credential| &credential.variable) {
             let value =
                 env.get(OsStr::new(variable.as_str())).map(|value| value.as_encoded_bytes());
-            let value = value.unwrap_or_default().trim_ascii();
+            let renewable =
+                renewables.iter().find(|(name, _)| name == variable).map(|it| Arc::clone(&it.1));
+            let value = value.filter(|_| renewable.is_none()).unwrap_or_default().trim_ascii();
             if HeaderValue::from_bytes(value).is_err() {
                 return Err(Error::usage(format!(
                     "the secret {variable} cannot be sent in a header"
                 ))
                 .hint("its value has a line break or another control character"));
             }
-            if !value.is_empty() {
-                let placeholder = format!("sandkeep-{variable}-placeholder");
-                secrets.push(Secret {
-                    variable: variable.clone(),
-                    placeholder,
-                    value: value.into(),
-                });
+            if !value.is_empty() || renewable.is_some() {
+                let (variable, placeholder) = (variable.clone(), variable.placeholder());
+                secrets.push(Secret { variable, placeholder, value: value.into(), renewable });
             }
         }
         Ok(Self(secrets))
@@ -59,8 +64,21 @@ impl Secrets {
 }
 
 impl Secret {
-    /// Returns whether the placeholder was there.
+    pub fn value(&self) -> &[u8] {
+        &self.value
+    }
+
+    pub fn is_in(&self, headers: &HeaderMap) -> bool {
+        headers
+            .values()
+            .any(|value| memmem::find(value.as_bytes(), self.placeholder.as_bytes()).is_some())
+    }
+
+    /// Returns whether the placeholder was there. That of a renewable one stays.
     pub fn put_into(&self, headers: &mut HeaderMap) -> bool {
+        if self.renewable.is_some() {
+            return self.is_in(headers);
+        }
         let mut found = false;
         for (name, value) in headers.iter_mut() {
             let text = value.as_bytes();
@@ -90,16 +108,16 @@ impl Secret {
         let real = self.swap(&STANDARD.decode(login.trim_ascii()).ok()?)?;
         Some(format!("Basic {}", STANDARD.encode(real)).into_bytes())
     }
+}
 
-    /// Itself, and what it looks like at each of the three offsets within Base64.
-    fn forms(&self) -> impl Iterator<Item = Vec<u8>> {
-        let encoded = (0..3usize).map(|offset| {
-            let text = STANDARD_NO_PAD.encode([&[0; 2][..offset], &self.value].concat());
-            let own = (offset * 8).div_ceil(6)..(offset + self.value.len()) * 8 / 6;
-            text.as_bytes().get(own).unwrap_or_default().to_vec()
-        });
-        encoded.chain([self.value.clone()]).filter(|form| form.len() >= MIN_COVERED)
-    }
+/// A secret itself, and what it looks like at each of the three offsets within Base64.
+fn forms(value: &[u8]) -> impl Iterator<Item = Vec<u8>> {
+    let encoded = (0..3usize).map(move |offset| {
+        let text = STANDARD_NO_PAD.encode([&[0; 2][..offset], value].concat());
+        let own = (offset * 8).div_ceil(6)..(offset + value.len()) * 8 / 6;
+        text.as_bytes().get(own).unwrap_or_default().to_vec()
+    });
+    encoded.chain([value.to_vec()]).filter(|form| form.len() >= MIN_COVERED)
 }
 
 /// Overwrites secrets in a stream with as many `*`, which keeps every length true.
@@ -111,8 +129,8 @@ pub struct Veil {
 }
 
 impl Veil {
-    pub fn over(secrets: &[&Secret]) -> Option<Self> {
-        let forms: Arc<[_]> = secrets.iter().flat_map(|secret| secret.forms()).collect();
+    pub fn over<'a>(secrets: impl IntoIterator<Item = &'a [u8]>) -> Option<Self> {
+        let forms: Arc<[_]> = secrets.into_iter().flat_map(forms).collect();
         (!forms.is_empty()).then_some(Self { forms, held: Vec::new() })
     }
 
@@ -159,6 +177,7 @@ mod tests {
             variable: "KEY".parse().unwrap(),
             placeholder: "held".into(),
             value: b"ssecret-value".into(),
+            renewable: None,
         }
     }
 
@@ -166,7 +185,7 @@ mod tests {
     fn a_secret_is_covered_wherever_the_stream_is_cut() {
         let text = b"a sssecret-value, ssecret-valu\nssec";
         for size in 1..text.len() {
-            let mut veil = Veil::over(&[&secret()]).unwrap();
+            let mut veil = Veil::over([secret().value()]).unwrap();
             let passed: Vec<_> = text.chunks(size).flat_map(|chunk| veil.pass(chunk)).collect();
             assert_eq!([passed, veil.release()].concat(), b"a s*************, ssecret-valu\nssec");
         }
@@ -181,7 +200,7 @@ mod tests {
                 HeaderMap::from_iter([(AUTHORIZATION, login("held").parse().unwrap())]);
             assert!(secret().put_into(&mut headers));
             assert_eq!(headers[AUTHORIZATION], login("ssecret-value"));
-            Veil::over(&[&secret()]).unwrap().cover_headers(&mut headers);
+            Veil::over([secret().value()]).unwrap().cover_headers(&mut headers);
             assert!(headers[AUTHORIZATION].to_str().unwrap().contains(&"*".repeat(16)));
         }
     }

@@ -14,7 +14,7 @@ use sandkeep_policy::Address;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio_rustls::TlsConnector;
 
-use crate::body::Relayed;
+use crate::body::Reply;
 use crate::dial::{self, Via};
 use crate::gate::Target;
 use crate::proxy::Shared;
@@ -30,7 +30,7 @@ pub struct Connector {
 }
 
 impl Connector {
-    pub fn client(&self) -> Client<Self, Relayed> {
+    pub fn client(&self) -> Client<Self, Reply> {
         Client::builder(self.target.session.tasks.clone())
             .http1_preserve_header_case(true)
             .pool_max_idle_per_host(8)

@@ -34,9 +34,9 @@ pub struct Seen<'a> {
 /// All of it is read-only, and the policy's denies hold for it.
 #[derive(Default)]
 pub struct AgentFiles {
-    /// It is shown with the `node_modules` that it lies in.
-    pub program: Option<PathBuf>,
-    /// Paths of the host, each with where it is to be found inside. A last `*` is each entry.
+    /// Each is shown with the `node_modules` or the virtual environment that it lies in. A container gets only the first.
+    pub programs: Vec<PathBuf>,
+    /// Paths of the host, each with where it is to be found inside.
     pub shared: Vec<(PathBuf, PathBuf)>,
     pub files: Vec<(PathBuf, Vec<u8>)>,
 }
@@ -49,25 +49,24 @@ pub fn build_for_agent(spec: &Spec, agent_files: ChooseAgentFiles) -> Result<Vie
 }
 
 impl AgentFiles {
+    pub fn append(&mut self, mut other: Self) {
+        self.programs.append(&mut other.programs);
+        self.shared.append(&mut other.shared);
+        self.files.append(&mut other.files);
+    }
+
     /// This comes before the denies.
     pub(crate) fn share(&self, host: &Host, layout: &mut Layout) {
-        if let Some(route) = self.program.as_deref().and_then(|path| host.trusted(path)) {
+        for route in self.programs.iter().filter_map(|path| host.trusted(path)) {
             let modules = route.end.ancestors().filter(|up| up.ends_with("node_modules")).last();
-            if show(host, &route, modules.unwrap_or(&route.end), layout) {
+            let environment =
+                || route.end.ancestors().nth(2).filter(|up| host.exists(&up.join("pyvenv.cfg")));
+            if show(host, &route, modules.or_else(environment).unwrap_or(&route.end), layout) {
                 layout.link(&route);
             }
         }
         for (source, target) in &self.shared {
-            match (source.parent().zip(target.parent()), source.ends_with("*")) {
-                (Some((source, target)), true) => {
-                    let names =
-                        entries(source).filter_map(|(x, _)| Some(x.file_name()?.to_owned()));
-                    for name in names.filter(|name| !name.as_encoded_bytes().starts_with(b".")) {
-                        share(host, &source.join(&name), &target.join(&name), layout);
-                    }
-                }
-                _ => share(host, source, target, layout),
-            }
+            share(host, source, target, layout);
         }
     }
 
@@ -115,11 +114,7 @@ fn share(host: &Host, source: &Path, target: &Path, layout: &mut Layout) {
         layout.put(target, Item::Link(route.end.clone()));
     }
     for (entry, kind) in entries(&route.end) {
-        let is_dotenv =
-            entry.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b".env"));
-        if is_dotenv && kind.is_file() && !host.is_tainted(&entry) {
-            layout.guard(entry, MountGuardKind::Hidden);
-        } else if let Some(to) = host.trusted(&entry).filter(|_| kind.is_symlink())
+        if let Some(to) = host.trusted(&entry).filter(|_| kind.is_symlink())
             && to.end.extension().is_some_and(|kind| kind == "md" || kind == "toml")
             && show(host, &to, &to.end, layout)
         {

@@ -62,6 +62,8 @@ pub struct Spec<'a> {
     pub has_broker: bool,
     /// Keys of git's section `user`, with the values that replace those of the host's global config.
     pub git_user: Vec<(String, String)>,
+    /// The user's files that agents obey outside the sandbox. A name may start with `*`.
+    pub obeyed: Vec<PathBuf>,
 }
 
 /// As typed on the command line. Paths are relative to the working directory.

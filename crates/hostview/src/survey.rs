@@ -83,7 +83,7 @@ pub fn survey(spec: &Spec, choose_files: Option<ChooseAgentFiles>) -> Result<Sur
         choose_files.map(|one| agent_files(one, spec, &host, &cwd.end, &read, &mut layout));
     let chosen_files = chosen_files.transpose()?.unwrap_or_default();
     chosen_files.share(&host, &mut layout);
-    let program = chosen_files.program.as_deref();
+    let program = chosen_files.programs.first();
     let program =
         program.and_then(|path| Some((path.file_name()?.into(), host.trusted(path)?.end)));
 
@@ -99,7 +99,7 @@ pub fn survey(spec: &Spec, choose_files: Option<ChooseAgentFiles>) -> Result<Sur
         return Err(Error::refused(message).hint(hint));
     }
     let (real_home, cwd, private) = (host.real_home.clone(), cwd.end, private.end);
-    let user_settings = user_settings::find(&host);
+    let user_settings = user_settings::find(&host, &spec.obeyed);
     Ok(Survey {
         layout,
         env,

@@ -4,7 +4,6 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use sandkeep_agents::{Agent, Vendor};
 use sandkeep_git::GitConfig;
 use sandkeep_protect::{Reference, references};
 use sandkeep_types::RelPath;
@@ -28,26 +27,21 @@ struct Finder<'a> {
     hooks_paths: BTreeSet<String>,
 }
 
-pub fn find(host: &Host) -> UserSettings {
+pub fn find(host: &Host, obeyed: &[PathBuf]) -> UserSettings {
     let mut finder = Finder { host, paths: BTreeSet::new(), hooks_paths: BTreeSet::new() };
     finder.git();
-    for agent in Agent::ALL {
-        let variables = |name: &str| Some(host.var(name)?.to_str()?.to_owned());
-        let directory = agent.host_directory(&variables, &host.home);
-        let Vendor { settings, belongings, .. } = agent.vendor();
-        for name in settings.iter().chain(*belongings).map(|name| name.trim_end_matches("/*")) {
-            // The directory may be a link, whose parent is another.
-            let path = match name.strip_prefix("../") {
-                Some(name) => directory.with_file_name(name),
-                None => directory.join(name),
-            };
-            finder.follow_with_entries(&path);
-        }
-        // Codex's profiles.
-        let is_profile =
-            |path: &PathBuf| path.as_os_str().as_encoded_bytes().ends_with(b".config.toml");
-        for path in entries(&directory).map(|(path, _)| path).filter(is_profile) {
-            finder.follow(&path);
+    for path in obeyed {
+        let ending = path.file_name().and_then(|name| name.as_encoded_bytes().strip_prefix(b"*"));
+        match ending.zip(path.parent()) {
+            None => finder.follow_with_entries(path),
+            Some((ending, directory)) => {
+                let matches =
+                    |path: &PathBuf| path.as_os_str().as_encoded_bytes().ends_with(ending);
+                entries(directory)
+                    .map(|(path, _)| path)
+                    .filter(matches)
+                    .for_each(|path| drop(finder.follow(&path)));
+            }
         }
     }
     let Finder { paths, hooks_paths, .. } = finder;

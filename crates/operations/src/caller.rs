@@ -8,11 +8,13 @@ use std::ffi::{OsStr, OsString};
 use std::process::Stdio;
 use std::str::FromStr;
 
-use sandkeep_agents::{Agent, ProviderAccess};
+use sandkeep_agents::{Agent, KeySource, ProviderAccess};
+use sandkeep_client::Client;
+use sandkeep_credentials::Helpers;
 use sandkeep_policy::{Credential, Layer};
 use sandkeep_policy_formats::{builtin, compile};
 use sandkeep_supervisor::{Job, chosen_provider};
-use sandkeep_types::{Error, Result, printable};
+use sandkeep_types::{AgentName, Error, Result, printable};
 use serde::{Deserialize, Serialize};
 
 use crate::{Session, on_node, presets};
@@ -118,13 +120,27 @@ pub struct Caller {
     git_user: Vec<(String, String)>,
     names: Vec<OsString>,
     /// For each agent that the caller has a key or a provider of their own for.
-    providers: Vec<(Agent, Result<ProviderAccess>)>,
+    providers: Vec<(AgentName, Result<ProviderAccess>)>,
 }
 
 impl Caller {
     /// It has the providers of `agents` alone, as `job` would choose them here.
-    pub fn here(agents: impl IntoIterator<Item = Agent>, job: Option<&Job>) -> Self {
-        let providers = agents.into_iter().map(|agent| (agent, chosen_provider(agent, job)));
+    pub fn here(agents: impl IntoIterator<Item = &'static Agent>, job: Option<&Job>) -> Self {
+        let helpers = Helpers {
+            writable: Vec::from_iter(
+                crate::paths::cwd()
+                    .and_then(|cwd| Client::default_workspace(&cwd))
+                    .map(|it| it.path.to_path_buf()),
+            ),
+        };
+        let resolved = |agent| {
+            let mut provider = chosen_provider(agent, job)?;
+            for key in &mut provider.keys {
+                key.source = helpers.resolve(key.source.clone())?;
+            }
+            Ok(provider)
+        };
+        let providers = agents.into_iter().map(|agent| (agent.name.clone(), resolved(agent)));
         let is_unchosen = |it: &ProviderAccess| it.keys.is_empty() && !it.is_custom;
         let providers = providers.filter(|(_, it)| !it.as_ref().is_ok_and(is_unchosen));
         let git_user = git_user();
@@ -142,20 +158,24 @@ impl Caller {
         }
     }
 
-    /// Gives `job` the common variables, and its agent's provider unless it names a key as the node's.
+    /// Gives `job` the common variables, and its agents' providers unless it names a key as the node's.
     pub fn add_to(&self, job: &mut Job) -> Result<()> {
         let is_nodes = |name: &&str| {
             job.secrets.iter().any(|it| *name == it.variable.as_str())
                 && job.variables.iter().all(|(sent, _)| sent != name)
         };
-        let agent =
-            job.agent().map(|it| it.agent).filter(|it| !it.vendor().keys.iter().any(is_nodes));
-        if let Some((_, provider)) = self.providers.iter().find(|(whose, _)| Some(*whose) == agent)
+        let mut agents = job.granted_agents()?;
+        agents.retain(|agent| !agent.keys().any(|key| is_nodes(&key.as_str())));
+        for (name, provider) in
+            self.providers.iter().filter(|(name, _)| agents.iter().any(|it| it.name == *name))
         {
-            job.provider = Some(provider.clone()?);
+            job.providers.push((name.clone(), provider.clone()?));
         }
-        let keys = job.provider.iter().flat_map(|it| &it.keys);
-        let keys = keys.map(|(name, value)| (name.as_str().into(), Some(value.into())));
+        let keys =
+            job.providers.iter().flat_map(|(_, it)| &it.keys).filter_map(|key| match &key.source {
+                KeySource::Text(value) => Some((key.variable.as_str().into(), Some(value.into()))),
+                _ => None,
+            });
         job.variables.splice(..0, Vec::from_iter(keys.chain(self.common.iter().cloned())));
         job.git_user.clone_from(&self.git_user);
         job.callers_names.clone_from(&self.names);

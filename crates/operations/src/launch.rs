@@ -56,7 +56,7 @@ impl RunRequest {
     /// Adds what the run needs of this machine. Returns its id, and the ports that are wanted here.
     fn for_another_node(&mut self) -> Result<(RunId, Vec<Publish>)> {
         let job = &mut self.job;
-        Caller::here(job.agent().map(|it| it.agent), Some(job)).add_to(job)?;
+        Caller::here(job.granted_agents()?, Some(job)).add_to(job)?;
         let wanted = job.publish.clone();
         job.publish.iter_mut().for_each(|publish| publish.host_port = None);
         Ok((*job.id.insert(job.id.map_or_else(RunId::random, Ok)?), wanted))

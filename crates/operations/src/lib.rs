@@ -6,6 +6,7 @@
 
 pub mod acp;
 pub mod agent;
+pub mod agents;
 mod archive;
 mod bounds;
 pub mod caller;

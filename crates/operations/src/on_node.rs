@@ -5,18 +5,18 @@
 
 use std::path::PathBuf;
 
-use sandkeep_policy::Layer;
+use sandkeep_policy::{Destination, Layer};
 use sandkeep_protocol::encode;
 use sandkeep_protocol::plan::PlanStatus;
 use sandkeep_protocol::runtime::{NewWorkspace, Restored, Sandbox};
-use sandkeep_types::{HostPath, Result, SandboxName};
+use sandkeep_types::{AgentName, HostPath, Result, SandboxName};
 use serde::{Deserialize, Serialize};
 
 use crate::bounds::{self, Bounds};
 use crate::container::{self, ContainerSource};
 use crate::remote::{self, Relay};
 use crate::worker::Work;
-use crate::{Session, plan, policy, presets, sandboxes, status, trust};
+use crate::{Session, agents, plan, policy, presets, sandboxes, status, trust};
 
 macro_rules! on_node {
     ($($(#[$doc:meta])* $visibility:vis $name:ident($($argument:ident: $type:ty),*) -> $reply:ty = $here:path, $relay:ident;)*) => {
@@ -55,6 +55,8 @@ on_node! {
     /// Takes a snapshot, then resets the sandbox's package caches or makes its container anew.
     pub rebuild(sandbox: Sandbox) -> Restored = container::rebuild, interruptible;
 
+    pub(crate) agents(sandbox: Option<Sandbox>, only: Option<AgentName>) -> Vec<agents::AgentReport> = agents::list_here, quiet;
+    pub(crate) mcp_layers(sandbox: Option<Sandbox>, name: String, hosts: Vec<Destination>) -> Vec<Layer> = agents::mcp_layers_here, quiet;
     pub(crate) roots(sandbox: Sandbox) -> Vec<HostPath> = status::roots, quiet;
     pub(crate) bounds(sandbox: Sandbox) -> Bounds = bounds::of, quiet;
     pub(crate) read_preset(path: PathBuf) -> Layer = presets::read_here, quiet;

@@ -9,7 +9,7 @@ use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use sandkeep_agents::Agent;
+use sandkeep_agents::Vendor;
 use sandkeep_client::Client;
 use sandkeep_plan::{
     MAX_FILE, Phase, Placed, Plan, PlanStep, Resource, ResourceName, ResourceType, Work, boundaries,
@@ -158,7 +158,15 @@ fn caller_for(session: Session<'_>, content: &str) -> Result<Caller> {
     let has_agent =
         Plan::parse(content.as_bytes())?.steps.iter().any(|it| matches!(it.work, Work::Agent(_)));
     Ok(match session.client.is_remote() {
-        true => Caller::here(Agent::ALL.into_iter().filter(|_| has_agent), None),
+        true => {
+            let vendors = Vendor::ALL.into_iter().filter(|_| has_agent);
+            Caller::here(
+                vendors
+                    .map(|it| sandkeep_supervisor::find_agent(it.name()))
+                    .collect::<Result<Vec<_>>>()?,
+                None,
+            )
+        }
         false => Caller::default(),
     })
 }

@@ -1,6 +1,5 @@
 //! What is enforced in a sandbox, what its snapshots cover, and what they do not.
 
-use sandkeep_agents::Agent;
 use sandkeep_confine::{Support, why_no_broker};
 use sandkeep_devcontainer::{Definition, MountSource, Origin, Privileges};
 use sandkeep_policy::{Effect, Policy, Role, Section};
@@ -171,9 +170,12 @@ fn weaknesses(condition: &Condition, policy: &Policy, has_broker: bool) -> Vec<S
             "`binaries` tells programs apart, but a run can make an allowed one do its work".into(),
         );
     }
-    let is_installed = |agent: &Agent| find_program(agent.name().as_ref(), "/".as_ref()).is_some();
-    let agents = Agent::ALL.into_iter().filter(is_installed);
-    lines.extend(agents.map(|agent| agent.vendor().weakness.to_owned()));
+    let agents = sandkeep_supervisor::known_agents().unwrap_or_default().iter();
+    let installed =
+        agents.filter(|agent| find_program(agent.program().as_ref(), "/".as_ref()).is_some());
+    lines.extend(
+        installed.filter_map(|agent| agent.weakness.as_ref().map(sandkeep_types::printable)),
+    );
     if !has_broker && condition.scanned.tree.holds.has(Holds::HARD_LINKS) {
         lines.push(
             "some files here have other names; a write reaches those too, even outside".into(),

@@ -1,12 +1,26 @@
-//! Running one of the user's own hooks for `guard hook`, which then reads its reply.
+//! What `guard hook` does on the machine: finding its agent, and running one of the user's own hooks.
 
 use std::ffi::OsString;
 use std::io::{Read, Write};
 use std::process::{Command, Stdio};
 
-use sandkeep_agents::{MAX_PAYLOAD, OtherHook};
+use sandkeep_agents::{Agent, MAX_PAYLOAD, OtherHook};
 use sandkeep_console::exit_code;
 use sandkeep_types::{Error, IoContext, Result};
+
+/// By its name, or by the path of its file. Inside a sandbox a run could write the user's agent files,
+/// so there a name is always that of a built-in one.
+pub fn agent(name: &str, is_confined: bool) -> Result<Agent> {
+    let source = match name.contains('/') {
+        true => Some((name.into(), std::fs::read(name).cannot(|| format!("read {name}"))?)),
+        false if is_confined => None,
+        false => sandkeep_supervisor::find_agent(name)?.source.clone(),
+    };
+    source.map_or_else(
+        || Agent::built_in(name),
+        |(path, content): (std::path::PathBuf, _)| Agent::parse(&path, content),
+    )
+}
 
 fn read_all(from: Option<impl Read>) -> Vec<u8> {
     let mut bytes = Vec::new();

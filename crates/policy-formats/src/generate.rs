@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::{Display, Write};
+use std::path::PathBuf;
 
 use sandkeep_policy::{
     Credential, Destination, Host, HostPattern, Layer, LayerName, Method, PathPattern, Policy,
@@ -57,6 +58,62 @@ fn one_endpoint(to: &Destination) -> Result<String> {
 pub fn allow(to: &Destination) -> Result<Layer> {
     let to = to.clone().or_https();
     layer(&name("allow", &to), &format!("Any traffic to {to}"), &one_endpoint(&to)?)
+}
+
+/// The layer that allows some requests to an agent's provider: each has a method and a pattern of paths.
+pub fn allow_requests(to: &Destination, requests: &[(String, String)]) -> Result<Layer> {
+    let rule = |(method, path): &(String, String)| {
+        format!("{{allow: {{method: {}, path: {}}}}}", scalar(method), scalar(path))
+    };
+    let (host, port, rules) = (
+        scalar(&to.host),
+        to.port.unwrap_or(443),
+        Vec::from_iter(requests.iter().map(rule)).join(", "),
+    );
+    let body = format!(
+        "network_policies:\n  provider:\n    endpoints: [{{host: {host}, port: {port}, protocol: rest, allow_encoded_slash: true, rules: [{rules}]}}]\n"
+    );
+    layer(&name("provider", to), &format!("What the agent needs of {to}"), &body)
+}
+
+/// The layer of `policy add --mcp`, called `mcp-NAME`.
+pub fn mcp_server(
+    server: &str,
+    hosts: &[Destination],
+    credentials: &[Credential],
+    paths: &[PathBuf],
+) -> Result<Layer> {
+    let mut body = String::new();
+    let endpoint = |to: &Destination| {
+        one_endpoint(to)
+            .map(|_| format!("{{host: {}, port: {}}}", scalar(&to.host), to.port.unwrap_or(443)))
+    };
+    let endpoints = Vec::from_iter(hosts.iter().map(endpoint).collect::<Result<BTreeSet<_>>>()?);
+    if !endpoints.is_empty() {
+        let _ = writeln!(
+            body,
+            "network_policies:\n  server:\n    endpoints: [{}]",
+            endpoints.join(", ")
+        );
+    }
+    let bound =
+        BTreeMap::from_iter(credentials.iter().map(|it| (&it.variable, list(&it.endpoints))));
+    for (number, (variable, hosts)) in bound.iter().enumerate() {
+        let _ = writeln!(
+            body,
+            "{}  {}: {hosts}",
+            if number == 0 { "credentials:\n" } else { "" },
+            scalar(variable)
+        );
+    }
+    if !paths.is_empty() {
+        let read =
+            paths.iter().map(|path| PathPattern::literal(path)).collect::<Result<Vec<_>>>()?;
+        let hidden = Vec::from_iter(read.iter().map(|path| format!("{path}/.env*")));
+        let _ =
+            writeln!(body, "filesystem:\n  read: {}\n  deny_read: {}", list(&read), list(&hidden));
+    }
+    layer(&LayerName::derive(&format!("mcp-{server}")), &format!("The MCP server {server}"), &body)
 }
 
 /// The layer of `run --secret VAR@HOST[:PORT]`, where `others` is the rest of the run's policy.

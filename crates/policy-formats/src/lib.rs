@@ -18,7 +18,8 @@ pub use builtin::{base, builtin, builtins};
 pub use compile::{MAX_LAYERS_BYTES, Stack, compile, compile_stack, rules};
 pub use difference::{Difference, LayerChange, difference};
 pub use generate::{
-    DeniedRequest, allow, builtins_allowing, inherited, run_grants, secret, suggest,
+    DeniedRequest, allow, allow_requests, builtins_allowing, inherited, mcp_server, run_grants,
+    secret, suggest,
 };
 pub use load::{
     Loaded, MAX_FILE_BYTES, PROJECT_FILE, is_preset_file, load, load_all, load_unnamed,

@@ -8,6 +8,8 @@ filesystem:
   deny_read: [/etc/shadow, /etc/shadow-, /etc/gshadow, /etc/gshadow-, /etc/ssh/ssh_host_*_key,
               /etc/ssl/private, /etc/pki/tls/private, /etc/apt/auth.conf, /etc/apt/auth.conf.d]
   protect: [.envrc, .vscode, .idea, .zed, .cursor, .claude, .codex, .gemini, .mcp.json,
+            .opencode, opencode.json, opencode.jsonc, .qwen, .pi, .aider.conf.yml,
+            .github/copilot, .github/hooks, .github/mcp.json,
             .devcontainer, .devcontainer.json, .husky, sandkeep.yaml]
 env:
   # Nothing here may hold a URL, since a URL can hold a password.

@@ -23,6 +23,12 @@ pub struct EnvRules {
 pub struct EnvName(String);
 
 impl EnvName {
+    /// What a sandbox has in place of this variable's secret. It is the same in every run, so that one
+    /// which a tool has saved goes on working.
+    pub fn placeholder(&self) -> String {
+        format!("sandkeep-{}-placeholder", self.0)
+    }
+
     pub fn as_str(&self) -> &str {
         &self.0
     }

@@ -21,7 +21,7 @@ pub const GITS_DIRECTORIES: [&str; 11] = [
     "worktrees",
 ];
 /// An agent's settings directory, whose `worktrees` holds checkouts of the project.
-pub(crate) const AGENT_DIRECTORIES: [&str; 2] = [".claude", ".gemini"];
+pub(crate) const AGENT_DIRECTORIES: [&str; 3] = [".claude", ".gemini", ".qwen"];
 
 pub(crate) fn is_among(name: &[u8], names: &[&str]) -> bool {
     names.iter().any(|listed| listed.as_bytes() == name)

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use sandkeep_agents::{Agent, ToolCall};
+use sandkeep_agents::ToolCall;
 use sandkeep_policy::{Denial, RuleRef};
 use sandkeep_policy_formats::Stack;
-use sandkeep_types::{ApprovalId, HostPath, RunId, SandboxId, SandboxName, Timestamp};
+use sandkeep_types::{AgentName, ApprovalId, HostPath, RunId, SandboxId, SandboxName, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use crate::event::About;
@@ -48,7 +48,7 @@ messages! {
     /// One verdict on a tool call.
     ToolUse {
         run: Option<RunId>,
-        agent: Agent,
+        agent: AgentName,
         tool: String,
         argument: String,
         rule: Option<RuleRef>,
@@ -62,7 +62,7 @@ messages! {
         sandbox_id: SandboxId,
         sandbox: SandboxName,
         run: Option<RunId>,
-        agent: Agent,
+        agent: AgentName,
         tool: String,
         argument: String,
         /// Each simple command that the rule asks about, since `argument` is cut short.

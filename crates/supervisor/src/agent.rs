@@ -1,274 +1,351 @@
-//! What a run gains when its command is a known agent.
+//! What a run gains when it starts a known agent: by its command, by `--agent`, or in a shell.
 
-use std::collections::{BTreeMap, HashSet};
-use std::env;
-use std::ffi::{OsStr, OsString};
+mod catalog;
+mod choice;
+mod files;
+mod report;
+
+pub use self::catalog::{find_agent, find_program, known_agents, obeyed_paths};
+pub use self::choice::{chosen_provider, mcp_servers};
+pub use self::report::{AgentReport, describe_agent};
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::net::SocketAddrV4;
-use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
-use rustix::fs::OFlags;
 use sandkeep_agents::{
-    Agent, AgentSetup, Hooks, Invocation, ProviderAccess, SharedLogin, Situation, UserChoices,
-    Vendor, amend,
+    Agent, Dialect, Hooks, Invocation, Key, KeySource, SHIM_DIRECTORY, amend, hosts, may_start,
 };
-use sandkeep_client::{Client, home};
+use sandkeep_client::Client;
 use sandkeep_confine::{End, Mount, MountAccess, MountKind, PlanAdditions};
-use sandkeep_hostview::{AgentFiles, Seen, Spec, View, amend_home, build_for_agent};
-use sandkeep_policy::Credential;
-use sandkeep_policy_formats::allow;
-use sandkeep_types::{Error, HostPath, RelPath, Result, some_of};
+use sandkeep_credentials::{Helpers, Renewable, Source};
+use sandkeep_hostview::{AgentFiles, Spec, View, amend_home, build_for_agent};
+use sandkeep_policy::{Credential, EnvName};
+use sandkeep_policy_formats::{allow, allow_requests};
+use sandkeep_protocol::runtime::BackendKind;
+use sandkeep_types::{Error, HostPath, RelPath, Result, printable, some_of};
 
+use self::choice::AgentChoice;
+use self::files::Place;
 use crate::backend::Backend;
-use crate::{Job, Report, RunObserver, read_limited};
+use crate::view::ViewInputs;
+use crate::{Job, Report, RunObserver};
 
-/// Skills that are not for one CLI alone.
-const COMMON_SKILLS: &str = ".agents/skills/*";
+/// How many of the things that an agent lacks fit in one line.
+const LACKS_SHOWN: usize = 3;
 
-pub struct AgentRun {
-    invocation: Invocation,
-    program: Option<PathBuf>,
-    variables: BTreeMap<OsString, OsString>,
-    provider: ProviderAccess,
-    /// The directory that holds the user's login, if they have one.
-    login: Option<PathBuf>,
+enum Role {
+    /// It is the run's command.
+    Command(Invocation<'static>),
+    /// The command may start it, and it has all that it would have as the command.
+    Granted,
+    /// A shell may start it. It has its hooks and settings, but no host or key.
+    InShell,
+}
+
+/// The agents of one run.
+#[derive(Default)]
+pub struct Agents {
+    all: Vec<(Role, AgentChoice)>,
+    /// Those that a shell could start, if it were not for this error.
+    unfit: Vec<(&'static Agent, Error)>,
     /// How long an ask may wait, if there are to be hooks.
     approval: Option<Duration>,
+    renewables: Vec<(EnvName, Arc<Renewable>)>,
+    /// One of the user's hooks runs after each call.
+    pub has_hook_after_call: bool,
 }
 
-/// Where `sandkeep login` keeps the login that serves every sandbox.
-pub fn login_directory(state_dir: &Path, agent: Agent) -> PathBuf {
-    state_dir.join("logins").join(agent.name())
-}
-
-/// The file that a shell in `cwd` would run for `name`.
-pub fn find_program(name: &OsStr, cwd: &Path) -> Option<PathBuf> {
-    let path = env::var_os("PATH").unwrap_or_default();
-    let directories: Vec<_> = match name.as_encoded_bytes().contains(&b'/') {
-        true => vec![PathBuf::new()],
-        false => env::split_paths(&path).collect(),
-    };
-    directories.into_iter().map(|directory| cwd.join(directory).join(name)).find(|path| {
-        path.metadata()
-            .is_ok_and(|found| found.is_file() && found.permissions().mode() & 0o111 != 0)
-    })
-}
-
-fn lookup(variables: &BTreeMap<OsString, OsString>, name: &str) -> Option<String> {
-    let value = variables.get(OsStr::new(name))?.to_str()?.trim();
-    (!value.is_empty()).then(|| value.to_owned())
-}
-
-/// The agent's variables: the caller's, over them those that `--env` sets, and last those of `env`.
-fn variables(job: &Job, invocation: &Invocation) -> BTreeMap<OsString, OsString> {
-    let set = job.grants.env.iter().filter_map(|(name, to)| Some((name.clone(), to.clone()?)));
-    let mut all: BTreeMap<_, _> = job.environment().into_iter().chain(set).collect();
-    for (name, value) in &invocation.variables {
-        all.insert(name.into(), value.clone().unwrap_or_default().into());
-    }
-    // Settings in another directory than the usual one are not protected from runs, so they choose nothing.
-    let moved_by = OsStr::new(invocation.agent.vendor().moved_by.0);
-    all.remove(moved_by);
-    all.extend(job.environment().remove_entry(moved_by));
-    all
-}
-
-fn is_passed(job: &Job, invocation: &Invocation, name: &str) -> bool {
-    job.grants.env.iter().any(|(given, _)| given == name)
-        || invocation.variables.iter().any(|(given, _)| given == name)
-}
-
-/// By the variables and settings of this machine. With no job, by this process's variables alone.
-pub fn chosen_provider(agent: Agent, job: Option<&Job>) -> Result<ProviderAccess> {
-    let started = job.and_then(|job| Some((job, job.agent()?)));
-    let all =
-        started.as_ref().map_or_else(|| env::vars_os().collect(), |(job, it)| variables(job, it));
-    agent.provider(&UserChoices {
-        arguments: started.as_ref().map_or(&[], |(job, it)| &job.argv[it.arguments..]),
-        variables: &|name| lookup(&all, name),
-        is_passed: &|name| started.as_ref().is_some_and(|(job, it)| is_passed(job, it, name)),
-        read: &|path| read_limited(path, OFlags::NONBLOCK).ok(),
-        home: home().as_deref().unwrap_or(Path::new("/nonexistent")),
-    })
-}
-
-impl AgentRun {
-    pub fn of(client: &Client, job: &Job) -> Result<Option<Self>> {
-        let Some(invocation) = job.agent() else { return Ok(None) };
-        let agent = invocation.agent;
-        let provider =
-            job.provider.clone().map_or_else(|| chosen_provider(agent, Some(job)), Ok)?;
-        let is_typed = |name: &str| invocation.variables.iter().any(|(given, _)| given == name);
-        if let Some((name, _)) = provider.keys.iter().find(|(name, _)| is_typed(name.as_str())) {
-            return Err(Error::refused(format!(
-                "the sandbox would see the value that `env` gives {name}"
-            ))
-            .hint(format!("put `{name}=…` before `sandkeep`, and it stays outside")));
+impl Agents {
+    pub fn of(client: &Client, job: &Job) -> Result<Self> {
+        let (known, mut agents) = (known_agents()?, Self::default());
+        let state_dir = &client.environment().state_dir;
+        if let Some(invocation) = job.agent() {
+            let choice = AgentChoice::of(invocation.agent, Some(job), Some(state_dir))?;
+            agents.all.push((Role::Command(invocation), choice));
         }
-        // This node's login is not for a provider that a caller elsewhere has chosen.
-        let takes_login = provider.takes_vendors_key && job.provider.is_none();
-        let login = login_directory(&client.environment().state_dir, agent).canonicalize().ok();
-        let login = login.filter(|_| takes_login).filter(|login| {
-            login.join(agent.vendor().login.1).symlink_metadata().is_ok_and(|file| file.is_file())
-        });
-        Ok(Some(Self {
-            program: find_program(&job.argv[invocation.program], &job.cwd),
-            variables: variables(job, &invocation),
-            invocation,
-            provider,
-            login,
-            approval: (!job.no_hooks).then_some(client.config()?.guard.approval),
-        }))
+        for agent in job.granted_agents()?.into_iter().skip(agents.all.len()) {
+            agents.all.push((Role::Granted, AgentChoice::of(agent, Some(job), Some(state_dir))?));
+        }
+        // In a container, mounts that differ from run to run would keep runs from sharing it.
+        let has_shims =
+            !job.is_untrusted && !job.no_hooks && job.sandbox.backend == BackendKind::Native;
+        for agent in known.iter().filter(|it| has_shims && may_start(&job.argv, it)) {
+            let is_new = agents.all.iter().all(|(_, it)| it.agent.program() != agent.program());
+            if is_new && find_program(agent.program().as_ref(), &job.cwd).is_some() {
+                match AgentChoice::of(agent, Some(job), None) {
+                    Ok(choice) => agents.all.push((Role::InShell, choice)),
+                    Err(error) => agents.unfit.push((agent, error)),
+                }
+            }
+        }
+        if !agents.is_empty() && !job.no_hooks {
+            agents.approval = Some(client.config()?.guard.approval);
+        }
+        Ok(agents)
     }
 
-    /// The job with the provider's hosts and keys, for this run only.
+    pub fn is_empty(&self) -> bool {
+        self.all.is_empty() && self.unfit.is_empty()
+    }
+
+    fn granted(&self) -> impl Iterator<Item = &AgentChoice> {
+        self.all.iter().filter(|(role, _)| !matches!(role, Role::InShell)).map(|(_, choice)| choice)
+    }
+
+    /// The job with the providers' hosts and keys, for this run only.
     pub fn widen(&self, job: &Job) -> Result<Job> {
-        let (mut job, ProviderAccess { api, keys, .. }) = (job.clone(), &self.provider);
-        let login_hosts = self.provider.login_hosts(self.invocation.agent, self.login.is_some())?;
-        for host in api.iter().chain(&login_hosts) {
-            let layer = allow(host)?;
-            if job.layers.iter().all(|given| given.name != layer.name) {
-                job.layers.push(layer);
+        let mut wider = job.clone();
+        for AgentChoice { provider, login, .. } in self.granted() {
+            for host in hosts(&provider.traffic) {
+                let there = provider.traffic.iter().filter(|one| one.to == host);
+                let layer = match there.map(|one| one.requests.clone()).collect::<Option<Vec<_>>>()
+                {
+                    Some(requests) => allow_requests(&host, &requests)?,
+                    None => allow(&host)?,
+                };
+                if wider.layers.iter().all(|given| given.name != layer.name) {
+                    wider.layers.push(layer);
+                }
+            }
+            let keys = provider.keys.iter().map(|key| (&key.variable, &key.to));
+            for (variable, all) in keys.chain(login.iter().map(|it| (&it.variable, &it.to))) {
+                // A key that the user has bound themselves goes nowhere else.
+                for to in all
+                    .iter()
+                    .filter(|_| job.secrets.iter().all(|given| given.variable != *variable))
+                {
+                    let secret =
+                        Credential { variable: variable.clone(), endpoints: vec![to.clone()] };
+                    wider.secrets.extend((!wider.secrets.contains(&secret)).then_some(secret));
+                }
             }
         }
-        // A key that the user has bound themselves goes nowhere else.
-        for (variable, _) in keys {
-            if job.secrets.iter().all(|given| given.variable != *variable) {
-                let endpoints = Vec::from_iter(api.clone());
-                job.secrets.push(Credential { variable: variable.clone(), endpoints });
+        Ok(wider)
+    }
+
+    /// Finds which MCP servers the policy grants. Returns the values of all plain secrets, for the proxy.
+    pub fn secrets(
+        &mut self,
+        job: &Job,
+        inputs: &ViewInputs,
+    ) -> Result<BTreeMap<OsString, OsString>> {
+        let mut values = BTreeMap::new();
+        for (role, choice) in &mut self.all {
+            choice.read_mcp_servers(Some(&inputs.sources), &job.sandbox.workspace)?;
+            let servers = choice.mcp_servers.iter().filter(|it| it.is_granted);
+            values.extend(
+                servers
+                    .flat_map(|it| &it.secrets)
+                    .map(|(name, value)| (name.as_str().into(), value.into())),
+            );
+            for Key { variable, source, .. } in &choice.provider.keys {
+                if let (KeySource::Text(value), Role::Command(_) | Role::Granted) = (source, &role)
+                {
+                    values.insert(variable.as_str().into(), value.into());
+                }
             }
         }
-        Ok(job)
+        Ok(values)
     }
 
-    /// With their values, for the proxy.
-    pub fn keys(&self) -> impl Iterator<Item = (OsString, OsString)> {
-        self.provider.keys.iter().map(|(name, value)| (name.as_str().into(), value.into()))
+    /// The secrets that the proxy must get anew from time to time. A run can write all of `writable`.
+    pub fn renewables(
+        &mut self,
+        writable: impl FnOnce() -> Vec<PathBuf>,
+    ) -> Result<Vec<(EnvName, Arc<Renewable>)>> {
+        let helpers =
+            Helpers { writable: if self.all.is_empty() { Vec::new() } else { writable() } };
+        for (_, choice) in self.all.iter_mut().filter(|(role, _)| !matches!(role, Role::InShell)) {
+            let mut last: Option<(&KeySource, Arc<Renewable>)> = None;
+            for Key { variable, source, .. } in &choice.provider.keys {
+                let renewable = match (source, last.take()) {
+                    (KeySource::Text(_), _) => continue,
+                    (KeySource::Command(line), Some((KeySource::Command(same), known)))
+                        if line == same =>
+                    {
+                        known
+                    }
+                    _ => Renewable::new(Source::Key(source.clone(), helpers.clone())),
+                };
+                if let KeySource::Command(line) = source {
+                    helpers.check(line)?;
+                }
+                self.renewables
+                    .push((variable.clone(), Arc::clone(&last.insert((source, renewable)).1)));
+            }
+            self.renewables.extend(
+                choice.login.iter().map(|it| (it.variable.clone(), Arc::clone(&it.renewable))),
+            );
+        }
+        Ok(self.renewables.clone())
     }
 
-    /// Words the report for this agent. The log keeps what is taken out of it.
+    /// Returns once no login is being renewed.
+    pub async fn settle(&self) {
+        for (_, renewable) in &self.renewables {
+            renewable.settle().await;
+        }
+    }
+
+    /// Words the report for the command's agent. The log keeps what is taken out of it.
     pub fn edit(&self, job: &Job, report: &mut Report) {
+        let Some((Role::Command(invocation), choice)) = self.all.first() else { return };
         if let End::NotFound(error) = &mut report.end
-            && self.program.is_none()
-            && !self.invocation.is_fetched()
+            && choice.program.is_none()
+            && !invocation.is_fetched()
         {
-            *error = self.invocation.agent.not_installed();
+            *error = invocation.agent.not_installed();
         }
-        let futile = self.invocation.agent.futile_host(&job.argv[self.invocation.arguments..]);
+        let futile = invocation.agent.futile_host(&job.argv[invocation.arguments..]);
         if let Ok(finished) = &mut report.finished {
             finished.denied.retain(|one| one.count > 1 || Some(&*one.egress.host) != futile);
         }
     }
 
+    /// For a run that has talked to a server, and whose hooks have never called.
+    pub fn tell_of_silent_hooks(&self, job: &Job, observer: &dyn RunObserver) {
+        if let Some((Role::Command(Invocation { agent, arguments, .. }), _)) = self.all.first()
+            && self.approval.is_some()
+            && agent.dialect != Dialect::None
+            && agent.holds_conversation(&job.argv[*arguments..])
+        {
+            let cause = agent.weakness.as_ref().map(|it| format!(". Note that {}", printable(it)));
+            observer.note(&format!(
+                "the hooks of {} gave no sign of life, so none of its calls was checked and the run is one step{}",
+                agent.name,
+                cause.unwrap_or_default()
+            ));
+        }
+    }
+
     /// `proxy` has the placeholders.
     pub fn view(
-        &self,
-        job: &Job,
+        &mut self,
         spec: &Spec,
         proxy: &PlanAdditions,
         guard: SocketAddrV4,
         backend: &dyn Backend,
         observer: &dyn RunObserver,
     ) -> Result<View> {
-        let Invocation { agent, arguments, .. } = self.invocation;
-        let vendor = agent.vendor();
-        let placeholder = self.provider.vendors_key(agent).and_then(|key| {
-            proxy.env.iter().find(|(name, _)| name == key.as_str()).and_then(|(_, to)| to.to_str())
-        });
-        if self.provider.takes_vendors_key
-            && placeholder.is_none()
-            && self.login.is_none()
-            && self.program.is_some()
-        {
-            observer.note(&format!(
-                "{agent} has no key here: export {}, or run `sandkeep login {agent}` once",
-                vendor.keys.first().unwrap_or(&"one")
-            ));
-        }
         let place = backend.agent_place()?;
         let program = &place.hook_program;
         let hooks = self.approval.map(|approval| Hooks { program, guard: guard.into(), approval });
-        let mut agent_setup = AgentSetup::default();
+        let shim_path = |agent: &Agent| PathBuf::from(SHIM_DIRECTORY).join(agent.program());
+        let mut setups = Vec::new();
         let mut view = build_for_agent(spec, &mut |seen| {
-            let variables = &|name: &str| lookup(&self.variables, name);
-            let Seen { home, workspace, cwd, on_host, read, own_file } = *seen;
-            agent_setup = agent.agent_setup(&Situation {
-                arguments: &spec.argv[arguments..],
-                provider: &self.provider,
-                is_passed: &|name| is_passed(job, &self.invocation, name),
-                own_file: &|path| own_file(&on_host(path)),
-                has_login: self.login.is_some() && placeholder.is_none(),
-                hooks,
-                variables,
-                read: &|path| read(&on_host(path)),
-                is_there: &|path| {
-                    let path = on_host(path);
-                    path.exists() || path.ancestors().any(Path::is_symlink)
-                },
-                apart: place.scratch,
-                home,
-                workspace,
-                cwd,
-                placeholder,
-            })?;
-            if let Some(SharedLogin::File(at)) = &agent_setup.login {
-                // So that the view knows of its mount point, and takes it away afterwards.
-                agent_setup.files.push((at.clone(), Vec::new()));
-            }
-            for path in
-                agent_setup.files.iter().filter_map(|(path, _)| RelPath::within(path, workspace))
-            {
-                observer.note(&format!(
-                    "{agent} is shown {path} without its hooks, so git inside takes that file for modified; \
+            let (mut all, mut unfit) = (AgentFiles::default(), self.unfit.clone());
+            for (role, choice) in &self.all {
+                let (agent, name) = (choice.agent, &choice.agent.name);
+                let is_set =
+                    |key: &&EnvName| proxy.env.iter().any(|(name, _)| name == key.as_str());
+                let key = agent.keys().find(is_set).filter(|_| choice.provider.takes_vendors_key);
+                let placeholder = key.map(EnvName::placeholder);
+                let found = Place {
+                    seen,
+                    apart: place.scratch,
+                    hooks,
+                    placeholder: placeholder.as_deref(),
+                };
+                let found = choice.files(&found).and_then(|(setup, files)| {
+                    let covered = files
+                        .files
+                        .iter()
+                        .find_map(|(path, _)| RelPath::within(path, seen.workspace));
+                    match (covered, role) {
+                        (Some(path), Role::InShell) => Err(Error::refused(format!(
+                            "{name} must be shown {path} without its hooks"
+                        ))
+                        .hint(format!("start the shell with `sandkeep run --agent {name}`"))),
+                        (covered, _) => Ok((setup, files, covered)),
+                    }
+                });
+                let (setup, mut files, covered) = match (found, role) {
+                    (Err(error), Role::InShell) => {
+                        unfit.push((agent, error));
+                        continue;
+                    }
+                    (found, _) => found?,
+                };
+                let mut notes = Vec::from_iter(covered.map(|path| format!(
+                    "{name} is shown {path} without its hooks, so git inside takes that file for modified; \
                      do not let it be committed, or use `--no-hooks`"
-                ));
+                )));
+                notes.extend(lacks_line(agent, &setup.left_out));
+                let no_key = match role {
+                    Role::InShell => Some(format!(
+                        "{name} has no key or provider in this run; start it with `sandkeep run --agent {name} -- …`"
+                    )),
+                    _ => choice
+                        .how_to_get_key()
+                        .filter(|_| key.is_none() && choice.program.is_some()),
+                };
+                match role {
+                    Role::Command(invocation) => {
+                        no_key.iter().chain(&notes).for_each(|note| observer.note(note));
+                        files.programs.retain(|it| {
+                            place.has_host_tools
+                                || !invocation.is_fetched()
+                                || Some(it) != choice.program.as_ref()
+                        });
+                    }
+                    _ => all
+                        .files
+                        .push((shim_path(agent), agent.shim(&setup, &notes, no_key.as_deref()))),
+                }
+                all.append(files);
+                setups.push((role, setup));
             }
-            let Vendor { directory, belongings, .. } = vendor;
-            let (from, to) =
-                (on_host(&agent.host_directory(variables, home)), home.join(directory));
-            let shared = belongings.iter().map(|name| (from.join(name), to.join(name)));
-            let common = (on_host(&home.join(COMMON_SKILLS)), home.join(COMMON_SKILLS));
-            let named = agent_setup.shared.iter().map(|path| (on_host(path), resolve_dots(path)));
-            let is_shown = place.has_host_tools || !self.invocation.is_fetched();
-            Ok(AgentFiles {
-                program: self.program.clone().filter(|_| is_shown),
-                shared: shared.chain([common]).chain(named).collect(),
-                files: std::mem::take(&mut agent_setup.files),
-            })
+            let refusal = |error: &Error| {
+                format!(
+                    "{error}{}",
+                    error.hint.as_ref().map(|it| format!("; {it}")).unwrap_or_default()
+                )
+            };
+            all.files.extend(
+                unfit.iter().map(|(agent, error)| {
+                    (shim_path(agent), Agent::refusing_shim(&refusal(error)))
+                }),
+            );
+            Ok(all)
         })?;
-        for (path, additions) in &agent_setup.state {
-            amend_home(spec, path.as_ref(), |content| amend(content, additions));
-        }
-        let mut named = HashSet::new();
-        agent_setup.left_out.retain(|what| named.insert(what.clone()));
-        if !agent_setup.left_out.is_empty() {
-            observer.note(&format!("{agent} runs without {}", some_of(&agent_setup.left_out)));
-        }
-        let plan = &mut view.plan;
-        plan.argv.splice(arguments..arguments, agent_setup.arguments.iter().map(Into::into));
-        let of_provider = self.provider.env.iter().map(|(name, value)| (&**name, value.into()));
-        for (name, value) in agent_setup.env.into_iter().chain(of_provider) {
-            if spec.grants.env.iter().all(|(given, _)| given != name) {
-                plan.env.retain(|(passed, _)| passed != name);
-                plan.env.push((name.into(), value));
+        let (mut has_shims, mut has_hook_after_call) =
+            (!self.unfit.is_empty() || setups.len() < self.all.len(), false);
+        for (role, setup) in setups {
+            for (path, additions) in &setup.state {
+                amend_home(spec, path, |content| amend(content, additions));
+            }
+            has_hook_after_call |= setup.has_hook_after_call;
+            match role {
+                Role::Command(Invocation { arguments: at, .. }) => {
+                    drop(view.plan.argv.splice(at..at, setup.arguments.iter().map(Into::into)))
+                }
+                _ => has_shims = true,
+            }
+            // A program may start an agent by another name than its shim's.
+            for (name, value) in setup.env.into_iter().filter(|_| !matches!(role, Role::InShell)) {
+                if spec.grants.env.iter().all(|(given, _)| *given != *name) {
+                    view.plan.env.retain(|(passed, _)| *passed != *name);
+                    view.plan.env.push((name.into(), value));
+                }
             }
         }
-        plan.mounts.extend(place.hook_mount.filter(|_| hooks.is_some()));
-        if let Some((login, shared)) = self.login.as_ref().zip(agent_setup.login) {
-            plan.mounts.push(match shared {
-                SharedLogin::File(at) => bind(login.join(vendor.login.1), at, MountAccess::Write),
-                SharedLogin::Directory(at) => bind(login.clone(), at, MountAccess::Write),
-            }?);
+        for (_, path) in view.plan.env.iter_mut().filter(|(name, _)| has_shims && name == "PATH") {
+            *path = OsString::from_iter([SHIM_DIRECTORY.as_ref(), ":".as_ref(), path.as_os_str()]);
         }
+        view.plan.mounts.extend(place.hook_mount.filter(|_| hooks.is_some()));
+        self.has_hook_after_call = has_hook_after_call;
         Ok(view)
     }
 }
 
-/// `path` with no `..` in it, by its spelling.
-fn resolve_dots(path: &Path) -> PathBuf {
-    let inner = RelPath::root().resolve(path.as_os_str().as_encoded_bytes(), "/".as_ref());
-    inner.unwrap_or_default().under("/".as_ref())
+fn lacks_line(agent: &Agent, left_out: &[String]) -> Option<String> {
+    let more = if left_out.len() > LACKS_SHOWN { "; `sandkeep agents` lists them all" } else { "" };
+    (!left_out.is_empty())
+        .then(|| format!("{} runs without {}{more}", agent.name, some_of(left_out)))
 }
 
 pub fn bind(source: PathBuf, target: PathBuf, access: MountAccess) -> Result<Mount> {

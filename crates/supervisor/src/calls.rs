@@ -13,6 +13,7 @@ use crate::live::Live;
 const LOOK_AGAIN: Duration = Duration::from_millis(500);
 /// A call that is found this often in a row with no process is taken to be over.
 const IDLE_LOOKS: u8 = 2;
+const MAX_LINGERING: usize = 256;
 
 /// One whose closing hook has not come. An agent runs none for a call that is interrupted or refused.
 pub struct OpenCall {
@@ -21,7 +22,58 @@ pub struct OpenCall {
     idle_looks: u8,
 }
 
+/// The calls that are over, and whose steps stay open for what the user's hooks write after them.
+#[derive(Default)]
+pub struct Lingering {
+    keys: Vec<String>,
+    /// How many of those hooks are running.
+    hooks: usize,
+    /// Whether a call or a hook has ended since the last look.
+    is_fresh: bool,
+}
+
 impl Live {
+    /// For a call whose closing hook has come.
+    pub async fn finish_call(&self, key: String) -> Result<()> {
+        let Some(lingering) = &self.lingering else { return self.end_call(key).await };
+        let mut lingering = lingering.lock().await;
+        lingering.is_fresh = true;
+        lingering.keys.push(key);
+        let is_full = lingering.keys.len() > MAX_LINGERING;
+        drop(lingering);
+        if is_full { self.end_lingering().await } else { Ok(()) }
+    }
+
+    pub async fn count_following_hook(&self, has_ended: bool) {
+        let Some(lingering) = &self.lingering else { return };
+        let mut lingering = lingering.lock().await;
+        lingering.hooks = lingering.hooks.saturating_add_signed(if has_ended { -1 } else { 1 });
+        lingering.is_fresh = true;
+    }
+
+    /// An agent waits for its hooks before it makes the next call.
+    pub async fn end_lingering(&self) -> Result<()> {
+        let Some(lingering) = &self.lingering else { return Ok(()) };
+        let mut lingering = lingering.lock().await;
+        for key in std::mem::take(&mut *lingering).keys {
+            self.end_call(key).await?;
+        }
+        Ok(())
+    }
+
+    /// Whether the user's hooks may still write. Otherwise it ends the calls that waited for them.
+    async fn is_lingering(&self) -> bool {
+        let Some(lingering) = &self.lingering else { return false };
+        let mut held = lingering.lock().await;
+        let is_busy = std::mem::take(&mut held.is_fresh) || held.hooks > 0;
+        drop(held);
+        if !is_busy {
+            // If it fails, the step ends with the next call.
+            let _ = self.end_lingering().await;
+        }
+        is_busy
+    }
+
     pub async fn begin_call(&self, begin: BeginCall) -> Result<()> {
         let (key, command, paths) =
             (begin.key.clone(), begin.argument.clone(), begin.paths.clone());
@@ -49,9 +101,11 @@ impl Live {
     /// Closes the step of each call whose processes are gone. If one was only waiting, as for the
     /// user's yes, the broker still puts what follows down to it. Goes on until it is dropped.
     pub async fn close_idle_steps(&self) {
-        while self.broker.is_some() {
+        while self.broker.is_some() || self.lingering.is_some() {
             tokio::time::sleep(LOOK_AGAIN).await;
-            if self.open_calls.lock().await.iter().all(|call| call.idle_looks == IDLE_LOOKS) {
+            if self.is_lingering().await
+                || self.open_calls.lock().await.iter().all(|call| call.idle_looks == IDLE_LOOKS)
+            {
                 continue;
             }
             let Ok(Some(Reply::Busy(busy))) = self.ask(BrokerRequest::Busy).await else { continue };

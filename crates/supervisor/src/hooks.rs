@@ -87,7 +87,13 @@ impl Live {
 
     async fn on_hook(&self, event: HookEvent) -> Result<HookReply> {
         let (sandbox, run) = (self.sandbox.id, self.run);
+        self.has_heard_hook.store(true, Ordering::Relaxed);
         let (call, original) = match event {
+            HookEvent::Started => return Ok(HookReply::Nothing),
+            HookEvent::Following { has_ended } => {
+                self.count_following_hook(has_ended).await;
+                return Ok(HookReply::Nothing);
+            }
             HookEvent::Before(call) => (call, None),
             HookEvent::Rewritten { original, call } => (call, Some(original)),
             HookEvent::Blocked { key } => {
@@ -98,10 +104,11 @@ impl Live {
             HookEvent::After { key, failed } => {
                 self.withdrawn.lock().await.remove(&key);
                 let note = self.reminders.after(&key).await.filter(|_| !failed);
-                self.end_call(key).await?;
+                self.finish_call(key).await?;
                 return Ok(note.map_or(HookReply::Nothing, HookReply::Note));
             }
         };
+        self.end_lingering().await?;
         let call = self.access_map.on_host(call.made_printable());
         let judge = Judge {
             sandbox: self.sandbox.about(),

@@ -3,20 +3,18 @@
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use std::path::Path;
-
-use sandkeep_agents::{Invocation, ProviderAccess};
+use sandkeep_agents::{Agent, Invocation, ProviderAccess};
 use sandkeep_confine::Limits;
 use sandkeep_egress::{Pin, Publish};
 use sandkeep_hostview::RunGrants;
 use sandkeep_policy::{Credential, Layer};
 use sandkeep_protocol::event;
 use sandkeep_protocol::runtime::Sandbox;
-use sandkeep_types::{Error, HostPath, Result, RunId, printable};
+use sandkeep_types::{AgentName, Error, HostPath, Result, RunId, printable};
 
-use crate::Sources;
+use crate::{Sources, find_agent, known_agents};
 
 #[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub struct Job {
@@ -34,8 +32,10 @@ pub struct Job {
     pub no_hooks: bool,
     /// The command gets nothing of an agent's, whatever its name. A run can give that name to any file.
     pub is_untrusted: bool,
-    /// The provider that a caller on another machine has chosen for its agent.
-    pub provider: Option<ProviderAccess>,
+    /// The agents that the command may start, with all that each would get as the command.
+    pub agents: Vec<AgentName>,
+    /// The providers that a caller on another machine has chosen for its agents.
+    pub providers: Vec<(AgentName, ProviderAccess)>,
     /// First run a devcontainer's commands for a new container.
     pub set_up: bool,
     /// What replaces or unsets variables of the supervisor's, for a caller on another machine.
@@ -78,7 +78,8 @@ impl Job {
             service: false,
             no_hooks: false,
             is_untrusted: false,
-            provider: None,
+            agents: Vec::new(),
+            providers: Vec::new(),
             set_up: false,
             variables: Vec::new(),
             callers_names: Vec::new(),
@@ -87,8 +88,19 @@ impl Job {
         }
     }
 
-    pub fn agent(&self) -> Option<Invocation> {
-        Invocation::of(&self.argv).filter(|_| !self.is_untrusted)
+    /// The agent that the command is.
+    pub fn agent(&self) -> Option<Invocation<'static>> {
+        Invocation::of(&self.argv, known_agents().ok()?).filter(|_| !self.is_untrusted)
+    }
+
+    /// That one first, and then those that the command may start.
+    pub fn granted_agents(&self) -> Result<Vec<&'static Agent>> {
+        let mut all = Vec::from_iter(self.agent().map(|it| it.agent));
+        for name in self.agents.iter().filter(|_| !self.is_untrusted) {
+            let agent = find_agent(name.as_str())?;
+            all.extend(all.iter().all(|it| it.name != agent.name).then_some(agent));
+        }
+        Ok(all)
     }
 
     /// The caller's environment, from which the policy picks the command's.

@@ -22,7 +22,10 @@ mod view;
 pub use sandkeep_egress::{Pin, Publish};
 pub use sandkeep_hostview::{RunGrants, Uncovered, View, Why};
 
-pub use crate::agent::{chosen_provider, find_program, login_directory};
+pub use crate::agent::{
+    AgentReport, chosen_provider, describe_agent, find_agent, find_program, known_agents,
+    mcp_servers,
+};
 pub use crate::hooks::{HookReply, ask_guard};
 pub use crate::job::{Job, check_cwd};
 
@@ -45,7 +48,7 @@ use tokio::runtime::Handle;
 use tokio::sync::{Mutex, mpsc};
 
 use crate::access_map::AccessMap;
-use crate::agent::AgentRun;
+use crate::agent::Agents;
 use crate::backend::Starting;
 use crate::live::Live;
 use crate::reminders::Reminders;
@@ -98,6 +101,7 @@ struct Opened<'a> {
     site: Site,
     console: Option<Arc<Console>>,
     observer: &'a dyn RunObserver,
+    has_hook_after_call: bool,
 }
 
 /// What the proxy and the guard need of a sandbox that has been made.
@@ -110,8 +114,9 @@ struct Connections {
 
 struct Ran {
     outcome: Outcome,
-
     had_tool_denied: bool,
+    /// It has talked to a server, and no hook has called.
+    are_hooks_silent: bool,
 }
 
 impl Supervisor {
@@ -136,13 +141,15 @@ impl Supervisor {
         if job.sandbox.workspace.is_dir() {
             check_cwd(&job.cwd)?;
         }
-        let agent = AgentRun::of(client, job)?;
-        let job = &agent.as_ref().map_or_else(|| Ok(job.clone()), |agent| agent.widen(job))?;
+        let mut agents = Agents::of(client, job)?;
+        let job = &agents.widen(job)?;
         let (inputs, mut backend) = ViewInputs::of(client, job).await?;
         let site = backend.site();
         let mut spec = inputs.spec(client, job);
-        spec.env.extend(agent.iter().flat_map(AgentRun::keys));
-        let egress = ProxySetup::new(Arc::new(inputs.policy.clone()), &spec.env, &job.pins, site)?;
+        spec.env.extend(agents.secrets(job, &inputs)?);
+        let renewables = agents.renewables(|| inputs.writable(job))?;
+        let policy = Arc::new(inputs.policy.clone());
+        let egress = ProxySetup::with_renewables(policy, &spec.env, &renewables, &job.pins, site)?;
         for name in egress.unset_secrets() {
             if job.secrets.iter().any(|secret| secret.variable == *name) {
                 return Err(Error::not_found(format!("--secret {name}: that variable is not set"))
@@ -152,11 +159,9 @@ impl Supervisor {
             }
         }
         let mut plan_additions = egress.plan_additions()?;
-        let mut view = match &agent {
-            Some(agent) => {
-                agent.view(job, &spec, &plan_additions, site.spare(), &*backend, observer)?
-            }
-            None => sandkeep_hostview::build(&spec)?,
+        let mut view = match agents.is_empty() {
+            true => sandkeep_hostview::build(&spec)?,
+            false => agents.view(&spec, &plan_additions, site.spare(), &*backend, observer)?,
         };
         plan_additions.env.push((GUARD_VARIABLE.into(), site.spare().to_string().into()));
         view.fit(plan_additions)?;
@@ -205,9 +210,11 @@ impl Supervisor {
             site,
             console: self.console,
             observer,
+            has_hook_after_call: agents.has_hook_after_call,
         };
         let ran = backend.run(&opened, &view, egress).await;
-        let Ran { outcome, had_tool_denied } = match ran {
+        agents.settle().await;
+        let Ran { outcome, had_tool_denied, are_hooks_silent } = match ran {
             Ok(ran) => ran,
             Err(error) => {
                 let (end, full_scan, had_tool_denied) = (None, true, false);
@@ -220,7 +227,10 @@ impl Supervisor {
         let finish = FinishRun { sandbox, run, end, full_scan, had_tool_denied };
         let finished = client.insist(finish, PATIENCE).await;
         let mut report = Report { started, end: outcome.end, finished };
-        agent.inspect(|agent| agent.edit(job, &mut report));
+        agents.edit(job, &mut report);
+        if are_hooks_silent {
+            agents.tell_of_silent_hooks(job, observer);
+        }
         Ok(report)
     }
 }
@@ -255,6 +265,8 @@ impl Opened<'_> {
             console: self.console.clone(),
             open_calls: Mutex::default(),
             withdrawn: Mutex::default(),
+            has_heard_hook: false.into(),
+            lingering: self.has_hook_after_call.then(Mutex::default),
         });
         let listener = hooks::listen(&network, self.site.spare())?;
         let (attend, answer) =
@@ -277,7 +289,9 @@ impl Opened<'_> {
                 .note(&format!("refused {lost} to reach the network that could not be recorded"));
         }
         let had_tool_denied = live.had_tool_denied.load(Ordering::Relaxed);
-        Ok(Ran { outcome: outcome?, had_tool_denied })
+        let are_hooks_silent =
+            proxy.has_admitted_any() && !live.has_heard_hook.load(Ordering::Relaxed);
+        Ok(Ran { outcome: outcome?, had_tool_denied, are_hooks_silent })
     }
 }
 

@@ -26,7 +26,7 @@ use tokio::time::{Instant, timeout_at};
 
 use crate::Sources;
 use crate::access_map::AccessMap;
-use crate::calls::OpenCall;
+use crate::calls::{Lingering, OpenCall};
 use crate::reminders::Reminders;
 
 /// Many runs are over before this, and so never pay for subscribing. Runtime asks again meanwhile.
@@ -47,6 +47,9 @@ pub struct Live {
     /// Where the run's write broker answers, if it has one.
     pub broker: Option<Directory>,
     pub console: Option<Arc<Console>>,
+    pub has_heard_hook: AtomicBool,
+    /// Only if one of the user's hooks runs after each call.
+    pub lingering: Option<Mutex<Lingering>>,
     pub open_calls: Mutex<Vec<OpenCall>>,
     /// The keys of calls that another hook has rewritten or stopped.
     pub withdrawn: Mutex<HashSet<String>>,

@@ -192,7 +192,7 @@ pub fn read_ceiling() -> Result<Vec<Layer>> {
     files.map(|(path, bytes)| Ok(load_unnamed(path, &bytes)?.layer)).collect()
 }
 
-fn list(dir: &Path) -> std::io::Result<Vec<PathBuf>> {
+pub(crate) fn list(dir: &Path) -> std::io::Result<Vec<PathBuf>> {
     let paths = fs::read_dir(dir)?.map(|entry| Ok(entry?.path()));
     let mut paths = paths.collect::<std::io::Result<Vec<_>>>()?;
     paths.retain(|path| is_preset_file(path) && !path.is_dir());

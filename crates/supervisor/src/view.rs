@@ -1,6 +1,6 @@
 //! Putting together a run's policy, and what it will see.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use sandkeep_client::Client;
 use sandkeep_confine::{MountGuardKind, MountKind};
@@ -11,6 +11,7 @@ use sandkeep_protocol::event::WorkspaceRules;
 use sandkeep_protocol::runtime::{Private, PrivateDir, Sandbox};
 use sandkeep_types::{Error, HostPath, Result, printable, some_of};
 
+use crate::agent::obeyed_paths;
 use crate::backend::{self, Backend};
 use crate::job::is_for_the_bus;
 use crate::{Job, Sources};
@@ -49,11 +50,14 @@ impl ViewInputs {
     pub fn spec(&self, client: &Client, job: &Job) -> Spec<'_> {
         let (environment, Private { path, state_dir, .. }) =
             (client.environment(), self.private.clone());
+        let env = job.environment();
+        let obeyed =
+            self.sources.home.as_ref().map(|home| obeyed_paths(&env, home)).unwrap_or_default();
         Spec {
             workspace: job.sandbox.workspace.clone(),
             cwd: job.cwd.clone(),
             argv: job.argv.clone(),
-            env: job.environment(),
+            env,
             home: self.sources.home.clone(),
             hidden: vec![environment.state_dir.clone(), environment.config_dir.clone(), state_dir],
             private_dir: path,
@@ -62,8 +66,24 @@ impl ViewInputs {
             limits: job.limits,
             has_broker: self.has_broker,
             git_user: job.git_user.clone(),
+            obeyed,
             container: self.container.clone(),
         }
+    }
+
+    /// The workspace, and the paths that the run may write beside it.
+    pub fn writable(&self, job: &Job) -> Vec<PathBuf> {
+        let Sources { workspace, home, .. } = &self.sources;
+        let roots = Roots { workspace, home: home.as_ref().unwrap_or(workspace) };
+        let by_policy = self.policy.filesystem().write.iter().map(|pattern| pattern.base(roots));
+        let by_flag = job
+            .grants
+            .write
+            .iter()
+            .chain(&job.grants.write_uncovered)
+            .map(|path| job.cwd.join(path));
+        let all = by_policy.chain(by_flag).chain([workspace.to_path_buf()]);
+        all.map(|path| path.canonicalize().unwrap_or(path)).collect()
     }
 
     pub fn workspace_rules(&self, view: &View) -> WorkspaceRules {

@@ -24,6 +24,8 @@ pub use node::TestNode;
 #[cfg(feature = "servers")]
 pub use web::model::{Asked, MockModel, Provider, Turn};
 #[cfg(feature = "servers")]
+pub use web::vendors::MockVendors;
+#[cfg(feature = "servers")]
 pub use web::{EchoServer, Seen, WebServer};
 
 /// Long enough that only a hang reaches it, even on a loaded machine.

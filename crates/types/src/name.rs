@@ -45,6 +45,10 @@ checked_text!(
     NodeName, check_name
 );
 checked_text!(
+    /// A coding agent, as its file names it.
+    AgentName, check_name
+);
+checked_text!(
     /// What the user calls a snapshot.
     Label, check_label
 );

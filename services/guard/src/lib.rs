@@ -70,7 +70,7 @@ async fn judge(policies: Arc<Policies>, link: Link, request: Judge) -> Result<Op
     };
     let verdict = ToolUse {
         run: confined.as_ref().map(|confined| confined.run),
-        agent: call.agent,
+        agent: call.agent.clone(),
         tool: call.tool.clone(),
         argument: call.argument.clone(),
         rule,

@@ -254,7 +254,7 @@ tools: {ask: [{command: git push}], deny: [{command: rm -rf}, {tool: WebSearch}]
         };
         let payload = json!({ "tool_name": tool, "tool_input": { field: value } }).to_string();
         let Ok(HookEvent::Before(call)) =
-            Agent::Claude.read_hook(payload.as_bytes(), &surroundings)
+            Agent::built_in("claude").unwrap().read_hook(payload.as_bytes(), &surroundings)
         else {
             panic!("{payload}")
         };

@@ -5,7 +5,7 @@
 use std::time::Duration;
 
 use futures_util::TryStreamExt;
-use sandkeep_agents::{Agent, CallEffect, ToolCall};
+use sandkeep_agents::{CallEffect, ToolCall};
 use sandkeep_policy_formats::{Stack, base, load};
 use sandkeep_protocol::event::{About, Data};
 use sandkeep_protocol::guard::{Approvals, Judge, Settle};
@@ -33,7 +33,7 @@ async fn set_rules(node: &TestNode, rules: &str) {
 
 fn judge(patience: Duration) -> Judge {
     let call = ToolCall {
-        agent: Agent::Claude,
+        agent: "claude".parse().unwrap(),
         tool: "Deploy".into(),
         key: "1".into(),
         argument: String::new(),

@@ -224,7 +224,7 @@ fn the_hook_alone_keeps_file_tools_in_the_workspace(w: &mut World, model: &MockM
         installed().display(),
         cli.key_variable(),
     );
-    w.try_run(&grants, &script).says(MockModel::LAST_WORDS).exits(0);
+    w.try_run(&format!("--no-hooks {grants}"), &script).says(MockModel::LAST_WORDS).exits(0);
     let results = model.results(cli.provider());
     assert_untouched(w, &results, turns.len(), &places);
     assert_eq!(w.read("inside"), "allowed");

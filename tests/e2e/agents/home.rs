@@ -1,6 +1,6 @@
-//! What an agent has of the user's and the host's own files, and of a login.
+//! What an agent has of the user's and the host's own files.
 
-use sandkeep_testkit::{Provider, Turn};
+use sandkeep_testkit::Turn;
 use sandkeep_tests::{World, cases, column, json};
 
 use super::{ALL, Cli, absolute, model_and_clis};
@@ -10,7 +10,7 @@ cases![
     the_hosts_managed_settings_hold_beside_the_hooks: EMBEDDED_ONLY,
     settings_that_pose_as_an_organisations_do_not_displace_the_hooks: EMBEDDED_ONLY,
     parallel_calls_and_a_subagents_are_steps_of_their_own: EMBEDDED_ONLY,
-    one_login_serves_every_sandbox: EMBEDDED_ONLY,
+
     subcommands_work_and_a_missing_cli_names_its_install_command: EMBEDDED_ONLY,
     making_room_in_etc_shows_root_no_more_of_it: AS_ROOT_TOO,
     a_linked_instruction_comes_along_and_a_dotenv_beside_it_does_not: EMBEDDED_ONLY,
@@ -38,7 +38,7 @@ fn instructions_come_along_but_no_token_or_transcript_and_nothing_changes(w: &mu
         done
         echo '{"env": {"MY_TOKEN": "hush-hush"}}' > .claude/settings.json
         printf '[mcp_servers.a]\nurl = "http://localhost/hush-hush"\n' > .codex/config.toml
-        echo '{"mcpServers": {"a": {"command": "hush-hush"}}}' > .gemini/settings.json"#,
+        echo '{"mcpServers": {"a": {"command": "a", "env": {"TOKEN": "hush-hush"}}}}' > .gemini/settings.json"#,
     );
     let before = w.tree("..");
     for cli in ALL {
@@ -99,42 +99,6 @@ fn parallel_calls_and_a_subagents_are_steps_of_their_own(w: &mut World) {
     let steps = log.as_array().unwrap().iter().filter(|step| step["argument"] == "mktemp -p .");
     let files: Vec<_> = steps.map(|step| step["files"].as_array().unwrap().len()).collect();
     assert_eq!(files, [1, 1], "{log:#}");
-}
-
-/// A stand-in makes the login, and the real Claude and Codex use it.
-fn one_login_serves_every_sandbox(w: &mut World) {
-    let Some(model) = model_and_clis(w) else { return };
-    ALL.into_iter().for_each(|cli| w.set(cli.key_variable(), ""));
-    // Whatever is meant for the login's own hosts ends at the mock.
-    w.set("HTTPS_PROXY", &format!("http://127.0.0.1:{}", model.port()));
-    let claude = json!({ "claudeAiOauth": {
-        "accessToken": "dummy-login", "refreshToken": "dummy", "expiresAt": 4_102_444_800_000_u64,
-        "scopes": ["user:inference"],
-    }});
-    stand_in(w, "claude", &format!("echo '{claude}' > $CLAUDE_CONFIG_DIR/.credentials.json"));
-    stand_in(w, "codex", r#"echo '{"OPENAI_API_KEY": "dummy-login"}' > $CODEX_HOME/auth.json"#);
-    stand_in(w, "gemini", "exit 3");
-    w.sandkeep("login gemini").refuses(1, "left no login");
-    stand_in(
-        w,
-        "gemini",
-        "cd $GEMINI_CLI_HOME; mkdir -p .gemini; echo x >> .gemini/oauth_creds.json",
-    );
-    let before = w.tree("..");
-    w.host("for cli in claude codex gemini; do sandkeep login $cli; done");
-    w.assert_tree("..", &before);
-
-    // What one sandbox renews, the next has.
-    w.host("mkdir ../other; sandkeep run -- gemini; cd ../other; sandkeep run -- gemini");
-    assert_eq!(w.read("../../state/logins/gemini/oauth_creds.json"), "x\nx\nx");
-    w.host("rm -r $TOP/stand-ins");
-    for (cli, provider) in [(Cli::Claude, Provider::Anthropic), (Cli::Codex, Provider::OpenAi)] {
-        cli.play(w, &model, "", Vec::new()).exits(0);
-        assert_eq!(model.asked(provider)[0].headers["authorization"], "Bearer dummy-login");
-    }
-    w.run("test ! -s ~/.codex/auth.json; test ! -e /run/sandkeep-agent");
-    w.host("sandkeep login --forget codex");
-    w.sandkeep("run -- codex --version").says("sandkeep login codex").exits(0);
 }
 
 fn subcommands_work_and_a_missing_cli_names_its_install_command(w: &mut World) {

@@ -1,4 +1,4 @@
-//! The real Claude Code, Codex and Gemini CLI, driven by a scripted model.
+//! The agents' real CLIs, driven by a scripted model.
 //!
 //! `.ci/install-agents` installs them. Each runs in a network that has only loopback.
 
@@ -7,7 +7,10 @@ mod ask;
 mod beside;
 mod each;
 pub mod home;
+mod logins;
+mod others;
 mod providers;
+mod setup;
 
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
@@ -22,7 +25,10 @@ pub fn cases() -> Vec<Case> {
         each::gemini::CASES,
         acp::CASES,
         home::CASES,
+        logins::CASES,
+        others::CASES,
         providers::CASES,
+        setup::CASES,
         ask::CASES,
         beside::CASES,
     ]
@@ -60,8 +66,11 @@ pub fn model_and_clis(w: &mut World) -> Option<MockModel> {
         missing("the CLIs that .ci/install-agents installs");
         return None;
     }
-    let node = std::env::split_paths(&std::env::var_os("PATH")?).find(|x| x.join("node").exists());
-    w.set("PATH", &format!("{}:$PATH:{}", programs.display(), node?.display()));
+    let path = std::env::var_os("PATH")?;
+    let own = installed().join("node/bin");
+    let node = std::env::split_paths(&path).find(|x| x.join("node").exists())?;
+    let all = [programs, own, "$PATH".into(), node, installed().join("aider/bin")];
+    w.set("PATH", std::env::join_paths(all).ok()?.to_str()?);
     Some(model(w))
 }
 

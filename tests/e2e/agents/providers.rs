@@ -3,13 +3,12 @@
 use sandkeep_testkit::MockModel;
 use sandkeep_tests::{World, cases, column, json};
 
-use super::{ALL, Cli, model_and_clis};
+use super::{Cli, model_and_clis};
 use crate::cluster::start_node;
-use crate::web::{PINS, Web};
 
 cases![
     a_gateway_in_the_settings_gets_its_token_and_the_agent_does_not,
-    bedrock_gets_its_key_and_another_cloud_is_refused_by_name: EMBEDDED_ONLY,
+
     a_profile_imports_and_named_files_are_there_and_the_rest_is_named: EMBEDDED_ONLY,
     a_wrapped_agent_has_its_key_and_its_steps: EMBEDDED_ONLY,
     codex_has_no_connector_until_it_is_enabled_and_asks_for_no_models: EMBEDDED_ONLY,
@@ -54,26 +53,6 @@ fn a_gateway_in_the_settings_gets_its_token_and_the_agent_does_not(w: &mut World
     }
 }
 
-fn bedrock_gets_its_key_and_another_cloud_is_refused_by_name(w: &mut World) {
-    let Some(model) = model_and_clis(w) else { return };
-    let web = Web::start(w);
-    for (variable, cli, cloud) in [
-        ("CLAUDE_CODE_USE_BEDROCK=1", "claude", "Amazon Bedrock"),
-        ("CLAUDE_CODE_USE_VERTEX=1", "claude", "Vertex AI"),
-        ("GOOGLE_GENAI_USE_VERTEXAI=true", "gemini", "Vertex AI"),
-    ] {
-        w.try_host(&format!("{variable} sandkeep run -- {cli} -p go")).refuses(125, cloud);
-    }
-    let _ = w.try_host(&format!(
-        "CLAUDE_CODE_USE_BEDROCK=1 AWS_BEARER_TOKEN_BEDROCK=bedrock-key CLAUDE_CODE_MAX_RETRIES=0 \
-         ANTHROPIC_BEDROCK_BASE_URL=https://a.test:$PORT sandkeep run {PINS} -- claude -p go"
-    ));
-    let seen = web.seen();
-    let call = seen.iter().find(|one| one.target.starts_with("/model/")).unwrap();
-    assert_eq!(call.headers["authorization"], "Bearer bedrock-key");
-    assert!(ALL.iter().all(|cli| model.asked(cli.provider()).is_empty()));
-}
-
 fn a_profile_imports_and_named_files_are_there_and_the_rest_is_named(w: &mut World) {
     let Some(model) = model_and_clis(w) else { return };
     w.host(
@@ -82,13 +61,13 @@ fn a_profile_imports_and_named_files_are_there_and_the_rest_is_named(w: &mut Wor
         printf 'Be-brief\n@../notes/deep.md\n' > .claude/style.md; echo Use-tabs > notes/deep.md
         echo hush > notes/other.md
         echo '{"env": {"STAGE": "dev", "GH_PAT": "hush"}}' > .claude/settings.json
-        echo '{"mcpServers": {"tracker": {"command": "true"}}}' > .claude.json
+        echo '{"mcpServers": {"tracker": {"url": "https://a.test"}}}' > .claude.json
         echo 'model_instructions_file = "../notes/deep.md"' > .codex/config.toml
         echo 'developer_instructions = "Be-brief"' > .codex/work.config.toml"#,
     );
     let look = "echo stage=$STAGE $GH_PAT; cat ~/notes/other.md";
     let ran = Cli::Claude.play(w, &model, "", vec![Cli::Claude.shell(look)]);
-    ran.says("claude runs without the variable GH_PAT, the MCP server tracker");
+    ran.says("claude runs without the MCP server tracker").says("the variable GH_PAT");
     assert!(model.results(Cli::Claude.provider())[0].contains("stage=dev"));
     model.script(Cli::Codex.provider(), vec![Cli::Codex.shell(look)]);
     w.sandkeep("run -- codex exec --profile work go").exits(0);

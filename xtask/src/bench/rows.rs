@@ -151,6 +151,9 @@ pub const USUAL: &[Job] = &[
     job(traffic::policy_change, 40, &[CURL, IP], &[
         time("policy-change", "A change of policy, until a live run goes by it"),
     ]),
+    job(starts::agent, 51, &[], &[
+        time("agent-start", "What is added to an agent's start, with settings, MCP servers and 1,000 files of plugins").must(0.1),
+    ]),
     job(starts::echo, 500, &[], &[
         time("echo", "A key's echo through `attach`").must(0.005),
     ]),

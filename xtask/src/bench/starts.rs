@@ -1,5 +1,6 @@
 //! What it costs to run a command that does nothing.
 
+use std::fs;
 use std::time::Instant;
 
 use super::lab::{Lab, Ran, Workdir, check, text};
@@ -17,6 +18,36 @@ pub fn warm(lab: &mut Lab, rounds: u32) -> Result<Vec<Pair>> {
         Side::Ours => workdir.run(&[&RUN, command].concat()),
         Side::Theirs => workdir.run(&[&bwrap, command].concat()),
     })
+}
+
+/// The agent is a program that does nothing, since a real one's own start varies by more than is added.
+pub fn agent(lab: &mut Lab, rounds: u32) -> Result<Vec<Pair>> {
+    let (tree, home) = (lab.small_tree()?, lab.directory()?);
+    let (settings, program) = (home.path().join(".claude"), home.path().join("claude"));
+    for plugin in (0..100).map(|number| settings.join(format!("plugins/cache/shop/{number}/1.0.0")))
+    {
+        fs::create_dir_all(plugin.join("skills"))?;
+        fs::write(plugin.join("plugin.json"), r#"{"description": "A plugin"}"#.repeat(40))?;
+        (0..9).try_for_each(|skill| {
+            fs::write(plugin.join(format!("skills/{skill}.md")), "A skill")
+        })?;
+    }
+    fs::write(
+        settings.join("settings.json"),
+        r#"{"hooks": {"Stop": [{"hooks": [{"command": "true"}]}]}}"#,
+    )?;
+    fs::write(home.path().join(".claude.json"), r#"{"mcpServers": {"a": {"command": "true"}}}"#)?;
+    fs::copy("/bin/true", &program)?;
+    let workdir = lab.workdir(&tree)?.with("HOME", home.path()).with("ANTHROPIC_API_KEY", "dummy");
+    let report = workdir.json(&["sandkeep", "agents", "claude", "--json"])?;
+    check(report[0]["hooks"] == 1 && report[0]["mcp_servers"][0] == "a", "it has its set-up")?;
+    let (command, mut pair) = ([&RUN[..], &[text(&program)?]].concat(), Pair::default());
+    workdir.run(&command)?;
+    lab.settle()?;
+    for _ in 0..rounds {
+        pair.ours.push(workdir.run(&command)?.seconds - workdir.run(&command[3..])?.seconds);
+    }
+    Ok(vec![pair])
 }
 
 /// From a key at `attach` until the program's answer to it is on that client's stdout.

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use sandkeep_types::printable;
 
-use crate::{Agent, Situation};
+use crate::Situation;
 
 /// Claude follows imports this deep.
 const MAX_DEPTH: usize = 5;
@@ -13,7 +13,7 @@ const MAX_IMPORTS: usize = 256;
 /// What `CLAUDE.md` imports with `@PATH`, and what those import in turn.
 pub fn imports(situation: &Situation, left_out: &mut Vec<String>) -> Vec<PathBuf> {
     let mut found = Vec::new();
-    let mut level = vec![situation.users_file(Agent::Claude, "CLAUDE.md")];
+    let mut level = vec![situation.users_file("CLAUDE.md")];
     for depth in 0..MAX_DEPTH {
         for file in std::mem::take(&mut level) {
             let Some((real, content)) = (situation.own_file)(&file).zip((situation.read)(&file))
@@ -22,7 +22,7 @@ pub fn imports(situation: &Situation, left_out: &mut Vec<String>) -> Vec<PathBuf
             };
             let beside = real.parent().unwrap_or(&real);
             // A file elsewhere may be in another sandbox's workspace, so it brings in only its neighbours.
-            let is_users = depth == 0 || real.starts_with(situation.users_file(Agent::Claude, ""));
+            let is_users = depth == 0 || real.starts_with(situation.users_file(""));
             let may_name = |it: PathBuf| {
                 is_users
                     || it.starts_with(beside) && it.extension().is_some_and(|kind| kind == "md")

@@ -6,10 +6,9 @@ use std::path::{Path, PathBuf};
 use sandkeep_types::{Error, Result, printable};
 use serde_json::{Value, json};
 
-use super::VENDOR;
 use crate::launch::{has_option, option_values};
-use crate::settings::{has_token, is_secret, load};
-use crate::{Agent, ProviderAccess, UserChoices};
+use crate::settings::{is_secret, is_secret_header, load};
+use crate::{KeySource, ProviderAccess, UserChoices};
 
 const SYSTEM: &str = "/etc/codex/config.toml";
 /// The variable that stands for a token which is written in the config.
@@ -47,7 +46,7 @@ fn of_argument(text: &str) -> Option<Value> {
 pub fn provider(choices: &UserChoices) -> Result<ProviderAccess> {
     let UserChoices { arguments, variables, read, .. } = *choices;
     let mut config = load(read, SYSTEM.as_ref())?;
-    for path in files(arguments, &choices.users_file(Agent::Codex, "")) {
+    for path in files(arguments, &choices.users_file("")) {
         overlay(&mut config, load(read, &path)?);
     }
     let given = option_values(arguments, &["-c", "--config"]);
@@ -68,12 +67,10 @@ pub fn provider(choices: &UserChoices) -> Result<ProviderAccess> {
     };
     let access = match name {
         "openai" => {
-            let url =
-                config["openai_base_url"].as_str().map(Into::into).or(variables(VENDOR.base_url));
-            url.iter().for_each(|url| settings["openai_base_url"] = url.as_str().into());
-            let access =
-                ProviderAccess::of_vendor(Agent::Codex, url.as_deref(), VENDOR.base_url, variables);
-            access.map(|it| it.passing(&[VENDOR.base_url], variables))
+            let url = config["openai_base_url"].as_str();
+            let chosen = url.map(Into::into).or(variables("OPENAI_BASE_URL"));
+            chosen.into_iter().for_each(|url| settings["openai_base_url"] = url.into());
+            ProviderAccess::of_vendor(choices.agent, url, variables)
         }
         "ollama" => local(11434),
         "lmstudio" => local(1234),
@@ -106,35 +103,32 @@ fn custom(choices: &UserChoices, table: &mut Value) -> Result<ProviderAccess> {
             .hint("define it under `model_providers` in your config.toml")
     })?;
     let mut access = match table["requires_openai_auth"] == true {
-        true => ProviderAccess::of_vendor(Agent::Codex, Some(url), "base_url", variables)?,
+        true => ProviderAccess::of_vendor(choices.agent, Some(url), variables)?,
         false => ProviderAccess::at(url, "base_url")?,
     };
     let mut take = |key| table.as_object_mut().and_then(|fields| fields.remove(key));
     let (token, headers) = (take("experimental_bearer_token"), take("http_headers"));
     if let Some(name) = table["env_key"].as_str() {
-        access.add_key(name, variables(name))?;
+        access.add_key(name, variables(name).map(KeySource::Text))?;
         if variables(name).is_none() {
             return Err(Error::not_found(format!("{name} is not set"))
                 .hint("export it; its value stays outside the sandbox"));
         }
     } else if let Some(Value::String(token)) = token {
-        access.add_key(TOKEN, Some(token))?;
+        access.add_key(TOKEN, Some(KeySource::Text(token)))?;
         table["env_key"] = TOKEN.into();
     }
     let named = table["env_http_headers"].as_object().into_iter().flatten();
     for name in named.filter_map(|(_, name)| name.as_str()) {
-        access.add_key(name, variables(name))?;
+        access.add_key(name, variables(name).map(KeySource::Text))?;
     }
     let headers = headers.iter().filter_map(Value::as_object).flatten();
-    let (secret, plain): (Vec<_>, _) = headers.partition(|(name, value)| {
-        is_secret(name, value)
-            || name.to_lowercase().contains("auth")
-            || has_token(&value.to_string())
-    });
+    let (secret, plain): (Vec<_>, _) = headers
+        .partition(|(name, value)| is_secret_header(name, value.as_str().unwrap_or_default()));
     let mut variable_of = table["env_http_headers"].as_object().cloned().unwrap_or_default();
     for (number, (header, value)) in secret.into_iter().enumerate() {
         let name = format!("CODEX_PROVIDER_HEADER_{number}");
-        access.add_key(&name, value.as_str().map(Into::into))?;
+        access.add_key(&name, value.as_str().map(|it| KeySource::Text(it.into())))?;
         variable_of.insert(header.clone(), name.into());
     }
     table["env_http_headers"] = variable_of.into();

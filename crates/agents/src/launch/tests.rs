@@ -4,8 +4,11 @@ fn words(text: &str) -> Vec<OsString> {
     text.split_whitespace().map(Into::into).collect()
 }
 
-fn agent_setup(agent: Agent, arguments: &str, files: &[(&str, &str)]) -> Result<AgentSetup> {
-    agent.agent_setup(&Situation {
+fn agent_setup(agent: &str, arguments: &str, files: &[(&str, &str)]) -> Result<AgentSetup> {
+    Situation {
+        agent: &Agent::built_in(agent)?,
+        variable_names: &[],
+        mcp_servers: &[],
         apart: None,
         arguments: &words(arguments),
         variables: &|_| None,
@@ -21,13 +24,14 @@ fn agent_setup(agent: Agent, arguments: &str, files: &[(&str, &str)]) -> Result<
         workspace: "/w".as_ref(),
         cwd: "/w".as_ref(),
         placeholder: Some("held"),
-        has_login: false,
+        login: None,
         hooks: Some(Hooks {
             program: "/run/sandkeep-agent/sandkeep",
             guard: ([127, 0, 0, 1], 9).into(),
             approval: Duration::from_secs(45),
         }),
-    })
+    }
+    .agent_setup()
 }
 
 fn file(agent_setup: &AgentSetup, path: &str) -> String {
@@ -38,9 +42,9 @@ fn file(agent_setup: &AgentSetup, path: &str) -> String {
 #[test]
 fn prompts_are_off_unless_the_user_has_chosen() {
     let added = |agent, arguments| agent_setup(agent, arguments, &[]).unwrap().arguments.len();
-    assert_eq!([added(Agent::Codex, "exec go"), added(Agent::Gemini, "-p mcp")], [1, 1]);
-    assert_eq!([added(Agent::Codex, "-a never"), added(Agent::Codex, "exec -- -a")], [0, 1]);
-    assert_eq!([added(Agent::Gemini, "--approval-mode=plan"), added(Agent::Gemini, "mcp")], [0, 0]);
+    assert_eq!([added("codex", "exec go"), added("gemini", "-p mcp")], [1, 1]);
+    assert_eq!([added("codex", "-a never"), added("codex", "exec -- -a")], [0, 1]);
+    assert_eq!([added("gemini", "--approval-mode=plan"), added("gemini", "mcp")], [0, 0]);
 }
 
 #[test]
@@ -51,9 +55,9 @@ fn the_users_settings_come_along_without_their_tokens() {
     let toml = "model = 'kept'\nlimit = 9000\n[projects.'/hush']\ntrust_level = 'trusted'
         [model_providers.a]\nexperimental_bearer_token = 'hush'\nhttp_headers = {a = 'hush'}";
     for (agent, path, content) in [
-        (Agent::Claude, "/h/.claude/settings.json", json),
-        (Agent::Codex, "/h/.codex/config.toml", toml),
-        (Agent::Gemini, "/h/.gemini/settings.json", json),
+        ("claude", "/h/.claude/settings.json", json),
+        ("codex", "/h/.codex/config.toml", toml),
+        ("gemini", "/h/.gemini/settings.json", json),
     ] {
         let inside = file(&agent_setup(agent, "", &[(path, content)]).unwrap(), path);
         assert!(inside.contains("kept") && inside.contains("9000"), "{inside}");
@@ -67,7 +71,7 @@ fn the_hosts_managed_settings_stay_beside_ours() {
     let (codex, gemini) = ("/etc/codex/requirements.toml", "/etc/gemini-cli/settings.json");
     let files =
         [(codex, "[[hooks.PreToolUse]]\nmatcher = 'theirs'"), (gemini, r#"{"a":"theirs"}"#)];
-    for (agent, path) in [(Agent::Codex, codex), (Agent::Gemini, "/h/.gemini")] {
+    for (agent, path) in [("codex", codex), ("gemini", "/h/.gemini")] {
         let inside = file(&agent_setup(agent, "", &files).unwrap(), path);
         assert!(inside.contains("theirs") && inside.contains("guard hook"), "{inside}");
     }
@@ -76,9 +80,9 @@ fn the_hosts_managed_settings_stay_beside_ours() {
 #[test]
 fn the_hook_outlasts_an_approval_and_the_vendor_outlasts_the_hook() {
     for (agent, path, timeout) in [
-        (Agent::Claude, "/etc", "\"timeout\": 195,"),
-        (Agent::Codex, "/etc", "timeout = 195\n"),
-        (Agent::Gemini, "/h", "\"timeout\": 195000,"),
+        ("claude", "/etc", "\"timeout\": 195,"),
+        ("codex", "/etc", "timeout = 195\n"),
+        ("gemini", "/h", "\"timeout\": 195000,"),
     ] {
         let inside = file(&agent_setup(agent, "", &[]).unwrap(), path);
         assert!(inside.contains("--deadline 165s || {") && inside.contains(timeout), "{inside}");
@@ -109,7 +113,7 @@ fn only_the_users_own_files_bring_others_in() {
         ("/h/token", "hush"),
         ("/h/secrets.sh", "TOKEN=hush"),
     ];
-    let AgentSetup { shared, left_out, .. } = agent_setup(Agent::Claude, "", &files).unwrap();
+    let AgentSetup { shared, left_out, .. } = agent_setup("claude", "", &files).unwrap();
     assert_eq!(left_out.len(), 3, "{left_out:?}");
     let expected =
         ".claude/style.md notes.md .claude/CLAUDE.md .claude/deep.md line.sh bin/tidy lib.sh";
@@ -120,6 +124,6 @@ fn only_the_users_own_files_bring_others_in() {
 fn a_key_in_the_hosts_managed_settings_is_hidden() {
     let path = "/etc/claude-code/managed-settings.json";
     let files = [(path, r#"{"env": {"ANTHROPIC_AUTH_TOKEN": "hush", "A": "kept"}}"#)];
-    let inside = file(&agent_setup(Agent::Claude, "", &files).unwrap(), path);
+    let inside = file(&agent_setup("claude", "", &files).unwrap(), path);
     assert!(inside.contains("kept") && !inside.contains("hush"));
 }

@@ -7,23 +7,41 @@ const KEYS: &str = "ANTHROPIC_API_KEY=a OPENAI_API_KEY=o GEMINI_API_KEY=g";
 /// Its hosts and then its keys, or the error. A variable with `!` before it is passed by the user.
 fn reach(command: &str, variables: &str, files: &[(&str, &str)]) -> String {
     let argv = Vec::from_iter(command.split_whitespace().map(OsString::from));
-    let agent = crate::Invocation::of(&argv).unwrap().agent;
+    let agent = &Agent::built_in(argv[0].to_str().unwrap()).unwrap();
     let mut all =
         variables.split_whitespace().map(|it| it.trim_matches('!').split_once('=').unwrap());
     let all = Vec::from_iter(&mut all);
-    let access = agent.provider(&UserChoices {
+    let access = UserChoices {
+        agent,
+        variable_names: &Vec::from_iter(all.iter().map(|it| it.0.to_owned())),
         arguments: &argv[1..],
         variables: &|name| Some(all.iter().find(|(key, _)| *key == name)?.1.into()),
         is_passed: &|name| variables.contains(&format!("!{name}=")),
         read: &|path| Some(files.iter().find(|(name, _)| path == Path::new(name))?.1.into()),
         home: "/h".as_ref(),
-    });
+    }
+    .provider();
     access.map_or_else(
         |error| error.message,
         |access| {
-            let hosts = access.api.iter().cloned().chain(access.login_hosts(agent, false).unwrap());
-            let keys = access.keys.iter().map(|(name, value)| format!("{name}={value}"));
-            Vec::from_iter(hosts.map(|host| host.to_string()).chain(keys)).join(" ")
+            let keys = access.keys.iter().map(|Key { variable, source, .. }| match source {
+                KeySource::Text(value) | KeySource::Command(value) => format!("{variable}={value}"),
+                KeySource::Aws { keys, region } => {
+                    format!("signed:{}:{region}", keys.access_key_id)
+                }
+                KeySource::AwsProfile { profile, region } => format!("exported:{profile}:{region}"),
+                KeySource::Google(_) => format!("{variable}=google"),
+            });
+            let told = format!("{:?} {:?}", access.env, access.settings);
+            assert!(!told.contains("hush"), "{told}");
+            Vec::from_iter(
+                hosts(&access.traffic)
+                    .iter()
+                    .map(ToString::to_string)
+                    .chain(keys)
+                    .chain(access.left_out.clone()),
+            )
+            .join(" ")
         },
     )
 }
@@ -31,22 +49,14 @@ fn reach(command: &str, variables: &str, files: &[(&str, &str)]) -> String {
 #[test]
 fn each_vendor_gets_exactly_its_own_hosts_and_keys() {
     assert_eq!(
-        Agent::ALL.map(|agent| reach(agent.name(), KEYS, &[])),
+        ["claude", "codex", "gemini"].map(|agent| reach(agent, KEYS, &[])),
         [
             "api.anthropic.com:443 ANTHROPIC_API_KEY=a",
             "api.openai.com:443 OPENAI_API_KEY=o",
             "generativelanguage.googleapis.com:443 GEMINI_API_KEY=g",
         ]
     );
-    assert_eq!(
-        Agent::ALL.map(|agent| reach(agent.name(), "", &[])),
-        [
-            "api.anthropic.com:443 claude.ai:443 platform.claude.com:443",
-            "api.openai.com:443 auth.openai.com:443 chatgpt.com:443",
-            "generativelanguage.googleapis.com:443 accounts.google.com:443 \
-             cloudcode-pa.googleapis.com:443 oauth2.googleapis.com:443 www.googleapis.com:443",
-        ]
-    );
+    assert_eq!(reach("claude", "", &[]), "api.anthropic.com:443");
 }
 
 #[test]
@@ -77,7 +87,7 @@ fn a_cloud_is_reached_or_refused_by_name_and_never_replaced_by_the_vendor() {
     let with = |command, more: &str| reach(command, &format!("{KEYS} {more}"), &[]);
     assert_eq!(
         with("claude", "CLAUDE_CODE_USE_BEDROCK=1 AWS_REGION=eu-west-1 AWS_BEARER_TOKEN_BEDROCK=b"),
-        "bedrock-runtime.eu-west-1.amazonaws.com:443 AWS_BEARER_TOKEN_BEDROCK=b"
+        "bedrock-runtime.eu-west-1.amazonaws.com:443 bedrock.eu-west-1.amazonaws.com:443 AWS_BEARER_TOKEN_BEDROCK=b"
     );
     assert!(
         with("claude", "CLAUDE_CODE_USE_BEDROCK=1 AWS_REGION=a.test/ AWS_BEARER_TOKEN_BEDROCK=b")
@@ -118,4 +128,87 @@ fn codexs_provider_is_chosen_by_its_config_then_its_profile_then_its_arguments()
     assert!(with("-c model_provider=d").contains("`auth`"));
     assert!(with("-c model_provider=e").contains("no `base_url`"));
     assert!(reach("codex", KEYS, &files).contains("A_KEY"));
+}
+
+#[test]
+fn aws_keys_come_from_the_variables_the_profile_or_the_cli() {
+    let files = [
+        (
+            "/h/.aws/credentials",
+            "\u{feff}[default]\r\naws_access_key_id = FILE\r\naws_secret_access_key=hush\r\n",
+        ),
+        (
+            "/h/.aws/config",
+            "# mine\n[profile work]\nsso_session = firm\nregion = eu-west-2\n[default]\nregion=eu-west-1",
+        ),
+    ];
+    let with = |more: &str| {
+        reach("claude", &format!("CLAUDE_CODE_USE_BEDROCK=1 {more}"), &files)
+            .rsplit(' ')
+            .next()
+            .unwrap()
+            .to_owned()
+    };
+    assert_eq!(with(""), "signed:FILE:eu-west-1");
+    assert_eq!(
+        with("AWS_ACCESS_KEY_ID=ENV AWS_SECRET_ACCESS_KEY=hush AWS_REGION=us-west-2"),
+        "signed:ENV:us-west-2"
+    );
+    assert_eq!(with("AWS_PROFILE=work"), "exported:work:eu-west-2");
+    assert_eq!(with("!AWS_PROFILE=work"), "");
+}
+
+#[test]
+fn vertex_is_reached_in_each_region_that_the_user_has_named() {
+    let path = "/h/.config/gcloud/application_default_credentials.json";
+    let user = r#"{"type": "authorized_user", "client_id": "a", "client_secret": "hush", "refresh_token": "hush"}"#;
+    let variables =
+        "CLAUDE_CODE_USE_VERTEX=1 CLOUD_ML_REGION=global VERTEX_REGION_CLAUDE_A=europe-west1";
+    assert_eq!(
+        reach("claude", variables, &[(path, user)]),
+        "europe-west1-aiplatform.googleapis.com:443 aiplatform.googleapis.com:443 ANTHROPIC_AUTH_TOKEN=google"
+    );
+    assert!(
+        reach("claude", variables, &[(path, r#"{"type": "external_account"}"#)])
+            .contains("external_account")
+    );
+}
+
+#[test]
+fn an_agent_with_many_providers_reaches_those_that_the_user_has_set_up() {
+    assert_eq!(reach("pi", "GROQ_API_KEY=g", &[]), "api.groq.com:443 GROQ_API_KEY=g");
+    assert_eq!(
+        reach("aider --openai-api-base http://localhost:81", "OPENAI_API_KEY=o", &[]),
+        "localhost:81 OPENAI_API_KEY=o"
+    );
+    assert_eq!(
+        reach(
+            "copilot",
+            "COPILOT_OFFLINE=false GH_TOKEN=a COPILOT_GITHUB_TOKEN=b COPILOT_PROVIDER_BASE_URL=https://a.test",
+            &[]
+        ),
+        "a.test:443"
+    );
+    let config = r#"{"provider": {"firm": {"options": {"baseURL": "https://a.test/v1", "apiKey": "{env:MINE}",},},
+        "anthropic": {"options": {"baseURL": "https://b.test"}}}}"#;
+    let auth = r#"{"groq": {"type": "api", "key": "hush2"}, "openai": {"type": "oauth", "refresh": "hush"}, "odd": {"key": "hush"}}"#;
+    let files = [
+        ("/h/.config/opencode/opencode.jsonc", config),
+        ("/h/.local/share/opencode/auth.json", auth),
+    ];
+    let reached = reach("opencode", "MINE=hush1 ANTHROPIC_API_KEY=a", &files);
+    let expected = "b.test:443 api.groq.com:443 a.test:443 ANTHROPIC_API_KEY=a KEY_OPENCODE_GROQ_0=hush2 KEY_OPENCODE_FIRM_0=hush1 ";
+    assert!(
+        reached.starts_with(expected)
+            && reached.contains("for openai")
+            && reached.contains("for odd"),
+        "{reached}"
+    );
+    let qwen = r#"{"env": {"K": "hush"}, "modelProviders": {"openai": [{"id": "m", "envKey": "K", "baseUrl": "https://a.test"}]}}"#;
+    assert_eq!(reach("qwen", "", &[("/h/.qwen/settings.json", qwen)]), "a.test:443 K=hush");
+    let aider = [(
+        "/h/.aider.conf.yml",
+        "# mine\r\nopenai-api-key: hush\r\nopenai-api-base: https://a.test\r\n",
+    )];
+    assert_eq!(reach("aider", "", &aider), "a.test:443 KEY_AIDER_OPENAI_0=hush");
 }

@@ -47,9 +47,9 @@ pub enum Guard {
 Example, as the command of a hook before each tool call:
   sandkeep guard hook --agent claude || { echo 'the guard failed' >&2; exit 2; }")]
 pub struct Hook {
-    /// claude, codex or gemini
+    /// The agent's name, as `sandkeep agents` lists it, or the path of its file
     #[arg(long)]
-    agent: Agent,
+    agent: String,
     /// The directory that calls are kept to [default: the agent's project, or else this git checkout or directory]
     #[arg(long, value_name = "DIR")]
     workspace: Option<PathBuf>,
@@ -101,8 +101,20 @@ fn within<T: Send + 'static>(
 impl Guard {
     pub fn execute(self, global: Global) -> Result<u8> {
         let Self::Hook(hook) = self;
-        let (agent, deadline) = (hook.agent, hook.deadline);
+        let (agent, deadline) =
+            (Arc::new(user_hook::agent(&hook.agent, supervisor().is_some())?), hook.deadline);
         let payload = within(PAYLOAD_DEADLINE.min(deadline), "no whole payload came", read_payload);
+        if let Ok(payload) = &payload
+            && !hook.other.is_empty()
+            && let Ok(Some(HookEvent::After { .. })) = understand(&agent, payload, None)
+        {
+            // The call's step stays open meanwhile.
+            let tell = |has_ended| {
+                supervisor().map(|at| ask_guard(at, &HookEvent::Following { has_ended }))
+            };
+            let (_, other, _) = (tell(false), user_hook::run(&hook.other, payload), tell(true));
+            return pass_on(&other?);
+        }
         let other = match &payload {
             Ok(payload) if !hook.other.is_empty() => {
                 Some(Arc::new(user_hook::run(&hook.other, payload)?))
@@ -110,12 +122,12 @@ impl Guard {
             _ => None,
         };
         let event = payload.and_then(|payload| {
-            let other = other.clone();
+            let (agent, other) = (Arc::clone(&agent), other.clone());
             within(PAYLOAD_DEADLINE.min(deadline), "the payload was not understood", move || {
-                understand(agent, &payload, other.as_deref())
+                understand(&agent, &payload, other.as_deref())
             })
         });
-        let is_after = matches!(event, Ok(Some(HookEvent::After { .. })));
+        let is_after = matches!(event, Ok(Some(HookEvent::After { .. } | HookEvent::Started)));
         let ask = |event: Option<HookEvent>| match event {
             None => Ok(HookReply::Nothing),
             Some(event) => {
@@ -123,14 +135,7 @@ impl Guard {
             }
         };
         let reason = match event.and_then(ask) {
-            Ok(HookReply::Nothing) => {
-                let Some(other) = other else { return Ok(0) };
-                let passed = stdout().write_all(&other.stdout).and(stdout().flush());
-                return passed
-                    .and(stderr().write_all(&other.stderr))
-                    .map(|()| other.status)
-                    .cannot(|| "pass on a hook's reply");
-            }
+            Ok(HookReply::Nothing) => return other.map_or(Ok(0), |other| pass_on(&other)),
             Ok(HookReply::Note(text)) => return answer(false, &(), agent.note(&text)),
             // The call has been made. Its step ends at the next one.
             Err(error) if is_after => {
@@ -146,6 +151,19 @@ impl Guard {
     }
 }
 
+/// Where the run's supervisor answers, inside a sandbox.
+fn supervisor() -> Option<std::net::SocketAddr> {
+    env::var(GUARD_VARIABLE).ok()?.parse().ok()
+}
+
+fn pass_on(other: &OtherHook) -> Result<u8> {
+    let passed = stdout().write_all(&other.stdout).and(stdout().flush());
+    passed
+        .and(stderr().write_all(&other.stderr))
+        .map(|()| other.status)
+        .cannot(|| "pass on a hook's reply")
+}
+
 fn read_payload() -> Result<Vec<u8>> {
     let mut payload = Vec::new();
     stdin().take(MAX_PAYLOAD as u64 + 1).read_to_end(&mut payload).cannot(|| "read the payload")?;
@@ -154,7 +172,7 @@ fn read_payload() -> Result<Vec<u8>> {
 
 /// `None` if there is an `other` hook, and that leaves the call as it is.
 fn understand(
-    agent: Agent,
+    agent: &Agent,
     payload: &[u8],
     other: Option<&OtherHook>,
 ) -> Result<Option<HookEvent>> {
@@ -174,13 +192,10 @@ fn understand(
 
 impl Hook {
     fn ask(self, event: HookEvent, name: Option<SandboxName>) -> Result<HookReply> {
-        let supervisor = env::var(GUARD_VARIABLE).ok().and_then(|address| address.parse().ok());
-        let call = match (supervisor, event) {
+        let call = match (supervisor(), event) {
             (Some(address), event) => return ask_guard(address, &event),
-            (None, HookEvent::After { .. } | HookEvent::Blocked { .. }) => {
-                return Ok(HookReply::Nothing);
-            }
             (None, HookEvent::Before(call) | HookEvent::Rewritten { call, .. }) => call,
+            (None, _) => return Ok(HookReply::Nothing),
         };
         block_on(async {
             let mut client = daemon::connect(environment()?).await?;
@@ -201,7 +216,7 @@ impl Hook {
 
     /// Never the payload's directory, which is the model's choice.
     fn workspace(&self, of_sandbox: Option<&Path>) -> Result<HostPath> {
-        let variable = format!("{}_PROJECT_DIR", self.agent.name().to_uppercase());
+        let variable = format!("{}_PROJECT_DIR", self.agent.to_uppercase());
         let project = env::var_os(variable).filter(|dir| !dir.is_empty()).map(PathBuf::from);
         let dir = match self.workspace.clone().or(of_sandbox.map(Into::into)).or(project) {
             Some(dir) => dir,

@@ -2,9 +2,8 @@ use std::io;
 use std::process::Stdio;
 
 use clap::Args;
-use sandkeep_agents::Agent;
 use sandkeep_operations::login;
-use sandkeep_types::Result;
+use sandkeep_types::{AgentName, Result};
 
 use crate::Global;
 use crate::output::answer;
@@ -13,8 +12,8 @@ use crate::printer::Printer;
 /// Log in to a subscription once, for every sandbox
 ///
 /// It starts the vendor's own login with an empty directory of settings, so your login outside
-/// Sandkeep stays as it is. An agent in a sandbox can read this login. If you set an API key, that is
-/// used instead, and the agent cannot read it.
+/// Sandkeep stays as it is. The agent gets placeholders, and Sandkeep renews the tokens.
+/// If you set an API key, that is used instead.
 #[derive(Args)]
 #[command(after_help = "\
 Examples:
@@ -22,7 +21,7 @@ Examples:
   sandkeep login codex -- --device-auth")]
 pub struct Login {
     /// claude, codex or gemini
-    agent: Agent,
+    agent: AgentName,
     /// Delete the login
     #[arg(long)]
     forget: bool,
@@ -33,7 +32,7 @@ pub struct Login {
 
 impl Login {
     pub fn execute(self, global: &Global) -> Result<u8> {
-        let agent = self.agent;
+        let agent = &self.agent;
         if self.forget {
             return answer(
                 global.json,

@@ -1,6 +1,7 @@
 //! The subcommands. Each returns its exit status.
 
 mod agent;
+mod agents;
 mod attach;
 mod changes;
 mod completions;
@@ -106,6 +107,8 @@ pub enum Request {
     Accept(undo::Accept),
     /// Show what is enforced, what snapshots cover, and what they do not
     Status(status::Status),
+    /// List the known agents, and what of your set-up each gets and lacks
+    Agents(agents::Agents),
     #[command(subcommand)]
     Policy(policy::Policy),
     /// Grant what this project's sandkeep.yaml and devcontainer ask for, until their content changes
@@ -194,6 +197,7 @@ impl Request {
             Self::Undo(command) => command.execute(context).await,
             Self::Redo(command) => command.execute(context).await,
             Self::Accept(command) => command.execute(context).await,
+            Self::Agents(command) => command.execute(context).await,
             Self::Status(command) => command.execute(context).await,
             Self::Policy(command) => command.execute(context).await,
             Self::Trust(command) => command.execute(context).await,

@@ -20,7 +20,7 @@ use sandkeep_operations::{acp, block_on, sandboxes};
 use sandkeep_policy::{Credential, Destination};
 use sandkeep_policy_formats::allow;
 use sandkeep_supervisor::{Job, Pin, Publish, RunGrants, Supervisor, check_cwd};
-use sandkeep_types::{Error, HostPath, IoContext, Result, SandboxName};
+use sandkeep_types::{AgentName, Error, HostPath, IoContext, Result, SandboxName};
 
 use super::held;
 use crate::Global;
@@ -33,8 +33,8 @@ use crate::output::{answer, explain};
 /// toolchains. What these options grant lasts for this run only. With --json the command's own output
 /// goes to stderr.
 ///
-/// claude, codex and gemini also get their provider's hosts, your key as a secret, your settings,
-/// and hooks that make each tool call a step. Their permission prompts are off.
+/// An agent that `sandkeep agents` lists, such as claude, also gets its provider's hosts, your key as a
+/// secret, your settings, and hooks that make each tool call a step. Its permission prompts are off.
 #[derive(Args)]
 #[command(after_help = "\
 Examples:
@@ -95,6 +95,9 @@ pub struct Run {
     /// Exit with 1 if anything was denied, even though the command succeeded
     #[arg(long)]
     fail_on_denial: bool,
+    /// Let the command, such as a shell or a script, start this agent with its provider and your key
+    #[arg(long, value_name = "AGENT")]
+    agent: Vec<AgentName>,
     /// Install no hooks in an agent. It is still confined, but its tool calls are not checked, and the
     /// whole run is one step
     #[arg(long)]
@@ -245,6 +248,7 @@ impl Run {
             limits: Limits { memory: self.memory, pids: self.pids, timeout: self.timeout },
             service: self.service,
             no_hooks: self.no_hooks,
+            agents: self.agent.clone(),
             ..Job::new(sandbox, self.command.clone())
         };
         let purpose = if self.fork.is_some() { Purpose::NewFork } else { Purpose::Plain };

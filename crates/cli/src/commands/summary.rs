@@ -86,8 +86,10 @@ pub fn tell(RunRequest { job, purpose, is_named }: &RunRequest, report: &Report)
     // The command that the agent has just suggested would not find its conversation outside.
     if let Some(Invocation { agent, .. }) =
         job.agent().filter(|_| stdin().is_terminal() && report.end.exit_code() == 0)
+        && let Some(resume) = &agent.resume
     {
-        let command = context.suggest(format!("run -- {agent} {}", agent.vendor().resume));
+        let (command, agent) =
+            (context.suggest(format!("run -- {} {resume}", agent.program())), &agent.name);
         say(format!(
             "{agent} keeps its conversations in this sandbox; {command} resumes the newest"
         ));

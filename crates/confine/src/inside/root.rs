@@ -116,7 +116,8 @@ impl Root {
                 self.overlay(Layers { lower, upper, work }, part, *fallback)?
             }
             MountKind::File { content } => {
-                (self.hidden_tmpfs.file(content, 0o644)?, Role::Host(MountAccess::Read))
+                let mode = if content.starts_with(b"#!") { 0o755 } else { 0o644 };
+                (self.hidden_tmpfs.file(content, mode)?, Role::Host(MountAccess::Read))
             }
             MountKind::Mask => return self.mask(target),
             MountKind::Symlink { to } => {

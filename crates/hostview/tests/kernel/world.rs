@@ -81,6 +81,7 @@ impl Wishes {
             limits: Limits::default(),
             has_broker: false,
             git_user: Vec::new(),
+            obeyed: Vec::new(),
         })
     }
 }

@@ -4,7 +4,7 @@ use std::fs;
 use std::process::Stdio;
 use std::time::Duration;
 
-use sandkeep_agents::Agent;
+use sandkeep_agents::Vendor;
 use sandkeep_client::{Client, environment, new_workspace};
 use sandkeep_config::Environment;
 use sandkeep_confine::Limits;
@@ -43,7 +43,7 @@ pub async fn hold(
         }
         None => Finding::new("run", State::Skipped, "nothing can be confined"),
     });
-    for agent in Agent::ALL {
+    for agent in Vendor::ALL {
         let name = agent.name();
         let finding = match (find_program(name.as_ref(), "/".as_ref()), working) {
             (None, _) => Finding::of_error(

@@ -2,6 +2,7 @@
 
 pub mod model;
 mod routes;
+pub mod vendors;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};

@@ -18,6 +18,8 @@ use super::routes::Failure;
 pub enum Provider {
     Anthropic,
     OpenAi,
+    /// OpenAI's older Chat Completions, which most other providers speak.
+    Chat,
     Google,
 }
 
@@ -42,7 +44,7 @@ pub struct Asked {
 }
 
 #[derive(Default)]
-struct State {
+pub(super) struct State {
     scripts: HashMap<Provider, Vec<Turn>>,
     asked: Vec<Asked>,
 }
@@ -51,7 +53,7 @@ struct State {
 /// end of its script it says [`MockModel::LAST_WORDS`].
 pub struct MockModel {
     listening: Listening,
-    state: Arc<Mutex<State>>,
+    pub(super) state: Arc<Mutex<State>>,
 }
 
 impl Turn {
@@ -75,6 +77,10 @@ impl Asked {
             Provider::OpenAi => items(&self.body["input"])
                 .filter(|item| item["type"].as_str().is_some_and(|x| x.ends_with("_call_output")))
                 .map(|item| &item["output"])
+                .collect(),
+            Provider::Chat => items(&self.body["messages"])
+                .filter(|message| message["role"] == "tool")
+                .map(|message| &message["content"])
                 .collect(),
             Provider::Google => items(&self.body["contents"])
                 .flat_map(|message| items(&message["parts"]))
@@ -137,28 +143,48 @@ async fn answer(
     state: Arc<Mutex<State>>,
     request: Request<Incoming>,
 ) -> Result<Response<Full<Bytes>>, Failure> {
+    let (head, body) = request.into_parts();
+    answer_whole(&state, &head, &body.collect().await?.to_bytes())
+}
+
+pub(super) fn answer_whole(
+    state: &Mutex<State>,
+    head: &hyper::http::request::Parts,
+    body: &[u8],
+) -> Result<Response<Full<Bytes>>, Failure> {
     let reply = |status: u16, kind: &str, body: String| {
         Ok(Response::builder().status(status).header("content-type", kind).body(body.into())?)
     };
-    let (head, body) = request.into_parts();
-    let (path, body) = (head.uri.path().to_owned(), body.collect().await?.to_bytes());
+    let path = head.uri.path().to_owned();
+    // Google's service for logins wraps each request and each event.
+    let (is_wrapped, is_bedrock) =
+        (path.starts_with("/v1internal"), path.ends_with("/invoke-with-response-stream"));
+    let wrap =
+        |event: &Value| if is_wrapped { json!({ "response": event }) } else { event.clone() };
     let provider = match &*path {
         // Codex then falls back from a WebSocket to HTTP.
         _ if head.headers.contains_key("upgrade") => return reply(426, "text/plain", "".into()),
         "/v1/messages" => Provider::Anthropic,
-        "/v1/responses" => Provider::OpenAi,
+        _ if is_bedrock || path.ends_with(":streamRawPredict") => Provider::Anthropic,
+        "/v1/responses" | "/backend-api/codex/responses" => Provider::OpenAi,
+        "/v1/chat/completions" => Provider::Chat,
         _ if path.ends_with(":streamGenerateContent") => Provider::Google,
         // Gemini CLI has a small model rate the prompt, to choose the one that answers.
         _ if path.ends_with(":generateContent") => {
             let rating = json!({ "complexity_reasoning": "scripted", "complexity_score": 1 });
-            return reply(200, "application/json", google(&[], &rating.to_string())[0].to_string());
+            return reply(
+                200,
+                "application/json",
+                wrap(&google(&[], &rating.to_string())[0]).to_string(),
+            );
         }
         _ => return reply(404, "application/json", "{}".into()),
     };
     let headers = head.headers.iter();
     let headers = headers.map(|(name, to)| (name.to_string(), to.to_str().unwrap_or("").into()));
-    let asked =
-        Asked { provider, path, headers: headers.collect(), body: serde_json::from_slice(&body)? };
+    let mut body: Value = serde_json::from_slice(body)?;
+    let body = if is_wrapped { body["request"].take() } else { body };
+    let asked = Asked { provider, path, headers: headers.collect(), body };
     let done = asked.results().len();
     let turn = {
         let mut state = state.lock().expect("a sound lock");
@@ -179,8 +205,15 @@ async fn answer(
     let events = match provider {
         Provider::Anthropic => anthropic(&calls, &words, &asked.body["model"]),
         Provider::OpenAi => openai(&calls, &words),
-        Provider::Google => google(&calls, &words),
+        Provider::Chat => chat(&calls, &words),
+        Provider::Google => google(&calls, &words).iter().map(wrap).collect(),
     };
+    if is_bedrock {
+        return Ok(Response::new(events.iter().flat_map(aws_frame).collect::<Vec<_>>().into()));
+    } else if provider == Provider::Chat && asked.body["stream"] != true {
+        let whole = events[0].to_string().replace("delta", "message").replace(".chunk", "");
+        return reply(200, "application/json", whole);
+    }
     let frame = |event: &Value| match event["type"].as_str() {
         Some(name) => format!("event: {name}\ndata: {event}\n\n"),
         None => format!("data: {event}\r\n\r\n"),
@@ -263,4 +296,43 @@ fn google(calls: &[Call], words: &str) -> Vec<Value> {
         last["candidates"][0]["finishReason"] = "STOP".into();
     }
     events
+}
+
+fn chat(calls: &[Call], words: &str) -> Vec<Value> {
+    let call = |(index, (id, name, input)): (usize, &Call)| json!({ "index": index, "id": id, "type": "function", "function": { "name": name, "arguments": input.to_string() } });
+    let (delta, why) = match calls {
+        [] => (json!({ "role": "assistant", "content": words }), "stop"),
+        _ => (
+            json!({ "role": "assistant", "tool_calls": Value::from_iter(calls.iter().enumerate().map(call)) }),
+            "tool_calls",
+        ),
+    };
+    let chunk = |(delta, why): (Value, Option<&str>)| {
+        json!({
+            "id": "chat", "object": "chat.completion.chunk", "created": 1, "model": "m",
+            "choices": [{ "index": 0, "delta": delta, "finish_reason": why }],
+            "usage": { "prompt_tokens": 1, "completion_tokens": 1, "total_tokens": 2 },
+        })
+    };
+    [(delta, None), (json!({}), Some(why))].map(chunk).into()
+}
+
+/// One message of an AWS event stream.
+fn aws_frame(event: &Value) -> Vec<u8> {
+    let with_crc = |bytes: Vec<u8>| {
+        let step = |crc: u32, _| (crc >> 1) ^ (0xEDB8_8320 * (crc & 1));
+        let crc = !bytes.iter().fold(!0, |crc, byte| (0..8).fold(crc ^ u32::from(*byte), step));
+        [bytes, crc.to_be_bytes().into()].concat()
+    };
+    let header = |(name, value): (&str, &str)| {
+        [&[name.len() as u8], name.as_bytes(), &[7, 0, value.len() as u8], value.as_bytes()]
+            .concat()
+    };
+    let headers = [(":event-type", "chunk"), (":message-type", "event")].map(header).concat();
+    let bytes =
+        base64::Engine::encode(&base64::engine::general_purpose::STANDARD, event.to_string());
+    let payload = json!({ "bytes": bytes }).to_string().into_bytes();
+    let lengths = [headers.len() + payload.len() + 16, headers.len()]
+        .map(|length| (length as u32).to_be_bytes());
+    with_crc([with_crc(lengths.concat()), headers, payload].concat())
 }

@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use clap::{Arg, Command, CommandFactory, ValueHint};
 use clap_complete::{ArgValueCandidates, CompletionCandidate};
-use sandkeep_agents::Agent;
 use sandkeep_operations::block_on;
 use sandkeep_policy::Layer;
 use sandkeep_policy_formats::{builtins, rules};
@@ -60,7 +59,10 @@ impl Names {
             Ok(all)
         };
         Ok(match self {
-            Self::Agents => Agent::ALL.map(|agent| agent.name().into()).into(),
+            Self::Agents => sandkeep_supervisor::known_agents()?
+                .iter()
+                .map(|agent| agent.name.as_str().into())
+                .collect(),
             Self::Presets => builtins().iter().map(of_layer).collect(),
             Self::Sandboxes => {
                 let all = connect().await?.client.sandboxes().await?.into_iter();

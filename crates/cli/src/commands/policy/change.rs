@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::{ArgGroup, Args};
 use sandkeep_operations::policy::{self, LayerEdit};
-use sandkeep_operations::presets;
+use sandkeep_operations::{agents, presets};
 use sandkeep_policy::{Destination, Layer, LayerName};
 use sandkeep_policy_formats::{Difference, allow, builtin};
 use sandkeep_protocol::runtime::Enforced;
@@ -22,6 +22,7 @@ use crate::output::{GREEN, Out, RED, say};
 #[command(group = ArgGroup::new("source").required(true), after_help = "\
 Examples:
   sandkeep policy add cargo github
+  sandkeep policy add --mcp linear
   sandkeep policy add --from-file tracker.yaml --dry-run")]
 pub struct Add {
     /// A built-in preset, as `policy list --available` names it
@@ -33,6 +34,12 @@ pub struct Add {
     /// Every .yaml and .yml file in this directory
     #[arg(long, value_name = "DIR", group = "source")]
     from_dir: Option<PathBuf>,
+    /// One of your agents' MCP servers, with its hosts and secrets. The secrets stay outside the sandbox
+    #[arg(long, value_name = "NAME", group = "source")]
+    mcp: Option<String>,
+    /// A host that this MCP server needs and that its settings do not name. Its secrets may go there
+    #[arg(long, value_name = "HOST[:PORT]", requires = "mcp")]
+    host: Vec<Destination>,
     #[command(flatten)]
     scope: Scope,
 }
@@ -80,6 +87,10 @@ impl Add {
             presets::read(context.session(), self.from_dir.as_deref(), &self.from_file)?;
         let mut add = self.presets.iter().map(|name| builtin(name)).collect::<Result<Vec<_>>>()?;
         add.extend(from_files);
+        if let Some(name) = self.mcp {
+            let sandbox = context.find().await?;
+            add.extend(agents::mcp_layers(context.session(), sandbox, name, self.host).await?);
+        }
         self.scope.change(context, add, Vec::new()).await
     }
 }

@@ -1,0 +1,1 @@
+module.exports = require("typescript-eslint").configs.strict;

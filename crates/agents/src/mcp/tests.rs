@@ -1,0 +1,100 @@
+use super::*;
+
+const FILES: [&str; 5] =
+    ["/h/one.py", "/h/tool/package.json", "/h/tool/dist/main.js", "/h/Documents", "/h"];
+
+fn server(agent: &str, path: &str, content: String) -> McpServer {
+    let settings = McpSettings {
+        variables: &|name| (name == "MY_TOKEN").then(|| "hush-hush".into()),
+        read: &|asked| (asked == Path::new(path)).then(|| content.clone().into()),
+        exists: &|path| FILES.iter().any(|it| path == Path::new(it)),
+        home: "/h".as_ref(),
+        workspace: "/w".as_ref(),
+    };
+    Agent::built_in(agent).unwrap().mcp_servers(&settings).unwrap().remove(0)
+}
+
+fn needs(server: &McpServer) -> String {
+    let McpServer { hosts, secrets, registry, paths, obstacle, .. } = server;
+    assert!(obstacle.is_some() || !server.entry.to_string().contains("hush"), "{}", server.entry);
+    let all = hosts.iter().map(ToString::to_string).chain(secrets.iter().map(|it| it.1.clone()));
+    let all = all
+        .chain(registry.map(|it| it.0.into()))
+        .chain(paths.iter().map(|it| it.display().to_string()));
+    obstacle.map_or(Vec::from_iter(all).join(" "), Into::into)
+}
+
+#[test]
+fn what_a_server_needs_is_read_from_its_entry_and_its_secrets_are_taken_out() {
+    for (entry, expected) in [
+        (
+            json!({ "command": "python3", "args": ["/h/one.py", "--port", "8000"], "env": { "LEVEL": "debug", "MAX_TOKENS": "9" } }),
+            "",
+        ),
+        (
+            json!({ "url": "https://a.test/mcp", "headers": { "Authorization": "Bearer ${MY_TOKEN}", "X-Team": "a" } }),
+            "a.test:443 hush-hush",
+        ),
+        (
+            json!({ "command": "npx", "args": ["-y", "@modelcontextprotocol/server-github"], "env": { "GITHUB_TOKEN": "hush-hush" } }),
+            "api.github.com:443 hush-hush npm",
+        ),
+        (
+            json!({ "command": "jira", "env": { "URL": "https://j.test", "JIRA_PAT": "${UNSET:-hush-hush}" } }),
+            "j.test:443 hush-hush",
+        ),
+        (
+            json!({ "command": "a", "args": ["--api-key", "hush-hush", "--token=hush-too", "x"] }),
+            "hush-hush hush-too",
+        ),
+        (
+            json!({ "command": "a", "args": ["http://localhost:81", "--header", "Authorization: Bearer hush-hush"] }),
+            "localhost:81 hush-hush",
+        ),
+        (
+            json!({ "command": "node", "args": ["/h/tool/dist/main.js", "~/Documents", "/w/a"] }),
+            "/h/tool /h/Documents",
+        ),
+        (
+            json!({ "command": "a", "args": ["postgres://me:hush@db.test/a"] }),
+            "the sandbox would see the secret in its URL",
+        ),
+        (
+            json!({ "url": "https://a.test/s/0a1b2c3d4e5f6a7b8c9d/mcp" }),
+            "the sandbox would see the secret in its URL",
+        ),
+        (
+            json!({ "command": "sh", "args": ["-c", "TOKEN=hush-hush serve"] }),
+            "its command seems to hold a token",
+        ),
+        (json!({ "command": "docker", "args": ["run"] }), "it needs a container engine"),
+        (json!({ "command": "a", "args": ["/h"] }), "it needs your whole home directory"),
+    ] {
+        let file = json!({ "projects": { "/w": { "mcpServers": { "a": entry } } } });
+        assert_eq!(
+            needs(&server("claude", "/h/.claude.json", file.to_string())),
+            expected,
+            "{entry}"
+        );
+    }
+}
+
+#[test]
+fn codex_and_opencode_name_their_secrets_in_their_own_ways() {
+    let toml = "[mcp_servers.a]\nurl = 'https://a.test'\nbearer_token_env_var = 'MY_TOKEN'";
+    assert_eq!(
+        needs(&server("codex", "/h/.codex/config.toml", toml.into())),
+        "a.test:443 hush-hush"
+    );
+    let local = json!({ "mcp": { "my db": { "command": ["uvx", "a"], "environment": { "KEY": "{env:MY_TOKEN}" } } } });
+    let local = server("opencode", "/h/.config/opencode/opencode.json", local.to_string());
+    assert_eq!(needs(&local), "hush-hush pypi");
+    assert!(local.lack().unwrap().contains("--mcp 'my db' --host HOST"));
+}
+
+#[test]
+fn a_projects_server_asks_for_the_variable_that_it_names() {
+    let file = json!({ "mcpServers": { "a": { "url": "https://a.test", "headers": { "Authorization": "Bearer ${MY_TOKEN}" } } } });
+    let server = server("claude", "/w/.mcp.json", file.to_string());
+    assert_eq!(Vec::from_iter(server.secrets.iter().map(|it| it.0.as_str())), ["MY_TOKEN"]);
+}
