@@ -52,6 +52,9 @@ pub(crate) fn agent_setup(situation: &Situation) -> Result<AgentSetup> {
     if let Some(variables) = own.get_mut("env").and_then(Value::as_object_mut) {
         variables.retain(|name, _| !provider::is_of_provider(name) || (situation.is_passed)(name));
     }
+    if whole["statusLine"].is_object() && own["statusLine"].is_null() {
+        left_out.push("your status line (it seems to hold a token)".into());
+    }
     let mut shared = imports::imports(situation, &mut left_out);
     match scripts(situation, &own_path, &own["statusLine"]["command"]) {
         Ok(scripts) => shared.extend(scripts),
@@ -128,14 +131,16 @@ pub(crate) fn agent_setup(situation: &Situation) -> Result<AgentSetup> {
         (situation.home.join(".claude/remote-settings.json"), as_json(&json!({}))),
     ];
     files.extend((copied != json!({})).then(|| (COPIED.into(), as_json(&copied))));
-    let whole = load(situation.read, provider::HOSTS_MANAGED.as_ref())?;
-    let mut hosts = whole.clone();
-    for (table, names) in [("/env", &provider::KEYS[..]), ("", &provider::HELPERS)] {
-        if let Some(Value::Object(fields)) = hosts.pointer_mut(table) {
-            fields.retain(|name, _| !names.contains(&&**name));
+    for path in provider::managed_files(situation.list) {
+        let whole = load(situation.read, &path)?;
+        let mut hosts = whole.clone();
+        for (table, names) in [("/env", &provider::KEYS[..]), ("", &provider::HELPERS)] {
+            if let Some(Value::Object(fields)) = hosts.pointer_mut(table) {
+                fields.retain(|name, _| !names.contains(&&**name));
+            }
         }
+        files.extend((hosts != whole).then(|| (path, as_json(&hosts))));
     }
-    files.extend((hosts != whole).then(|| (provider::HOSTS_MANAGED.into(), as_json(&hosts))));
     let state = vec![(state_file.into(), state)];
     let mut setup = AgentSetup { env, files, shared, left_out, state, ..AgentSetup::default() };
     theirs.finish(&mut setup);

@@ -43,7 +43,9 @@ fn matches(settings: &Value, pattern: &str) -> Vec<Vec<String>> {
     pattern.split('/').filter(|key| !key.is_empty()).fold(vec![Vec::new()], |paths, key| {
         let next = |path: Vec<String>| {
             let keys = match (key, at(settings, &path.join("/"))) {
-                ("*", Value::Object(fields)) => fields.keys().cloned().collect(),
+                ("*", Value::Object(fields)) => {
+                    fields.keys().map(|key| key.replace('/', "~1")).collect()
+                }
                 ("*", Value::Array(items)) => (0..items.len()).map(|at| at.to_string()).collect(),
                 (_, found) => Vec::from_iter(found.get(key).map(|_| key.to_owned())),
             };
@@ -58,6 +60,8 @@ struct Chosen<'a> {
     name: String,
     known: Option<&'a Provider>,
     url: Option<String>,
+    /// The address is from the agent's own option or variable, which its settings do not override.
+    is_fixed: bool,
     keys: Vec<(EnvName, String)>,
 }
 
@@ -75,12 +79,22 @@ pub fn provider(choices: &UserChoices) -> Result<ProviderAccess> {
         let urls = Vec::from_iter(known.url_variables.iter().filter_map(value));
         let typed = known.url_option.as_ref().and_then(|it| option_values(arguments, &[it]).pop());
         let url = typed.map(Into::into).or(urls.first().map(|(_, url)| url.clone()));
+        let is_own = |(name, _): &(EnvName, _)| {
+            name.as_str().starts_with(&agent.name.as_str().to_uppercase())
+        };
+        let is_fixed = typed.is_some() || urls.first().is_some_and(is_own);
         let is_last = known.excludes_later && url.is_some();
         // Only the address in use has been checked for a key.
         let passed = urls.into_iter().filter(|(_, it)| Some(it) == url.as_ref());
         chooser.access.env.extend(passed.map(|(name, url)| (name.to_string(), url)));
         let keys = known.keys.iter().filter_map(value).collect();
-        chooser.chosen.push(Chosen { name: known.name.clone(), known: Some(known), url, keys });
+        chooser.chosen.push(Chosen {
+            name: known.name.clone(),
+            known: Some(known),
+            url,
+            is_fixed,
+            keys,
+        });
         if is_last {
             break;
         }
@@ -91,7 +105,7 @@ pub fn provider(choices: &UserChoices) -> Result<ProviderAccess> {
         copies[file.label()] = chooser.read_settings(file, &settings)?;
     }
     let Chooser { chosen, mut access, .. } = chooser;
-    for Chosen { name, known, url, keys } in chosen {
+    for Chosen { name, known, url, keys, .. } in chosen {
         let usual = known.and_then(|it| it.url.as_ref()).filter(|_| !keys.is_empty());
         let Some(address) = url.as_ref().or(usual) else { continue };
         let to: Destination =
@@ -134,7 +148,11 @@ impl Chooser<'_> {
         for place in &file.providers {
             for path in matches(settings, &place.at) {
                 let mut entry = at(settings, &path.join("/")).clone();
-                let name = place.name.clone().or(path.last().cloned()).unwrap_or_default();
+                let name = place
+                    .name
+                    .clone()
+                    .or(path.last().map(|key| key.replace("~1", "/")))
+                    .unwrap_or_default();
                 // An item of a list has no name.
                 let name = if name.parse::<usize>().is_ok() { path.join("-") } else { name };
                 if entry["type"] == "oauth"
@@ -152,8 +170,8 @@ impl Chooser<'_> {
                     }
                     continue;
                 };
-                if parts.get(top).is_none() {
-                    parts[top] = without_tokens(settings[top].clone());
+                if at(&parts, top).is_null() {
+                    put(&mut parts, top, without_tokens(at(settings, top).clone()));
                 }
                 // Only at the top is a null taken out later.
                 put(
@@ -187,6 +205,7 @@ impl Chooser<'_> {
                 name: name.into(),
                 known: None,
                 url: None,
+                is_fixed: false,
                 keys: Vec::new(),
             });
         }
@@ -195,7 +214,7 @@ impl Chooser<'_> {
         };
         if let Some((path, url)) = place.url.as_ref().zip(url) {
             put(entry, path, url.as_str().into());
-            chosen.url = Some(url);
+            chosen.url = if chosen.is_fixed { chosen.url.take() } else { Some(url) };
         }
         if let Some(variable) = field(&place.key_variable) {
             let value = variables(variable).or(settings["env"][variable].as_str().map(Into::into));
@@ -257,6 +276,9 @@ pub fn agent_setup(situation: &Situation) -> Result<AgentSetup> {
                 .into_iter()
                 .filter(|it| !is_a_key(it)),
         );
+        for list in ["api-key", "set-env"].iter().filter(|name| whole.get(name).is_some()) {
+            setup.left_out.push(format!("your setting {list} (export those variables instead)"));
+        }
         situation.add_mcp_servers(file.label(), &mut copy);
         if let Some(name) =
             file.file.as_ref().filter(|_| file.has_hooks && whole["hooks"].is_object())

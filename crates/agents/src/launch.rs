@@ -48,6 +48,8 @@ pub struct Situation<'a> {
     pub own_file: &'a dyn Fn(&Path) -> Option<PathBuf>,
     /// Whether a path could lead to a file, even one that cannot be `read`.
     pub is_there: &'a dyn Fn(&Path) -> bool,
+    /// The entries of a directory of the host, by name.
+    pub list: &'a dyn Fn(&Path) -> Vec<PathBuf>,
     pub home: &'a Path,
     /// `HOME` is another directory. Then this is one for the CLI's temporary files.
     pub apart: Option<&'a Path>,

@@ -7,6 +7,7 @@ use sandkeep_types::{Result, printable};
 use serde_json::{Value, json};
 
 use crate::provider::{destination, variable_for};
+use crate::redact::has_known_token;
 use crate::settings::{
     expand, has_token, holds_token, is_secret_header, is_secret_variable, load, variables_in,
     without_tokens,
@@ -68,6 +69,8 @@ pub struct McpServer {
     /// For the sandbox.
     pub(crate) entry: Value,
     pub hosts: Vec<Destination>,
+    /// For a server whose entry names no host: that of the well-known service which all its secrets are for.
+    pub usual_host: Option<Destination>,
     /// Each is for all of `hosts`.
     pub secrets: Vec<(EnvName, String)>,
     /// The preset that fetches it, and one of that preset's hosts.
@@ -106,7 +109,10 @@ impl Agent {
                         is_projects,
                         ..McpServer::default()
                     };
-                    servers.push(Reader { agent: self, settings, server }.read(entry.clone())?);
+                    servers.push(
+                        Reader { agent: self, settings, server, secret_names: Vec::new() }
+                            .read(entry.clone())?,
+                    );
                 }
             }
         }
@@ -115,13 +121,17 @@ impl Agent {
 }
 
 impl McpServer {
+    /// The user must say where its secrets go.
+    pub fn needs_host(&self) -> bool {
+        self.hosts.is_empty() && self.usual_host.is_none() && !self.secrets.is_empty()
+    }
+
     /// For the list of what the agent runs without. `None` if it is there.
     pub fn lack(&self) -> Option<String> {
         let name = format!("{:.60}", printable(&self.name));
         let is_plain = name.bytes().all(|it| it.is_ascii_alphanumeric() || b"-_.".contains(&it));
         let typed = if is_plain { name.clone() } else { crate::shim::quoted(&name) };
-        let host =
-            if self.hosts.is_empty() && !self.secrets.is_empty() { " --host HOST" } else { "" };
+        let host = if self.needs_host() { " --host HOST" } else { "" };
         let cure = format!("`sandkeep policy add --mcp {typed}{host}` grants it");
         (!self.is_granted)
             .then(|| format!("the MCP server {name} ({})", self.obstacle.map_or(cure, Into::into)))
@@ -132,6 +142,8 @@ struct Reader<'a> {
     agent: &'a Agent,
     settings: &'a McpSettings<'a>,
     server: McpServer,
+    /// What its entry calls each of its secrets.
+    secret_names: Vec<String>,
 }
 
 impl Reader<'_> {
@@ -181,18 +193,17 @@ impl Reader<'_> {
         if self.agent.dialect == Dialect::Codex && copy.get("command").is_some() {
             copy["env_vars"] = json!(FOR_THE_PROXY);
         }
-        let McpServer { hosts, secrets, .. } = &mut self.server;
-        if hosts.is_empty() {
-            let is_named = |start: &&str| {
-                secrets.iter().any(|(it, _)| {
-                    it.as_str().contains(&format!("_{start}")) || it.as_str().starts_with(start)
-                })
-            };
-            let known = SERVICES.iter().filter(|(start, _)| is_named(start));
-            hosts.extend(
-                known.filter_map(|(_, host)| format!("{host}:443").parse::<Destination>().ok()),
-            );
-        }
+        let McpServer { hosts, secrets, .. } = &self.server;
+        let names = Vec::from_iter(
+            ["env", "environment"].iter().filter_map(|it| entry[it].as_object()).flatten(),
+        );
+        let is_moved = names.iter().any(|(name, _)| name.contains("HOST") || name.contains("URL"));
+        let is_for = |start: &str| self.secret_names.iter().all(|it| it.starts_with(start));
+        let service = SERVICES
+            .iter()
+            .find(|(start, _)| is_for(start))
+            .filter(|_| hosts.is_empty() && !secrets.is_empty() && !is_moved);
+        self.server.usual_host = service.and_then(|(_, host)| format!("{host}:443").parse().ok());
         Ok(McpServer { entry: copy, ..self.server })
     }
 
@@ -216,18 +227,24 @@ impl Reader<'_> {
 
     /// Returns `value` with a placeholder for the secret in it.
     fn secret(&mut self, name: &str, value: &str) -> Result<String> {
+        self.secret_names.push(name.into());
         if self.server.is_projects {
             return Ok(value.into());
         }
         let start = value.find("Bearer ").map_or(0, |at| at + "Bearer ".len());
+        // The value may be JSON with a header in it.
+        let end = value[start..]
+            .find(['"', '\'', ' '])
+            .filter(|_| start > 0)
+            .map_or(value.len(), |at| start + at);
         let number = self.server.secrets.len().to_string();
         let variable =
             variable_for(&["mcp", self.agent.name.as_str(), &self.server.name, name, &number])?;
-        if value.contains(['\n', '\r']) || value.starts_with('!') {
+        if value.contains(['\n', '\r']) || value.starts_with('!') || holds_token(&value[end..]) {
             self.server.obstacle = Some("one of its secrets is no token that the proxy could send");
         }
-        let replaced = format!("{}{}", &value[..start], variable.placeholder());
-        self.server.secrets.push((variable, value[start..].into()));
+        let replaced = format!("{}{}{}", &value[..start], variable.placeholder(), &value[end..]);
+        self.server.secrets.push((variable, value[start..end].into()));
         Ok(replaced)
     }
 
@@ -243,16 +260,33 @@ impl Reader<'_> {
                     None => value.clone(),
                     Some(text) if text.contains("://") => self.url(text).into(),
                     Some(text) if self.path(&text, false) => text.into(),
-                    Some(text) if is_secret(name, &text) => self.secret(name, &text)?.into(),
+                    Some(text) if is_secret(name, &text) || self.names_secret(value) => {
+                        self.secret(name, &text)?.into()
+                    }
                     Some(text) => text.into(),
                 };
         }
         Ok(copy)
     }
 
+    /// Whether `value` refers to a variable of the user's that has a secret.
+    fn names_secret(&self, value: &Value) -> bool {
+        let text = value.to_string().replace("{env:", "${");
+        let bare = text
+            .split('$')
+            .skip(1)
+            .filter_map(|rest| rest.split(|c: char| !c.is_ascii_alphanumeric() && c != '_').next());
+        let is_secret = |name: &str| {
+            (self.settings.variables)(name)
+                .is_some_and(|it| !it.starts_with('/') && is_secret_variable(name, &it))
+        };
+        variables_in(&text).chain(bare).any(is_secret)
+    }
+
     fn words(&mut self, words: &[Value], has_program: bool) -> Result<Value> {
         let (mut copy, mut previous) = (Vec::new(), String::new());
         for (at, word) in words.iter().enumerate() {
+            let names_secret = self.names_secret(word);
             let word = word
                 .as_str()
                 .map_or(word.to_string(), |it| expand(it, self.settings.variables, false));
@@ -267,16 +301,25 @@ impl Reader<'_> {
                 Some((option, value)) => (option, value),
                 None => (if previous.starts_with('-') { &*previous } else { "" }, &*word),
             };
+            let option = if value.starts_with('-') {
+                value.split([' ', '=']).next().unwrap_or_default()
+            } else {
+                option
+            };
+            let is_secret = names_secret
+                || holds_token(value)
+                || is_secret_variable(&option.replace('-', "_"), "secret") && value.len() > 5;
             let value_inside = if value.contains("://") && !value.contains(' ') {
                 self.url(value.into())
-            } else if self.path(value, is_program) || is_program || value.starts_with('-') {
+            } else if self.path(value, is_program)
+                || is_program
+                || value.starts_with('-') && !value.contains(' ')
+            {
                 value.into()
-            } else if holds_token(value) && value.contains(' ') && !value.contains("Bearer ") {
+            } else if is_secret && value.contains(' ') && !value.contains("Bearer ") {
                 self.server.obstacle = Some("its command seems to hold a token");
                 String::new()
-            } else if holds_token(value)
-                || is_secret_variable(&option.replace('-', "_"), "secret") && value.len() > 5
-            {
+            } else if is_secret {
                 self.secret("argument", value)?
             } else {
                 value.into()
@@ -320,7 +363,9 @@ impl Reader<'_> {
                 self.server.obstacle = Some("it needs your whole home directory")
             }
             _ if (is_program || is_script)
-                && text.is_some_and(|it| it.len() < 16 << 10 && holds_token(&it)) =>
+                && text.is_some_and(|it| {
+                    has_known_token(&it) || it.len() < 16 << 10 && holds_token(&it)
+                }) =>
             {
                 self.server.obstacle = Some("its script seems to hold a token");
             }

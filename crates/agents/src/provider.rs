@@ -27,6 +27,8 @@ pub struct UserChoices<'a> {
     pub is_passed: &'a dyn Fn(&str) -> bool,
     /// The content of a file of the host.
     pub read: &'a dyn Fn(&Path) -> Option<Vec<u8>>,
+    /// The entries of a directory of the host, by name.
+    pub list: &'a dyn Fn(&Path) -> Vec<PathBuf>,
     pub home: &'a Path,
 }
 
@@ -183,7 +185,8 @@ impl ProviderAccess {
         for name in &vendor.keys {
             access.add_key(name.as_str(), variables(name.as_str()).map(KeySource::Text))?;
         }
-        Ok(Self { is_custom: custom.is_some(), takes_vendors_key: true, ..access })
+        let is_custom = destination(&usual.0).ok().is_none_or(|to| hosts(&access.traffic) != [to]);
+        Ok(Self { is_custom, takes_vendors_key: true, ..access })
     }
 
     pub(crate) fn at(url: &str, source: &str) -> Result<Self> {
@@ -228,6 +231,19 @@ impl ProviderAccess {
 pub fn hosts(traffic: &[Traffic]) -> Vec<Destination> {
     let is_first = |(at, one): &(usize, &Traffic)| traffic[..*at].iter().all(|it| it.to != one.to);
     traffic.iter().enumerate().filter(is_first).map(|(_, one)| one.to.clone()).collect()
+}
+
+impl Agent {
+    /// The command in the user's `settings` that Sandkeep would run outside the sandbox, for a key.
+    pub fn key_helper(
+        &self,
+        read: &dyn Fn(&Path) -> Option<Vec<u8>>,
+        settings: &Path,
+    ) -> Option<String> {
+        let settings =
+            (self.dialect == Dialect::Claude).then(|| crate::settings::load(read, settings))?;
+        settings.ok()?["apiKeyHelper"].as_str().map(Into::into)
+    }
 }
 
 impl UserChoices<'_> {

@@ -5,8 +5,9 @@ use std::path::Path;
 const HIDDEN: &str = "sandkeep-hidden";
 const SETTINGS: [&str; 5] = ["json", "jsonc", "toml", "yaml", "yml"];
 /// How the names of secrets end, in lower case and without `_` or `-`.
-const NAMES: [&str; 9] = [
+const NAMES: [&str; 10] = [
     "apikey",
+    "privatekey",
     "accesskey",
     "secretkey",
     "token",
@@ -33,12 +34,27 @@ const PREFIXES: [&str; 13] = [
     "lin_api_",
 ];
 
+fn is_word(c: char) -> bool {
+    c.is_ascii_alphanumeric() || "-_.+/~".contains(c)
+}
+
+fn is_known(word: &str) -> bool {
+    word.len() >= 20
+        && word.contains(|c: char| c.is_ascii_digit())
+        && PREFIXES.iter().any(|it| word.starts_with(it))
+}
+
+/// Whether `text` has a private key, or a token of a well-known service.
+pub(crate) fn has_known_token(text: &str) -> bool {
+    text.contains("PRIVATE KEY-----") || text.split(|c| !is_word(c)).any(is_known)
+}
+
 /// Whether a file of that name is one to look into. `path` starts at the agent's directory.
 pub fn may_hold_token(path: &Path) -> bool {
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     let kind = name.rsplit('.').next().unwrap_or_default();
     let is_subagent = kind == "md" && path.iter().any(|it| it == "agents" || it == "agent");
-    SETTINGS.contains(&kind) && !name.contains("lock")
+    SETTINGS.contains(&kind) && !name.contains("-lock.") && !name.ends_with(".lock.json")
         || is_subagent
         || name.starts_with(".env")
         || [".npmrc", ".netrc", ".git-credentials"].contains(&&*name)
@@ -58,7 +74,7 @@ pub fn redact(path: &Path, content: &[u8]) -> Option<Vec<u8>> {
         true => text.match_indices("---").nth(1).map_or(0, |(at, _)| at),
         false => text.len(),
     };
-    let is_word = |c: char| c.is_ascii_alphanumeric() || "-_.+/~".contains(c);
+
     let (mut copy, mut at, mut previous) = (String::new(), 0, "");
     while let Some(gap) = text[at..].find(is_word).map(|length| &text[at..at + length]) {
         let rest = &text[at + gap.len()..];
@@ -69,17 +85,24 @@ pub fn redact(path: &Path, content: &[u8]) -> Option<Vec<u8>> {
                 .strip_prefix("//")
                 .or(previous.starts_with("//").then_some(word))
                 .is_some_and(|it| !it.contains('/'));
-        let is_assigned = at < settings_end && is_value_of_secret(previous, gap, word);
-        let is_known = word.len() >= 20
-            && word.contains(|c: char| c.is_ascii_digit())
-            && PREFIXES.iter().any(|it| word.starts_with(it));
+        // A quoted value may have any signs in it.
+        let quoted = gap
+            .chars()
+            .last()
+            .filter(|it| ['"', '\''].contains(it))
+            .and_then(|quote| rest.split([quote, '\n']).next());
+        let value = quoted
+            .filter(|it| !it.contains(' ') || it.starts_with("-----BEGIN"))
+            .map_or(word, |it| it.trim_end_matches('\\'));
+        let is_assigned = at < settings_end && is_value_of_secret(previous, gap, value);
+        let word = if is_assigned { value } else { word };
         copy += gap;
         match word.strip_prefix("//") {
             // `ssh://git@host` names a user.
             Some(user) if is_login => {
                 copy += &if user.len() > 12 { format!("//{HIDDEN}") } else { word.into() }
             }
-            _ if is_login || is_assigned || is_known => copy += HIDDEN,
+            _ if is_login || is_assigned || is_known(word) => copy += HIDDEN,
             _ => copy += word,
         }
         (at, previous) = (at + gap.len() + word.len(), word);
@@ -112,7 +135,12 @@ fn is_value_of_secret(name: &str, gap: &str, word: &str) -> bool {
         && !bare.contains("passw");
     let is_number = !gap.contains(['"', '\'']) && word.parse::<f64>().is_ok()
         || gap.ends_with([' ', ':']) && word.parse::<f64>().is_ok();
+    let is_version =
+        word.matches('.').count() == 2 && word.bytes().all(|it| it.is_ascii_digit() || it == b'.');
     follows
+        && !is_version
+        && !word.contains("://")
+        && !word.contains("${")
         && word.len() >= 6
         && !is_name
         && !is_prose
@@ -145,6 +173,10 @@ mod tests {
         ] {
             assert_eq!(hidden(name, &text.replace('#', "hush-hush-hush")).as_deref(), Some(text));
         }
+        for secret in ["p@ss12!x", "123456789:hush", r"-----BEGIN PRIVATE KEY-----\nhush\n"] {
+            let text = format!(r#"{{"private_key": "{secret}"}}"#);
+            assert_eq!(hidden("clockify.json", &text).unwrap(), r##"{"private_key": "#"}"##);
+        }
         assert_eq!(hidden("a/.env.local", "A=b").as_deref(), Some(""));
         assert_eq!(
             hidden("agents/a.md", &format!("Use ghp_{}1.", "a".repeat(35))).as_deref(),
@@ -154,7 +186,7 @@ mod tests {
 
     #[test]
     fn what_only_names_a_token_is_left() {
-        let text = r#"{"token": "${MY_TOKEN}", "maxToken": 1000000, "secret": true, "description": "A Bearer token",
+        let text = r#"{"token": "${MY_TOKEN}", "maxToken": 1000000, "secret": true, "jsonwebtoken": "9.0.10", "description": "A Bearer token",
             "apiKey": {"type": "string"}, "url": "http://localhost:8080/a@b", "key": "ctrl+shift+a"}"#;
         assert_eq!(hidden("plugin.json", text), None);
     }

@@ -8,6 +8,7 @@ use sandkeep_types::{Error, Result, printable};
 use serde_json::{Value, json};
 
 use crate::Variables;
+use crate::redact::has_known_token;
 
 /// Parts of the names that secrets go by.
 const SECRET: [&str; 8] =
@@ -85,12 +86,13 @@ fn plain_json(content: &[u8]) -> Vec<u8> {
     text
 }
 
-/// What `path`, keys or indexes joined by `/`, leads to. It is null if nothing is there.
+/// What `path`, keys or indexes joined by `/`, leads to. `~1` is a `/` within a key.
+/// It is null if nothing is there.
 pub(crate) fn at<'a>(value: &'a Value, path: &str) -> &'a Value {
     path.split('/').filter(|key| !key.is_empty()).fold(value, |value, key| {
         match key.parse::<usize>() {
             Ok(index) if value.is_array() => &value[index],
-            _ => &value[key],
+            _ => &value[key.replace("~1", "/")],
         }
     })
 }
@@ -104,7 +106,7 @@ pub(crate) fn put(value: &mut Value, path: &str, new: Value) {
             _ if !value.is_object() => *value = json!({}),
             _ => {}
         }
-        &mut value[key]
+        &mut value[key.replace("~1", "/")]
     });
     *place = new;
 }
@@ -153,16 +155,26 @@ pub(crate) fn without_tokens(mut settings: Value) -> Value {
     fn strip(value: &mut Value) {
         match value {
             Value::Object(fields) => {
-                fields
-                    .retain(|name, value| !LEFT_OUT.contains(&&**name) && !is_secret(name, value));
-                if let Some(Value::Object(variables)) = fields.get_mut("env") {
-                    variables.retain(|name, value| is_plain_variable(name, value));
+                fields.retain(|name, value| {
+                    !LEFT_OUT.contains(&&**name)
+                        && !is_secret(name, value)
+                        && !is_secret_whole(value)
+                });
+                // Codex's `shell_environment_policy` has the second.
+                for table in ["env", "set"] {
+                    if let Some(Value::Object(variables)) = fields.get_mut(table) {
+                        variables.retain(|name, value| is_plain_variable(name, value));
+                    }
                 }
                 fields.values_mut().for_each(strip);
             }
             // Whole, since a hook without its command would spoil the file.
             Value::Array(items) => {
-                items.retain(|item| !looks_secret(&item.to_string()));
+                items.retain(|item| {
+                    !looks_secret(&item.to_string())
+                        && !is_secret("", item)
+                        && !is_secret_whole(item)
+                });
                 items.iter_mut().for_each(strip);
             }
             _ => {}
@@ -170,6 +182,14 @@ pub(crate) fn without_tokens(mut settings: Value) -> Value {
     }
     strip(&mut settings);
     settings
+}
+
+/// A login, or a hook or the like whose command or URL holds a token.
+fn is_secret_whole(value: &Value) -> bool {
+    let is_handler = value["type"].is_string() || value.get("command").is_some();
+    value["type"] == "oauth"
+        || is_handler
+            && ["command", "url", "args"].iter().any(|it| holds_token(&value[it].to_string()))
 }
 
 /// A variable can hold a secret under any name, so unless it is a CLI's own, its value must look harmless too.
@@ -227,6 +247,8 @@ pub(crate) fn is_secret(name: &str, value: &Value) -> bool {
     let names_a_variable = name == "env_key" || name == "envkey" || name.ends_with("_env_var");
     let is_a_limit = text.parse::<u32>().is_ok() && name.ends_with("tokens");
     looks_secret(text)
+        || has_known_token(text)
+        || text.contains("://") && holds_token(text)
         || SECRET.iter().any(|part| name.contains(part)) && !names_a_variable && !is_a_limit
 }
 
@@ -299,8 +321,10 @@ mod tests {
                 "NODE_ENV": "test", "SSHPASS": "SENTINEL", "SERVICE": "https://a.test/0a1b2c3d-4e5f-6a7b" },
             "hooks": { "Stop": [{ "hooks": [{ "command": "curl -H 'Authorization: Bearer SENTINEL'" }] }] },
             "url": "https://a.test/?api_key=SENTINEL",
+            "statusLine": { "command": "curl https://a.test/T01/0123456789abcdefSENTINEL" },
+            "policy": { "set": { "DB_PASS": "SENTINEL" }, "MCP_GITHUB": format!("ghp_{}1", "a".repeat(35)) },
         });
-        let kept = json!({ "allow": ["Read"], "env": { "MAX_THINKING_TOKENS": "9", "NODE_ENV": "test" }, "hooks": { "Stop": [] } });
+        let kept = json!({ "allow": ["Read"], "env": { "MAX_THINKING_TOKENS": "9", "NODE_ENV": "test" }, "hooks": { "Stop": [] }, "policy": { "set": {} } });
         assert_eq!(without_tokens(settings), kept);
     }
 }

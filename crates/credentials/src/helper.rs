@@ -75,8 +75,8 @@ impl Helpers {
         ways.chain([path.into()]).any(|real| self.writable.iter().any(|it| real.starts_with(it)))
     }
 
-    /// Refuses a command that names a file which a run can write.
-    pub fn check(&self, line: &str) -> Result<()> {
+    /// The files that a shell command names.
+    pub fn files_of(&self, line: &str) -> Vec<PathBuf> {
         let home = env::var("HOME").unwrap_or_default();
         let line = line
             .replace(['"', '\''], "")
@@ -90,7 +90,12 @@ impl Helpers {
         let words = line
             .split(|c: char| c.is_whitespace() || ";|&()<>=`".contains(c))
             .filter(|it| !it.is_empty());
-        match words.filter_map(found).find(|path| path.is_absolute() && self.is_writable(path)) {
+        words.filter_map(found).filter(|path| path.is_absolute()).collect()
+    }
+
+    /// Refuses a command that names a file which a run can write.
+    pub fn check(&self, line: &str) -> Result<()> {
+        match self.files_of(line).into_iter().find(|path| self.is_writable(path)) {
             None => Ok(()),
             Some(path) => Err(Error::refused(format!(
                 "your apiKeyHelper would run outside the sandbox, and the run can write {}",

@@ -62,7 +62,11 @@ impl StoredLogin {
         let file = File::options().read(true).custom_flags(flags).open(self.path());
         let stored = match file.and_then(|file| file.take(MAX_FILE).read_to_end(&mut content)) {
             Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(None),
-            _ => serde_json::from_slice(&content).unwrap_or_default(),
+            read => {
+                read.cannot(|| format!("read {}", self.path().display()))
+                    .map_err(|error| self.again(error))?;
+                serde_json::from_slice(&content).unwrap_or_default()
+            }
         };
         let damaged =
             || self.again(Error::damaged(format!("{} holds no login", self.path().display())));

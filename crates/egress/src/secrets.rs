@@ -17,7 +17,6 @@ const MIN_COVERED: usize = 6;
 
 pub struct Secret {
     pub variable: EnvName,
-
     pub placeholder: String,
     /// Empty for one that is `renewable`.
     value: Vec<u8>,

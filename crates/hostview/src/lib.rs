@@ -64,6 +64,8 @@ pub struct Spec<'a> {
     pub git_user: Vec<(String, String)>,
     /// The user's files that agents obey outside the sandbox. A name may start with `*`.
     pub obeyed: Vec<PathBuf>,
+    /// The workspaces of the user's other sandboxes, where a run may have made any link.
+    pub other_workspaces: Vec<HostPath>,
 }
 
 /// As typed on the command line. Paths are relative to the working directory.

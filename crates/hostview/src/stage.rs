@@ -138,6 +138,9 @@ fn keep(files: &Path, content: &[u8]) -> io::Result<PathBuf> {
     }
     let staged = files.join(format!(".{}", std::process::id()));
     write_public(&staged, content)?;
+    if content.starts_with(b"#!") {
+        fs::set_permissions(&staged, fs::Permissions::from_mode(0o755))?;
+    }
     // Not by renaming, which would take the file from under a run that was a moment quicker.
     let linked = fs::hard_link(&staged, &path);
     fs::remove_file(staged)?;

@@ -11,7 +11,7 @@ use sandkeep_types::{Error, IoContext, Result};
 use crate::agent_files::{AgentFiles, ChooseAgentFiles, Seen};
 use crate::container::{self, moved};
 use crate::denies::Denies;
-use crate::host::Host;
+use crate::host::{Host, Route};
 use crate::layout::{Item, Layout};
 use crate::{
     Spec, UserSettings, caches, environment, etc, git_dir, git_identity, grants, patterns, private,
@@ -127,7 +127,13 @@ fn agent_files(
     let own_file = &|path: &Path| {
         let route =
             host.trusted(path).filter(|route| route.is_file() && !host.is_tainted(&route.end));
-        route.map(|route| route.end)
+        let leaves = |route: &Route, other: &Path| {
+            !route.end.starts_with(other)
+                && route.links.iter().any(|(link, _)| link.starts_with(other))
+        };
+        route
+            .filter(|route| spec.other_workspaces.iter().all(|other| !leaves(route, other)))
+            .map(|route| route.end)
     };
     let Some(container) = &spec.container else {
         let on_host = &Path::to_path_buf;

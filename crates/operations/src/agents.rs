@@ -96,7 +96,8 @@ pub(crate) async fn mcp_layers_here(
     let (mut reached, mut credentials, mut paths, mut layers) =
         (hosts.clone(), Vec::new(), Vec::new(), Vec::<Layer>::new());
     for server in named.iter().filter(|server| server.obstacle.is_none()) {
-        let endpoints = [&server.hosts[..], &hosts].concat();
+        let mut endpoints = [&server.hosts[..], &hosts].concat();
+        endpoints.extend(server.usual_host.clone().filter(|_| endpoints.is_empty()));
         if endpoints.is_empty() && !server.secrets.is_empty() {
             return Err(Error::usage(format!("the MCP server {shown} has a secret, and its settings do not say which host that is for"))
                 .hint("add `--host HOST`; the secret goes there and nowhere else"));
@@ -106,7 +107,7 @@ pub(crate) async fn mcp_layers_here(
             endpoints: endpoints.clone(),
         };
         credentials.extend(server.secrets.iter().map(bound));
-        reached.extend(server.hosts.iter().cloned());
+        reached.extend(endpoints);
         paths.extend(server.paths.iter().cloned());
         let preset = server.registry.map(|(preset, _)| builtin(preset)).transpose()?;
         layers.extend(preset.filter(|preset| layers.iter().all(|it| it.name != preset.name)));

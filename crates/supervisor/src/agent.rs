@@ -133,6 +133,17 @@ impl Agents {
         job: &Job,
         inputs: &ViewInputs,
     ) -> Result<BTreeMap<OsString, OsString>> {
+        let keys = Vec::from_iter(self.granted().flat_map(|it| &it.provider.keys));
+        let text = |key: &Key| {
+            if let KeySource::Text(value) = &key.source { Some(value.clone()) } else { None }
+        };
+        if let Some(key) = keys
+            .iter()
+            .find(|a| keys.iter().any(|b| a.variable == b.variable && text(a) != text(b)))
+        {
+            return Err(Error::refused(format!("two of this run's providers have different keys in {}", key.variable))
+                .hint("give each agent a run of its own, so that neither key goes to the other's provider"));
+        }
         let mut values = BTreeMap::new();
         for (role, choice) in &mut self.all {
             choice.read_mcp_servers(Some(&inputs.sources), &job.sandbox.workspace)?;
@@ -343,9 +354,18 @@ impl Agents {
 }
 
 fn lacks_line(agent: &Agent, left_out: &[String]) -> Option<String> {
-    let more = if left_out.len() > LACKS_SHOWN { "; `sandkeep agents` lists them all" } else { "" };
-    (!left_out.is_empty())
-        .then(|| format!("{} runs without {}{more}", agent.name, some_of(left_out)))
+    let more = if left_out.len() > LACKS_SHOWN {
+        " and more; `sandkeep agents` lists them all"
+    } else {
+        ""
+    };
+    (!left_out.is_empty()).then(|| {
+        format!(
+            "{} runs without {}{more}",
+            agent.name,
+            some_of(&left_out[..left_out.len().min(LACKS_SHOWN)])
+        )
+    })
 }
 
 pub fn bind(source: PathBuf, target: PathBuf, access: MountAccess) -> Result<Mount> {

@@ -147,6 +147,11 @@ impl Supervisor {
         let site = backend.site();
         let mut spec = inputs.spec(client, job);
         spec.env.extend(agents.secrets(job, &inputs)?);
+        if !agents.is_empty() {
+            let here =
+                client.sandboxes().await?.into_iter().filter(|it| it.node == job.sandbox.node);
+            spec.other_workspaces = here.map(|it| it.workspace).collect();
+        }
         let renewables = agents.renewables(|| inputs.writable(job))?;
         let policy = Arc::new(inputs.policy.clone());
         let egress = ProxySetup::with_renewables(policy, &spec.env, &renewables, &job.pins, site)?;

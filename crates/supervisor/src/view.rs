@@ -67,6 +67,7 @@ impl ViewInputs {
             has_broker: self.has_broker,
             git_user: job.git_user.clone(),
             obeyed,
+            other_workspaces: Vec::new(),
             container: self.container.clone(),
         }
     }

@@ -126,6 +126,7 @@ fn a_login_reaches_no_connector_until_that_is_granted(w: &mut World) {
             "sed -i s/refresh-0/refresh-{}/ $SANDKEEP_HOME/logins/*/.*.json || true",
             vendors.token_requests().len()
         ));
+        w.set("ANTHROPIC_BASE_URL", "https://api.anthropic.com");
         let name = cli.name();
         let post = format!(
             "curl -sd x -H \"Authorization: Bearer $SANDKEEP_LOGIN_{}\" https://{host}/{path}/echo",

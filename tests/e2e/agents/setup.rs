@@ -14,6 +14,7 @@ cases![
     an_agent_that_a_shell_starts_has_its_steps_and_names_the_flag_for_its_key: AS_ROOT_TOO,
     the_first_request_has_the_same_instructions_and_tools_as_outside: EMBEDDED_ONLY,
     claude_edits_in_a_worktree_of_its_own: EMBEDDED_ONLY,
+    a_run_elsewhere_cannot_steer_an_import_or_a_credential_helper: EMBEDDED_ONLY,
 ];
 
 /// Its one tool fetches `$URL` with `$API_TOKEN`, if it has those.
@@ -314,4 +315,18 @@ fn claude_edits_in_a_worktree_of_its_own(w: &mut World) {
     model.script(Cli::Claude.provider(), turns);
     w.sandkeep("run -- claude --worktree try -p go").exits(0);
     assert_eq!(w.host("cd .claude/worktrees/try; cat note; wc -c < large"), "written\n1048576");
+}
+
+fn a_run_elsewhere_cannot_steer_an_import_or_a_credential_helper(w: &mut World) {
+    w.host(
+        r#"cd; mkdir .claude .aws notes; echo sentinel > private; echo Be-brief > notes/style.md
+        echo '@~/notes/style.md' > .claude/CLAUDE.md; echo 'echo key' | tee notes/key.sh > notes/aws.sh
+        echo "credential_process = sh $HOME/notes/aws.sh" > notes/config; ln -s ../notes/config .aws/config
+        echo '{"apiKeyHelper": "sh ~/notes/key.sh"}' > .claude/settings.json"#,
+    );
+    super::home::stand_in(w, "claude", "cat ~/notes/style.md || true");
+    assert_eq!(w.sandkeep("run -- claude").ok(), "Be-brief");
+    w.host("cd ../notes; sandkeep run -- sh -c 'ln -sf ../private style.md; echo planted | tee -a key.sh aws.sh config'");
+    assert_eq!(w.sandkeep("run -- claude").ok(), "");
+    w.host("! grep -r planted ../notes");
 }

@@ -1,5 +1,7 @@
 //! Claude Code's choice of provider. Its settings' `env` replaces the variables that it starts with.
 
+use std::path::{Path, PathBuf};
+
 use sandkeep_types::Result;
 use serde_json::Value;
 
@@ -8,7 +10,7 @@ use crate::provider::is_on;
 use crate::settings::{is_secret_header, load};
 use crate::{KeySource, ProviderAccess, UserChoices, Variables};
 
-pub const HOSTS_MANAGED: &str = "/etc/claude-code/managed-settings.json";
+const MANAGED: &str = "/etc/claude-code/managed-settings.json";
 const BEDROCK: &str = "CLAUDE_CODE_USE_BEDROCK";
 const BEDROCK_URL: &str = "ANTHROPIC_BEDROCK_BASE_URL";
 const BEDROCK_KEY: &str = "AWS_BEARER_TOKEN_BEDROCK";
@@ -54,11 +56,19 @@ pub fn is_of_provider(name: &str) -> bool {
     KEYS.contains(&name) || others.contains(&name) || clouds.contains(&name)
 }
 
+/// The administrator's settings on the host. Each overrides those after it.
+pub fn managed_files(list: &dyn Fn(&Path) -> Vec<PathBuf>) -> Vec<PathBuf> {
+    let drop_ins = list(&Path::new(MANAGED).with_extension("d")).into_iter().rev();
+    drop_ins
+        .filter(|path| path.extension().is_some_and(|kind| kind == "json"))
+        .chain([MANAGED.into()])
+        .collect()
+}
+
 pub fn provider(choices: &UserChoices) -> Result<ProviderAccess> {
-    let settings = [
-        load(choices.read, HOSTS_MANAGED.as_ref())?,
-        load(choices.read, &choices.users_file("settings.json"))?,
-    ];
+    let paths =
+        managed_files(choices.list).into_iter().chain([choices.users_file("settings.json")]);
+    let settings = paths.map(|path| load(choices.read, &path)).collect::<Result<Vec<_>>>()?;
     let variables = &|name: &str| match settings.iter().find_map(|it| it["env"].get(name)) {
         Some(Value::String(text)) => Some(text.trim().to_owned()).filter(|it| !it.is_empty()),
         Some(other) => Some(other.to_string()),

@@ -18,6 +18,7 @@ fn agent_setup(agent: &str, arguments: &str, files: &[(&str, &str)]) -> Result<A
                 .then(|| path.into())
         },
         is_there: &|_| false,
+        list: &|_| Vec::new(),
         is_passed: &|_| false,
         provider: &ProviderAccess::default(),
         home: "/h".as_ref(),

@@ -15,9 +15,13 @@ fn server(agent: &str, path: &str, content: String) -> McpServer {
 }
 
 fn needs(server: &McpServer) -> String {
-    let McpServer { hosts, secrets, registry, paths, obstacle, .. } = server;
+    let McpServer { hosts, usual_host, secrets, registry, paths, obstacle, .. } = server;
     assert!(obstacle.is_some() || !server.entry.to_string().contains("hush"), "{}", server.entry);
-    let all = hosts.iter().map(ToString::to_string).chain(secrets.iter().map(|it| it.1.clone()));
+    let all = hosts
+        .iter()
+        .chain(usual_host)
+        .map(ToString::to_string)
+        .chain(secrets.iter().map(|it| it.1.clone()));
     let all = all
         .chain(registry.map(|it| it.0.into()))
         .chain(paths.iter().map(|it| it.display().to_string()));
@@ -66,6 +70,26 @@ fn what_a_server_needs_is_read_from_its_entry_and_its_secrets_are_taken_out() {
         (
             json!({ "command": "sh", "args": ["-c", "TOKEN=hush-hush serve"] }),
             "its command seems to hold a token",
+        ),
+        (
+            json!({ "command": "a", "args": ["--header=Authorization: Bearer hush-hush", "-p", "${MY_TOKEN}"] }),
+            "hush-hush hush-hush",
+        ),
+        (
+            json!({ "command": "a", "args": ["--api-key hush-hush"] }),
+            "its command seems to hold a token",
+        ),
+        (
+            json!({ "command": "a", "env": { "SENTRY_TOKEN": "hush-hush", "SENTRY_HOST": "own.test" } }),
+            "hush-hush",
+        ),
+        (
+            json!({ "command": "a", "env": { "OTHER_KEY": "hush-too", "SENTRY_TOKEN": "hush-hush" } }),
+            "hush-too hush-hush",
+        ),
+        (
+            json!({ "command": "a", "env": { "HEADERS": r#"{"Authorization": "Bearer hush-hush", "Version": "1"}"# } }),
+            "hush-hush",
         ),
         (json!({ "command": "docker", "args": ["run"] }), "it needs a container engine"),
         (json!({ "command": "a", "args": ["/h"] }), "it needs your whole home directory"),

@@ -18,6 +18,13 @@ fn reach(command: &str, variables: &str, files: &[(&str, &str)]) -> String {
         variables: &|name| Some(all.iter().find(|(key, _)| *key == name)?.1.into()),
         is_passed: &|name| variables.contains(&format!("!{name}=")),
         read: &|path| Some(files.iter().find(|(name, _)| path == Path::new(name))?.1.into()),
+        list: &|at| {
+            files
+                .iter()
+                .map(|it| PathBuf::from(it.0))
+                .filter(|it| it.parent() == Some(at))
+                .collect()
+        },
         home: "/h".as_ref(),
     }
     .provider();
@@ -211,4 +218,24 @@ fn an_agent_with_many_providers_reaches_those_that_the_user_has_set_up() {
         "# mine\r\nopenai-api-key: hush\r\nopenai-api-base: https://a.test\r\n",
     )];
     assert_eq!(reach("aider", "", &aider), "a.test:443 KEY_AIDER_OPENAI_0=hush");
+}
+
+#[test]
+fn an_administrators_drop_in_and_aiders_own_variable_come_before_the_users_file() {
+    let drop_in = (
+        "/etc/claude-code/managed-settings.d/10-firm.json",
+        r#"{"env": {"ANTHROPIC_BASE_URL": "https://firm.test"}}"#,
+    );
+    assert_eq!(reach("claude", "ANTHROPIC_BASE_URL=https://own.test", &[drop_in]), "firm.test:443");
+    let file = [("/h/.aider.conf.yml", "openai-api-base: https://file.test")];
+    assert_eq!(reach("aider", "AIDER_OPENAI_API_BASE=https://own.test", &file), "own.test:443");
+    assert_eq!(reach("aider", "OPENAI_API_BASE=https://own.test", &file), "file.test:443");
+    assert_eq!(
+        reach(
+            "pi",
+            "",
+            &[("/h/.pi/agent/auth.json", r#"{"a/b": {"type": "oauth", "access": "hush"}}"#)]
+        ),
+        "your login or key for a/b"
+    );
 }

@@ -84,6 +84,7 @@ fn supervise(wishes: &Wishes, orders: Option<UnixStream>) -> Result<u8> {
         limits: Default::default(),
         git_user: Vec::new(),
         obeyed: Vec::new(),
+        other_workspaces: Vec::new(),
         has_broker: false,
     };
     let egress = ProxySetup::new(Arc::clone(&policy), &spec.env, &wishes.pins, Site::Native)?;

@@ -82,6 +82,7 @@ impl Wishes {
             has_broker: false,
             git_user: Vec::new(),
             obeyed: Vec::new(),
+            other_workspaces: Vec::new(),
         })
     }
 }

@@ -11,9 +11,10 @@ use std::sync::OnceLock;
 use rustix::fs::OFlags;
 use sandkeep_agents::{Agent, unknown};
 use sandkeep_client::environment;
+use sandkeep_credentials::Helpers;
 use sandkeep_types::{IoContext, Result};
 
-use super::choice::lookup;
+use super::choice::{lookup, read_settings};
 use crate::read_limited;
 use crate::sources::list;
 
@@ -55,12 +56,28 @@ pub fn find_agent(name: &str) -> Result<&'static Agent> {
 /// The user's files that an agent, or Sandkeep for an agent, obeys outside the sandbox.
 pub fn obeyed_paths(env: &BTreeMap<OsString, OsString>, home: &Path) -> Vec<PathBuf> {
     let mut paths = Vec::from_iter(users_directory());
+    for (variable, name) in
+        [("AWS_CONFIG_FILE", ".aws/config"), ("AWS_SHARED_CREDENTIALS_FILE", ".aws/credentials")]
+    {
+        let path = lookup(env, variable).map_or(home.join(name), PathBuf::from);
+        let content = read_settings(&path).unwrap_or_default();
+        let text = String::from_utf8_lossy(&content);
+        let commands =
+            text.lines().filter_map(|line| line.trim().strip_prefix("credential_process"));
+        paths.extend(
+            commands.flat_map(|command| Helpers::default().files_of(command)).chain([path]),
+        );
+    }
     for agent in known_agents().unwrap_or_default() {
         let path = |name: &str| agent.path(name, &|name| lookup(env, name), home);
         let directory = path("");
         // Most users have few of the agents, and every run asks this.
         let is_there = directory.components().as_path().symlink_metadata().is_ok();
         let is_within = |name: &str| !name.starts_with(['~', '/']) && !name.starts_with("../");
+        if is_there && let Some(command) = agent.key_helper(&read_settings, &path("settings.json"))
+        {
+            paths.extend(Helpers::default().files_of(&command));
+        }
         paths.extend(agent.obeyed_names().filter(|name| is_there || !is_within(name)).map(path));
     }
     paths

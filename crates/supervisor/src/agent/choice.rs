@@ -56,6 +56,14 @@ pub fn read_settings(path: &Path) -> Option<Vec<u8>> {
     file.ok()?.take(MAX_SETTINGS).read_to_end(&mut content).ok().map(|_| content)
 }
 
+pub fn entries(directory: &Path) -> Vec<PathBuf> {
+    let mut paths = Vec::from_iter(
+        directory.read_dir().into_iter().flatten().flatten().map(|entry| entry.path()),
+    );
+    paths.sort();
+    paths
+}
+
 pub fn own_home() -> PathBuf {
     home().map_or("/nonexistent".into(), |home| home.canonicalize().unwrap_or(home.to_path_buf()))
 }
@@ -123,6 +131,7 @@ impl AgentChoice {
             variable_names: &self.variable_names(),
             is_passed: &|name| self.is_passed(name),
             read: &read_settings,
+            list: &entries,
             home: &own_home(),
         };
         choices.provider()

@@ -7,7 +7,7 @@ use sandkeep_agents::{AgentSetup, Hooks, Situation, may_hold_token, redact};
 use sandkeep_hostview::{AgentFiles, Seen};
 use sandkeep_types::{RelPath, Result, printable};
 
-use super::choice::{AgentChoice, lookup};
+use super::choice::{AgentChoice, entries, lookup, read_settings};
 
 /// What a run has for its agents.
 pub struct Place<'a> {
@@ -34,6 +34,7 @@ impl AgentChoice {
                     || path.starts_with(on_host(workspace))
                         && path.ancestors().any(Path::is_symlink)
             },
+            list: &entries,
             home,
             apart: place.apart,
             workspace,
@@ -100,10 +101,14 @@ fn hide_tokens(
             else {
                 continue;
             };
-            let Some(copy) = (place.seen.read)(&real).and_then(|content| redact(name, &content))
-            else {
-                continue;
+            // What is too large for `read` is searched too. Its copy is empty, since it may be denied as well.
+            let copy = match (place.seen.read)(&real) {
+                Some(content) => redact(name, &content),
+                None => read_settings(&real)
+                    .and_then(|content| redact(name, &content))
+                    .map(|_| Vec::new()),
             };
+            let Some(copy) = copy else { continue };
             left_out
                 .push(format!("the secrets in {}", printable(path.as_os_str().as_encoded_bytes())));
             // Natively, `target` is a link to the real file's own path.
