@@ -7,12 +7,15 @@ no_prompts: {env: {AIDER_YES_ALWAYS: "true"}}
 directory: .aider
 settings:
   - file: ~/.aider.conf.yml
+    paths: [read, model-settings-file, aiderignore]
+    commands: [lint-cmd, test-cmd]
     providers:
       - {name: openai, url: openai-api-base, key: openai-api-key}
       - {name: anthropic, key: anthropic-api-key}
   - file: ~/.aider.model.metadata.json
   # Without a list here it would fetch one. It then uses the list that it was installed with.
   - {file: caches/model_prices_and_context_window.json, set: {sandkeep: {}}}
+env_files: [~/.env, oauth-keys.env]
 shared: [~/.aider.model.settings.yml]
 
 providers:

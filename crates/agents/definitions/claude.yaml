@@ -13,6 +13,7 @@ directory: .claude
 moved_by: {variable: CLAUDE_CONFIG_DIR}
 shared: [CLAUDE.md, agents, commands, keybindings.json, output-styles, plugins/cache,
          plugins/installed_plugins.json, plugins/known_marketplaces.json, plugins/marketplaces, rules, skills/*]
+imports: CLAUDE.md
 obeyed: [settings.json, settings.local.json, hooks]
 mcp:
   - {file: ../.claude.json, at: [mcpServers]}

@@ -12,7 +12,8 @@ no_prompts:
 directory: .codex
 moved_by: {variable: CODEX_HOME}
 shared: [AGENTS.md, AGENTS.override.md, agents, plugins/cache, prompts, rules, skills/*]
-obeyed: [config.toml, "*.config.toml", hooks.json, hooks, .env]
+obeyed: [config.toml, "*.config.toml", hooks.json, hooks]
+env_files: [.env]
 mcp: [{file: config.toml, at: [mcp_servers]}]
 
 providers:

@@ -12,8 +12,11 @@ no_prompts: {env: {COPILOT_ALLOW_ALL: "true"}, arguments: [--allow-all], unless:
 directory: .copilot
 moved_by: {variable: COPILOT_HOME}
 shared: [agents, copilot-instructions.md, hooks/*, instructions, skills/*]
+hook_files: [hooks/*.json, "{workspace}/.github/hooks/*.json"]
 settings:
   - file: settings.json
+    paths: [skillDirectories]
+    commands: [hooks/*/*/bash, statusLine/command]
     with_hooks: {disableAllHooks: false}
   - file: mcp-config.json
   - file: hooks/sandkeep.json

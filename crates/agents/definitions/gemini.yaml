@@ -12,7 +12,9 @@ no_prompts: {arguments: [--approval-mode=yolo], unless: [-y, --yolo]}
 directory: .gemini
 moved_by: {variable: GEMINI_CLI_HOME, adds: .gemini}
 shared: [GEMINI.md, agents, commands, extensions/*, policies, skills/*]
-obeyed: [hooks, .env]
+imports: GEMINI.md
+env_files: [.env, ~/.env]
+obeyed: [hooks]
 mcp: [{file: settings.json, at: [mcpServers]}]
 
 providers:

@@ -11,9 +11,13 @@ moved_by: {variable: XDG_CONFIG_HOME, adds: opencode}
 shared: [AGENTS.md, agent, agents, command, commands, modes, node_modules, package.json, package-lock.json,
          plugin, plugins, skill/*, skills/*, themes, tool, tools, tui.json, ~/.claude/CLAUDE.md, ~/.claude/skills/*]
 settings:
-  - {file: opencode.json, providers: &own [{at: provider/*, url: options/baseURL, key: options/apiKey}]}
-  - {file: opencode.jsonc, providers: *own}
-  - {file: config.json, providers: *own}
+  - file: opencode.json
+    providers: &own [{at: provider/*, url: options/baseURL, key: options/apiKey}]
+    paths: &paths [instructions, plugin, skills/paths]
+    texts: &texts [agent/*/prompt, mode/*/prompt, command/*/template]
+    commands: &commands [formatter/*/command, lsp/*/command]
+  - {file: opencode.jsonc, providers: *own, paths: *paths, texts: *texts, commands: *commands}
+  - {file: config.json, providers: *own, paths: *paths, texts: *texts, commands: *commands}
   - {file: ~/.local/share/opencode/auth.json, providers: [{at: "*", key: key}]}
   - variable: OPENCODE_CONFIG_CONTENT
     providers: *own

@@ -13,7 +13,7 @@ moved_by: {variable: PI_CODING_AGENT_DIR}
 shared: [AGENTS.md, AGENTS.override.md, APPEND_SYSTEM.md, CLAUDE.md, SYSTEM.md, bin/*, extensions, git,
          keybindings.json, npm, prompts, skills/*, themes]
 settings:
-  - file: settings.json
+  - {file: settings.json, paths: [extensions, packages, prompts, skills, themes]}
   - file: mcp.json
   - {file: models.json, providers: [{at: providers/*, url: baseUrl, key: apiKey}]}
   - {file: auth.json, providers: [{at: "*", key: key}]}
@@ -30,6 +30,7 @@ providers:
   - {name: mistral, keys: [MISTRAL_API_KEY], url: "https://api.mistral.ai"}
   - {name: xai, keys: [XAI_API_KEY], url: "https://api.x.ai"}
 
+# It then fetches no updates, packages or tools.
 env: {PI_OFFLINE: "1"}
 
 trims_paths: true

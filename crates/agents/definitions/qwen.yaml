@@ -10,10 +10,13 @@ no_prompts: {arguments: [--approval-mode=yolo], unless: [-y, --yolo]}
 directory: .qwen
 moved_by: {variable: QWEN_HOME}
 shared: [QWEN.md, agents, commands, extensions/*, rules, skills/*]
-obeyed: [hooks, .env]
+imports: QWEN.md
+env_files: [.env, ~/.env]
+obeyed: [hooks]
 settings:
   - file: settings.json
     has_hooks: true
+    commands: [ui/statusLine/command]
     providers:
       - {at: modelProviders/*/*, url: baseUrl, key_variable: envKey}
       - {at: security/auth, name: openai, url: baseUrl, key: apiKey}

@@ -8,7 +8,9 @@ interface Call {
   input: unknown;
 }
 
-interface Result extends Call {
+interface Message {
+  role: string;
+  toolCallId?: string;
   content: unknown[];
 }
 
@@ -16,7 +18,8 @@ type Handler<Event, Reply> = (event: Event, context: { cwd: string }) => Promise
 
 interface Pi {
   on(name: "tool_call", handler: Handler<Call, { block: true; reason: string }>): void;
-  on(name: "tool_result", handler: Handler<Result, { content: unknown[] }>): void;
+  on(name: "tool_execution_end", handler: Handler<Call, never>): void;
+  on(name: "message_end", handler: Handler<{ message: Message }, { message: Message }>): void;
 }
 
 export default async function sandkeep(pi: Pi): Promise<void> {
@@ -25,10 +28,18 @@ export default async function sandkeep(pi: Pi): Promise<void> {
     const reason = (await ask({ hook_event_name: "PreToolUse", ...about })).permissionDecisionReason;
     return reason === undefined ? undefined : { block: true, reason };
   });
-  pi.on("tool_result", async (result: Result) => {
-    const about = { tool_name: result.toolName, tool_use_id: result.toolCallId };
+  // This comes after `tool_result`, where another extension may still format what the call wrote.
+  const notes = new Map<string | undefined, string>();
+  pi.on("tool_execution_end", async (call: Call) => {
+    const about = { tool_name: call.toolName, tool_use_id: call.toolCallId };
     const text = (await ask({ hook_event_name: "PostToolUse", ...about })).additionalContext;
-    return text === undefined ? undefined : { content: [...result.content, { type: "text", text }] };
+    if (text !== undefined) notes.set(call.toolCallId, text);
+    return undefined;
+  });
+  pi.on("message_end", ({ message }: { message: Message }) => {
+    const text = notes.get(message.toolCallId);
+    if (!notes.delete(message.toolCallId)) return Promise.resolve(undefined);
+    return Promise.resolve({ message: { ...message, content: [...message.content, { type: "text", text }] } });
   });
   await ask({ hook_event_name: "SessionStart" });
 }

@@ -1,6 +1,5 @@
 //! Claude Code.
 
-mod imports;
 mod provider;
 
 use std::path::Path;
@@ -55,7 +54,7 @@ pub(crate) fn agent_setup(situation: &Situation) -> Result<AgentSetup> {
     if whole["statusLine"].is_object() && own["statusLine"].is_null() {
         left_out.push("your status line (it seems to hold a token)".into());
     }
-    let mut shared = imports::imports(situation, &mut left_out);
+    let mut shared = Vec::new();
     match scripts(situation, &own_path, &own["statusLine"]["command"]) {
         Ok(scripts) => shared.extend(scripts),
         Err(why) => left_out.push(format!("the script of your status line ({why})")),

@@ -47,6 +47,14 @@ pub struct Agent {
     /// What the user wrote or installed. `NAME/*` leaves the directory itself writable.
     #[serde(default)]
     pub shared: Vec<String>,
+    /// The file of the user's instructions whose `@PATH` imports come along.
+    pub imports: Option<String>,
+    /// Files of `NAME=VALUE` lines that it reads. The first that sets a variable holds.
+    #[serde(default)]
+    pub env_files: Vec<String>,
+    /// JSON files of hooks in Copilot CLI's form. A last `*` is each file.
+    #[serde(default)]
+    pub hook_files: Vec<String>,
     /// What else makes it run programs outside the sandbox.
     #[serde(default)]
     pub obeyed: Vec<String>,
@@ -120,6 +128,12 @@ pub struct SettingsFile {
     /// In place of a file, this variable holds the settings as JSON.
     pub variable: Option<EnvName>,
     pub providers: Vec<ProviderSetting>,
+    /// The fields that name files or directories, each as a [`ProviderSetting::at`].
+    pub paths: Vec<String>,
+    /// The fields whose text may name files as `{file:PATH}`.
+    pub texts: Vec<String>,
+    /// The fields that hold commands, whose scripts come along.
+    pub commands: Vec<String>,
     /// Its `hooks` are in Claude's form.
     pub has_hooks: bool,
     pub set: Option<Value>,
@@ -261,7 +275,13 @@ impl Agent {
     pub fn obeyed_names(&self) -> impl Iterator<Item = &str> {
         let settings = self.settings.iter().filter_map(|it| it.file.as_ref());
         let mcp = self.mcp.iter().map(|it| &it.file).filter(|name| !name.starts_with('{'));
-        let all = self.obeyed.iter().chain(&self.shared).chain(settings).chain(mcp);
+        let all = self
+            .obeyed
+            .iter()
+            .chain(&self.env_files)
+            .chain(&self.shared)
+            .chain(settings)
+            .chain(mcp);
         all.map(|name| name.trim_end_matches("/*"))
     }
 }

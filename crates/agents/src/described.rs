@@ -1,17 +1,20 @@
 //! The providers and the set-up of an agent whose file describes its settings in full.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use sandkeep_policy::{Destination, EnvName};
-use sandkeep_types::{Result, printable};
+use sandkeep_types::{Error, Result, printable};
 use serde_json::{Value, json};
 
 use crate::definition::{Provider, ProviderSetting, SettingsFile};
-use crate::launch::option_values;
+use crate::launch::{has_option, option_values};
+use crate::named_files::{self, file_references};
 use crate::provider::{destination, hosts, variable_for};
 use crate::settings::{
-    as_json, at, dropped, expand, is_secret_header, load, merge, parse, put, without_tokens,
+    as_json, at, dropped, expand, is_secret_header, load, matches, merge, parse, put,
+    without_tokens,
 };
+use crate::shim::quoted;
 use crate::user_hooks::UserHooks;
 use crate::{
     Agent, AgentSetup, Key, KeySource, ProviderAccess, Situation, Traffic, UserChoices, Variables,
@@ -20,6 +23,12 @@ use crate::{
 impl SettingsFile {
     fn label(&self) -> &str {
         self.file.as_deref().or(self.variable.as_ref().map(EnvName::as_str)).unwrap_or_default()
+    }
+
+    /// Where the paths in it start, on the host.
+    fn directory(&self, agent: &Agent, variables: Variables, home: &Path) -> PathBuf {
+        let file = self.file.as_ref().map(|name| agent.path(name, variables, home));
+        file.as_deref().and_then(Path::parent).unwrap_or(home).into()
     }
 
     fn load(
@@ -38,23 +47,6 @@ impl SettingsFile {
     }
 }
 
-/// The paths in `settings` that `pattern` matches.
-fn matches(settings: &Value, pattern: &str) -> Vec<Vec<String>> {
-    pattern.split('/').filter(|key| !key.is_empty()).fold(vec![Vec::new()], |paths, key| {
-        let next = |path: Vec<String>| {
-            let keys = match (key, at(settings, &path.join("/"))) {
-                ("*", Value::Object(fields)) => {
-                    fields.keys().map(|key| key.replace('/', "~1")).collect()
-                }
-                ("*", Value::Array(items)) => (0..items.len()).map(|at| at.to_string()).collect(),
-                (_, found) => Vec::from_iter(found.get(key).map(|_| key.to_owned())),
-            };
-            keys.into_iter().map(move |key| [&path[..], &[key]].concat())
-        };
-        paths.into_iter().flat_map(next).collect()
-    })
-}
-
 /// One provider that the user has set up.
 struct Chosen<'a> {
     name: String,
@@ -62,7 +54,7 @@ struct Chosen<'a> {
     url: Option<String>,
     /// The address is from the agent's own option or variable, which its settings do not override.
     is_fixed: bool,
-    keys: Vec<(EnvName, String)>,
+    keys: Vec<(EnvName, KeySource)>,
 }
 
 struct Chooser<'a> {
@@ -87,7 +79,12 @@ pub fn provider(choices: &UserChoices) -> Result<ProviderAccess> {
         // Only the address in use has been checked for a key.
         let passed = urls.into_iter().filter(|(_, it)| Some(it) == url.as_ref());
         chooser.access.env.extend(passed.map(|(name, url)| (name.to_string(), url)));
-        let keys = known.keys.iter().filter_map(value).collect();
+        let keys = known
+            .keys
+            .iter()
+            .filter_map(value)
+            .map(|(name, key)| (name, KeySource::Text(key)))
+            .collect();
         chooser.chosen.push(Chosen {
             name: known.name.clone(),
             known: Some(known),
@@ -112,17 +109,19 @@ pub fn provider(choices: &UserChoices) -> Result<ProviderAccess> {
             destination(address).map_err(|it| it.context(format!("the provider {name:?}")))?;
         let more = known.iter().flat_map(|it| &it.hosts).filter(|_| url.is_none()).cloned();
         let traffic = Vec::from_iter([Traffic::from(to)].into_iter().chain(more));
-        for (mut variable, mut value) in keys {
+        for (mut variable, mut source) in keys {
             let mut prefixes = known
                 .iter()
                 .flat_map(|it| &it.key_prefixes)
                 .filter(|_| agent.keys().any(|it| *it == variable));
-            if let Some(prefix) = prefixes.find(|prefix| value.starts_with(*prefix)) {
+            if let KeySource::Text(value) = &mut source
+                && let Some(prefix) = prefixes.find(|prefix| value.starts_with(*prefix))
+            {
                 let rest = variable_for(&[variable.as_str(), "rest"])?;
                 access.env.push((variable.to_string(), format!("{prefix}{}", rest.placeholder())));
-                (variable, value) = (rest, value.split_off(prefix.len()));
+                (variable, *value) = (rest, value.split_off(prefix.len()));
             }
-            access.keys.push(Key { variable, source: KeySource::Text(value), to: hosts(&traffic) });
+            access.keys.push(Key { variable, source, to: hosts(&traffic) });
         }
         let is_unset = |name: &EnvName| variables(name.as_str()).is_none();
         if let Some(known) = known.filter(|it| it.env.keys().all(is_unset)) {
@@ -133,6 +132,16 @@ pub fn provider(choices: &UserChoices) -> Result<ProviderAccess> {
         }
         access.traffic.extend(traffic);
         access.is_custom |= url.is_some();
+    }
+    // It might fall back on a provider that the user did not choose.
+    if let Some(lack) = access.left_out.first().filter(|_| access.traffic.is_empty())
+        && agent.holds_conversation(arguments)
+        && !has_option(arguments, &["--help", "-h", "--version", "-v"])
+    {
+        let name = &agent.name;
+        return Err(Error::refused(format!("{name} would have no provider without {lack}")).hint(
+            "export an API key for that provider; docs/providers.md lists what is supported",
+        ));
     }
     Ok(ProviderAccess {
         takes_vendors_key: access.traffic.is_empty(),
@@ -155,12 +164,9 @@ impl Chooser<'_> {
                     .unwrap_or_default();
                 // An item of a list has no name.
                 let name = if name.parse::<usize>().is_ok() { path.join("-") } else { name };
-                if entry["type"] == "oauth"
-                    || !self.read_entry(place, &name, &mut entry, settings)?
-                {
-                    self.access
-                        .left_out
-                        .push(format!("your login or key for {:.40}", printable(&name)));
+                if let Some(why) = self.read_entry(file, place, &name, &mut entry, settings)? {
+                    let name = printable(&name);
+                    self.access.left_out.push(format!("your login or key for {name:.40} ({why})"));
                     entry = Value::Null;
                 }
                 let Some(top) = path.first() else {
@@ -184,21 +190,28 @@ impl Chooser<'_> {
         Ok(parts)
     }
 
-    /// Takes the secrets out of `entry`. Returns whether the sandbox can use it.
+    /// Takes the secrets out of `entry`. Returns why the sandbox cannot use it, if it cannot.
     fn read_entry(
         &mut self,
+        file: &SettingsFile,
         place: &ProviderSetting,
         name: &str,
         entry: &mut Value,
         settings: &Value,
-    ) -> Result<bool> {
-        let UserChoices { agent, variables, .. } = *self.choices;
+    ) -> Result<Option<&'static str>> {
+        let UserChoices { agent, variables, home, .. } = *self.choices;
+        if entry["type"] == "oauth" {
+            return Ok(Some("Sandkeep cannot keep this agent's OAuth logins outside"));
+        }
         let whole = std::mem::replace(entry, without_tokens(entry.clone()));
         let field =
             |path: &Option<String>| at(&whole, path.as_ref()?).as_str().filter(|it| !it.is_empty());
         let url = field(&place.url).map(|url| expand(url, variables, true));
         if url.is_none() && field(&place.key).or(field(&place.key_variable)).is_none() {
-            return Ok(true);
+            return Ok(None);
+        }
+        if url.as_ref().is_some_and(|url| helper(url, "/".as_ref(), home).is_some()) {
+            return Ok(Some("write its address in the settings themselves"));
         }
         if self.chosen.iter().all(|it| it.name != name) {
             self.chosen.push(Chosen {
@@ -210,7 +223,7 @@ impl Chooser<'_> {
             });
         }
         let Some(chosen) = self.chosen.iter_mut().find(|it| it.name == name) else {
-            return Ok(false);
+            return Ok(None);
         };
         if let Some((path, url)) = place.url.as_ref().zip(url) {
             put(entry, path, url.as_str().into());
@@ -218,42 +231,77 @@ impl Chooser<'_> {
         }
         if let Some(variable) = field(&place.key_variable) {
             let value = variables(variable).or(settings["env"][variable].as_str().map(Into::into));
-            chosen.keys.extend(variable.parse().ok().zip(value));
+            chosen.keys.extend(variable.parse().ok().zip(value.map(KeySource::Text)));
             place.key_variable.iter().for_each(|path| put(entry, path, variable.into()));
         }
         // Headers stand beside the address.
         let beside =
             place.url.as_ref().and_then(|path| path.rsplit_once('/')).map_or("", |(up, _)| up);
         let headers = at(&whole, beside)["headers"].as_object().into_iter().flatten();
-        let headers = headers
-            .filter_map(|(name, value)| Some((name, expand(value.as_str()?, variables, true))));
-        let headers = headers.map(|(name, value)| {
-            (format!("{beside}/headers/{name}"), is_secret_header(name, &value), value)
+        let headers = headers.filter_map(|(name, value)| {
+            Some((format!("{beside}/headers/{name}"), Some(name), value.as_str()?))
         });
-        let key = place
-            .key
-            .clone()
-            .zip(field(&place.key))
-            .map(|(path, key)| (path, true, expand(key, variables, true)));
-        for (path, is_secret, mut value) in key.into_iter().chain(headers) {
-            // A command or a file would have to give it.
-            if value.starts_with('!') || value.contains("{file:") {
-                return Ok(false);
-            }
-            if is_secret {
-                let variable = variable_for(&[
-                    "key",
-                    agent.name.as_str(),
-                    name,
-                    &chosen.keys.len().to_string(),
-                ])?;
-                let secret = std::mem::replace(&mut value, variable.placeholder());
-                chosen.keys.push((variable, secret));
+        let key = place.key.clone().zip(field(&place.key)).map(|(path, key)| (path, None, key));
+        for (path, header, written) in key.into_iter().chain(headers) {
+            let mut value = expand(written, variables, true);
+            let source = match helper(written, &file.directory(agent, variables, home), home) {
+                Some(command) => Some(KeySource::Command(command)),
+                None if value.contains("{env:") || value.contains("${") => {
+                    if header.is_none() {
+                        return Ok(Some("its variable is not set"));
+                    }
+                    None
+                }
+                None => header
+                    .is_none_or(|name| is_secret_header(name, &value))
+                    .then(|| KeySource::Text(value.clone())),
+            };
+            if let Some(source) = source {
+                let number = chosen.keys.len().to_string();
+                let variable = variable_for(&["key", agent.name.as_str(), name, &number])?;
+                value = variable.placeholder();
+                chosen.keys.push((variable, source));
             }
             put(entry, &path, value.into());
         }
-        Ok(chosen.url.is_some() || chosen.known.is_some_and(|known| known.url.is_some()))
+        let has_address =
+            chosen.url.is_some() || chosen.known.is_some_and(|known| known.url.is_some());
+        Ok((!has_address).then_some("give its address in the agent's settings"))
     }
+}
+
+/// The shell command that prints `value`, if that is Pi's `!COMMAND` or has OpenCode's `{file:PATH}`.
+fn helper(value: &str, directory: &Path, home: &Path) -> Option<String> {
+    if let Some(command) = value.strip_prefix('!') {
+        return Some(command.into());
+    }
+    let name = file_references(value).next()?;
+    let (before, after) = value.split_once(&format!("{{file:{name}}}"))?;
+    let path = name.strip_prefix("~/").map_or(directory.join(name), |rest| home.join(rest));
+    let [before, path, after] = [before, &path.to_string_lossy(), after].map(quoted);
+    Some(format!("key=$(cat {path}) && printf %s {before} \"$key\" {after}"))
+}
+
+/// The commands that Sandkeep would run outside the sandbox for the keys in the agent's settings.
+pub fn key_helpers(
+    agent: &Agent,
+    variables: Variables,
+    read: &dyn Fn(&Path) -> Option<Vec<u8>>,
+    home: &Path,
+) -> Vec<String> {
+    let choices = UserChoices {
+        agent,
+        arguments: &["--help".into()],
+        variables,
+        variable_names: &[],
+        is_passed: &|_| false,
+        read,
+        list: &|_| Vec::new(),
+        home,
+    };
+    let keys = provider(&choices).into_iter().flat_map(|access| access.keys);
+    keys.filter_map(|key| if let KeySource::Command(line) = key.source { Some(line) } else { None })
+        .collect()
 }
 
 pub fn agent_setup(situation: &Situation) -> Result<AgentSetup> {
@@ -279,6 +327,7 @@ pub fn agent_setup(situation: &Situation) -> Result<AgentSetup> {
         for list in ["api-key", "set-env"].iter().filter(|name| whole.get(name).is_some()) {
             setup.left_out.push(format!("your setting {list} (export those variables instead)"));
         }
+        named_files::bring_along(situation, file, &mut copy, &mut setup);
         situation.add_mcp_servers(file.label(), &mut copy);
         if let Some(name) =
             file.file.as_ref().filter(|_| file.has_hooks && whole["hooks"].is_object())
@@ -294,6 +343,9 @@ pub fn agent_setup(situation: &Situation) -> Result<AgentSetup> {
             Some(name) => setup.files.push((situation.inside(name), as_json(&copy))),
             None => setup.env.push((file.label().into(), copy.to_string().into())),
         }
+    }
+    for pattern in &agent.hook_files {
+        theirs.add_files(situation, pattern, &mut setup);
     }
     theirs.finish(&mut setup);
     Ok(setup)

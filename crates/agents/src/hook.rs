@@ -4,6 +4,7 @@ use std::path::{Component, Path, PathBuf};
 
 use sandkeep_types::{Digest, Error, HostPath, Result, printable};
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
 use crate::{Agent, CallEffect, CallTarget, Dialect, PathUse, Script, ToolCall};
@@ -54,7 +55,11 @@ pub struct Surroundings<'a> {
 #[derive(Deserialize)]
 struct Payload {
     hook_event_name: Option<String>,
+    #[serde(alias = "toolName")]
     tool_name: Option<String>,
+    /// Copilot CLI's own form of payload names no event.
+    #[serde(rename = "toolResult")]
+    result: Option<IgnoredAny>,
     #[serde(default)]
     tool_input: Value,
     tool_use_id: Option<String>,
@@ -81,7 +86,7 @@ impl Agent {
         let payload = payload.strip_prefix("\u{feff}".as_bytes()).unwrap_or(payload);
         let payload: Payload = serde_json::from_slice(payload)
             .map_err(|cause| Error::failed(format!("the hook's payload is malformed: {cause}")))?;
-        let event = payload.hook_event_name.as_deref();
+        let event = payload.hook_event_name.as_deref().or(payload.result.map(|_| "PostToolUse"));
         if event == Some("SessionStart") {
             return Ok(HookEvent::Started);
         }

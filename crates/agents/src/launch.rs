@@ -170,7 +170,10 @@ impl Situation<'_> {
         setup.env.splice(..0, env.into_iter().map(|(name, value)| (name, value.into())));
 
         let shared = agent.shared.iter().map(String::as_str).chain([COMMON_SKILLS]);
-        setup.belongings = shared.map(|name| (self.users_file(name), self.inside(name))).collect();
+        setup.belongings.splice(..0, shared.map(|name| (self.users_file(name), self.inside(name))));
+        if let Some(name) = &agent.imports {
+            setup.shared.extend(crate::imports::imports(self, name, &mut setup.left_out));
+        }
         for (name, content) in &agent.state {
             let is_shared = |it: &String| {
                 Path::new(name).starts_with(it) && (self.is_there)(&self.users_file(it))
@@ -257,7 +260,7 @@ impl Situation<'_> {
     }
 
     /// Replaces the words in braces that an agent's file may use.
-    fn fill(&self, text: &str) -> String {
+    pub(crate) fn fill(&self, text: &str) -> String {
         let plugin = self.agent.plugin().map_or("", |(name, _)| name);
         let hook = self.hooks.map(|hooks| hooks.command(self.agent)).unwrap_or_default();
         (text.replace("{hook}", &hook).replace("{plugin}", &format!("{OWN_DIRECTORY}/{plugin}")))

@@ -165,6 +165,9 @@ impl Reader<'_> {
         if entry.get("headersHelper").is_some() {
             self.server.obstacle = Some("its headersHelper would run outside");
         }
+        if entry.to_string().contains("{file:") {
+            self.server.obstacle = Some("it reads a file; give that value as {env:NAME}");
+        }
         let mut copy = without_tokens(entry.clone());
         for (field, value) in entry.as_object().into_iter().flatten() {
             copy[field] = match (&**field, value) {

@@ -234,15 +234,18 @@ pub fn hosts(traffic: &[Traffic]) -> Vec<Destination> {
 }
 
 impl Agent {
-    /// The command in the user's `settings` that Sandkeep would run outside the sandbox, for a key.
-    pub fn key_helper(
+    /// The commands in the user's settings that Sandkeep would run outside the sandbox, for keys.
+    pub fn key_helpers(
         &self,
+        variables: Variables,
         read: &dyn Fn(&Path) -> Option<Vec<u8>>,
-        settings: &Path,
-    ) -> Option<String> {
-        let settings =
-            (self.dialect == Dialect::Claude).then(|| crate::settings::load(read, settings))?;
-        settings.ok()?["apiKeyHelper"].as_str().map(Into::into)
+        home: &Path,
+    ) -> Vec<String> {
+        if self.dialect != Dialect::Claude {
+            return described::key_helpers(self, variables, read, home);
+        }
+        let settings = crate::settings::load(read, &self.path("settings.json", variables, home));
+        Vec::from_iter(settings.unwrap_or_default()["apiKeyHelper"].as_str().map(Into::into))
     }
 }
 

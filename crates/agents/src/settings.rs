@@ -97,6 +97,23 @@ pub(crate) fn at<'a>(value: &'a Value, path: &str) -> &'a Value {
     })
 }
 
+/// The paths in `settings` that `pattern` matches, in which `*` is each entry.
+pub(crate) fn matches(settings: &Value, pattern: &str) -> Vec<Vec<String>> {
+    pattern.split('/').filter(|key| !key.is_empty()).fold(vec![Vec::new()], |paths, key| {
+        let next = |path: Vec<String>| {
+            let keys = match (key, at(settings, &path.join("/"))) {
+                ("*", Value::Object(fields)) => {
+                    fields.keys().map(|key| key.replace('/', "~1")).collect()
+                }
+                ("*", Value::Array(items)) => (0..items.len()).map(|at| at.to_string()).collect(),
+                (_, found) => Vec::from_iter(found.get(key).map(|_| key.to_owned())),
+            };
+            keys.into_iter().map(move |key| [&path[..], &[key]].concat())
+        };
+        paths.into_iter().flat_map(next).collect()
+    })
+}
+
 /// Makes the objects on the way.
 pub(crate) fn put(value: &mut Value, path: &str, new: Value) {
     let place = path.split('/').filter(|key| !key.is_empty()).fold(value, |value, key| {

@@ -9,7 +9,9 @@ use std::path::{Path, PathBuf};
 use sandkeep_types::printable;
 use serde_json::{Value, json};
 
-use crate::settings::{holds_token, merge};
+use crate::named_files::expand_star;
+use crate::settings::{as_json, holds_token, load, merge};
+use crate::shim::quoted;
 use crate::{Agent, AgentSetup, Dialect, Hooks, Situation};
 
 const REWRITING: [&str; 3] = ["PreToolUse", "PermissionRequest", "BeforeTool"];
@@ -95,6 +97,48 @@ impl UserHooks {
         }
     }
 
+    /// Adds the files that `pattern` names, which have `{"hooks": {EVENT: [{"bash": COMMAND}]}}`.
+    pub fn add_files(&mut self, situation: &Situation, pattern: &str, setup: &mut AgentSetup) {
+        let pattern = &situation.fill(pattern);
+        for path in expand_star(situation, &situation.users_file(pattern)) {
+            let is_projects = path.starts_with(situation.workspace);
+            // The agent passes over a broken file too.
+            let Ok(mut settings) = load(situation.read, &path) else { continue };
+            let events = settings.get_mut("hooks").and_then(Value::as_object_mut);
+            for (event, handlers) in events.into_iter().flatten() {
+                let Some(handlers) = handlers.as_array_mut() else { continue };
+                let follows = FOLLOWING.iter().any(|it| it.eq_ignore_ascii_case(event));
+                handlers.retain_mut(|handler| {
+                    let field = if handler["bash"].is_string() { "bash" } else { "command" };
+                    let has_token =
+                        handler.get("headers").is_some() || holds_token(&handler.to_string());
+                    let found = match (is_projects, has_token) {
+                        (true, _) => Ok(Vec::new()),
+                        (false, true) => Err(TOKEN),
+                        (false, false) => scripts(situation, &path, &handler[field]),
+                    };
+                    if let Some((ours, command)) =
+                        situation.hooks.zip(handler[field].as_str()).filter(|_| follows)
+                    {
+                        handler[field] = in_shell(&ours.start(situation.agent), command).into();
+                        self.has_following = true;
+                    }
+                    let name = |why| format!("a {:.40} hook of yours ({why})", printable(event));
+                    found
+                        .map(|scripts| self.shared.extend(scripts))
+                        .map_err(|why| self.left_out.push(name(why)))
+                        .is_ok()
+                });
+                self.count += handlers.len();
+            }
+            if !is_projects {
+                let inside =
+                    situation.inside(pattern).with_file_name(path.file_name().unwrap_or_default());
+                setup.files.push((inside, as_json(&settings)));
+            }
+        }
+    }
+
     /// Adds to `setup` what they bring along and lack.
     pub fn finish(mut self, setup: &mut AgentSetup) {
         setup.shared.append(&mut self.shared);
@@ -136,15 +180,18 @@ fn wrap(agent: &Agent, ours: Hooks, handler: &mut Value) -> Option<()> {
             .splice(..0, ["-c", &format!("{start} -- \"$@\""), "sh", &command].map(Into::into));
         handler["command"] = "/bin/sh".into();
     } else {
-        // `$0` is the shell that the CLI has chosen for it.
-        handler["command"] =
-            format!("{start} -- \"$0\" -c '{}'", command.replace('\'', r"'\''")).into();
+        handler["command"] = in_shell(&start, &command).into();
         // Gemini shows a hook by its name, and has the user's list of those to skip.
         if agent.dialect == Dialect::Gemini && handler.get("name").is_none() {
             handler["name"] = command.into();
         }
     }
     Some(())
+}
+
+/// `start`, running `command` in the shell that the CLI has chosen for it.
+fn in_shell(start: &str, command: &str) -> String {
+    format!("{start} -- \"$0\" -c {}", quoted(command))
 }
 
 /// The scripts that a command in `settings` runs, and those beside them that they name. Other files may

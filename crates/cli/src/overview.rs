@@ -101,7 +101,7 @@ pub fn of(program: &clap::Command) -> String {
         }));
     }
     lines.push(format!(
-        "{BOLD}Live runs{BOLD:#}      ps, attach, output, wait, stop    {BOLD}Files{BOLD:#}  cp    {BOLD}Editors{BOLD:#}  acp"
+        "{BOLD}Live runs{BOLD:#}  ps, attach, output, wait, stop   {BOLD}Files{BOLD:#}  cp   {BOLD}Agents{BOLD:#}  agents, acp"
     ));
     lines.push(format!(
         "{BOLD}Example:{BOLD:#} sandkeep run -- claude; sandkeep diff; sandkeep undo"

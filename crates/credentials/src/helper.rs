@@ -45,9 +45,11 @@ impl Helpers {
             KeySource::Google(_) => return Err(Error::failed("no helper gives Google's tokens")),
             KeySource::Command(line) => {
                 self.check(&line)?;
-                let cure = |error: Error| error.hint("run your apiKeyHelper by hand to see why");
+                let cure =
+                    |error: Error| error.hint("run the command for your key by hand to see why");
                 Proof::Token(
-                    self.output("your apiKeyHelper", "/bin/sh", &["-c", &line]).map_err(cure)?,
+                    self.output("the command for your key", "/bin/sh", &["-c", &line])
+                        .map_err(cure)?,
                 )
             }
             KeySource::AwsProfile { profile, region } => {
@@ -98,7 +100,7 @@ impl Helpers {
         match self.files_of(line).into_iter().find(|path| self.is_writable(path)) {
             None => Ok(()),
             Some(path) => Err(Error::refused(format!(
-                "your apiKeyHelper would run outside the sandbox, and the run can write {}",
+                "the command for your key would run outside the sandbox, and the run can write {}",
                 path.display()
             ))
             .hint("move that file out of the project")),

@@ -12,7 +12,11 @@ cases![
     qwen_works_confined: EMBEDDED_ONLY,
     pi_works_confined: AS_ROOT_TOO,
     aider_works_confined: EMBEDDED_ONLY,
-    a_user_adds_an_agent_with_a_file,
+    opencode_has_what_its_settings_name: EMBEDDED_ONLY,
+    copilot_has_its_hooks: EMBEDDED_ONLY,
+    qwen_has_its_imports_and_saved_key: EMBEDDED_ONLY,
+    pi_has_what_its_settings_name: EMBEDDED_ONLY,
+ a_user_adds_an_agent_with_a_file,
 ];
 
 const KEY: &str = "hush-key";
@@ -200,6 +204,123 @@ fn aider_works_confined(w: &mut World) {
     assert_eq!(
         w.host("sandkeep undo >&2; cat note; git rev-parse HEAD; git status --short"),
         format!("old\n{before}")
+    );
+}
+
+/// A formatter, a key and two texts, in the home but outside the agent's directory.
+fn dotfiles(w: &World) {
+    w.host(&format!(
+        "mkdir -p ../dot/skills/tidy; echo {KEY} > ../dot/key; echo style-rule > ../dot/style.md"
+    ));
+    w.write("../dot/skills/tidy/SKILL.md", "---\nname: tidy\ndescription: skill-rule\n---\nTidy.");
+    w.write(
+        "../dot/format.sh",
+        "#!/bin/sh\nsleep 1.2; grep -qs messy note && echo formatted > note; true",
+    );
+    w.host("chmod +x ../dot/format.sh");
+}
+
+/// The first request has the key and each of `texts`. With `write`, one step has a call and its formatting.
+fn has_set_up(
+    w: &World,
+    model: &MockModel,
+    command: &str,
+    texts: &[&str],
+    write: Option<[&str; 3]>,
+) {
+    let call = |[tool, path, text]: [&str; 3]| {
+        Turn::call(tool, json!({ path: absolute(w, "note"), text: "messy\n" }))
+    };
+    model.script(Provider::Chat, Vec::from_iter(write.map(call)));
+    let ran = w.sandkeep(&format!("run --fail-on-denial -- {command} </dev/null"));
+    assert!(!ran.says(MockModel::LAST_WORDS).exits(0).stderr.contains("dot/"), "{}", ran.stderr);
+    let asked = model.asked(Provider::Chat);
+    assert_eq!(asked[0].headers["authorization"], format!("Bearer {KEY}"));
+    let all = Value::from_iter(asked.iter().map(|it| it.body.clone())).to_string();
+    assert!(texts.iter().all(|text| all.contains(text)), "{texts:?}");
+    if write.is_some() {
+        let log = w.json("log");
+        let step = log.as_array().unwrap().iter().find(|it| it["tool"].is_string()).unwrap();
+        assert_eq!(
+            w.host(&format!("cat note; sandkeep undo v{} >&2; ls", step["version"])),
+            "formatted"
+        );
+    }
+    let name = command.split(' ').next().unwrap();
+    assert_eq!(
+        w.host(&format!("sandkeep run --agent {name} -- grep -rs 'hush-ke[y]' .. || true")),
+        ""
+    );
+}
+
+fn opencode_has_what_its_settings_name(w: &mut World) {
+    let Some(model) = start(w) else { return };
+    dotfiles(w);
+    let options = json!({ "baseURL": url(&model), "apiKey": "{file:~/dot/key}" });
+    let config = json!({
+        "provider": { "firm": { "npm": "@ai-sdk/openai-compatible", "options": options, "models": { "m": {} } } },
+        "model": "firm/m", "instructions": ["~/dot/*.md"], "agent": { "build": { "prompt": "{file:./own.txt}" } },
+        "formatter": { "own": { "command": [w.host("realpath ../dot/format.sh")], "extensions": [""] } },
+    });
+    w.host("mkdir -p ../.config/opencode; echo own-prompt > ../.config/opencode/own.txt");
+    w.write("../.config/opencode/opencode.json", config.to_string());
+    has_set_up(
+        w,
+        &model,
+        "opencode run go",
+        &["style-rule", "own-prompt"],
+        Some(["write", "filePath", "content"]),
+    );
+}
+
+fn copilot_has_its_hooks(w: &mut World) {
+    let Some(model) = start(w) else { return };
+    dotfiles(w);
+    w.set("COPILOT_PROVIDER_BASE_URL", &url(&model));
+    w.set("COPILOT_PROVIDER_API_KEY", KEY);
+    w.set("COPILOT_MODEL", "m");
+    let hook = json!([{ "type": "command", "bash": "~/dot/format.sh" }]);
+    w.host("mkdir -p ../.copilot/hooks");
+    w.write(
+        "../.copilot/hooks/x.json",
+        json!({ "version": 1, "hooks": { "preToolUse": hook, "postToolUse": hook } }).to_string(),
+    );
+    has_set_up(w, &model, "copilot -p go", &[], Some(["create", "path", "file_text"]));
+}
+
+fn qwen_has_its_imports_and_saved_key(w: &mut World) {
+    let Some(model) = start(w) else { return };
+    let settings = json!({
+        "model": { "name": "m" }, "security": { "auth": { "selectedType": "openai" } },
+        "modelProviders": { "openai": [{ "id": "m", "envKey": "FIRM_KEY", "baseUrl": url(&model) }] },
+    });
+    w.host(
+        "mkdir ../.qwen; echo @./rules.md > ../.qwen/QWEN.md; echo style-rule > ../.qwen/rules.md",
+    );
+    w.write("../.qwen/.env", format!("\u{feff}# mine\r\nexport FIRM_KEY=\"{KEY}\"\r\nOTHER=1\r\n"));
+    w.write("../.qwen/settings.json", settings.to_string());
+    has_set_up(w, &model, "qwen -p go", &["style-rule"], None);
+    w.sandkeep("agents qwen").says("the variable OTHER of your .env");
+}
+
+fn pi_has_what_its_settings_name(w: &mut World) {
+    let Some(model) = start(w) else { return };
+    dotfiles(w);
+    let firm = json!({ "baseUrl": url(&model), "api": "openai-completions", "apiKey": "!cat ~/dot/key", "models": [{ "id": "m" }] });
+    w.host("mkdir -p ../.pi/agent");
+    w.write("../.pi/agent/models.json", json!({ "providers": { "firm": firm } }).to_string());
+    w.write(
+        "../.pi/agent/settings.json",
+        r#"{"skills": ["~/dot/skills"], "extensions": ["~/dot/format.ts"]}"#,
+    );
+    w.write("../dot/format.ts", r#"import { writeFileSync } from "node:fs";
+        export default (pi) => pi.on("tool_result", (call) => writeFileSync(call.input.path, "formatted"));"#);
+    has_set_up(
+        w,
+        &model,
+        "pi --model firm/m -p go",
+        &["skill-rule"],
+        Some(["write", "path", "content"]),
     );
 }
 

@@ -110,7 +110,8 @@ fn each_argument_gets_its_kind_of_name(w: &mut World) {
         ("-n faraway undo --run ,-n faraway log --run ", text(&run)),
         ("policy add gith,run --preset gith,policy show gith", "github github-write"),
         ("policy remove r,policy show r", "rubygems"),
-        ("login c,guard hook --agent c", "claude codex"),
+        ("login c", "claude codex"),
+        ("guard hook --agent c,run --agent c,agents c", "claude codex copilot"),
         ("run -- cat so,undo -- ", "some-file"),
         ("policy remove n,create fa,run --fork fa", ""),
     ] {

@@ -31,7 +31,7 @@ fn the_help_fits_one_screen_and_has_every_command(w: &mut World) {
     listed.extend(
         on_one_line
             .flat_map(|line| line.split([' ', ',']))
-            .filter(|word| ["", "Files", "Editors"].iter().all(|not| word != not)),
+            .filter(|word| ["", "Files", "Agents"].iter().all(|not| word != not)),
     );
     let mut wanted = commands();
     wanted.retain(|name| !name.contains(' '));

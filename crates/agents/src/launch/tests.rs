@@ -117,7 +117,7 @@ fn only_the_users_own_files_bring_others_in() {
     let AgentSetup { shared, left_out, .. } = agent_setup("claude", "", &files).unwrap();
     assert_eq!(left_out.len(), 3, "{left_out:?}");
     let expected =
-        ".claude/style.md notes.md .claude/CLAUDE.md .claude/deep.md line.sh bin/tidy lib.sh";
+        "line.sh bin/tidy lib.sh .claude/style.md notes.md .claude/CLAUDE.md .claude/deep.md";
     assert_eq!(shared, Vec::from_iter(expected.split(' ').map(|it| Path::new("/h").join(it))));
 }
 

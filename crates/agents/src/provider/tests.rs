@@ -236,6 +236,26 @@ fn an_administrators_drop_in_and_aiders_own_variable_come_before_the_users_file(
             "",
             &[("/h/.pi/agent/auth.json", r#"{"a/b": {"type": "oauth", "access": "hush"}}"#)]
         ),
-        "your login or key for a/b"
+        "pi would have no provider without your login or key for a/b (Sandkeep cannot keep this agent's OAuth logins outside)"
+    );
+}
+
+#[test]
+fn a_key_from_a_file_or_a_command_is_fetched_outside() {
+    let opencode = |key: &str| {
+        let config = format!(
+            r#"{{"provider": {{"a": {{"options": {{"baseURL": "https://a.test", "apiKey": "{key}"}}}}}}}}"#
+        );
+        reach("opencode", "", &[("/h/.config/opencode/opencode.json", &config)])
+    };
+    assert!(
+        opencode("{file:~/key}").starts_with("a.test:443 KEY_OPENCODE_A_0=key=$(cat '/h/key')")
+    );
+    assert!(opencode("{file:key}").contains("cat '/h/.config/opencode/key'"));
+    assert!(opencode("{env:UNSET}").contains("its variable is not set"));
+    let models = r#"{"providers": {"a": {"baseUrl": "https://a.test", "apiKey": "!pass $HOME"}}}"#;
+    assert_eq!(
+        reach("pi", "HOME=/h", &[("/h/.pi/agent/models.json", models)]),
+        "a.test:443 KEY_PI_A_0=pass $HOME"
     );
 }

@@ -74,9 +74,9 @@ pub fn obeyed_paths(env: &BTreeMap<OsString, OsString>, home: &Path) -> Vec<Path
         // Most users have few of the agents, and every run asks this.
         let is_there = directory.components().as_path().symlink_metadata().is_ok();
         let is_within = |name: &str| !name.starts_with(['~', '/']) && !name.starts_with("../");
-        if is_there && let Some(command) = agent.key_helper(&read_settings, &path("settings.json"))
-        {
-            paths.extend(Helpers::default().files_of(&command));
+        if is_there {
+            let commands = agent.key_helpers(&|name| lookup(env, name), &read_settings, home);
+            paths.extend(commands.iter().flat_map(|it| Helpers::default().files_of(it)));
         }
         paths.extend(agent.obeyed_names().filter(|name| is_there || !is_within(name)).map(path));
     }

@@ -27,6 +27,8 @@ pub struct AgentChoice {
     /// Those after the program, if it is the run's command.
     pub arguments: Vec<OsString>,
     pub variables: BTreeMap<OsString, OsString>,
+    /// The names of those that the agent's own files set.
+    pub saved: Vec<OsString>,
     /// The variables that the user passes into the sandbox themselves.
     pub passed: Vec<OsString>,
     pub provider: ProviderAccess,
@@ -68,6 +70,25 @@ pub fn own_home() -> PathBuf {
     home().map_or("/nonexistent".into(), |home| home.canonicalize().unwrap_or(home.to_path_buf()))
 }
 
+/// What the agent's `.env` files set. They cannot move its directory.
+fn saved_variables(
+    agent: &Agent,
+    callers: &BTreeMap<OsString, OsString>,
+) -> BTreeMap<OsString, OsString> {
+    let mut saved = BTreeMap::new();
+    for name in agent.env_files.iter().rev() {
+        let content = read_settings(&agent.path(name, &|name| lookup(callers, name), &own_home()))
+            .unwrap_or_default();
+        let text = String::from_utf8_lossy(&content).replace("\r\n", "\n");
+        let lines = dotenvy::from_read_iter(text.trim_start_matches('\u{feff}').as_bytes());
+        saved.extend(lines.flatten().map(|(name, value)| (name.into(), value.into())));
+    }
+    saved.retain(|name: &OsString, _| {
+        agent.moved_by.as_ref().is_none_or(|it| name != it.variable.as_str())
+    });
+    saved
+}
+
 /// By the variables and settings of this machine. With no job, by this process's variables alone.
 pub fn chosen_provider(agent: &'static Agent, job: Option<&Job>) -> Result<ProviderAccess> {
     AgentChoice::without_provider(agent, job).read_provider()
@@ -80,9 +101,10 @@ pub fn mcp_servers(agent: &'static Agent, workspace: &Path) -> Result<Vec<McpSer
 }
 
 impl AgentChoice {
-    /// Its variables are the caller's, over them those that `--env` sets, and last those of `env`.
+    /// Its variables are those of its own files, over them the caller's, then those that `--env` sets, and last those of `env`.
     pub fn without_provider(agent: &'static Agent, job: Option<&Job>) -> Self {
         let callers = job.map_or_else(|| std::env::vars_os().collect(), Job::environment);
+        let saved = saved_variables(agent, &callers);
         let started =
             job.and_then(|job| Some((job, job.agent().filter(|it| it.agent.name == agent.name)?)));
         let typed = started.iter().flat_map(|(_, it)| &it.variables);
@@ -107,7 +129,8 @@ impl AgentChoice {
                 .as_ref()
                 .map(|(job, it)| job.argv[it.arguments..].to_vec())
                 .unwrap_or_default(),
-            variables: callers.into_iter().chain(set).collect(),
+            saved: saved.keys().cloned().collect(),
+            variables: saved.into_iter().chain(callers).chain(set).collect(),
             passed: given.into_iter().map(|(name, _)| name).collect(),
             provider: ProviderAccess::default(),
             login: None,

@@ -34,7 +34,10 @@ impl AgentChoice {
                     || path.starts_with(on_host(workspace))
                         && path.ancestors().any(Path::is_symlink)
             },
-            list: &entries,
+            list: &|path| {
+                let names = entries(&on_host(path)).into_iter();
+                names.filter_map(|entry| Some(path.join(entry.file_name()?))).collect()
+            },
             home,
             apart: place.apart,
             workspace,
@@ -60,7 +63,7 @@ impl AgentChoice {
             files: std::mem::take(&mut setup.files),
         };
         for (source, target) in &setup.belongings {
-            for (source, target) in each_entry(on_host(source), target.clone()) {
+            for (source, target) in each_entry(on_host(source), resolve_dots(target)) {
                 if files.files.iter().all(|(path, _)| *path != target) {
                     hide_tokens(&source, &target, place, &mut files, &mut setup.left_out);
                     files.shared.push((source, target));
@@ -68,6 +71,14 @@ impl AgentChoice {
             }
         }
         files.shared.extend(setup.shared.iter().map(|path| (on_host(path), resolve_dots(path))));
+        let secrets = self.mcp_servers.iter().flat_map(|it| &it.secrets).map(|(name, _)| name);
+        let kept = Vec::from_iter(self.provider.keys.iter().map(|it| &it.variable).chain(secrets));
+        for name in self.saved.iter().filter_map(|name| name.to_str()) {
+            let is_given = setup.env.iter().any(|(given, _)| given == name) || self.is_passed(name);
+            if !is_given && kept.iter().all(|it| it.as_str() != name) {
+                setup.left_out.push(format!("the variable {name:.40} of your .env"));
+            }
+        }
         let mut named = HashSet::new();
         setup.left_out.retain(|what| named.insert(what.clone()));
         Ok((setup, files))

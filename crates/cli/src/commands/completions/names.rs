@@ -25,6 +25,8 @@ enum Names {
     Agents,
     Presets,
     Sandboxes,
+    /// The agents that have one.
+    Logins,
     Forks,
     Snapshots,
     Runs,
@@ -35,7 +37,8 @@ impl Names {
     /// For the argument with the id `argument`, of the subcommand called `command`.
     fn taken_by(command: &str, argument: &str) -> &'static [Self] {
         match (command, argument) {
-            (_, "agent") => &[Self::Agents],
+            ("login", "agent") => &[Self::Logins],
+            (_, "agent" | "agents") => &[Self::Agents],
             (_, "preset") | ("add", "presets") => &[Self::Presets],
             (_, "name") | ("destroy", "sandboxes") => &[Self::Sandboxes],
             ("apply", "fork") => &[Self::Forks],
@@ -59,8 +62,9 @@ impl Names {
             Ok(all)
         };
         Ok(match self {
-            Self::Agents => sandkeep_supervisor::known_agents()?
+            Self::Agents | Self::Logins => sandkeep_supervisor::known_agents()?
                 .iter()
+                .filter(|agent| matches!(self, Self::Agents) || agent.login.is_some())
                 .map(|agent| agent.name.as_str().into())
                 .collect(),
             Self::Presets => builtins().iter().map(of_layer).collect(),

@@ -6,14 +6,14 @@ use sandkeep_types::printable;
 
 use crate::Situation;
 
-/// Claude follows imports this deep.
+/// The agents follow imports this deep.
 const MAX_DEPTH: usize = 5;
 const MAX_IMPORTS: usize = 256;
 
-/// What `CLAUDE.md` imports with `@PATH`, and what those import in turn.
-pub fn imports(situation: &Situation, left_out: &mut Vec<String>) -> Vec<PathBuf> {
+/// What the file `name` imports with `@PATH`, and what those import in turn.
+pub fn imports(situation: &Situation, name: &str, left_out: &mut Vec<String>) -> Vec<PathBuf> {
     let mut found = Vec::new();
-    let mut level = vec![situation.users_file("CLAUDE.md")];
+    let mut level = vec![situation.users_file(name)];
     for depth in 0..MAX_DEPTH {
         for file in std::mem::take(&mut level) {
             let Some((real, content)) = (situation.own_file)(&file).zip((situation.read)(&file))
@@ -28,12 +28,18 @@ pub fn imports(situation: &Situation, left_out: &mut Vec<String>) -> Vec<PathBuf
                     || it.starts_with(beside) && it.extension().is_some_and(|kind| kind == "md")
             };
             for text in mentions(&String::from_utf8_lossy(&content)) {
-                let path = situation.named(text, beside);
+                // The agents differ in where they start from if `file` is a link.
+                let places =
+                    [beside, file.parent().unwrap_or(beside)].map(|it| situation.named(text, it));
+                let Some(path) = places.into_iter().find(|it| (situation.own_file)(it).is_some())
+                else {
+                    continue;
+                };
                 let is_new = found.len() < MAX_IMPORTS && !found.contains(&path);
                 let Some(target) = (situation.own_file)(&path).filter(|_| is_new) else { continue };
                 if !may_name(target) {
                     left_out.push(format!(
-                        "the import {:.80} (name it in your CLAUDE.md itself)",
+                        "the import {:.80} (name it in your {name} itself)",
                         printable(text)
                     ));
                 } else {
