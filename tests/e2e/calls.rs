@@ -11,9 +11,14 @@ cases![
     the_hook_blocks_whatever_goes_wrong,
 ];
 
-fn hook(event: &str, id: u32, tool: &str, input: Value) -> String {
+pub fn hook(event: &str, id: u32, tool: &str, input: Value) -> String {
     let payload = json!({ "hook_event_name": event, "tool_use_id": id.to_string(), "tool_name": tool, "tool_input": input });
     format!("echo {} | sandkeep guard hook --agent claude\n", quote(&payload.to_string()))
+}
+
+pub fn prompt(text: &str) -> String {
+    let payload = json!({ "hook_event_name": "UserPromptSubmit", "prompt": text });
+    format!("printf %s {} | sandkeep guard hook --agent claude\n", quote(&payload.to_string()))
 }
 
 pub fn before(id: u32, tool: &str, field: &str, value: &str) -> String {

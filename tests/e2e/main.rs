@@ -31,6 +31,7 @@ mod plans;
 mod policy;
 mod projects;
 mod protected;
+mod review;
 mod rules;
 mod sandboxes;
 mod saved;
@@ -40,6 +41,7 @@ mod stored;
 mod terminal;
 mod threats;
 mod tricks;
+mod turns;
 mod ui;
 mod undo;
 mod web;
@@ -83,6 +85,8 @@ fn main() -> std::process::ExitCode {
         terminal::CASES,
         &threats::cases(),
         tricks::CASES,
+        review::CASES,
+        turns::CASES,
         ui::CASES,
         undo::CASES,
         writers::CASES,

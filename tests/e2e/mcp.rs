@@ -251,7 +251,9 @@ fn a_run_ends_when_it_is_cancelled_or_stdin_closes_or_the_server_is_killed(w: &m
             }
         }
         wait_until("the run's processes are gone", || processes_with(&mark) == 0);
-        assert_eq!(server.process.has_ended(), ending == "kill");
+        wait_until("only a server that was killed has ended", || {
+            server.process.has_ended() == (ending == "kill")
+        });
         assert_eq!(w.json("undo")["files"], json!([ending]));
     }
 }

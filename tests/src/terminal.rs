@@ -39,6 +39,15 @@ impl Terminal<'_> {
         self.tmux(&format!("send-keys {keys}"));
     }
 
+    /// Runs `command` in a second window, and shows that.
+    pub fn open_window(&self, command: &str) {
+        self.tmux(&format!("new-window {}", quote(command)));
+    }
+
+    pub fn switch_window(&self) {
+        self.tmux("next-window");
+    }
+
     pub fn resize(&self, columns: u16, rows: u16) {
         self.tmux(&format!("resize-window -x {columns} -y {rows}"));
     }

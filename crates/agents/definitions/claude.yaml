@@ -3,6 +3,7 @@ packages: ["@anthropic-ai/claude-code", "@agentclientprotocol/claude-agent-acp"]
 programs: [claude, claude-agent-acp]
 install: npm install -g @anthropic-ai/claude-code
 resume: --continue
+conversations: {format: claude, kept_in: [projects], continues: [[--continue], [-c]], resumes: [--resume], selects: [-r, --session-id]}
 subcommands: [auth, doctor, install, mcp, plugin, setup-token, update]
 dialect: claude
 weakness: >-

@@ -2,7 +2,8 @@ name: codex
 packages: ["@openai/codex"]
 install: npm install -g @openai/codex
 resume: resume --last
-subcommands: [completion, debug, features, login, logout, mcp, plugin]
+conversations: {format: codex, kept_in: [~/.codex], continues: [[resume, --last]], resumes: [resume]}
+subcommands: [app-server, completion, debug, features, login, logout, mcp, plugin]
 dialect: codex
 weakness: Codex calls no hook for what it types into a program that is already running
 no_prompts:

@@ -24,6 +24,7 @@ settings:
       version: 1
       hooks:
         SessionStart: &hook [{type: command, bash: "{hook}", timeoutSec: "{hook_seconds}"}]
+        UserPromptSubmit: *hook
         PreToolUse: *hook
         PostToolUse: *hook
         PostToolUseFailure: *hook

@@ -2,6 +2,12 @@ name: gemini
 packages: ["@google/gemini-cli"]
 install: npm install -g @google/gemini-cli
 resume: --resume latest
+conversations:
+  format: gemini
+  kept_in: [tmp]
+  continues: [[--resume, latest], [-r, latest], [--resume=latest], [--resume, ""], [-r, ""]]
+  resumes: [--resume]
+  selects: [-r, --session-id]
 subcommands: [mcp, extensions, extension, skills, skill, hooks, hook, gemma, models]
 dialect: gemini
 weakness: >-

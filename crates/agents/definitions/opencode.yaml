@@ -2,6 +2,7 @@ name: opencode
 packages: [opencode-ai]
 install: npm install -g opencode-ai
 resume: --continue
+conversations: {format: opencode, kept_in: [~/.local/share/opencode], continues: [[--continue], [-c]], resumes: [--session], selects: [-s]}
 subcommands: [agent, auth, completion, db, debug, export, import, mcp, models, providers, session, stats]
 dialect: opencode
 weakness: OpenCode loads no plugin with --pure, and so makes no step for each call

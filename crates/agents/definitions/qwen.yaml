@@ -29,6 +29,7 @@ settings:
       hooks:
         # It takes a timeout of 1000 or more for milliseconds.
         SessionStart: &hook [{hooks: [{type: command, command: "{hook}", timeout: "{hook_milliseconds}"}]}]
+        UserPromptSubmit: *hook
         PreToolUse: *hook
         PostToolUse: *hook
         PostToolUseFailure: *hook

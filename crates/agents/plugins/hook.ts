@@ -3,11 +3,15 @@
 import { spawn } from "node:child_process";
 
 export interface Payload {
-  hook_event_name: "SessionStart" | "PreToolUse" | "PostToolUse" | "PostToolUseFailure";
+  hook_event_name: "SessionStart" | "UserPromptSubmit" | "PreToolUse" | "PostToolUse" | "PostToolUseFailure";
   tool_name?: string;
   tool_input?: unknown;
   tool_use_id?: string;
   cwd?: string;
+  prompt?: string;
+  session_id?: string;
+  prompt_id?: string;
+  tool_response?: { error?: object; interrupted?: boolean };
 }
 
 export interface Reply {

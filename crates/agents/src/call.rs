@@ -21,6 +21,27 @@ pub struct ToolCall {
     pub script: Option<Script>,
 }
 
+/// How a call ended.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum CallOutcome {
+    Failed,
+    Interrupted,
+    /// One of the user's hooks stopped it, or put another call in its place.
+    Refused,
+    /// The agent never said that it ended, as when the user refuses or interrupts it.
+    Unfinished,
+    #[default]
+    #[serde(other)]
+    Done,
+}
+
+impl CallOutcome {
+    pub fn is_done(&self) -> bool {
+        *self == Self::Done
+    }
+}
+
 /// What a call can change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]

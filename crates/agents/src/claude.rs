@@ -95,7 +95,7 @@ pub(crate) fn agent_setup(situation: &Situation) -> Result<AgentSetup> {
         let pinned = json!({
             "allowManagedHooksOnly": true,
             "disableAllHooks": false,
-            "hooks": { "SessionStart": hook, "PreToolUse": hook, "PostToolUse": hook, "PostToolUseFailure": hook },
+            "hooks": { "SessionStart": hook, "UserPromptSubmit": hook, "PreToolUse": hook, "PostToolUse": hook, "PostToolUseFailure": hook },
             // A project's own `env` could skip hooks, or put another program in front of them.
             "env": { "CLAUDE_CODE_SIMPLE": "0", "CLAUDE_CODE_SHELL_PREFIX": "" },
         });

@@ -98,7 +98,7 @@ pub(crate) fn agent_setup(situation: &Situation) -> Result<AgentSetup> {
         let pinned = json!({
             "allow_managed_hooks_only": true,
             "features": { "hooks": true },
-            "hooks": theirs.with(json!({ "SessionStart": hook, "PreToolUse": hook, "PostToolUse": hook })),
+            "hooks": theirs.with(json!({ "SessionStart": hook, "UserPromptSubmit": hook, "PreToolUse": hook, "PostToolUse": hook })),
         });
         merge(&mut requirements, pinned);
         files.push((REQUIREMENTS.into(), as_toml(&requirements)?));

@@ -28,6 +28,8 @@ pub struct Agent {
     pub install: Option<String>,
     /// The arguments that go on with the newest conversation.
     pub resume: Option<String>,
+    /// Without this, a turn can be undone but not rewound.
+    pub conversations: Option<crate::conversation::Conversations>,
     /// With one of these first it holds no conversation, and gets no arguments added.
     #[serde(default)]
     pub subcommands: Vec<String>,

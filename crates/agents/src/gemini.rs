@@ -130,7 +130,7 @@ pub(crate) fn agent_setup(situation: &Situation) -> Result<AgentSetup> {
             merge(&mut own, json!({ "hooksConfig": { "disabled": skipped } }));
         }
         let pinned =
-            theirs.with(json!({ "SessionStart": hook, "BeforeTool": hook, "AfterTool": hook }));
+            theirs.with(json!({ "SessionStart": hook, "BeforeAgent": hook, "BeforeTool": hook, "AfterTool": hook }));
         merge(&mut own, json!({ "hooks": pinned, "hooksConfig": { "enabled": true } }));
         if let Some(Value::Array(disabled)) = own.pointer_mut("/hooksConfig/disabled") {
             disabled.retain(|name| name != "sandkeep");

@@ -2,18 +2,21 @@
 
 use std::path::{Component, Path, PathBuf};
 
-use sandkeep_types::{Digest, Error, HostPath, Result, printable};
+use sandkeep_types::{AgentName, Digest, Error, HostPath, Result, printable};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
-use crate::{Agent, CallEffect, CallTarget, Dialect, PathUse, Script, ToolCall};
+use crate::glob::{alternatives, reach};
+use crate::{
+    Agent, CallEffect, CallOutcome, CallTarget, Dialect, PathUse, Position, Prompt, Script,
+    ToolCall,
+};
 
 pub const MAX_PAYLOAD: usize = 32 << 20;
 /// This keeps a call within one message on the bus.
-const MAX_NAMED_BYTES: usize = 128 << 10;
+pub(crate) const MAX_NAMED_BYTES: usize = 128 << 10;
 const MAX_ARGUMENT: usize = 200;
-const MAX_ALTERNATIVES: usize = 256;
 
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -23,6 +26,11 @@ pub enum HookEvent {
     /// One of the user's hooks that follow a call has begun, or has ended.
     Following {
         has_ended: bool,
+    },
+    /// The user has given `agent` a prompt.
+    Prompt {
+        agent: AgentName,
+        prompt: Prompt,
     },
     Before(ToolCall),
     /// Another hook has put `call` in the place of the one that has the key `original`.
@@ -39,6 +47,8 @@ pub enum HookEvent {
         /// Claude reports a call that failed with another event, which takes no [note](Agent::note).
         #[serde(default)]
         failed: bool,
+        #[serde(default)]
+        outcome: CallOutcome,
     },
 }
 
@@ -65,6 +75,44 @@ struct Payload {
     tool_use_id: Option<String>,
     agent_id: Option<String>,
     cwd: Option<PathBuf>,
+    prompt: Option<String>,
+    session_id: Option<String>,
+    #[serde(alias = "turn_id")]
+    prompt_id: Option<String>,
+    transcript_path: Option<PathBuf>,
+    #[serde(default)]
+    is_interrupt: bool,
+    /// It may not be JSON that we can read, as with half of a surrogate pair.
+    tool_response: Option<Box<serde_json::value::RawValue>>,
+}
+
+impl Payload {
+    /// Some agents have no event for a call that failed, and only say so in its result.
+    fn outcome(&self, has_failed: bool) -> CallOutcome {
+        let response = self
+            .tool_response
+            .as_ref()
+            .and_then(|raw| serde_json::from_str::<Value>(raw.get()).ok())
+            .unwrap_or_default();
+        let text = response["llmContent"].as_str().or(response.as_str()).unwrap_or_default();
+        let status = text.lines().rev().take(4).find_map(|line| line.strip_prefix("Exit Code: "));
+        match () {
+            () if self.is_interrupt
+                || response["interrupted"] == true
+                || text.starts_with("Command was cancelled by user")
+                || text.contains("Output: Command was cancelled by user") =>
+            {
+                CallOutcome::Interrupted
+            }
+            () if has_failed
+                || response["error"].is_object()
+                || status.is_some_and(|it| it.starts_with(|c| ('1'..='9').contains(&c))) =>
+            {
+                CallOutcome::Failed
+            }
+            () => CallOutcome::Done,
+        }
+    }
 }
 
 /// A call while a vendor's module describes it.
@@ -90,7 +138,25 @@ impl Agent {
         if event == Some("SessionStart") {
             return Ok(HookEvent::Started);
         }
-        let name = payload.tool_name.ok_or_else(|| {
+        if matches!(event, Some("UserPromptSubmit" | "BeforeAgent")) {
+            let [conversation, id] =
+                [&payload.session_id, &payload.prompt_id].map(|id| id.as_ref()?.parse().ok());
+            let position =
+                Position { conversation, id, transcript: payload.transcript_path, end: None };
+            let prompt = Prompt::new(&payload.prompt.unwrap_or_default(), position);
+            // These are the agent's own: a subagent's task, Codex's request for a title, and Qwen's next round.
+            let is_aside = payload.agent_id.is_some()
+                || match self.dialect {
+                    Dialect::Codex => prompt.position.transcript.is_none(),
+                    Dialect::Command => prompt.text.is_empty(),
+                    _ => false,
+                };
+            return Ok(match is_aside {
+                true => HookEvent::Started,
+                false => HookEvent::Prompt { agent: self.name.clone(), prompt },
+            });
+        }
+        let name = payload.tool_name.clone().ok_or_else(|| {
             Error::failed("the hook's payload is malformed: it has no `tool_name`")
         })?;
         // Gemini gives a call no id, and its search may set `context` between the two hooks.
@@ -103,7 +169,8 @@ impl Agent {
         };
         let key = format!("{:.16}", Digest::of(identity.to_string().as_bytes()));
         if matches!(event, Some("PostToolUse" | "PostToolUseFailure" | "AfterTool")) {
-            return Ok(HookEvent::After { key, failed: event == Some("PostToolUseFailure") });
+            let failed = event == Some("PostToolUseFailure");
+            return Ok(HookEvent::After { key, failed, outcome: payload.outcome(failed) });
         }
         let (agent, tool, effect) = (self.name.clone(), short(&name), CallEffect::Named);
         let mut reading = Reading {
@@ -147,9 +214,14 @@ impl Agent {
         reply.to_string()
     }
 
-    /// What the hook prints after a call, to add `text` to the result that the model sees.
-    pub fn note(&self, text: &str) -> String {
-        let event = if self.dialect == Dialect::Gemini { "AfterTool" } else { "PostToolUse" };
+    /// What the hook prints after a call or a prompt, to add `text` to what the model sees.
+    pub fn note(&self, text: &str, is_for_prompt: bool) -> String {
+        let event = match (self.dialect, is_for_prompt) {
+            (Dialect::Gemini, true) => "BeforeAgent",
+            (Dialect::Gemini, false) => "AfterTool",
+            (_, true) => "UserPromptSubmit",
+            (_, false) => "PostToolUse",
+        };
         let mut reply =
             json!({ "hookSpecificOutput": { "hookEventName": event, "additionalContext": text } });
         if self.dialect == Dialect::Command {
@@ -285,40 +357,6 @@ impl<'a> Reading<'a> {
         }
         Ok(())
     }
-}
-
-/// `{a,b}/c` is `a/c` and `b/c`.
-fn alternatives(pattern: &str) -> Result<Vec<String>> {
-    let (mut done, mut pending) = (Vec::new(), vec![pattern.to_owned()]);
-    for _ in 0..MAX_ALTERNATIVES {
-        let Some(one) = pending.pop() else { return Ok(done) };
-        let innermost =
-            one.match_indices('}').find_map(|(end, _)| Some((one[..end].rfind('{')?, end)));
-        match innermost.filter(|_| one.len() < MAX_NAMED_BYTES) {
-            None => done.push(one),
-            Some((start, end)) => {
-                let choices = one[start + 1..end].split(',').take(MAX_ALTERNATIVES);
-                pending.extend(
-                    choices.map(|choice| [&one[..start], choice, &one[end + 1..]].concat()),
-                );
-            }
-        }
-    }
-    Err(Error::refused("this pattern has too many alternatives").hint("split it"))
-}
-
-/// The directory that holds every match: the pattern up to its first wildcard, and from there up
-/// by each later `..`, since a wildcard may match nothing.
-fn reach(pattern: &str) -> String {
-    let is_plain = |name: &&str| !name.contains(['*', '?', '[', '(', '\\']);
-    let names: Vec<_> = pattern.split('/').collect();
-    let plain = names.iter().copied().take_while(is_plain).count();
-    let may_go_up = |name: &&&str| {
-        name.replace(['\\', '[', ']'], "") == ".." || name.contains("..)") || name.contains("..|")
-    };
-    let up = names[plain..].iter().filter(may_go_up).map(|_| "..");
-    let kept: Vec<_> = names[..plain].iter().copied().chain(up).collect();
-    if kept == [""] && pattern.starts_with('/') { "/".to_owned() } else { kept.join("/") }
 }
 
 #[cfg(test)]

@@ -28,8 +28,8 @@ const GROUPS: [[Group; 2]; 3] = [
                 ("log", "each step, and denials"),
                 ("diff", "what a run changed"),
                 ("undo", "revert, keep your edits"),
-                ("redo", "reverse the last undo"),
-                ("accept", "a file set aside"),
+                ("rewind", "files and conversation"),
+                ("redo", "reverse either"),
                 ("ui", "browse it all, live"),
             ],
         ),
@@ -43,7 +43,7 @@ const GROUPS: [[Group; 2]; 3] = [
                 ("policy", "what a run may reach"),
                 ("trust", "the project's own rules"),
                 ("approvals", "tool calls that wait"),
-                ("guard", "the hook for tool calls"),
+                ("accept", "a file set aside"),
             ],
         ),
         (
@@ -101,7 +101,7 @@ pub fn of(program: &clap::Command) -> String {
         }));
     }
     lines.push(format!(
-        "{BOLD}Live runs{BOLD:#}  ps, attach, output, wait, stop   {BOLD}Files{BOLD:#}  cp   {BOLD}Agents{BOLD:#}  agents, acp"
+        "{BOLD}Live runs{BOLD:#}  ps, attach, output, wait, stop  {BOLD}Files{BOLD:#}  cp  {BOLD}Agents{BOLD:#}  agents, acp, guard"
     ));
     lines.push(format!(
         "{BOLD}Example:{BOLD:#} sandkeep run -- claude; sandkeep diff; sandkeep undo"

@@ -1,5 +1,6 @@
 //! Answers that take several messages.
 
+use sandkeep_protocol::review::{DiffFolded, Ignored};
 use sandkeep_protocol::runtime::{self, Log, Sandbox, Step};
 use sandkeep_protocol::snapshot::{self, Change, DiffTrees, Read, Side, Snapshot};
 use sandkeep_protocol::{Call, Dir, PathSet, Scope};
@@ -13,6 +14,12 @@ pub struct Changes<'a> {
     request: Option<DiffTrees>,
     scope: Scope,
     page: std::vec::IntoIter<Change>,
+    rules: Option<Dir>,
+    /// What has been folded so far.
+    pub ignored: Vec<Ignored>,
+    limit: Option<u64>,
+    /// How many were past the limit.
+    pub unlisted: u64,
 }
 
 impl Changes<'_> {
@@ -20,6 +27,18 @@ impl Changes<'_> {
     #[must_use]
     pub fn within(self, scope: Scope) -> Self {
         Self { scope, ..self }
+    }
+
+    /// What git ignores in the tree `rules` is left out, and counted in `ignored`.
+    #[must_use]
+    pub fn folding(self, rules: Option<Dir>) -> Self {
+        Self { rules, ..self }
+    }
+
+    /// When folding, the changes after about so many may be only counted.
+    #[must_use]
+    pub fn limited(self, limit: Option<u64>) -> Self {
+        Self { limit, ..self }
     }
 
     /// Only those that come after `path`, where an earlier listing stopped.
@@ -39,7 +58,26 @@ impl Changes<'_> {
 
     async fn next_of_all(&mut self) -> Result<Option<Change>> {
         if let Some(request) = self.request.take_if(|_| self.page.len() == 0) {
-            let page = self.client.call(request.clone()).await?;
+            let page = match (self.rules, request.clone()) {
+                (None, request) => self.client.call(request).await?,
+                (Some(rules), DiffTrees { trees, paths, after, contents }) => {
+                    let folded = self
+                        .client
+                        .call(DiffFolded {
+                            trees,
+                            paths,
+                            after,
+                            contents,
+                            scope: self.scope.clone(),
+                            rules,
+                            limit: self.limit,
+                        })
+                        .await?;
+                    self.ignored.extend(folded.ignored);
+                    self.unlisted += folded.unlisted;
+                    folded.page
+                }
+            };
             let after = page.changes.last().map(|change| change.path.clone());
             self.request = page.more.then_some(DiffTrees { after, ..request });
             self.page = page.changes.into_iter();
@@ -53,7 +91,16 @@ impl Client {
     pub fn changes(&self, trees: [Dir; 2], paths: PathSet, contents: bool) -> Changes<'_> {
         let request =
             (trees[0] != trees[1]).then_some(DiffTrees { trees, paths, after: None, contents });
-        Changes { client: self, request, scope: Scope::default(), page: Default::default() }
+        Changes {
+            client: self,
+            request,
+            scope: Scope::default(),
+            page: Default::default(),
+            rules: None,
+            ignored: Vec::new(),
+            limit: None,
+            unlisted: 0,
+        }
     }
 
     /// A file's bytes or a link's target, whole and in memory.
@@ -90,7 +137,13 @@ impl Client {
 
     /// Oldest first. `run` is a prefix of a run's id.
     pub async fn steps(&self, sandbox: SandboxId, run: Option<String>) -> Result<Vec<Step>> {
-        self.all(|so_far| Log { sandbox, run: run.clone(), skip: so_far.len() as u64 }).await
+        self.all(|so_far| Log {
+            sandbox,
+            run: run.clone(),
+            newest: None,
+            skip: so_far.len() as u64,
+        })
+        .await
     }
 
     async fn all<T, C: Call<Reply = Vec<T>>>(&self, next: impl Fn(&[T]) -> C) -> Result<Vec<T>> {

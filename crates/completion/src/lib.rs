@@ -25,6 +25,7 @@ use crate::events::Events;
 const CONNECTING: Duration = Duration::from_secs(20);
 /// A model that reasons first can be silent for minutes.
 const SILENCE: Duration = Duration::from_secs(600);
+const MAX_ANSWER: usize = 64 << 20;
 const MAX_REFUSAL: usize = 64 << 10;
 
 /// Gives `hear` each part of the answer as it comes, up to its end or its failure.
@@ -69,14 +70,25 @@ pub async fn stream(
 
 /// For a short answer, such as a token endpoint's.
 pub async fn post(url: &str, content_type: &str, body: String) -> Result<(StatusCode, Bytes)> {
-    let request =
-        Request::post(url).header("content-type", content_type).header("user-agent", "sandkeep");
+    ask(Request::post(url).header("content-type", content_type), url, body).await
+}
+
+pub async fn get(url: &str) -> Result<(StatusCode, Bytes)> {
+    ask(Request::get(url), url, String::new()).await
+}
+
+async fn ask(
+    request: hyper::http::request::Builder,
+    url: &str,
+    body: String,
+) -> Result<(StatusCode, Bytes)> {
+    let request = request.header("user-agent", "sandkeep");
     let request = request
         .body(Full::from(body))
         .map_err(|cause| failure("cannot make the request", &cause))?;
     let exchange = async {
         let (head, body) = send(request).await?.into_parts();
-        let body = Limited::new(body, MAX_REFUSAL).collect().await;
+        let body = Limited::new(body, MAX_ANSWER).collect().await;
         Ok((
             head.status,
             body.map_err(|cause| failure("the answer broke off", &*cause))?.to_bytes(),

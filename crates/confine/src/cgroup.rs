@@ -88,7 +88,7 @@ impl Drop for Cgroup {
 fn sweep(parent: &Path) {
     let is_abandoned = |name: &str| {
         let (pid, started) = name.strip_prefix(PREFIX)?.split_once('-')?;
-        let (pid, started) = (pid.parse().ok()?, started.parse().ok()?);
+        let (pid, started) = (pid.parse().ok()?, started.parse::<u64>().ok()?);
         Some(!Stat::of(pid).is_ok_and(|stat| stat.started == started && !stat.is_dead()))
     };
     for entry in fs::read_dir(parent).into_iter().flatten().flatten() {

@@ -47,6 +47,42 @@ pub fn gitlinks(index: &[u8]) -> Option<Vec<Vec<u8>>> {
     read(index, note).map(|(paths, _)| paths)
 }
 
+/// The object that an index has for each path.
+#[derive(Default)]
+pub struct Staged(BTreeMap<Vec<u8>, Vec<u8>>);
+
+impl Staged {
+    /// `None` as for [`staged_digest`], or if the index is sparse.
+    pub fn read(index: &[u8]) -> Option<Self> {
+        let ((staged, bytes), layout) =
+            read(index, |(staged, bytes): &mut (Self, usize), path, entry| {
+                *bytes += path.len();
+                staged
+                    .0
+                    .extend((*bytes <= MAX_PATH_BYTES).then(|| (path.to_vec(), entry.id.to_vec())));
+            })?;
+        (!layout.is_sparse && bytes <= MAX_PATH_BYTES).then_some(staged)
+    }
+
+    pub fn has(&self, path: &[u8]) -> bool {
+        self.0.contains_key(path)
+    }
+
+    pub fn has_beneath(&self, directory: &[u8]) -> bool {
+        let start = [directory, b"/"].concat();
+        self.0.range(start.clone()..).next().is_some_and(|(path, _)| path.starts_with(&start))
+    }
+
+    /// Whether git could bring back exactly `content`, at `path`.
+    pub fn has_content(&self, path: &[u8], content: &[u8]) -> bool {
+        let blob = [format!("blob {}\0", content.len()).as_bytes(), content].concat();
+        self.0.get(path).is_some_and(|id| {
+            id[..] == <sha1::Sha1 as sha2::Digest>::digest(&blob)[..]
+                || id[..] == <sha2::Sha256 as sha2::Digest>::digest(&blob)[..]
+        })
+    }
+}
+
 /// The second index with the changes that lead from the first to the third, path by path. An empty
 /// file stages nothing. `None` if both changed one path, or if one is split, sparse or damaged.
 pub fn merge_indexes(indexes: [&[u8]; 3]) -> Option<Vec<u8>> {

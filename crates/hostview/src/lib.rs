@@ -38,6 +38,7 @@ use sandkeep_types::{HostPath, Result, printable};
 pub use agent_files::{AgentFiles, Seen, amend_home, build_for_agent};
 pub use container::{ContainerView, moved};
 pub use patterns::through_links;
+pub use private::HOME as PRIVATE_HOME;
 pub use stage::{Staged, stage, take_slot};
 pub use user_settings::UserSettings;
 pub use view::{Uncovered, View, Why};

@@ -12,7 +12,7 @@ pub enum BrokerRequest {
     /// Holds back the run's calls in the workspace until the connection closes, so that a scan and
     /// the journal agree. The reply is [`Reply::Frozen`].
     ///
-    /// With `checkpoint`, the records so far may be taken into a checkpoint, so every turn ends when
+    /// With `checkpoint`, the records so far may be taken into a checkpoint, so every stint ends when
     /// the connection does. [`BrokerRequest::Commit`] may follow.
     Freeze {
         checkpoint: bool,

@@ -37,11 +37,11 @@ pub fn read_frame<T: DeserializeOwned>(from: &mut impl Read) -> io::Result<Optio
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{JournalRecord, TurnId};
+    use crate::{JournalRecord, StintId};
 
     #[test]
     fn a_journal_that_was_cut_anywhere_gives_its_whole_records() {
-        let records = [1, 2].map(|id| JournalRecord::Shared { turn: TurnId(id) });
+        let records = [1, 2].map(|id| JournalRecord::Shared { stint: StintId(id) });
         let mut bytes = Vec::new();
         records.iter().for_each(|record| write_frame(&mut bytes, record).unwrap());
         for length in 0..=bytes.len() {

@@ -16,4 +16,4 @@ pub use check::{CopyQuestion, Fingerprint};
 pub use control::{BrokerRequest, Reply};
 pub use directory::{Directory, HeldFiles};
 pub use frame::{read_frame, write_frame};
-pub use record::{CallNumber, Content, FileState, JournalRecord, PathState, TurnId};
+pub use record::{CallNumber, Content, FileState, JournalRecord, PathState, StintId};

@@ -1,7 +1,7 @@
 //! The journal's records.
 //!
-//! A *turn* is a series of writes to one path by one writer of the run, with nobody else's in
-//! between. It has the path's state before the first and after the last. So where one turn's `after`
+//! A *stint* is a series of writes to one path by one writer of the run, with nobody else's in
+//! between. It has the path's state before the first and after the last. So where one stint's `after`
 //! differs from what the path holds next, somebody outside the run wrote in between.
 
 use sandkeep_types::{Attributes, RelPath};
@@ -11,34 +11,34 @@ use serde_bytes::ByteBuf;
 /// A tool call's place among those of its run, from 0.
 pub type CallNumber = u32;
 
-/// Unique within a run. No turn lasts past a committed checkpoint.
+/// Unique within a run. No stint lasts past a committed checkpoint.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct TurnId(pub u64);
+pub struct StintId(pub u64);
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum JournalRecord {
-    /// Written before the turn's first system call. Until `Ended` follows, whatever the path holds
-    /// counts as the turn's: the file is open for writing, or the broker died.
+    /// Written before the stint's first system call. Until `Ended` follows, whatever the path holds
+    /// counts as the stint's: the file is open for writing, or the broker died.
     Began {
-        turn: TurnId,
+        stint: StintId,
         /// Absent: the run itself, outside any tool call.
         call: Option<CallNumber>,
-        /// As it is now. A later `Moved` can carry the file elsewhere while the turn goes on.
+        /// As it is now. A later `Moved` can carry the file elsewhere while the stint goes on.
         path: RelPath,
         before: PathState,
         /// As the broker's user namespace shows them.
         attributes: Attributes,
     },
-    /// The newest for a turn holds.
-    Ended { turn: TurnId, after: PathState, has_same_attributes: bool },
-    /// The same writer goes on, so the turn's last `Ended` no longer holds.
-    Resumed { turn: TurnId },
-    /// Somebody else wrote the file during the turn, so their changes cannot be told apart.
-    Shared { turn: TurnId },
-    /// Somebody else wrote the file just after the turn, perhaps within the same tick of the clock.
+    /// The newest for a stint holds.
+    Ended { stint: StintId, after: PathState, has_same_attributes: bool },
+    /// The same writer goes on, so the stint's last `Ended` no longer holds.
+    Resumed { stint: StintId },
+    /// Somebody else wrote the file during the stint, so their changes cannot be told apart.
+    Shared { stint: StintId },
+    /// Somebody else wrote the file just after the stint, perhaps within the same tick of the clock.
     /// An equal size and time then prove nothing.
-    Followed { turn: TurnId },
-    /// A directory was renamed, with all beneath it. Whatever it replaced has a turn just before.
+    Followed { stint: StintId },
+    /// A directory was renamed, with all beneath it. Whatever it replaced has a stint just before.
     Moved { call: Option<CallNumber>, from: RelPath, to: RelPath, exchanged: bool },
 }
 
@@ -46,7 +46,7 @@ pub enum JournalRecord {
 pub enum PathState {
     /// Also a socket or a device, which no snapshot holds.
     Absent,
-    /// It says nothing of the entries, which have their own turns.
+    /// It says nothing of the entries, which have their own stints.
     Directory {
         mode: u16,
     },
@@ -77,7 +77,7 @@ pub enum Content {
     Checkpointed,
     /// `size` bytes at this offset of [`crate::Directory::contents`].
     Copied { offset: u64 },
-    /// The state after a turn is kept only where a merge by line could use it, and nothing is kept
+    /// The state after a stint is kept only where a merge by line could use it, and nothing is kept
     /// of a file in a build cache.
     NotKept,
 }

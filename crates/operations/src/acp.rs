@@ -4,8 +4,10 @@ use std::cell::{Cell, RefCell};
 use std::process::Stdio;
 
 use sandkeep_agents::acp::{Filter, MAX_MESSAGE, Side, Verdict};
+use sandkeep_agents::{Dialect, Prompt};
 use sandkeep_protocol::runtime::Sandbox;
-use sandkeep_types::{Error, Result, some_of};
+use sandkeep_protocol::turns::BeginTurn;
+use sandkeep_types::{AgentName, Error, Result, RunId, some_of};
 use serde_json::Value;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::sync::mpsc;
@@ -24,14 +26,32 @@ const MAX_NOTES: usize = 100;
 struct Proxy<'a> {
     session: Session<'a>,
     sandbox: Sandbox,
+    run: RunId,
+    agent: Option<AgentName>,
+    /// The agent's own hook begins each turn.
+    has_hook: bool,
     filter: RefCell<Filter>,
     notes: Cell<usize>,
 }
 
 /// Takes a checkpoint before each prompt. Returns when the run has been closed.
-pub async fn serve(session: Session<'_>, request: RunRequest) -> Result<EndedRun> {
+pub async fn serve(session: Session<'_>, mut request: RunRequest) -> Result<EndedRun> {
     let sandbox = request.job.sandbox.clone();
-    let proxy = Proxy { session, sandbox, filter: RefCell::default(), notes: Cell::new(0) };
+    let run = *request.job.id.insert(RunId::random()?);
+    let agent = request.job.agent().map(|it| it.agent);
+    // Gemini CLI runs no such hook for an editor.
+    let has_hook = !request.job.no_hooks
+        && agent.is_some_and(|it| ![Dialect::Gemini, Dialect::None].contains(&it.dialect));
+    let agent = agent.map(|it| it.name.clone());
+    let proxy = Proxy {
+        session,
+        sandbox,
+        run,
+        agent,
+        has_hook,
+        filter: RefCell::default(),
+        notes: Cell::new(0),
+    };
     let mut interrupts = Interrupts::catch()?;
     let streams =
         Streams { stdin: Stdio::piped(), stdout: Stdio::piped(), stderr: Stdio::inherit() };
@@ -117,23 +137,46 @@ impl Proxy<'_> {
                 ));
                 Ok(Some(message))
             }
-            Verdict::Prompt(message) => {
-                match snapshots::checkpoint(self.session, &self.sandbox, None).await {
-                    Ok(_) => Ok(Some(message)),
-                    Err(error) => {
-                        let why = format!(
-                            "Sandkeep cannot take the checkpoint before this prompt: {error}"
-                        );
-                        Err(Some(self.filter.borrow_mut().withdraw(&message, &why)))
-                    }
+            Verdict::Prompt(mut message) => match self.begin_turn(&mut message).await {
+                Ok(()) => Ok(Some(message)),
+                Err(error) => {
+                    let why =
+                        format!("Sandkeep cannot take the checkpoint before this prompt: {error}");
+                    Err(Some(self.filter.borrow_mut().withdraw(&message, &why)))
                 }
-            }
+            },
             Verdict::Refuse { why, reply } => {
                 let whose = if side == Side::Agent { "agent" } else { "editor" };
                 self.note(&format!("refused a message of the {whose}: {why}"));
                 Err(reply)
             }
         }
+    }
+
+    /// Adds what the model is to be told.
+    async fn begin_turn(&self, message: &mut Value) -> Result<()> {
+        if self.has_hook {
+            return snapshots::checkpoint(self.session, &self.sandbox, None).await.map(drop);
+        }
+        let parts = message["params"]["prompt"].as_array().into_iter().flatten();
+        let prompt = Prompt::new(
+            &String::from_iter(parts.filter_map(|part| part["text"].as_str())),
+            Default::default(),
+        );
+        let begin = BeginTurn {
+            sandbox: self.sandbox.id,
+            run: self.run,
+            agent: self.agent.clone(),
+            prompt,
+        };
+        let put_back = self.session.client.on_node(&self.sandbox.node).call(begin).await?;
+        if let Some(Value::Array(parts)) = message.pointer_mut("/params/prompt") {
+            parts.extend(
+                sandkeep_supervisor::put_back_note(&put_back)
+                    .map(|text| serde_json::json!({ "type": "text", "text": text })),
+            );
+        }
+        Ok(())
     }
 
     fn note(&self, text: &str) {

@@ -151,7 +151,7 @@ async fn take_back(
     match confined.client.call(undo).await {
         Ok(Restored { safety: Some(safety), trees, .. }) => {
             let changed =
-                changes::list(confined.client.changes(trees, PathSet::ALL, false)).await?;
+                changes::list(&mut confined.client.changes(trees, PathSet::ALL, false)).await?;
             let paths = some_of(&Vec::from_iter(changed.iter().map(|one| &one.path)));
             observer.note(&format!(
                 "undid the steps of {candidate} in {paths}; {safety} has the state from before"

@@ -2,7 +2,8 @@
 
 use sandkeep_client::{Changes, Client};
 use sandkeep_patch::{Kind, line_counts, write_patch};
-use sandkeep_protocol::runtime::{Between, Compare, Sandbox};
+use sandkeep_protocol::review::{Ignored, Review, ReviewTrees};
+use sandkeep_protocol::runtime::{Between, Compare, Compared, Sandbox};
 use sandkeep_protocol::snapshot::{Change, EntryKind, Side};
 use sandkeep_protocol::{Dir, PathSet, git_dir_of};
 use sandkeep_types::{RelPath, Result};
@@ -41,7 +42,7 @@ impl From<&Change> for Changed {
     }
 }
 
-pub async fn list(mut changes: Changes<'_>) -> Result<Vec<Changed>> {
+pub async fn list(changes: &mut Changes<'_>) -> Result<Vec<Changed>> {
     let mut all = Vec::new();
     while let Some(change) = changes.next().await? {
         all.push(Changed::from(&change));
@@ -80,7 +81,10 @@ pub struct Stat {
 type Blob = Option<(Kind, Vec<u8>)>;
 
 /// The files that differ, one at a time. Git directories are left out.
-pub struct Diff<'a>(Option<Changes<'a>>);
+pub struct Diff<'a> {
+    changes: Option<Changes<'a>>,
+    review: Option<ReviewTrees>,
+}
 
 impl<'a> Diff<'a> {
     pub async fn new(
@@ -90,11 +94,37 @@ impl<'a> Diff<'a> {
         paths: PathSet,
     ) -> Result<Self> {
         let compared = client.call(Compare { sandbox: sandbox.id, between }).await?;
-        Ok(Self(compared.map(|two| client.changes(two.trees, paths, true).within(two.scope))))
+        let review = compared.map(|Compared { trees, scope, rules }| ReviewTrees {
+            trees,
+            paths,
+            scope,
+            rules,
+        });
+        let changes =
+            review.clone().map(|it| client.changes(it.trees, it.paths, true).within(it.scope));
+        Ok(Self { changes, review })
+    }
+
+    /// What git ignores is then only counted, in [`Self::ignored`].
+    #[must_use]
+    pub fn folded(self) -> Self {
+        Self {
+            changes: self.changes.map(|it| it.folding(self.review.as_ref().map(|it| it.rules))),
+            ..self
+        }
+    }
+
+    pub fn ignored(&self) -> &[Ignored] {
+        self.changes.as_ref().map_or(&[], |changes| &changes.ignored)
+    }
+
+    pub async fn review(&self, client: &Client) -> Result<Review> {
+        let Some(request) = self.review.clone() else { return Ok(Review::default()) };
+        client.call(request).await
     }
 
     pub async fn next(&mut self) -> Result<Option<Change>> {
-        let Some(changes) = &mut self.0 else { return Ok(None) };
+        let Some(changes) = &mut self.changes else { return Ok(None) };
         loop {
             match changes.next().await? {
                 Some(change) if git_dir_of(&change.path).is_some() => {}

@@ -16,7 +16,7 @@ use crate::bounds::{self, Bounds};
 use crate::container::{self, ContainerSource};
 use crate::remote::{self, Relay};
 use crate::worker::Work;
-use crate::{Session, agents, plan, policy, presets, sandboxes, status, trust};
+use crate::{Session, agents, plan, policy, presets, rewind, sandboxes, status, trust};
 
 macro_rules! on_node {
     ($($(#[$doc:meta])* $visibility:vis $name:ident($($argument:ident: $type:ty),*) -> $reply:ty = $here:path, $relay:ident;)*) => {
@@ -57,6 +57,7 @@ on_node! {
 
     pub(crate) agents(sandbox: Option<Sandbox>, only: Option<AgentName>) -> Vec<agents::AgentReport> = agents::list_here, quiet;
     pub(crate) mcp_layers(sandbox: Option<Sandbox>, name: String, hosts: Vec<Destination>) -> Vec<Layer> = agents::mcp_layers_here, quiet;
+    pub(crate) rewind(request: rewind::RewindRequest, dry_run: bool) -> rewind::Rewound = rewind::rewind_here, interruptible;
     pub(crate) roots(sandbox: Sandbox) -> Vec<HostPath> = status::roots, quiet;
     pub(crate) bounds(sandbox: Sandbox) -> Bounds = bounds::of, quiet;
     pub(crate) read_preset(path: PathBuf) -> Layer = presets::read_here, quiet;

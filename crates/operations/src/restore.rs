@@ -117,7 +117,7 @@ pub struct RestoreReport<'a> {
 
 pub async fn report<'a>(session: Session<'_>, restored: &'a Restored) -> Result<RestoreReport<'a>> {
     let Restored { sandbox, notes, trees, .. } = restored;
-    let changes = changes::list(session.client.changes(*trees, PathSet::ALL, false)).await?;
+    let changes = changes::list(&mut session.client.changes(*trees, PathSet::ALL, false)).await?;
     let git = match changes.is_empty() {
         true => Ok(Repositories::default()),
         false => session.client.call(CompareRepositories { trees: *trees }).await,

@@ -6,6 +6,7 @@
 //!
 //! This crate does no I/O. It must not know what enforces a verdict, nor steps or the bus.
 
+mod concern;
 mod config;
 mod content;
 mod denial;
@@ -21,6 +22,7 @@ use sandkeep_tree::{Draft, Node};
 use sandkeep_types::{HostPath, RelPath};
 use serde::{Deserialize, Serialize};
 
+pub use concern::Concern;
 pub use config::{Reference, references};
 pub use denial::{denial, policy_denial};
 pub use harmless_part::harmless_part;

@@ -21,7 +21,8 @@ use crate::policy::Revision;
 use crate::runtime::{BackendKind, Identity};
 use crate::snapshot::Manifest;
 use crate::transfer::SnapshotPushed;
-use crate::{Service, decode, encode, messages};
+use crate::turns::{ConversationChosen, TurnStarted};
+use crate::{CallOutcome, Service, decode, encode, messages};
 
 /// The version of the envelope and of all data in it.
 pub const FORMAT: u32 = 1;
@@ -206,7 +207,13 @@ messages! {
         version: Version,
         #[serde(default)]
         writes: Option<Writes>,
+        /// `failed`, `interrupted`, `refused`, or `unfinished` if the agent has not said that it ended. Absent otherwise.
+        #[serde(default, skip_serializing_if = "CallOutcome::is_done")]
+        outcome: CallOutcome,
     }
+
+    /// A call that was closed as `unfinished` has ended after all.
+    StepEndedLate { run: RunId, call: u32, outcome: CallOutcome }
 
     ApprovalSettled { id: ApprovalId, settlement: Settlement }
 
@@ -326,6 +333,9 @@ event_types! {
     RunCheckpointed(RunCheckpointed) = "run.checkpointed" by Runtime,
     StepStarted(StepStarted) = "step.started" by Runtime,
     StepFinished(StepFinished) = "step.finished" by Runtime,
+    StepEndedLate(StepEndedLate) = "step.ended_late" by Runtime,
+    TurnStarted(TurnStarted) = "turn.started" by Runtime,
+    ConversationChosen(ConversationChosen) = "turn.conversation_chosen" by Runtime,
     ToolAllowed(ToolAllowed) = "tool.allowed" by Guard,
     ToolDenied(ToolDenied) = "tool.denied" by Guard,
     ApprovalRequested(Approval) = "approval.requested" by Guard,

@@ -16,6 +16,7 @@ pub mod plan;
 pub mod policy;
 #[cfg(test)]
 mod reference;
+pub mod review;
 pub mod runs;
 pub mod runtime;
 pub mod snapshot;
@@ -23,11 +24,13 @@ pub mod streams;
 pub mod subject;
 pub mod supervisor;
 pub mod transfer;
+pub mod turns;
 mod wire;
 
+pub use sandkeep_agents::CallOutcome;
 pub use sandkeep_git as git;
-pub use sandkeep_protect::{Guard, GuardKind};
-pub use sandkeep_timeline::{Action, Piece, Scope, SnapshotKind, Undone, git_dir_of};
+pub use sandkeep_protect::{Concern, Guard, GuardKind};
+pub use sandkeep_timeline::{Action, Piece, Rewind, Scope, SnapshotKind, Undone, git_dir_of};
 pub use sandkeep_tree::{Dir, Holds, PathSet, Skip};
 pub use wire::{
     Call, Doing, Greeting, Progress, Service, Traced, capped, covering, decode, encode,

@@ -2,7 +2,9 @@
 
 use std::fmt::Write;
 
-use crate::{container, event, guard, node, plan, policy, runtime, snapshot, subject, transfer};
+use crate::{
+    container, event, guard, node, plan, policy, runtime, snapshot, subject, transfer, turns,
+};
 
 pub struct Message {
     pub name: &'static str,
@@ -72,7 +74,8 @@ fn page() -> Result<String, std::fmt::Error> {
         ($list:ident: $($module:ident)*) => { [$($module::$list),*].into_iter().flatten() };
     }
     let known: Vec<_> =
-        all!(MESSAGES: event container guard node plan policy runtime snapshot transfer).collect();
+        all!(MESSAGES: event container guard node plan policy runtime snapshot transfer turns)
+            .collect();
     let messages = reachable(&known);
     let link = |name: &str| match messages.iter().filter(|one| one.name == name).count() {
         1 => format!("[{name}](#{})", name.to_lowercase()),

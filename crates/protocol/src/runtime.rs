@@ -23,8 +23,9 @@ use crate::container::{Needs, NewContainer, ReadyContainer};
 use crate::event::{Egress, Grants, RunFinished, WorkspaceRules};
 use crate::guard::ToolUse;
 use crate::policy::Revision;
+use crate::review::Review;
 use crate::snapshot::{Counted, Inspected, Notes, Scanned, Snapshot, Verified};
-use crate::{calls, messages};
+use crate::{CallOutcome, Rewind, calls, messages};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -49,6 +50,10 @@ pub enum Steps {
     Around([Version; 4]),
     /// By a prefix of the run's id.
     OfRun(String),
+    /// With no number, the newest that has changes left.
+    Turn(Option<u32>),
+    /// Its turns. It goes on record even if no file changes.
+    Rewind(Rewind),
 }
 
 /// Two states of a workspace. Snapshots are named as for [`crate::snapshot::Find`]. The name of a
@@ -57,6 +62,8 @@ pub enum Steps {
 #[serde(rename_all = "snake_case")]
 pub enum Between {
     LastRun,
+    /// With no number, the newest.
+    Turn(Option<u32>),
     StepEndingAt(String),
     SnapshotAndNow(String),
     Snapshots(String, String),
@@ -186,6 +193,12 @@ messages! {
         /// The first of its protected paths of which an earlier run's version was still waiting.
         #[serde(default)]
         superseded: Vec<(RelPath, RunId)>,
+        /// Only for whoever finishes the run.
+        #[serde(default)]
+        review: Review,
+        /// How many prompts it was given.
+        #[serde(default)]
+        turns: u32,
     }
 
     /// Takes a checkpoint and opens a step. The reply is the call's place among those of its run.
@@ -199,7 +212,13 @@ messages! {
     }
 
     /// Closes the step with this key, with a checkpoint. If it is closed, it gets what it wrote since.
-    EndCall { sandbox: SandboxId, run: RunId, key: String }
+    EndCall {
+        sandbox: SandboxId,
+        run: RunId,
+        key: String,
+        #[serde(default)]
+        outcome: CallOutcome,
+    }
 
     /// Which files does the run's last checkpoint have whole? It waits for no lock.
     CheckCopies { sandbox: SandboxId, run: RunId, question: CopyQuestion }
@@ -253,7 +272,13 @@ messages! {
     Heal { sandbox: Option<SandboxId> }
 
     /// One page of steps, oldest first. An empty one is the end.
-    Log { sandbox: SandboxId, run: Option<String>, skip: u64 }
+    Log {
+        sandbox: SandboxId,
+        run: Option<String>,
+        /// Only the steps since so many of the newest runs began, which are at least as many.
+        newest: Option<u64>,
+        skip: u64,
+    }
     Step {
         run: RunId,
         command: Vec<String>,
@@ -275,6 +300,12 @@ messages! {
         set_aside: Vec<RelPath>,
         denied: Vec<Denied>,
         denied_tools: Vec<ToolUse>,
+        /// Of the prompt that it follows, with that prompt's first line.
+        turn: Option<u32>,
+        prompt: Option<String>,
+        outcome: CallOutcome,
+        /// The tree from before its run, whose rules say what git ignores.
+        rules: Option<Dir>,
         /// Which of the changes between its trees are its own.
         scope: Scope,
         /// The workspace without it and with it. Absent once a checkpoint has been pruned.
@@ -288,7 +319,8 @@ messages! {
     }
 
     Compare { sandbox: SandboxId, between: Between }
-    Compared { trees: [Dir; 2], scope: Scope }
+    /// `rules` is as for a [`Step`].
+    Compared { trees: [Dir; 2], scope: Scope, rules: Dir }
 
     InspectSandbox {
         sandbox: SandboxId,
@@ -332,6 +364,8 @@ messages! {
         snapshot: Option<String>,
         /// Take a checkpoint now, in place of `snapshot`.
         of_present: bool,
+        /// With `of_present`, the files to give it in place of the present ones.
+        tree: Option<Dir>,
         name: SandboxName,
         /// Absent: a directory of the node's choosing.
         workspace: Option<NewWorkspace>,
@@ -368,6 +402,10 @@ messages! {
         sandbox: Sandbox,
         /// The snapshot that was restored, or the oldest that an undo went back to.
         snapshot: Option<Version>,
+        /// The turn that was reverted, if one was asked for.
+        turn: Option<u32>,
+        /// How many turns the reverted runs have.
+        prompts: u32,
         /// The runs that were reverted.
         runs: Vec<RunId>,
         /// Of the newest of them.

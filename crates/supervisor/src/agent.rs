@@ -26,6 +26,7 @@ use sandkeep_hostview::{AgentFiles, Spec, View, amend_home, build_for_agent};
 use sandkeep_policy::{Credential, EnvName};
 use sandkeep_policy_formats::{allow, allow_requests};
 use sandkeep_protocol::runtime::BackendKind;
+use sandkeep_protocol::turns::FindConversation;
 use sandkeep_types::{Error, HostPath, RelPath, Result, printable, some_of};
 
 use self::choice::AgentChoice;
@@ -73,9 +74,14 @@ impl Agents {
         // In a container, mounts that differ from run to run would keep runs from sharing it.
         let has_shims =
             !job.is_untrusted && !job.no_hooks && job.sandbox.backend == BackendKind::Native;
-        for agent in known.iter().filter(|it| has_shims && may_start(&job.argv, it)) {
+        for agent in known.iter().filter(|it| {
+            has_shims && may_start(&job.argv, it) || job.helps.as_ref() == Some(&it.name)
+        }) {
             let is_new = agents.all.iter().all(|(_, it)| it.agent.program() != agent.program());
-            if is_new && find_program(agent.program().as_ref(), &job.cwd).is_some() {
+            if is_new
+                && (job.helps.is_some()
+                    || find_program(agent.program().as_ref(), &job.cwd).is_some())
+            {
                 match AgentChoice::of(agent, Some(job), None) {
                     Ok(choice) => agents.all.push((Role::InShell, choice)),
                     Err(error) => agents.unfit.push((agent, error)),
@@ -236,6 +242,7 @@ impl Agents {
     /// `proxy` has the placeholders.
     pub fn view(
         &mut self,
+        job: &Job,
         spec: &Spec,
         proxy: &PlanAdditions,
         guard: SocketAddrV4,
@@ -347,10 +354,29 @@ impl Agents {
         for (_, path) in view.plan.env.iter_mut().filter(|(name, _)| has_shims && name == "PATH") {
             *path = OsString::from_iter([SHIM_DIRECTORY.as_ref(), ":".as_ref(), path.as_os_str()]);
         }
+        if job.helps.is_some() {
+            view.plan.argv.splice(..0, place.hook_program.split(' ').map(Into::into));
+        }
         view.plan.mounts.extend(place.hook_mount.filter(|_| hooks.is_some()));
         self.has_hook_after_call = has_hook_after_call;
         Ok(view)
     }
+}
+
+/// `job`, going on with the conversation that a rewind or its redo has chosen, if it asks for the newest.
+pub async fn continued(client: &Client, job: &Job) -> Result<Job> {
+    let mut job = job.clone();
+    if let Some(Invocation { agent, arguments, .. }) = job.agent()
+        && let Some(conversations) =
+            agent.conversations.as_ref().filter(|it| it.continues_newest(&job.argv[arguments..]))
+        && let Some(chosen) = client
+            .call(FindConversation { sandbox: job.sandbox.id, agent: agent.name.clone() })
+            .await?
+    {
+        let own = job.argv.split_off(arguments);
+        job.argv.extend(conversations.resuming(&own, chosen.conversation.as_ref()));
+    }
+    Ok(job)
 }
 
 fn lacks_line(agent: &Agent, left_out: &[String]) -> Option<String> {

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use sandkeep_agents::CallOutcome;
 use sandkeep_confine::ask_broker;
 use sandkeep_journal::{BrokerRequest, CallNumber, Reply};
 use sandkeep_protocol::runtime::{BeginCall, EndCall};
@@ -25,7 +26,7 @@ pub struct OpenCall {
 /// The calls that are over, and whose steps stay open for what the user's hooks write after them.
 #[derive(Default)]
 pub struct Lingering {
-    keys: Vec<String>,
+    calls: Vec<(String, CallOutcome)>,
     /// How many of those hooks are running.
     hooks: usize,
     /// Whether a call or a hook has ended since the last look.
@@ -34,12 +35,12 @@ pub struct Lingering {
 
 impl Live {
     /// For a call whose closing hook has come.
-    pub async fn finish_call(&self, key: String) -> Result<()> {
-        let Some(lingering) = &self.lingering else { return self.end_call(key).await };
+    pub async fn finish_call(&self, key: String, outcome: CallOutcome) -> Result<()> {
+        let Some(lingering) = &self.lingering else { return self.end_call(key, outcome).await };
         let mut lingering = lingering.lock().await;
         lingering.is_fresh = true;
-        lingering.keys.push(key);
-        let is_full = lingering.keys.len() > MAX_LINGERING;
+        lingering.calls.push((key, outcome));
+        let is_full = lingering.calls.len() > MAX_LINGERING;
         drop(lingering);
         if is_full { self.end_lingering().await } else { Ok(()) }
     }
@@ -55,8 +56,8 @@ impl Live {
     pub async fn end_lingering(&self) -> Result<()> {
         let Some(lingering) = &self.lingering else { return Ok(()) };
         let mut lingering = lingering.lock().await;
-        for key in std::mem::take(&mut *lingering).keys {
-            self.end_call(key).await?;
+        for (key, outcome) in std::mem::take(&mut *lingering).calls {
+            self.end_call(key, outcome).await?;
         }
         Ok(())
     }
@@ -88,14 +89,14 @@ impl Live {
         Ok(())
     }
 
-    pub async fn end_call(&self, key: String) -> Result<()> {
+    pub async fn end_call(&self, key: String, outcome: CallOutcome) -> Result<()> {
         let mut open = self.open_calls.lock().await;
         let ended = open.iter().rposition(|call| call.key == key).map(|at| open.remove(at));
         drop(open);
         if let Some(OpenCall { number, .. }) = ended {
             self.ask(BrokerRequest::End { call: number }).await?;
         }
-        self.close_step(key).await
+        self.close_step(key, outcome).await
     }
 
     /// Closes the step of each call whose processes are gone. If one was only waiting, as for the
@@ -118,13 +119,13 @@ impl Live {
             }
             for key in over {
                 // If it fails, the step ends with the next call.
-                let _ = self.close_step(key).await;
+                let _ = self.close_step(key, CallOutcome::Unfinished).await;
             }
         }
     }
 
-    async fn close_step(&self, key: String) -> Result<()> {
-        self.client.call(EndCall { sandbox: self.sandbox.id, run: self.run, key }).await
+    async fn close_step(&self, key: String, outcome: CallOutcome) -> Result<()> {
+        self.client.call(EndCall { sandbox: self.sandbox.id, run: self.run, key, outcome }).await
     }
 
     /// `None` if the run has no broker.

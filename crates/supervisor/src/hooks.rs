@@ -10,18 +10,21 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use sandkeep_agents::{CallEffect, HookEvent, PathUse, ToolCall};
+use sandkeep_agents::{CallEffect, CallOutcome, Dialect, HookEvent, PathUse, Prompt, ToolCall};
 use sandkeep_confine::{Network, SocketKind};
 use sandkeep_policy::Denial;
 use sandkeep_protocol::guard::{Confined, Judge};
 use sandkeep_protocol::runtime::BeginCall;
+use sandkeep_protocol::turns::{BeginTurn, FindPutBack};
 use sandkeep_protocol::{capped, decode, encode};
 use sandkeep_types::{Error, IoContext, RelPath, Result};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::task::JoinSet;
 
+use crate::find_agent;
 use crate::live::Live;
+use crate::reminders::put_back_note;
 
 const MAX_REQUEST: u64 = 400 << 10;
 const MAX_AT_ONCE: usize = 32;
@@ -33,7 +36,7 @@ const SENDING: Duration = Duration::from_secs(10);
 pub enum HookReply {
     Nothing,
     Denial(Denial),
-    /// For the model, after a call.
+    /// For the model, after a call or with a prompt.
     Note(String),
 }
 
@@ -94,6 +97,20 @@ impl Live {
                 self.count_following_hook(has_ended).await;
                 return Ok(HookReply::Nothing);
             }
+            HookEvent::Prompt { agent, prompt } => {
+                self.end_lingering().await?;
+                // Not all of these show the model what a prompt's hook prints.
+                let tells_twice =
+                    find_agent(agent.as_str()).is_ok_and(|it| it.dialect == Dialect::Command);
+                let prompt = Prompt::new(&prompt.text, prompt.position);
+                let put_back = self
+                    .client
+                    .call(BeginTurn { sandbox, run, agent: Some(agent), prompt })
+                    .await?;
+                let note = put_back_note(&put_back);
+                self.reminders.keep_for_next_call(note.clone().filter(|_| tells_twice)).await;
+                return Ok(note.map_or(HookReply::Nothing, HookReply::Note));
+            }
             HookEvent::Before(call) => (call, None),
             HookEvent::Rewritten { original, call } => (call, Some(original)),
             HookEvent::Blocked { key } => {
@@ -101,10 +118,10 @@ impl Live {
                 let _ = self.withdraw(&mut *self.withdrawn.lock().await, key).await;
                 return Ok(HookReply::Nothing);
             }
-            HookEvent::After { key, failed } => {
+            HookEvent::After { key, failed, outcome } => {
                 self.withdrawn.lock().await.remove(&key);
-                let note = self.reminders.after(&key).await.filter(|_| !failed);
-                self.finish_call(key).await?;
+                let note = self.reminders.after(&key, !failed).await;
+                self.finish_call(key, outcome).await?;
                 return Ok(note.map_or(HookReply::Nothing, HookReply::Note));
             }
         };
@@ -121,7 +138,10 @@ impl Live {
             }),
             patience: self.client.config()?.guard.approval,
         };
-        let denial = self.client.call(judge).await?;
+        let (denial, put_back) =
+            tokio::join!(self.client.call(judge), self.client.call(FindPutBack { sandbox, run }));
+        let denial = denial?;
+        self.reminders.keep_for_next_call(put_back_note(&put_back.unwrap_or_default())).await;
         self.had_tool_denied.fetch_or(denial.is_some(), Ordering::Relaxed);
         if denial.is_none() && self.broker.is_some() {
             self.reminders.before(&call, &self.sandbox.workspace).await;
@@ -147,7 +167,7 @@ impl Live {
             withdrawn.clear();
         }
         withdrawn.insert(key.clone());
-        self.end_call(key).await
+        self.end_call(key, CallOutcome::Refused).await
     }
 
     fn claims(&self, call: &ToolCall) -> Option<Vec<RelPath>> {

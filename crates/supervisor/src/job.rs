@@ -34,6 +34,8 @@ pub struct Job {
     pub is_untrusted: bool,
     /// The agents that the command may start, with all that each would get as the command.
     pub agents: Vec<AgentName>,
+    /// The command is one of Sandkeep's own, which may start this agent as a shell would.
+    pub helps: Option<AgentName>,
     /// The providers that a caller on another machine has chosen for its agents.
     pub providers: Vec<(AgentName, ProviderAccess)>,
     /// First run a devcontainer's commands for a new container.
@@ -79,6 +81,7 @@ impl Job {
             no_hooks: false,
             is_untrusted: false,
             agents: Vec::new(),
+            helps: None,
             providers: Vec::new(),
             set_up: false,
             variables: Vec::new(),

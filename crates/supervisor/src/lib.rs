@@ -20,7 +20,7 @@ mod stored;
 mod view;
 
 pub use sandkeep_egress::{Pin, Publish};
-pub use sandkeep_hostview::{RunGrants, Uncovered, View, Why};
+pub use sandkeep_hostview::{PRIVATE_HOME, RunGrants, Uncovered, View, Why};
 
 pub use crate::agent::{
     AgentReport, chosen_provider, describe_agent, find_agent, find_program, known_agents,
@@ -28,6 +28,7 @@ pub use crate::agent::{
 };
 pub use crate::hooks::{HookReply, ask_guard};
 pub use crate::job::{Job, check_cwd};
+pub use crate::reminders::put_back_note;
 
 use std::fs;
 use std::net::SocketAddr;
@@ -141,6 +142,7 @@ impl Supervisor {
         if job.sandbox.workspace.is_dir() {
             check_cwd(&job.cwd)?;
         }
+        let job = &agent::continued(client, job).await?;
         let mut agents = Agents::of(client, job)?;
         let job = &agents.widen(job)?;
         let (inputs, mut backend) = ViewInputs::of(client, job).await?;
@@ -166,7 +168,7 @@ impl Supervisor {
         let mut plan_additions = egress.plan_additions()?;
         let mut view = match agents.is_empty() {
             true => sandkeep_hostview::build(&spec)?,
-            false => agents.view(&spec, &plan_additions, site.spare(), &*backend, observer)?,
+            false => agents.view(job, &spec, &plan_additions, site.spare(), &*backend, observer)?,
         };
         plan_additions.env.push((GUARD_VARIABLE.into(), site.spare().to_string().into()));
         view.fit(plan_additions)?;

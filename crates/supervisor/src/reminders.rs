@@ -1,4 +1,4 @@
-//! Telling the model that a file which it has written waits for the user's `accept`.
+//! Telling the model that a file which it has written waits for the user's `accept`, or has been put back.
 //!
 //! The paths are known before a call. The note follows it, since only then do all agents take one.
 
@@ -11,15 +11,27 @@ use tokio::sync::Mutex;
 
 /// A call that never ends leaves its note behind.
 const MAX_PENDING: usize = 256;
+const MAX_NAMED: usize = 40;
 
 pub struct Reminders {
     rules: ProtectionRules,
     by_call: Mutex<HashMap<String, String>>,
+    /// For whichever call next takes a note.
+    pending: Mutex<Option<String>>,
+}
+
+pub fn put_back_note(paths: &[RelPath]) -> Option<String> {
+    let named = Vec::from_iter(paths.iter().take(MAX_NAMED).map(ToString::to_string)).join(", ");
+    let more = if paths.len() > MAX_NAMED { ", and more" } else { "" };
+    (!paths.is_empty()).then(|| format!(
+        "The user has used Sandkeep to undo or restore changes. These files were put back, so they are not as you last \
+         left them: {named}{more}. Read them again before you rely on them, and do not redo that work unless you are asked to."
+    ))
 }
 
 impl Reminders {
     pub fn new(rules: ProtectionRules) -> Self {
-        Self { rules, by_call: Mutex::default() }
+        Self { rules, by_call: Mutex::default(), pending: Mutex::default() }
     }
 
     pub async fn before(&self, call: &ToolCall, workspace: &HostPath) {
@@ -31,8 +43,22 @@ impl Reminders {
         pending.insert(call.key.clone(), note);
     }
 
-    pub async fn after(&self, key: &str) -> Option<String> {
-        self.by_call.lock().await.remove(key)
+    pub async fn keep_for_next_call(&self, note: Option<String>) {
+        let mut pending = self.pending.lock().await;
+        if let Some(note) =
+            note.filter(|note| pending.as_ref().is_none_or(|kept| !kept.contains(note)))
+        {
+            *pending = Some(pending.take().unwrap_or_default() + &note + "\n");
+        }
+    }
+
+    pub async fn after(&self, key: &str, takes_note: bool) -> Option<String> {
+        let own = self.by_call.lock().await.remove(key);
+        takes_note.then_some(())?;
+        [self.pending.lock().await.take(), own]
+            .into_iter()
+            .flatten()
+            .reduce(|first, second| first + &second)
     }
 
     fn note(&self, call: &ToolCall, workspace: &HostPath) -> Option<String> {

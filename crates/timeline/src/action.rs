@@ -1,7 +1,9 @@
 //! The passes through the restore path.
 
 use sandkeep_tree::{Dir, PathSet};
-use sandkeep_types::{HostPath, RelPath, RestoreId, RunId, SandboxId, SandboxName, Version};
+use sandkeep_types::{
+    AgentName, ConversationId, HostPath, RelPath, RestoreId, RunId, SandboxId, SandboxName, Version,
+};
 use serde::{Deserialize, Serialize};
 
 use crate::{PieceRange, Span, StepId};
@@ -44,6 +46,9 @@ pub enum Action {
         /// The pieces that wrote there.
         #[serde(default, skip_serializing_if = "Vec::is_empty")]
         unfinished: Vec<PieceRange>,
+        /// It took a conversation back too.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        rewind: Option<Rewind>,
     },
     Redo {
         undo: RestoreId,
@@ -63,6 +68,15 @@ pub enum Action {
     Rebuild,
     #[serde(other)]
     Unknown,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Rewind {
+    pub turns: Vec<u32>,
+    pub agent: AgentName,
+    /// The conversation that the agent would have continued, and the one that it continues now. Absent: a new one.
+    pub from: Option<ConversationId>,
+    pub to: Option<ConversationId>,
 }
 
 impl PastRestore {

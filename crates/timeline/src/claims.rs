@@ -18,6 +18,8 @@ pub struct Run {
     pub idle: bool,
     /// An agent's tool calls, as they began. Without any, the run is one step.
     pub calls: Vec<CallSpan>,
+    /// The checkpoint before each of its prompts.
+    pub turns: Vec<Version>,
     /// Its own writes, oldest first. Absent: the writer of what changed during it is unknown.
     pub pieces: Option<Vec<RecordedPiece>>,
 }

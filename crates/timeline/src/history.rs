@@ -105,7 +105,15 @@ impl History {
         let recorded = spans(true).flat_map(|span| unknown.cut_from(span)).collect();
         runs.extend(restores.iter().filter_map(|restore| {
             let (id, span, calls) = (restore.as_run()?, restore.span, Vec::new());
-            Some(Run { id, span, service: false, idle: false, calls, pieces: None })
+            Some(Run {
+                id,
+                span,
+                service: false,
+                idle: false,
+                calls,
+                turns: Vec::new(),
+                pieces: None,
+            })
         }));
         runs.sort_by_key(|run| (run.span.to, run.span.from));
         let claims: Vec<_> = runs.iter().flat_map(Run::claims).collect();
@@ -246,7 +254,11 @@ impl History {
             }
             Selection::Step(version) => {
                 let HistoryStep { id, stretch, .. } = self.step_ending_at(version)?;
-                self.candidate(vec![id.run], &|step, _| step == id, stretch.span, all, true)
+                // A run's own writes can be several steps, one for each turn.
+                let is_chosen = |step, one: Span| {
+                    step == id && (id.call.is_some() || one.from < stretch.span.to)
+                };
+                self.candidate(vec![id.run], &is_chosen, stretch.span, all, true)
             }
             Selection::Within(span) | Selection::Around(span, _) => {
                 let is_spared =
@@ -264,6 +276,24 @@ impl History {
             }
         };
         Ok(Box::new(std::iter::once(one)))
+    }
+
+    /// What each of these runs wrote within its span.
+    pub fn of_turns(&self, turns: &[(RunId, Span)], all: bool) -> UndoCandidate {
+        let is_chosen = |id: StepId, one: Span| {
+            turns
+                .iter()
+                .any(|(run, span)| *run == id.run && one.to > span.from && one.from < span.to)
+        };
+        let from = turns.iter().map(|(_, span)| span.from).min().unwrap_or(Version::NOW);
+        let to = turns.iter().map(|(_, span)| span.to).max().unwrap_or(Version::NOW);
+        let mut runs = Vec::from_iter(turns.iter().map(|(run, _)| *run));
+        runs.dedup();
+        self.candidate(runs, &is_chosen, Span { from, to }, all, true)
+    }
+
+    pub fn run(&self, id: RunId) -> Option<&Run> {
+        self.runs.iter().rfind(|run| run.id == id)
     }
 
     /// The run that ended last, a service only if there is no other.

@@ -20,7 +20,7 @@ mod span;
 #[cfg(test)]
 mod testing;
 
-pub use action::{Action, PastRestore};
+pub use action::{Action, PastRestore, Rewind};
 pub use claims::{CallSpan, Run, Scope, StepId, Stretch};
 pub use database::{database_files, is_database_directory};
 pub use fold::{Extent, Interval, extents, fold};

@@ -49,6 +49,10 @@ checked_text!(
     AgentName, check_name
 );
 checked_text!(
+    /// An agent's own id for a conversation, or for a prompt in one. It is safe as an argument.
+    ConversationId, check_name
+);
+checked_text!(
     /// What the user calls a snapshot.
     Label, check_label
 );

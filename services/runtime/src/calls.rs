@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use futures_util::TryFutureExt;
 use sandkeep_journal::Fingerprint;
-use sandkeep_protocol::event::{StepFinished, StepStarted};
+use sandkeep_protocol::CallOutcome;
+use sandkeep_protocol::event::{StepEndedLate, StepFinished, StepStarted};
 use sandkeep_protocol::runtime::{BeginCall, CheckCopies, EndCall};
 use sandkeep_protocol::snapshot::{CheckFiles, RecordSnapshot};
 use sandkeep_rpc::Link;
@@ -75,9 +76,18 @@ impl Runtime {
             let calls = &all.run(run).filter(|run| run.finished.is_none())?.calls;
             let is_it = |call: &CallRecord| call.started.key == end.key;
             let open = calls.iter().rposition(|call| is_it(call) && call.closing.is_none());
-            calls.iter().any(is_it).then_some(open)
+            let last = calls.iter().rposition(is_it)?;
+            Some((
+                open,
+                (open.is_none() && calls[last].outcome == CallOutcome::Unfinished)
+                    .then_some(last as u32),
+            ))
         };
-        let Some(open) = locked.timeline(find).await? else { return Ok(()) };
+        let Some((open, unfinished)) = locked.timeline(find).await? else { return Ok(()) };
+        let outcome = end.outcome;
+        if let Some(call) = unfinished.filter(|_| outcome != CallOutcome::Unfinished) {
+            locked.append(&StepEndedLate { run, call, outcome }).await?;
+        }
         let mut frozen = locked.freeze(run, true).await?;
         if open.is_none() && !frozen.as_ref().is_some_and(Frozen::has_news) {
             return Ok(());
@@ -89,7 +99,9 @@ impl Runtime {
                 let writes = locked.fold(frozen.as_ref(), &present, false).await?;
                 let record = locked.checkpoint_of(&present, run, writes.as_ref());
                 let version = link.call(record).await?.version;
-                locked.append(&StepFinished { run, call: call as u32, version, writes }).await?;
+                locked
+                    .append(&StepFinished { run, call: call as u32, version, writes, outcome })
+                    .await?;
                 frozen.iter_mut().for_each(Frozen::commit);
             }
             // It was taken to be over while it only waited, as for the user's yes.

@@ -7,8 +7,10 @@ use sandkeep_confine::Process;
 use sandkeep_policy_formats::PROJECT_FILE;
 use sandkeep_protocol::covering;
 use sandkeep_protocol::event::{Held, RunFinished, RunStarted, Writes};
+use sandkeep_protocol::review::{Review, ReviewTrees};
 use sandkeep_protocol::runtime::{FinishRun, Finished};
-use sandkeep_protocol::snapshot::{Count, Counted, ImportHeld, RenameAside, Snapshot, Sweep};
+use sandkeep_protocol::snapshot::{ImportHeld, RenameAside, Snapshot, Sweep};
+use sandkeep_protocol::{PathSet, Scope};
 use sandkeep_timeline::{Action, Piece, SnapshotKind, Span};
 use sandkeep_tree::{Dir, Discard, write_dir};
 use sandkeep_types::{
@@ -42,7 +44,7 @@ struct Closed {
     checkpoint: Snapshot,
     writes: Option<Writes>,
     set_aside: Vec<RelPath>,
-    changed: Counted,
+    changed: Review,
 }
 
 impl LockedSandbox<'_> {
@@ -128,7 +130,7 @@ impl LockedSandbox<'_> {
         {
             tracing::warn!("{error}");
         }
-        self.finished(event, moved_aside).await
+        Ok(Finished { review: changed, ..self.finished(event, moved_aside).await? })
     }
 
     async fn import_held(&self, run: RunId) -> Result<Option<Held>> {
@@ -215,8 +217,17 @@ impl LockedSandbox<'_> {
             }
         };
         let changed = match trees.filter(|[old, new]| old != new) {
-            None => Counted::default(),
-            Some(trees) => self.link.call(Count { trees }).await?,
+            None => Review::default(),
+            Some(trees) => {
+                self.link
+                    .call(ReviewTrees {
+                        trees,
+                        paths: PathSet::ALL,
+                        scope: Scope::default(),
+                        rules: opening,
+                    })
+                    .await?
+            }
         };
 
         if !swept.paths.is_empty() {

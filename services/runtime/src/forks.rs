@@ -48,6 +48,7 @@ impl Runtime {
         let taken = taken.filter(|sandbox| !sandbox.destroyed);
         taken.iter().try_for_each(|taken| check_overwrite(taken, &source, &call))?;
         let (mut manifest, mut moved_bytes) = (self.fork_point(&link, &call).await?, 0);
+        manifest.snapshot.tree = call.tree.unwrap_or(manifest.snapshot.tree);
         if !call.of_present {
             let _no_prune =
                 self.locks.workspace(&HostPath::new(self.state_dir.join("transit"))?).await;

@@ -23,10 +23,13 @@ mod reports;
 mod restore;
 mod run_control;
 mod runs;
+mod selection;
 mod snapshots;
 mod streams;
 mod timeline;
 mod transfer;
+mod turn_records;
+mod turns;
 mod undo;
 mod upkeep;
 
@@ -128,6 +131,13 @@ pub async fn start(link: Link, environment: Environment) -> Result<Serving> {
         .route(Runtime::finish_run)
         .route(Runtime::begin_call)
         .route(Runtime::end_call)
+        .route(Runtime::begin_turn)
+        .route(Runtime::find_put_back)
+        .route(Runtime::list_turns)
+        .route(Runtime::find_rewind)
+        .route(Runtime::first_prompt)
+        .route(Runtime::choose_conversation)
+        .route(Runtime::find_conversation)
         .route(Runtime::check_copies)
         .route(Runtime::report_egress)
         .route(Runtime::find_runs)

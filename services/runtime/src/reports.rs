@@ -3,12 +3,12 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use sandkeep_protocol::encode;
 use sandkeep_protocol::event::ToolDenied;
 use sandkeep_protocol::runtime::{
     Between, Compare, Compared, Condition, InspectSandbox, Log, Sandbox, Step,
 };
 use sandkeep_protocol::snapshot::{Find, Guards, Inspect, Manifest};
+use sandkeep_protocol::{CallOutcome, encode};
 use sandkeep_rpc::Link;
 use sandkeep_timeline::{Action, RecordedPiece, Scope, Span, StepId, Stretch, Undone};
 use sandkeep_tree::Dir;
@@ -47,14 +47,14 @@ impl Runtime {
             self.timelines.hear_of::<ToolDenied>(&link, call.sandbox).await?;
         }
         let only = |all: &Timeline| call.run.as_deref().map(|id| all.run_by_prefix(id)).transpose();
-        let (only, skip) = (locked.timeline(only).await??, call.skip as usize);
-        let mut found = locked.timeline(|all| page(all, only, skip, &Vec::new())).await?;
+        let only = locked.timeline(only).await??;
+        let mut found = locked.timeline(|all| page(all, only, &call, &Vec::new())).await?;
         let (live, mut now) = (locked.brokered_runs().await?, None);
         if found.iter().any(|(step, _)| step.version.is_none() || live.contains(&step.run))
             && let Ok((present, unrecorded)) = locked.scan_with_pieces().await
         {
             now = Some(present.scanned.tree);
-            found = locked.timeline(|all| page(all, only, skip, &unrecorded)).await?;
+            found = locked.timeline(|all| page(all, only, &call, &unrecorded)).await?;
         }
         let mut steps = locked.with_trees(found, now).await?;
         let mut size = 0;
@@ -67,12 +67,15 @@ impl Runtime {
 
     pub async fn compare(self: Arc<Self>, link: Link, call: Compare) -> Result<Option<Compared>> {
         let Compare { sandbox, between } = call;
-        let whole = |trees| Ok(Some(Compared { trees, scope: Scope::default() }));
+        let whole = |trees: [Dir; 2]| {
+            Ok(Some(Compared { trees, scope: Scope::default(), rules: trees[0] }))
+        };
+
         let named = async |name: String| match self.fork_named(&link, sandbox, &name).await? {
             Some([_, present]) => Ok(present),
             None => link.call(Find { sandbox, name: Some(name) }).await.map(|it| it.snapshot.tree),
         };
-        let step = match between {
+        let (step, turn) = match between {
             Between::Snapshots(from, to) => return whole([named(from).await?, named(to).await?]),
             Between::SnapshotAndNow(from) => {
                 if let Some(trees) = self.fork_named(&link, sandbox, &from).await? {
@@ -83,8 +86,9 @@ impl Runtime {
                 locked.cover(snapshot.roots);
                 return whole([snapshot.tree, locked.now().await?]);
             }
-            Between::StepEndingAt(name) => Some(name),
-            Between::LastRun => None,
+            Between::StepEndingAt(name) => (Some(name), None),
+            Between::LastRun => (None, None),
+            Between::Turn(number) => (None, Some(number)),
         };
         let locked = self.look(&link, sandbox).await?;
         let version = match step {
@@ -92,12 +96,29 @@ impl Runtime {
             None => None,
         };
         let find = |all: &Timeline, unrecorded: &Unrecorded| -> Result<_> {
-            let history = all.history_of(&all.runs, unrecorded);
+            let since = match turn {
+                Some(number) => all.turn(number)?.opening,
+                None => version
+                    .or_else(|| Some(all.runs.iter().rfind(|run| !run.service)?.opening))
+                    .unwrap_or(Version(0)),
+            };
+            let history = all.history_of(all.runs_since(since), unrecorded);
             if let Some(version) = version {
                 let step = history.step_ending_at(version)?;
                 return Ok(Some((step.id.run, step.stretch, step.pieces)));
             }
             let whole = |span| Stretch { span, scope: Scope::default() };
+            if let Some(number) = turn {
+                let (run, span) = all.span_of(all.turn(number)?);
+                let is_within =
+                    |piece: &RecordedPiece| piece.span.to > span.from && piece.span.from < span.to;
+                let pieces = history.run(run).and_then(|run| run.pieces.clone());
+                return Ok(Some((
+                    run,
+                    whole(span),
+                    pieces.map(|all| all.into_iter().filter(is_within).collect()),
+                )));
+            }
             Ok(history.last_run().map(|run| (run.id, whole(run.span), run.pieces.clone())))
         };
         let (mut found, mut now) = (locked.timeline(|all| find(all, &Vec::new())).await??, None);
@@ -108,7 +129,7 @@ impl Runtime {
             now = Some(present.scanned.tree);
             found = locked.timeline(|all| find(all, &unrecorded)).await??;
         }
-        let Some((_, Stretch { span, scope }, pieces)) = found else { return Ok(None) };
+        let Some((run, Stretch { span, scope }, pieces)) = found else { return Ok(None) };
         let trees = match pieces {
             None => locked.kept_trees(&[span], now).await?.pop(),
             Some(pieces) => {
@@ -116,7 +137,13 @@ impl Runtime {
                 locked.combined(&bare(&pieces)).await?
             }
         };
-        Ok(trees.map(|trees| Compared { trees, scope }))
+        let opening =
+            locked.timeline(|all| all.run(run).map(|run| run.opening)).await?.unwrap_or(span.from);
+        let rules = locked.kept([opening]).await?.tree(opening);
+        // With no rules from before the run, nothing is taken for ignored.
+        let rules =
+            rules.map_or_else(|| sandkeep_tree::write_dir(&sandkeep_tree::Discard, 0, &[]), Ok)?;
+        Ok(trees.map(|trees| Compared { trees, scope, rules }))
     }
 
     /// The trees that a fork began with and has now. It comes before the start of a snapshot's id,
@@ -164,6 +191,17 @@ impl LockedSandbox<'_> {
         let spans: Vec<_> = found.iter().map(|(step, _)| span(step)).collect();
         let mut versions: Vec<_> = spans.iter().flat_map(|span| [span.from, span.to]).collect();
         versions.extend(found.iter().filter_map(|(_, pieces)| pieces.as_deref()).flat_map(ends));
+        let opening = |all: &Timeline| {
+            HashMap::from_iter(
+                all.runs_since(spans.iter().map(|span| span.from).min().unwrap_or(Version::NOW))
+                    .iter()
+                    .take_while(|run| spans.iter().any(|span| run.opening <= span.to))
+                    .map(|run| (run.id, run.opening)),
+            )
+        };
+        let openings: HashMap<_, _> = self.timeline(opening).await?;
+        versions.extend(openings.values());
+        let mut prompts = HashMap::new();
         let (kept, mut steps) = (self.kept(versions).await?, Vec::new());
         for ((step, pieces), container) in
             found.into_iter().zip(self.container_changes(&spans).await?)
@@ -181,7 +219,13 @@ impl LockedSandbox<'_> {
             };
             let stored = pieces.as_deref().filter(|_| trees.is_some()).unwrap_or_default();
             let not_covered = self.uncovered(stored, true).await.unwrap_or_default();
-            steps.push(Step { trees, container, not_covered, ..step });
+            let rules = openings.get(&step.run).and_then(|opening| kept.tree(*opening));
+            let read =
+                |turn| self.runtime.read_prompt(self.sandbox().id, turn).map(|it| it.first_line());
+            let prompt = step
+                .turn
+                .and_then(|turn| prompts.entry(turn).or_insert_with(|| read(turn)).clone());
+            steps.push(Step { rules, prompt, trees, container, not_covered, ..step });
         }
         Ok(steps)
     }
@@ -196,10 +240,18 @@ impl LockedSandbox<'_> {
 fn page(
     timeline: &Timeline,
     only: Option<RunId>,
-    skip: usize,
+    call: &Log,
     unrecorded: &Unrecorded,
 ) -> Vec<Listed> {
+    let skip = call.skip as usize;
     let size = skip.clamp(PAGE_STEPS[0], PAGE_STEPS[1]);
+    if let Some(first) =
+        call.newest.and_then(|count| timeline.runs.iter().rev().nth(count as usize))
+    {
+        let is_recent = |(step, _): &Listed| step.version.is_none_or(|to| to >= first.opening);
+        let recent = steps(timeline, timeline.runs_since(first.opening), only, unrecorded);
+        return recent.filter(is_recent).skip(skip).take(size).collect();
+    }
     let mut count = if only.is_some() { usize::MAX } else { skip.saturating_add(2 * size) };
     loop {
         let (early, later) = timeline.runs.split_at(count.min(timeline.runs.len()));
@@ -272,16 +324,38 @@ fn steps(
             denied_tools: Vec::new(),
             scope,
             trees: None,
+            turn: None,
+            prompt: None,
+            outcome: CallOutcome::Done,
+            rules: None,
             container: Vec::new(),
             not_covered: Vec::new(),
         };
+        let turns = run
+            .iter()
+            .flat_map(|run| &run.turns)
+            .filter_map(|number| timeline.turns.get(*number).ok());
+        described.turn = match (call, run) {
+            (Some(call), _) => turns.take_while(|turn| turn.first_call <= call).last(),
+            (None, Some(run)) if run.calls.is_empty() && step.pieces.is_some() => {
+                turns.take_while(|turn| turn.opening < span.to || span.from == span.to).last()
+            }
+            _ => None,
+        }
+        .map(|turn| turn.number);
         match (run, call) {
             (Some(run), Some(call)) => {
-                let CallRecord { started, time, denied, .. } = run.calls.get(call as usize)?;
+                let CallRecord { started, time, denied, outcome, closing } =
+                    run.calls.get(call as usize)?;
+                let is_open = closing.is_none() && run.finished.is_none();
+                described.outcome = if is_open { CallOutcome::Done } else { *outcome };
                 (described.tool, described.argument) =
                     (Some(started.tool.clone()), Some(started.argument.clone()));
                 (described.started_at, described.exit_code) = (*time, None);
                 described.denied.clone_from(denied);
+            }
+            (Some(run), None) if span.to < run.span().to && step.pieces.is_some() => {
+                described.exit_code = Some(0)
             }
             (Some(run), None) if step.claimed || step.pieces.is_some() || span.from == span.to => {
                 described.set_aside =
@@ -296,95 +370,4 @@ fn steps(
 }
 
 #[cfg(test)]
-mod tests {
-    use sandkeep_confine::Process;
-    use sandkeep_protocol::event::{RunFinished, StepStarted};
-    use sandkeep_types::{RelPath, Timestamp};
-
-    use super::*;
-
-    /// Services, plain runs and agents' runs, up to three at a time. The last ones are still open.
-    fn random_timeline(seed: u64) -> Timeline {
-        let (mut random, mut timeline) = (fastrand::Rng::with_seed(seed), Timeline::default());
-        let (mut open, time) = (Vec::new(), Timestamp::now());
-        for version in (1..1200).map(Version) {
-            let chosen = random.usize(..3);
-            let Some(run) = open.get(chosen).map(|at: &usize| &mut timeline.runs[*at]) else {
-                open.push(timeline.runs.len());
-                let (id, service, opening) =
-                    (RunId::random().unwrap(), random.u8(..9) == 0, version);
-                timeline.runs.push(RunRecord {
-                    detached: false,
-                    supervisor: sandkeep_confine::ProcessId::current().unwrap(),
-                    id,
-                    command: Default::default(),
-                    time,
-                    service,
-                    opening,
-                    finished: Default::default(),
-                    calls: Default::default(),
-                    pieces: random.bool().then(Vec::new),
-                    denied: Default::default(),
-                    denied_tools: Default::default(),
-                    roots: Vec::new(),
-                });
-                continue;
-            };
-            if random.bool() && !run.service {
-                let paths = random.bool().then(|| vec![RelPath::root().join("edited")]);
-                let call = run.calls.len() as u32;
-                let started = StepStarted {
-                    run: run.id,
-                    call,
-                    key: Default::default(),
-                    tool: Default::default(),
-                    argument: Default::default(),
-                    paths,
-                    version,
-                    writes: None,
-                };
-                run.calls.push(CallRecord {
-                    started,
-                    time,
-                    closing: Default::default(),
-                    denied: Default::default(),
-                });
-            } else if !run.service || random.u8(..30) == 0 {
-                run.finished = Some(RunFinished {
-                    stopped: false,
-                    run: run.id,
-                    end: Default::default(),
-                    exit_code: Default::default(),
-                    duration: Default::default(),
-                    version,
-                    files: Default::default(),
-                    git_files: Default::default(),
-                    set_aside: Default::default(),
-                    shared: Default::default(),
-                    late: Default::default(),
-                    damaged: Default::default(),
-                    container: Default::default(),
-                    attributed: run.pieces.is_some(),
-                    writes: None,
-                    held: None,
-                });
-                open.remove(chosen);
-            }
-        }
-        timeline
-    }
-
-    #[test]
-    fn the_pages_add_up_to_the_log_of_the_whole_history() {
-        for timeline in (0..8).map(random_timeline) {
-            let mut paged = Vec::new();
-            while let next @ [_, ..] = &*page(&timeline, None, paged.len(), &Vec::new()) {
-                paged.extend(next.iter().map(|(step, _)| step.clone()));
-            }
-            let whole: Vec<_> =
-                steps(&timeline, &timeline.runs, None, &Vec::new()).map(|(step, _)| step).collect();
-            assert!(timeline.runs.len() > 4 * PAGE_STEPS[0]);
-            assert!(encode(&paged).unwrap() == encode(&whole).unwrap());
-        }
-    }
-}
+mod tests;

@@ -138,7 +138,18 @@ impl LockedSandbox<'_> {
             .await
             .unwrap_or_default();
         let superseded = self.timeline(|all| all.superseded_by(event.run)).await?;
-        Ok(Finished { event, moved_aside, denied, denied_tools, not_covered, superseded })
+        let turns =
+            self.timeline(|all| all.run(event.run).map_or(0, |run| run.turns.len() as u32)).await?;
+        Ok(Finished {
+            event,
+            moved_aside,
+            denied,
+            denied_tools,
+            not_covered,
+            superseded,
+            review: Default::default(),
+            turns,
+        })
     }
 }
 

@@ -1,32 +1,31 @@
 //! One sandbox's runs and restores, as its events tell them.
 
+mod facts;
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use sandkeep_confine::{Process, ProcessId};
+use sandkeep_protocol::CallOutcome;
 use sandkeep_protocol::container::ContainerChanged;
-use sandkeep_protocol::event::{
-    Data, Egress, Event, RestoreStarted, RunCheckpointed, RunFinished, RunStarted,
-    SnapshotRestored, StepFinished, StepStarted, Writes,
-};
+use sandkeep_protocol::event::{RestoreStarted, RunFinished, RunStarted, StepStarted};
 use sandkeep_protocol::guard::ToolUse;
 use sandkeep_protocol::runtime::Denied;
-use sandkeep_service::Projection;
 use sandkeep_timeline::{Action, CallSpan, History, PastRestore, Piece, RecordedPiece, Run, Span};
 use sandkeep_tree::Dir;
 use sandkeep_types::{
     Error, HostPath, RelPath, Result, RunId, SandboxId, Timestamp, Version, printable,
 };
-use serde::{Deserialize, Serialize};
 
+use self::facts::note;
 use crate::journals::Unrecorded;
-
-const MAX_KINDS_DENIED: usize = 100;
+use crate::turn_records::Turns;
 
 #[derive(Default)]
 pub struct Timeline {
     /// By their start.
     pub runs: Vec<RunRecord>,
     pub open: Vec<OpenRun>,
+    pub turns: Turns,
     pub restores: Vec<RestoreRecord>,
     /// A restore that has begun and not ended.
     pub pending: Option<RestoreStarted>,
@@ -62,6 +61,8 @@ pub struct RunRecord {
     pub roots: Vec<HostPath>,
     pub finished: Option<RunFinished>,
     pub calls: Vec<CallRecord>,
+    /// Their numbers.
+    pub turns: Vec<u32>,
     /// Oldest first. Absent: the writer of what changed during it is unknown.
     pub pieces: Option<Vec<RecordedPiece>>,
     /// Those that came while no call was open.
@@ -73,6 +74,7 @@ pub struct CallRecord {
     pub started: StepStarted,
     pub time: Timestamp,
     pub closing: Option<Version>,
+    pub outcome: CallOutcome,
     pub denied: Vec<Denied>,
 }
 
@@ -92,171 +94,6 @@ pub struct RestoreRecord {
     pub time: Timestamp,
     pub run: Option<RunId>,
     pub roots: Vec<HostPath>,
-}
-
-#[derive(Serialize, Deserialize)]
-pub enum Fact {
-    RunStarted(Timestamp, Box<RunStarted>),
-    RunFinished(Box<RunFinished>),
-    RunCheckpointed(RunCheckpointed),
-    RestoreStarted(RestoreStarted),
-    RestoreFailed,
-    Container(Box<ContainerChanged>),
-    Denied(Egress),
-    ToolDenied(ToolUse),
-    StepStarted(Timestamp, StepStarted),
-    StepFinished(StepFinished),
-    Restored(Timestamp, SnapshotRestored),
-}
-
-impl Projection for Timeline {
-    const NAME: &'static str = "timelines-4";
-    const TYPES: &'static [&'static str] = &[
-        "run.*",
-        "step.*",
-        "restore.*",
-        "snapshot.restored",
-        "container.*",
-        "egress.denied",
-        "tool.denied",
-    ];
-    type Fact = Fact;
-
-    fn fact(Event { header, data, .. }: Event) -> Option<(SandboxId, Fact)> {
-        let fact = match data {
-            Data::RunStarted(started) => Fact::RunStarted(header.time, Box::new(started)),
-            Data::RunFinished(finished) => Fact::RunFinished(Box::new(finished)),
-            Data::RunCheckpointed(checkpointed) => Fact::RunCheckpointed(checkpointed),
-            Data::RestoreStarted(intent) => Fact::RestoreStarted(intent),
-            Data::EgressDenied(denied) => Fact::Denied(denied.0),
-            Data::ToolDenied(denied) => Fact::ToolDenied(denied.0),
-            Data::StepStarted(started) => Fact::StepStarted(header.time, started),
-            Data::StepFinished(finished) => Fact::StepFinished(finished),
-            Data::ContainerChanged(changed) => Fact::Container(Box::new(changed)),
-            Data::RestoreFailed(_) => Fact::RestoreFailed,
-            Data::SnapshotRestored(restored) => Fact::Restored(header.time, restored),
-            _ => return None,
-        };
-        Some((header.sandbox_id, fact))
-    }
-
-    fn apply(&mut self, seq: u64, fact: Fact) {
-        match fact {
-            Fact::RunStarted(time, started) => {
-                let RunStarted { run: id, service, version: opening, .. } = *started;
-                let (command, roots) = (started.command.clone(), started.roots.clone());
-                self.roots.extend(roots.clone());
-                self.runs.push(RunRecord {
-                    id,
-                    command,
-                    time,
-                    service,
-                    detached: started.detached,
-                    supervisor: started.supervisor.clone(),
-                    opening,
-                    roots,
-                    finished: None,
-                    calls: Vec::new(),
-                    pieces: started.brokered.then(Vec::new),
-                    denied: Vec::new(),
-                    denied_tools: Vec::new(),
-                });
-                let folded = (0, started.tree);
-                self.open.push(OpenRun { seq, time, started: *started, folded, quiet_at: opening });
-            }
-            Fact::RunCheckpointed(RunCheckpointed { run, version, writes }) => {
-                self.note_checkpoint(run, version, Some(writes));
-            }
-            Fact::RunFinished(finished) => {
-                self.note_checkpoint(finished.run, finished.version, finished.writes.clone());
-                if let Some(held) = &finished.held {
-                    let snapshots = Span { from: finished.version, to: finished.version };
-                    self.note_waiting(
-                        &held.paths,
-                        Waiting { run: Some(finished.run), snapshots, held: Some(held.trees) },
-                    );
-                }
-                self.open.retain(|open| open.started.run != finished.run);
-                if let Some(run) = self.runs.iter_mut().rfind(|run| run.id == finished.run) {
-                    run.pieces.take_if(|_| !finished.attributed);
-                    run.finished = Some(*finished);
-                    self.last_step_end = if run.service { self.last_step_end } else { seq };
-                }
-            }
-            Fact::RestoreStarted(intent) => {
-                self.roots.extend(intent.roots.clone());
-                self.pending = Some(intent);
-            }
-            Fact::Denied(egress) => {
-                if let Some(run) = self.run_mut(egress.run) {
-                    let open = run.calls.last_mut().filter(|call| call.closing.is_none());
-                    note(
-                        open.map_or(&mut run.denied, |call| &mut call.denied),
-                        Denied { egress, count: 1 },
-                    );
-                }
-            }
-            Fact::ToolDenied(denied) => {
-                if let Some(run) = denied.run.and_then(|run| self.run_mut(run)) {
-                    run.denied_tools.push(denied);
-                    run.denied_tools.truncate(MAX_KINDS_DENIED);
-                }
-            }
-            Fact::StepStarted(time, mut started) => {
-                self.note_checkpoint(started.run, started.version, started.writes.take());
-                if let Some(run) = self.run_mut(started.run) {
-                    run.calls.push(CallRecord { started, time, closing: None, denied: Vec::new() });
-                }
-            }
-            Fact::StepFinished(StepFinished { run, call, version, writes }) => {
-                self.note_checkpoint(run, version, writes);
-                if let Some(call) =
-                    self.run_mut(run).and_then(|run| run.calls.get_mut(call as usize))
-                {
-                    call.closing = Some(version);
-                }
-            }
-            Fact::Container(changed) => self.container = Some(*changed),
-            Fact::RestoreFailed => self.pending = None,
-            Fact::Restored(time, SnapshotRestored { restore: id, action, safety, version }) => {
-                let restore = PastRestore { id, action, span: Span { from: safety, to: version } };
-                let (run, roots) = self
-                    .pending
-                    .take()
-                    .map(|intent| (intent.run, intent.roots))
-                    .unwrap_or_default();
-                match &restore.action {
-                    Action::SetAside { paths } => {
-                        self.note_waiting(
-                            paths,
-                            Waiting { run, snapshots: restore.span, held: None },
-                        );
-                    }
-                    Action::Accept { paths } => {
-                        paths.iter().for_each(|path| _ = self.waiting.remove(path));
-                    }
-                    _ => {}
-                }
-                for open in self.open.iter_mut().filter(|_| run.is_none()) {
-                    open.quiet_at = version;
-                }
-                self.restores.push(RestoreRecord { restore, time, run, roots });
-            }
-        }
-    }
-}
-
-fn note(list: &mut Vec<Denied>, new: Denied) {
-    let is_same = |Denied { egress: old, .. }: &&mut Denied| {
-        let new = &new.egress;
-        (&old.host, old.port, &old.method, &old.path)
-            == (&new.host, new.port, &new.method, &new.path)
-    };
-    if let Some(known) = list.iter_mut().find(is_same) {
-        known.count += new.count;
-    } else if list.len() < MAX_KINDS_DENIED {
-        list.push(new);
-    }
 }
 
 impl RunRecord {
@@ -304,7 +141,7 @@ impl RunRecord {
         }
     }
 
-    fn is_idle(&self) -> bool {
+    pub fn is_idle(&self) -> bool {
         let is_unchanged = |end: &RunFinished| match &self.pieces {
             Some(pieces) => pieces.is_empty(),
             None => end.files + end.git_files == 0 && end.container.is_empty(),
@@ -328,7 +165,17 @@ impl Timeline {
         self.history_of(&self.runs, &Unrecorded::new())
     }
 
+    /// All that bear on what has happened since `version`, and one that ended earlier if there is any.
+    pub fn runs_since(&self, version: Version) -> &[RunRecord] {
+        let over = self.runs.iter().take_while(|run| run.span().to < version).count();
+        &self.runs[over.saturating_sub(1)..]
+    }
+
+    /// `runs` is a part of [`Self::runs`]. If it is a later part, so is the history.
     pub fn history_of(&self, runs: &[RunRecord], unrecorded: &Unrecorded) -> History {
+        let is_later = |first: &&RunRecord| self.runs.first().is_some_and(|it| it.id != first.id);
+        let from = runs.first().filter(is_later).map_or(Version(0), |first| first.opening);
+        let earlier = self.restores.partition_point(|one| one.restore.span.to < from);
         let runs = runs.iter().map(|run| {
             let mut pieces = run.pieces.clone();
             if let Some(pieces) = &mut pieces
@@ -338,34 +185,16 @@ impl Timeline {
                 run.extend(pieces, new, Span { from: open.quiet_at, to: Version::NOW });
             }
             let (id, service, idle) = (run.id, run.service, run.is_idle());
-            Run { id, span: run.span(), service, idle, calls: run.claims(), pieces }
+            let turns = run
+                .turns
+                .iter()
+                .filter_map(|number| Some(self.turns.get(*number).ok()?.opening))
+                .collect();
+            Run { id, span: run.span(), service, idle, calls: run.claims(), turns, pieces }
         });
-        let restores: Vec<_> = self.restores.iter().map(|one| one.restore.clone()).collect();
+        let restores: Vec<_> =
+            self.restores[earlier..].iter().map(|one| one.restore.clone()).collect();
         History::new(runs.collect(), &restores)
-    }
-
-    fn note_checkpoint(&mut self, id: RunId, version: Version, writes: Option<Writes>) {
-        let Some(open) = self.open.iter_mut().find(|open| open.started.run == id) else { return };
-        let span = Span { from: std::mem::replace(&mut open.quiet_at, version), to: version };
-        let Some(writes) = writes else { return };
-        open.folded = (writes.offset, writes.tree);
-        if let Some(run) = self.run_mut(id)
-            && let Some(mut pieces) = run.pieces.take()
-        {
-            run.extend(&mut pieces, &writes.pieces, span);
-            run.pieces = Some(pieces);
-        }
-    }
-
-    fn note_waiting(&mut self, paths: &[RelPath], source: Waiting) {
-        for path in paths {
-            let old = self.waiting.insert(path.clone(), source).filter(|old| old.run != source.run);
-            self.superseded.extend(old.map(|old| (path.clone(), old, source.run)));
-        }
-    }
-
-    fn run_mut(&mut self, id: RunId) -> Option<&mut RunRecord> {
-        self.runs.iter_mut().rfind(|run| run.id == id)
     }
 
     pub fn run(&self, id: RunId) -> Option<&RunRecord> {

@@ -5,12 +5,13 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use sandkeep_protocol::capped;
+use sandkeep_protocol::container::ContainerState;
 use sandkeep_protocol::runtime::{Redo, Restored, Steps, Undo};
 use sandkeep_protocol::snapshot::{DiffTrees, Merge, Planned};
 use sandkeep_rpc::Link;
 use sandkeep_timeline::{
-    Action, History, PieceRange, Scope, Selection, Span, StandingPiece, Stretch, Style,
-    UndoCandidate, git_dir_of,
+    Action, History, PieceRange, Scope, Span, StandingPiece, Stretch, Style, UndoCandidate,
+    git_dir_of,
 };
 use sandkeep_tree::{Dir, PathSet};
 use sandkeep_types::{Error, RelPath, Result, RunId, Version, some_of};
@@ -28,7 +29,8 @@ const MAX_PASSED_OVER: usize = 32;
 impl Runtime {
     pub async fn undo(self: Arc<Self>, link: Link, call: Undo) -> Result<Restored> {
         let locked = self.enter(&link, call.sandbox).await?;
-        let selection = locked.select(call.steps.clone()).await?;
+        let chosen = locked.select(call.steps.clone()).await?;
+
         let stray =
             |all: &Timeline| call.paths.0.iter().find(|path| !all.has_covered(path)).cloned();
         if let Some(path) = locked.timeline(stray).await? {
@@ -49,74 +51,63 @@ impl Runtime {
                 let (present, quiesced) = locked.quiesce(false, call.dry_run).await?;
                 (present, Vec::new(), quiesced)
             };
-        let history = locked.timeline(|all| all.history_of(&all.runs, &unrecorded)).await?;
 
         let mut last = UndoCandidate::default();
-        let mut candidates = history.candidates(selection, call.all)?;
-        while let Some(candidate) = candidates.next() {
-            let roots = |all: &Timeline| {
-                Vec::from_iter(candidate.runs.iter().flat_map(|run| all.roots_of(*run)))
-            };
-            if locked.cover(locked.timeline(roots).await?) {
-                present = locked.scan(false).await?;
-            }
-            let planned = locked.plan_undo(&present, &history, &candidate, &call).await?;
-            // Nobody else edits a container, so what changed there between the steps is theirs.
-            let spans = candidate.reversals.iter().chain(&candidate.unclaimed).map(|one| one.span);
-            let spans = spans.filter(|_| call.paths.is_all() && !candidate.reversals.is_empty());
-            let spans: Vec<_> = spans.collect();
-            let container = locked.container_without(&present, spans, call.force).await?;
-            let notes = &planned.notes;
-            if planned.changed.is_zero()
-                && container.is_none()
-                && notes.conflicts.is_empty()
-                && notes.kept_repositories.is_empty()
-            {
-                let beyond_undo = [&*notes.left_out, &notes.not_covered].concat();
-                if let ([run], [_, ..], true) = (&*candidate.runs, &*beyond_undo, is_newest) {
-                    let earlier =
-                        candidates.next().and_then(|earlier| earlier.runs.last().copied());
-                    return Err(wrote_nothing_covered(
-                        *run,
-                        &beyond_undo,
-                        "no snapshot holds",
-                        earlier,
-                    ));
+        let likely = locked.timeline(|all| chosen.likely_start(all)).await?;
+        for since in [likely].into_iter().chain((likely > Version(0)).then_some(Version(0))) {
+            let history =
+                locked.timeline(|all| all.history_of(all.runs_since(since), &unrecorded)).await?;
+            let is_known = |id: &RunId| history.run(*id).is_some_and(|run| run.span.from >= since);
+            let mut candidates = chosen.candidates(&history, call.all)?;
+            while let Some((turn, candidate)) = candidates.next() {
+                if since > Version(0)
+                    && (candidate.runs.is_empty() || !candidate.runs.iter().all(is_known))
+                {
+                    break;
                 }
-                last = candidate;
-                continue;
+                let roots = |all: &Timeline| {
+                    Vec::from_iter(candidate.runs.iter().flat_map(|run| all.roots_of(*run)))
+                };
+                if locked.cover(locked.timeline(roots).await?) {
+                    present = locked.scan(false).await?;
+                }
+                let planned = locked.plan_undo(&present, &history, &candidate, &call).await?;
+                // Nobody else edits a container, so what changed there between the steps is theirs.
+                let spans =
+                    candidate.reversals.iter().chain(&candidate.unclaimed).map(|one| one.span);
+                let spans =
+                    spans.filter(|_| call.paths.is_all() && !candidate.reversals.is_empty());
+                let spans: Vec<_> = spans.collect();
+                let container = locked.container_without(&present, spans, call.force).await?;
+                let notes = &planned.notes;
+                if planned.changed.is_zero()
+                    && !matches!(call.steps, Steps::Rewind(_))
+                    && container.is_none()
+                    && notes.conflicts.is_empty()
+                    && notes.kept_repositories.is_empty()
+                {
+                    let beyond_undo = [&*notes.left_out, &notes.not_covered].concat();
+                    if let ([run], [_, ..], true) = (&*candidate.runs, &*beyond_undo, is_newest) {
+                        let earlier =
+                            candidates.next().and_then(|(_, earlier)| earlier.runs.last().copied());
+                        return Err(wrote_nothing_covered(
+                            *run,
+                            &beyond_undo,
+                            "no snapshot holds",
+                            earlier,
+                        ));
+                    }
+                    if let Some(turn) = turn
+                        && let Some(error) = locked.timeline(|all| wrote_nothing(all, turn)).await?
+                    {
+                        return Err(error);
+                    }
+                    last = candidate;
+                    continue;
+                }
+                let undone = locked.revert(call, candidate, present, planned, container).await?;
+                return Ok(Restored { turn, ..undone });
             }
-            // A server that is still writing is the likelier cause, and `--force` no cure for it.
-            if !notes.conflicts.is_empty() {
-                locked
-                    .refuse_in_use([present.scanned.tree, planned.tree], notes.conflicts.clone())
-                    .await?;
-            }
-            refuse_losses(&planned, call.force)?;
-            let writer_unknown = !candidate.unattributed.is_empty() && !planned.changed.is_zero();
-            let is_confirmed = call.confirmed || call.force || !call.paths.0.is_empty();
-            if writer_unknown && !is_confirmed && !call.dry_run {
-                return Err(locked.unknown_writer([present.scanned.tree, planned.tree]).await?);
-            }
-            let unclaimed = locked.passed_over(&candidate, &call.paths, &present).await?;
-            let UndoCandidate { runs, pieces, reversals, spans, edits, .. } = candidate;
-            let starts = pieces.iter().map(|one| one.recorded.span.from);
-            let snapshot = starts.chain(reversals.last().map(|oldest| oldest.span.from)).min();
-            let kept = capped(notes.kept_repositories.iter().chain(&notes.not_covered).cloned());
-            let unfinished = PieceRange::of(&locked.those_writing(&pieces, &kept).await?);
-            let action = Action::Undo {
-                spans,
-                edits,
-                pieces: PieceRange::of(&pieces),
-                paths: call.paths,
-                kept,
-                unfinished,
-            };
-            let beside = Beside { container, policy: None };
-            let done = locked.carry_out(action, present, planned, beside, call.dry_run).await?;
-            let of_newest = |all: &Timeline| all.command_of(*runs.last()?);
-            let command = locked.timeline(of_newest).await?.unwrap_or_default();
-            return Ok(Restored { runs, command, snapshot, unclaimed, writer_unknown, ..done });
         }
         let unclaimed = locked.passed_over(&last, &call.paths, &present).await?;
         Ok(Restored { unclaimed, ..locked.preview(&present, locked.plan_nothing(&present)) })
@@ -124,7 +115,9 @@ impl Runtime {
 
     pub async fn redo(self: Arc<Self>, link: Link, call: Redo) -> Result<Restored> {
         let locked = self.enter(&link, call.sandbox).await?;
-        let undo = locked.timeline(|timeline| timeline.history().last_undo().cloned()).await?;
+        let undo = locked
+            .timeline(|timeline| timeline.history_of(&[], &Vec::new()).last_undo().cloned())
+            .await?;
         let undo = undo.ok_or_else(|| Error::not_found("there is no undo to reverse"))?;
         let trees = locked.kept_trees(&[undo.span], None).await?;
         let merges = trees.into_iter().map(|[before, after]| Merge::new(after, before)).collect();
@@ -160,6 +153,22 @@ fn wrote_nothing_covered(
     })
 }
 
+/// `None` if it did write. The user may well mean this turn, so an undo does not go on by itself.
+fn wrote_nothing(all: &Timeline, turn: u32) -> Option<Error> {
+    let has_written =
+        |number: &u32| all.turns.get(*number).is_ok_and(|it| all.has_written(&all.span_of(it)));
+    let error = || {
+        Error::not_found(format!("nothing was changed: turn {turn} changed no file of the project"))
+            .hint(match (1..turn).rfind(has_written) {
+                Some(earlier) => format!(
+                    "`sandkeep undo --turn {earlier}` reverts the last one before it that did"
+                ),
+                None => "`sandkeep log` lists the turns".into(),
+            })
+    };
+    (!has_written(&turn)).then(error)
+}
+
 /// Fails if the last run wrote only its own copies of protected files, and nothing was undone since.
 fn refuse_to_pass_held(all: &Timeline) -> Result<()> {
     let mut runs = all.runs.iter().rev().filter(|run| !run.service);
@@ -175,9 +184,13 @@ fn refuse_to_pass_held(all: &Timeline) -> Result<()> {
 }
 
 /// Fails where the plan would take somebody's later work, unless that is forced.
-fn refuse_losses(planned: &Planned, force: bool) -> Result<()> {
-    let cure = "`--force` takes the old content, and `sandkeep redo` can reverse that; or name the \
-                other paths after `--`";
+fn refuse_losses(planned: &Planned, &Undo { force, ref steps, .. }: &Undo) -> Result<()> {
+    let cure = match steps {
+        Steps::Rewind(_) => "`--force` takes the old content, and `sandkeep redo` can reverse that",
+        _ => {
+            "`--force` takes the old content, and `sandkeep redo` can reverse that; or name the other paths after `--`"
+        }
+    };
     refuse_conflicts(planned, force, cure)?;
     match &*planned.notes.displaced {
         moved @ [_, ..] if !force => Err(Error::conflict(format!(
@@ -191,25 +204,48 @@ fn refuse_losses(planned: &Planned, force: bool) -> Result<()> {
 }
 
 impl LockedSandbox<'_> {
-    /// A number needs no snapshot, since a step outlasts its checkpoints.
-    pub async fn version_named(&self, name: String) -> Result<Version> {
-        match name.parse() {
-            Ok(version) => Ok(version),
-            Err(_) => Ok(self.find(Some(name)).await?.snapshot.version),
+    /// Carries out `planned`, unless that would take what may be somebody else's.
+    async fn revert(
+        &self,
+        call: Undo,
+        candidate: UndoCandidate,
+        present: Present,
+        planned: Planned,
+        container: Option<ContainerState>,
+    ) -> Result<Restored> {
+        let notes = &planned.notes;
+        // A server that is still writing is the likelier cause, and `--force` no cure for it.
+        if !notes.conflicts.is_empty() {
+            self.refuse_in_use([present.scanned.tree, planned.tree], notes.conflicts.clone())
+                .await?;
         }
-    }
-
-    async fn select(&self, steps: Steps) -> Result<Selection> {
-        Ok(match steps {
-            Steps::Newest => Selection::Newest,
-            Steps::EndingAt(name) => Selection::Step(self.version_named(name).await?),
-            Steps::Since(name) => Selection::Since(self.find(Some(name)).await?.snapshot.version),
-            Steps::Between(from, to) => Selection::Within(Span { from, to }),
-            Steps::Around([from, pause, resume, to]) => {
-                Selection::Around(Span { from, to }, Span { from: pause, to: resume })
-            }
-            Steps::OfRun(id) => Selection::Run(self.timeline(|all| all.run_by_prefix(&id)).await??),
-        })
+        refuse_losses(&planned, &call)?;
+        let writer_unknown = !candidate.unattributed.is_empty() && !planned.changed.is_zero();
+        let is_confirmed = call.confirmed || call.force || !call.paths.0.is_empty();
+        if writer_unknown && !is_confirmed && !call.dry_run {
+            return Err(self.unknown_writer([present.scanned.tree, planned.tree]).await?);
+        }
+        let unclaimed = self.passed_over(&candidate, &call.paths, &present).await?;
+        let UndoCandidate { runs, pieces, reversals, spans, edits, .. } = candidate;
+        let starts = pieces.iter().map(|one| one.recorded.span.from);
+        let snapshot = starts.chain(reversals.last().map(|oldest| oldest.span.from)).min();
+        let kept = capped(notes.kept_repositories.iter().chain(&notes.not_covered).cloned());
+        let unfinished = PieceRange::of(&self.those_writing(&pieces, &kept).await?);
+        let action = Action::Undo {
+            spans,
+            edits,
+            pieces: PieceRange::of(&pieces),
+            paths: call.paths,
+            kept,
+            unfinished,
+            rewind: if let Steps::Rewind(rewind) = call.steps { Some(rewind) } else { None },
+        };
+        let beside = Beside { container, policy: None };
+        let done = self.carry_out(action, present, planned, beside, call.dry_run).await?;
+        let prompts = self.timeline(|all| all.standing_turns(&runs)).await?;
+        let of_newest = |all: &Timeline| all.command_of(*runs.last()?);
+        let command = self.timeline(of_newest).await?.unwrap_or_default();
+        Ok(Restored { prompts, runs, command, snapshot, unclaimed, writer_unknown, ..done })
     }
 
     async fn plan_undo(

@@ -11,7 +11,8 @@ use sandkeep_protocol::snapshot::{
 use sandkeep_rpc::Link;
 use sandkeep_timeline::{Mark, git_dir_of, is_index_refresh};
 use sandkeep_tree::{
-    Dir, File, Holds, Mtime, Node, ObjectSource, PathSet, Skip, chunks, diff, read_file, walk,
+    Dir, File, Holds, Mtime, Node, ObjectSource, PathSet, Skip, TreeChange, chunks, diff,
+    read_file, walk,
 };
 use sandkeep_types::{Error, RelPath, Result};
 use serde_bytes::ByteBuf;
@@ -28,33 +29,7 @@ const PARTS_PER_OBJECT: u64 = 2;
 impl Snapshots {
     pub fn diff(&self, _: &Link, call: DiffTrees) -> Result<DiffPage> {
         let store = &*self.store.read();
-        let (mut page, mut size) = (DiffPage { changes: Vec::new(), more: false }, 0);
-        diff(
-            &draft(store)?,
-            call.trees.each_ref(),
-            &call.paths,
-            call.after.as_ref(),
-            &mut |change| {
-                page.more = size >= PAGE_BYTES;
-                if page.more {
-                    return Ok(ControlFlow::Break(()));
-                }
-                if !is_index_refresh(store, &change)? {
-                    let inline = call.contents && git_dir_of(&change.path).is_none();
-                    let [old, new] = [change.old, change.new]
-                        .map(|node| node.map(|node| side(store, node, inline)).transpose());
-                    let named = |error: Error| error.context(&change.path);
-                    let (old, new) = (old.map_err(named)?, new.map_err(named)?);
-                    let contents =
-                        [&old, &new].into_iter().flatten().flat_map(|side| &side.content);
-                    size += contents.map(|bytes| bytes.len()).sum::<usize>();
-                    size += BYTES_PER_CHANGE + change.path.as_bytes().len();
-                    page.changes.push(Change { path: change.path, old, new });
-                }
-                Ok(ControlFlow::Continue(()))
-            },
-        )?;
-        Ok(page)
+        page(&draft(store)?, &call, &mut |_| true)
     }
 
     pub fn count(&self, _: &Link, call: Count) -> Result<Counted> {
@@ -110,6 +85,34 @@ impl Snapshots {
         left_out.truncate(capped(left_out.iter().map(|one| one.path.clone())).len());
         Ok(Inspected { left_out, usage: self.usage(store)? })
     }
+}
+
+/// One page of the changes for which `is_listed` holds.
+pub fn page(
+    store: &dyn ObjectSource,
+    call: &DiffTrees,
+    is_listed: &mut dyn FnMut(&TreeChange) -> bool,
+) -> Result<DiffPage> {
+    let (mut page, mut size) = (DiffPage { changes: Vec::new(), more: false }, 0);
+    diff(store, call.trees.each_ref(), &call.paths, call.after.as_ref(), &mut |change| {
+        page.more = size >= PAGE_BYTES;
+        if page.more {
+            return Ok(ControlFlow::Break(()));
+        }
+        if is_listed(&change) && !is_index_refresh(store, &change)? {
+            let inline = call.contents && git_dir_of(&change.path).is_none();
+            let [old, new] = [change.old, change.new]
+                .map(|node| node.map(|node| side(store, node, inline)).transpose());
+            let named = |error: Error| error.context(&change.path);
+            let (old, new) = (old.map_err(named)?, new.map_err(named)?);
+            let contents = [&old, &new].into_iter().flatten().flat_map(|side| &side.content);
+            size += contents.map(|bytes| bytes.len()).sum::<usize>();
+            size += BYTES_PER_CHANGE + change.path.as_bytes().len();
+            page.changes.push(Change { path: change.path, old, new });
+        }
+        Ok(ControlFlow::Continue(()))
+    })?;
+    Ok(page)
 }
 
 pub fn skipped(source: &dyn ObjectSource, tree: &Dir) -> Result<Vec<LeftOut>> {

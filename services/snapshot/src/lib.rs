@@ -7,6 +7,7 @@ mod budget;
 mod capture;
 mod compare;
 mod copies;
+mod ignore;
 mod journals;
 mod linked;
 mod logs;
@@ -14,6 +15,7 @@ mod manifests;
 mod parcel;
 mod protect;
 mod repositories;
+mod review;
 mod rewrite;
 mod trackers;
 mod transfer;
@@ -100,6 +102,8 @@ pub async fn start(link: Link, environment: Environment) -> Result<Serving> {
         .route_blocking(Snapshots::import_held)
         .route_blocking(Snapshots::diff)
         .route_blocking(Snapshots::count)
+        .route_blocking(Snapshots::diff_folded)
+        .route_blocking(Snapshots::review)
         .route_blocking(Snapshots::compare_repositories)
         .route_blocking(Snapshots::read)
         .route_blocking(Snapshots::inspect)

@@ -27,7 +27,16 @@ fn an_editor_drives_claude_and_gemini_and_can_undo_them(w: &mut World) {
         assert!(model.results(cli.provider())[1].contains("placeholder"));
         assert_eq!(w.read("note"), "written");
         wait_until("the run is closed", || w.json("ps") == json!([]));
-        assert_eq!(w.json("undo")["files"], json!(["note"]));
+        assert_eq!(
+            w.json("log")
+                .as_array()
+                .unwrap()
+                .iter()
+                .rfind(|step| step["files"] == json!(["note"]))
+                .unwrap()["prompt"],
+            "go"
+        );
+        assert_eq!(w.json("undo --turn")["files"], json!(["note"]));
     }
 }
 

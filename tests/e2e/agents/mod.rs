@@ -10,6 +10,7 @@ pub mod home;
 mod logins;
 mod others;
 mod providers;
+mod rewind;
 mod setup;
 
 use std::path::PathBuf;
@@ -28,6 +29,7 @@ pub fn cases() -> Vec<Case> {
         logins::CASES,
         others::CASES,
         providers::CASES,
+        rewind::CASES,
         setup::CASES,
         ask::CASES,
         beside::CASES,
@@ -80,7 +82,7 @@ pub fn absolute(w: &World, name: &str) -> String {
 
 /// An Enter that comes soon after another key is taken for part of a paste, so it is repeated.
 fn submit(terminal: &Terminal, line: &str, is_taken: impl Fn() -> bool) {
-    terminal.press(&format!("-l {line}"));
+    terminal.press(&format!("-l {}", sandkeep_tests::quote(line)));
     terminal.wait_for(line);
     let mut pressed = Instant::now();
     wait_until(&format!("{line} is taken"), || {

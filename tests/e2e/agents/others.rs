@@ -32,7 +32,7 @@ fn url(model: &MockModel) -> String {
     format!("http://localhost:{}/v1", model.port())
 }
 
-fn start(w: &mut World) -> Option<MockModel> {
+pub fn start(w: &mut World) -> Option<MockModel> {
     let model = model_and_clis(w)?;
     [
         "ANTHROPIC_API_KEY",
@@ -96,6 +96,7 @@ fn works_confined(w: &World, model: &MockModel, command: &str, tools: &Tools) {
     let log = w.json("log");
     let steps =
         Vec::from_iter(log.as_array().unwrap().iter().filter(|step| step["tool"].is_string()));
+    assert!(steps.iter().all(|step| step["turn"] == 1 && step["prompt"] == "go"), "{log}");
     assert_eq!([&steps[0]["files"], &steps[1]["files"]], [&json!(["note"]), &json!(["first"])]);
     assert_eq!(
         w.host(&format!("cat note; sandkeep undo v{} >&2; ls", steps[0]["version"])),
@@ -108,9 +109,8 @@ fn works_confined(w: &World, model: &MockModel, command: &str, tools: &Tools) {
     assert!(model.results(Provider::Chat)[0].contains("sentinel-content"));
 }
 
-fn opencode_works_confined(w: &mut World) {
-    let Some(model) = start(w) else { return };
-    let firm = json!({ "npm": "@ai-sdk/openai-compatible", "options": { "baseURL": url(&model) }, "models": { "m": {} } });
+pub fn give_to_opencode(w: &World, model: &MockModel) {
+    let firm = json!({ "npm": "@ai-sdk/openai-compatible", "options": { "baseURL": url(model) }, "models": { "m": {} } });
     w.host("mkdir -p ../.config/opencode ../.local/share/opencode");
     w.write(
         "../.config/opencode/opencode.json",
@@ -120,6 +120,11 @@ fn opencode_works_confined(w: &mut World) {
         "../.local/share/opencode/auth.json",
         json!({ "firm": { "type": "api", "key": KEY } }).to_string(),
     );
+}
+
+fn opencode_works_confined(w: &mut World) {
+    let Some(model) = start(w) else { return };
+    give_to_opencode(w, &model);
     let tools = Tools {
         shell: "bash",
         read: ["read", "filePath"],

@@ -31,14 +31,18 @@ impl Edit {
     pub fn make(&self, workdir: &Workdir, prefix: &[&str]) -> Result<f64> {
         let line = format!("{:?}", std::time::SystemTime::now());
         let append = ["sh", "-c", r#"echo "$1" >> "$0""#, &self.name, &line];
-        let before = fs::read(&self.path)?;
+        let before = self.content()?;
         let seconds = workdir.run(&[prefix, &append].concat())?.seconds;
-        check(fs::read(&self.path)? != before, "the file is edited")?;
+        check(self.content()? != before, "the file is edited")?;
         Ok(seconds)
     }
 
+    pub fn content(&self) -> Result<Vec<u8>> {
+        Ok(fs::read(&self.path)?)
+    }
+
     fn check_reverted(&self) -> Result<()> {
-        check(fs::read(&self.path)? == self.original, "the file is as it was")
+        check(self.content()? == self.original, "the file is as it was")
     }
 
     pub fn run_and_undo(&self, workdir: &Workdir) -> Result<[f64; 2]> {

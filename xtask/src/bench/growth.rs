@@ -115,7 +115,15 @@ pub fn long_history(lab: &mut Lab, rounds: u32) -> Result<Vec<Pair>> {
         }
         Ok(())
     };
-    Sizes::of(lab, fill)?.everyday(rounds)
+    let sizes = Sizes::of(lab, fill)?;
+    let mut pairs = sizes.everyday(rounds)?;
+    pairs.push(sizes.compare(rounds, |Project { workdir, edit, .. }| {
+        let before = edit.content()?;
+        edit.make(workdir, &RUN)?;
+        let seconds = workdir.run(&["sandkeep", "undo"])?.seconds;
+        check(edit.content()? == before, "the file is as it was").map(|()| seconds)
+    })?);
+    Ok(pairs)
 }
 
 /// No two blocks of the file are alike, and an eighth of each does not compress.

@@ -8,6 +8,7 @@ mod growth;
 mod lab;
 mod peers;
 mod report;
+mod reviews;
 mod rows;
 mod sample;
 mod starts;
@@ -132,7 +133,7 @@ fn build(what: &[&str]) -> Result<PathBuf> {
 }
 
 /// Starts this task again in a network namespace of its own. It returns only if that fails.
-fn isolate(this: &Path, binary: &Path) -> Box<dyn std::error::Error> {
+pub fn isolate(this: &Path, binary: &Path) -> Box<dyn std::error::Error> {
     let mut unshare = Command::new("unshare");
     if !rustix::process::geteuid().is_root() {
         unshare.args(["--user", "--map-current-user", "--keep-caps"]);

@@ -6,7 +6,7 @@ use serde::Serialize;
 use super::lab::Lab;
 use super::peers::{BWRAP, CURL, DOCKER, GIT, IP, KERNEL_BUILD, NPM, Peer, RESTIC, SRT};
 use super::sample::Pair;
-use super::{builds, containers, edits, growth, starts, traffic, trees};
+use super::{builds, containers, edits, growth, reviews, starts, traffic, trees};
 use crate::Result;
 
 /// Takes that many samples, and returns one pair for each row.
@@ -154,6 +154,13 @@ pub const USUAL: &[Job] = &[
     job(starts::agent, 51, &[], &[
         time("agent-start", "What is added to an agent's start, with settings, MCP servers and 1,000 files of plugins").must(0.1),
     ]),
+    job(reviews::rewind, 11, &[], &[
+        time("rewind", "A `rewind` of Claude's conversation, with a transcript of 50 MB").must(0.3),
+    ]),
+    job(reviews::log, 21, &[], &[
+        time("log-ignored", "The first screen of `log` after a step of 34,000 files that git ignores").must(0.03),
+        time("log-listed", "The same if it does not ignore them").must(0.03),
+    ]),
     job(starts::echo, 500, &[], &[
         time("echo", "A key's echo through `attach`").must(0.005),
     ]),
@@ -193,6 +200,7 @@ pub const GROWTH: &[Job] = &[
         time("history-run", "`run -- true` after 100,000 checkpoints").doubled_at_most("10,000"),
         time("history-edit", "A run that edits one file then").doubled_at_most("10,000"),
         time("history-log", "The first page of `log` then").doubled_at_most("10,000"),
+        time("history-undo", "An `undo` then").doubled_at_most("10,000"),
     ]),
     job(growth::large_file, 3, &[], &[
         time("large-edit", "A run that changes one block of a 10 GB file").beside("`cat` of the file"),

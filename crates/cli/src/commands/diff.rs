@@ -7,12 +7,13 @@ use sandkeep_client::Client;
 use sandkeep_operations::changes::{self, FileDiff, Stat};
 use sandkeep_operations::paths::in_sandbox;
 use sandkeep_protocol::runtime::Between;
-use sandkeep_protocol::{Dir, PathSet};
-use sandkeep_types::{Result, count, printable, some_of};
+use sandkeep_protocol::{Concern, Dir, PathSet};
+use sandkeep_types::{RelPath, Result, count, printable, some_of};
 use serde::Serialize;
 
+use super::highlight::highlight;
 use crate::context::Context;
-use crate::output::{BOLD, CYAN, GREEN, Out, RED, say};
+use crate::output::{BOLD, CYAN, GREEN, Out, RED, YELLOW, say};
 
 /// Both sides of a file are held in memory.
 const MAX_PATCHED: u64 = 64 << 20;
@@ -24,6 +25,7 @@ const MAX_PATCHED: u64 = 64 << 20;
 #[command(after_help = "\
 Examples:
   sandkeep diff
+  sandkeep diff --turn
   sandkeep diff --step v4 --stat
   sandkeep diff v2 -- src    # from v2 to the workspace as it is now
   sandkeep diff try          # all that changed in the fork `try`
@@ -36,6 +38,12 @@ pub struct Diff {
     /// Show the one step that ended at this checkpoint
     #[arg(long, value_name = "vN", conflicts_with = "from")]
     step: Option<String>,
+    /// Show what one prompt changed [default N: the newest]
+    #[arg(long, value_name = "N", conflicts_with_all = ["from", "step"])]
+    turn: Option<Option<u32>>,
+    /// On a terminal, show what git ignores too, instead of one line for each directory
+    #[arg(long)]
+    ignored: bool,
     /// Print the number of changed lines in each file instead of a patch
     #[arg(long)]
     stat: bool,
@@ -48,6 +56,13 @@ pub struct Diff {
 struct Report<'a> {
     files: &'a [Stat],
     patch: Option<Cow<'a, str>>,
+    concerns: Vec<Noted<'a>>,
+}
+
+#[derive(Serialize)]
+struct Noted<'a> {
+    concern: Concern,
+    path: &'a RelPath,
 }
 
 /// For an argument that names a snapshot or a fork.
@@ -74,11 +89,16 @@ impl Diff {
             (Some(step), ..) => Between::StepEndingAt(step),
             (None, Some(from), Some(to)) => Between::Snapshots(from, to),
             (None, Some(from), None) => Between::SnapshotAndNow(from),
-            (None, None, _) => Between::LastRun,
+            (None, None, _) => self.turn.map_or(Between::LastRun, Between::Turn),
         };
         let is_named = !paths.0.is_empty();
         let mut diff = changes::Diff::new(client, &sandbox, between, paths).await?;
         let mut out = Out::paged(context.json);
+        if out.is_terminal && !context.json && !self.ignored && !is_named {
+            diff = diff.folded();
+        }
+        let review =
+            if self.stat || context.json { diff.review(client).await? } else { Default::default() };
         let (mut stats, mut patch) = (Vec::new(), Vec::new());
         let (mut outside, mut too_large) = (Vec::new(), Vec::new());
         while let Some(change) = diff.next().await? {
@@ -94,15 +114,26 @@ impl Diff {
                 }
                 None => too_large.push(change.path),
                 Some(part) if context.json => patch.extend(part),
-                Some(part) => print_patch(&mut out, &part)?,
+                Some(part) => print_patch(&mut out, &change.path, &part)?,
             }
         }
         if context.json {
             let patch = (!self.stat).then(|| String::from_utf8_lossy(&patch));
-            out.json(&Report { files: &stats, patch })?;
+            out.json(&Report {
+                files: &stats,
+                patch,
+                concerns: review
+                    .concerns
+                    .iter()
+                    .map(|(concern, path)| Noted { concern: *concern, path })
+                    .collect(),
+            })?;
         } else if self.stat {
+            super::changes::concerns(&review)
+                .try_for_each(|line| out.line(out.paint(YELLOW, format!(" ! {line}"))))?;
             print_stats(&mut out, &stats)?;
         }
+        super::changes::print_ignored(&mut out, diff.ignored())?;
         let status = out.finish();
         if !outside.is_empty() {
             say(format!(
@@ -123,7 +154,7 @@ pub async fn print_all(client: &Client, trees: [Dir; 2]) -> Result<u8> {
     let (mut out, mut changes) = (Out::new(), client.changes(trees, PathSet::ALL, true));
     while let Some(change) = changes.next().await? {
         match FileDiff::read(client, &change, MAX_PATCHED).await?.patch() {
-            Some(patch) => print_patch(&mut out, &patch)?,
+            Some(patch) => print_patch(&mut out, &change.path, &patch)?,
             None => say(format!("{} is too large to show", change.path)),
         }
     }
@@ -131,11 +162,14 @@ pub async fn print_all(client: &Client, trees: [Dir; 2]) -> Result<u8> {
 }
 
 /// A terminal gets colour, and no byte that could drive it.
-fn print_patch(out: &mut Out, patch: &[u8]) -> Result<()> {
+fn print_patch(out: &mut Out, path: &RelPath, patch: &[u8]) -> Result<()> {
     if !out.is_terminal {
         return out.bytes(patch);
     }
-    lines(patch).try_for_each(|(style, line)| out.line(out.paint(style, line)))
+    let lines = Vec::from_iter(lines(patch));
+    highlight(&path.to_string(), &lines).into_iter().try_for_each(|parts| {
+        out.line(String::from_iter(parts.into_iter().map(|(style, text)| out.paint(style, text))))
+    })
 }
 
 /// One file's patch for reading: printable but for tabs, and without binary data.

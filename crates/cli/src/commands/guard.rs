@@ -127,7 +127,11 @@ impl Guard {
                 understand(&agent, &payload, other.as_deref())
             })
         });
-        let is_after = matches!(event, Ok(Some(HookEvent::After { .. } | HookEvent::Started)));
+        let cannot_block = matches!(
+            event,
+            Ok(Some(HookEvent::After { .. } | HookEvent::Started | HookEvent::Prompt { .. }))
+        );
+        let is_prompt = matches!(event, Ok(Some(HookEvent::Prompt { .. })));
         let ask = |event: Option<HookEvent>| match event {
             None => Ok(HookReply::Nothing),
             Some(event) => {
@@ -136,9 +140,9 @@ impl Guard {
         };
         let reason = match event.and_then(ask) {
             Ok(HookReply::Nothing) => return other.map_or(Ok(0), |other| pass_on(&other)),
-            Ok(HookReply::Note(text)) => return answer(false, &(), agent.note(&text)),
-            // The call has been made. Its step ends at the next one.
-            Err(error) if is_after => {
+            Ok(HookReply::Note(text)) => return answer(false, &(), agent.note(&text, is_prompt)),
+            // A call that has been made gets its step ended by the next one.
+            Err(error) if cannot_block => {
                 say(error);
                 return Ok(0);
             }
@@ -185,7 +189,19 @@ fn understand(
         exists: &Path::exists,
     };
     match other {
-        None => agent.read_hook(payload, surroundings).map(Some),
+        None => {
+            let mut event = agent.read_hook(payload, surroundings)?;
+            if let HookEvent::Prompt { prompt, .. } = &mut event
+                && prompt.position.id.is_none()
+            {
+                prompt.position.end = prompt
+                    .position
+                    .transcript
+                    .as_deref()
+                    .and_then(sandkeep_operations::conversation::end_of);
+            }
+            Ok(Some(event))
+        }
         Some(other) => agent.read_other_hook(payload, other, surroundings),
     }
 }

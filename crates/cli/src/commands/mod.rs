@@ -12,6 +12,7 @@ mod doctor;
 mod events;
 mod guard;
 mod held;
+mod highlight;
 mod init;
 mod log;
 mod login;
@@ -22,6 +23,7 @@ mod policy;
 mod publish;
 mod repositories;
 mod restored;
+mod rewind;
 mod run;
 mod runs;
 mod sandbox;
@@ -38,7 +40,7 @@ pub use self::welcome::welcome;
 use clap::Subcommand;
 use sandkeep_confine::{container_init, remount};
 use sandkeep_operations::launch::OWN_FAILURE;
-use sandkeep_operations::{block_on, worker};
+use sandkeep_operations::{block_on, conversation, worker};
 use sandkeep_types::{Error, Result};
 
 use crate::Global;
@@ -76,6 +78,9 @@ pub enum Command {
     /// Be a container's first process
     #[command(name = container_init::COMMAND, hide = true)]
     Keep { init_settings: String },
+    /// Fork an agent's conversation, inside its sandbox
+    #[command(name = conversation::COMMAND, hide = true)]
+    ForkConversation { request: String },
     /// Protect a path of a live container again
     #[command(name = remount::COMMAND, hide = true)]
     Remount { job: String },
@@ -101,7 +106,9 @@ pub enum Request {
     Diff(diff::Diff),
     /// Revert what the last run changed, and keep your own later edits and commits
     Undo(undo::Undo),
-    /// Bring back what the last undo reverted
+    /// Take the files and the agent's conversation back to before a prompt
+    Rewind(rewind::Rewind),
+    /// Bring back what the last undo or rewind reverted
     Redo(undo::Redo),
     /// Bring in a protected file that a run wrote, such as a git hook or an .envrc
     Accept(undo::Accept),
@@ -172,6 +179,7 @@ impl Command {
                 )
                 .map(|()| 0)
             }
+            Self::ForkConversation { request } => conversation::serve(&request).map(|()| 0),
             Self::Remount { job } => {
                 let job = serde_json::from_str::<remount::Remount>(&job);
                 job.map_err(|cause| Error::usage(cause.to_string()))?.carry_out().map(|()| 0)
@@ -195,6 +203,7 @@ impl Request {
             Self::Log(command) => command.execute(context).await,
             Self::Diff(command) => command.execute(context).await,
             Self::Undo(command) => command.execute(context).await,
+            Self::Rewind(command) => command.execute(context).await,
             Self::Redo(command) => command.execute(context).await,
             Self::Accept(command) => command.execute(context).await,
             Self::Agents(command) => command.execute(context).await,

@@ -54,12 +54,15 @@ pub async fn write(
     } else {
         let Wording { verb: [did, to_do], object, .. } = &wording;
         out.line(match (restored.safety.is_some(), is_unchanged) {
+            (true, true) if restored.turn.is_some() => {
+                format!("{did} {object}, which changed no file")
+            }
             (true, true) => format!("{did} {object}; nothing changed"),
             (true, false) => format!("{did} {object}:"),
             (false, true) => format!("To {to_do} {object} changes nothing"),
             (false, false) => format!("Would {to_do} {object}:"),
         })?;
-        changes::print(out, &report.changes)?;
+        changes::print(out, &report.changes, 0)?;
         repositories::print(out, &report.git)?;
         changes::print_places(out, &restored.container)?;
         print_difference(out, &restored.policy)?;

@@ -171,7 +171,18 @@ impl Run {
             let sandbox = request.job.sandbox.clone();
             let ended = {
                 let _diverted = context.json.then(DivertedStdout::new).transpose()?;
-                launch::run(context.session(), supervisor, request).await?
+                let ended = launch::run(context.session(), supervisor, request.clone()).await?;
+                match stdin().is_terminal() {
+                    true => {
+                        sandkeep_operations::rewind::restart_after_rewinds(
+                            context.session(),
+                            &request,
+                            ended,
+                        )
+                        .await?
+                    }
+                    false => ended,
+                }
             };
             if context.json {
                 answer(true, &ended, "")?;

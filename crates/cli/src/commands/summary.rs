@@ -17,8 +17,16 @@ pub fn tell(RunRequest { job, purpose, is_named }: &RunRequest, report: &Report)
     let (sandbox, purpose) = (&job.sandbox, *purpose);
     let context = &Addressee { name: is_named.then(|| sandbox.name.clone()), node: None };
     report.end.explanation().iter().for_each(explain);
-    let Ok(Finished { event, moved_aside, denied, denied_tools, not_covered, superseded }) =
-        &report.finished
+    let Ok(Finished {
+        event,
+        moved_aside,
+        denied,
+        denied_tools,
+        not_covered,
+        superseded,
+        review,
+        turns,
+    }) = &report.finished
     else {
         return say(format!(
             "the command ended with status {}. {} has the workspace from before it; what it \
@@ -53,10 +61,22 @@ pub fn tell(RunRequest { job, purpose, is_named }: &RunRequest, report: &Report)
             context.suggest("snapshot verify")
         ));
     }
-    let files = (event.files > 0).then(|| count(event.files, "file"));
+    if !job.set_up && !event.damaged {
+        changes::concerns(review).for_each(|line| say(format!("worth a look, {line}")));
+    }
+    let own = event.files.saturating_sub(review.ignored_files);
+    let places = Vec::from_iter(
+        review
+            .ignored
+            .iter()
+            .map(|it| format!("{}{}", it.path, if it.is_directory { "/" } else { "" })),
+    );
+    let ignored = (review.ignored_files > 0)
+        .then(|| format!("{} ({})", count(review.ignored_files, "ignored file"), some_of(&places)));
+    let files = (own > 0).then(|| count(own, "file")).into_iter().chain(ignored);
     let repository = (event.git_files > 0).then(|| "the git repository".to_owned());
     let places = event.container.iter().map(changes::place);
-    let changed: Vec<_> = files.into_iter().chain(repository).chain(places).collect();
+    let changed: Vec<_> = files.chain(repository).chain(places).collect();
     let changed = match changed.split_last() {
         Some((last, rest @ [_, ..])) => Some(format!("{} and {last}", rest.join(", "))),
         only => only.map(|(only, _)| only.clone()),
@@ -79,6 +99,11 @@ pub fn tell(RunRequest { job, purpose, is_named }: &RunRequest, report: &Report)
         (Some(changed), None) if job.service => {
             say(format!("{changed} changed meanwhile; {} to see", context.suggest("log")));
         }
+        (Some(changed), None) if *turns > 1 => say(format!(
+            "changed {changed}; {see} to see, {} to revert all {turns} prompts, {} only the last",
+            context.suggest("undo"),
+            context.suggest("undo --turn")
+        )),
         (Some(changed), None) => {
             say(format!("changed {changed}; {see} to see, {} to revert", context.suggest("undo")));
         }

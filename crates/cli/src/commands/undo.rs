@@ -19,6 +19,7 @@ use crate::question::{agrees, can_ask};
 #[command(after_help = "\
 Examples:
   sandkeep undo               # again for the run before that
+  sandkeep undo --turn
   sandkeep undo v4 --dry-run
   sandkeep undo -- src/db.rs")]
 pub struct Undo {
@@ -31,6 +32,9 @@ pub struct Undo {
     /// Revert this run, by the start of its id
     #[arg(long, value_name = "ID", group = "steps")]
     run: Option<String>,
+    /// Revert what one prompt changed; `rewind` takes back the conversation too [default N: the newest with changes left]
+    #[arg(long, value_name = "N", group = "steps")]
+    turn: Option<Option<u32>>,
     /// Only show what would change
     #[arg(long)]
     dry_run: bool,
@@ -85,7 +89,9 @@ impl Undo {
         let steps = (self.step.map(Steps::EndingAt))
             .or(self.since.map(Steps::Since))
             .or(self.run.map(Steps::OfRun))
+            .or(self.turn.map(Steps::Turn))
             .unwrap_or(Steps::Newest);
+        let is_bare = steps == Steps::Newest;
         let undo = Restoration {
             sandbox: sandbox.id,
             kind: RestorationKind::Undo { steps, paths, all },
@@ -104,12 +110,26 @@ impl Undo {
                 _ => Error { message: format!("{} at those paths", error.message), ..error },
             });
         }
-        restored::print(context, &undone, undo_wording(&undone)).await
+        let status = restored::print(context, &undone, undo_wording(&undone)).await?;
+        if is_bare && !context.json && undone.prompts > 1 {
+            let first = if dry_run {
+                String::new()
+            } else {
+                format!("{} and then ", context.suggest("redo"))
+            };
+            let [undo, rewind] = ["undo --turn", "rewind"].map(|it| context.suggest(it));
+            crate::output::say(format!(
+                "that is all {} prompts of the run; for only the last, {first}{undo} or {rewind}",
+                undone.prompts
+            ));
+        }
+        Ok(status)
     }
 }
 
 pub fn undo_wording(undone: &Restored) -> Wording {
     let runs = match (&*undone.runs, &*undone.command) {
+        _ if let Some(turn) = undone.turn => format!("changes of turn {turn}"),
         ([run], command @ [_, ..]) => {
             format!(
                 "changes of run {run} ({:.60})",
@@ -140,7 +160,7 @@ async fn ask_first(context: &Context, undo: Restoration, refusal: Error) -> Resu
 }
 
 pub fn redo_wording() -> Wording {
-    Wording::new(["Reversed", "reverse"], "the undo", Reverse::Command("undo"))
+    Wording::new(["Reversed", "reverse"], "the undo", Reverse::Safety)
 }
 
 /// For an undo that names no run.

@@ -38,6 +38,7 @@ impl Fork {
             sandbox,
             snapshot: None,
             of_present: true,
+            tree: None,
             name,
             workspace: None,
             force: false,
@@ -54,6 +55,8 @@ impl Restored {
         Self {
             sandbox,
             snapshot: None,
+            turn: None,
+            prompts: 0,
             runs: Vec::new(),
             command: Vec::new(),
             trees: [present, tree],

@@ -47,6 +47,7 @@ pub struct Asked {
 pub(super) struct State {
     scripts: HashMap<Provider, Vec<Turn>>,
     asked: Vec<Asked>,
+    answered: usize,
 }
 
 /// It picks its turn by the number of tool results in a request, so a retry does no harm. Past the
@@ -92,7 +93,7 @@ impl Asked {
     }
 
     /// A CLI also asks for titles and the like, with a schema or with no tools.
-    fn is_an_aside(&self) -> bool {
+    pub fn is_an_aside(&self) -> bool {
         match self.provider {
             Provider::OpenAi => self.body["text"]["format"].is_object(),
             _ => self.body["tools"].as_array().is_none_or(Vec::is_empty),
@@ -186,10 +187,11 @@ pub(super) fn answer_whole(
     let body = if is_wrapped { body["request"].take() } else { body };
     let asked = Asked { provider, path, headers: headers.collect(), body };
     let done = asked.results().len();
-    let turn = {
+    let (turn, serial) = {
         let mut state = state.lock().expect("a sound lock");
         state.asked.push(asked.clone());
-        turn_after(state.scripts.get(&provider).map_or(&[], Vec::as_slice), done)
+        state.answered += 1;
+        (turn_after(state.scripts.get(&provider).map_or(&[], Vec::as_slice), done), state.answered)
     };
     let (calls, words) = match turn {
         Turn::Fail(status) => {
@@ -203,7 +205,7 @@ pub(super) fn answer_whole(
     let calls = calls.into_iter().enumerate();
     let calls: Vec<_> = calls.map(|(n, (a, b))| (format!("call_{}", done + n), a, b)).collect();
     let events = match provider {
-        Provider::Anthropic => anthropic(&calls, &words, &asked.body["model"]),
+        Provider::Anthropic => anthropic(&calls, &words, &asked.body["model"], serial),
         Provider::OpenAi => openai(&calls, &words),
         Provider::Chat => chat(&calls, &words),
         Provider::Google => google(&calls, &words).iter().map(wrap).collect(),
@@ -234,9 +236,10 @@ fn turn_after(script: &[Turn], mut results: usize) -> Turn {
 /// Its id, its tool and its input.
 type Call = (String, String, Value);
 
-fn anthropic(calls: &[Call], words: &str, model: &Value) -> Vec<Value> {
+fn anthropic(calls: &[Call], words: &str, model: &Value, serial: usize) -> Vec<Value> {
     let usage = json!({ "input_tokens": 1, "output_tokens": 1 });
-    let id = format!("msg_{}", calls.first().map_or("last", |(id, ..)| id));
+    // Claude Code joins the messages that have one id.
+    let id = format!("msg_{serial}");
     let mut events = vec![json!({ "type": "message_start", "message": {
         "id": id, "type": "message", "role": "assistant", "model": model, "content": [],
         "usage": usage,

@@ -8,7 +8,7 @@ use sandkeep_tree::{
 };
 use sandkeep_types::{MAX_TEXT, RelPath, Result};
 
-use super::{Operation, Turn, Version, Write};
+use super::{Operation, Stint, Version, Write};
 use crate::git_directory::GitDirectory;
 use crate::is_index_refresh;
 use crate::repository::{
@@ -38,14 +38,14 @@ pub enum Role {
     Setting,
 }
 
-/// Gives each turn within a repository its [`GitFile`], and drops those that only refreshed an index.
+/// Gives each stint within a repository its [`GitFile`], and drops those that only refreshed an index.
 pub fn classify(objects: &Draft, trees: [Dir; 2], writes: &mut Vec<Write>) -> Result<()> {
     let mut trees = trees.map(|tree| Editor::new(objects, tree));
     let mut known = HashMap::new();
     let mut telling = Vec::with_capacity(writes.len());
     for mut write in writes.drain(..) {
-        if let Operation::Turn(turn) = &mut write.operation {
-            let parent = turn.path.parent().unwrap_or_default();
+        if let Operation::Stint(stint) = &mut write.operation {
+            let parent = stint.path.parent().unwrap_or_default();
             let repository = match known.get(&parent) {
                 Some(repository) => repository,
                 None => {
@@ -53,10 +53,10 @@ pub fn classify(objects: &Draft, trees: [Dir; 2], writes: &mut Vec<Write>) -> Re
                     known.entry(parent).or_insert(repository)
                 }
             };
-            turn.git = repository
+            stint.git = repository
                 .clone()
-                .map(|(repository, is_new)| GitFile::of(turn, repository, is_new));
-            if !turn.shared && turn.is_refresh(objects, turn.after.as_ref(), &turn.before)? {
+                .map(|(repository, is_new)| GitFile::of(stint, repository, is_new));
+            if !stint.shared && stint.is_refresh(objects, stint.after.as_ref(), &stint.before)? {
                 continue;
             }
         }
@@ -98,11 +98,11 @@ fn has_git_dir(tree: &mut Editor, path: &RelPath) -> Result<bool> {
 }
 
 impl GitFile {
-    fn of(turn: &Turn, repository: RelPath, is_in_new_repository: bool) -> Self {
-        let (mut role, part) = role_and_part(&turn.path, &repository);
+    fn of(stint: &Stint, repository: RelPath, is_in_new_repository: bool) -> Self {
+        let (mut role, part) = role_and_part(&stint.path, &repository);
         let is_directory = |version: &Version| matches!(version, Version::Directory(_));
         if role == Role::Position
-            && (is_directory(&turn.before) || turn.after.as_ref().is_some_and(is_directory))
+            && (is_directory(&stint.before) || stint.after.as_ref().is_some_and(is_directory))
         {
             role = Role::Incidental;
         }
@@ -130,14 +130,14 @@ fn role_and_part(path: &RelPath, repository: &RelPath) -> (Role, RelPath) {
     }
 }
 
-impl Turn {
+impl Stint {
     /// Whether this is a repository's index, and the two versions of it stage the same.
     pub fn is_refresh(&self, objects: &Draft, a: Option<&Version>, b: &Version) -> Result<bool> {
         let is_index = self.path.name() == b"index" && self.part_it_moves().is_some();
         Ok(is_index && stage_the_same(objects, a.and_then(Version::leaf), b.leaf())?)
     }
 
-    /// For an index or the stash, what to put in place of `now` to take back only this turn's entries.
+    /// For an index or the stash, what to put in place of `now` to take back only this stint's entries.
     /// `None` if that cannot be done.
     pub fn without_own_entries(&self, objects: &Draft, now: &Version) -> Result<Option<Version>> {
         let (Some(git), Some(after), false) = (self.part_it_moves(), &self.after, self.shared)
@@ -179,14 +179,14 @@ impl Turn {
 pub fn kept(
     objects: &Draft,
     [base, others, present]: [Dir; 3],
-    turns: &[&Turn],
+    stints: &[&Stint],
     mut moved: BTreeSet<RelPath>,
 ) -> Result<BTreeSet<RelPath>> {
     // When the run first moved each. A deletion leaves no time.
     let mut first_moved = BTreeMap::<(&RelPath, bool), Option<Mtime>>::new();
-    for turn in turns {
-        if let Some(git) = turn.part_it_moves() {
-            let time = turn.after.as_ref().and_then(Version::stamp).map(|stamp| stamp.mtime);
+    for stint in stints {
+        if let Some(git) = stint.part_it_moves() {
+            let time = stint.after.as_ref().and_then(Version::stamp).map(|stamp| stamp.mtime);
             let first = first_moved.entry((&git.repository, git.is_in_new_repository)).or_default();
             *first = first.iter().copied().chain(time).min();
         }

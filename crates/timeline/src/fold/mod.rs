@@ -64,8 +64,8 @@ struct Stamp {
     mtime: Mtime,
 }
 
-/// A turn of the journal, with its contents found.
-struct Turn {
+/// A stint of the journal, with its contents found.
+struct Stint {
     path: RelPath,
     before: Version,
     /// Absent while it goes on.
@@ -86,7 +86,7 @@ struct Move {
 }
 
 enum Operation {
-    Turn(Turn),
+    Stint(Stint),
     Move(Move),
     /// A write to or beneath a path that the earlier checkpoint left out.
     Uncovered(RelPath, Mark),
@@ -110,8 +110,8 @@ pub fn extents(records: &[JournalRecord]) -> BTreeSet<Extent> {
     for record in records {
         match record {
             JournalRecord::Began { before, .. } => befores.extend(of(before)),
-            JournalRecord::Ended { turn, after, .. } => drop(afters.insert(turn, of(after))),
-            JournalRecord::Resumed { turn } => drop(afters.remove(turn)),
+            JournalRecord::Ended { stint, after, .. } => drop(afters.insert(stint, of(after))),
+            JournalRecord::Resumed { stint } => drop(afters.remove(stint)),
             _ => {}
         }
     }
@@ -136,13 +136,13 @@ pub fn fold(objects: &Draft, interval: Interval) -> Result<Vec<Piece>> {
         pieces.last().filter(|oldest| oldest.trees[0] != base || !moved_by_others.is_empty())
     {
         let operations = segments.iter().flat_map(|Segment { operations, .. }| operations);
-        let turns: Vec<_> = operations
-            .filter_map(|one| if let Operation::Turn(turn) = one { Some(turn) } else { None })
+        let stints: Vec<_> = operations
+            .filter_map(|one| if let Operation::Stint(stint) = one { Some(stint) } else { None })
             .collect();
         let trees = [base, oldest.trees[0], present];
         let (kept, databases) = (
-            git::kept(objects, trees, &turns, moved_by_others)?,
-            shared_databases(objects, trees, &turns)?,
+            git::kept(objects, trees, &stints, moved_by_others)?,
+            shared_databases(objects, trees, &stints)?,
         );
         if !kept.is_empty() || !databases.is_empty() {
             (pieces, _) = reverse(&kept, &databases)?;
@@ -163,11 +163,15 @@ pub fn fold(objects: &Draft, interval: Interval) -> Result<Vec<Piece>> {
 fn shared_databases(
     objects: &Draft,
     [base, others, present]: [Dir; 3],
-    turns: &[&Turn],
+    stints: &[&Stint],
 ) -> Result<BTreeSet<RelPath>> {
-    let time = |turn: &Turn| turn.after.as_ref().and_then(Version::stamp).map(|stamp| stamp.mtime);
-    let written: HashMap<_, _> =
-        turns.iter().filter(|turn| !turn.is_void()).map(|turn| (&turn.path, time(turn))).collect();
+    let time =
+        |stint: &Stint| stint.after.as_ref().and_then(Version::stamp).map(|stamp| stamp.mtime);
+    let written: HashMap<_, _> = stints
+        .iter()
+        .filter(|stint| !stint.is_void())
+        .map(|stint| (&stint.path, time(stint)))
+        .collect();
     let mut shared = BTreeSet::new();
     for change in changes(objects, [&base, &others], &PathSet::ALL)?
         .iter()
@@ -249,7 +253,7 @@ impl Version {
     }
 }
 
-impl Turn {
+impl Stint {
     /// What to put in place of `now`, which is what it left. Attributes that it did not change stay.
     fn undone(&self, now: &Version) -> Version {
         match self.keeps_attributes && discriminant(now) == discriminant(&self.before) {

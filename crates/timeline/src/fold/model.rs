@@ -45,7 +45,7 @@ impl Model<'_> {
         let unkept = (path.name() != b"both").then_some(Content::NotKept);
         let after = self.journal.state(node.clone(), unkept);
         self.real = set(self.objects, &self.real, &path, node).unwrap();
-        self.journal.turn(path, before, Some(after));
+        self.journal.stint(path, before, Some(after));
     }
 
     fn step(&mut self) {

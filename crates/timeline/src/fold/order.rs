@@ -7,8 +7,8 @@ use sandkeep_types::RelPath;
 
 use super::{Operation, Write};
 
-/// Two writers that take turns at one path need a segment for each turn. Past this many, the rest of
-/// their turns count as the run's own.
+/// Two writers that take turns at one path need a segment for each stint. Past this many, the rest of
+/// their stints count as the run's own.
 const MAX_SEGMENTS: usize = 64;
 
 /// Writes of one writer, in order. They become one piece.
@@ -37,7 +37,7 @@ pub fn segments(writes: Vec<Write>) -> Vec<Segment> {
     let mut newest = HashMap::<Vec<u8>, Newest>::new();
     for Write { call, operation } in writes {
         let (paths, is_void) = match &operation {
-            Operation::Turn(turn) => (vec![&turn.path], turn.is_void()),
+            Operation::Stint(stint) => (vec![&stint.path], stint.is_void()),
             Operation::Uncovered(..) => (Vec::new(), false),
             Operation::Move(moved) => (vec![&moved.from, &moved.to], false),
         };

@@ -6,7 +6,7 @@ use sandkeep_git::{Ref, encode_packed, parse_packed};
 use sandkeep_tree::{Dir, Draft, Editor, Node, lookup, read_file};
 use sandkeep_types::Result;
 
-use super::{Turn, Version};
+use super::{Stint, Version};
 use crate::git_directory::edit;
 use crate::merge::pick;
 use crate::repository::Place;
@@ -24,17 +24,17 @@ pub struct Packer<'a, 'b> {
 }
 
 impl Packer<'_, '_> {
-    /// For a turn whose path now holds `now`, which it did not leave there. Returns what the path
-    /// holds by value, or `None` if nothing of the turn is left to take back.
-    pub fn unpack(&mut self, turn: &Turn, now: Version) -> Result<Option<Version>> {
-        let (Some(git), Some(after)) = (&turn.git, &turn.after) else { return Ok(Some(now)) };
-        let (repository, inner) = (&git.repository, turn.path.after(&git.repository));
+    /// For a stint whose path now holds `now`, which it did not leave there. Returns what the path
+    /// holds by value, or `None` if nothing of the stint is left to take back.
+    pub fn unpack(&mut self, stint: &Stint, now: Version) -> Result<Option<Version>> {
+        let (Some(git), Some(after)) = (&stint.git, &stint.after) else { return Ok(Some(now)) };
+        let (repository, inner) = (&git.repository, stint.path.after(&git.repository));
         if !matches!(Place::of(&inner), Place::Ref(_)) && inner.as_bytes() != PACKED.as_bytes() {
             return Ok(Some(now));
         }
         let file = self.tree.node(&repository.join(PACKED))?;
         let (Some(text), Some(before), Some(left)) =
-            (self.text(file.as_ref())?, self.text_of(&turn.before)?, self.text_of(after)?)
+            (self.text(file.as_ref())?, self.text_of(&stint.before)?, self.text_of(after)?)
         else {
             return Ok(Some(now));
         };

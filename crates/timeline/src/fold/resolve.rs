@@ -1,16 +1,16 @@
-//! The forward pass: records become turns and moves, and each old content is found.
+//! The forward pass: records become stints and moves, and each old content is found.
 
 use std::collections::{HashMap, HashSet};
 use std::ops::ControlFlow;
 
-use sandkeep_journal::{Content, FileState, JournalRecord, PathState, TurnId};
+use sandkeep_journal::{Content, FileState, JournalRecord, PathState, StintId};
 use sandkeep_tree::{
     Class, Dir, Draft, Editor, File, FoundEntry, MAX_DEPTH, Metadata, Mtime, Node, ObjectSource,
     PathSet, Sink, Skip, diff,
 };
 use sandkeep_types::{Attributes, Digest, RelPath, Result};
 
-use super::{Extent, Interval, Move, Operation, Stamp, Turn, Version, Write, mark_for};
+use super::{Extent, Interval, Move, Operation, Stamp, Stint, Version, Write, mark_for};
 
 /// Files by their name, size and time.
 type ByStamp = HashMap<(Box<[u8]>, u64, Mtime), Vec<(RelPath, File)>>;
@@ -41,7 +41,7 @@ pub fn writes(objects: &Draft, interval: Interval) -> Result<Vec<Write>> {
     let (mut writes, mut places, mut uncovered) = (Vec::new(), HashMap::new(), HashSet::new());
     for record in records {
         match record {
-            JournalRecord::Began { turn, call, path, before, attributes } => {
+            JournalRecord::Began { stint, call, path, before, attributes } => {
                 if let Some((top, node)) = resolver.left_out(&path, &before)?
                     && uncovered.insert((call, top.clone()))
                 {
@@ -55,8 +55,8 @@ pub fn writes(objects: &Draft, interval: Interval) -> Result<Vec<Write>> {
                     if !is_from_checkpoint {
                         before = before.with_attributes(resolver.attributes(&path, &attributes)?);
                     }
-                    places.insert(turn, writes.len());
-                    let turn = Turn {
+                    places.insert(stint, writes.len());
+                    let stint = Stint {
                         path,
                         before,
                         after: Default::default(),
@@ -65,43 +65,43 @@ pub fn writes(objects: &Draft, interval: Interval) -> Result<Vec<Write>> {
                         followed: Default::default(),
                         git: Default::default(),
                     };
-                    writes.push(Write { call, operation: Operation::Turn(turn) });
+                    writes.push(Write { call, operation: Operation::Stint(stint) });
                 }
             }
             JournalRecord::Moved { call, from, to, exchanged } => {
                 let moved = resolver.moved(from, to, exchanged)?;
                 writes.push(Write { call, operation: Operation::Move(moved) });
             }
-            JournalRecord::Ended { turn, after, has_same_attributes } => {
-                update(&mut writes, &places, turn, |turn| {
-                    (turn.after, turn.keeps_attributes) =
+            JournalRecord::Ended { stint, after, has_same_attributes } => {
+                update(&mut writes, &places, stint, |stint| {
+                    (stint.after, stint.keeps_attributes) =
                         (resolver.version(after), has_same_attributes);
                 })
             }
-            JournalRecord::Resumed { turn } => update(&mut writes, &places, turn, |turn| {
-                (turn.after, turn.keeps_attributes) = (None, false)
+            JournalRecord::Resumed { stint } => update(&mut writes, &places, stint, |stint| {
+                (stint.after, stint.keeps_attributes) = (None, false)
             }),
-            JournalRecord::Shared { turn } => {
-                update(&mut writes, &places, turn, |turn| turn.shared = true)
+            JournalRecord::Shared { stint } => {
+                update(&mut writes, &places, stint, |stint| stint.shared = true)
             }
-            JournalRecord::Followed { turn } => {
-                update(&mut writes, &places, turn, |turn| turn.followed = true);
+            JournalRecord::Followed { stint } => {
+                update(&mut writes, &places, stint, |stint| stint.followed = true);
             }
         }
     }
     Ok(writes)
 }
 
-/// A turn that is not known was taken by an earlier checkpoint, or is left out of snapshots.
+/// A stint that is not known was taken by an earlier checkpoint, or is left out of snapshots.
 fn update(
     writes: &mut [Write],
-    places: &HashMap<TurnId, usize>,
-    turn: TurnId,
-    change: impl FnOnce(&mut Turn),
+    places: &HashMap<StintId, usize>,
+    stint: StintId,
+    change: impl FnOnce(&mut Stint),
 ) {
-    let write = places.get(&turn).and_then(|place| writes.get_mut(*place));
-    if let Some(Write { operation: Operation::Turn(turn), .. }) = write {
-        change(turn);
+    let write = places.get(&stint).and_then(|place| writes.get_mut(*place));
+    if let Some(Write { operation: Operation::Stint(stint), .. }) = write {
+        change(stint);
     }
 }
 

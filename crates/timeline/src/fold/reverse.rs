@@ -14,7 +14,7 @@ use super::git::{GitFile, Role};
 use super::order::Segment;
 use super::refs::Packer;
 use super::resolve::is_too_deep;
-use super::{Move, Operation, Turn, Version, mark_for};
+use super::{Move, Operation, Stint, Version, mark_for};
 use crate::database::database_files;
 use crate::git_directory::point_stash_at_its_log;
 use crate::merge::{Syntax, merge_files};
@@ -32,7 +32,7 @@ pub struct Reverser<'a> {
     /// The parts that somebody else has moved after the run did.
     pub moved_by_others: BTreeSet<RelPath>,
     /// Directories that were made only to hold a path that came back, and what was in their place.
-    /// An earlier turn usually accounts for each.
+    /// An earlier stint usually accounts for each.
     made: HashMap<RelPath, Option<Node>>,
     /// How many levels of directories each listing has beneath it.
     heights: HashMap<Digest, usize>,
@@ -71,7 +71,7 @@ impl<'a> Reverser<'a> {
         let with = self.tree.tree()?;
         for operation in segment.operations.iter().rev() {
             match operation {
-                Operation::Turn(turn) => self.turn(turn)?,
+                Operation::Stint(stint) => self.stint(stint)?,
                 Operation::Move(moved) => self.move_back(moved)?,
                 Operation::Uncovered(path, mark) => self.note(path, *mark),
             }
@@ -89,10 +89,10 @@ impl<'a> Reverser<'a> {
         Ok(Piece { call: segment.call, trees: [self.tree.tree()?, with], marks })
     }
 
-    fn turn(&mut self, turn: &Turn) -> Result<()> {
-        let Turn { path, before, after, .. } = turn;
+    fn stint(&mut self, stint: &Stint) -> Result<()> {
+        let Stint { path, before, after, .. } = stint;
         let made = self.made.remove(path);
-        if turn.is_void() && made.is_none() || self.stays_with_its_repository(turn) {
+        if stint.is_void() && made.is_none() || self.stays_with_its_repository(stint) {
             return Ok(());
         }
         if self.databases.contains(path) {
@@ -111,12 +111,12 @@ impl<'a> Reverser<'a> {
             (_, found) => found.into(),
         };
 
-        let mut is_own = self.is_own(turn, &now)? || made == Some(None);
+        let mut is_own = self.is_own(stint, &now)? || made == Some(None);
         if !is_own {
             let mut packer =
                 Packer { objects: self.objects, base: self.base, tree: &mut self.tree };
-            let Some(by_value) = packer.unpack(turn, now)? else { return Ok(()) };
-            (is_own, now) = (self.is_own(turn, &by_value)?, by_value);
+            let Some(by_value) = packer.unpack(stint, now)? else { return Ok(()) };
+            (is_own, now) = (self.is_own(stint, &by_value)?, by_value);
         }
         match (before, &now) {
             // No snapshot had it, so all that can be told is that it is gone.
@@ -125,18 +125,18 @@ impl<'a> Reverser<'a> {
             (Version::Directory(_), Version::Directory(_)) if made.is_some() => {
                 self.put(path, before)
             }
-            (Version::Directory(_), Version::Directory(_)) => self.put(path, &turn.undone(&now)),
+            (Version::Directory(_), Version::Directory(_)) => self.put(path, &stint.undone(&now)),
             (_, Version::Directory(_)) => {
                 let was_made = is_own || matches!(after, Some(Version::Directory(_)));
                 match was_made && !self.tree.has_entries(path, is_special)? {
                     true => self.put(path, before),
                     false if *before == Version::Absent => Ok(()),
-                    false => self.contest(turn),
+                    false => self.contest(stint),
                 }
             }
-            _ if is_own => self.put(path, &turn.undone(&now)),
+            _ if is_own => self.put(path, &stint.undone(&now)),
             _ if now.is_alike(before) => Ok(()),
-            _ => self.separate(turn, &now),
+            _ => self.separate(stint, &now),
         }
     }
 
@@ -155,59 +155,59 @@ impl<'a> Reverser<'a> {
         Ok(())
     }
 
-    fn stays_with_its_repository(&mut self, turn: &Turn) -> bool {
-        let git = turn
+    fn stays_with_its_repository(&mut self, stint: &Stint) -> bool {
+        let git = stint
             .git
             .as_ref()
             .filter(|git| self.kept.contains(&git.repository) || self.kept.contains(&git.part));
         let Some(GitFile { repository, is_in_new_repository, role, .. }) = git else {
             return false;
         };
-        if turn.part_it_moves().is_some() {
+        if stint.part_it_moves().is_some() {
             self.marks.insert(repository.join("HEAD"), Mark::KeptRepository);
         }
         match role {
             Role::Position | Role::Incidental => true,
-            Role::Object => turn.before == Version::Absent,
+            Role::Object => stint.before == Version::Absent,
             Role::Setting => *is_in_new_repository,
         }
     }
 
-    /// Whether `now` is what the turn left.
-    fn is_own(&self, turn: &Turn, now: &Version) -> Result<bool> {
+    /// Whether `now` is what the stint left.
+    fn is_own(&self, stint: &Stint, now: &Version) -> Result<bool> {
         let time = now.stamp().map(|stamp| stamp.mtime);
-        Ok(match &turn.after {
-            _ if turn.shared => false,
+        Ok(match &stint.after {
+            _ if stint.shared => false,
             None => self.last_heard.is_none_or(|last| time <= Some(last)),
-            Some(Version::Unstored(stamp)) => !turn.followed && now.stamp() == Some(*stamp),
+            Some(Version::Unstored(stamp)) => !stint.followed && now.stamp() == Some(*stamp),
             Some(after) => {
-                after.is_alike(now) || turn.is_refresh(self.objects, Some(after), now)?
+                after.is_alike(now) || stint.is_refresh(self.objects, Some(after), now)?
             }
         })
     }
 
-    /// Takes the turn's changes out of `now`, which has somebody else's too and is no directory.
-    fn separate(&mut self, turn: &Turn, now: &Version) -> Result<()> {
-        let Turn { path, before, after, .. } = turn;
-        if let Some(version) = turn.without_own_entries(self.objects, now)? {
-            let stash = turn.git.iter().filter(|_| path.name() == b"stash");
+    /// Takes the stint's changes out of `now`, which has somebody else's too and is no directory.
+    fn separate(&mut self, stint: &Stint, now: &Version) -> Result<()> {
+        let Stint { path, before, after, .. } = stint;
+        if let Some(version) = stint.without_own_entries(self.objects, now)? {
+            let stash = stint.git.iter().filter(|_| path.name() == b"stash");
             self.shared_stashes.extend(stash.map(|git| git.repository.clone()));
             return self.put(path, &version);
         }
-        if let Some(git) = turn.part_it_moves()
-            && !turn.is_refresh(self.objects, Some(before), now)?
+        if let Some(git) = stint.part_it_moves()
+            && !stint.is_refresh(self.objects, Some(before), now)?
         {
             self.moved_by_others.insert(git.part.clone());
         }
-        if turn.git.as_ref().is_some_and(|git| git.role != Role::Setting) {
+        if stint.git.as_ref().is_some_and(|git| git.role != Role::Setting) {
             return Ok(());
         }
-        let Some(after) = after.as_ref().filter(|_| !turn.shared) else {
-            return self.contest(turn);
+        let Some(after) = after.as_ref().filter(|_| !stint.shared) else {
+            return self.contest(stint);
         };
         // Where only the mode differs from another version's, that one has the content.
-        let known = [before].into_iter().chain((!turn.followed).then_some(now));
-        let attributes = if turn.keeps_attributes { before } else { now }.attributes();
+        let known = [before].into_iter().chain((!stint.followed).then_some(now));
+        let attributes = if stint.keeps_attributes { before } else { now }.attributes();
         let after = &with_content(after, known).with_attributes(attributes);
         let files = [after, now, before].map(|version| version.leaf().and_then(Node::as_file));
         let is_other_type = match (after, now) {
@@ -224,21 +224,21 @@ impl<'a> Reverser<'a> {
             return Ok(());
         }
         if after.is_alike(now) {
-            return self.put(path, &turn.undone(now));
+            return self.put(path, &stint.undone(now));
         }
-        let is_config = turn.git.is_some() && path.name() == b"config";
+        let is_config = stint.git.is_some() && path.name() == b"config";
         let syntax = if is_config { Syntax::GitConfig } else { Syntax::Lines };
         if let [Some(base), Some(ours), Some(theirs)] = files
             && let Some(merged) = merge_files(self.objects, [base, ours, theirs], syntax)?
         {
             return self.put(path, &Version::Leaf(Node::File(merged)));
         }
-        self.contest(turn)
+        self.contest(stint)
     }
 
-    fn contest(&mut self, turn: &Turn) -> Result<()> {
-        self.marks.insert(turn.path.clone(), Mark::Contested);
-        self.put(&turn.path, &turn.before)
+    fn contest(&mut self, stint: &Stint) -> Result<()> {
+        self.marks.insert(stint.path.clone(), Mark::Contested);
+        self.put(&stint.path, &stint.before)
     }
 
     fn put(&mut self, path: &RelPath, version: &Version) -> Result<()> {
@@ -258,7 +258,7 @@ impl<'a> Reverser<'a> {
                 self.tree.set(path, Some(node.clone()))?;
             }
         }
-        // An earlier turn has the content that a later one lacked.
+        // An earlier stint has the content that a later one lacked.
         if self.marks.get(path) == Some(&Mark::NotCovered) {
             self.marks.remove(path);
         }

@@ -1,4 +1,4 @@
-use sandkeep_journal::TurnId;
+use sandkeep_journal::StintId;
 use sandkeep_tree::{Editor, File, lookup, write_file};
 
 use super::*;
@@ -37,21 +37,21 @@ impl Journal {
         }
     }
 
-    pub fn turn(&mut self, path: RelPath, before: PathState, after: Option<PathState>) -> TurnId {
-        let turn = TurnId(self.records.len() as u64);
+    pub fn stint(&mut self, path: RelPath, before: PathState, after: Option<PathState>) -> StintId {
+        let stint = StintId(self.records.len() as u64);
         self.records.push(JournalRecord::Began {
-            turn,
+            stint,
             call: self.call,
             path,
             before,
             attributes: Default::default(),
         });
         self.records.extend(after.map(|after| JournalRecord::Ended {
-            turn,
+            stint,
             after,
             has_same_attributes: true,
         }));
-        turn
+        stint
     }
 
     pub fn fold(self, objects: &Draft, trees: [Dir; 2]) -> Vec<Piece> {
@@ -79,10 +79,10 @@ impl Journal {
                 [name, before, after, ref remarks @ ..] => {
                     let [before, after] =
                         [before, after].map(|word| journal.word(objects, name, word));
-                    let turn = journal.turn(path(name), before.unwrap(), after);
+                    let stint = journal.stint(path(name), before.unwrap(), after);
                     journal.records.extend(remarks.iter().map(|remark| match *remark {
-                        "shared" => JournalRecord::Shared { turn },
-                        _ => JournalRecord::Followed { turn },
+                        "shared" => JournalRecord::Shared { stint },
+                        _ => JournalRecord::Followed { stint },
                     }));
                 }
                 _ => panic!("cannot read `{line}`"),
@@ -227,7 +227,7 @@ fn what_snapshots_leave_out_is_left_alone() {
 }
 
 #[test]
-fn a_directory_comes_back_although_its_turn_began_before_those_of_its_files() {
+fn a_directory_comes_back_although_its_stint_began_before_those_of_its_files() {
     check("d/f=1", "d / =file@1; d/f old=1 -", "d=file@1", &[("d/f=1", "")]);
     check("x/f=1", "d - -; mv x d/x; mv d/x y", "y/f=1", &[("x/f=1", "")]);
 }
@@ -254,11 +254,11 @@ fn parallel_calls_get_a_piece_each_unless_they_take_turns_at_a_path() {
 }
 
 #[test]
-fn endless_turns_at_one_path_make_a_bounded_number_of_pieces() {
+fn endless_stints_at_one_path_make_a_bounded_number_of_pieces() {
     let objects = Draft::default();
-    let turns: Vec<_> = (0..500).map(|n| format!("call {}; f ={n} ={}", n % 2, n + 1)).collect();
+    let stints: Vec<_> = (0..500).map(|n| format!("call {}; f ={n} ={}", n % 2, n + 1)).collect();
     let trees = ["f=0", "f=500"].map(|text| tree(&objects, text));
-    let pieces = Journal::parse(&objects, &turns.join(";")).fold(&objects, trees);
+    let pieces = Journal::parse(&objects, &stints.join(";")).fold(&objects, trees);
     assert_eq!((pieces.len(), pieces[0].trees[0], pieces[64].call), (65, trees[0], None));
 }
 
@@ -338,7 +338,7 @@ fn a_hundred_thousand_paths_are_one_piece() {
             _ => (&mut present, PathState::Absent, state),
         };
         tree.set(&path, Some(file.clone())).unwrap();
-        journal.turn(path, before, Some(after));
+        journal.stint(path, before, Some(after));
     }
     let trees = [base.tree().unwrap(), present.tree().unwrap()];
     assert_eq!(journal.fold(&objects, trees), [Piece { call: None, trees, marks: None }]);

@@ -86,15 +86,24 @@ impl History {
     }
 
     /// One for each call. The run's own writes are one more, if it has any or has no calls.
+    /// With turns and no calls, they are one for each turn.
     pub(super) fn recorded_steps(&self, run: &Run) -> Vec<HistoryStep> {
         let Some(all) = &run.pieces else { return Vec::new() };
         let mut by_call = HashMap::<_, Vec<_>>::new();
         all.iter().for_each(|one| by_call.entry(one.piece.call).or_default().push(*one));
         let has_own = by_call.contains_key(&None) || !run.has_gaps();
-        let own = has_own.then_some((StepId { run: run.id, call: None }, run.span));
+        let cuts = run.turns.iter().skip(1).copied().filter(|_| run.calls.is_empty());
+        let ends = Vec::from_iter([run.span.from].into_iter().chain(cuts).chain([run.span.to]));
+        let spans =
+            ends.windows(2).map(|pair| Span { from: pair[0], to: pair[1] }).filter(|_| has_own);
+        let own = spans.map(|span| (StepId { run: run.id, call: None }, span));
         let calls = run.call_claims().map(|claim| (claim.id, claim.span));
         let step = |(id, span): (StepId, Span)| {
-            let pieces = by_call.remove(&id.call).unwrap_or_default();
+            let is_within = |piece: &mut RecordedPiece| {
+                id.call.is_some() || span.to == run.span.to || piece.span.from < span.to
+            };
+            let pieces =
+                Vec::from_iter(by_call.entry(id.call).or_default().extract_if(.., is_within));
             HistoryStep {
                 id,
                 stretch: Stretch { span, scope: Scope::default() },
@@ -207,6 +216,7 @@ mod tests {
                 paths,
                 kept: Vec::new(),
                 unfinished: Vec::new(),
+                rewind: None,
             },
         )
     }

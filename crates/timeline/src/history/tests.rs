@@ -10,7 +10,15 @@ pub(super) fn span(from: u64, to: u64) -> Span {
 
 pub(super) fn run(from: u64, to: u64) -> Run {
     let id = RunId(from.to_be_bytes());
-    Run { id, span: span(from, to), service: false, idle: false, calls: vec![], pieces: None }
+    Run {
+        id,
+        span: span(from, to),
+        service: false,
+        idle: false,
+        turns: Vec::new(),
+        calls: vec![],
+        pieces: None,
+    }
 }
 
 pub(super) fn restore(from: u64, action: Action) -> PastRestore {
@@ -27,6 +35,7 @@ fn undo(at: u64, undone: Span) -> PastRestore {
             paths: PathSet::ALL,
             kept: Vec::new(),
             unfinished: Vec::new(),
+            rewind: None,
         },
     )
 }
@@ -134,6 +143,7 @@ fn one_call_is_undone_alone_and_the_rest_of_its_run_later() {
         paths: PathSet::ALL,
         kept: Vec::new(),
         unfinished: Vec::new(),
+        rewind: None,
     };
     let history = History::new(runs, &[restore(6, action)]);
     assert_eq!(shown(&first(&history, Selection::Newest, false).reversals), ["3-4 *", "1-2 *"]);
@@ -171,6 +181,7 @@ fn a_step_is_undone_wholly_or_in_part() {
             paths,
             kept: Vec::new(),
             unfinished: Vec::new(),
+            rewind: None,
         },
     );
     let runs = vec![run(1, 2), run(3, 4), run(5, 6)];
@@ -196,6 +207,7 @@ fn an_edit_that_was_undone_is_not_chosen_again() {
         paths: PathSet::ALL,
         kept: Vec::new(),
         unfinished: Vec::new(),
+        rewind: None,
     };
     let history = History::new(runs.clone(), &[restore(5, whole)]);
     let claimed = history.steps().into_iter().filter(|step| step.claimed);

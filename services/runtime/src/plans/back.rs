@@ -14,7 +14,7 @@ use sandkeep_types::{
     Error, ErrorKind, Result, SandboxId, Version, did_you_mean, printable, some_of,
 };
 
-use super::Turn;
+use super::LockedPlan;
 use super::record::PlanRecord;
 use crate::Runtime;
 use crate::lifecycle::remove_tree;
@@ -25,12 +25,12 @@ impl Runtime {
         link: Link,
         call: RollBackPlan,
     ) -> Result<PlanStatus> {
-        let turn = self.turn(&link, call.plan).await?;
+        let locked = self.lock_plan(&link, call.plan).await?;
         match call.to {
-            Some(step) => turn.back_to(step).await,
+            Some(step) => locked.back_to(step).await,
             // A driver that has lost the reply to its last request must not undo an applied plan.
-            None if call.error.is_some() && !turn.plan.is_under_way() => Ok(turn.plan.status),
-            None => turn.roll_back(call.error).await,
+            None if call.error.is_some() && !locked.plan.is_under_way() => Ok(locked.plan.status),
+            None => locked.roll_back(call.error).await,
         }
     }
 
@@ -54,16 +54,16 @@ impl Runtime {
             _ => plan.is_under_way() && self.is_interrupted(plan.status.id),
         };
         for plan in self.plans_where(link, is_abandoned).await? {
-            let turn = self.turn(link, plan.status.id).await?;
-            if is_abandoned(&turn.plan) {
-                let why = match turn.plan.status.state {
+            let locked = self.lock_plan(link, plan.status.id).await?;
+            if is_abandoned(&locked.plan) {
+                let why = match locked.plan.status.state {
                     State::RollingBack => None,
                     _ if self.is_interrupted(plan.status.id) => {
                         Some("runtime stopped during Apply")
                     }
                     _ => Some("the process that was running it died"),
                 };
-                turn.roll_back(why.map(Error::failed)).await?;
+                locked.roll_back(why.map(Error::failed)).await?;
             }
         }
         Ok(())
@@ -100,7 +100,7 @@ impl Runtime {
     }
 }
 
-impl Turn<'_> {
+impl LockedPlan<'_> {
     async fn roll_back(&self, error: Option<Error>) -> Result<PlanStatus> {
         if let Some(process) = self.plan.working.clone() {
             blocking(move || process.kill()).await?;

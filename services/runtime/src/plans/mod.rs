@@ -24,7 +24,7 @@ use self::record::{EVERY_PLAN, PlanRecord};
 use crate::Runtime;
 
 /// Working on one plan, while nobody else on the node works on any.
-struct Turn<'a> {
+struct LockedPlan<'a> {
     runtime: &'a Arc<Runtime>,
     link: &'a Link,
     plan: PlanRecord,
@@ -45,11 +45,15 @@ impl Runtime {
         self.plans.read(link, EVERY_PLAN, pick).await
     }
 
-    async fn turn<'a>(self: &'a Arc<Self>, link: &'a Link, id: PlanId) -> Result<Turn<'a>> {
+    async fn lock_plan<'a>(
+        self: &'a Arc<Self>,
+        link: &'a Link,
+        id: PlanId,
+    ) -> Result<LockedPlan<'a>> {
         let _alone = self.planning.lock().await;
         let plan = self.plans_where(link, |plan| plan.status.id == id).await?.pop();
         let plan = plan.ok_or_else(|| Error::not_found(format!("there is no plan {id}")))?;
-        Ok(Turn { runtime: self, link, plan, _alone })
+        Ok(LockedPlan { runtime: self, link, plan, _alone })
     }
 
     pub async fn find_plan(self: Arc<Self>, link: Link, call: FindPlan) -> Result<PlanStatus> {
@@ -122,7 +126,7 @@ impl Runtime {
             driver: call.driver,
         };
         self.plans.append(&link, &about, &started, Expect::Empty).await?;
-        Ok(self.turn(&link, about.id).await?.plan.status)
+        Ok(self.lock_plan(&link, about.id).await?.plan.status)
     }
 
     async fn checkpoint(&self, link: &Link, sandbox: &Sandbox) -> Result<Version> {
@@ -139,56 +143,60 @@ impl Runtime {
     }
 
     pub async fn begin_step(self: Arc<Self>, link: Link, call: BeginStep) -> Result<()> {
-        let turn = self.turn(&link, call.plan).await?;
-        turn.require(&[State::Executing, State::Applying])?;
-        turn.append(&call.started).await
+        let locked = self.lock_plan(&link, call.plan).await?;
+        locked.require(&[State::Executing, State::Applying])?;
+        locked.append(&call.started).await
     }
 
     pub async fn end_step(self: Arc<Self>, link: Link, call: EndStep) -> Result<()> {
-        let turn = self.turn(&link, call.plan).await?;
-        turn.require(&[State::Executing, State::Applying])?;
-        let checkpoints = match turn.plan.status.state {
-            State::Executing => turn.checkpoints(|boundary| &boundary.stage).await?,
+        let locked = self.lock_plan(&link, call.plan).await?;
+        locked.require(&[State::Executing, State::Applying])?;
+        let checkpoints = match locked.plan.status.state {
+            State::Executing => locked.checkpoints(|boundary| &boundary.stage).await?,
             _ => Vec::new(),
         };
-        turn.append(&PlanStepFinished { step: call.step, exit_code: call.exit_code, checkpoints })
+        locked
+            .append(&PlanStepFinished { step: call.step, exit_code: call.exit_code, checkpoints })
             .await
     }
 
     pub async fn end_phase(self: Arc<Self>, link: Link, call: EndPhase) -> Result<PlanStatus> {
-        let turn = self.turn(&link, call.plan).await?;
-        turn.require(&[State::Executing, State::Applying])?;
-        turn.require(&[call.phase])?;
+        let locked = self.lock_plan(&link, call.plan).await?;
+        locked.require(&[State::Executing, State::Applying])?;
+        locked.require(&[call.phase])?;
         if call.phase == State::Executing {
-            return turn.move_on(PlanMoved::to(State::Executed)).await;
+            return locked.move_on(PlanMoved::to(State::Executed)).await;
         }
-        let checkpoints = turn.checkpoints(|boundary| &boundary.real).await?;
+        let checkpoints = locked.checkpoints(|boundary| &boundary.real).await?;
         let applied =
-            turn.move_on(PlanMoved { checkpoints, ..PlanMoved::to(State::Applied) }).await?;
-        self.drop_stages(&link, turn.boundaries()).await;
+            locked.move_on(PlanMoved { checkpoints, ..PlanMoved::to(State::Applied) }).await?;
+        self.drop_stages(&link, locked.boundaries()).await;
         Ok(applied)
     }
 
     pub async fn resume_plan(self: Arc<Self>, link: Link, call: ResumePlan) -> Result<()> {
-        let turn = self.turn(&link, call.plan).await?;
-        turn.require(&[State::Executed])?;
-        turn.append(&PlanMoved { driver: Some(call.driver), ..PlanMoved::to(State::Executing) })
+        let locked = self.lock_plan(&link, call.plan).await?;
+        locked.require(&[State::Executed])?;
+        locked
+            .append(&PlanMoved { driver: Some(call.driver), ..PlanMoved::to(State::Executing) })
             .await
     }
 
     pub async fn begin_apply(self: Arc<Self>, link: Link, call: BeginApply) -> Result<()> {
-        let turn = self.turn(&link, call.plan).await?;
-        turn.require(&[State::Executed])?;
-        let checkpoints = turn.checkpoints(|boundary| &boundary.real).await?;
-        turn.append(&PlanMoved {
-            driver: Some(call.driver),
-            checkpoints,
-            ..PlanMoved::to(State::Applying)
-        })
-        .await?;
+        let locked = self.lock_plan(&link, call.plan).await?;
+        locked.require(&[State::Executed])?;
+        let checkpoints = locked.checkpoints(|boundary| &boundary.real).await?;
+        locked
+            .append(&PlanMoved {
+                driver: Some(call.driver),
+                checkpoints,
+                ..PlanMoved::to(State::Applying)
+            })
+            .await?;
         // A conflict in any resource is found before one of them is written.
         for dry_run in [true, false] {
-            for Boundary { resource, stage, .. } in turn.boundaries().iter().filter(|b| b.is_fork())
+            for Boundary { resource, stage, .. } in
+                locked.boundaries().iter().filter(|b| b.is_fork())
             {
                 let merged = Arc::clone(&self)
                     .apply(link.clone(), Apply { fork: stage.id, force: false, dry_run })
@@ -202,7 +210,7 @@ impl Runtime {
     }
 }
 
-impl Turn<'_> {
+impl LockedPlan<'_> {
     fn boundaries(&self) -> &[Boundary] {
         &self.plan.status.started.boundaries
     }

@@ -83,6 +83,9 @@ impl Tools {
                 let filter = StepFilter {
                     run: run.map(|run| run.to_string()),
                     denied_only: false,
+                    last: None,
+                    limit: None,
+                    folds: false,
                     paths: from_top(paths)?,
                 };
                 let remark = log::write(&mut out, context, Some(sandbox), filter).await;

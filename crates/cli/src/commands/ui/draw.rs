@@ -1,5 +1,7 @@
 //! Putting the state on the screen. Only the rows in view are looked at.
 
+use std::sync::Arc;
+
 use anstyle::{Color, Effects, Style};
 use ratatui::buffer::Buffer;
 use ratatui::layout::Rect;
@@ -16,7 +18,7 @@ use super::runs;
 use super::state::{Page, Pane, Question, State, View};
 use super::text::{Line, PLAIN, line, width};
 use crate::commands::changes::place;
-use crate::commands::log::heading;
+use crate::commands::log::{heading, outcome};
 use crate::output::{BOLD, CYAN, DIM, RED, YELLOW};
 
 const LEAST: (u16, u16) = (40, 12);
@@ -111,7 +113,7 @@ impl Canvas<'_> {
             let rows = self.title(Rect { y, height, ..area }, style, &title);
             let alerts = &mut state.alerts;
             match pane {
-                Pane::Steps => self.list(rows, &mut state.steps, has_focus, |step| label(step)),
+                Pane::Steps => self.steps(rows, &mut state.steps, has_focus),
                 Pane::Files => self.list(rows, &mut state.patch.files, has_focus, |it| it.label()),
                 Pane::Denied => {
                     let mut denials = std::mem::take(&mut alerts.denials);
@@ -127,6 +129,42 @@ impl Canvas<'_> {
         }
     }
 
+    /// Each turn's prompt stands above its steps, and above the first row too if that is within a turn.
+    fn steps(&mut self, area: Rect, steps: &mut List<Arc<Step>>, has_focus: bool) {
+        let opens = |steps: &List<Arc<Step>>, at: usize, top: usize| {
+            steps.items[at].turn.is_some()
+                && area.height > 1
+                && (at == top || steps.items[at - 1].turn != steps.items[at].turn)
+        };
+        let mut top = steps.window(area.height.into()).start;
+        let cursor = steps.cursor.unwrap_or(top).min(steps.items.len().saturating_sub(1));
+        while top < cursor
+            && (top..=cursor).map(|at| 1 + usize::from(opens(steps, at, top))).sum::<usize>()
+                > area.height.into()
+        {
+            top += 1;
+        }
+        let mut rows = area.rows();
+        for at in (top..steps.items.len()).take(area.height.into()) {
+            let step = &steps.items[at];
+            if opens(steps, at, top)
+                && let Some(row) = rows.next()
+            {
+                self.put(row, &line(CYAN, turn_heading(step).unwrap_or_default()));
+            }
+            let Some(row) = rows.next() else { break };
+            self.item(row, &label(step), steps.cursor == Some(at), has_focus);
+        }
+    }
+
+    fn item(&mut self, row: Rect, item: &Line, is_chosen: bool, has_focus: bool) {
+        let mark = if is_chosen { '>' } else { ' ' };
+        self.put(row, &line(item.style, format!("{mark}{}", item.text())));
+        if is_chosen && has_focus {
+            self.buffer.set_style(row, self.style(PLAIN.invert()));
+        }
+    }
+
     fn list<T>(
         &mut self,
         area: Rect,
@@ -135,12 +173,7 @@ impl Canvas<'_> {
         label: impl Fn(&T) -> Line,
     ) {
         for (row, at) in area.rows().zip(list.window(area.height.into())) {
-            let (item, is_chosen) = (label(&list.items[at]), list.cursor == Some(at));
-            let mark = if is_chosen { '>' } else { ' ' };
-            self.put(row, &line(item.style, format!("{mark}{}", item.text())));
-            if is_chosen && has_focus {
-                self.buffer.set_style(row, self.style(PLAIN.invert()));
-            }
+            self.item(row, &label(&list.items[at]), list.cursor == Some(at), has_focus);
         }
     }
 
@@ -180,6 +213,10 @@ fn pane_title(state: &State, pane: Pane) -> String {
     }
 }
 
+fn turn_heading(step: &Step) -> Option<String> {
+    Some(format!("turn {}: {}", step.turn?, step.prompt.as_deref().unwrap_or_default()))
+}
+
 fn label(step: &Step) -> Line {
     let [version, command, _] = heading(step);
     let (style, remark) = match step.undone {
@@ -187,6 +224,9 @@ fn label(step: &Step) -> Line {
         Undone::Partly => (PLAIN, "(partly undone) "),
         Undone::No if !step.claimed => (DIM, "(unclaimed) "),
         Undone::No if step.version.is_none() => (YELLOW, ""),
+        Undone::No if let Some(outcome) = outcome(step) => {
+            return line(RED, format!("{version} ({outcome}) {command}"));
+        }
         Undone::No if step.exit_code.is_some_and(|code| code != 0) => (RED, ""),
         Undone::No => (PLAIN, ""),
     };
@@ -244,6 +284,7 @@ fn text(state: &State) -> Text<'_> {
 fn about(step: &Step, patch: &Patch) -> Vec<Line> {
     let [version, command, facts] = heading(step);
     let mut lines = vec![line(BOLD, format!("{version} {command}")), line(DIM, facts)];
+    lines.extend(turn_heading(step).map(|text| line(CYAN, text)));
     lines.extend(step.container.iter().map(|path| line(YELLOW, format!("M {}", place(path)))));
     if !step.set_aside.is_empty() {
         lines.push(line(YELLOW, format!("set aside: {}", some_of(&step.set_aside))));
@@ -278,6 +319,9 @@ fn keys(state: &State, is_seen: bool) -> String {
         (Some(_), ..) => return "Esc back".into(),
         (_, Some(Question::Call(_)), _) => "a allow  d deny  ",
         (_, Some(_), _) => "a allow  ",
+        (.., Pane::Steps) if state.steps.selected().is_some_and(|step| step.turn.is_some()) => {
+            "u undo step  t undo turn  w rewind  r redo  "
+        }
         (.., Pane::Steps) => "u undo step  r redo  ",
         (.., Pane::Files) => "u undo file  r redo  ",
         _ if !is_seen => "Space read on  ",

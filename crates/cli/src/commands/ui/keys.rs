@@ -23,7 +23,9 @@ Space b, J K   scroll the text by a page, or by a line
 Enter          give it the whole width; Esc goes back
 
 u              undo the step, or in Files the one file, after a preview
-r              redo the last undo, after a preview
+t              undo the step's whole turn, after a preview
+w              rewind the files and the conversation to before that turn
+r              redo the last undo or rewind, after a preview
 a              allow the host that was denied, or the call that waits
 d              deny the call that waits
 
@@ -83,6 +85,15 @@ impl State {
             (BackTab, None) => self.focus(self.pane as usize + PANES.len() - 1),
             (Char(digit @ '1'..='4'), None) => self.focus(digit as usize - '1' as usize),
             (Char('r'), None) => return self.order(Order::Preview(Reversal::Redo)),
+            (Char(key @ ('t' | 'w')), None) => {
+                match self.steps.selected().and_then(|step| step.turn) {
+                    Some(turn) if key == 't' => {
+                        return self.order(Order::Preview(Reversal::UndoTurn(turn)));
+                    }
+                    Some(turn) => return self.order(Order::Preview(Reversal::Rewind(turn))),
+                    None => self.notice = Some(line(YELLOW, "Choose a step that follows a prompt")),
+                }
+            }
             (Char('u'), None) => match self.undo() {
                 Ok(undo) => return self.order(Order::Preview(undo)),
                 Err(why) => self.notice = Some(line(YELLOW, why)),
@@ -147,6 +158,9 @@ impl State {
             return Err("This step changed nothing");
         } else if self.named_by(version).is_none_or(|named| !std::ptr::eq(named, &**step)) {
             return Err("Another step ended with this one, and an undo would revert that");
+        }
+        if file.is_some_and(|file| file.folded.is_some()) {
+            return Err("That row stands for ignored files; undo the step, or name them to `undo`");
         }
         let file = file.map(|file| file.path.clone());
         Ok(Reversal::Undo { step: version, file, unclaimed: !step.claimed })

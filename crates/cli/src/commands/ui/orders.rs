@@ -1,7 +1,9 @@
 //! What a key can ask of the services.
 
-use sandkeep_operations::policy;
+use sandkeep_operations::changes::are_the_same;
 use sandkeep_operations::restore::{Confirmed, Restoration, RestorationKind};
+use sandkeep_operations::rewind::RewindRequest;
+use sandkeep_operations::{Session, policy};
 use sandkeep_protocol::guard::Settle;
 use sandkeep_protocol::runtime::{Restored, Steps};
 use sandkeep_protocol::{Dir, PathSet};
@@ -13,6 +15,7 @@ use super::state::News;
 use crate::commands::changes::place;
 use crate::commands::policy::report_enforced;
 use crate::commands::restored::remarks;
+use crate::commands::rewind::{continuation, turns_of};
 
 pub enum Order {
     Preview(Reversal),
@@ -29,6 +32,8 @@ pub enum Reversal {
         file: Option<RelPath>,
         unclaimed: bool,
     },
+    UndoTurn(u32),
+    Rewind(u32),
     Redo,
 }
 
@@ -45,6 +50,8 @@ impl std::fmt::Display for Reversal {
         match self {
             Self::Undo { step, file: None, .. } => write!(f, "Undo {step}"),
             Self::Undo { step, file: Some(file), .. } => write!(f, "Undo {step} in {file}"),
+            Self::UndoTurn(turn) => write!(f, "Undo turn {turn}"),
+            Self::Rewind(turn) => write!(f, "Rewind to before turn {turn}"),
             Self::Redo => write!(f, "Redo"),
         }
     }
@@ -54,6 +61,12 @@ pub async fn carry_out(source: &Source, order: Order) -> News {
     let (client, sandbox) = (&source.context.client, &source.sandbox);
     let done = async {
         Ok(match order {
+            Order::Preview(Reversal::Rewind(turn)) => {
+                News::Planned(plan_rewind(source, turn).await?)
+            }
+            Order::Confirm(seen @ Plan { reversal: Reversal::Rewind(turn), .. }) => {
+                rewind(source, turn, seen).await?
+            }
             Order::Preview(reversal) => News::Planned(plan(source, reversal).await?),
             Order::Confirm(seen) => confirm(source, seen).await?,
             Order::Allow(Grant { to, layer }) => {
@@ -73,6 +86,11 @@ pub async fn carry_out(source: &Source, order: Order) -> News {
 fn restoration(source: &Source, reversal: &Reversal) -> Restoration {
     let kind = match reversal.clone() {
         Reversal::Redo => RestorationKind::Redo,
+        Reversal::UndoTurn(turn) | Reversal::Rewind(turn) => RestorationKind::Undo {
+            steps: Steps::Turn(Some(turn)),
+            paths: PathSet::ALL,
+            all: false,
+        },
         Reversal::Undo { step, file, unclaimed: all } => RestorationKind::Undo {
             steps: Steps::EndingAt(step.to_string()),
             paths: PathSet(Vec::from_iter(file)),
@@ -83,7 +101,7 @@ fn restoration(source: &Source, reversal: &Reversal) -> Restoration {
 }
 
 fn unless_empty(reversal: &Reversal, restored: Restored) -> Result<Restored> {
-    let is_empty = matches!(reversal, Reversal::Undo { .. }) && restored.runs.is_empty();
+    let is_empty = *reversal != Reversal::Redo && restored.runs.is_empty();
     if is_empty { Err(Error::not_found("nothing of that is left to undo")) } else { Ok(restored) }
 }
 
@@ -121,4 +139,39 @@ async fn confirm(source: &Source, seen: Plan) -> Result<News> {
     let files = count(changed.files + changed.git_files, "file");
     let before = safety.map(|safety| format!("; {safety} has the state from before"));
     Ok(News::Done(format!("{}: changed {files}{}", seen.reversal, before.unwrap_or_default())))
+}
+
+fn rewind_request(source: &Source, turn: u32) -> RewindRequest {
+    RewindRequest {
+        sandbox: source.sandbox.clone(),
+        turn: Some(turn),
+        fork: None,
+        force: false,
+        may_stop: true,
+        is_confirmed: true,
+    }
+}
+
+async fn plan_rewind(source: &Source, turn: u32) -> Result<Plan> {
+    let planned = rewind_request(source, turn)
+        .preview(Session::silent(&source.context.client, &source.sandbox))
+        .await?;
+    let mut plan = described(source, Reversal::Rewind(turn), &planned.restored);
+    plan.remarks.push(format!("the conversation loses {}", turns_of(&planned)));
+    plan.remarks.extend(
+        planned.live.first().map(|_| "the agent is stopped, and starts again there".into()),
+    );
+    Ok(plan)
+}
+
+async fn rewind(source: &Source, turn: u32, seen: Plan) -> Result<News> {
+    let (client, now) = (&source.context.client, plan_rewind(source, turn).await?);
+    if now.remarks != seen.remarks || !are_the_same(client, seen.trees, now.trees).await? {
+        return Ok(News::Planned(now));
+    }
+    let rewound =
+        rewind_request(source, turn).run(Session::silent(client, &source.sandbox)).await?;
+    let command = continuation(&source.context, &rewound);
+    let next = if rewound.live.is_empty() { format!("; {command} goes on") } else { String::new() };
+    Ok(News::Done(format!("Rewound {}{next}", turns_of(&rewound))))
 }

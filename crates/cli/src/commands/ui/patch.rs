@@ -2,6 +2,7 @@
 
 use sandkeep_client::Client;
 use sandkeep_operations::changes::{Changed, Fate, FileDiff};
+use sandkeep_protocol::review::Ignored;
 use sandkeep_protocol::snapshot::Change;
 use sandkeep_protocol::{Dir, PathSet, Scope, git_dir_of};
 use sandkeep_types::{RelPath, Result, count};
@@ -11,9 +12,9 @@ use super::Source;
 use super::list::List;
 use super::state::News;
 use super::text::{Line, PLAIN, line};
-use crate::commands::changes::mark;
+use crate::commands::changes::{ignored_label, mark};
 use crate::commands::diff::lines;
-use crate::output::{BOLD, RED, YELLOW};
+use crate::output::{BOLD, DIM, RED, YELLOW};
 
 const FILES_AT_ONCE: usize = 1000;
 /// So many files and lines are kept loaded beyond those in view.
@@ -26,15 +27,19 @@ const MAX_COLUMNS: usize = 2000;
 pub struct Sides {
     pub trees: [Dir; 2],
     pub scope: Scope,
+    /// What git ignores in this tree is folded.
+    pub rules: Option<Dir>,
 }
 
-/// A file, or a whole git directory.
+/// A file, a whole git directory, or what git ignores in one directory.
 #[derive(Clone)]
 pub struct File {
     pub path: RelPath,
     pub fate: Fate,
     /// Absent for a git directory.
     pub change: Option<Change>,
+    /// What stands for it, if it is ignored.
+    pub folded: Option<String>,
 }
 
 #[derive(Clone, PartialEq)]
@@ -74,7 +79,10 @@ impl File {
     pub fn label(&self) -> Line {
         let ((style, mark), slash) =
             (mark(self.fate), if self.change.is_none() { "/" } else { "" });
-        line(style, format!("{mark} {}{slash}", self.path))
+        match &self.folded {
+            Some(label) => line(DIM, format!("{mark} {label}")),
+            None => line(style, format!("{mark} {}{slash}", self.path)),
+        }
     }
 }
 
@@ -162,7 +170,7 @@ pub async fn serve(source: &Source, mut wants: watch::Receiver<Option<Want>>) ->
 }
 
 async fn files(client: &Client, sides: &Sides, mut after: Option<RelPath>) -> Result<Loaded> {
-    let all = client.changes(sides.trees, PathSet::ALL, false);
+    let all = client.changes(sides.trees, PathSet::ALL, false).folding(sides.rules);
     let (mut changes, mut files) = (all.within(sides.scope.clone()).after(after.clone()), vec![]);
     while let Some(change) = changes.next().await? {
         let (Changed { path, status: fate }, is_full) =
@@ -171,17 +179,35 @@ async fn files(client: &Client, sides: &Sides, mut after: Option<RelPath>) -> Re
             (Some(git), Some(File { path: last, fate: all, .. })) if git == *last => {
                 *all = all.and(fate);
             }
-            _ if is_full => return Ok(Loaded::Files(files, after)),
-            (Some(path), _) => files.push(File { path, fate, change: None }),
-            (None, _) => files.push(File { path: path.clone(), fate, change: Some(change) }),
+            _ if is_full => {
+                // The next part counts those that lie further on.
+                let is_passed = |it: &&Ignored| {
+                    after.as_ref().is_some_and(|last| it.path.names().lt(last.names()))
+                };
+                files.extend(changes.ignored.iter().filter(is_passed).map(folded));
+                return Ok(Loaded::Files(files, after));
+            }
+            (Some(path), _) => files.push(File { path, fate, change: None, folded: None }),
+            (None, _) => {
+                files.push(File { path: path.clone(), fate, change: Some(change), folded: None })
+            }
         }
         after = Some(path);
     }
+    files.extend(changes.ignored.iter().map(folded));
     Ok(Loaded::Files(files, None))
+}
+
+fn folded(group: &Ignored) -> File {
+    let (fate, label) = ignored_label(group);
+    File { path: group.path.clone(), fate, change: None, folded: Some(label) }
 }
 
 async fn text(client: &Client, file: &File) -> Result<Loaded> {
     let body = match &file.change {
+        None if file.folded.is_some() => {
+            vec![line(YELLOW, "git ignores this; `sandkeep diff --ignored` shows it")]
+        }
         None => vec![line(YELLOW, "git's own files are not shown")],
         Some(change) => match FileDiff::read(client, change, MAX_BYTES).await?.patch() {
             None => vec![line(YELLOW, format!("not shown: it is over {} MiB", MAX_BYTES >> 20))],

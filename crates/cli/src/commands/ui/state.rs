@@ -106,7 +106,7 @@ pub struct State {
 }
 
 fn sides(step: &Step) -> Option<Sides> {
-    step.trees.map(|trees| Sides { trees, scope: step.scope.clone() })
+    step.trees.map(|trees| Sides { trees, scope: step.scope.clone(), rules: step.rules })
 }
 
 /// An open step is still the same when it has ended.
@@ -154,7 +154,11 @@ impl State {
                 _ => self.patch.take(*want, loaded),
             },
             News::Planned(plan) => {
-                let patch = Patch::new(Some(Sides { trees: plan.trees, scope: Scope::default() }));
+                let patch = Patch::new(Some(Sides {
+                    trees: plan.trees,
+                    scope: Scope::default(),
+                    rules: None,
+                }));
                 let is_second = matches!(self.page, Some(Page::Preview { .. }));
                 self.turn_to(Some(Page::Preview {
                     plan: plan.into(),

@@ -40,6 +40,10 @@ fn step(version: u64, argument: &str) -> Step {
     static START: std::sync::LazyLock<std::time::SystemTime> =
         std::sync::LazyLock::new(|| std::time::SystemTime::now() - Duration::from_secs(11_000));
     Step {
+        turn: None,
+        prompt: None,
+        outcome: Default::default(),
+        rules: None,
         run: RUN,
         command: vec!["claude".into()],
         tool: Some("Bash".into()),
@@ -106,7 +110,7 @@ impl Bench {
             let file = |name: &String| {
                 let path = RelPath::new(name).unwrap();
                 let change = Some(Change { path: path.clone(), old: None, new: None });
-                File { path, fate: Fate::Modified, change }
+                File { path, fate: Fate::Modified, change, folded: None }
             };
             let loaded = match &want {
                 Want(_, Part::Files { .. }) => {

@@ -41,7 +41,10 @@ fn staleness(event: Option<Event>) -> Result<Stale> {
         Data::SandboxDestroyed(_) => return Err(Error::not_found("the sandbox was destroyed")),
         Data::SnapshotRestored(_) | Data::SnapshotPruned(_) => Stale::All,
         Data::RunStarted(_) | Data::RunCheckpointed(_) | Data::RunFinished(_) => Stale::Newest,
-        Data::StepStarted(_) | Data::StepFinished(_) => Stale::Newest,
+        Data::StepStarted(_)
+        | Data::StepFinished(_)
+        | Data::StepEndedLate(_)
+        | Data::TurnStarted(_) => Stale::Newest,
         _ => Stale::Nothing,
     })
 }
@@ -99,7 +102,12 @@ impl Timeline {
         self.steps.truncate(kept);
         self.gaps.retain(|(_, end), _| end.is_some());
         loop {
-            let log = Log { sandbox: source.sandbox.id, run: None, skip: self.steps.len() as u64 };
+            let log = Log {
+                sandbox: source.sandbox.id,
+                run: None,
+                newest: None,
+                skip: self.steps.len() as u64,
+            };
             match source.context.client.call(log).await? {
                 page if page.is_empty() => return Ok(()),
                 page => self.steps.extend(page.into_iter().map(Arc::new)),

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use rustix::fs::{self, FallocateFlags, FileType, Mode, OFlags};
 use rustix::io::Result;
-use sandkeep_journal::{CallNumber, Directory, JournalRecord, PathState, TurnId, write_frame};
+use sandkeep_journal::{CallNumber, Directory, JournalRecord, PathState, StintId, write_frame};
 use sandkeep_types::{Attributes, MAX_TEXT, RelPath};
 
 use super::author::Author;
@@ -16,14 +16,14 @@ use super::contents::Stamp;
 use super::entry::{Found, Inode};
 use super::locate::{Locator, Named, moved, take_beneath};
 use super::originals::Originals;
-use super::turn::{Now, Turn, attributes_of, may_hold_refs, state_of};
+use super::stint::{Now, Stint, attributes_of, may_hold_refs, state_of};
 use super::writers::{News, Writers};
 use super::{Attempt, rights};
 use crate::recording::FileTime;
 
 /// Of git's index or refs.
 const MAX_GIT_FILE: u64 = 32 << 20;
-/// A file that is closed more often in one turn, such as a log, is copied only when it is quiet.
+/// A file that is closed more often in one stint, such as a log, is copied only when it is quiet.
 const PROMPT_COPIES: u32 = 8;
 /// Each costs a descriptor and a watch.
 const MAX_UNATTENDED_FILES: usize = 512;
@@ -37,10 +37,10 @@ pub struct Journal {
     pub originals: Originals,
     pub writers: Writers,
     next: u64,
-    turns: HashMap<TurnId, Turn>,
-    by_path: BTreeMap<RelPath, TurnId>,
-    /// The turns of each file that `writers` watches.
-    by_inode: HashMap<Inode, Vec<TurnId>>,
+    stints: HashMap<StintId, Stint>,
+    by_path: BTreeMap<RelPath, StintId>,
+    /// The stints of each file that `writers` watches.
+    by_inode: HashMap<Inode, Vec<StintId>>,
 }
 
 impl Journal {
@@ -58,7 +58,7 @@ impl Journal {
             originals,
             writers: Writers::new(&locator.workspace)?,
             next: 0,
-            turns: HashMap::new(),
+            stints: HashMap::new(),
             by_path: BTreeMap::new(),
             by_inode: HashMap::new(),
         })
@@ -73,17 +73,17 @@ impl Journal {
     ) -> Attempt<T> {
         // Another name of the file may be in a directory that is closed to the caller.
         let find = |at: &Named| rights::as_owner_if_need_be(|| at.entry.find());
-        let mut turns = Vec::with_capacity(names.len());
+        let mut stints = Vec::with_capacity(names.len());
         let begun = names.iter().try_for_each(|at| {
             let found = find(at)?;
-            turns.push(self.begin(author, &at.path, found)?);
+            stints.push(self.begin(author, &at.path, found)?);
             Attempt::Ok(())
         });
         let result = begun.and_then(|()| Ok(self.flush()?)).and_then(|()| act(&mut self.writers));
-        for (id, at) in turns.into_iter().zip(names) {
+        for (id, at) in stints.into_iter().zip(names) {
             let stat = rights::as_owner_if_need_be(|| at.entry.stat());
             if let Ok(Some(stat)) = &stat
-                && self.turns.get(&id).is_some_and(|turn| turn.began_absent)
+                && self.stints.get(&id).is_some_and(|stint| stint.began_absent)
             {
                 self.originals.note_new(&at.path, Stamp::of(stat));
             }
@@ -98,9 +98,12 @@ impl Journal {
                 Ok(Some(_)) => self.end_as_found(id, find(at).ok().flatten().as_ref()),
                 _ => self.end_as_found(id, None),
             }
-            if self.turns.get(&id).is_some_and(|turn| turn.began_absent && turn.now == Now::Absent)
+            if self
+                .stints
+                .get(&id)
+                .is_some_and(|stint| stint.began_absent && stint.now == Now::Absent)
             {
-                self.drop_turns_beneath(&at.path);
+                self.drop_stints_beneath(&at.path);
             }
         }
         result
@@ -130,11 +133,11 @@ impl Journal {
             self.end_as_found(id, None);
         }
         if !exchanged {
-            self.drop_turns_beneath(to);
+            self.drop_stints_beneath(to);
         }
         let [forth, back] = [from, to].map(|top| take_beneath(&mut self.by_path, top));
-        for (turns, old, new) in [(forth, from, to), (back, to, from)] {
-            self.by_path.extend(turns.into_iter().map(|(path, id)| (moved(&path, old, new), id)));
+        for (stints, old, new) in [(forth, from, to), (back, to, from)] {
+            self.by_path.extend(stints.into_iter().map(|(path, id)| (moved(&path, old, new), id)));
         }
         self.originals.follow_move(from, to);
         self.push(&JournalRecord::Moved { call, from: from.clone(), to: to.clone(), exchanged });
@@ -145,18 +148,18 @@ impl Journal {
 
     /// A tag keeps a directory out of snapshots only if none has covered it.
     pub fn note_cache_tag(&mut self, directory: &RelPath) {
-        let turn = self.by_path.get(directory).and_then(|id| self.turns.get(id));
-        if turn.is_some_and(|turn| turn.began_absent && turn.now == Now::Directory) {
+        let stint = self.by_path.get(directory).and_then(|id| self.stints.get(id));
+        if stint.is_some_and(|stint| stint.began_absent && stint.now == Now::Directory) {
             self.originals.left_out.insert(directory.clone());
         }
     }
 
     pub fn note_removal_of(&mut self, directory: &RelPath) {
-        self.drop_turns_beneath(directory);
+        self.drop_stints_beneath(directory);
         self.originals.left_out.remove(directory);
     }
 
-    fn begin(&mut self, author: &Author, path: &RelPath, found: Option<Found>) -> Attempt<TurnId> {
+    fn begin(&mut self, author: &Author, path: &RelPath, found: Option<Found>) -> Attempt<StintId> {
         found.iter().try_for_each(|found| self.originals.require_within_reach(path, found))?;
         let stamp = found.as_ref().map(|found| Stamp::of(&found.stat));
         let is_watched = stamp.is_some_and(|stamp| self.writers.is_watched(stamp.inode));
@@ -165,15 +168,15 @@ impl Journal {
         }
         stamp.inspect(|stamp| self.forget_if_closed(stamp.inode));
         let call = author.tool_call(path);
-        if let Some((&id, turn)) =
-            self.by_path.get(path).and_then(|id| Some((id, self.turns.get(id)?)))
+        if let Some((&id, stint)) =
+            self.by_path.get(path).and_then(|id| Some((id, self.stints.get(id)?)))
         {
-            match (turn.now, stamp) {
-                // The calls that have one file open share its turn.
+            match (stint.now, stamp) {
+                // The calls that have one file open share its stint.
                 (Now::Open(inode), Some(stamp)) if inode == stamp.inode => return Ok(id),
                 (Now::Open(inode), _) => self.end_as_watched(id, inode, true),
-                (now, _) if turn.call == call && now == stamp.map_or(Now::Absent, Now::Closed) => {
-                    self.push(&JournalRecord::Resumed { turn: id });
+                (now, _) if stint.call == call && now == stamp.map_or(Now::Absent, Now::Closed) => {
+                    self.push(&JournalRecord::Resumed { stint: id });
                     return Ok(id);
                 }
                 _ => {}
@@ -192,9 +195,9 @@ impl Journal {
         let kept =
             stamp.zip(if let PathState::File(file) = before { Some(file.content) } else { None });
         let id = self.start(call, path, before, attributes);
-        self.turns
+        self.stints
             .entry(id)
-            .and_modify(|turn| (turn.kept, turn.inode) = (kept, stamp.map(|it| it.inode)));
+            .and_modify(|stint| (stint.kept, stint.inode) = (kept, stamp.map(|it| it.inode)));
         Ok(id)
     }
 
@@ -204,8 +207,8 @@ impl Journal {
         path: &RelPath,
         before: PathState,
         attributes: Option<Attributes>,
-    ) -> TurnId {
-        let id = TurnId(self.next);
+    ) -> StintId {
+        let id = StintId(self.next);
         self.next += 1;
         let keeps = match before {
             // An editor refreshes git's index all the time, which only its content shows.
@@ -215,7 +218,7 @@ impl Journal {
             PathState::File(_) | PathState::Checkpointed => Some((MAX_TEXT, true)),
             _ => None,
         };
-        let turn = Turn {
+        let stint = Stint {
             call,
             began_absent: before == PathState::Absent,
             attributes: attributes.clone(),
@@ -230,41 +233,47 @@ impl Journal {
             owns_copy: false,
             closes: 0,
         };
-        self.turns.insert(id, turn);
+        self.stints.insert(id, stint);
         if let Some(earlier) = self.by_path.insert(path.clone(), id) {
-            self.turns.remove(&earlier);
+            self.stints.remove(&earlier);
         }
         let attributes = attributes.unwrap_or_default();
-        self.push(&JournalRecord::Began { turn: id, call, path: path.clone(), before, attributes });
+        self.push(&JournalRecord::Began {
+            stint: id,
+            call,
+            path: path.clone(),
+            before,
+            attributes,
+        });
         id
     }
 
-    fn stay_open(&mut self, id: TurnId, inode: Inode) {
-        self.turns.entry(id).and_modify(|turn| turn.now = Now::Open(inode));
-        let turns = self.by_inode.entry(inode).or_default();
-        if !turns.contains(&id) {
-            turns.push(id);
+    fn stay_open(&mut self, id: StintId, inode: Inode) {
+        self.stints.entry(id).and_modify(|stint| stint.now = Now::Open(inode));
+        let stints = self.by_inode.entry(inode).or_default();
+        if !stints.contains(&id) {
+            stints.push(id);
         }
     }
 
-    fn end_as_found(&mut self, id: TurnId, found: Option<&Found>) {
-        if let Some(turn) = self.turns.get_mut(&id) {
-            let ended = turn.ending(id, found, self.originals.contents, true);
+    fn end_as_found(&mut self, id: StintId, found: Option<&Found>) {
+        if let Some(stint) = self.stints.get_mut(&id) {
+            let ended = stint.ending(id, found, self.originals.contents, true);
             self.push(&ended);
         }
     }
 
-    fn end_as_watched(&mut self, id: TurnId, inode: Inode, may_copy: bool) {
-        if let (Some(turn), Some(file)) = (self.turns.get_mut(&id), self.writers.file(inode)) {
-            let ended = turn.ending(id, Some(file), self.originals.contents, may_copy);
+    fn end_as_watched(&mut self, id: StintId, inode: Inode, may_copy: bool) {
+        if let (Some(stint), Some(file)) = (self.stints.get_mut(&id), self.writers.file(inode)) {
+            let ended = stint.ending(id, Some(file), self.originals.contents, may_copy);
             self.push(&ended);
         }
     }
 
     /// No later write continues them.
-    fn drop_turns_beneath(&mut self, top: &RelPath) {
+    fn drop_stints_beneath(&mut self, top: &RelPath) {
         for (_, id) in take_beneath(&mut self.by_path, top) {
-            self.turns.remove(&id);
+            self.stints.remove(&id);
         }
     }
 
@@ -288,27 +297,27 @@ impl Journal {
         | News::Followed(inode)
         | News::Quiet(inode)) = news;
         for id in self.by_inode.get(&inode).cloned().unwrap_or_default() {
-            let Some(turn) = self.turns.get_mut(&id) else { continue };
-            let has_it_closed = matches!(turn.now, Now::Closed(stamp) if stamp.inode == inode);
+            let Some(stint) = self.stints.get_mut(&id) else { continue };
+            let has_it_closed = matches!(stint.now, Now::Closed(stamp) if stamp.inode == inode);
             match news {
-                _ if !has_it_closed && turn.now != Now::Open(inode) => {}
+                _ if !has_it_closed && stint.now != Now::Open(inode) => {}
                 News::Closed(_) => {
-                    turn.closes += 1;
-                    let is_prompt = turn.closes <= PROMPT_COPIES;
+                    stint.closes += 1;
+                    let is_prompt = stint.closes <= PROMPT_COPIES;
                     self.end_as_watched(id, inode, is_prompt);
                 }
-                News::Quiet(_) if turn.closes > PROMPT_COPIES => {
+                News::Quiet(_) if stint.closes > PROMPT_COPIES => {
                     let now =
                         self.writers.file(inode).map(|file| Now::Closed(Stamp::of(&file.stat)));
-                    if now == Some(turn.now) {
+                    if now == Some(stint.now) {
                         self.end_as_watched(id, inode, true);
                     }
                 }
                 News::Quiet(_) => {}
-                News::Shared(_) => self.push(&JournalRecord::Shared { turn: id }),
+                News::Shared(_) => self.push(&JournalRecord::Shared { stint: id }),
                 News::Followed(_) => {
-                    self.turns.remove(&id);
-                    self.push(&JournalRecord::Followed { turn: id });
+                    self.stints.remove(&id);
+                    self.push(&JournalRecord::Followed { stint: id });
                 }
             }
         }
@@ -342,7 +351,7 @@ impl Journal {
             std::thread::sleep(Duration::from_millis(1));
             self.hear_writers();
         }
-        for (path, id, inode) in self.open_turns() {
+        for (path, id, inode) in self.open_stints() {
             // The user has put another file there, so the run writes on into one with no name.
             if self.locator.stat(&path).is_none_or(|stat| Inode::of(&stat) != inode) {
                 self.end_as_watched(id, inode, true);
@@ -351,15 +360,15 @@ impl Journal {
         self.flush().map(|()| self.length)
     }
 
-    fn open_turns(&self) -> Vec<(RelPath, TurnId, Inode)> {
-        let open = |(path, id): (&RelPath, &TurnId)| match self.turns.get(id)?.now {
+    fn open_stints(&self) -> Vec<(RelPath, StintId, Inode)> {
+        let open = |(path, id): (&RelPath, &StintId)| match self.stints.get(id)?.now {
             Now::Open(inode) => Some((path.clone(), *id, inode)),
             _ => None,
         };
         self.by_path.iter().filter_map(open).collect()
     }
 
-    /// Ends every turn, and begins another for each file that is still open. With `committed`, a
+    /// Ends every stint, and begins another for each file that is still open. With `committed`, a
     /// checkpoint has all the records so far, and all files that last changed before then.
     pub fn pass_checkpoint(&mut self, committed: Option<FileTime>) {
         if let Some(since) = committed {
@@ -367,18 +376,18 @@ impl Journal {
             let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
             let _ = fs::fallocate(&self.file, flags, 0, self.length);
         }
-        for (path, turn) in
-            self.by_path.iter().filter_map(|(path, id)| Some((path, self.turns.get(id)?)))
+        for (path, stint) in
+            self.by_path.iter().filter_map(|(path, id)| Some((path, self.stints.get(id)?)))
         {
-            if let (Now::Closed(stamp), true) = (turn.now, turn.began_absent) {
+            if let (Now::Closed(stamp), true) = (stint.now, stint.began_absent) {
                 self.originals.note_new(path, stamp);
             }
         }
-        let (open, turns) = (self.open_turns(), std::mem::take(&mut self.turns));
+        let (open, stints) = (self.open_stints(), std::mem::take(&mut self.stints));
         (self.by_path, self.by_inode) = Default::default();
         for (path, id, inode) in open {
             let id = self.start(
-                turns.get(&id).and_then(|turn| turn.call),
+                stints.get(&id).and_then(|stint| stint.call),
                 &path,
                 PathState::Checkpointed,
                 None,

@@ -3,14 +3,14 @@
 use std::os::fd::AsFd;
 
 use rustix::fs::{FileType, OFlags, Stat};
-use sandkeep_journal::{CallNumber, Content, JournalRecord, PathState, TurnId};
+use sandkeep_journal::{CallNumber, Content, JournalRecord, PathState, StintId};
 use sandkeep_types::{Attributes, RelPath};
 
 use super::contents::{Contents, Stamp};
 use super::entry::{Found, Inode, kind_of};
 use super::rights;
 
-pub struct Turn {
+pub struct Stint {
     pub call: Option<CallNumber>,
     pub began_absent: bool,
     /// From before it, if they are known.
@@ -22,7 +22,7 @@ pub struct Turn {
     pub now: Now,
     /// The file as it last was with its content to be had.
     pub kept: Option<(Stamp, Content)>,
-    /// That copy is not the one from before the turn.
+    /// That copy is not the one from before the stint.
     pub owns_copy: bool,
     pub closes: u32,
 }
@@ -35,10 +35,10 @@ pub enum Now {
     Closed(Stamp),
 }
 
-impl Turn {
+impl Stint {
     pub fn ending(
         &mut self,
-        turn: TurnId,
+        stint: StintId,
         found: Option<&Found>,
         contents: &Contents,
         may_copy: bool,
@@ -50,7 +50,7 @@ impl Turn {
         let has_same_attributes =
             self.began_absent || self.attributes.as_ref().is_some_and(is_same);
         JournalRecord::Ended {
-            turn,
+            stint,
             after: self.end(found, contents, may_copy),
             has_same_attributes,
         }
@@ -59,8 +59,8 @@ impl Turn {
     fn end(&mut self, found: Option<&Found>, contents: &Contents, may_copy: bool) -> PathState {
         let was_directory = self.now == Now::Directory;
         self.now = match found {
-            // A turn that had to do with a directory is never continued, so that it keeps its
-            // place among the turns of that directory's entries.
+            // A stint that had to do with a directory is never continued, so that it keeps its
+            // place among the stints of that directory's entries.
             _ if was_directory || found.is_some_and(Found::is_directory) => Now::Directory,
             Some(found) => Now::Closed(Stamp::of(&found.stat)),
             None => Now::Absent,
