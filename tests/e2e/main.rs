@@ -12,6 +12,7 @@ mod containers;
 mod copy;
 mod coverage;
 mod crashes;
+mod day;
 mod detached;
 mod doctor;
 mod edges;
@@ -60,6 +61,7 @@ fn main() -> std::process::ExitCode {
         copy::CASES,
         &coverage::cases(),
         crashes::CASES,
+        &day::cases(),
         detached::CASES,
         doctor::CASES,
         edges::CASES,

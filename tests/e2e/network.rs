@@ -234,7 +234,8 @@ fn a_port_is_published_out_and_one_is_allowed_in(w: &mut World) {
         w.try_run(&format!("{PINS} --allow a.test:$PORT"), &connect("a.test")).ok(),
         "hello"
     );
-    assert_eq!(column(&w.json("log --denied")[0]["denied"], "host"), json!(["a.test"]));
+    let denied = |step: usize| column(&w.json("log --denied")[step]["denied"], "host");
+    assert_eq!([denied(0), denied(1)], [json!(["localhost"]), json!(["a.test"])]);
 }
 
 fn an_inspected_request_keeps_its_cookies_and_can_be_no_tunnel(w: &mut World) {

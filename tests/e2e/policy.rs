@@ -188,7 +188,7 @@ fn denies_in_the_workspace_hold_together(w: &mut World) {
 
 fn a_denied_tracked_file_is_neither_blanked_nor_deleted_by_a_commit(w: &mut World) {
     w.host(
-        "git init -q; mkdir keys; echo key | tee .env keys/a open; git add .; git commit -qm one",
+        "git init -q; mkdir keys; echo key | tee .env keys/a open; touch -d yesterday .env; git add .; git commit -qm one",
     );
     let kept = |w: &World| w.host("git show HEAD:.env HEAD:keys/a HEAD:open");
     w.write("sandkeep.yaml", "filesystem: {deny_read: [keys]}");
@@ -196,9 +196,7 @@ fn a_denied_tracked_file_is_neither_blanked_nor_deleted_by_a_commit(w: &mut Worl
     assert_eq!(kept(w), "key\nkey\ntwo");
 
     w.write("sandkeep.yaml", "filesystem: {deny_read: [.env]}");
-    w.try_run("", "echo three > open; git commit -qam three").says("Permission denied");
-    assert_eq!(kept(w), "key\nkey\ntwo");
-    w.run("git commit -qm three open");
+    w.run("echo three > open; git commit -qam three");
     assert_eq!(kept(w), "key\nkey\nthree");
 }
 

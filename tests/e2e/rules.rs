@@ -39,7 +39,7 @@ const MAP: &[&str] = &[
     "bus-local bus-nats",
     "bus",
     "protocol",
-    "completion confine console container credentials egress hostview store worktree",
+    "completion confine console container credentials egress hostview keys store worktree",
     PURE,
     "fault types",
 ];

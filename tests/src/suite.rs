@@ -1,8 +1,12 @@
 //! Turning each test into one trial for each of its setups.
 
 use std::env;
+use std::fs::File;
+use std::io::Write;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
+use std::sync::Arc;
+use std::time::Instant;
 
 use libtest_mimic::{Arguments, Trial};
 use rustix::process::geteuid;
@@ -63,21 +67,27 @@ fn keep_to_the_given_engine() {
     }
 }
 
-/// Runs the cases, and the `plain` tests, which need no world.
+/// Runs the cases, and the `plain` tests, which need no world. Each case's time goes to
+/// `e2e-seconds.tsv`, beside the test program.
 pub fn main(cases: &[&[Case]], plain: &[(&str, fn())]) -> std::process::ExitCode {
     keep_to_the_given_engine();
     let mut arguments = Arguments::from_args();
     // A test waits for other processes more than it computes.
     arguments.test_threads.get_or_insert(2 * std::thread::available_parallelism().unwrap().get());
     let binaries = Binaries::new();
+    let times = Arc::new(
+        File::create(env::current_exe().unwrap().with_file_name("e2e-seconds.tsv")).unwrap(),
+    );
     let mut trials = Vec::new();
     for case in cases.concat() {
         for &setup in case.setups.iter().filter(|one| **one != Setup::Root || geteuid().is_root()) {
             let name = case.path.split_once("::").map_or(case.path, |(_, name)| name);
-            let directory = binaries.directory().to_owned();
+            let (directory, times) = (binaries.directory().to_owned(), Arc::clone(&times));
             trials.push(Trial::test(format!("{setup:?}::{name}").to_lowercase(), move || {
+                let began = Instant::now();
                 World::new(setup, &directory).iter_mut().for_each(case.test);
-                Ok(())
+                let line = format!("{:.1}\t{setup:?}\t{name}\n", began.elapsed().as_secs_f32());
+                Ok((&*times).write_all(line.as_bytes())?)
             }));
         }
     }

@@ -50,7 +50,9 @@ pub enum Push {
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct SnapshotSettings {
+    #[serde(deserialize_with = "items")]
     pub exclude: Vec<PathPattern>,
+    #[serde(deserialize_with = "number")]
     pub max_entries: u64,
     /// The store's cap. Absent: by the size of its disk.
     pub max_size: Option<bytesize::ByteSize>,
@@ -61,6 +63,7 @@ pub struct SnapshotSettings {
 pub struct Retention {
     #[serde(with = "humantime_serde")]
     pub checkpoints: Duration,
+    #[serde(deserialize_with = "number")]
     pub runs: usize,
     #[serde(with = "humantime_serde")]
     pub safety: Duration,
@@ -88,8 +91,21 @@ fn section<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
     Option::deserialize(from).map(Option::unwrap_or_default)
 }
 
+/// A dash with nothing after it is no item.
+fn items<'de, D: Deserializer<'de>, T: Deserialize<'de>>(from: D) -> Result<Vec<T>, D::Error> {
+    Ok(section::<D, Vec<Option<T>>>(from)?.into_iter().flatten().collect())
+}
+
+/// In quotes or not.
+fn number<'de, D: Deserializer<'de>, T: std::str::FromStr>(from: D) -> Result<T, D::Error> {
+    let text = Option::<String>::deserialize(from)?.unwrap_or_default();
+    text.trim().replace('_', "").parse().map_err(|_| {
+        serde::de::Error::custom(format!("{text:?} is not a whole number, such as 20"))
+    })
+}
+
 fn absolute<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<HostPath>, D::Error> {
-    let paths = section::<D, Vec<String>>(from)?.into_iter();
+    let paths = items::<D, String>(from)?.into_iter();
     paths.map(|path| HostPath::new(path).map_err(serde::de::Error::custom)).collect()
 }
 
@@ -144,6 +160,17 @@ mod tests {
         for empty in ["", "\n", "# nothing\n"] {
             assert_eq!(Config::parse(empty.as_bytes()).unwrap(), Config::default());
         }
+    }
+
+    #[test]
+    fn a_number_in_quotes_and_an_empty_item_are_read_as_meant() {
+        let config = Config::parse(b"retention: {runs: \"20\"}\nsnapshot:\n  exclude:\n    -\n    - out\nnode:\n  roots:\n    -\n").unwrap();
+        assert_eq!(
+            (config.retention.runs, config.snapshot.exclude.len(), config.node.roots.len()),
+            (20, 1, 0)
+        );
+        let message = Config::parse(b"retention: {runs: many}").unwrap_err().message;
+        assert!(message.contains("not a whole number") && message.contains("line 1"), "{message}");
     }
 
     #[test]

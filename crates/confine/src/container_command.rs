@@ -79,8 +79,8 @@ impl ContainerCommand {
         Ok(Stopper(socket.cannot(|| "copy a descriptor")?.into()))
     }
 
-    /// As [`crate::Prepared::run`].
-    pub fn run(self) -> Result<Outcome> {
+    /// As [`crate::Prepared::run_with`].
+    pub fn run(self, questions: crate::Questions) -> Result<Outcome> {
         if let Some([pipe, source]) = self.input {
             // It may wait for input that never comes, so nobody waits for it.
             thread::spawn(
@@ -93,7 +93,7 @@ impl ContainerCommand {
             Ok(thread::spawn(move || relay(pipe.as_fd(), sink.as_fd(), &ended)))
         };
         let copying: Vec<_> = self.outputs.into_iter().map(copy).collect::<Result<_>>()?;
-        let outcome = supervise::run(&self.channel, self.terminal);
+        let outcome = supervise::run(&self.channel, self.terminal, Some(questions));
         drop(running);
         copying.into_iter().for_each(|thread| drop(thread.join()));
         outcome

@@ -187,8 +187,13 @@ impl Prepared {
     /// Meanwhile it relays the terminal and passes signals on. Afterwards the first SIGINT, SIGTERM,
     /// SIGHUP or SIGQUIT of each kind is still swallowed, so that a Ctrl-C which was meant for the
     /// command does not cut the caller's clean-up short.
-    pub fn run(mut self) -> Result<Outcome> {
-        let outcome = supervise::run(&self.launcher.channel, self.terminal.take())?;
+    pub fn run(self) -> Result<Outcome> {
+        self.run_with(None)
+    }
+
+    /// The same, and it puts each of `questions` to the user.
+    pub fn run_with(mut self, questions: Option<crate::Questions>) -> Result<Outcome> {
+        let outcome = supervise::run(&self.launcher.channel, self.terminal.take(), questions)?;
         self.launcher.finished = true;
         Ok(outcome)
     }

@@ -35,6 +35,7 @@ mod pause;
 mod probe;
 mod process;
 mod program;
+mod question;
 mod recording;
 pub mod remount;
 mod signals;
@@ -54,7 +55,8 @@ pub use open_files::{FileId, Writer, writers_of};
 pub use pause::{pause, resume};
 pub use probe::{Enforcement, Support, landlock_abi, probe, try_seccomp};
 pub use process::Process;
-pub use recording::{BrokerRules, ask_broker, why_no_broker};
+pub use question::{Choice, Question, Questions};
+pub use recording::{BrokerRules, Enclosing, ask_broker, why_no_broker};
 pub use sandkeep_execution::{
     ConfinementPlan, End, Fallback, Limits, Mount, MountAccess, MountGuard, MountGuardKind,
     MountKind, Outcome, PlanAdditions, ProcessId,

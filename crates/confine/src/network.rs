@@ -27,6 +27,10 @@ pub enum SocketKind {
     Tcp,
     Tcp6,
     Udp,
+    /// Receives each answer that refuses a TCP connection, over IPv4. It starts with the IP header.
+    Refusals,
+    /// The same over IPv6. It starts with the TCP header.
+    Refusals6,
 }
 
 /// Any thread may use it, also while the sandbox is paused. Each call waits for pid 1, which takes

@@ -33,6 +33,15 @@ pub struct BrokerRules {
     pub rules: ProtectionRules,
     /// Build caches and excluded paths.
     pub left_out: Vec<RelPath>,
+    pub enclosing: Vec<Enclosing>,
+}
+
+/// A directory above the workspace that is not the host's.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Enclosing {
+    pub path: HostPath,
+    /// Programs keep their own files there, as in the home. So only a path that comes from the workspace is refused.
+    pub has_other_uses: bool,
 }
 
 /// A reading of the clock that files get their times from: seconds and nanoseconds.

@@ -8,6 +8,7 @@ use sandkeep_types::Result;
 
 use crate::channel::{Channel, Order, Report};
 use crate::launcher::unexpected;
+use crate::question::{Dialog, Questions, Screen};
 use crate::signals::Caught;
 use crate::terminal::{HungUp, Terminal};
 use crate::{Outcome, sys};
@@ -19,13 +20,26 @@ struct Supervisor<'a> {
     channel: &'a Channel,
     terminal: Option<Terminal>,
     signals: Caught,
+    dialog: Option<Dialog>,
     asked_to_stop: bool,
     futile_stops: u32,
 }
 
-pub(crate) fn run(channel: &Channel, terminal: Option<Terminal>) -> Result<Outcome> {
+pub(crate) fn run(
+    channel: &Channel,
+    terminal: Option<Terminal>,
+    questions: Option<Questions>,
+) -> Result<Outcome> {
     let signals = Caught::install()?;
-    Supervisor { channel, terminal, signals, asked_to_stop: false, futile_stops: 0 }.run()
+    Supervisor {
+        channel,
+        terminal,
+        signals,
+        dialog: questions.map(Dialog::new),
+        asked_to_stop: false,
+        futile_stops: 0,
+    }
+    .run()
 }
 
 impl Supervisor<'_> {
@@ -36,23 +50,36 @@ impl Supervisor<'_> {
             let [keyboard, master] = self.terminal.as_ref().map_or([None; 2], Terminal::interests);
             let reports = Some((self.channel.as_fd(), PollFlags::IN));
             let signals = Some((self.signals.as_fd(), PollFlags::IN));
-            let deadline = self.terminal.as_ref().and_then(Terminal::deadline);
-            let [reports, signals, keyboard, master] =
-                sys::poll([reports, signals, keyboard, master], deadline)?;
+            let dialog = self.dialog.as_ref();
+            let master = master.filter(|_| !dialog.is_some_and(Dialog::is_open));
+            let (asked, repeat) =
+                (dialog.map(|it| (it.changes(), PollFlags::IN)), dialog.and_then(Dialog::deadline));
+            let deadline =
+                self.terminal.as_ref().and_then(Terminal::deadline).into_iter().chain(repeat).min();
+            let [reports, signals, keyboard, master, asked] =
+                sys::poll([reports, signals, keyboard, master, asked], deadline)?;
 
             if !signals.is_empty() && self.pass_signals_on()? {
                 self.carry_on()?;
                 continue;
             }
             if let Some(terminal) = &mut self.terminal {
-                if let Err(HungUp) = terminal.relay(keyboard, master) {
+                if let Err(HungUp) = terminal.relay(keyboard, master, &mut self.dialog) {
                     self.hang_up()?;
                 } else if terminal.was_brought_forward() {
                     self.carry_on()?;
                 }
             }
+            // Between two pieces of the command's output is likely to be within one of its sequences.
+            if !asked.is_empty() || master.is_empty() && (repeat.is_some() || !keyboard.is_empty())
+            {
+                self.in_dialog(Dialog::update);
+            } else if !keyboard.is_empty() {
+                self.in_dialog(|_, _| {});
+            }
             if !reports.is_empty() {
                 let report = self.channel.report();
+                self.in_dialog(Dialog::close);
                 if let Some(terminal) = &mut self.terminal {
                     terminal.flush();
                 }
@@ -61,6 +88,27 @@ impl Supervisor<'_> {
                     Report::Stopped(signal) => self.follow_stop(signal)?,
                     report => return Err(unexpected(&report)),
                 }
+            }
+        }
+    }
+
+    /// Does `work`, and shows what it has drawn. A terminal that has hung up is noticed by the relay.
+    fn in_dialog(&mut self, work: impl FnOnce(&mut Dialog, Screen)) {
+        let Some(dialog) = &mut self.dialog else { return };
+        match &mut self.terminal {
+            Some(terminal) => {
+                work(dialog, terminal.screen());
+                let _ = terminal.present(dialog);
+            }
+            None => {
+                work(
+                    dialog,
+                    Screen { rows: 0, columns: 0, has_keyboard: false, is_full_screen: false },
+                );
+                let _ = rustix::io::write(
+                    rustix::stdio::stderr(),
+                    std::mem::take(&mut dialog.output).as_bytes(),
+                );
             }
         }
     }

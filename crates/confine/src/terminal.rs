@@ -19,11 +19,14 @@ use rustix::termios::{
 };
 use sandkeep_types::{IoContext, Result};
 
+use crate::question::{Dialog, Screen};
 use crate::sys::{self, Interest};
 
 /// How long a typed line may lie unread before it counts as meant for the command. A command that
 /// polls before it reads would otherwise never ask for the keyboard.
 const UNCLAIMED: Duration = Duration::from_millis(100);
+/// Long enough for a program to have seen one size before it gets the next.
+const BETWEEN_SIZES: Duration = Duration::from_millis(100);
 const CHUNK: usize = 16 * 1024;
 /// More than a terminal buffers, so that a flush ends even while a background job writes.
 const FLUSH_CHUNKS: usize = 64;
@@ -44,6 +47,8 @@ pub(crate) struct Terminal {
     /// Typed, and not yet accepted by the sandbox's terminal.
     typed: Vec<u8>,
     next_look: Option<Instant>,
+    /// When to give the command its true size again, after a false one has made it draw.
+    resize_at: Option<Instant>,
 }
 
 impl Terminal {
@@ -76,6 +81,7 @@ impl Terminal {
             saved: None,
             typed: Vec::new(),
             next_look: None,
+            resize_at: None,
         })
     }
 
@@ -149,10 +155,43 @@ impl Terminal {
     }
 
     pub fn deadline(&self) -> Option<Instant> {
-        self.next_look
+        self.next_look.into_iter().chain(self.resize_at).min()
     }
 
-    pub fn relay(&mut self, keyboard: PollFlags, master: PollFlags) -> Result<(), HungUp> {
+    pub fn screen(&self) -> Screen {
+        let size = tcgetwinsize(self.screen).ok().filter(|size| size.ws_row > 0);
+        let (rows, columns) = size.map_or((24, 80), |size| (size.ws_row, size.ws_col));
+        let is_raw =
+            tcgetattr(&self.master).is_ok_and(|it| !it.local_modes.contains(LocalModes::ICANON));
+        Screen {
+            rows,
+            columns,
+            has_keyboard: self.has_keyboard(),
+            is_full_screen: is_raw && self.has_keyboard(),
+        }
+    }
+
+    /// Shows what `dialog` has drawn.
+    pub fn present(&mut self, dialog: &mut Dialog) -> Result<(), HungUp> {
+        if std::mem::take(&mut dialog.has_left_gap)
+            && let Ok(mut size) = tcgetwinsize(self.screen)
+        {
+            size.ws_col = size.ws_col.saturating_sub(1);
+            let _ = tcsetwinsize(&self.master, size);
+            self.resize_at = Some(Instant::now() + BETWEEN_SIZES);
+        }
+        self.write_all(std::mem::take(&mut dialog.output).as_bytes())
+    }
+
+    pub fn relay(
+        &mut self,
+        keyboard: PollFlags,
+        master: PollFlags,
+        dialog: &mut Option<Dialog>,
+    ) -> Result<(), HungUp> {
+        if self.resize_at.take_if(|time| *time <= Instant::now()).is_some() {
+            self.copy_size();
+        }
         if keyboard.intersects(PollFlags::HUP | PollFlags::ERR) {
             return Err(HungUp);
         }
@@ -165,6 +204,10 @@ impl Terminal {
         } else if keyboard.contains(PollFlags::IN) {
             let mut buffer = [0; CHUNK];
             match read(&self.keyboard, &mut buffer) {
+                Ok(length)
+                    if dialog
+                        .as_mut()
+                        .is_some_and(|it| it.takes(&buffer[..length], self.screen())) => {}
                 Ok(length) => self.typed.extend(&buffer[..length]),
                 Err(Errno::AGAIN | Errno::INTR) => {}
                 Err(_) => return Err(HungUp),
@@ -177,7 +220,9 @@ impl Terminal {
                 Err(_) => self.typed.clear(),
             }
         }
-        if !master.difference(PollFlags::OUT).is_empty() {
+        if !master.difference(PollFlags::OUT).is_empty()
+            && !dialog.as_ref().is_some_and(Dialog::is_open)
+        {
             self.show()?;
         }
         Ok(())

@@ -17,13 +17,21 @@ const MAX_PATH: usize = 512;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Decision {
     pub host: Host,
-    /// Absent for a lookup.
+    /// Absent for a lookup, unless the program's command line shows it.
     pub port: Option<u16>,
+    /// Where the name led, if it was denied for that private address.
+    pub address: Option<std::net::IpAddr>,
     /// Absent where the verdict is on the connection.
     pub request: Option<(Method, RequestPath)>,
     /// Known only where a rule has `binaries`.
     pub program: Option<HostPath>,
     pub verdict: Verdict,
+}
+
+impl Decision {
+    pub(crate) fn on_host(host: Host, port: Option<u16>, verdict: Verdict) -> Self {
+        Self { host, port, address: None, request: None, program: None, verdict }
+    }
 }
 
 pub fn summarise(request: &HttpRequest) -> Option<(Method, RequestPath)> {

@@ -1,16 +1,18 @@
 //! The sandbox's name server. It answers from the policy alone, and asks nobody.
 
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use sandkeep_policy::{Denial, Host, Verdict};
+use sandkeep_policy::{Denial, Host, Ports, Requester, Verdict};
 use simple_dns::rdata::RData;
 use simple_dns::{CLASS, Packet, PacketFlag, QTYPE, RCODE, ResourceRecord, TYPE};
 use tokio::net::UdpSocket;
 
-use crate::Decision;
 use crate::proxy::Shared;
+use crate::stand_ins::USUAL_PORTS;
+use crate::wanted_port::{program_of, wanted_port};
+use crate::{Decision, peer};
 
 const TTL_SECONDS: u32 = 5;
 /// A resolver asks for each type of record, and then again. That is recorded once.
@@ -28,7 +30,9 @@ pub async fn serve(shared: Arc<Shared>, socket: UdpSocket) {
     let (mut stub, mut query) = (Stub { shared, last_denied: None }, [0; 1232]);
     loop {
         let Ok((length, client)) = socket.recv_from(&mut query).await else { continue };
-        if let Some(reply) = reply(&query[..length], |host, is_a| stub.decide(host, is_a)) {
+        if let Some(reply) =
+            reply(&query[..length], |host, is_a| stub.decide(host, is_a, client.port()))
+        {
             let _ = socket.send_to(&reply, client).await;
         }
     }
@@ -40,7 +44,7 @@ struct Stub {
 }
 
 impl Stub {
-    fn decide(&mut self, host: Host, wants_address: bool) -> Answer {
+    fn decide(&mut self, host: Host, wants_address: bool, client: u16) -> Answer {
         let shared = &self.shared;
         if host.name().is_some_and(|name| name.rsplit('.').next() == Some("localhost")) {
             return if wants_address {
@@ -49,25 +53,44 @@ impl Stub {
                 Answer::Nothing
             };
         }
-        match shared.gate.policy().resolve(&host) {
-            Ok(_) if !wants_address => Answer::Nothing,
-            Ok(ports) => Answer::Address(shared.stand_ins.lock().for_name(shared, host, &ports)),
-            Err(denial) => {
-                self.report(host, denial);
-                Answer::Denied
+        let command = || peer::command_at(&shared.network, client).unwrap_or_default();
+        let ports = match shared.gate.policy().resolve(&host) {
+            Ok(ports) => ports,
+            // The question comes with the connection, which has a port.
+            Err(denial) if shared.asker.as_ref().is_some_and(|asker| asker.would_ask(&denial)) => {
+                Ports::Only(USUAL_PORTS.into_iter().chain(wanted_port(&command(), &host)).collect())
             }
+            Err(denial) => {
+                if !self
+                    .last_denied
+                    .as_ref()
+                    .is_some_and(|(last, at)| *last == host && at.elapsed() < ONE_LOOKUP)
+                {
+                    self.last_denied = Some((host.clone(), Instant::now()));
+                    report(shared, host, denial, &command());
+                }
+                return Answer::Denied;
+            }
+        };
+        match wants_address.then(|| shared.stand_ins.lock().for_name(shared, host, &ports)) {
+            Some(IpAddr::V4(ip)) => Answer::Address(ip),
+            _ => Answer::Nothing,
         }
     }
+}
 
-    fn report(&mut self, host: Host, denial: Denial) {
-        let last = self.last_denied.as_ref();
-        if !last.is_some_and(|(last, at)| *last == host && at.elapsed() < ONE_LOOKUP) {
-            self.last_denied = Some((host.clone(), Instant::now()));
-            let verdict = Verdict::Deny(denial);
-            let decision = Decision { host, port: None, request: None, program: None, verdict };
-            let _ = self.shared.gate.sink.record(decision);
-        }
+/// With the port that `command` wants, so that the hint allows the connection too.
+fn report(shared: &Shared, host: Host, denial: Denial, command: &[String]) {
+    let port = wanted_port(command, &host);
+    let at_port =
+        port.and_then(|port| shared.gate.policy().connect(&host, port, &Requester::Any).err());
+    let mut denial = at_port.unwrap_or(denial);
+    if program_of(command) == "ssh" && denial.grantable {
+        let to =
+            port.filter(|port| *port != 22).map_or(host.to_string(), |port| host.authority(port));
+        denial.hint = format!("run with `--ssh {to}`, which keeps your keys outside");
     }
+    let _ = shared.gate.sink.record(Decision::on_host(host, port, Verdict::Deny(denial)));
 }
 
 fn reply(query: &[u8], decide: impl FnOnce(Host, bool) -> Answer) -> Option<Vec<u8>> {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use sandkeep_confine::{Network, PlanAdditions, container_init};
 use sandkeep_credentials::Renewable;
@@ -17,7 +17,7 @@ use crate::dial::Dialer;
 use crate::proxy::{self, Proxy};
 use crate::secrets::Secrets;
 use crate::trust::{self, Trust};
-use crate::{Decision, Pin, Site, roots};
+use crate::{Asker, Decision, Pin, Site, roots};
 
 const PROXY_VARIABLES: [&str; 4] = ["HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy"];
 /// The sandbox's own servers. A port of the host that is let in listens among them.
@@ -37,21 +37,11 @@ pub struct ProxySetup {
     pub(crate) policy: Arc<Policy>,
     pub(crate) dialer: Dialer,
     pub(crate) secrets: Secrets,
-    pub(crate) trust: LazyTrust,
+    pub(crate) trust: Trust,
     pub(crate) site: Site,
-}
-
-/// Made only once a policy has a network rule.
-pub(crate) struct LazyTrust {
-    extra_roots: Option<PathBuf>,
-    made: OnceLock<Result<Trust>>,
-}
-
-impl LazyTrust {
-    pub fn get(&self) -> Result<&Trust> {
-        let made = self.made.get_or_init(|| Trust::new(self.extra_roots.as_deref()));
-        made.as_ref().map_err(Clone::clone)
-    }
+    pub asker: Option<Asker>,
+    /// A person is likely to be there, and to add rules while it runs.
+    pub is_interactive: bool,
 }
 
 impl ProxySetup {
@@ -75,10 +65,15 @@ impl ProxySetup {
     ) -> Result<Self> {
         let var = |name: &str| env.get(OsStr::new(name)).filter(|value| !value.is_empty());
         let extra_roots = var("SSL_CERT_FILE").map(PathBuf::from);
+        // A run with no network need not fail over roots that it does not use.
+        let trust = Trust::new(extra_roots.as_deref())
+            .or_else(|error| if policy.has_network() { Err(error) } else { Trust::new(None) })?;
         Ok(Self {
             dialer: Dialer::new(pins, |name| var(name)?.to_str().map(str::to_owned)),
             secrets: Secrets::new(&policy, env, renewables)?,
-            trust: LazyTrust { extra_roots, made: OnceLock::new() },
+            trust,
+            asker: None,
+            is_interactive: false,
             policy,
             site,
         })
@@ -90,6 +85,11 @@ impl ProxySetup {
         variables
             .filter(|name| self.secrets.all().iter().all(|set| set.variable != **name))
             .collect()
+    }
+
+    /// Not always, since Java announces the variable that names it at every start.
+    pub(crate) fn has_key_store(&self) -> bool {
+        self.policy.has_network() || self.is_interactive
     }
 
     /// What the plan must have. It is needed without a network rule too: one may be added while the
@@ -109,16 +109,16 @@ impl ProxySetup {
         for secret in self.secrets.all() {
             set(&[secret.variable.as_str()], &secret.placeholder);
         }
-        if self.policy.has_network() {
-            // Not always, since Java announces it at every start.
-            let option = format!("-Djavax.net.ssl.trustStore={}", file(trust::KEY_STORE));
-            set(&["JAVA_TOOL_OPTIONS"], &option);
-            // For programs that read no variable, such as those on GnuTLS. In a container, a
-            // mount that differs from run to run would keep runs from sharing it.
-            let bundle = self.trust.get()?.bundle.clone();
-            if let Some(path) = roots::system_bundle().filter(|_| self.site == Site::Native) {
-                plan_additions.files.push((HostPath::new(path)?, bundle));
-            }
+        if self.has_key_store() {
+            set(
+                &["JAVA_TOOL_OPTIONS"],
+                &format!("-Djavax.net.ssl.trustStore={}", file(trust::KEY_STORE)),
+            );
+        }
+        // For programs that read no variable, such as those on GnuTLS. In a container, a
+        // mount that differs from run to run would keep runs from sharing it.
+        if let Some(path) = roots::system_bundle().filter(|_| self.site == Site::Native) {
+            plan_additions.files.push((HostPath::new(path)?, self.trust.bundle.clone()));
         }
         if self.site.has_network() {
             return Ok(plan_additions);

@@ -143,7 +143,7 @@ impl Gate {
         for address in dialer.addresses(&target.host, is_delegated).await? {
             match connection.dial(address) {
                 Ok(_) => target.addresses.push(address),
-                Err(denial) => denials.push(denial),
+                Err(denial) => denials.push((denial, address)),
             }
         }
         // Another address might be let through by another rule, with other requests.
@@ -151,7 +151,13 @@ impl Gate {
             target.addresses.truncate(1);
         }
         match denials.into_iter().next() {
-            Some(denial) if target.addresses.is_empty() => Err(self.deny(&target, None, denial)),
+            Some((denial, address)) if target.addresses.is_empty() => {
+                let _ = self.sink.record(Decision {
+                    address: address.private(),
+                    ..decision(&target, None, Verdict::Deny(denial.clone()))
+                });
+                Err(Refusal::Denied(denial))
+            }
             _ => Ok(Arc::new(target)),
         }
     }
@@ -238,6 +244,7 @@ fn decision(target: &Target, request: Option<&HttpRequest>, verdict: Verdict) ->
     Decision {
         host: target.host.clone(),
         port: Some(target.port),
+        address: None,
         request: request.and_then(summarise),
         program: programs.and_then(|programs| HostPath::new(programs.first()?).ok()),
         verdict,

@@ -62,7 +62,7 @@ async fn terminate(
     if first != [HANDSHAKE] {
         return answer(forwarder(false, false), target, client).await;
     }
-    let config = shared.trust()?.authority.server_for(&target.host)?;
+    let config = shared.trust.authority.server_for(&target.host)?;
     let client = TlsAcceptor::from(config).accept(client).await?;
     let is_h2 = client.get_ref().1.alpn_protocol() == Some(b"h2");
     answer(forwarder(true, is_h2), target, client).await

@@ -44,6 +44,7 @@
 //! # Ok(()) }
 //! ```
 
+mod asking;
 mod authority;
 mod body;
 mod decision;
@@ -59,6 +60,7 @@ mod options;
 mod peer;
 mod proxy;
 mod refusal;
+mod refused;
 mod renewing;
 mod roots;
 mod secrets;
@@ -68,8 +70,10 @@ mod stand_ins;
 mod trust;
 mod tunnel;
 mod upstream;
+mod wanted_port;
 mod websocket;
 
+pub use asking::{Asker, WaitingConnection};
 pub use decision::Decision;
 pub use egress::ProxySetup;
 pub use options::{Pin, Publish};

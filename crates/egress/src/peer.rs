@@ -20,19 +20,47 @@ pub fn programs(network: &Network, ends: (SocketAddr, SocketAddr)) -> Option<Vec
     let inode = ["1/net/tcp", "1/net/tcp6"]
         .into_iter()
         .find_map(|table| inode_of(&read(proc, table)?, ends))?;
-    let socket = format!("socket:[{inode}]");
-    let holds = |pid: &u32| {
-        numbers(proc, &format!("{pid}/fd")).into_iter().any(|fd| {
-            let link = readlinkat(proc, format!("{pid}/fd/{fd}"), Vec::new());
-            link.is_ok_and(|link| link.as_bytes() == socket.as_bytes())
-        })
-    };
-    let lineages = numbers(proc, ".").into_iter().filter(holds).map(|pid| lineage(proc, pid));
+    let lineages = holders(proc, inode).map(|pid| lineage(proc, pid));
     let shared = lineages.reduce(|mut shared, other| {
         shared.retain(|program| other.contains(program));
         shared
     });
     shared.filter(|programs| !programs.is_empty())
+}
+
+fn holders(proc: BorrowedFd<'_>, inode: u64) -> impl Iterator<Item = u32> {
+    let socket = format!("socket:[{inode}]");
+    numbers(proc, ".").into_iter().filter(move |pid| {
+        numbers(proc, &format!("{pid}/fd")).into_iter().any(|fd| {
+            let link = readlinkat(proc, format!("{pid}/fd/{fd}"), Vec::new());
+            link.is_ok_and(|link| link.as_bytes() == socket.as_bytes())
+        })
+    })
+}
+
+/// The command line of the process that has sent a datagram from `port`.
+pub fn command_at(network: &Network, port: u16) -> Option<Vec<String>> {
+    let proc = network.processes().ok()?;
+    let table = read(proc.as_fd(), "1/net/udp")?;
+    let (.., inode) = sockets(&table).find(|(own, ..)| own.port() == port)?;
+    let pid = holders(proc.as_fd(), inode).next()?;
+    Some(
+        read(proc.as_fd(), &format!("{pid}/cmdline"))?
+            .split_terminator('\0')
+            .map(Into::into)
+            .collect(),
+    )
+}
+
+/// The ports at which a server listens on this machine's loopback, outside the sandbox.
+pub fn local_servers() -> std::collections::HashSet<u16> {
+    let table = String::from_iter(
+        ["/proc/net/tcp", "/proc/net/tcp6"].into_iter().flat_map(std::fs::read_to_string),
+    );
+    let listeners = sockets(&table).filter(|(own, peer, _)| {
+        peer.port() == 0 && (own.ip().is_loopback() || own.ip().is_unspecified())
+    });
+    listeners.map(|(own, ..)| own.port()).collect()
 }
 
 fn read(proc: BorrowedFd<'_>, path: &str) -> Option<String> {
@@ -65,11 +93,16 @@ fn lineage(proc: BorrowedFd<'_>, pid: u32) -> Vec<PathBuf> {
 }
 
 fn inode_of(table: &str, ends: (SocketAddr, SocketAddr)) -> Option<u64> {
-    table.lines().find_map(|line| {
+    sockets(table)
+        .find(|(own, peer, inode)| (*own, *peer) == ends && *inode != 0)
+        .map(|(.., inode)| inode)
+}
+
+/// The two addresses and the inode of each.
+fn sockets(table: &str) -> impl Iterator<Item = (SocketAddr, SocketAddr, u64)> {
+    table.lines().filter_map(|line| {
         let mut fields = line.split_whitespace().skip(1);
-        let found = (address(fields.next()?)?, address(fields.next()?)?);
-        let inode = fields.nth(6)?.parse().ok()?;
-        (found == ends && inode != 0).then_some(inode)
+        Some((address(fields.next()?)?, address(fields.next()?)?, fields.nth(6)?.parse().ok()?))
     })
 }
 

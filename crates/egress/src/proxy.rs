@@ -4,7 +4,7 @@ use std::io;
 use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -18,14 +18,15 @@ use tokio::sync::mpsc::Sender;
 
 use crate::decision::Sink;
 use crate::dial::{Dialer, LOOPBACK, Wire};
-use crate::egress::LazyTrust;
+
 use crate::gate::{Gate, Target};
 use crate::refusal::Refusal;
+use crate::refused::Refused;
 use crate::secrets::Secrets;
 use crate::session::{Session, Sessions, Tasks};
 use crate::stand_ins::StandIns;
-use crate::trust::{self, Trust};
-use crate::{Decision, ProxySetup, Publish, Site, dns, entrance, tunnel};
+use crate::trust::Trust;
+use crate::{Asker, Decision, ProxySetup, Publish, Site, dns, entrance, tunnel};
 
 /// Where resolvers look when they find no `resolv.conf`.
 pub const NAME_SERVER: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::LOCALHOST, 53);
@@ -41,21 +42,16 @@ pub struct Shared {
     pub sessions: Sessions,
     pub listeners: Tasks,
     pub stand_ins: Mutex<StandIns>,
+    pub refused: Refused,
+    pub asker: Option<Asker>,
     published: Mutex<Vec<(u16, SocketAddr)>>,
     dialer: Dialer,
-    trust: LazyTrust,
-    /// The directory that the sandbox sees the certificates in.
-    feed: OwnedFd,
-    is_fed: AtomicBool,
+    pub trust: Trust,
     /// Changes of policy take effect in the order in which they were asked for.
     changing: tokio::sync::Mutex<()>,
 }
 
 impl Shared {
-    pub fn trust(&self) -> Result<&Trust> {
-        self.trust.get()
-    }
-
     pub async fn locate(
         &self,
         session: &Arc<Session>,
@@ -63,6 +59,15 @@ impl Shared {
         port: u16,
         is_plain_http: bool,
     ) -> Result<Arc<Target>, Refusal> {
+        if let Some(asker) = &self.asker
+            && self
+                .gate
+                .policy()
+                .connect(&host, port, &Requester::Any)
+                .is_err_and(|denial| asker.would_ask(&denial))
+        {
+            asker.wait(host.clone(), port).await;
+        }
         let via = self.dialer.via(&host, is_plain_http);
         // A denial comes before any trouble with the way there.
         let is_denied = || self.gate.policy().connect(&host, port, &Requester::Any).is_err();
@@ -74,16 +79,13 @@ impl Shared {
         Ok(TcpSocket::from_std_stream(self.network.socket(kind)?.into()))
     }
 
-    pub fn listen_inside(&self, address: SocketAddrV4) -> io::Result<TcpListener> {
-        listen(self.socket_inside(SocketKind::Tcp)?, address)
-    }
-
-    fn feed(&self, policy: &Policy) -> Result<()> {
-        if policy.has_network() && !self.is_fed.load(Ordering::Relaxed) {
-            self.trust()?.write(&self.feed)?;
-            self.is_fed.store(true, Ordering::Relaxed);
+    pub fn listen_inside(&self, address: SocketAddr) -> io::Result<TcpListener> {
+        let socket =
+            self.socket_inside(if address.is_ipv4() { SocketKind::Tcp } else { SocketKind::Tcp6 })?;
+        if address.is_ipv6() {
+            rustix::net::sockopt::set_ipv6_freebind(&socket, true)?;
         }
-        Ok(())
+        listen(socket, address)
     }
 
     /// A server that listens on `localhost` may have taken either family.
@@ -104,11 +106,11 @@ impl Shared {
     }
 }
 
-fn listen(socket: TcpSocket, address: SocketAddrV4) -> io::Result<TcpListener> {
+fn listen(socket: TcpSocket, address: SocketAddr) -> io::Result<TcpListener> {
     // Loopback has no congestion, and BBR's pacing would slow it. Reno is always allowed.
     let _ = rustix::net::sockopt::set_tcp_congestion(&socket, "reno");
     socket.set_reuseaddr(true)?;
-    socket.bind(address.into())?;
+    socket.bind(address)?;
     socket.listen(BACKLOG)
 }
 
@@ -133,7 +135,8 @@ impl Proxy {
         runtime: &Handle,
     ) -> Result<Self> {
         let _context = runtime.enter();
-        let ProxySetup { policy, dialer, secrets, trust, site } = egress;
+        let has_key_store = egress.has_key_store();
+        let ProxySetup { policy, dialer, secrets, trust, site, asker, .. } = egress;
         let feed =
             feed.ok_or_else(|| Error::failed("the sandbox was made without the proxy's mounts"))?;
         // Every connection takes two. The command has its own copy of the old limit.
@@ -143,6 +146,8 @@ impl Proxy {
         let shared = Arc::new(Shared {
             gate: Gate::new(Arc::clone(&policy), Sink::new(sink), network.clone()),
             secrets,
+            refused: if site == Site::Native { Refused::new(&network) } else { Refused::default() },
+            asker,
             network,
             site,
             sessions: Sessions::new(runtime.clone()),
@@ -151,15 +156,13 @@ impl Proxy {
             published: Mutex::default(),
             dialer,
             trust,
-            feed,
-            is_fed: AtomicBool::new(false),
             changing: tokio::sync::Mutex::new(()),
         });
         let proxy = Self(Arc::new(Running(Arc::clone(&shared))));
-        trust::write_stubs(&shared.feed)?;
-        shared.feed(&policy)?;
+        shared.trust.write(&feed, has_key_store)?;
 
-        let listener = shared.listen_inside(site.proxy()).cannot(|| "open the sandbox's proxy")?;
+        let listener =
+            shared.listen_inside(site.proxy().into()).cannot(|| "open the sandbox's proxy")?;
         if !site.has_network() {
             let names = shared.network.socket(SocketKind::Udp).and_then(|socket| {
                 // Of the runs in a container, the newest answers.
@@ -171,6 +174,7 @@ impl Proxy {
             shared.listeners.spawn(dns::serve(Arc::clone(&shared), names));
         }
         shared.stand_ins.lock().follow(&shared, &policy);
+        Refused::watch(&shared);
         let (listeners, sessions) = (shared.listeners.clone(), shared.sessions.clone());
         listeners.spawn(sessions.accept(listener, move |session, client| {
             entrance::proxy(Arc::clone(&shared), session, client)
@@ -184,18 +188,16 @@ impl Proxy {
 
     /// Returns once `policy` decides everything new, and what it does not allow has been closed.
     ///
-    /// It holds even after an error, which says that inspected endpoints will not work. A secret
-    /// that the first policy did not have comes with the next run.
-    pub async fn set_policy(&self, policy: Arc<Policy>) -> Result<()> {
+    /// A secret that the first policy did not have comes with the next run.
+    pub async fn set_policy(&self, policy: Arc<Policy>) {
         let shared = self.shared();
         let _turn = shared.changing.lock().await;
-        let fed = shared.feed(&policy);
+
         shared.gate.swap(Arc::clone(&policy)).await;
         let unwanted = shared.stand_ins.lock().follow(shared, &policy);
         for listener in unwanted {
             listener.ended().await;
         }
-        fed
     }
 
     /// Offers a port of the sandbox on the host's loopback, and returns the address there.
@@ -204,7 +206,7 @@ impl Proxy {
         let (listeners, sessions) = (shared.listeners.clone(), shared.sessions.clone());
         let _context = listeners.runtime.enter();
         let wanted = SocketAddrV4::new(Ipv4Addr::LOCALHOST, host_port.unwrap_or(0));
-        let listener = TcpSocket::new_v4().and_then(|socket| listen(socket, wanted));
+        let listener = TcpSocket::new_v4().and_then(|socket| listen(socket, wanted.into()));
         let listener = listener.map_err(|cause| {
             Error::io(format!("publish port {port} at {wanted}"), cause)
                 .hint(format!("choose another port of the host with `--publish HOSTPORT:{port}`"))
@@ -228,6 +230,10 @@ impl Proxy {
         self.shared().published.lock().clone()
     }
 
+    pub fn policy(&self) -> Arc<Policy> {
+        self.shared().gate.policy()
+    }
+
     /// Whether anything has been let out.
     pub fn has_admitted_any(&self) -> bool {
         self.0.0.gate.has_admitted_any()
@@ -241,10 +247,12 @@ impl Proxy {
     /// Call it when the run has ended. It closes every socket, and then the sink.
     pub async fn stop(&self) {
         let shared = self.shared();
+        Refused::read(shared);
         shared.listeners.cancel();
         let _ = tokio::time::timeout(LAST_BYTES, shared.sessions.tasks.ended()).await;
-        shared.cancel();
+        // One may be recording a refusal.
         shared.listeners.ended().await;
+        shared.cancel();
         shared.sessions.tasks.ended().await;
     }
 }

@@ -14,9 +14,10 @@ use rustls::{
 };
 use sandkeep_types::{Error, Result, printable};
 
-/// Debian and most others, Fedora, openSUSE, Alpine.
-const SYSTEM_BUNDLES: [&str; 4] = [
+/// Debian and most others, Fedora, older Fedora, openSUSE, Alpine.
+const SYSTEM_BUNDLES: [&str; 5] = [
     "/etc/ssl/certs/ca-certificates.crt",
+    "/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem",
     "/etc/pki/tls/certs/ca-bundle.crt",
     "/etc/ssl/ca-bundle.pem",
     "/etc/ssl/cert.pem",
@@ -36,7 +37,7 @@ fn certificates(pem: &[u8]) -> Vec<CertificateDer<'static>> {
 }
 
 pub struct Roots {
-    pub system: Vec<CertificateDer<'static>>,
+    system: OnceLock<Vec<CertificateDer<'static>>>,
     pub system_text: Vec<u8>,
     /// Only the certificates of the caller's file, which may hold a key too.
     pub extra: Vec<CertificateDer<'static>>,
@@ -47,7 +48,7 @@ pub struct Roots {
 impl Roots {
     pub fn load(extra: Option<&Path>) -> Result<Self> {
         let system_text = system_bundle().and_then(|path| fs::read(path).ok()).unwrap_or_default();
-        let system = certificates(&system_text);
+        let system = OnceLock::new();
         let mut extra = match extra {
             None => Vec::new(),
             Some(path) => fs::read(path).map(|text| certificates(&text)).map_err(|cause| {
@@ -56,8 +57,14 @@ impl Roots {
                     .hint("point it at a file of PEM certificates, or unset it")
             })?,
         };
-        extra.retain(|certificate| !system.contains(certificate));
+        extra.retain(|certificate| {
+            !system.get_or_init(|| certificates(&system_text)).contains(certificate)
+        });
         Ok(Self { system, system_text, extra, clients: OnceLock::new() })
+    }
+
+    pub fn system(&self) -> &[CertificateDer<'static>] {
+        self.system.get_or_init(|| certificates(&self.system_text))
     }
 
     pub fn client(&self, offers_h2: bool) -> Result<Arc<ClientConfig>> {
@@ -68,7 +75,7 @@ impl Roots {
     fn clients(&self) -> Result<[Arc<ClientConfig>; 2]> {
         let provider = provider();
         let mut store = RootCertStore::empty();
-        store.add_parsable_certificates(self.system.iter().chain(&self.extra).cloned());
+        store.add_parsable_certificates(self.system().iter().chain(&self.extra).cloned());
         let chains =
             WebPkiServerVerifier::builder_with_provider(store.into(), Arc::clone(&provider));
         let chains = chains.build().map_err(|_| {

@@ -7,12 +7,12 @@ use std::path::Path;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use rustix::fs::{Mode, OFlags, openat, renameat, symlinkat};
+use rustix::fs::{Mode, OFlags, openat};
 use rustls::pki_types::CertificateDer;
 use sandkeep_types::{IoContext, Result};
 
 use crate::authority::Authority;
-use crate::roots::{self, Roots};
+use crate::roots::Roots;
 
 /// Every root, and the sandbox's authority.
 pub const BUNDLE: &str = "bundle.pem";
@@ -40,30 +40,22 @@ impl Trust {
     }
 
     fn all(&self) -> impl Iterator<Item = &CertificateDer<'static>> {
-        self.extra().chain(&self.roots.system)
+        self.extra().chain(self.roots.system())
     }
 
-    pub fn write(&self, directory: &OwnedFd) -> Result<()> {
+    pub fn write(&self, directory: &OwnedFd, has_key_store: bool) -> Result<()> {
+        let for_java = || put(directory, KEY_STORE, &key_store(&self.all().collect::<Vec<_>>()));
         put(directory, BUNDLE, &self.bundle)
             .and_then(|()| put(directory, EXTRA, &pem(self.extra())))
-            .and_then(|()| put(directory, KEY_STORE, &key_store(&self.all().collect::<Vec<_>>())))
+            .and_then(|()| if has_key_store { for_java() } else { Ok(()) })
             .cannot(|| "write the sandbox's certificates")
     }
 }
 
-/// Keeps the variables valid while there is no network, at no cost.
-pub fn write_stubs(directory: &OwnedFd) -> Result<()> {
-    let bundle = roots::system_bundle().unwrap_or(Path::new("/dev/null"));
-    symlinkat(bundle, directory, BUNDLE)
-        .and_then(|()| symlinkat("/dev/null", directory, EXTRA))
-        .cannot(|| "write the sandbox's certificates")
-}
-
-/// By renaming, since programs may be reading the old one.
 fn put(directory: &OwnedFd, name: &str, content: &[u8]) -> io::Result<()> {
-    let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC | OFlags::CLOEXEC;
-    File::from(openat(directory, ".new", flags, Mode::from_raw_mode(0o644))?).write_all(content)?;
-    Ok(renameat(directory, ".new", directory, name)?)
+    let flags =
+        OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    File::from(openat(directory, name, flags, Mode::from_raw_mode(0o644))?).write_all(content)
 }
 
 fn pem<'a>(certificates: impl Iterator<Item = &'a CertificateDer<'static>>) -> Vec<u8> {

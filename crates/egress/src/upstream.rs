@@ -52,7 +52,7 @@ impl Connector {
         if !self.is_tls {
             return Ok(Stream { io: Box::new(stream), is_proxy: false, is_h2: false });
         }
-        let config = self.shared.trust().and_then(|trust| trust.roots.client(self.offers_h2));
+        let config = self.shared.trust.roots.client(self.offers_h2);
         let name = ServerName::try_from(self.target.host.to_string()).map_err(io::Error::other)?;
         let secured =
             TlsConnector::from(config.map_err(io::Error::other)?).connect(name, stream).await;

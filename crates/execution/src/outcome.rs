@@ -12,6 +12,9 @@ pub struct Outcome {
     /// git leaves when it fails to save one.
     #[serde(default)]
     pub refused_rewrites: Vec<HostPath>,
+    /// The first paths beside the workspace that the run was not let create.
+    #[serde(default)]
+    pub refused_beside: Vec<HostPath>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -42,6 +42,10 @@ pub enum MountKind {
         source: HostPath,
         access: MountAccess,
     },
+    /// A file of the host, read-only. If the host renames another onto it, that one shows instead.
+    Followed {
+        source: HostPath,
+    },
     /// A writable host directory that belongs to the sandbox. Mount points are made in it, and
     /// whatever stands in their way is renamed.
     Private {
@@ -50,7 +54,7 @@ pub enum MountKind {
     /// Empty, writable, and gone with the run.
     Tmpfs,
     /// A tmpfs that is read-only inside, and that the supervisor writes through
-    /// a descriptor while the run lasts.
+    /// a descriptor while the run lasts. The run may connect to sockets there.
     Feed,
     /// Shows `part` of `lower`; changes go to that part of `upper`, which must exist. `work` is the
     /// kernel's, on the same filesystem. No two live runs may share either, but mounts of one plan
@@ -147,6 +151,7 @@ impl fmt::Display for Mount {
                 };
                 (kind, Some(source.clone()))
             }
+            MountKind::Followed { source } => ("read", Some(source.clone())),
             MountKind::Private { source } => ("private", Some(source.clone())),
             MountKind::Tmpfs => ("tmpfs", None),
 

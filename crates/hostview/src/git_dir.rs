@@ -89,6 +89,21 @@ fn add_borrowed_objects(host: &Host, git_directory: &Path, layout: &mut Layout) 
     }
 }
 
+/// The checkout that has the repository, if that lists `workspace` as a linked worktree.
+pub fn main_checkout(workspace: &Path) -> Option<PathBuf> {
+    let no_env = std::collections::BTreeMap::new();
+    let mut host = Host::new(&no_env, Path::new("/"));
+    (host.workspace, host.tainted) = (workspace.into(), vec![workspace.into()]);
+    let (own, common) = find(&host, &workspace.join(".git"))?;
+    Some(
+        common
+            .end
+            .parent()
+            .filter(|_| own.end != common.end && common.end.ends_with(".git"))?
+            .into(),
+    )
+}
+
 fn find(host: &Host, pointer: &Path) -> Option<(Route, Route)> {
     let follow = |from: &Path, text: &[u8]| host.trusted(&from.join(OsStr::from_bytes(text)));
     let own = follow(&host.workspace, gitfile_target(&read_small(pointer)?)?)?;

@@ -139,6 +139,7 @@ fn find(host: &Host, path: &Path, access: MountAccess) -> Result<(Route, MountAc
 fn grant(host: &Host, route: &Route, access: MountAccess, is_covered: bool, layout: &mut Layout) {
     layout.place(route, Item::Bind(access));
     layout.granted.push(route.end.clone());
+    layout.single_files.extend(route.is_file().then(|| route.end.clone()));
     if access == MountAccess::Write && !route.end.starts_with(&host.workspace) {
         match is_covered {
             true => layout.roots.push(route.end.clone()),

@@ -47,6 +47,8 @@ pub struct Layout {
     pub toolchains: Vec<PathBuf>,
     /// What the user asked for by name. Nothing private is laid over it.
     pub granted: Vec<PathBuf>,
+    /// The files that are granted alone.
+    pub single_files: Vec<PathBuf>,
 }
 
 impl Layout {

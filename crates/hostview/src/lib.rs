@@ -10,16 +10,19 @@ mod container;
 mod denies;
 mod environment;
 mod etc;
+mod git_config;
 mod git_dir;
-mod git_identity;
 mod grants;
 mod hard_links;
 mod host;
+mod installs;
 mod layout;
 mod mount_points;
 mod patterns;
 mod private;
 mod registries;
+mod relocation;
+mod ssh_config;
 mod stage;
 mod survey;
 mod system;
@@ -37,8 +40,11 @@ use sandkeep_types::{HostPath, Result, printable};
 
 pub use agent_files::{AgentFiles, Seen, amend_home, build_for_agent};
 pub use container::{ContainerView, moved};
+pub use git_config::GitWishes;
+pub use git_dir::main_checkout;
 pub use patterns::through_links;
 pub use private::HOME as PRIVATE_HOME;
+pub use relocation::Relocation;
 pub use stage::{Staged, stage, take_slot};
 pub use user_settings::UserSettings;
 pub use view::{Uncovered, View, Why};
@@ -46,6 +52,8 @@ pub use view::{Uncovered, View, Why};
 /// What a run wishes for.
 pub struct Spec<'a> {
     pub workspace: HostPath,
+    /// Where a fork is to be seen, which is its source's path.
+    pub seen_at: Option<HostPath>,
     pub cwd: HostPath,
     pub argv: Vec<OsString>,
     /// The caller's whole environment.

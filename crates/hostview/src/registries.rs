@@ -86,7 +86,7 @@ fn lines(text: &str, is_kept: impl Fn(&str) -> bool) -> String {
     if any { kept } else { String::new() }
 }
 
-fn npm(text: &str) -> String {
+pub fn npm(text: &str) -> String {
     let keys = "audit engine-strict fund ignore-scripts legacy-peer-deps min-release-age offline \
                 package-lock prefer-offline registry save-exact save-prefix update-notifier";
     lines(text, |key| is_one_of(key, keys) || key.starts_with('@') && key.ends_with(":registry"))

@@ -14,8 +14,9 @@ use crate::denies::Denies;
 use crate::host::{Host, Route};
 use crate::layout::{Item, Layout};
 use crate::{
-    Spec, UserSettings, caches, environment, etc, git_dir, git_identity, grants, patterns, private,
-    registries, shown, system, toolchains, user_settings,
+    GitWishes, Relocation, Spec, UserSettings, caches, environment, etc, git_config, git_dir,
+    grants, installs, patterns, private, registries, shown, ssh_config, system, toolchains,
+    user_settings,
 };
 
 /// Where the private home is for a user who has none, or whose home is `/`.
@@ -35,6 +36,8 @@ pub struct Survey {
     pub missing: Vec<PathBuf>,
     pub etc_listing: Option<Vec<u8>>,
     pub user_settings: UserSettings,
+    pub relocation: Option<Relocation>,
+    pub git_wishes: GitWishes,
 }
 
 pub fn survey(spec: &Spec, choose_files: Option<ChooseAgentFiles>) -> Result<Survey> {
@@ -71,22 +74,29 @@ pub fn survey(spec: &Spec, choose_files: Option<ChooseAgentFiles>) -> Result<Sur
 
     let cwd = host.route(&spec.cwd).cannot(|| format!("look up {}", spec.cwd))?;
     layout.link(&cwd);
-    let env = environment::build(spec, home, &cwd.end)?;
+    let relocation = Relocation::of(spec, &host, &layout);
+    let inside =
+        |path: &Path| relocation.as_ref().map_or_else(|| path.into(), |it| it.inside(path));
+    let mut env = environment::build(spec, home, &inside(&cwd.end))?;
     let is_passed = |name: &str| env.get(OsStr::new(name)).map(|value| &**value) == host.var(name);
     let read = |path: &Path| denies.read(path);
     if spec.container.is_none() {
         caches::add(&host, is_passed, &mut layout);
         registries::add(&host, &read, is_passed("CARGO_HOME"), &mut layout);
+        installs::add(&host, &read, &mut env, &mut layout);
+        ssh_config::add(&host, &read, &mut layout);
     }
-    git_identity::add(&host, &read, &git, &spec.git_user, &mut layout);
-    let chosen_files =
-        choose_files.map(|one| agent_files(one, spec, &host, &cwd.end, &read, &mut layout));
+    let git_wishes = git_config::add(&host, &read, &git, &inside(&git.own), spec, &mut layout);
+    let chosen_files = choose_files.map(|one| {
+        agent_files(one, spec, &host, &cwd.end, relocation.as_ref(), &read, &mut layout)
+    });
     let chosen_files = chosen_files.transpose()?.unwrap_or_default();
     chosen_files.share(&host, &mut layout);
     let program = chosen_files.programs.first();
     let program =
         program.and_then(|path| Some((path.file_name()?.into(), host.trusted(path)?.end)));
 
+    relocation.iter().for_each(|it| it.clear_place(&mut layout));
     layout.reduce();
     let private =
         host.route(&spec.private_dir).cannot(|| format!("look up {}", spec.private_dir))?;
@@ -111,6 +121,8 @@ pub fn survey(spec: &Spec, choose_files: Option<ChooseAgentFiles>) -> Result<Sur
         missing,
         etc_listing,
         user_settings,
+        relocation,
+        git_wishes,
     })
 }
 
@@ -120,6 +132,7 @@ fn agent_files(
     spec: &Spec,
     host: &Host,
     cwd: &Path,
+    relocation: Option<&Relocation>,
     read: &dyn Fn(&Path) -> Option<Vec<u8>>,
     layout: &mut Layout,
 ) -> Result<AgentFiles> {
@@ -136,8 +149,24 @@ fn agent_files(
             .map(|route| route.end)
     };
     let Some(container) = &spec.container else {
-        let on_host = &Path::to_path_buf;
-        return choose_files(&Seen { home: real_home, workspace, cwd, on_host, read, own_file });
+        let Some(relocation) = relocation else {
+            return choose_files(&Seen {
+                home: real_home,
+                workspace,
+                cwd,
+                on_host: &Path::to_path_buf,
+                read,
+                own_file,
+            });
+        };
+        let (workspace, cwd, on_host) =
+            (&*relocation.seen_at, &*relocation.inside(cwd), &|path: &Path| {
+                relocation.on_host(path)
+            });
+        let mut chosen_files =
+            choose_files(&Seen { home: real_home, workspace, cwd, on_host, read, own_file })?;
+        chosen_files.files.iter_mut().for_each(|(path, _)| *path = on_host(path));
+        return Ok(chosen_files);
     };
     let (home, at) = (Path::new(container_init::HOME), &*container.workspace_at);
     layout.put(home, Item::Private(private::HOME.into()));

@@ -41,6 +41,7 @@ pub fn add(readable: &[PathBuf], host: &Host, layout: &mut Layout) {
 pub fn add_readable(readable: &[PathBuf], host: &Host, layout: &mut Layout) {
     for route in readable.iter().filter_map(|path| grants::of_policy(host, path)) {
         layout.place(&route, Item::Bind(MountAccess::Read));
+        layout.single_files.extend(route.is_file().then_some(route.end));
     }
 }
 

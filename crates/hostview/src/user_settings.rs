@@ -1,4 +1,4 @@
-//! Where the user's own git and agent settings lead into the workspace, as they do when it is
+//! Where the user's own git, SSH and agent settings lead into the workspace, as they do when it is
 //! their repository of dotfiles. Tools on the host obey those files, so they are protected.
 
 use std::collections::BTreeSet;
@@ -30,6 +30,7 @@ struct Finder<'a> {
 pub fn find(host: &Host, obeyed: &[PathBuf]) -> UserSettings {
     let mut finder = Finder { host, paths: BTreeSet::new(), hooks_paths: BTreeSet::new() };
     finder.git();
+    finder.keys();
     for path in obeyed {
         let ending = path.file_name().and_then(|name| name.as_encoded_bytes().strip_prefix(b"*"));
         match ending.zip(path.parent()) {
@@ -63,6 +64,20 @@ impl Finder<'_> {
         let Some(end) = self.follow(path) else { return };
         for (link, _) in entries(&end).filter(|(_, kind)| kind.is_symlink()) {
             self.follow(&link);
+        }
+    }
+
+    /// These can name a program, or say which host a key is for.
+    fn keys(&mut self) {
+        let home = &self.host.home;
+        let (directory, mut files) = (home.join(".ssh"), vec![home.join(".ssh/config")]);
+        for next in 0..MAX_CONFIGS {
+            let Some(file) = files.get(next).cloned() else { break };
+            let text = self.follow(&file).and_then(|end| read_small(&end)).unwrap_or_default();
+            files.extend(crate::ssh_config::included(&text, &directory, home));
+        }
+        for name in [".ssh/known_hosts", ".gnupg/gpg.conf", ".gnupg/gpg-agent.conf"] {
+            self.follow(&home.join(name));
         }
     }
 

@@ -5,7 +5,8 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use sandkeep_confine::{
-    ConfinementPlan, Fallback, Mount, MountGuard, MountGuardKind, MountKind, PlanAdditions,
+    ConfinementPlan, Enclosing, Fallback, Mount, MountAccess, MountGuard, MountGuardKind,
+    MountKind, PlanAdditions,
 };
 use sandkeep_types::{HostPath, IoContext, RelPath, Result};
 use serde::{Deserialize, Serialize};
@@ -14,7 +15,7 @@ use crate::host::Host;
 use crate::layout::{Item, Layout};
 use crate::private::{self, Settings};
 use crate::survey::Survey;
-use crate::{Spec, UserSettings, caches, etc, mount_points};
+use crate::{GitWishes, Relocation, Spec, UserSettings, caches, etc, mount_points};
 
 #[derive(Debug)]
 pub struct View {
@@ -29,6 +30,9 @@ pub struct View {
     pub toolchains: Vec<HostPath>,
     /// The caller protects these, with the policy's own protected paths.
     pub user_settings: UserSettings,
+    /// The plan is in the host's paths, and this puts it in the run's.
+    pub relocation: Option<Relocation>,
+    pub git_wishes: GitWishes,
     /// Keeps other runs out of this one's overlays.
     _slot: Option<File>,
     /// Keeps them from clearing away its mount points.
@@ -38,6 +42,37 @@ pub struct View {
 }
 
 impl View {
+    /// Sets keys of git's config for this run alone, over any file's.
+    pub fn set_for_git(&mut self, settings: &[(String, String)]) {
+        const COUNT: &str = "GIT_CONFIG_COUNT";
+        let env = &mut self.plan.env;
+        for (key, value) in settings {
+            let old = env.iter().position(|(name, _)| name == COUNT).map(|at| env.remove(at).1);
+            let number: usize = old.and_then(|count| count.to_str()?.parse().ok()).unwrap_or(0);
+            let new = [
+                (format!("GIT_CONFIG_KEY_{number}"), key),
+                (format!("GIT_CONFIG_VALUE_{number}"), value),
+                (COUNT.into(), &number.saturating_add(1).to_string()),
+            ];
+            env.extend(new.map(|(name, value)| (name.into(), value.into())));
+        }
+    }
+
+    /// The directories above `workspace`, as the run sees it, that are not the host's.
+    pub fn enclosing(&self, workspace: &Path) -> Vec<Enclosing> {
+        let one = |(height, path): (usize, &Path)| {
+            let is_top =
+                matches!(self.layout.items.get(path), Some(Item::Private(_) | Item::Tmpfs));
+            let path =
+                HostPath::new(path).ok().filter(|path| self.layout.source_of(path).is_none())?;
+            let is_for_programs = [".cache", ".config", ".local", ".local/share", ".local/state"]
+                .iter()
+                .any(|name| path.ends_with(name));
+            Some(Enclosing { path, has_other_uses: is_top || is_for_programs || height > 1 })
+        };
+        workspace.ancestors().enumerate().skip(1).filter_map(one).collect()
+    }
+
     /// Adds what a part of the supervisor needs inside. Its variables replace all others.
     pub fn fit(&mut self, plan_additions: PlanAdditions) -> Result<()> {
         let PlanAdditions { env, files, feeds } = plan_additions;
@@ -128,8 +163,9 @@ impl Survey {
     fn mount_points(&self) -> BTreeSet<PathBuf> {
         let mounts =
             self.layout.items.iter().filter(|(_, item)| !matches!(item, Item::Settings(_)));
-        let ways =
-            mounts.flat_map(|(path, _)| path.ancestors().map_while(|at| self.private_place(at)));
+        let mounts =
+            mounts.map(|(path, _)| path).chain(self.relocation.as_ref().map(|it| &it.seen_at));
+        let ways = mounts.flat_map(|path| path.ancestors().map_while(|at| self.private_place(at)));
         ways.collect()
     }
 
@@ -148,7 +184,14 @@ impl Survey {
             if !matches!(item, Item::Settings(_)) || self.private_place(path).is_none() {
                 mounts.push(Mount {
                     target: HostPath::new(path)?,
-                    kind: self.kind(path, item, slot)?,
+                    kind: match item {
+                        Item::Bind(MountAccess::Read)
+                            if spec.container.is_none() && layout.single_files.contains(path) =>
+                        {
+                            MountKind::Followed { source: HostPath::new(path)? }
+                        }
+                        item => self.kind(path, item, slot)?,
+                    },
                 });
             }
         }
@@ -182,7 +225,13 @@ impl Survey {
             .as_ref()
             .map(|container| container.translate(self, &mut plan))
             .transpose()?;
-        Ok(View {
+        let is_denied_file = |guard: &MountGuard| {
+            guard.kind == MountGuardKind::Hidden
+                && guard.path.starts_with(&self.workspace)
+                && guard.path.is_file()
+        };
+        let hides_file = plan.guards.iter().any(is_denied_file);
+        let mut view = View {
             plan,
             is_container: spec.container.is_some(),
             roots: roots.into_iter().map(HostPath::new).collect::<Result<_>>()?,
@@ -190,10 +239,20 @@ impl Survey {
             keep_absent: keep_absent.map(HostPath::new).collect::<Result<_>>()?,
             toolchains: toolchains.map(HostPath::new).collect::<Result<_>>()?,
             user_settings: self.user_settings.clone(),
+            relocation: self.relocation.clone(),
+            git_wishes: self.git_wishes.clone(),
             _slot: lock,
             _mount_points: None,
             layout: layout.clone(),
-        })
+        };
+        // What stands in for such a file has its size and time, and nothing else of it.
+        if hides_file {
+            view.set_for_git(&[
+                ("core.checkStat".into(), "minimal".into()),
+                ("core.trustCtime".into(), "false".into()),
+            ]);
+        }
+        Ok(view)
     }
 
     fn kind(&self, path: &Path, item: &Item, slot: &Path) -> Result<MountKind> {

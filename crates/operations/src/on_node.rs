@@ -51,6 +51,8 @@ on_node! {
     pub check_policy(sandbox: Sandbox, access: policy::Probe) -> policy::Checked = policy::check, quiet;
     /// What the workspace's own files ask for.
     pub review_trust(target: trust::TrustTarget) -> Vec<trust::TrustRequest> = trust::review, quiet;
+    /// Adds to the workspace's `sandkeep.yaml`, and trusts that.
+    pub grant_to_project(sandbox: Sandbox, grants: sandkeep_policy_formats::ProjectGrants) -> Vec<sandkeep_protocol::runtime::Enforced> = crate::project::grant, quiet;
     pub revoke_trust(target: trust::TrustTarget) -> trust::Revoked = trust::revoke, quiet;
     /// Takes a snapshot, then resets the sandbox's package caches or makes its container anew.
     pub rebuild(sandbox: Sandbox) -> Restored = container::rebuild, interruptible;
@@ -61,7 +63,7 @@ on_node! {
     pub(crate) roots(sandbox: Sandbox) -> Vec<HostPath> = status::roots, quiet;
     pub(crate) bounds(sandbox: Sandbox) -> Bounds = bounds::of, quiet;
     pub(crate) read_preset(path: PathBuf) -> Layer = presets::read_here, quiet;
-    pub(crate) lock_files(workspace: HostPath) -> presets::LockFiles = presets::lock_files, quiet;
+    pub(crate) project_needs(workspace: HostPath, sandbox: Option<Sandbox>) -> crate::project::Needs = crate::project::needs, quiet;
     pub(crate) remove_unused(workspace: HostPath) -> () = sandboxes::remove_unused, quiet;
     pub(crate) create_container(name: SandboxName, workspace: NewWorkspace, wanted: ContainerSource) -> Sandbox =
         container::create, interruptible;

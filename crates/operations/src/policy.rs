@@ -23,6 +23,8 @@ use crate::Session;
 use crate::paths::resolve;
 use crate::presets::description;
 
+const LOOKUP: Duration = Duration::from_secs(2);
+
 /// All of it is done, or none.
 #[derive(Clone, Default)]
 pub struct LayerEdit {
@@ -171,12 +173,26 @@ pub(crate) async fn check(
     let verdict = match access {
         Probe::Request { url, method, binary } => {
             let names = binary.map(|path| real(&path).map(|real| vec![real, path])).transpose()?;
-            rules.check_url(
-                &url.parse()?,
-                method,
-                &names.map_or(policy::Requester::Any, policy::Requester::Known),
-                None,
-            )
+            let (url, client): (policy::Url, _) =
+                (url.parse()?, names.map_or(policy::Requester::Any, policy::Requester::Known));
+            let check = |address| rules.check_url(&url, method.clone(), &client, address);
+            match check(None) {
+                denied @ Verdict::Deny(_) => denied,
+                allowed => {
+                    let at_each = Vec::from_iter(
+                        addresses_of(&url.host)
+                            .await
+                            .into_iter()
+                            .map(|address| check(Some(address))),
+                    );
+                    at_each
+                        .iter()
+                        .find(|verdict| verdict.passes())
+                        .or(at_each.first())
+                        .cloned()
+                        .unwrap_or(allowed)
+                }
+            }
         }
         Probe::Read(path) => {
             let (path, view) = (real(&path)?, describe(client, &sandbox).await?);
@@ -212,6 +228,18 @@ pub(crate) async fn check(
             Checked { allowed, rule: why.rule, reason: Some(why.reason), hint: Some(why.hint) }
         }
     })
+}
+
+/// Where a run's proxy would find a name that is allowed. None, if that cannot be told.
+async fn addresses_of(host: &policy::Host) -> Vec<policy::Address> {
+    let Some(name) = host.name().filter(|_| !host.is_local()) else { return Vec::new() };
+    let found = tokio::time::timeout(LOOKUP, tokio::net::lookup_host((name, 0))).await;
+    found
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|found| policy::Address::Resolved(found.ip()))
+        .collect()
 }
 
 /// The verdict on a tool call that no sandbox confines. Without `sandbox`, the user-wide layers hold.
@@ -268,7 +296,12 @@ fn grantable(egress: &Egress) -> Option<formats::DeniedRequest> {
     let request = egress.method.as_ref().zip(egress.path.as_ref());
     let request =
         request.and_then(|(method, path)| Some((method.parse().ok()?, path.parse().ok()?)));
-    Some(formats::DeniedRequest { host: egress.host.parse().ok()?, port: egress.port, request })
+    Some(formats::DeniedRequest {
+        host: egress.host.parse().ok()?,
+        port: egress.port,
+        request,
+        address: egress.address.as_ref().and_then(|ip| ip.parse().ok()),
+    })
 }
 
 /// What `policy allow` would be given to let it pass, unless no grant can.

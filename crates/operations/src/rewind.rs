@@ -225,10 +225,9 @@ impl Plan {
         name: SandboxName,
         tree: Dir,
     ) -> Result<Restored> {
-        let (client, roots) = (session.client, on_node::roots(session, source.clone()).await?);
-        let forked = client
-            .call(Fork { tree: Some(tree), ..Fork::of_present(source.id, name, roots) })
-            .await?;
+        let (client, request) =
+            (session.client, crate::sandboxes::fork_request(session, source, name).await?);
+        let forked = client.call(Fork { tree: Some(tree), ..request }).await?;
         let fork = &forked.sandbox;
         let carry_over = async {
             // If this is cut short, the fork must not go on with a conversation that is still whole.

@@ -314,3 +314,10 @@ impl<'a> Output<'a> {
         Ok(OutputPage { page, is_last: is_last || reader == Reader::Once && has_caught_up })
     }
 }
+
+/// For as long as the result is kept, the sandbox's runs on this machine ask about connections that no rule allows.
+pub async fn attend(client: &Client, sandbox: &Sandbox) -> Option<std::fs::File> {
+    let private =
+        client.call(sandkeep_protocol::runtime::PrivateDir { sandbox: sandbox.id }).await.ok();
+    sandkeep_supervisor::attend(&private.filter(|_| !client.is_remote())?.path)
+}

@@ -108,8 +108,23 @@ pub(crate) async fn remove_unused(session: Session<'_>, workspace: HostPath) -> 
 
 /// A copy of the sandbox as it is now, which `apply` merges back.
 pub async fn fork(session: Session<'_>, of: &Sandbox, name: SandboxName) -> Result<Restored> {
-    let roots = on_node::roots(session, of.clone()).await?;
-    session.client.call(Fork::of_present(of.id, name, roots)).await
+    session.client.call(fork_request(session, of, name).await?).await
+}
+
+pub(crate) async fn fork_request(
+    session: Session<'_>,
+    of: &Sandbox,
+    name: SandboxName,
+) -> Result<Fork> {
+    let (client, roots) = (session.client, on_node::roots(session, of.clone()).await?);
+    let mut trusted = None;
+    if !client.is_remote()
+        && sandkeep_supervisor::main_checkout(client, &of.workspace).await?.is_some()
+    {
+        let project = sandkeep_supervisor::Sources::of(client, of).await?.project;
+        trusted = project.filter(|it| it.trusted).map(|it| it.digest);
+    }
+    Ok(Fork { trusted, ..Fork::of_present(of.id, name, roots) })
 }
 
 /// On every node, by name.

@@ -9,8 +9,8 @@ use sandkeep_policy::Statement;
 use sandkeep_policy_formats::PROJECT_FILE;
 use sandkeep_protocol::event::About;
 use sandkeep_protocol::policy::Trust;
-use sandkeep_protocol::runtime::{Enforce, Enforced, Sandbox};
-use sandkeep_supervisor::Sources;
+use sandkeep_protocol::runtime::{Enforce, Enforced, PrivateDir, Sandbox};
+use sandkeep_supervisor::{Sources, main_checkout};
 use sandkeep_types::{Digest, Error, HostPath, Result, SandboxId, printable};
 use serde::{Deserialize, Serialize};
 
@@ -94,7 +94,7 @@ impl TrustResult {
         match wish {
             Wish::Project { sandbox, grants } => {
                 self.project = Some(TrustedProject { digest, grants });
-                client.call(Enforce { sandbox }).await
+                enforce(client, sandbox).await
             }
             Wish::Devcontainer(asks) => {
                 self.devcontainer = Some(TrustedDevcontainer { file, digest, asks });
@@ -181,7 +181,29 @@ pub(crate) async fn review(session: Session<'_>, target: TrustTarget) -> Result<
     }
 }
 
-async fn review_project(session: Session<'_>, sandbox: Option<Sandbox>) -> Result<TrustRequest> {
+/// What the workspace's `sandkeep.yaml` would grant, if it is not trusted and the user has not been asked about it.
+pub async fn unasked(session: Session<'_>, sandbox: &Sandbox) -> Result<Option<TrustRequest>> {
+    if session.client.is_remote() || !sandbox.workspace.join(PROJECT_FILE).exists() {
+        return Ok(None);
+    }
+    let request =
+        review_project(Session::silent(session.client, sandbox), Some(sandbox.clone())).await?;
+    if request.was_trusted
+        || matches!(&request.wish, Wish::Project { grants, .. } if grants.is_empty())
+    {
+        return Ok(None);
+    }
+    let private = session.client.call(PrivateDir { sandbox: sandbox.id }).await?.path;
+    let (record, digest) = (private.join("asked-to-trust"), request.digest.to_string());
+    let is_new = std::fs::read_to_string(&record).ok().as_ref() != Some(&digest);
+    let _ = sandkeep_service::make_private_dir(&private).map(|()| std::fs::write(record, digest));
+    Ok(is_new.then_some(request))
+}
+
+pub(crate) async fn review_project(
+    session: Session<'_>,
+    sandbox: Option<Sandbox>,
+) -> Result<TrustRequest> {
     let sandbox = match sandbox {
         Some(sandbox) => sandbox,
         None => session.client.sandbox_for(&cwd()?).await?,
@@ -208,12 +230,30 @@ pub(crate) async fn revoke(session: Session<'_>, target: TrustTarget) -> Result<
     if let Some(place) = &devcontainer {
         distrust(client, place).await?;
     }
-    let mut live_runs = Vec::new();
+    let mut top = None;
     if let Some(sandbox) = target.sandbox.filter(|_| target.devcontainer.is_none()) {
-        client.call(Trust { sandbox: sandbox.about(), digest: None }).await?;
-        live_runs = client.call(Enforce { sandbox: sandbox.id }).await?;
+        for sandbox in main_checkout(client, &sandbox.workspace).await?.into_iter().chain([sandbox])
+        {
+            client.call(Trust { sandbox: sandbox.about(), digest: None }).await?;
+            top.get_or_insert(sandbox.id);
+        }
     }
+    let live_runs = match top {
+        Some(sandbox) => enforce(client, sandbox).await?,
+        None => Vec::new(),
+    };
     Ok(Revoked { devcontainer: devcontainer.map(|place| place.file), live_runs })
+}
+
+/// Has the live runs of `sandbox` and of its worktrees, which share its trust, read their policy again.
+async fn enforce(client: &Client, sandbox: SandboxId) -> Result<Vec<Enforced>> {
+    let mut live_runs = client.call(Enforce { sandbox }).await?;
+    for other in client.sandboxes().await? {
+        if main_checkout(client, &other.workspace).await?.is_some_and(|main| main.id == sandbox) {
+            live_runs.extend(client.call(Enforce { sandbox: other.id }).await?);
+        }
+    }
+    Ok(live_runs)
 }
 
 /// A project's devcontainer may be for other tools, and must not stand in sandkeep.yaml's way.

@@ -12,7 +12,13 @@ network_policies:
         rules:
           - allow: {method: GET, path: "/m2/**"}
       - {host: plugins-artifacts.gradle.org, port: 443, protocol: rest, access: read-only}
-      # The wrapper's download redirects to GitHub, which is the github preset.
+      # The wrapper's download redirects to a release on GitHub.
+      - host: github.com
+        port: 443
+        protocol: rest
+        rules:
+          - allow: {method: GET, path: "/gradle/gradle-distributions/releases/download/**"}
+      - {host: release-assets.githubusercontent.com, port: 443, protocol: rest, access: read-only}
       - host: services.gradle.org
         port: 443
         protocol: rest

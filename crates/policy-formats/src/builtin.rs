@@ -31,7 +31,7 @@ const PRESETS: &[(&str, &str)] = presets![
 const GUESSES: &[(&[&str], &str)] = &[
     (&["claude"], "anthropic"),
     (&["rust", "crates", "crates.io", "rustup"], "cargo"),
-    (&["apt"], "debian"),
+    (&["apt", "ubuntu"], "debian"),
     (&["google"], "gemini"),
     (&["golang"], "go"),
     (&["hf"], "huggingface"),

@@ -36,10 +36,10 @@ pub fn compile(layers: &[Layer]) -> Result<Policy> {
 pub fn compile_stack(stack: &Stack) -> Result<Policy> {
     let mut members = applied(&stack.layers)?;
     for layer in &stack.ceiling {
-        members.push(member(layer, Role::Ceiling)?);
+        members.extend(members_of(layer, Role::Ceiling)?);
     }
     if let Some(layer) = &stack.untrusted {
-        members.push(member(layer, Role::Untrusted)?);
+        members.extend(members_of(layer, Role::Untrusted)?);
     }
     let roots = stack.home.as_deref().zip(stack.workspace.as_deref());
     Ok(Policy::new(members, roots.map(|(home, workspace)| Roots { home, workspace })))
@@ -80,9 +80,22 @@ fn applied(layers: &[Layer]) -> Result<Vec<Member>> {
         LayerOrigin::Builtin if layer.name == LayerName::base() => Role::Base,
         _ => Role::Applied,
     };
-    layers.iter().map(|layer| member(layer, role(layer))).collect()
+    Ok(layers
+        .iter()
+        .map(|layer| members_of(layer, role(layer)))
+        .collect::<Result<Vec<_>>>()?
+        .concat())
 }
 
-fn member(layer: &Layer, role: Role) -> Result<Member> {
-    Ok(Member { name: layer.name.clone(), role, rules: rules(layer)? })
+/// The layer, and each built-in preset that it names.
+fn members_of(layer: &Layer, role: Role) -> Result<Vec<Member>> {
+    let member =
+        |layer: &Layer| Ok(Member { name: layer.name.clone(), role, rules: rules(layer)? });
+    let own: Result<Member> = member(layer);
+    let names =
+        std::collections::BTreeSet::from_iter(own.iter().flat_map(|own| own.rules.presets.clone()));
+    [own]
+        .into_iter()
+        .chain(names.iter().map(|name| member(&crate::builtin(name.as_str())?)))
+        .collect()
 }

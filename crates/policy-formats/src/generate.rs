@@ -60,6 +60,22 @@ pub fn allow(to: &Destination) -> Result<Layer> {
     layer(&name("allow", &to), &format!("Any traffic to {to}"), &one_endpoint(&to)?)
 }
 
+/// The same, for a name that leads to `address`, which need not be public.
+pub fn allow_at(to: &Destination, addresses: &[impl Display]) -> Result<Layer> {
+    let to = to.clone().or_https();
+    let body = one_endpoint(&to)?.replace("}]", &format!(", allowed_ips: {}}}]", list(addresses)));
+    layer(&name("allow", &to), &format!("Any traffic to {to}"), &body)
+}
+
+/// The layer of `run --ssh` and `--sign`, called `keys`.
+pub fn key_grants(ssh: &[Destination], sign: bool) -> Result<Layer> {
+    layer(
+        &LayerName::derive("keys"),
+        "Uses of your keys",
+        &format!("ssh: {}\nsign: {sign}\n", list(ssh)),
+    )
+}
+
 /// The layer that allows some requests to an agent's provider: each has a method and a pattern of paths.
 pub fn allow_requests(to: &Destination, requests: &[(String, String)]) -> Result<Layer> {
     let rule = |(method, path): &(String, String)| {
@@ -168,6 +184,8 @@ pub struct DeniedRequest {
     pub port: Option<u16>,
     /// Absent where the connection itself was denied.
     pub request: Option<(Method, RequestPath)>,
+    /// The private address at which the name was denied.
+    pub address: Option<std::net::IpAddr>,
 }
 
 /// The built-in presets that would each allow `denied`, the narrower first.
@@ -181,7 +199,11 @@ pub fn builtins_allowing(denied: &DeniedRequest) -> Vec<LayerName> {
         None => policy.connect(host, port, &Requester::Any).is_ok(),
     };
     let helps = |layer: &Layer| compile(std::slice::from_ref(layer)).is_ok_and(allows);
-    builtins().into_iter().filter(helps).map(|layer| layer.name).collect()
+    builtins()
+        .into_iter()
+        .filter(|layer| denied.address.is_none() && helps(layer))
+        .map(|layer| layer.name)
+        .collect()
 }
 
 /// The paths of each method, or `None` where a whole connection is wanted.
@@ -208,6 +230,12 @@ pub fn suggest(name: &LayerName, denials: &[DeniedRequest]) -> String {
     );
     for ((host, port), wanted) in places {
         let _ = writeln!(text, "      - host: {}\n        port: {port}", scalar(host));
+        let addresses = BTreeSet::from_iter(
+            denials.iter().filter(|x| x.host == *host).filter_map(|x| x.address),
+        );
+        if !addresses.is_empty() {
+            let _ = writeln!(text, "        allowed_ips: {}", list(&Vec::from_iter(addresses)));
+        }
         let Some(methods) = wanted else { continue };
         text.push_str("        protocol: rest\n");
         if methods.values().flatten().any(|path| path.has_encoded_slash()) {

@@ -11,6 +11,7 @@ mod load;
 mod node;
 mod openshell;
 mod preset;
+mod project;
 mod srt;
 mod yaml;
 
@@ -18,9 +19,10 @@ pub use builtin::{base, builtin, builtins};
 pub use compile::{MAX_LAYERS_BYTES, Stack, compile, compile_stack, rules};
 pub use difference::{Difference, LayerChange, difference};
 pub use generate::{
-    DeniedRequest, allow, allow_requests, builtins_allowing, inherited, mcp_server, run_grants,
-    secret, suggest,
+    DeniedRequest, allow, allow_at, allow_requests, builtins_allowing, inherited, key_grants,
+    mcp_server, run_grants, secret, suggest,
 };
 pub use load::{
     Loaded, MAX_FILE_BYTES, PROJECT_FILE, is_preset_file, load, load_all, load_unnamed,
 };
+pub use project::ProjectGrants;

@@ -1,8 +1,8 @@
 //! Our own format, which is NemoClaw's with more sections.
 
 use sandkeep_policy::{
-    Credential, Destination, EnvRules, Filesystem, LayerName, PathPattern, Rules, ToolAction,
-    ToolRule, ToolRules, WordPattern,
+    Credential, Destination, EnvRules, Filesystem, KeyRules, LayerName, PathPattern, Rules,
+    ToolAction, ToolRule, ToolRules, WordPattern,
 };
 use sandkeep_types::{RelPath, printable};
 
@@ -17,6 +17,10 @@ pub(crate) const KEYS: &[&str] = &[
     "env",
     "tools",
     "credentials",
+    "presets",
+    "ssh",
+    "sign",
+    "git_credentials",
     "$schema",
 ];
 const HEADER: &[&str] = &["name", "description"];
@@ -78,7 +82,35 @@ pub(crate) fn read(root: &Node, warnings: &mut Warnings) -> Parsed<Rules> {
         rules.credentials = node.entries()?.iter().map(credential).collect::<Parsed<_>>()?;
         rules.stated.credentials = true;
     }
+    rules.presets = top.list("presets", built_in)?;
+    let sign = top.flag("sign")?;
+    rules.keys = KeyRules {
+        ssh: top.list("ssh", one_host)?,
+        sign: sign == Some(true),
+        git_credentials: top
+            .list("git_credentials", |node| one_host(node).map(Destination::or_https))?,
+    };
+    rules.credentials.extend(rules.keys.git_credentials.iter().filter_map(Credential::for_git));
+    rules.stated.git_credentials = top.get("git_credentials").is_some();
+    (rules.stated.ssh, rules.stated.sign) = (top.get("ssh").is_some(), sign.is_some());
     Ok(rules)
+}
+
+fn built_in(node: &Node) -> Parsed<LayerName> {
+    let name = node.locate(crate::builtin(node.text()?))?.name;
+    (name != LayerName::base())
+        .then_some(name)
+        .ok_or_else(|| node.fault("every sandbox has the base").hint("leave it out"))
+}
+
+fn one_host(node: &Node) -> Parsed<Destination> {
+    let to: Destination = node.parse()?;
+    match to.host.exact() {
+        Some(_) => Ok(to),
+        None => Err(node
+            .fault("a key or a login is granted for one host, with no wildcard")
+            .hint("list each host")),
+    }
 }
 
 fn one_line(text: &str) -> String {

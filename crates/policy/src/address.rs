@@ -18,6 +18,18 @@ pub enum Address {
     Unknown,
 }
 
+impl Address {
+    /// That of a private network, where a company's own servers are.
+    pub fn private(self) -> Option<IpAddr> {
+        match self {
+            Self::Resolved(ip) | Self::Pinned(ip) => {
+                (Class::of(ip) == Class::Private).then_some(ip)
+            }
+            Self::Unknown => None,
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Class {
     Public,

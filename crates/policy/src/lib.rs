@@ -8,6 +8,7 @@ mod env;
 mod files;
 mod glob;
 mod host;
+mod keys;
 mod layer;
 pub mod network;
 mod path;
@@ -23,6 +24,7 @@ pub use env::{Credential, EnvName, EnvRules};
 pub use files::Filesystem;
 pub use glob::{WordPattern, escape};
 pub use host::{Destination, Host, HostPattern, parse_port};
+pub use keys::KeyRules;
 pub use layer::{Format, Layer, LayerName, LayerOrigin, digest};
 pub use network::{
     Blocked, Connection, Endpoint, HttpRules, Mode, NetworkRules, Ports, Protocol, RequestRule,

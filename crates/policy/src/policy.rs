@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::files::Access;
 use crate::network::Network;
-use crate::summary::{Effect, Section, Statement};
+use crate::summary::{Effect, SIGNING, Section, Statement};
 use crate::{Credential, Filesystem, LayerName, Roots, RuleRef, Rules, env, files};
 
 /// What a layer counts for. In every role its denies hold, and beat every grant.
@@ -24,6 +24,7 @@ pub enum Role {
     ///   withheld. The base and the workspace are exempt; a deny reaches those.
     /// - `env.allow`: beyond the base's, only variables that match it can be let in.
     /// - `credentials`: only these variables can be bound, and only to these endpoints.
+    /// - `ssh`: only these hosts can be granted. `sign: false`: signing cannot be.
     /// - `tools`: `ask` holds like `deny`, and only its own `allow` excuses from its `default`.
     Ceiling,
     /// What every sandbox needs in order to work.
@@ -107,6 +108,35 @@ fn withhold(members: &mut [Member], roots: Roots<'_>) -> Vec<Statement> {
         {
             list.extract_if(.., |grant| !files::is_within_ceiling(ceiling, grant, access, roots))
                 .for_each(|grant| note(section, grant.describe()));
+        }
+        let bounds = || ceiling.iter().map(|member| &member.rules);
+        let is_bounded = bounds().any(|bound| bound.stated.ssh);
+        let is_past = |to: &mut crate::Destination| {
+            is_bounded && !bounds().flat_map(|bound| &bound.keys.ssh).any(|bound| bound.covers(to))
+        };
+        rules
+            .keys
+            .ssh
+            .extract_if(.., is_past)
+            .for_each(|to| note(Section::Credentials, format!("your SSH keys to {to}")));
+        if bounds().any(|bound| bound.stated.sign && !bound.keys.sign)
+            && std::mem::take(&mut rules.keys.sign)
+        {
+            note(Section::Credentials, SIGNING.into());
+        }
+        if bounds().any(|bound| bound.stated.git_credentials) {
+            let is_past = |to: &mut crate::Destination| {
+                !bounds().any(|bound| bound.keys.git_credentials.contains(to))
+            };
+            for to in rules.keys.git_credentials.extract_if(.., is_past) {
+                let variable = Credential::for_git(&to).map(|it| it.variable);
+                let bound = rules
+                    .credentials
+                    .iter_mut()
+                    .filter(|it| Some(&it.variable) == variable.as_ref());
+                bound.for_each(|it| it.endpoints.clear());
+                note(Section::Credentials, format!("your git login to {to}"));
+            }
         }
         // The variable stays listed with no endpoint, so that its value still stays outside.
         for Credential { variable, endpoints } in &mut rules.credentials {

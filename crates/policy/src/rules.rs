@@ -1,6 +1,8 @@
 //! What one layer says, whichever format it was written in.
 
-use crate::{Credential, EnvRules, Filesystem, NetworkRules, PathPattern, ToolRules};
+use crate::{
+    Credential, EnvRules, Filesystem, KeyRules, LayerName, NetworkRules, PathPattern, ToolRules,
+};
 
 #[derive(Clone, Debug, Default)]
 pub struct Rules {
@@ -10,6 +12,9 @@ pub struct Rules {
     pub env: EnvRules,
     pub tools: ToolRules,
     pub credentials: Vec<Credential>,
+    pub keys: KeyRules,
+    /// Built-in presets that count as parts of it.
+    pub presets: Vec<LayerName>,
     pub stated: Stated,
 }
 
@@ -21,6 +26,9 @@ pub struct Stated {
     pub write: bool,
     pub env: bool,
     pub credentials: bool,
+    pub ssh: bool,
+    pub sign: bool,
+    pub git_credentials: bool,
 }
 
 impl Rules {

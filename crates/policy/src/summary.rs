@@ -11,6 +11,7 @@ use crate::{
 
 /// How many bytes of a `binaries` list are spelt out.
 const MAX_PROGRAMS: usize = 1024;
+pub(crate) const SIGNING: &str = "your signing key, for git's commits and tags";
 
 /// One rule of one layer.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -113,6 +114,14 @@ impl Member {
         for own in &rules.credentials {
             let bindings = own.endpoints.iter().map(|to| format!("{} to {to}", own.variable));
             bindings.for_each(|what| say(Credentials, grant, what));
+        }
+        let keys = &rules.keys;
+        keys.ssh.iter().for_each(|to| say(Credentials, grant, format!("your SSH keys to {to}")));
+        keys.git_credentials
+            .iter()
+            .for_each(|to| say(Credentials, grant, format!("your git login to {to}")));
+        if keys.sign {
+            say(Credentials, grant, SIGNING.into());
         }
         let files = &rules.filesystem;
         for (section, effect, list) in [

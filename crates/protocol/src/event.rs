@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::container::{ContainerChanged, ContainerState};
 use crate::guard::{Approval, ToolUse};
+use crate::keys::KeyUsed;
 use crate::node::NodeStarted;
 use crate::plan::{PlanMoved, PlanStarted, PlanStepFinished, PlanStepStarted};
 use crate::policy::Revision;
@@ -59,8 +60,11 @@ messages! {
     Egress {
         run: RunId,
         host: String,
-        /// Absent for a lookup.
+        /// Absent for a lookup, unless the program's command line shows it.
         port: Option<u16>,
+        /// Where the name led, if it was denied for that private address.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        address: Option<String>,
         /// Both are there where the request was inspected.
         method: Option<String>,
         path: Option<String>,
@@ -336,6 +340,7 @@ event_types! {
     StepEndedLate(StepEndedLate) = "step.ended_late" by Runtime,
     TurnStarted(TurnStarted) = "turn.started" by Runtime,
     ConversationChosen(ConversationChosen) = "turn.conversation_chosen" by Runtime,
+    KeyUsed(KeyUsed) = "key.used" by Runtime,
     ToolAllowed(ToolAllowed) = "tool.allowed" by Guard,
     ToolDenied(ToolDenied) = "tool.denied" by Guard,
     ApprovalRequested(Approval) = "approval.requested" by Guard,

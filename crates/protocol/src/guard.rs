@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use sandkeep_agents::ToolCall;
-use sandkeep_policy::{Denial, RuleRef};
+use sandkeep_policy::{Denial, Destination, RuleRef};
 use sandkeep_policy_formats::Stack;
 use sandkeep_types::{AgentName, ApprovalId, HostPath, RunId, SandboxId, SandboxName, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use crate::event::About;
+use crate::event::{About, Settlement};
 use crate::{calls, messages};
 
 /// What a run finds at a path and beneath it.
@@ -56,7 +56,7 @@ messages! {
         approval: Option<ApprovalId>,
     }
 
-    /// A call that waits for a person.
+    /// A call that waits for a person. For connections, `agent` is `sandkeep` and `tool` is `connect`.
     Approval {
         id: ApprovalId,
         sandbox_id: SandboxId,
@@ -70,7 +70,13 @@ messages! {
         rule: RuleRef,
         reason: Option<String>,
         expires_at: Timestamp,
+        /// Each `HOST:PORT` that a connection waits for.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        destinations: Vec<Destination>,
     }
+
+    /// Puts it on record, and returns its answer.
+    AwaitApproval { approval: Approval }
 
     /// Those of every sandbox that still wait, oldest first.
     Approvals {}
@@ -81,6 +87,7 @@ messages! {
 
 calls! { Guard:
     Judge = "judge" -> Option<Denial>;
+    AwaitApproval = "await_approval" -> Settlement;
     Approvals = "approvals" -> Vec<Approval>;
     Settle = "settle" -> Approval;
 }

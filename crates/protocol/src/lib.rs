@@ -10,6 +10,7 @@ pub mod access;
 pub mod container;
 pub mod event;
 pub mod guard;
+pub mod keys;
 pub mod node;
 pub mod ocsf;
 pub mod plan;

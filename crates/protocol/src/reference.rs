@@ -3,7 +3,7 @@
 use std::fmt::Write;
 
 use crate::{
-    container, event, guard, node, plan, policy, runtime, snapshot, subject, transfer, turns,
+    container, event, guard, keys, node, plan, policy, runtime, snapshot, subject, transfer, turns,
 };
 
 pub struct Message {
@@ -74,7 +74,7 @@ fn page() -> Result<String, std::fmt::Error> {
         ($list:ident: $($module:ident)*) => { [$($module::$list),*].into_iter().flatten() };
     }
     let known: Vec<_> =
-        all!(MESSAGES: event container guard node plan policy runtime snapshot transfer turns)
+        all!(MESSAGES: event container guard keys node plan policy runtime snapshot transfer turns)
             .collect();
     let messages = reachable(&known);
     let link = |name: &str| match messages.iter().filter(|one| one.name == name).count() {

@@ -125,6 +125,8 @@ messages! {
         /// The answer waited for a restore, which may have changed the policy.
         #[serde(default)]
         waited: bool,
+        /// Where the runs of a fork see its workspace.
+        seen_at: Option<HostPath>,
     }
 
     /// Takes the opening checkpoint. The caller is a supervisor on this node.
@@ -225,6 +227,7 @@ messages! {
 
     /// Puts a supervisor's verdicts on record, in order.
     ReportEgress { sandbox: SandboxId, verdicts: Vec<Egress> }
+    ReportKeyUse { sandbox: SandboxId, used: crate::keys::KeyUsed }
     /// The first of several equal denials. A run keeps its first hundred kinds; the log has all.
     Denied {
         #[serde(flatten)]
@@ -375,6 +378,9 @@ messages! {
         /// With `of_present`: what every run may write beside the workspace.
         #[serde(default)]
         roots: Vec<HostPath>,
+        /// With `of_present`: the `sandkeep.yaml` that a worktree has its repository's trust for.
+        #[serde(default)]
+        trusted: Option<Digest>,
     }
 
     /// Merges a fork into its source.
@@ -448,6 +454,7 @@ calls! { Runtime:
     EndCall = "end_call" -> ();
     CheckCopies = "check_copies" -> Vec<Fingerprint>;
     ReportEgress = "report_egress" -> ();
+    ReportKeyUse = "report_key_use" -> ();
     PublishPort = "publish_port" -> SocketAddr;
     Enforce = "enforce" -> Vec<Enforced>;
     TakeSnapshot = "take_snapshot" -> Snapshot;

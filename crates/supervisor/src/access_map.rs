@@ -2,7 +2,7 @@
 
 use sandkeep_agents::{CallTarget, ToolCall};
 use sandkeep_confine::{self as confine, ConfinementPlan, MountKind};
-use sandkeep_hostview::moved;
+use sandkeep_hostview::{Relocation, moved};
 use sandkeep_protocol::guard::PathAccess;
 use sandkeep_types::HostPath;
 
@@ -10,11 +10,12 @@ pub struct AccessMap {
     pub all: Vec<(HostPath, PathAccess)>,
     /// For a container: each place that shows a path of the host, and that path.
     binds: Option<Vec<(HostPath, HostPath)>>,
+    relocation: Option<Relocation>,
 }
 
 impl AccessMap {
-    pub fn native(plan: &ConfinementPlan) -> Self {
-        Self { all: access_map(plan), binds: None }
+    pub fn native(plan: &ConfinementPlan, relocation: Option<Relocation>) -> Self {
+        Self { all: access_map(plan), binds: None, relocation }
     }
 
     pub fn in_container(plan: &ConfinementPlan) -> Self {
@@ -29,11 +30,19 @@ impl AccessMap {
                 binds.push((mount.target.clone(), source.clone()));
             }
         }
-        Self { all, binds: Some(binds) }
+        Self { all, binds: Some(binds), relocation: None }
     }
 
     /// A container's own files are left out: they are the run's, and no rule is about them.
     pub fn on_host(&self, mut call: ToolCall) -> ToolCall {
+        for path in call.targets.iter_mut().flat_map(|target| [&mut target.spelt, &mut target.real])
+        {
+            if let Some(Ok(real)) =
+                self.relocation.as_ref().map(|it| HostPath::new(it.on_host(path)))
+            {
+                *path = real;
+            }
+        }
         let Some(binds) = &self.binds else { return call };
         let of = |path: &HostPath| {
             let holders = binds.iter().filter(|(at, _)| path.starts_with(at));

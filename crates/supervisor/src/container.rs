@@ -113,9 +113,9 @@ impl Backend for Container {
             access_map: AccessMap::in_container(plan),
         };
         let guard_watcher = GuardWatcher::over(&guarded.guards, client, control_dir, renewal);
-        let commands = |proxy: &Proxy| {
+        let commands = |proxy: &Proxy, questions| {
             self.forward_ports(job, proxy, observer)?;
-            self.run_commands(opened, ready, plan, &guard_watcher)
+            self.run_commands(opened, ready, plan, &guard_watcher, questions)
         };
         opened.serve(connections, commands).await
     }
@@ -200,6 +200,7 @@ impl Container {
         ready_container: &ReadyContainer,
         plan: &ConfinementPlan,
         guard_watcher: &GuardWatcher,
+        questions: sandkeep_confine::Questions,
     ) -> Result<Outcome> {
         let Opened { job, inputs, observer, .. } = *opened;
         let (definition, control_dir) = (&self.definition, self.control_dir(ready_container)?);
@@ -227,7 +228,8 @@ impl Container {
             cwd: definition.folder.clone(),
             ..own.clone()
         };
-        let container_command = |entry| guard_watcher.watch_over(control_dir.prepare(entry)?);
+        let container_command =
+            |entry| guard_watcher.watch_over(control_dir.prepare(entry)?, questions.clone());
 
         for daemon in definition.daemons.iter().filter(|_| ready_container.fresh) {
             let (user, entry) = (daemon.user.clone(), other(vec![words(daemon)], Stay::Daemon));

@@ -46,7 +46,11 @@ impl GuardWatcher {
     }
 
     /// Runs the command for as long as every guarded path can be kept covered.
-    pub fn watch_over(&self, container_command: ContainerCommand) -> Result<Outcome> {
+    pub fn watch_over(
+        &self,
+        container_command: ContainerCommand,
+        questions: sandkeep_confine::Questions,
+    ) -> Result<Outcome> {
         let ((tell, mut told), guard_watcher, stopper) =
             (oneshot::channel(), self.clone(), container_command.stopper()?);
         let watching = tokio::spawn(async move {
@@ -55,7 +59,7 @@ impl GuardWatcher {
                 stopper.stop();
             }
         });
-        let outcome = container_command.run();
+        let outcome = container_command.run(questions);
         watching.abort();
         told.try_recv().map_or(outcome, |error| Err(error.hint("start it again")))
     }

@@ -28,6 +28,8 @@ pub struct Job {
     pub publish: Vec<Publish>,
     pub limits: Limits,
     pub service: bool,
+    /// A connection that no rule allows waits for the user.
+    pub asks: bool,
     /// A known agent gets its hosts and settings, but the kernel alone confines it, in one step.
     pub no_hooks: bool,
     /// The command gets nothing of an agent's, whatever its name. A run can give that name to any file.
@@ -78,6 +80,7 @@ impl Job {
             publish: Vec::new(),
             limits: Limits::default(),
             service: false,
+            asks: false,
             no_hooks: false,
             is_untrusted: false,
             agents: Vec::new(),

@@ -5,6 +5,7 @@
 
 mod access_map;
 mod agent;
+mod asking;
 mod backend;
 mod calls;
 mod console;
@@ -12,6 +13,7 @@ mod container;
 mod guard_watcher;
 mod hooks;
 mod job;
+mod keys;
 mod live;
 mod native;
 mod reminders;
@@ -26,11 +28,15 @@ pub use crate::agent::{
     AgentReport, chosen_provider, describe_agent, find_agent, find_program, known_agents,
     mcp_servers,
 };
+pub use crate::asking::{allow_always, attend};
 pub use crate::hooks::{HookReply, ask_guard};
 pub use crate::job::{Job, check_cwd};
+pub use crate::keys::SIGN_COMMAND;
 pub use crate::reminders::put_back_note;
 
+use std::cell::Cell;
 use std::fs;
+use std::io::IsTerminal;
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -39,7 +45,9 @@ use std::time::Duration;
 
 use sandkeep_agents::GUARD_VARIABLE;
 use sandkeep_client::Client;
-use sandkeep_confine::{self as confine, End, Launcher, Network, Outcome, Process, ProcessId};
+use sandkeep_confine::{
+    self as confine, End, Launcher, Network, Outcome, Process, ProcessId, Questions,
+};
 use sandkeep_console::Console;
 use sandkeep_egress::{Proxy, ProxySetup, Site};
 use sandkeep_journal::Directory;
@@ -51,11 +59,14 @@ use tokio::sync::{Mutex, mpsc};
 use crate::access_map::AccessMap;
 use crate::agent::Agents;
 use crate::backend::Starting;
+use crate::keys::Keys;
 use crate::live::Live;
 use crate::reminders::Reminders;
 use crate::view::ViewInputs;
 
-pub use crate::sources::{Project, Sources, read_ceiling, read_limited, read_preset, read_presets};
+pub use crate::sources::{
+    Project, Sources, main_checkout, read_ceiling, read_limited, read_preset, read_presets,
+};
 pub use crate::view::{describe, roots_of, shows};
 
 /// How long a finished run waits for services that are restarting.
@@ -103,6 +114,8 @@ struct Opened<'a> {
     console: Option<Arc<Console>>,
     observer: &'a dyn RunObserver,
     has_hook_after_call: bool,
+    /// Until the sandbox has been made.
+    keys: Cell<Keys>,
 }
 
 /// What the proxy and the guard need of a sandbox that has been made.
@@ -145,18 +158,24 @@ impl Supervisor {
         let job = &agent::continued(client, job).await?;
         let mut agents = Agents::of(client, job)?;
         let job = &agents.widen(job)?;
-        let (inputs, mut backend) = ViewInputs::of(client, job).await?;
+        let (mut inputs, mut backend) = ViewInputs::of(client, job).await?;
+        // Only these runs have programs started outside the sandbox.
+        if !agents.is_empty() || !inputs.policy.keys().is_empty() {
+            inputs.find_other_workspaces(client, job).await?;
+        }
+        let mut keys = Keys::gather(job, &mut inputs, observer).await?;
         let site = backend.site();
         let mut spec = inputs.spec(client, job);
         spec.env.extend(agents.secrets(job, &inputs)?);
-        if !agents.is_empty() {
-            let here =
-                client.sandboxes().await?.into_iter().filter(|it| it.node == job.sandbox.node);
-            spec.other_workspaces = here.map(|it| it.workspace).collect();
-        }
+        spec.env.extend(keys.secrets());
         let renewables = agents.renewables(|| inputs.writable(job))?;
         let policy = Arc::new(inputs.policy.clone());
-        let egress = ProxySetup::with_renewables(policy, &spec.env, &renewables, &job.pins, site)?;
+        let mut egress =
+            ProxySetup::with_renewables(policy, &spec.env, &renewables, &job.pins, site)?;
+        egress.is_interactive = job.asks
+            || job.service
+            || self.console.is_some()
+            || std::io::stdin().is_terminal() && std::io::stdout().is_terminal();
         for name in egress.unset_secrets() {
             if job.secrets.iter().any(|secret| secret.variable == *name) {
                 return Err(Error::not_found(format!("--secret {name}: that variable is not set"))
@@ -171,6 +190,8 @@ impl Supervisor {
             false => agents.view(job, &spec, &plan_additions, site.spare(), &*backend, observer)?,
         };
         plan_additions.env.push((GUARD_VARIABLE.into(), site.spare().to_string().into()));
+        keys.fit(&mut view, &mut plan_additions, &*backend).await?;
+        let leaves_unsigned = keys.leaves_unsigned;
         view.fit(plan_additions)?;
         let run = job.id.map_or_else(RunId::random, Ok)?;
         let (sandbox, workspace) = (job.sandbox.id, &job.sandbox.workspace);
@@ -218,6 +239,7 @@ impl Supervisor {
             console: self.console,
             observer,
             has_hook_after_call: agents.has_hook_after_call,
+            keys: keys.into(),
         };
         let ran = backend.run(&opened, &view, egress).await;
         agents.settle().await;
@@ -233,6 +255,9 @@ impl Supervisor {
         let end = Some(outcome.end.clone());
         let finish = FinishRun { sandbox, run, end, full_scan, had_tool_denied };
         let finished = client.insist(finish, PATIENCE).await;
+        if leaves_unsigned && finished.as_ref().is_ok_and(|it| it.event.git_files > 0) {
+            observer.note("your git signs its commits, but any that this run made are unsigned; `--sign` lets a run sign, and keeps your key outside");
+        }
         let mut report = Report { started, end: outcome.end, finished };
         agents.edit(job, &mut report);
         if are_hooks_silent {
@@ -247,10 +272,14 @@ impl Opened<'_> {
     async fn serve(
         &self,
         connections: Connections,
-        command: impl FnOnce(&Proxy) -> Result<Outcome>,
+        command: impl FnOnce(&Proxy, Questions) -> Result<Outcome>,
     ) -> Result<Ran> {
         let Self { client, job, run, inputs, observer, .. } = *self;
-        let Connections { network, feed, egress, access_map } = connections;
+        let Connections { network, feed, mut egress, access_map } = connections;
+        let (asker, waiting) = asking::asker(job.asks, inputs.private.path.to_path_buf());
+        // A script is refused at once, whether or not a ui is open.
+        egress.asker = egress.is_interactive.then_some(asker);
+        let (keys, questions) = (self.keys.take().open(feed.as_ref())?, Questions::new()?);
         let (sink, queue) = mpsc::channel(VERDICT_QUEUE);
         let proxy = egress.start(network.clone(), feed, sink, &Handle::current())?;
         for publish in &job.publish {
@@ -272,20 +301,32 @@ impl Opened<'_> {
             console: self.console.clone(),
             open_calls: Mutex::default(),
             withdrawn: Mutex::default(),
+            open_question: Mutex::default(),
+            key_refusals: Mutex::default(),
             has_heard_hook: false.into(),
             lingering: self.has_hook_after_call.then(Mutex::default),
         });
         let listener = hooks::listen(&network, self.site.spare())?;
         let (attend, answer) =
             (Arc::clone(&live).attend(), Arc::clone(&live).answer_hooks(listener));
+        let (ask, serve_keys) = (
+            Arc::clone(&live).ask_about(waiting, questions.clone()),
+            Arc::clone(&live).serve_keys(keys),
+        );
         let attending = tokio::spawn({
             let live = Arc::clone(&live);
-            async move { tokio::join!(attend, answer, live.close_idle_steps()) }
+            async move { tokio::join!(attend, answer, ask, serve_keys, live.close_idle_steps()) }
         });
 
-        let outcome = command(&proxy);
+        let outcome = command(&proxy, questions);
         proxy.stop().await;
         attending.abort();
+        live.withdraw_question().await;
+        live.key_refusals
+            .lock()
+            .await
+            .iter()
+            .for_each(|why| observer.note(&format!("refused the use of your key: {why}")));
         if tokio::time::timeout(PATIENCE, reporting).await.is_err() {
             observer
                 .note("some of the run's traffic is not on record: the services did not take it");

@@ -1,6 +1,6 @@
 //! While the command runs: changes of policy come in, and the proxy's verdicts go out.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -19,7 +19,7 @@ use sandkeep_protocol::supervisor::{GetPorts, OpenPort, Reload, address};
 use sandkeep_protocol::{Service, subject};
 use sandkeep_rpc::Link;
 use sandkeep_service::Router;
-use sandkeep_types::{Result, RunId, SandboxId};
+use sandkeep_types::{ApprovalId, Result, RunId, SandboxId};
 use tokio::sync::Mutex;
 use tokio::sync::mpsc::Receiver;
 use tokio::time::{Instant, timeout_at};
@@ -53,6 +53,9 @@ pub struct Live {
     pub open_calls: Mutex<Vec<OpenCall>>,
     /// The keys of calls that another hook has rewritten or stopped.
     pub withdrawn: Mutex<HashSet<String>>,
+    pub open_question: Mutex<Option<ApprovalId>>,
+    /// Why it was refused the use of a key.
+    pub key_refusals: Mutex<BTreeSet<&'static str>>,
 }
 
 impl Live {
@@ -86,14 +89,14 @@ impl Live {
         Ok(())
     }
 
-    async fn reload(&self) -> Result<()> {
+    pub async fn reload(&self) -> Result<()> {
         let mut sources = self.sources.lock().await;
         let mut fresh = sources.clone();
         fresh.refresh(&self.client, self.sandbox.id).await?;
         if fresh.stack() != sources.stack() {
             let policy = Arc::new(fresh.compile()?);
             *sources = fresh;
-            self.proxy.set_policy(policy).await?;
+            self.proxy.set_policy(policy).await;
         }
         Ok(())
     }
@@ -138,13 +141,25 @@ async fn gather(queue: &mut Receiver<Decision>, decisions: &mut Vec<Decision>) {
 }
 
 fn on_record(run: RunId, decision: Decision) -> Egress {
-    let Decision { host, port, request, program, verdict, .. } = decision;
+    let Decision { host, port, address, request, program, verdict, .. } = decision;
     let (method, path) =
         request.map(|(method, path)| (method.as_str().into(), path.as_str().into())).unzip();
+    let address = address.map(|ip| ip.to_string());
     let audited = matches!(verdict, Verdict::Audit(_));
     let (rule, denial) = match verdict {
         Verdict::Allow(rule) => (Some(rule), None),
         Verdict::Audit(denial) | Verdict::Deny(denial) => (denial.rule.clone(), Some(denial)),
     };
-    Egress { run, host: host.to_string(), port, method, path, program, rule, denial, audited }
+    Egress {
+        run,
+        host: host.to_string(),
+        port,
+        address,
+        method,
+        path,
+        program,
+        rule,
+        denial,
+        audited,
+    }
 }

@@ -10,7 +10,7 @@ use sandkeep_egress::{ProxySetup, Site};
 use sandkeep_hostview::View;
 use sandkeep_journal::Directory;
 use sandkeep_policy::Policy;
-use sandkeep_types::{Error, IoContext, RelPath, Result};
+use sandkeep_types::{Error, HostPath, IoContext, RelPath, Result, printable};
 
 use crate::access_map::AccessMap;
 use crate::agent::bind;
@@ -23,6 +23,10 @@ const HOOK_PROGRAM: &str = "/run/sandkeep-agent/sandkeep";
 #[derive(Default)]
 pub struct Native {
     building: Option<Result<Building>>,
+}
+
+fn seen_at(view: &View, workspace: &HostPath) -> Result<HostPath> {
+    view.relocation.as_ref().map_or(Ok(workspace.clone()), |it| HostPath::new(&it.seen_at))
 }
 
 #[async_trait(?Send)]
@@ -59,13 +63,15 @@ impl Backend for Native {
         let (mut launcher, workspace) = (launcher?, &job.sandbox.workspace);
         let records = self.has_broker().then(|| Directory::of(&inputs.private.path, run));
         if let Some(records) = &records {
-            let questions = launcher.record_writes(workspace, view.roots.clone(), records)?;
+            let questions =
+                launcher.record_writes(&seen_at(view, workspace)?, view.roots.clone(), records)?;
             tokio::spawn(stored::answer_questions(client.clone(), job.sandbox.id, run, questions));
         }
         let init = launcher.init()?;
         // The guards within the workspace depend on what the checkpoint finds.
         let mut outside = view.plan.clone();
         outside.guards.retain(|guard| !guard.path.starts_with(workspace));
+        view.relocation.iter().try_for_each(|it| it.apply(&mut outside))?;
         self.building = Some(launcher.build(outside));
         Ok(Prepared { init, records, needs: None })
     }
@@ -90,7 +96,7 @@ impl Backend for Native {
                 .hint("run the command again"));
         }
         add_guards(&mut plan, workspace, &started.guards)?;
-        let access_map = AccessMap::native(&plan);
+        let access_map = AccessMap::native(&plan, view.relocation.clone());
         let mut rules = started.rules.clone();
         let mounted =
             plan.guards.iter().map(|it| &it.path).chain(plan.mounts.iter().map(|it| &it.target));
@@ -102,8 +108,10 @@ impl Backend for Native {
         );
         plan.guards.retain(|guard| guard.path.starts_with(workspace));
         rules.allow_hosts(inputs.policy.granted_hosts());
-        let prepared = building
-            .guard(plan.guards, BrokerRules { rules, left_out: started.left_out.clone() })?;
+        view.relocation.iter().try_for_each(|it| it.apply(&mut plan))?;
+        let (left_out, enclosing) =
+            (started.left_out.clone(), view.enclosing(&seen_at(view, workspace)?));
+        let prepared = building.guard(plan.guards, BrokerRules { rules, left_out, enclosing })?;
         prepared.notes().iter().for_each(|note| observer.note(note));
         let connections = Connections {
             network: prepared.network(),
@@ -111,15 +119,27 @@ impl Backend for Native {
             egress,
             access_map,
         };
-        let ran = opened.serve(connections, |_| {
+        let ran = opened.serve(connections, |_, questions| {
             observer.starting();
-            prepared.run()
+            prepared.run_with(Some(questions))
         });
         let ran = ran.await?;
         for path in &ran.outcome.refused_rewrites {
             observer.note(&format!(
                 "{path} is read-only in the sandbox, so that setting was not saved; make it from outside"
             ));
+        }
+        for path in &ran.outcome.refused_beside {
+            let directory = printable(path.parent().unwrap_or(path).as_os_str().as_encoded_bytes());
+            // Nobody should grant their whole home for one file.
+            let cure = match inputs.sources.home.as_deref() == path.parent() {
+                true => format!("create it yourself, and `--write {path}` allows it"),
+                false => format!(
+                    "`--write {directory}` allows it; so does `--write {path}`, once you have created that"
+                ),
+            };
+            observer
+                .note(&format!("refused to create {path}, which is outside the project; {cure}"));
         }
         Ok(ran)
     }

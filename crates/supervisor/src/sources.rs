@@ -137,7 +137,9 @@ impl Sources {
             home: home(),
         };
         if let Some(project) = &mut sources.project {
-            project.trusted = client.call(GetTrust { sandbox }).await? == Some(project.digest);
+            project.trusted = trusted_digests(client, sandbox, &sources.workspace)
+                .await?
+                .contains(&project.digest);
         }
         Ok(sources)
     }
@@ -145,16 +147,37 @@ impl Sources {
     /// Takes in changes of layers and trust. A live run can write the workspace, so another
     /// `sandkeep.yaml` counts only once the user has trusted it.
     pub async fn refresh(&mut self, client: &Client, sandbox: SandboxId) -> Result<()> {
-        let (revision, trusted) =
-            tokio::try_join!(client.call(Get { sandbox }), client.call(GetTrust { sandbox }))?;
+        let (revision, trusted) = tokio::try_join!(
+            client.call(Get { sandbox }),
+            trusted_digests(client, sandbox, &self.workspace)
+        )?;
         self.revision = revision;
-        let on_disk = trusted.and_then(|_| read_project(&self.workspace).ok().flatten());
-        self.project = on_disk.filter(|new| Some(new.digest) == trusted).or(self.project.take());
+        let on_disk = trusted.first().and_then(|_| read_project(&self.workspace).ok().flatten());
+        self.project = on_disk.filter(|new| trusted.contains(&new.digest)).or(self.project.take());
         if let Some(project) = &mut self.project {
-            project.trusted = Some(project.digest) == trusted;
+            project.trusted = trusted.contains(&project.digest);
         }
         Ok(())
     }
+}
+
+/// The sandbox of the repository's main checkout, if `workspace` is a linked worktree.
+pub async fn main_checkout(client: &Client, workspace: &HostPath) -> Result<Option<Sandbox>> {
+    let Some(path) = sandkeep_hostview::main_checkout(workspace) else { return Ok(None) };
+    Ok(client.find_sandbox(&HostPath::new(&path)?).await?.filter(|it| *it.workspace == *path))
+}
+
+/// A worktree shares its repository's trust.
+async fn trusted_digests(
+    client: &Client,
+    sandbox: SandboxId,
+    workspace: &HostPath,
+) -> Result<Vec<Digest>> {
+    let mut all = Vec::from_iter(client.call(GetTrust { sandbox }).await?);
+    if let Some(main) = main_checkout(client, workspace).await? {
+        all.extend(client.call(GetTrust { sandbox: main.id }).await?);
+    }
+    Ok(all)
 }
 
 /// A preset, an OpenShell policy or srt's settings.

@@ -24,6 +24,7 @@ pub struct ViewInputs {
     /// The part of the view that a container has of its own.
     container: Option<sandkeep_hostview::ContainerView>,
     has_broker: bool,
+    other_workspaces: Vec<HostPath>,
 }
 
 impl ViewInputs {
@@ -44,17 +45,21 @@ impl ViewInputs {
         check_sent_secrets(job, &sources, &policy)?;
         let backend = backend::of(client, job, &private).await?;
         let (container, has_broker) = (backend.own_view(job, &policy), backend.has_broker());
-        Ok((Self { sources, policy, private, container, has_broker }, backend))
+        Ok((
+            Self { sources, policy, private, container, has_broker, other_workspaces: Vec::new() },
+            backend,
+        ))
     }
 
     pub fn spec(&self, client: &Client, job: &Job) -> Spec<'_> {
-        let (environment, Private { path, state_dir, .. }) =
+        let (environment, Private { path, state_dir, seen_at, .. }) =
             (client.environment(), self.private.clone());
         let env = job.environment();
         let obeyed =
             self.sources.home.as_ref().map(|home| obeyed_paths(&env, home)).unwrap_or_default();
         Spec {
             workspace: job.sandbox.workspace.clone(),
+            seen_at,
             cwd: job.cwd.clone(),
             argv: job.argv.clone(),
             env,
@@ -67,12 +72,19 @@ impl ViewInputs {
             has_broker: self.has_broker,
             git_user: job.git_user.clone(),
             obeyed,
-            other_workspaces: Vec::new(),
+            other_workspaces: self.other_workspaces.clone(),
             container: self.container.clone(),
         }
     }
 
-    /// The workspace, and the paths that the run may write beside it.
+    /// Makes known the node's other workspaces, which runs have written too.
+    pub async fn find_other_workspaces(&mut self, client: &Client, job: &Job) -> Result<()> {
+        let here = client.sandboxes().await?.into_iter().filter(|it| it.node == job.sandbox.node);
+        self.other_workspaces = here.map(|it| it.workspace).collect();
+        Ok(())
+    }
+
+    /// The workspaces, and the paths that the run may write beside its own.
     pub fn writable(&self, job: &Job) -> Vec<PathBuf> {
         let Sources { workspace, home, .. } = &self.sources;
         let roots = Roots { workspace, home: home.as_ref().unwrap_or(workspace) };
@@ -83,7 +95,9 @@ impl ViewInputs {
             .iter()
             .chain(&job.grants.write_uncovered)
             .map(|path| job.cwd.join(path));
-        let all = by_policy.chain(by_flag).chain([workspace.to_path_buf()]);
+        let all = by_policy
+            .chain(by_flag)
+            .chain(self.other_workspaces.iter().chain([workspace]).map(|it| it.to_path_buf()));
         all.map(|path| path.canonicalize().unwrap_or(path)).collect()
     }
 
@@ -178,6 +192,9 @@ pub fn shows(view: &View, path: &Path) -> bool {
     let holder = view.plan.mounts.iter().rfind(|mount| path.starts_with(&mount.target));
     let mut hidden = view.plan.guards.iter().filter(|guard| guard.kind == MountGuardKind::Hidden);
     holder.is_some_and(|mount| {
-        matches!(mount.kind, MountKind::Bind { .. } | MountKind::Overlay { .. })
+        matches!(
+            mount.kind,
+            MountKind::Bind { .. } | MountKind::Followed { .. } | MountKind::Overlay { .. }
+        )
     }) && !hidden.any(|guard| path.starts_with(&guard.path))
 }

@@ -31,6 +31,9 @@ pub enum Action {
         /// The source's, if that lies outside its workspace. The fork has a copy as its `.git`.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         git_directory: Option<HostPath>,
+        /// Where the fork's runs see it, if not at its own path.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        seen_at: Option<HostPath>,
     },
     /// It reverted the pieces and the edits, and in the spans what no edit claims.
     Undo {

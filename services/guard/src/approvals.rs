@@ -6,7 +6,7 @@ use futures_util::TryStreamExt;
 use sandkeep_bus::Expect;
 use sandkeep_policy::Denial;
 use sandkeep_protocol::event::{About, ApprovalSettled, Data, EventData, Settlement};
-use sandkeep_protocol::guard::{Approval, Approvals, Judge, Settle};
+use sandkeep_protocol::guard::{Approval, Approvals, AwaitApproval, Judge, Settle};
 use sandkeep_protocol::subject;
 use sandkeep_rpc::Link;
 use sandkeep_types::{ApprovalId, Error, Result, Timestamp, printable};
@@ -31,13 +31,9 @@ pub async fn ask(link: &Link, request: &Judge, ask: Ask) -> Result<(ApprovalId, 
         rule: ask.rule,
         reason: ask.reason,
         expires_at: Timestamp::now().after(*patience),
+        destinations: Vec::new(),
     };
-    let asked = link.append(sandbox, &approval, Expect::Any).await?.seq;
-    let settlement =
-        match tokio::time::timeout(*patience, first_answer(link, &approval, asked)).await {
-            Ok(answered) => answered?,
-            Err(_) => answer(link, &approval, asked, Settlement::Expired).await?,
-        };
+    let settlement = put_and_wait(link, &approval).await?;
     let rule = &approval.rule;
     let (reason, hint) = match settlement {
         Settlement::Allowed => return Ok((approval.id, None)),
@@ -57,6 +53,20 @@ pub async fn ask(link: &Link, request: &Judge, ask: Ask) -> Result<(ApprovalId, 
         approval.id,
         Some(Denial { rule: Some(approval.rule), reason, hint: hint.into(), grantable: false }),
     ))
+}
+
+async fn put_and_wait(link: &Link, approval: &Approval) -> Result<Settlement> {
+    let about = About { id: approval.sandbox_id, name: approval.sandbox.clone() };
+    let asked = link.append(&about, approval, Expect::Any).await?.seq;
+    let patience = approval.expires_at.since(Timestamp::now());
+    match tokio::time::timeout(patience, first_answer(link, approval, asked)).await {
+        Ok(answered) => answered,
+        Err(_) => answer(link, approval, asked, Settlement::Expired).await,
+    }
+}
+
+pub async fn wait(_: Arc<Policies>, link: Link, call: AwaitApproval) -> Result<Settlement> {
+    put_and_wait(&link, &call.approval).await
 }
 
 async fn first_answer(link: &Link, approval: &Approval, asked: u64) -> Result<Settlement> {

@@ -29,6 +29,7 @@ const MAX_POLICIES: usize = 1024;
 pub async fn start(link: Link, _: Environment) -> Result<Serving> {
     let router = Router::new(Service::Guard, Arc::new(Policies::default()))
         .route(judge)
+        .route(approvals::wait)
         .route(approvals::list)
         .route(approvals::settle)
         .with_short_drain();

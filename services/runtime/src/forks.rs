@@ -95,12 +95,16 @@ impl Runtime {
             }
         };
         let (version, tree) = (manifest.snapshot.version, manifest.snapshot.tree);
-        let action = Action::Fork { source: call.sandbox, version, tree, git_directory };
+        // A copy in a place of the user's choice is a project of its own.
+        let of_source = self.timelines.read(&link, call.sandbox, Timeline::seen_at).await?;
+        let seen_at = Some(of_source.unwrap_or(source.workspace))
+            .filter(|_| target.workspace.starts_with(self.forks_dir()));
+        let action = Action::Fork { source: call.sandbox, version, tree, git_directory, seen_at };
         let locked = self.hold(&link, target.id).await?;
         let forked = locked.make_equal(action, manifest, call.dry_run).await?;
         // A copy of the present stands in for the sandbox. A restore brings back no trust.
         if call.of_present && !call.dry_run {
-            let digest = link.call(GetTrust { sandbox: call.sandbox }).await?;
+            let digest = call.trusted.or(link.call(GetTrust { sandbox: call.sandbox }).await?);
             link.call(Trust { sandbox: locked.about(), digest }).await?;
         }
         Ok(Restored { moved_bytes, ..forked })

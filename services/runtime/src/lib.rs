@@ -140,6 +140,7 @@ pub async fn start(link: Link, environment: Environment) -> Result<Serving> {
         .route(Runtime::find_conversation)
         .route(Runtime::check_copies)
         .route(Runtime::report_egress)
+        .route(Runtime::report_key_use)
         .route(Runtime::find_runs)
         .route(Runtime::list_ports)
         .route(Runtime::await_run)

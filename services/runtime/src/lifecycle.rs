@@ -137,7 +137,9 @@ impl Runtime {
             self.look(&link, call.sandbox).await?;
         }
         let path = HostPath::new(self.private_dir_of(call.sandbox))?;
-        Ok(Private { path, state_dir: self.state_dir.clone(), waited })
+        let seen_at =
+            self.timelines.read(&link, call.sandbox, crate::timeline::Timeline::seen_at).await?;
+        Ok(Private { seen_at, path, state_dir: self.state_dir.clone(), waited })
     }
 
     pub async fn destroy(self: Arc<Self>, link: Link, call: Destroy) -> Result<()> {

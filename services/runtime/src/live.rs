@@ -7,7 +7,9 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use sandkeep_bus::Expect;
 use sandkeep_protocol::event::{Egress, EgressAllowed, EgressDenied};
-use sandkeep_protocol::runtime::{Enforce, Enforced, PublishPort, ReportEgress, RunSummary};
+use sandkeep_protocol::runtime::{
+    Enforce, Enforced, PublishPort, ReportEgress, ReportKeyUse, RunSummary,
+};
 use sandkeep_protocol::supervisor::{self, Reload};
 use sandkeep_rpc::Link;
 use sandkeep_types::{Error, Result, SandboxId};
@@ -84,5 +86,10 @@ impl Runtime {
         // All at once, to share a sync. They keep their order as long as none is made to yield.
         let appended = unconstrained(join_all(call.verdicts.into_iter().map(append))).await;
         appended.into_iter().collect()
+    }
+
+    pub async fn report_key_use(self: Arc<Self>, link: Link, call: ReportKeyUse) -> Result<()> {
+        let about = self.entry(&link, call.sandbox).await?.sandbox.about();
+        link.append(&about, &call.used, Expect::Any).await.map(drop)
     }
 }

@@ -251,6 +251,14 @@ impl Timeline {
         })?
     }
 
+    /// Where this fork's runs see it. Only its first restore counts, since what they made there knows that path.
+    pub fn seen_at(&self) -> Option<HostPath> {
+        match &self.restores.first()?.restore.action {
+            Action::Fork { seen_at, .. } => seen_at.clone(),
+            _ => None,
+        }
+    }
+
     pub fn run_by_prefix(&self, prefix: &str) -> Result<RunId> {
         let applied = self.restores.iter().filter_map(|one| one.restore.as_run());
         let ids = self.runs.iter().map(|run| run.id).chain(applied);

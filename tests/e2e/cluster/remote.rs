@@ -208,9 +208,10 @@ fn commands_that_read_the_workspace_read_the_nodes(w: &mut World) {
         ))
         .json()
     };
-    assert_eq!(column(&json("init --yes")["presets"], "name"), json!(["cargo"]));
+    assert_eq!(json("init --yes")["error"]["kind"], "refused");
     assert_eq!(json("policy show")["project"]["trusted"], false);
     assert_eq!(json("trust")["trusted"], true);
+    assert_eq!(column(&json("init --yes")["presets"], "name"), json!(["cargo"]));
     assert_eq!(json("policy show")["project"]["trusted"], true);
     assert_eq!(json("policy check --write file")["allowed"], true);
     assert_eq!(json("policy check --write /etc/file")["allowed"], false);

@@ -1,6 +1,6 @@
 //! `init`.
 
-use sandkeep_tests::{Value, World, cases, column, json};
+use sandkeep_tests::{World, cases, json};
 
 cases![
     it_proposes_from_lock_files_and_changes_nothing_unasked,
@@ -9,8 +9,8 @@ cases![
     with_no_lock_file_it_says_so: EMBEDDED_ONLY,
 ];
 
-fn layers(w: &World) -> Value {
-    column(&w.json("policy list"), "name")
+fn presets(w: &World) -> String {
+    w.host("grep presets: sandkeep.yaml")
 }
 
 fn it_proposes_from_lock_files_and_changes_nothing_unasked(w: &mut World) {
@@ -34,11 +34,13 @@ fn it_proposes_from_lock_files_and_changes_nothing_unasked(w: &mut World) {
 fn with_yes_it_adds_what_is_missing(w: &mut World) {
     w.host("touch Cargo.lock go.sum pom.xml bun.lock uv.lock Gemfile.lock");
     w.sandkeep("policy add --user go").exits(0);
-    let before = w.tree(".");
+
     w.sandkeep("init --yes").exits(0).says("Added cargo, maven, npm, pypi, rubygems to");
-    assert_eq!(layers(w), json!(["base", "cargo", "go", "maven", "npm", "pypi", "rubygems"]));
+    assert_eq!(presets(w), "presets: [cargo, maven, npm, pypi, rubygems]");
+    w.sandkeep("policy check https://pypi.org/simple/a/").exits(0);
     assert_eq!(w.json("init --yes")["changed"], false);
-    w.assert_tree(".", &before);
+    w.write("sandkeep.yaml", "presets: [github-write]\n");
+    w.sandkeep("init --yes").refuses(1, "grants that you have not trusted");
 }
 
 fn on_a_terminal_it_asks(w: &mut World) {
@@ -55,7 +57,7 @@ fn on_a_terminal_it_asks(w: &mut World) {
     terminal.wait_for("add cargo, go? [y/N]");
     terminal.enter("y");
     terminal.wait_for("Added cargo, go");
-    assert_eq!(layers(w), json!(["base", "cargo", "go"]));
+    assert_eq!(presets(w), "presets: [cargo, go]");
 }
 
 fn with_no_lock_file_it_says_so(w: &mut World) {

@@ -61,7 +61,7 @@ pub struct Hook {
     other: Vec<OsString>,
 }
 
-/// Allow or deny the tool calls that wait because of a `tools.ask` rule
+/// Allow or deny what waits for you: a tool call under a `tools.ask` rule, or a connection
 #[derive(Subcommand)]
 #[command(after_help = "Example:\n  sandkeep approvals list\n  sandkeep approvals allow 3fa2")]
 #[command(defer = true)]
@@ -69,11 +69,14 @@ pub enum Approvals {
     /// List the calls that wait, in every sandbox unless -n names one
     #[command(after_help = "Example:\n  sandkeep approvals list")]
     List,
-    /// Let one call go ahead
+    /// Let one call go ahead, or allow a host for the rest of its run
     #[command(after_help = "Example:\n  sandkeep approvals allow 3fa2")]
     Allow {
         /// The start of its id, as `approvals list` shows it
         id: String,
+        /// Add the host to the sandbox's policy
+        #[arg(long)]
+        always: bool,
     },
     /// Refuse one call
     #[command(after_help = "Example:\n  sandkeep approvals deny 3fa2")]
@@ -244,12 +247,15 @@ impl Hook {
 
 impl Approvals {
     pub async fn execute(self, context: &mut Context) -> Result<u8> {
-        let (id, allow) = match self {
+        let client = &context.client;
+        let (settled, allow) = match self {
             Self::List => return list(context).await,
-            Self::Allow { id } => (id, true),
-            Self::Deny { id } => (id, false),
+            Self::Allow { id, always: true } => {
+                (sandkeep_supervisor::allow_always(client, id).await?, true)
+            }
+            Self::Allow { id, .. } => (client.call(Settle { id, allow: true }).await?, true),
+            Self::Deny { id } => (client.call(Settle { id, allow: false }).await?, false),
         };
-        let settled = context.client.call(Settle { id, allow }).await?;
         let Approval { tool, argument, .. } = &settled;
         let verb = if allow { "Allowed" } else { "Denied" };
         answer(context.json, &settled, format!("{verb} {tool} {argument}"))
@@ -282,5 +288,10 @@ pub fn particulars(approval: &Approval) -> impl Iterator<Item = String> {
     let Approval { argument, commands, rule, reason, .. } = approval;
     let reason = reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
     let runs = commands.iter().filter(move |one| *one != argument).map(|one| format!("runs {one}"));
-    runs.chain([printable(format!("{rule}{reason}"))])
+    let why = if approval.destinations.is_empty() {
+        rule.to_string()
+    } else {
+        "no rule allows it".into()
+    };
+    runs.chain([printable(format!("{why}{reason}"))])
 }

@@ -1,60 +1,112 @@
-//! Presets for the registries that a project fetches from.
+//! Writing a project's `sandkeep.yaml`.
 
 use std::io::{IsTerminal, stdin};
 
 use clap::Args;
-use sandkeep_operations::policy;
-use sandkeep_operations::presets::{self, Proposal};
+use sandkeep_operations::project::{self, Proposal};
+use sandkeep_operations::{on_node, presets};
+use sandkeep_policy_formats::ProjectGrants;
 use sandkeep_types::{Result, some_of};
 
 use super::policy::report_enforced;
 use crate::context::Context;
-use crate::output::{BOLD, DIM, Out, answer};
+use crate::output::{BOLD, DIM, Out, answer, say};
 use crate::question::agrees;
 
-/// Propose presets for this project, from its lock files
+/// Write sandkeep.yaml, with what this project's manifests, lock files and git remotes call for
 ///
-/// It looks at the top of the project and two levels down. On a terminal it asks before it adds
-/// them; elsewhere it only proposes, unless you give --yes.
+/// It looks at the top of the project and two levels down. On a terminal it asks first; elsewhere it only
+/// proposes, unless you give --yes. Commit the file, so that your team has the same policy.
 #[derive(Args)]
-#[command(after_help = "Examples:\n  sandkeep init\n  sandkeep init --yes")]
+#[command(after_help = "Examples:\n  sandkeep init\n  sandkeep init --yes --ssh --sign")]
 pub struct Init {
     /// Add the presets without asking
     #[arg(short, long)]
     yes: bool,
+    /// Let runs log in to the hosts of the SSH remotes with your keys, without asking
+    #[arg(long)]
+    ssh: bool,
+    /// Let git sign with your key, without asking
+    #[arg(long)]
+    sign: bool,
 }
 
 impl Init {
     pub async fn execute(self, context: &mut Context) -> Result<u8> {
         let sandbox = context.find().await?;
-        let mut proposals = presets::propose(context.session(), sandbox).await?;
-        let new = proposals.presets.iter().filter(|one| !one.in_policy);
-        let add: Vec<_> = new.map(|one| one.layer.clone()).collect();
-        let names = some_of(&add.iter().map(|layer| &layer.name).collect::<Vec<_>>());
+        let mut found = project::propose(context.session(), sandbox).await?;
         if !context.json {
-            print(&proposals.presets)?;
+            print(&found.presets)?;
         }
-        let can_ask = !context.json && stdin().is_terminal();
-        proposals.changed =
-            !add.is_empty() && (self.yes || can_ask && agrees(&format!("add {names}?"))?);
-        let outcome = if proposals.changed {
-            let sandbox = context.find_or_create().await?;
-            report_enforced(&policy::add(&context.client, &sandbox, add).await?.live_runs, true)?;
-            proposals.presets.iter_mut().for_each(|one| one.in_policy = true);
-            format!(
-                "Added {names} to the policy of {}; {} has the rules",
-                sandbox.name,
-                context.suggest("policy show")
-            )
-        } else if proposals.presets.is_empty() {
+        let can_ask = !context.json && !self.yes && stdin().is_terminal();
+        let wants = |is_given: bool, question: String| {
+            Ok::<_, sandkeep_types::Error>(is_given || can_ask && agrees(&question)?)
+        };
+        let new = Vec::from_iter(
+            found.presets.iter().filter(|one| !one.in_policy).map(|one| one.name.clone()),
+        );
+        let (names, hosts, mut grants) =
+            (some_of(&new), some_of(&found.ssh), ProjectGrants::default());
+        if !new.is_empty() && wants(self.yes, format!("add {names}?"))? {
+            grants.presets.clone_from(&new);
+            found.presets.iter_mut().for_each(|one| one.in_policy = true);
+        }
+        if !found.ssh.is_empty()
+            && wants(
+                self.ssh,
+                format!(
+                    "let runs fetch from and push to {hosts} as you? Your SSH keys stay outside"
+                ),
+            )?
+        {
+            grants.ssh = std::mem::take(&mut found.ssh);
+        }
+        grants.sign = self.sign
+            || found.sign
+                && wants(false, "let runs sign commits as you? Your key stays outside".into())?;
+        found.sign &= !grants.sign;
+        found.changed = grants != ProjectGrants::default();
+        if !context.json && !can_ask {
+            found.ssh.first().inspect(|_| {
+                say(format!(
+                    "{} lets runs reach {hosts} with your SSH keys",
+                    context.suggest("init --ssh")
+                ))
+            });
+            found.sign.then(|| {
+                say(format!(
+                    "{} lets runs sign commits with your key",
+                    context.suggest("init --sign")
+                ))
+            });
+        }
+        let outcome = if found.changed {
+            let added = grants
+                .presets
+                .iter()
+                .map(ToString::to_string)
+                .chain(grants.ssh.iter().map(|to| format!("SSH to {to}")));
+            let added =
+                Vec::from_iter(added.chain(grants.sign.then(|| "signing".into()))).join(", ");
+            let (sandbox, is_live) =
+                (context.find_or_create().await?, grants.ssh.is_empty() && !grants.sign);
+            report_enforced(
+                &on_node::grant_to_project(context.session(), sandbox, grants).await?,
+                is_live,
+            )?;
+            format!("Added {added} to sandkeep.yaml, and trusted it. Commit it to share it")
+        } else if found.presets.is_empty() {
             let list = context.suggest("policy list --available");
-            format!("Found no lock file in {}; {list} has the presets", proposals.workspace)
-        } else if add.is_empty() {
-            "The policy already has all that".to_owned()
+            format!(
+                "Found no manifest and no lock file in {}; {list} has the presets",
+                found.workspace
+            )
+        } else if new.is_empty() {
+            "The policy already has those presets".to_owned()
         } else {
             format!("Nothing was changed; {} adds {names}", context.suggest("init --yes"))
         };
-        answer(context.json, &proposals, outcome)
+        answer(context.json, &found, outcome)
     }
 }
 

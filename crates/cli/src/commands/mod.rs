@@ -81,6 +81,9 @@ pub enum Command {
     /// Fork an agent's conversation, inside its sandbox
     #[command(name = conversation::COMMAND, hide = true)]
     ForkConversation { request: String },
+    /// Have a commit or a tag signed, from inside a sandbox
+    #[command(name = sandkeep_supervisor::SIGN_COMMAND, hide = true)]
+    SignGitObject { socket: std::path::PathBuf },
     /// Protect a path of a live container again
     #[command(name = remount::COMMAND, hide = true)]
     Remount { job: String },
@@ -178,6 +181,9 @@ impl Command {
                     &init_settings.map_err(|cause| Error::usage(cause.to_string()))?,
                 )
                 .map(|()| 0)
+            }
+            Self::SignGitObject { socket } => {
+                sandkeep_operations::git_signer::serve(&socket).map(|()| 0)
             }
             Self::ForkConversation { request } => conversation::serve(&request).map(|()| 0),
             Self::Remount { job } => {

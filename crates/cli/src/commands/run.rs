@@ -18,7 +18,7 @@ use sandkeep_operations::paths::{in_sandbox, position};
 use sandkeep_operations::runs::EndedRun;
 use sandkeep_operations::{acp, block_on, sandboxes};
 use sandkeep_policy::{Credential, Destination};
-use sandkeep_policy_formats::allow;
+use sandkeep_policy_formats::{allow, key_grants};
 use sandkeep_supervisor::{Job, Pin, Publish, RunGrants, Supervisor, check_cwd};
 use sandkeep_types::{AgentName, Error, HostPath, IoContext, Result, SandboxName};
 
@@ -42,6 +42,7 @@ Examples:
   sandkeep run -- cargo test
   sandkeep run --preset npm --publish 3000 -- npm start
   sandkeep run --read ../library --env RUST_LOG=debug --timeout 10m -- make
+  sandkeep run --ask --ssh github.com --sign -- claude
   sandkeep run --detach -- claude && sandkeep attach
   sandkeep run --fork try -- ./refactor.sh && sandkeep apply try")]
 pub struct Run {
@@ -64,6 +65,15 @@ pub struct Run {
     /// the sandbox
     #[arg(long, value_name = "HOST[:PORT]")]
     allow: Vec<Destination>,
+    /// Hold a connection that no rule allows, and ask you about it. Ctrl-] opens the question
+    #[arg(long)]
+    ask: bool,
+    /// Let git and ssh log in to this host with your keys, which stay outside. It may be an alias in ~/.ssh/config
+    #[arg(long, value_name = "HOST[:PORT]")]
+    ssh: Vec<Destination>,
+    /// Let git sign commits and tags with your key, which stays outside
+    #[arg(long)]
+    sign: bool,
     /// Resolve this host name to this address. The host must still be allowed
     #[arg(long, value_name = "NAME=IP")]
     add_host: Vec<Pin>,
@@ -224,10 +234,14 @@ impl Run {
         let Gathered { env, secrets, mut layers, variables } =
             wishes.gather(context.session()).await?;
         layers.extend(self.allow.iter().map(allow).collect::<Result<Vec<_>>>()?);
+        if self.sign || !self.ssh.is_empty() {
+            layers.push(key_grants(&self.ssh, self.sign)?);
+        }
         let mut sandbox = match named {
             Some(sandbox) => sandbox,
             None => context.find_or_create().await?,
         };
+        super::policy::offer_trust(context, &sandbox).await?;
         let position = match &self.cwd {
             None => position(&sandbox),
             Some(typed) => {
@@ -258,6 +272,7 @@ impl Run {
             publish: self.publish.clone(),
             limits: Limits { memory: self.memory, pids: self.pids, timeout: self.timeout },
             service: self.service,
+            asks: self.ask,
             no_hooks: self.no_hooks,
             agents: self.agent.clone(),
             ..Job::new(sandbox, self.command.clone())

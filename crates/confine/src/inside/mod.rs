@@ -6,6 +6,7 @@
 mod broker;
 mod command;
 pub(crate) mod container;
+mod followed;
 mod freezer;
 mod guards;
 mod job;
@@ -73,13 +74,15 @@ pub(crate) fn main(
     });
     signal_all(Signal::KILL);
     while !matches!(wait(WaitOptions::empty()), Err(Errno::CHILD)) {}
+    let mut refused_beside = Vec::new();
     if let Some((broker, socket)) = broker {
         broker.finish();
+        refused_beside = broker.beside.refused();
         drop(socket);
     }
     let refused_rewrites = live.as_mut().map(Guards::refused_rewrites).unwrap_or_default();
     let report = match ended {
-        Ok(end) => Report::Finished(Outcome { end, refused_rewrites }),
+        Ok(end) => Report::Finished(Outcome { end, refused_rewrites, refused_beside }),
         Err(error) => Report::Failed(error),
     };
     i32::from(channel.send(&report, &[]).is_err())
@@ -135,6 +138,7 @@ struct Wake {
     children_changed: bool,
     resized: bool,
     guards_changed: bool,
+    followed_changed: bool,
 }
 
 impl<'a> Init<'a> {
@@ -238,7 +242,10 @@ impl<'a> Init<'a> {
         // At once, since the process may have died before its start.
         let mut deadline = Some(Instant::now());
         loop {
-            let wake = self.wait(guards.events(), deadline)?;
+            let wake = self.wait([guards.events(), root.followed.events()], deadline)?;
+            if wake.followed_changed {
+                root.followed.refresh();
+            }
             if wake.guards_changed {
                 guards.refresh(&mut root.hidden_tmpfs)?;
             }
@@ -268,14 +275,18 @@ impl<'a> Init<'a> {
 
     fn next_order(&mut self) -> Result<(Order, Vec<OwnedFd>)> {
         loop {
-            if let Some(order) = self.wait(None, None)?.order {
+            if let Some(order) = self.wait([None; 2], None)?.order {
                 return Ok(order);
             }
         }
     }
 
     /// Serves requests to pause and resume, in whatever phase they come.
-    fn wait(&mut self, guards: Option<BorrowedFd<'_>>, deadline: Option<Instant>) -> Result<Wake> {
+    fn wait(
+        &mut self,
+        [guards, followed]: [Option<BorrowedFd<'_>>; 2],
+        deadline: Option<Instant>,
+    ) -> Result<Wake> {
         let mut wake = Wake::default();
         if !self.freezer.is_paused()
             && let Some(order) = self.held.pop_front()
@@ -286,12 +297,13 @@ impl<'a> Init<'a> {
             Some(self.inbox.as_fd()),
             Some(self.channel.as_fd()),
             guards,
+            followed,
             self.broker.as_ref().map(|(_, socket)| socket.as_fd()),
             self.socket_server.requests(),
         ];
-        let [_, orders, guards, for_broker, requests] =
+        let [_, orders, guards, followed, for_broker, requests] =
             sys::poll(sources.map(|fd| fd.map(|fd| (fd, PollFlags::IN))), deadline)?;
-        wake.guards_changed = !guards.is_empty();
+        (wake.guards_changed, wake.followed_changed) = (!guards.is_empty(), !followed.is_empty());
         if let Some((broker, socket)) = self.broker.as_ref().filter(|_| !for_broker.is_empty()) {
             broker.accept(socket);
         }

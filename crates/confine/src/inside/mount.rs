@@ -159,13 +159,34 @@ impl HiddenTmpfs {
     /// A directory or a file that cannot be opened, ready to be attached over `target`. Git would
     /// take the files of a directory that merely looks empty for deleted, and commit that.
     pub fn blank_for(&mut self, target: impl AsFd) -> io::Result<OwnedFd> {
-        match type_of(target)? {
+        match type_of(&target)? {
             FileType::Directory => {
                 let closed = self.new_directory()?;
                 rustix::fs::chmod(crate::sys::path_of(&closed), Mode::empty())?;
                 bind(closed, READ_ONLY)
             }
-            _ => self.file(b"", 0),
+            _ if is_read_only(&target)? => self.file(b"", 0),
+            // With the file's size and time, git takes it for unchanged and does not try to read it.
+            _ => {
+                let (real, name) = (fstat(target)?, self.new_name());
+                let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+                let blank = File::from(openat(
+                    &self.top,
+                    name,
+                    flags,
+                    Mode::from_raw_mode(real.st_mode) & Mode::XUSR,
+                )?);
+                blank.set_len(real.st_size.cast_unsigned())?;
+                let time = rustix::fs::Timespec {
+                    tv_sec: real.st_mtime,
+                    tv_nsec: real.st_mtime_nsec as _,
+                };
+                rustix::fs::futimens(
+                    &blank,
+                    &rustix::fs::Timestamps { last_access: time, last_modification: time },
+                )?;
+                bind(blank, READ_ONLY)
+            }
         }
     }
 

@@ -4,7 +4,7 @@ use std::net::Ipv4Addr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::{fs, io};
 
-use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
+use rustix::net::{AddressFamily, SocketFlags, SocketType, ipproto, socket_with};
 
 use crate::channel::Channel;
 use crate::network::{Answer, Request, SocketKind};
@@ -20,6 +20,8 @@ pub fn raise_loopback() -> io::Result<()> {
     configure(&socket, libc::SIOCSIFFLAGS, &request)?;
     // This namespace's own setting. Nobody inside has the capability that low ports would take.
     let _ = fs::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0");
+    // Without it, such a connection fails all the same.
+    let _ = route_everything_to_loopback();
     add_second_address()
 }
 
@@ -67,8 +69,86 @@ fn socket(kind: SocketKind) -> io::Result<OwnedFd> {
         SocketKind::Tcp => (AddressFamily::INET, SocketType::STREAM),
         SocketKind::Tcp6 => (AddressFamily::INET6, SocketType::STREAM),
         SocketKind::Udp => (AddressFamily::INET, SocketType::DGRAM),
+        SocketKind::Refusals => return refusals(AddressFamily::INET, 20),
+        SocketKind::Refusals6 => return refusals(AddressFamily::INET6, 0),
     };
     Ok(socket_with(family, kind, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)?)
+}
+
+/// The kernel refuses a connection with a reset whose sequence number is 0. `header` is where TCP starts.
+fn refusals(family: AddressFamily, header: u32) -> io::Result<OwnedFd> {
+    const RESET: u32 = 0x04;
+    let socket = socket_with(
+        family,
+        SocketType::RAW,
+        SocketFlags::CLOEXEC | SocketFlags::NONBLOCK,
+        Some(ipproto::TCP),
+    )?;
+    let step = |code: u32, k, jt, jf| libc::sock_filter { code: code as u16, jt, jf, k };
+    let mut steps = [
+        step(libc::BPF_LD | libc::BPF_B | libc::BPF_ABS, header + 13, 0, 0),
+        step(libc::BPF_JMP | libc::BPF_JSET, RESET, 0, 3),
+        step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, header + 4, 0, 0),
+        step(libc::BPF_JMP | libc::BPF_JEQ, 0, 0, 1),
+        step(libc::BPF_RET, header + 2, 0, 0),
+        step(libc::BPF_RET, 0, 0, 0),
+    ];
+    let filter = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
+    let (fd, size) = (socket.as_raw_fd(), size_of_val(&filter) as u32);
+    // SAFETY: the filter and its steps outlive the call, which copies them, and `size` is the filter's.
+    sys::check(unsafe {
+        libc::setsockopt(
+            fd,
+            libc::SOL_SOCKET,
+            libc::SO_ATTACH_FILTER,
+            (&raw const filter).cast(),
+            size,
+        )
+    })?;
+    Ok(socket)
+}
+
+/// Makes every address the sandbox's own. A connection to one is then refused by a packet, which the supervisor
+/// can see, where it would otherwise fail for want of a route.
+fn route_everything_to_loopback() -> io::Result<()> {
+    const LOOPBACK_INDEX: u32 = 1;
+    let attribute =
+        |kind: u16, value: [u8; 4]| [&8u16.to_ne_bytes()[..], &kind.to_ne_bytes(), &value].concat();
+    let request = |family: i32, source: &[u8]| {
+        // A `rtmsg`, for a prefix of length 0.
+        let route = [
+            family as u8,
+            0,
+            0,
+            0,
+            libc::RT_TABLE_LOCAL,
+            libc::RTPROT_BOOT,
+            libc::RT_SCOPE_HOST,
+            libc::RTN_LOCAL,
+            0,
+            0,
+            0,
+            0,
+        ];
+        let body =
+            [&route[..], &attribute(libc::RTA_OIF, LOOPBACK_INDEX.to_ne_bytes()), source].concat();
+        let (length, flags) =
+            (16 + body.len() as u32, (libc::NLM_F_REQUEST | libc::NLM_F_CREATE) as u16);
+        [
+            &length.to_ne_bytes()[..],
+            &libc::RTM_NEWROUTE.to_ne_bytes(),
+            &flags.to_ne_bytes(),
+            &[0; 8],
+            &body,
+        ]
+        .concat()
+    };
+    let both = [
+        request(libc::AF_INET, &attribute(libc::RTA_PREFSRC, Ipv4Addr::LOCALHOST.octets())),
+        request(libc::AF_INET6, &[]),
+    ];
+    let socket = socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, None)?;
+    Ok(rustix::io::write(socket, &both.concat()).map(drop)?)
 }
 
 /// Pid 1's end of [`crate::Network`].

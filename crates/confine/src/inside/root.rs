@@ -10,6 +10,7 @@ use rustix::mount::{MountPropagationFlags, UnmountFlags, mount_change, unmount};
 use rustix::process::{chroot, fchdir, pivot_root};
 use sandkeep_types::{Error, HostPath, IoContext, RelPath, Result};
 
+use super::followed::FollowedFiles;
 use super::mount::{self, DEVICE, HiddenTmpfs, READ_ONLY, WRITABLE};
 use super::overlay::{self, Layers, Overlays};
 use super::place::{self, Shape};
@@ -40,6 +41,7 @@ pub struct Placed {
 pub struct Root {
     pub hidden_tmpfs: HiddenTmpfs,
     pub notes: Vec<String>,
+    pub followed: FollowedFiles,
     top: OwnedFd,
     placed: Vec<Placed>,
 
@@ -74,6 +76,7 @@ impl Root {
             top,
             placed: placed.into(),
             feeds: Default::default(),
+            followed: Default::default(),
             overlays: Default::default(),
             memory: None,
         })
@@ -103,6 +106,10 @@ impl Root {
                 };
                 (mount::bind(mount::open_source(source)?, attributes)?, Role::Host(*access))
             }
+            MountKind::Followed { source } => (
+                mount::bind(mount::open_source(source)?, READ_ONLY)?,
+                Role::Host(MountAccess::Read),
+            ),
             MountKind::Private { source } => (private(source)?, Role::Private),
             MountKind::Tmpfs => (self.temporary("1777")?, Role::Temporary),
             MountKind::Feed => {
@@ -110,7 +117,7 @@ impl Root {
                 self.hidden_tmpfs.keep(&feed)?;
                 let view = mount::bind(&feed, READ_ONLY)?;
                 self.feeds.push((target.clone(), feed));
-                (view, Role::Host(MountAccess::Read))
+                (view, Role::Host(MountAccess::Socket))
             }
             MountKind::Overlay { lower, upper, work, part, fallback } => {
                 self.overlay(Layers { lower, upper, work }, part, *fallback)?
@@ -127,6 +134,18 @@ impl Root {
         let is_directory = mount::type_of(&mount)? == FileType::Directory;
         let shape = if is_directory { Shape::Directory } else { Shape::File };
         let point = self.reach(target, Some(shape))?;
+        if let MountKind::Followed { source } = kind
+            && let Err(cause) = self.followed.add(
+                source,
+                point.try_clone()?,
+                mount.try_clone()?,
+                &mut self.hidden_tmpfs,
+            )
+        {
+            self.notes.push(format!(
+                "if you replace {source}, the run will go on seeing the old one: {cause}"
+            ));
+        }
         self.place(target, mount, &point, role)
     }
 

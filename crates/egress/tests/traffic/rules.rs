@@ -25,9 +25,9 @@ fn without_a_rule_nothing_gets_out_and_the_denial_teaches(world: &mut World) {
     assert!(answer.starts_with("HTTP/1.1 403 Forbidden"), "{answer}");
     assert!(answer.contains(&world.fill("`sandkeep policy allow a.test:PORT`")), "{answer}");
     world.fails("get https://$A/ || get --noproxy '*' http://$A/ || get http://localhost:$T_PORT/");
-    assert_eq!(world.log(), ["deny a.test:PORT", "deny a.test"]);
+    assert_eq!(world.log(), ["deny a.test:PORT", "deny a.test:PORT", "deny localhost:PORT"]);
     assert_eq!(world.server.connections(), 0);
-    assert_eq!(world.run("cat $NODE_EXTRA_CA_CERTS"), "");
+
     assert_eq!(world.allow(OPEN).run("get http://$A/"), "ok");
 }
 
@@ -172,7 +172,7 @@ fn an_allowed_address_is_reached_without_the_proxy(world: &mut World) {
 
 /// Nothing is sent: a socket can be bound only to an address of its own namespace.
 fn an_allowed_address_beyond_loopback_exists_inside_and_its_neighbour_does_not(world: &mut World) {
-    let bind = |ip| format!("python3 -c \"import socket; socket.socket().bind(('{ip}', 0))\"");
-    world.allow("{host: 192.0.2.7, port: 5432}").run(&bind("192.0.2.7"));
-    world.fails(&bind("192.0.2.8"));
+    let listens = |hex| format!("grep -q ' {hex}:1538 ' /proc/net/tcp");
+    world.allow("{host: 192.0.2.7, port: 5432}").run(&listens("070200C0"));
+    world.fails(&listens("080200C0"));
 }

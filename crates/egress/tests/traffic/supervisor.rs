@@ -68,6 +68,7 @@ fn supervise(wishes: &Wishes, orders: Option<UnixStream>) -> Result<u8> {
     let (policy, path) = (compile(&wishes.policy)?, |name| HostPath::new(wishes.top.join(name)));
     let passed = wishes.env.keys().filter(|name| name.starts_with("T_"));
     let spec = Spec {
+        seen_at: None,
         container: None,
         workspace: path("work")?,
         cwd: path("work")?,
@@ -117,7 +118,7 @@ fn obey(mut orders: &UnixStream, proxy: &Proxy, runtime: &Handle, drain: impl Fn
     for line in BufReader::new(orders).lines().map_while(std::io::Result::ok) {
         let answer = match serde_json::from_str(&line).unwrap() {
             Order::Policy(sections) => {
-                runtime.block_on(proxy.set_policy(compile(&sections).unwrap())).unwrap();
+                runtime.block_on(proxy.set_policy(compile(&sections).unwrap()));
                 String::new()
             }
             Order::Publish(port) => {

@@ -139,7 +139,9 @@ fn each_kind_of_conditional_include_holds_as_it_does_for_git(world: &mut World) 
         assert_eq!(world.host("git -C home/project config user.name"), name, "{condition}");
         assert_eq!(world.allows("git config user.name"), name, "{condition}");
     }
-    world.host(r#"put home/own.cfg '[filter "lfs"]\nclean = git-lfs clean\nsmudge = SECRET'"#);
+    world.host(
+        r#"put home/own.cfg '[filter "lfs"]\nclean = git-lfs clean\nsmudge = tool --token=SECRET'"#,
+    );
     world.set("GIT_CONFIG_GLOBAL", world.path("home/own.cfg").to_str().unwrap());
     assert_eq!(world.allows("git config --get-regexp filter"), "filter.lfs.clean git-lfs clean\n");
 }

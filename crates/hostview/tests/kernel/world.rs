@@ -58,6 +58,7 @@ impl Wishes {
         let passed =
             self.passed.iter().map(|(name, value)| (name.into(), value.clone().map(Into::into)));
         make(&Spec {
+            seen_at: None,
             container: None,
             workspace: path(&self.workspace),
             cwd: path(&self.workspace),

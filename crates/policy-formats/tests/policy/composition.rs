@@ -121,6 +121,20 @@ fn a_ceiling_bounds_each_list_that_it_has_and_grants_nothing() {
 }
 
 #[test]
+fn a_ceiling_bounds_the_use_of_keys() {
+    let wide = [preset("keys", "ssh: [a.com, b.com]\nsign: true\ngit_credentials: [a.com, b.com]")];
+    let granted = |ceiling| {
+        let policy = stack(&wide, None, &[ceiling]);
+        let (keys, bound) =
+            (policy.keys(), policy.credentials().iter().flat_map(|it| &it.endpoints));
+        (keys.ssh.len(), keys.sign, keys.git_credentials.len(), bound.count())
+    };
+    assert_eq!(granted("# no rules"), (2, true, 2, 2));
+    assert_eq!(granted("ssh: [a.com]\nsign: false\ngit_credentials: [b.com]"), (1, false, 1, 1));
+    assert_eq!(granted("ssh: []\ngit_credentials: []"), (0, true, 0, 0));
+}
+
+#[test]
 fn audit_does_not_lift_the_ceiling() {
     let audit = endpoints("audit", "{host: a.com, port: 443, rules: [], enforcement: audit}");
     let ceiling =

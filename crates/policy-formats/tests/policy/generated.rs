@@ -14,6 +14,7 @@ fn denied(action: &str) -> DeniedRequest {
     let (method, url) = action.split_once(' ').unwrap();
     let Url { host, port, path, .. } = url.parse().unwrap();
     DeniedRequest {
+        address: None,
         host,
         port: Some(port),
         request: (method != "-").then(|| (method.parse().unwrap(), path)),
@@ -77,7 +78,7 @@ fn a_denial_knows_which_built_in_presets_would_allow_it() {
     let names = |action| -> Vec<String> {
         builtins_allowing(&denied(action)).iter().map(ToString::to_string).collect()
     };
-    assert_eq!(names("- github.com"), ["github", "github-write"]);
+    assert_eq!(names("- github.com"), ["github", "github-write", "maven"]);
     assert_eq!(names("POST api.github.com/gists"), ["github-write"]);
     assert!(names("PUT registry.npmjs.org/x").is_empty());
 }

@@ -23,6 +23,8 @@ fn sample() -> Value {
         "env": {"allow": ["A"]},
         "tools": {"default": "ask", "allow": tool, "ask": tool, "deny": tool},
         "credentials": {"TOKEN": ["a.com"]},
+        "ssh": ["a.com"],
+        "git_credentials": ["a.com"],
     })
 }
 

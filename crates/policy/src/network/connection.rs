@@ -80,10 +80,15 @@ impl Connection {
                     "{host} is at the {} address {ip}, which {rule} does not name",
                     Class::of(ip).adjective()
                 ),
-                format!(
-                    "give the endpoint `allowed_ips: [\"{ip}\"]`, or run with `--add-host \
-                     {host}={ip}`"
-                ),
+                match Class::of(ip) {
+                    Class::Private => format!(
+                        "allow it there with `sandkeep policy allow {} --at {ip}`",
+                        crate::verdict::quoted(host.authority(self.port))
+                    ),
+                    _ => format!(
+                        "give the endpoint `allowed_ips: [\"{ip}\"]`, or run with `--add-host {host}={ip}`"
+                    ),
+                },
             ),
         };
         Err(Denial::ungranted(Some(rule), reason, hint))

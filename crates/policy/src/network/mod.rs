@@ -207,7 +207,9 @@ impl Policy {
     /// The hosts that the grants name, less those named in full that a deny or the ceiling closes.
     pub fn granted_hosts(&self) -> impl Iterator<Item = HostPattern> {
         let all = self.network.grants.iter().map(|placed| &placed.endpoint.host);
-        all.filter(|it| it.exact().is_none_or(|host| self.resolve(host).is_ok())).cloned()
+        let open = all.filter(|it| it.exact().is_none_or(|host| self.resolve(host).is_ok()));
+        // An alias of the user's SSH config is in no network rule.
+        open.cloned().chain(self.keys().ssh.into_iter().map(|granted| granted.host))
     }
 
     /// The ports on which some client may reach `host`. A name that is denied here must not be

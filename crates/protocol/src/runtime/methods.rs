@@ -38,6 +38,7 @@ impl Fork {
             sandbox,
             snapshot: None,
             of_present: true,
+            trusted: None,
             tree: None,
             name,
             workspace: None,

@@ -285,8 +285,16 @@ fn a_merged_fork_is_undone_like_a_run_and_a_fork_begins_a_new_history() {
     assert_eq!(first(&history, Selection::Newest, false).unattributed, []);
     assert_eq!(History::new(vec![], &[apply, undo(5, span(3, 4))]).last_applied(fork), None);
 
-    let over =
-        restore(3, Action::Fork { source: fork, version: Version(9), tree, git_directory: None });
+    let over = restore(
+        3,
+        Action::Fork {
+            source: fork,
+            version: Version(9),
+            tree,
+            git_directory: None,
+            seen_at: None,
+        },
+    );
     assert_eq!(reverted(&History::new(vec![run(1, 2)], &[over]), Selection::Newest, false), []);
 }
 

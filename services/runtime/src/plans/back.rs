@@ -105,6 +105,17 @@ impl LockedPlan<'_> {
         if let Some(process) = self.plan.working.clone() {
             blocking(move || process.kill()).await?;
         }
+        // A step outlives its supervisor by a moment, in which it could write again what has been reverted.
+        for Boundary { real, .. } in self.boundaries() {
+            let open =
+                self.runtime.timelines.read(self.link, real.id, |all| all.open.clone()).await?;
+            blocking(move || {
+                open.iter()
+                    .filter(|run| !run.started.supervisor.is_alive())
+                    .try_for_each(|run| run.started.init.kill())
+            })
+            .await?;
+        }
         match self.plan.status.state {
             State::RolledBack => return Ok(self.plan.status.clone()),
             State::Executing | State::Executed | State::Applying => {

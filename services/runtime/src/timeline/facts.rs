@@ -23,7 +23,7 @@ pub enum Fact {
     RunStarted(Timestamp, Box<RunStarted>),
     RunFinished(Box<RunFinished>),
     RunCheckpointed(RunCheckpointed),
-    RestoreStarted(RestoreStarted),
+    RestoreStarted(Box<RestoreStarted>),
     RestoreFailed,
     Container(Box<ContainerChanged>),
     Denied(Egress),
@@ -55,7 +55,7 @@ impl Projection for Timeline {
             Data::RunStarted(started) => Fact::RunStarted(header.time, Box::new(started)),
             Data::RunFinished(finished) => Fact::RunFinished(Box::new(finished)),
             Data::RunCheckpointed(checkpointed) => Fact::RunCheckpointed(checkpointed),
-            Data::RestoreStarted(intent) => Fact::RestoreStarted(intent),
+            Data::RestoreStarted(intent) => Fact::RestoreStarted(Box::new(intent)),
             Data::EgressDenied(denied) => Fact::Denied(denied.0),
             Data::ToolDenied(denied) => Fact::ToolDenied(denied.0),
             Data::StepStarted(started) => Fact::StepStarted(header.time, started),
@@ -117,7 +117,7 @@ impl Projection for Timeline {
             }
             Fact::RestoreStarted(intent) => {
                 self.roots.extend(intent.roots.clone());
-                self.pending = Some(intent);
+                self.pending = Some(*intent);
             }
             Fact::Denied(egress) => {
                 if let Some(run) = self.run_mut(egress.run) {

@@ -53,6 +53,9 @@ pub struct Allow {
     /// The port is 443 unless given
     #[arg(value_name = "HOST[:PORT]", required = true)]
     destinations: Vec<Destination>,
+    /// Allow it only at this address or range, which may be a private one
+    #[arg(long, value_name = "IP[/BITS]")]
+    at: Vec<sandkeep_policy::IpRange>,
     #[command(flatten)]
     scope: Scope,
 }
@@ -97,7 +100,17 @@ impl Add {
 
 impl Allow {
     pub async fn execute(self, context: &mut Context) -> Result<u8> {
-        let add = self.destinations.iter().map(allow).collect::<Result<_>>()?;
+        let add = self
+            .destinations
+            .iter()
+            .map(|to| {
+                if self.at.is_empty() {
+                    allow(to)
+                } else {
+                    sandkeep_policy_formats::allow_at(to, &self.at)
+                }
+            })
+            .collect::<Result<_>>()?;
         self.scope.change(context, add, Vec::new()).await
     }
 }

@@ -13,6 +13,7 @@ use crate::context::Context;
 
 pub use self::change::{print_difference, report_enforced};
 pub use self::trust::Trust;
+pub use self::trust::offer as offer_trust;
 
 /// Decide what the sandbox may reach
 ///

@@ -6,13 +6,14 @@ use std::path::PathBuf;
 use clap::Args;
 use sandkeep_operations::on_node;
 use sandkeep_operations::trust::{DevcontainerFile, TrustRequest, TrustResult, TrustTarget, Wish};
+use sandkeep_protocol::runtime::Sandbox;
 use sandkeep_types::{Digest, Error, Result};
 
 use super::change::report_enforced;
 use super::show::print_statements;
 use crate::context::Context;
 use crate::output::{Out, answer};
-use crate::question::agrees;
+use crate::question::{agrees, can_ask};
 
 /// Grant what this project's sandkeep.yaml and devcontainer ask for, until their content changes
 ///
@@ -84,6 +85,28 @@ impl Trust {
             report_enforced(&trusted.grant(&context.client, request).await?, is_live)?;
         }
         answer(context.json, &trusted, "Trusted, until its content changes")
+    }
+}
+
+/// Before a run on a terminal, asks once about each content of `sandkeep.yaml`.
+pub async fn offer(context: &Context, sandbox: &Sandbox) -> Result<()> {
+    if context.json || !can_ask() || !std::io::stdout().is_terminal() {
+        return Ok(());
+    }
+    let Some(request) = sandkeep_operations::trust::unasked(context.session(), sandbox).await?
+    else {
+        return Ok(());
+    };
+    print(&request)?;
+    match agrees("trust it?")? {
+        true => TrustResult::default().grant(&context.client, request).await.map(drop),
+        false => {
+            crate::output::say(format!(
+                "only its denies hold; {} grants the rest",
+                context.suggest("trust")
+            ));
+            Ok(())
+        }
     }
 }
 

@@ -73,7 +73,11 @@ impl Alerts {
                 let denied = Denied { egress, count: 1 };
                 let hint = denied.egress.denial.as_ref().map(|why| why.hint.clone());
                 let why = (denials::reason(&denied), hint.unwrap_or_default());
-                self.note(denials::what(&denied), why, policy::destination(&denied.egress));
+                self.note(
+                    denials::what(&denied),
+                    why,
+                    policy::destination(&denied.egress).filter(|_| denied.egress.address.is_none()),
+                );
             }
             Data::ToolDenied(ToolDenied(call)) => {
                 let what = format!("{} {}", call.tool, call.argument);

@@ -26,8 +26,8 @@ u              undo the step, or in Files the one file, after a preview
 t              undo the step's whole turn, after a preview
 w              rewind the files and the conversation to before that turn
 r              redo the last undo or rewind, after a preview
-a              allow the host that was denied, or the call that waits
-d              deny the call that waits
+a, A           allow what was denied or waits; a host that waits, for good
+d              deny what waits
 
 p              list all live runs and forks, to attach to one or open it
 q, Ctrl-C      quit
@@ -98,6 +98,9 @@ impl State {
                 Ok(undo) => return self.order(Order::Preview(undo)),
                 Err(why) => self.notice = Some(line(YELLOW, why)),
             },
+            (Char('A'), None) if let Some(Question::Call(id)) = self.armed() => {
+                return self.order(Order::AllowAlways(id));
+            }
             (Char(key @ ('a' | 'd')), None) => return self.answer(key == 'a'),
             _ => {}
         }

@@ -110,6 +110,7 @@ async fn show(context: Context, sandbox: Sandbox) -> Result<Next> {
     let (mut screen, mut input) = Screen::take()?;
     let mut state = State::new(sandbox.name.clone(), Timestamp::now());
     let ((news, mut inbox), (wanted, wants)) = (mpsc::channel(BATCH), watch::channel(None));
+    let _attending = sandkeep_operations::runs::attend(&context.client, &sandbox).await;
     let source = Source { context: Arc::new(context), sandbox, news };
     source.start(timeline::follow);
     source.start(alerts::follow);

@@ -22,6 +22,7 @@ pub enum Order {
     Confirm(Plan),
     Allow(Grant),
     Settle { id: ApprovalId, allow: bool },
+    AllowAlways(ApprovalId),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -73,6 +74,10 @@ pub async fn carry_out(source: &Source, order: Order) -> News {
                 report_enforced(&policy::add(client, sandbox, vec![layer]).await?.live_runs, true)?;
                 News::Done(format!("Allowed {to}"))
             }
+            Order::AllowAlways(id) => News::Done(format!(
+                "Allowed {} from now on",
+                sandkeep_supervisor::allow_always(client, id.to_string()).await?.argument
+            )),
             Order::Settle { id, allow } => {
                 let call = client.call(Settle { id: id.to_string(), allow }).await?;
                 let verb = if allow { "Allowed" } else { "Denied" };

@@ -10,6 +10,7 @@
 //! - break a hard link that leads out ([`hard_links`]).
 
 mod author;
+mod beside;
 pub(super) mod call;
 mod caller;
 mod contents;
@@ -71,6 +72,7 @@ pub struct Broker {
     /// The sandbox's `/proc`.
     processes: OwnedFd,
     locator: &'static Locator,
+    pub beside: beside::Beside,
     contents: &'static Contents,
     stored: &'static StoredCopies,
     workspace: Mutex<Workspace>,
@@ -133,7 +135,7 @@ impl Broker {
             let locator =
                 &*Box::leak(Box::new(Locator::new(&recording.workspace, &recording.roots)?));
             let contents = &*Box::leak(Box::new(Contents::open(directory.as_fd())?));
-            let BrokerRules { rules, left_out } = protection;
+            let BrokerRules { rules, left_out, enclosing } = protection;
             let questions = rustix::io::fcntl_dupfd_cloexec(questions, 0)?;
             let stored = &*Box::leak(Box::new(StoredCopies::new(questions.into())));
             let originals = Originals::new(contents, stored, recording.since, left_out);
@@ -142,6 +144,7 @@ impl Broker {
             Ok(Self {
                 processes: open("/proc", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?,
                 locator,
+                beside: beside::Beside::new(enclosing),
                 contents,
                 stored,
                 workspace: Mutex::new(Workspace::new(locator, rules, journal, holds)),

@@ -139,6 +139,19 @@ impl Serving<'_> {
         Ok(self.broker.locator.locate(self.walk().entry(at)?)?)
     }
 
+    fn refuse_if_beside(&self, at: &At, entry: &Entry) -> Result<(), Errno> {
+        let locator = &self.broker.locator;
+        let leaves_workspace = || {
+            let Some(up) = at.path.windows(3).position(|part| part == b"../") else { return false };
+            let start = self
+                .walk()
+                .target(&At { from: at.from, path: [&at.path[..up], b"."].concat() }, true)
+                .and_then(Target::into_found);
+            start.is_ok_and(|start| matches!(locator.path_within(&start.fd), Ok(Some(_))))
+        };
+        self.broker.beside.check(entry, leaves_workspace)
+    }
+
     fn in_workspace<T>(&self, act: impl FnOnce(&mut Workspace) -> Attempt<T>) -> Attempt<T> {
         let mut workspace = self.broker.workspace();
         if self.broker.locator.moves() != self.moves {
@@ -160,7 +173,10 @@ impl Serving<'_> {
                 }
                 match self.locate(at)? {
                     Located::Inside(at) => self.in_workspace(|all| all.make(author, &at, new))?,
-                    Located::Outside(entry) => entry.make(new)?,
+                    Located::Outside(entry) => {
+                        self.refuse_if_beside(at, &entry)?;
+                        entry.make(new)?
+                    }
                 }
             }
             Call::Link { from, to } => self.link(from, to)?,
@@ -215,7 +231,10 @@ impl Serving<'_> {
         let is_new = target.found().is_none();
         let fd = match self.name_within(target)? {
             Ok(at) => self.in_workspace(|all| all.open(&self.author, &at, flags, mode))?,
-            Err(Target::Entry(entry, None)) => open_entry(&entry, None, flags, mode)?,
+            Err(Target::Entry(entry, None)) => {
+                self.refuse_if_beside(at, &entry)?;
+                open_entry(&entry, None, flags, mode)?
+            }
             Err(target) => target.into_found()?.reopen(flags)?,
         };
         Ok(Answer::File { fd, is_new })

@@ -72,7 +72,7 @@ pub fn main(
             while let Ok(Some(_)) = wait(WaitOptions::NOHANG) {}
         }
     }
-    let outcome = |end| Outcome { end, refused_rewrites: Vec::new() };
+    let outcome = |end| Outcome { refused_beside: Vec::new(), end, refused_rewrites: Vec::new() };
     let _ = channel.send(&ended.map(outcome).map_or_else(Report::Failed, Report::Finished), &[]);
     0
 }
