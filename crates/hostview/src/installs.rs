@@ -67,6 +67,10 @@ pub fn add(
             .or_default()
             .extend([":".as_ref(), prefix.join("bin").as_os_str()]);
     }
+    // Root's tar would fail at each file, since a run can give none to another user.
+    if rustix::process::geteuid().is_root() {
+        env.entry("TAR_OPTIONS".into()).or_insert("--no-same-owner".into());
+    }
     // pnpm would see that its store is on another mount than the project, and begin a new one there.
     if host.exists(&host.xdg(PNPM_STORE)) || host.exists(&host.workspace.join("pnpm-lock.yaml")) {
         let store = host.home.join(PNPM_STORE);

@@ -26,6 +26,7 @@ const ROOTS: &[(&str, Option<&str>)] = &[
     (".julia/juliaup", None),
     (".linuxbrew", Some("HOMEBREW_PREFIX")),
     (".local/lib", None),
+    (".local/opt", None),
     (".local/pipx/shared", None),
     (".local/pipx/venvs", None),
     (".local/share/claude/versions", None),

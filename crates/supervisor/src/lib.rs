@@ -8,6 +8,7 @@ mod agent;
 mod asking;
 mod backend;
 mod calls;
+mod commits;
 mod console;
 mod container;
 mod guard_watcher;
@@ -191,7 +192,7 @@ impl Supervisor {
         };
         plan_additions.env.push((GUARD_VARIABLE.into(), site.spare().to_string().into()));
         keys.fit(&mut view, &mut plan_additions, &*backend).await?;
-        let leaves_unsigned = keys.leaves_unsigned;
+        let head_log = keys.leaves_unsigned.then(|| commits::HeadLog::of(&job.sandbox.workspace));
         view.fit(plan_additions)?;
         let run = job.id.map_or_else(RunId::random, Ok)?;
         let (sandbox, workspace) = (job.sandbox.id, &job.sandbox.workspace);
@@ -255,7 +256,16 @@ impl Supervisor {
         let end = Some(outcome.end.clone());
         let finish = FinishRun { sandbox, run, end, full_scan, had_tool_denied };
         let finished = client.insist(finish, PATIENCE).await;
-        if leaves_unsigned && finished.as_ref().is_ok_and(|it| it.event.git_files > 0) {
+        let is_unsigned = finished.as_ref().is_ok_and(|it| it.event.git_files > 0)
+            && head_log.is_some_and(|log| log.may_have_new_commit());
+        if (is_unsigned || finished.as_ref().is_ok_and(|it| !it.denied.is_empty()))
+            && !inputs.policy.summary().untrusted.is_empty()
+        {
+            observer.note(
+                "sandkeep.yaml has grants that you have not trusted; `sandkeep trust` shows them",
+            );
+        }
+        if is_unsigned {
             observer.note("your git signs its commits, but any that this run made are unsigned; `--sign` lets a run sign, and keeps your key outside");
         }
         let mut report = Report { started, end: outcome.end, finished };

@@ -135,7 +135,7 @@ impl Backend for Native {
             let cure = match inputs.sources.home.as_deref() == path.parent() {
                 true => format!("create it yourself, and `--write {path}` allows it"),
                 false => format!(
-                    "`--write {directory}` allows it; so does `--write {path}`, once you have created that"
+                    "`--write {directory}` allows it. A grant of one file is for a file that exists, and that is written in place"
                 ),
             };
             observer

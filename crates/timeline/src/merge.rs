@@ -9,8 +9,8 @@ pub(crate) use self::files::{Syntax, merge_files, pick};
 use std::collections::BTreeMap;
 
 use sandkeep_tree::{
-    Dir, Draft, Editor, Entry, Holds, Metadata, Node, PathSet, Skip, align_known, find, read_dir,
-    roots_beneath, write_dir,
+    Dir, Draft, Editor, Entry, Holds, Metadata, Node, PathSet, Skip, align_known, find, lookup,
+    read_dir, roots_beneath, write_dir,
 };
 use sandkeep_types::{RelPath, Result};
 use serde::{Deserialize, Serialize};
@@ -73,8 +73,22 @@ pub fn merge(
         Style::Text => Zone::Text,
         Style::Plain => Zone::Plain,
     };
+    let kept_before = notes.kept_refs.len();
     let mut merger = Merger { objects, rules, notes };
     let merged = merger.dirs(&RelPath::root(), [Some(base), Some(ours), Some(theirs)], zone)?;
+    // A linked worktree that somebody has worked in would keep its index, and lose its files.
+    let is_worktree = |dir: &RelPath| {
+        dir.parent().is_some_and(|it| it.name() == b"worktrees" && git_dir_of(&it) == it.parent())
+    };
+    for worktree in
+        notes.kept_refs.iter().skip(kept_before).filter_map(RelPath::parent).filter(is_worktree)
+    {
+        if lookup(objects, theirs, &worktree)?.is_none()
+            && lookup(objects, base, &worktree)?.is_some()
+        {
+            notes.conflicts.push(worktree);
+        }
+    }
     Ok(merged.unwrap_or(*ours))
 }
 

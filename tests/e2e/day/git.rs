@@ -11,6 +11,7 @@ cases![
     a_clone_asks_once_for_trust_and_a_worktree_shares_it,
     revoking_trust_reaches_a_worktrees_live_run: EMBEDDED_ONLY,
     init_writes_through_no_link: EMBEDDED_ONLY,
+    undo_does_not_delete_a_worktree_that_is_in_use: EMBEDDED_ONLY,
     ssh_settings_among_the_dotfiles_are_held: EMBEDDED_ONLY,
 ];
 
@@ -101,4 +102,13 @@ fn ssh_settings_among_the_dotfiles_are_held(w: &mut World) {
     w.host("mkdir ../.ssh; echo 'Include ~/project/hosts' > ssh; touch hosts notes; ln -s ../project/ssh ../.ssh/config");
     w.run("echo 'Match exec x' | tee -a ssh hosts notes");
     assert_eq!(w.host("grep -l Match *"), "notes");
+}
+
+fn undo_does_not_delete_a_worktree_that_is_in_use(w: &mut World) {
+    w.host("git init -q; touch old; git add .; git commit -qm First; mkdir ../fix");
+    w.try_run("--write ../fix", "git worktree add -q ../fix").exits(0);
+    w.host("sandkeep undo; test ! -e ../fix/old; sandkeep redo");
+    w.host("cd ../fix; touch new; git add .; git commit -qm Second");
+    assert!(w.sandkeep("undo").says("worktrees/fix").code != 0);
+    assert_eq!(w.host("cd ../fix; git status -s; ls"), "new\nold");
 }

@@ -72,7 +72,7 @@ fn a_new_user_clones_signs_and_pushes_all_inside(w: &mut World) {
     );
     let clone = format!("git clone -q forge:{}/origin.git .", w.top().display());
     w.try_run("", &clone).exits(128).says("--ssh forge");
-    w.try_run("--ssh forge", &clone).exits(0);
+    assert!(!w.try_run("--ssh forge", &clone).exits(0).stderr.contains("unsigned"));
     w.sandkeep("init").exits(0).says("init --ssh").says("init --sign");
     w.sandkeep("init --yes --ssh --sign").exits(0).says("Added npm, SSH to forge, signing");
     assert!(w.read("sandkeep.yaml").ends_with("presets: [npm]\nssh: [forge]\nsign: true"));
@@ -90,7 +90,10 @@ fn a_new_user_clones_signs_and_pushes_all_inside(w: &mut World) {
     assert_eq!(column(&uses(w), "target"), json!([host, "commit", "tag", host]));
 
     w.host("sandkeep trust --revoke");
-    w.try_run("", "git commit -q --allow-empty -m Third").exits(0).says("are unsigned; `--sign`");
+    w.try_run("", "git commit -q --allow-empty -m Third")
+        .exits(0)
+        .says("are unsigned; `--sign`")
+        .says("`sandkeep trust`");
 }
 
 fn the_agent_serves_only_logins_to_the_granted_host(w: &mut World) {
