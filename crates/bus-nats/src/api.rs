@@ -21,6 +21,8 @@ use crate::connection::Connection;
 const ATTEMPT: Duration = Duration::from_secs(3);
 /// Long enough for a cluster to elect a leader, and far within the stream's duplicate window.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(10);
+/// A new cluster's leader can place a stream only once it has had a periodic report from each server.
+const PATIENCE_FOR_PEERS: Duration = Duration::from_secs(45);
 pub(crate) const SHORTEST_DUPLICATE_WINDOW: Duration = Duration::from_secs(30);
 
 /// The key in the stream's metadata.
@@ -74,7 +76,7 @@ pub(crate) async fn exchange<T: DeserializeOwned>(
     headers: Option<HeaderMap>,
     payload: Bytes,
 ) -> Result<(Verdict<T>, bool)> {
-    let deadline = Instant::now() + PATIENCE;
+    let (began, mut patience) = (Instant::now(), PATIENCE);
     let mut repeated = false;
     loop {
         let client = connection.ready().await?;
@@ -82,7 +84,12 @@ pub(crate) async fn exchange<T: DeserializeOwned>(
         request.headers.clone_from(&headers);
         let trouble = match client.send_request(subject.to_owned(), request).await {
             Ok(answer) => match parse(connection, &answer.payload)? {
-                Err(refusal) if PASSING.contains(&refusal.error_code()) => refusal.to_string(),
+                Err(refusal) if PASSING.contains(&refusal.error_code()) => {
+                    if refusal.error_code() == ErrorCode::CLUSTER_NO_PEERS {
+                        patience = PATIENCE_FOR_PEERS;
+                    }
+                    refusal.to_string()
+                }
                 Ok(_) if is_unconfirmed(&answer.payload) => "no leader confirmed".to_owned(),
                 verdict => return Ok((verdict, repeated)),
             },
@@ -94,7 +101,7 @@ pub(crate) async fn exchange<T: DeserializeOwned>(
             }
             Err(cause) => cause.to_string(),
         };
-        if Instant::now() > deadline {
+        if began.elapsed() > patience {
             return Err(connection.unreachable(trouble));
         }
         repeated = true;

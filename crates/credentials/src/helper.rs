@@ -23,6 +23,13 @@ const MAX_OUTPUT: u64 = 64 << 10;
 #[derive(Clone, Default)]
 pub struct Helpers {
     pub writable: Vec<PathBuf>,
+    /// Other sandboxes' workspaces. A file there that a command names is protected, but no other is.
+    pub other_workspaces: Vec<PathBuf>,
+}
+
+fn leads_into(path: &Path, tops: &[PathBuf]) -> bool {
+    let ways = path.ancestors().filter_map(|up| up.canonicalize().ok());
+    ways.chain([path.into()]).any(|real| tops.iter().any(|it| real.starts_with(it)))
 }
 
 impl Helpers {
@@ -72,9 +79,8 @@ impl Helpers {
         Ok((proof, SystemTime::now() + KEPT + MARGIN))
     }
 
-    fn is_writable(&self, path: &Path) -> bool {
-        let ways = path.ancestors().filter_map(|up| up.canonicalize().ok());
-        ways.chain([path.into()]).any(|real| self.writable.iter().any(|it| real.starts_with(it)))
+    fn is_written_by_runs(&self, path: &Path) -> bool {
+        leads_into(path, &self.writable) || leads_into(path, &self.other_workspaces)
     }
 
     /// The files that a shell command names.
@@ -97,7 +103,7 @@ impl Helpers {
 
     /// Refuses a command that names a file which a run can write.
     pub fn check(&self, line: &str) -> Result<()> {
-        match self.files_of(line).into_iter().find(|path| self.is_writable(path)) {
+        match self.files_of(line).into_iter().find(|path| leads_into(path, &self.writable)) {
             None => Ok(()),
             Some(path) => Err(Error::refused(format!(
                 "the command for your key would run outside the sandbox, and the run can write {}",
@@ -109,7 +115,7 @@ impl Helpers {
 
     fn search_path(&self) -> impl Iterator<Item = PathBuf> {
         let all = Vec::from_iter(env::split_paths(&env::var_os("PATH").unwrap_or_default()));
-        all.into_iter().filter(|it| it.is_absolute() && !self.is_writable(it))
+        all.into_iter().filter(|it| it.is_absolute() && !self.is_written_by_runs(it))
     }
 
     fn output(&self, what: &str, program: &str, arguments: &[&str]) -> Result<String> {
@@ -120,7 +126,7 @@ impl Helpers {
         let mut command = Command::new(program);
         // Such as PYTHONPATH, or an active virtual environment of the project's.
         for (name, value) in env::vars_os() {
-            let is_writable = |it: PathBuf| it.is_absolute() && self.is_writable(&it);
+            let is_writable = |it: PathBuf| it.is_absolute() && self.is_written_by_runs(&it);
             if name != "HOME" && env::split_paths(&value).any(is_writable) {
                 command.env_remove(name);
             }
@@ -171,8 +177,10 @@ mod tests {
         assert!(
             matches!(Helpers::default().resolve(source.clone()), Ok(KeySource::Text(key)) if key == "the-key")
         );
-        let refused =
-            Helpers { writable: vec![top.join("project")] }.resolve(source).err().unwrap();
+        let refused = Helpers { writable: vec![top.join("project")], ..Helpers::default() }
+            .resolve(source)
+            .err()
+            .unwrap();
         assert!(refused.message.contains("the run can write"));
         assert!(Helpers::default().resolve(KeySource::Command("echo a; false".into())).is_err());
     }

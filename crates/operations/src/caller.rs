@@ -132,6 +132,7 @@ impl Caller {
                     .and_then(|cwd| Client::default_workspace(&cwd))
                     .map(|it| it.path.to_path_buf()),
             ),
+            other_workspaces: Vec::new(),
         };
         let resolved = |agent| {
             let mut provider = chosen_provider(agent, job)?;

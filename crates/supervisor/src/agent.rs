@@ -172,10 +172,9 @@ impl Agents {
     /// The secrets that the proxy must get anew from time to time. A run can write all of `writable`.
     pub fn renewables(
         &mut self,
-        writable: impl FnOnce() -> Vec<PathBuf>,
+        helpers: impl FnOnce() -> Helpers,
     ) -> Result<Vec<(EnvName, Arc<Renewable>)>> {
-        let helpers =
-            Helpers { writable: if self.all.is_empty() { Vec::new() } else { writable() } };
+        let helpers = if self.all.is_empty() { Helpers::default() } else { helpers() };
         for (_, choice) in self.all.iter_mut().filter(|(role, _)| !matches!(role, Role::InShell)) {
             let mut last: Option<(&KeySource, Arc<Renewable>)> = None;
             for Key { variable, source, .. } in &choice.provider.keys {

@@ -78,8 +78,11 @@ impl Keys {
                 fail(error).map(|()| keys)
             };
         }
-        let (programs, home) =
-            (Programs::outside(inputs.writable(job)), inputs.sources.home.clone());
+        let helpers = inputs.helpers(job);
+        let (programs, home) = (
+            Programs::outside([helpers.writable, helpers.other_workspaces].concat()),
+            inputs.sources.home.clone(),
+        );
         for to in &rules.ssh {
             match SshHost::resolve(
                 &programs,

@@ -169,7 +169,7 @@ impl Supervisor {
         let mut spec = inputs.spec(client, job);
         spec.env.extend(agents.secrets(job, &inputs)?);
         spec.env.extend(keys.secrets());
-        let renewables = agents.renewables(|| inputs.writable(job))?;
+        let renewables = agents.renewables(|| inputs.helpers(job))?;
         let policy = Arc::new(inputs.policy.clone());
         let mut egress =
             ProxySetup::with_renewables(policy, &spec.env, &renewables, &job.pins, site)?;

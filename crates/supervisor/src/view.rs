@@ -1,9 +1,10 @@
 //! Putting together a run's policy, and what it will see.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use sandkeep_client::Client;
 use sandkeep_confine::{MountGuardKind, MountKind};
+use sandkeep_credentials::Helpers;
 use sandkeep_hostview::{Spec, View};
 use sandkeep_policy::{Credential, PathPattern, Policy, Roots, Verdict};
 use sandkeep_policy_formats::{compile, run_grants, secret};
@@ -84,8 +85,8 @@ impl ViewInputs {
         Ok(())
     }
 
-    /// The workspaces, and the paths that the run may write beside its own.
-    pub fn writable(&self, job: &Job) -> Vec<PathBuf> {
+    /// Where a program that is started outside for this run must not come from.
+    pub fn helpers(&self, job: &Job) -> Helpers {
         let Sources { workspace, home, .. } = &self.sources;
         let roots = Roots { workspace, home: home.as_ref().unwrap_or(workspace) };
         let by_policy = self.policy.filesystem().write.iter().map(|pattern| pattern.base(roots));
@@ -95,10 +96,11 @@ impl ViewInputs {
             .iter()
             .chain(&job.grants.write_uncovered)
             .map(|path| job.cwd.join(path));
-        let all = by_policy
-            .chain(by_flag)
-            .chain(self.other_workspaces.iter().chain([workspace]).map(|it| it.to_path_buf()));
-        all.map(|path| path.canonicalize().unwrap_or(path)).collect()
+        let all = by_policy.chain(by_flag).chain([workspace.to_path_buf()]);
+        Helpers {
+            writable: all.map(|path| path.canonicalize().unwrap_or(path)).collect(),
+            other_workspaces: self.other_workspaces.iter().map(|it| it.to_path_buf()).collect(),
+        }
     }
 
     pub fn workspace_rules(&self, view: &View) -> WorkspaceRules {
