@@ -4,12 +4,14 @@ use sandkeep_testkit::{MockModel, Provider, Turn};
 use sandkeep_tests::{Signal, World, cases, column, json, wait_until};
 
 use super::{Cli, absolute, model_and_clis, submit};
-use crate::cluster::start_node;
+use crate::cluster::Up;
 
 cases![
     after_an_interrupted_call_and_edits_by_hand_undo_takes_only_claudes_work: EMBEDDED_ONLY,
     a_background_job_stays_with_the_call_that_started_it: EMBEDDED_ONLY,
-    claude_is_started_detached_and_finished_from_another_terminal, so_it_is_on_another_node_with_the_callers_key: NATS_ONLY, ];
+    claude_is_started_detached_and_finished_from_another_terminal,
+    so_it_is_on_another_node_with_the_callers_key: EMBEDDED_ONLY,
+];
 
 fn after_an_interrupted_call_and_edits_by_hand_undo_takes_only_claudes_work(w: &mut World) {
     let Some(model) = model_and_clis(w) else { return };
@@ -58,13 +60,15 @@ fn claude_is_started_detached_and_finished_from_another_terminal(w: &mut World) 
 
 fn so_it_is_on_another_node_with_the_callers_key(w: &mut World) {
     let Some(model) = model_and_clis(w) else { return };
-    w.set("LANG", "C.UTF-8");
-    let start = |w: &World| start_node(w, "far", "ANTHROPIC_API_KEY= ANTHROPIC_BASE_URL=");
-    let mut node = Some(start(w));
-    w.host("sandkeep create there --node far --workspace $PWD");
-    detach_and_attach(w, &model, "-n there", |w| {
-        drop(node.take());
-        node = Some(start(w));
+    let callers = ["ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL"]
+        .map(|name| (name, w.host(&format!("echo ${name}"))));
+    callers.iter().for_each(|(name, _)| _ = w.set(name, ""));
+    let Some(cluster) = Up::new(w, "--nodes 2") else { return };
+    callers.iter().for_each(|(name, value)| _ = cluster.0.set(name, value));
+    cluster.0.set("LANG", "C.UTF-8");
+    cluster.0.host("sandkeep create there --node node2 --workspace $PWD");
+    detach_and_attach(cluster.0, &model, "-n there", |w| {
+        w.host("xtask cluster kill runtime2; ANTHROPIC_API_KEY= ANTHROPIC_BASE_URL= xtask cluster start runtime2");
     });
 }
 

@@ -12,10 +12,10 @@ cases![
 ];
 
 /// Takes the cluster down when dropped.
-struct Up<'a>(&'a mut World);
+pub struct Up<'a>(pub &'a mut World);
 
 impl<'a> Up<'a> {
-    fn new(w: &'a mut World, flags: &str) -> Option<Self> {
+    pub fn new(w: &'a mut World, flags: &str) -> Option<Self> {
         w.has("nats-server xtask").then_some(())?;
         let exports = w.host(&format!(
             "xtask cluster up --binaries $(dirname $(command -v sandkeep)) {flags}"

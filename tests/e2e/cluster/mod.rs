@@ -7,6 +7,7 @@ mod failures;
 mod nodes;
 mod remote;
 
+pub use failures::Up;
 use sandkeep_tests::{Case, Process, World};
 
 pub fn cases() -> Vec<Case> {
