@@ -62,9 +62,9 @@ fn so_it_is_on_another_node_with_the_callers_key(w: &mut World) {
     let Some(model) = model_and_clis(w) else { return };
     let callers = ["ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL"]
         .map(|name| (name, w.host(&format!("echo ${name}"))));
-    callers.iter().for_each(|(name, _)| _ = w.set(name, ""));
+    callers.iter().for_each(|(name, _)| w.set(name, ""));
     let Some(cluster) = Up::new(w, "--nodes 2") else { return };
-    callers.iter().for_each(|(name, value)| _ = cluster.0.set(name, value));
+    callers.iter().for_each(|(name, value)| cluster.0.set(name, value));
     cluster.0.set("LANG", "C.UTF-8");
     cluster.0.host("sandkeep create there --node node2 --workspace $PWD");
     detach_and_attach(cluster.0, &model, "-n there", |w| {
