@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 use parking_lot::Mutex;
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa,
-    Issuer, KeyPair, KeyUsagePurpose, SerialNumber,
+    Issuer, KeyPair, KeyUsagePurpose, PKCS_ECDSA_P256_SHA256, SerialNumber,
 };
 use rustls::ServerConfig;
 use rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer};
@@ -33,7 +33,8 @@ fn failure(cause: impl std::fmt::Display) -> Error {
 
 /// Strict verifiers, such as Python's from 3.13, want key identifiers and usages spelt out.
 fn new_certificate(name: &str, hosts: Vec<String>) -> Result<(CertificateParams, KeyPair)> {
-    let key = KeyPair::generate().map_err(failure)?;
+    // The default, P-384, would add 3 ms to every start.
+    let key = KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256).map_err(failure)?;
     let mut params = CertificateParams::new(hosts).map_err(failure)?;
     params.distinguished_name = DistinguishedName::new();
     params.distinguished_name.push(DnType::CommonName, name);
