@@ -52,6 +52,14 @@ fn an_old_landlock_confines_as_well(w: &mut World) {
     w.set("SANDKEEP_LANDLOCK_ABI", "1");
     sentinels_can_be_neither_read_nor_listed_nor_changed(w);
     w.sandkeep("status").exits(0).says("before Linux 5.19");
+    // A stream leads no further than it was opened for, and loses nothing.
+    w.host("echo secret | tee ../log > ../input");
+    let reopen = "seq 50000; echo last >&2; ! timeout 0.2 grep -a secre[t] /dev/stdout >&2 && ! (echo x >> /dev/stdin) 2>/dev/null";
+    w.host(&format!("sandkeep run -- sh -ec '{reopen}' < ../input >> ../log 2>&1"));
+    assert_eq!(
+        w.host("grep -c secret ../log; grep -x -A1 50000 ../log; cat ../input"),
+        "1\n50000\nlast\nsecret"
+    );
 }
 
 fn read_grants_only_reading_and_write_both_for_one_run(w: &mut World) {

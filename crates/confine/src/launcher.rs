@@ -12,7 +12,9 @@ use sandkeep_types::{Error, HostPath, IoContext, Result};
 
 use crate::cgroup::Cgroup;
 use crate::channel::{Channel, Order, Report};
+use crate::inside::landlock::FIRST_USABLE_ABI;
 use crate::recording::{BrokerRules, Recording};
+use crate::relay::Relays;
 use crate::signals::Blocked;
 use crate::terminal::Terminal;
 use crate::userns::{self, IdMaps};
@@ -31,6 +33,8 @@ pub struct Launcher {
     recording: Option<(Recording, [OwnedFd; 2])>,
     /// Pid 1 has reported that it is the last process, and is on its way out.
     finished: bool,
+    has_landlock: bool,
+    relays: Relays,
 }
 
 impl Launcher {
@@ -54,6 +58,8 @@ impl Launcher {
             network: Network::new(network),
             recording: None,
             finished: false,
+            has_landlock: abi >= FIRST_USABLE_ABI,
+            relays: Relays::default(),
         })
     }
 
@@ -96,6 +102,9 @@ impl Launcher {
         let cgroup = Cgroup::for_limits(&plan.limits)?;
         let streams = [stdin(), stdout(), stderr()];
         let is_terminal = streams.map(isatty);
+        let relayed = (!self.has_landlock).then(|| self.relays.replace(streams)).transpose();
+        let relayed = relayed.cannot(|| "pass the standard streams to the command")?;
+        let streams = relayed.as_ref().map_or(streams, |all| all.each_ref().map(AsFd::as_fd));
         let plain = streams.into_iter().zip(is_terminal).filter(|(_, is_terminal)| !is_terminal);
         let (recording, sockets) = self.recording.take().unzip();
         let others =

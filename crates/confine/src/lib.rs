@@ -37,6 +37,7 @@ mod process;
 mod program;
 mod question;
 mod recording;
+mod relay;
 pub mod remount;
 mod signals;
 mod supervise;

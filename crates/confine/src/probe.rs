@@ -61,7 +61,10 @@ pub fn probe() -> Support {
         format!("no write broker ({why}): `undo` cannot tell your edits from a run's, and so asks")
     });
     let weaknesses = [
-        (lacks(2), "before Linux 5.19, moving a file between directories fails with EXDEV"),
+        (
+            lacks(2),
+            "before Linux 5.19, Landlock would break builds, so the mounts alone confine files, and a host FIFO in a visible directory can be written",
+        ),
         (lacks(6), "before Linux 6.12, a command can disturb a pause by signalling pid 1"),
         (lacks(9), "before Linux 7.1, a host socket in a visible directory can be connected to"),
         (

@@ -27,7 +27,7 @@ use crate::{ConfinementPlan, End, sys, userns};
 
 pub struct Command<'a> {
     pub plan: &'a ConfinementPlan,
-    pub rules: Rules,
+    pub rules: Option<Rules>,
     pub watchdog: &'a Watchdog,
     pub blocked: &'a Blocked,
     /// The caller's limit, which pid 1 raised for itself.
@@ -102,7 +102,7 @@ impl Command<'_> {
         self.watchdog.join()?;
         drop_capabilities()?;
         set_no_new_privs(true).cannot(|| "give up new privileges")?;
-        self.rules.enforce()?;
+        self.rules.map(Rules::enforce).transpose()?;
         seccomp::enforce().cannot(|| "install the seccomp filter")?;
         if let Some(broker) = self.broker {
             let listener = seccomp::Filter::for_writes().listen();

@@ -19,6 +19,10 @@ use crate::MountAccess;
 /// The newest ABI whose rights were weighed here. Later ones add nothing until they are.
 const KNOWN_ABI: u32 = 9;
 
+/// Before this one, any rule makes the kernel refuse every rename and link between directories, which
+/// no compiler or package manager survives. There the mounts stand alone; see [`crate::relay`].
+pub const FIRST_USABLE_ABI: u32 = 2;
+
 pub struct Rules {
     ruleset: RulesetCreated,
     abi: ABI,

@@ -10,7 +10,7 @@ mod followed;
 mod freezer;
 mod guards;
 mod job;
-mod landlock;
+pub(crate) mod landlock;
 mod limits;
 
 pub(crate) mod mount;
@@ -42,7 +42,7 @@ use self::command::Command;
 use self::freezer::Freezer;
 use self::guards::Guards;
 use self::job::Job;
-use self::landlock::{Rules, Subject};
+use self::landlock::{FIRST_USABLE_ABI, Rules, Subject};
 use self::limits::Watchdog;
 use self::network::SocketServer;
 use self::root::Root;
@@ -182,8 +182,8 @@ impl<'a> Init<'a> {
         };
         guards.place(&more, &mut root)?;
         let rules_for = |subject| Rules::new(abi, &root, &streams, subject);
-        let rules =
-            rules_for(if records.is_some() { Subject::BrokeredCommand } else { Subject::Command })?;
+        let subject = if records.is_some() { Subject::BrokeredCommand } else { Subject::Command };
+        let rules = (abi >= FIRST_USABLE_ABI).then(|| rules_for(subject)).transpose()?;
         let mut brokered = None;
         if let Some(records) = &records {
             let broker = Broker::new(records, *protection)?;
