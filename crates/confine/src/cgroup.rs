@@ -1,10 +1,11 @@
 //! Gives a run with limits a cgroup v2 of its own, where the user has been delegated one.
 
 use std::fs::{self, File};
+use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::Access;
+use rustix::fs::{Access, Mode, OFlags, openat};
 use sandkeep_types::{Error, IoContext, Result};
 
 use crate::process::Stat;
@@ -54,22 +55,32 @@ impl Cgroup {
             .and_then(|()| File::open(&path))
             .cannot(|| format!("create the cgroup {}", path.display()))?;
         let cgroup = Self { path, directory };
-        if let Some(bytes) = limits.memory {
-            cgroup.set("memory.max", bytes)?;
-            cgroup.set("memory.oom.group", 1)?;
-            // Absent where swap is not accounted.
-            let _ = cgroup.set("memory.swap.max", 0);
-        }
-        if let Some(pids) = limits.pids {
-            cgroup.set("pids.max", pids)?;
-        }
+        set_limits(&cgroup, limits)
+            .cannot(|| format!("set the limits of {}", cgroup.path.display()))?;
         Ok(cgroup)
     }
+}
 
-    fn set(&self, name: &str, value: u64) -> Result<()> {
-        let path = self.path.join(name);
-        fs::write(&path, value.to_string()).cannot(|| format!("write {}", path.display()))
+/// Fails if the cgroup's parent does not give it the controllers.
+pub(crate) fn set_limits(cgroup: impl AsFd, limits: &Limits) -> io::Result<()> {
+    let set = |name, value: u64| write_control(&cgroup, name, &value.to_string());
+    if let Some(bytes) = limits.memory {
+        set("memory.max", bytes)?;
+        set("memory.oom.group", 1)?;
+        // Absent where swap is not accounted.
+        let _ = set("memory.swap.max", 0);
     }
+    limits.pids.map_or(Ok(()), |pids| set("pids.max", pids))
+}
+
+pub(crate) fn read_control(cgroup: impl AsFd, name: &str) -> io::Result<String> {
+    let file = openat(cgroup, name, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?;
+    io::read_to_string(File::from(file))
+}
+
+pub(crate) fn write_control(cgroup: impl AsFd, name: &str, value: &str) -> io::Result<()> {
+    let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::CLOEXEC;
+    File::from(openat(cgroup, name, flags, Mode::RUSR | Mode::WUSR)?).write_all(value.as_bytes())
 }
 
 impl AsFd for Cgroup {

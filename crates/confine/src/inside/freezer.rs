@@ -7,8 +7,9 @@ use std::time::{Duration, Instant};
 use rustix::process::{Signal, kill_process};
 use sandkeep_types::{IoContext, Result};
 
-use super::limits::{others, read_control, write_control};
+use super::limits::others;
 use super::signal_all;
+use crate::cgroup::{read_control, write_control};
 use crate::pause::{PAUSED_NAME, RUNNING_NAME};
 use crate::process::{Stat, field, to_pid};
 use crate::sys;

@@ -1,9 +1,8 @@
 //! Holds the run to its memory and process limits, and names the one that it passed.
 
-use std::fs::{self, File};
-use std::io::{self, Write};
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
+use std::{fs, io};
 
 use rustix::fs::{Mode, OFlags, fstatvfs, openat};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -11,6 +10,7 @@ use sandkeep_types::{IoContext, Result};
 
 use super::broker::USUAL_THREADS;
 use super::root::{Role, Root};
+use crate::cgroup::{self, read_control};
 use crate::process::{Stat, field};
 use crate::{End, Limits, sys};
 
@@ -81,7 +81,7 @@ impl Watchdog {
         }
         let mut interval = LONGEST_INTERVAL;
         let Limits { memory, pids, .. } = self.limits;
-        let (out_of_memory, out_of_pids) = if let Some(cgroup) = &self.cgroup {
+        let (out_of_memory, out_of_pids) = if let Some(cgroup) = self.enforcing_cgroup() {
             let happened = |file, event| {
                 let events = read_control(cgroup, file).unwrap_or_default();
                 field(&events, event).is_some_and(|count| count != "0")
@@ -101,6 +101,14 @@ impl Watchdog {
         self.next_check = Some(Instant::now() + interval.max(SHORTEST_INTERVAL).max(cost));
         let memory = memory.filter(|_| out_of_memory).map(End::MemoryLimit);
         memory.or(pids.filter(|_| out_of_pids).map(End::ProcessLimit))
+    }
+
+    /// A cgroup loses its limits while the service above it restarts, so they are set again.
+    fn enforcing_cgroup(&self) -> Option<&OwnedFd> {
+        let cgroup = self.cgroup.as_ref()?;
+        let file = if self.limits.memory.is_some() { "memory.max" } else { "pids.max" };
+        let is_set = read_control(cgroup, file).ok()?.trim() != "max";
+        (is_set || cgroup::set_limits(cgroup, &self.limits).is_ok()).then_some(cgroup)
     }
 
     /// What the kernel could not take back by dropping a cache. Exact only above `limit`.
@@ -145,14 +153,4 @@ fn lower(resource: Resource, value: u64) -> rustix::io::Result<()> {
     let before = getrlimit(resource);
     let capped = |limit: Option<u64>| Some(limit.map_or(value, |limit| limit.min(value)));
     setrlimit(resource, Rlimit { current: capped(before.current), maximum: capped(before.maximum) })
-}
-
-pub fn read_control(cgroup: &OwnedFd, name: &str) -> io::Result<String> {
-    let file = openat(cgroup, name, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?;
-    io::read_to_string(File::from(file))
-}
-
-pub fn write_control(cgroup: &OwnedFd, name: &str, value: &str) -> io::Result<()> {
-    let file = openat(cgroup, name, OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?;
-    File::from(file).write_all(value.as_bytes())
 }
