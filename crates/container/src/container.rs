@@ -55,6 +55,8 @@ pub struct Blueprint<'a> {
     pub argv: Vec<String>,
     pub attachments: &'a [Attachment],
     pub privileges: &'a Privileges,
+    /// Commands run as a user other than root, who must be able to write the workspace.
+    pub has_ordinary_user: bool,
     /// Capabilities for pid 1 alone, which it must shed before it runs anything.
     pub reserved: &'a [&'a str],
     pub memory: Option<u64>,
@@ -127,8 +129,10 @@ impl Container {
     }
 
     pub async fn create(&self, repository: &Repository, blueprint: Blueprint<'_>) -> Result<()> {
-        let Blueprint { image, argv, attachments, privileges, reserved, memory, pids, marks } =
-            blueprint;
+        let keeps_ids = blueprint.has_ordinary_user && self.engine.is_rootless_podman().await?;
+        let Blueprint {
+            image, argv, attachments, privileges, reserved, memory, pids, marks, ..
+        } = blueprint;
         let mounts = attachments.iter().map(|one| self.mount(one)).collect::<Result<_>>()?;
         let usual = CAPABILITIES.iter().chain(reserved).map(|name| name.to_string());
         let network = privileges.network.clone().unwrap_or("none".into());
@@ -143,7 +147,8 @@ impl Container {
             cap_drop: Some(vec!["ALL".into()]),
             cap_add: Some(usual.chain(privileges.capabilities.iter().cloned()).collect()),
             privileged: Some(privileges.privileged),
-            security_opt: Some(privileges.security_options.clone()),
+            security_opt: Some(security_options(&privileges.security_options)),
+            userns_mode: keeps_ids.then(|| "keep-id".into()),
             ipc_mode: privileges.ipc.clone(),
             devices: Some(privileges.devices.iter().map(|text| device(text)).collect()),
             group_add: Some(privileges.groups.clone()),
@@ -276,7 +281,10 @@ impl Container {
             cap_add: Some(
                 capabilities.iter().chain(&["DAC_OVERRIDE"]).map(|name| name.to_string()).collect(),
             ),
-            security_opt: Some(vec!["apparmor=unconfined".into(), "seccomp=unconfined".into()]),
+            security_opt: Some(security_options(&[
+                "apparmor=unconfined".into(),
+                "seccomp=unconfined".into(),
+            ])),
             init: Some(false),
             ..Default::default()
         };
@@ -330,6 +338,13 @@ impl Container {
     }
 }
 
+/// Under SELinux a container can neither use the user's files nor connect to the supervisor's sockets.
+/// The other cure, `:z`, would change the labels of those files for good.
+fn security_options(given: &[String]) -> Vec<String> {
+    let has_label = given.iter().any(|option| option.starts_with("label"));
+    given.iter().cloned().chain((!has_label).then(|| "label=disable".into())).collect()
+}
+
 /// `HOST[:INSIDE][:PERMISSIONS]`
 fn device(text: &str) -> DeviceMapping {
     let mut parts = text.splitn(3, ':').map(str::to_owned).peekable();
@@ -343,6 +358,12 @@ fn device(text: &str) -> DeviceMapping {
 
 #[cfg(test)]
 mod tests {
+    #[test]
+    fn selinux_labels_are_off_unless_the_definition_names_its_own() {
+        assert_eq!(super::security_options(&[]), ["label=disable"]);
+        assert_eq!(super::security_options(&["label=type:spc_t".into()]), ["label=type:spc_t"]);
+    }
+
     #[test]
     fn a_devices_second_part_may_be_its_permissions() {
         for (text, expected) in

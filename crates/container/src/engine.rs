@@ -1,12 +1,13 @@
 //! Reaching the engine, and wording its errors.
 
+use std::path::Path;
 use std::time::Duration;
 
 use bollard::Docker;
 use bollard::errors::Error as Failure;
 use sandkeep_types::{Error, Result, printable};
 
-const USUAL_SOCKET: &str = "unix:///var/run/docker.sock";
+const USUAL_SOCKET: &str = "/var/run/docker.sock";
 /// A commit or an import answers only when it is done.
 const PATIENCE: Duration = Duration::from_secs(3600);
 const FIRST_ANSWER: Duration = Duration::from_secs(10);
@@ -18,10 +19,15 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// `DOCKER_HOST`, or the usual socket.
+    /// `DOCKER_HOST`, or else Docker's usual socket or, where that is absent, rootless Podman's.
     pub fn address() -> String {
         let named = std::env::var("DOCKER_HOST").ok().filter(|address| !address.is_empty());
-        named.unwrap_or_else(|| USUAL_SOCKET.into())
+        named.unwrap_or_else(|| {
+            let podman = std::env::var("XDG_RUNTIME_DIR").ok().map(|at| at + "/podman/podman.sock");
+            let exists = |path: &str| Path::new(path).exists();
+            let podman = podman.filter(|path| exists(path) && !exists(USUAL_SOCKET));
+            format!("unix://{}", podman.as_deref().unwrap_or(USUAL_SOCKET))
+        })
     }
 
     /// Fails unless the engine answers.
@@ -36,6 +42,17 @@ impl Engine {
         let docker = Docker::connect_with_host(address);
         let docker = docker.map_err(|cause| unreachable(address, &cause))?;
         Ok(Self { docker: docker.with_timeout(PATIENCE), address: address.to_owned() })
+    }
+
+    /// There the user's own files are root's in a container, unless it is made to keep the user's ids.
+    pub(crate) async fn is_rootless_podman(&self) -> Result<bool> {
+        let fault = |cause| self.fault("ask the engine for its kind", cause);
+        let parts = self.docker.version().await.map_err(fault)?.components.unwrap_or_default();
+        if !parts.iter().any(|part| part.name.starts_with("Podman")) {
+            return Ok(false);
+        }
+        let options = self.docker.info().await.map_err(fault)?.security_options.unwrap_or_default();
+        Ok(options.iter().any(|option| option == "name=rootless"))
     }
 
     /// `action` completes the sentence "cannot …".
@@ -67,7 +84,7 @@ fn unreachable(address: &str, cause: &Failure) -> Error {
     let first: &dyn std::error::Error = cause;
     let root = std::iter::successors(Some(first), |cause| cause.source()).last().unwrap_or(first);
     Error::failed(format!("cannot reach the Docker engine at {}: {root}", printable(address))).hint(
-        "start it, or set DOCKER_HOST to a local one; you must be in its socket's group, and after \
-         joining that, `sandkeep daemon stop`",
+        "start it (for Podman, `systemctl --user start podman.socket`), or set DOCKER_HOST to a local \
+         one; you must be in its socket's group, and after joining that, `sandkeep daemon stop`",
     )
 }

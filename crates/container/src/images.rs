@@ -32,6 +32,12 @@ impl Repository {
     pub fn of(owner: Digest) -> Self {
         Self(format!("sandkeep-{owner:.12}"))
     }
+
+    /// Podman puts a registry's name before one that has none.
+    fn holds(&self, tag: &str) -> bool {
+        let plain = ["localhost/", "docker.io/library/"].iter().find_map(|it| tag.strip_prefix(it));
+        plain.unwrap_or(tag).split(':').next() == Some(&self.0)
+    }
 }
 
 fn short(id: &str) -> String {
@@ -138,8 +144,7 @@ impl Engine {
         let all = all.map_err(|cause| self.fault("list the images", cause))?;
         let (mut ours, mut parents) = (HashMap::<_, Vec<_>>::new(), HashMap::new());
         for image in all {
-            let is_ours = |tag: &String| tag.split(':').next() == Some(&repository.0);
-            for tag in image.repo_tags.into_iter().filter(is_ours) {
+            for tag in image.repo_tags.into_iter().filter(|tag| repository.holds(tag)) {
                 ours.entry(image.id.clone()).or_default().push(tag);
             }
             parents.insert(image.id, image.parent_id);
@@ -238,5 +243,16 @@ impl Container {
             self.with_helper(image, None, flatten).await?;
         }
         Ok(name)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn podmans_prefixes_are_ours_and_another_registrys_is_not() {
+        let tags =
+            ["own:1", "localhost/own:1", "docker.io/library/own:1", "team.test/own:1", "owner:1"];
+        let repository = super::Repository("own".into());
+        assert_eq!(tags.map(|tag| repository.holds(tag)), [true, true, true, false, false]);
     }
 }

@@ -139,6 +139,11 @@ impl Text {
 }
 
 impl Definition {
+    pub fn has_ordinary_user(&self) -> bool {
+        let name = self.user.as_deref().and_then(|user| user.split(':').next());
+        !matches!(name, None | Some("root" | "0"))
+    }
+
     /// The image as it is. The volumes that it declares become the sandbox's.
     pub fn of_image(name: &str, image: &Image, workspace: &HostPath) -> Self {
         let targets = image.volumes.iter().filter_map(|target| HostPath::new(target).ok());

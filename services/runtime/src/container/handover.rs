@@ -91,6 +91,7 @@ impl LockedContainer<'_> {
                 argv: init_command(&program, &init_settings)?,
                 attachments: &attachments,
                 privileges: &Default::default(),
+                has_ordinary_user: false,
                 reserved: &[],
                 memory: None,
                 pids: None,

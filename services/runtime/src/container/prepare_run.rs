@@ -149,6 +149,7 @@ impl LockedContainer<'_> {
             argv: init_command(&needs.program, &init_settings)?,
             attachments: &attachments,
             privileges,
+            has_ordinary_user: definition.has_ordinary_user(),
             reserved: &reserved.iter().map(|(name, _)| *name).collect::<Vec<_>>(),
             memory: needs.memory,
             pids: needs.pids,
