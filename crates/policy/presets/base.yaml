@@ -3,7 +3,8 @@ preset:
   description: What every sandbox starts with
 filesystem:
   read: [/usr, /bin, /sbin, /lib, /lib32, /lib64, /libx32, /etc, /opt, /var/cache/fontconfig,
-         /var/lib/ca-certificates, /nix/store, /gnu/store, /run/current-system]
+         /var/lib/ca-certificates, /var/lib/dpkg, /var/lib/pacman/local, /var/lib/rpm,
+         /nix/store, /gnu/store, /run/current-system]
   # For root, all else in /etc that is not world-readable is hidden too.
   deny_read: [/etc/shadow, /etc/shadow-, /etc/gshadow, /etc/gshadow-, /etc/ssh/ssh_host_*_key,
               /etc/ssl/private, /etc/pki/tls/private, /etc/apt/auth.conf, /etc/apt/auth.conf.d]

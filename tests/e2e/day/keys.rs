@@ -17,7 +17,7 @@ cases![
 const NSS_WRAPPER: &str = "/usr/lib/x86_64-linux-gnu/libnss_wrapper.so";
 
 /// The user has a name, a key in `~/.ssh/key` and no agent.
-fn user(w: &mut World) -> Option<()> {
+pub fn user(w: &mut World) -> Option<()> {
     with_tools(w).filter(|()| w.has("ssh ssh-agent"))?;
     if !std::path::Path::new(NSS_WRAPPER).exists() {
         missing("libnss-wrapper");
@@ -38,7 +38,7 @@ fn user(w: &mut World) -> Option<()> {
 }
 
 /// A server that the user's config calls `alias`, and whose key they know. Returns its port too.
-fn server(w: &World, alias: &str, key_type: &str, options: &str) -> (Process, u16) {
+pub fn server(w: &World, alias: &str, key_type: &str, options: &str) -> (Process, u16) {
     let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
     w.host(&format!(
         r#"test -e $TOP/{alias} || ssh-keygen -qt {key_type} -N '' -f $TOP/{alias}

@@ -5,14 +5,24 @@ mod forks;
 mod git;
 mod hints;
 mod keys;
+mod projects;
 mod same;
 mod tools;
 
 use sandkeep_tests::{Case, World, missing};
 
 pub fn cases() -> Vec<Case> {
-    [asking::CASES, forks::CASES, git::CASES, hints::CASES, keys::CASES, same::CASES, tools::CASES]
-        .concat()
+    [
+        asking::CASES,
+        forks::CASES,
+        git::CASES,
+        hints::CASES,
+        keys::CASES,
+        projects::CASES,
+        same::CASES,
+        tools::CASES,
+    ]
+    .concat()
 }
 
 /// Puts uv, pre-commit and Node on `PATH`, and `$TOOLS` at their directory. `None` if they are not installed.

@@ -7,6 +7,7 @@ mod edits;
 mod growth;
 mod lab;
 mod peers;
+mod projects;
 mod report;
 mod reviews;
 mod rows;

@@ -6,7 +6,7 @@ use serde::Serialize;
 use super::lab::Lab;
 use super::peers::{BWRAP, CURL, DOCKER, GIT, IP, KERNEL_BUILD, NPM, Peer, RESTIC, SRT};
 use super::sample::Pair;
-use super::{builds, containers, edits, growth, reviews, starts, traffic, trees};
+use super::{builds, containers, edits, growth, projects, reviews, starts, traffic, trees};
 use crate::Result;
 
 /// Takes that many samples, and returns one pair for each row.
@@ -135,6 +135,15 @@ pub const USUAL: &[Job] = &[
         time("tar", "Unpacking 27,000 of the large tree's files with `tar`, with both checkpoints")
             .beside(OUTSIDE).must(2.75).aim(2.0).charted("Unpacking with tar"),
     ]).in_the_large_tree(),
+    job(projects::tasks, 3, &[NPM, IP], &[
+        time("day-python", "A small Python project: uv, pytest and pre-commit").beside(OUTSIDE).must(1.15),
+        time("day-node", "Node: npm, pnpm, husky, a dev server and Chromium").beside(OUTSIDE).must(1.15),
+        time("day-rust", "Rust: `cargo test` and `cargo install`").beside(OUTSIDE).must(1.15),
+        time("day-go", "Go: `go test` and `go build`").beside(OUTSIDE).must(1.15),
+        time("day-java", "Java: `mvn install`").beside(OUTSIDE).must(1.15),
+        time("day-c", "C: `make`, twice").beside(OUTSIDE).must(1.15),
+        time("day-deb", "A Debian package: `dpkg-buildpackage`").beside(OUTSIDE).must(1.15),
+    ]),
     job(traffic::tunnel, 9, &[CURL, IP], &[
         time("tunnel", "1 GiB through a tunnel")
             .beside(DIRECT).must(2.0).aim(1.25).charted("1 GiB through a tunnel"),
