@@ -39,32 +39,37 @@ pub struct Options {
 
 impl Options {
     pub fn run(self) -> Result<ExitCode> {
-        require(&mut Command::new("dpkg-deb"), "install dpkg, for the .deb")?;
-        let binary = std::path::absolute(self.binary.map_or_else(build_static, Ok)?)?;
-        let version = output(Command::new(&binary).arg("--version"))?;
-        let version = version.trim().strip_prefix("sandkeep ").ok_or("that is no `sandkeep`")?;
         let out = std::path::absolute(self.out.unwrap_or(repository().join("target/dist")))?;
-        let manual = program(cargo().args(["build", "--workspace", "--example", "manual"]))?;
-
-        // The files' modes go into the packages.
-        rustix::process::umask(Mode::from_raw_mode(0o022));
-        fs::create_dir_all(&out)?;
-        let stage = tempfile::tempdir()?;
-        let name = format!("sandkeep-{version}-{ARCH}-linux");
-        let tree = stage.path().join(&name);
-        lay_out(&tree, &binary, &manual)?;
-        let tarball = format!("{name}.tar.gz");
-        let mut tar = Command::new("tar");
-        tar.args(["--sort=name", "--owner=0", "--group=0", "--numeric-owner", "-czf"]);
-        output(tar.arg(out.join(&tarball)).arg(&name).current_dir(&stage))?;
-        let deb = make_deb(&tree, &stage.path().join("deb"), version, &out)?;
-        let sums = output(Command::new("sha256sum").args([&tarball, &deb]).current_dir(&out))?;
-        fs::write(out.join("SHA256SUMS"), sums)?;
-        for name in [&*tarball, &deb, "SHA256SUMS"] {
+        for name in pack(self.binary, &out)? {
             println!("{}", out.join(name).display());
         }
         Ok(ExitCode::SUCCESS)
     }
+}
+
+/// Returns the names of the files that it made in `out`, which is absolute.
+pub fn pack(binary: Option<PathBuf>, out: &Path) -> Result<[String; 3]> {
+    require(&mut Command::new("dpkg-deb"), "install dpkg, for the .deb")?;
+    let binary = std::path::absolute(binary.map_or_else(build_static, Ok)?)?;
+    let version = output(Command::new(&binary).arg("--version"))?;
+    let version = version.trim().strip_prefix("sandkeep ").ok_or("that is no `sandkeep`")?;
+    let manual = program(cargo().args(["build", "--workspace", "--example", "manual"]))?;
+
+    // The files' modes go into the packages.
+    rustix::process::umask(Mode::from_raw_mode(0o022));
+    fs::create_dir_all(out)?;
+    let stage = tempfile::tempdir()?;
+    let name = format!("sandkeep-{version}-{ARCH}-linux");
+    let tree = stage.path().join(&name);
+    lay_out(&tree, &binary, &manual)?;
+    let tarball = format!("{name}.tar.gz");
+    let mut tar = Command::new("tar");
+    tar.args(["--sort=name", "--owner=0", "--group=0", "--numeric-owner", "-czf"]);
+    output(tar.arg(out.join(&tarball)).arg(&name).current_dir(&stage))?;
+    let deb = make_deb(&tree, &stage.path().join("deb"), version, out)?;
+    let sums = output(Command::new("sha256sum").args([&tarball, &deb]).current_dir(out))?;
+    fs::write(out.join("SHA256SUMS"), sums)?;
+    Ok([tarball, deb, "SHA256SUMS".into()])
 }
 
 /// With a target named, the flag spares the build scripts and macros, which cannot be static.

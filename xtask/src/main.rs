@@ -9,6 +9,7 @@ mod dist;
 mod picture;
 mod search;
 mod test;
+mod vm;
 
 use std::env;
 use std::path::{Path, PathBuf};
@@ -27,6 +28,7 @@ enum Task {
     Dist(dist::Options),
     Picture(picture::Options),
     Test(test::Options),
+    Vm(vm::Options),
     /// Run the tests, and count the lines of each crate that they reach, in any process
     Coverage,
     Endure(search::Endure),
@@ -92,6 +94,7 @@ fn main() -> ExitCode {
         Task::Cluster(options) => options.run(),
         Task::Dist(options) => options.run(),
         Task::Picture(options) => options.run(),
+        Task::Vm(options) => options.run(),
         // As they were typed, since the parser would drop a leading `--`.
         Task::Test(_) => {
             test::run(cargo().args(["test", "--workspace"]).args(env::args_os().skip(2)))

@@ -49,9 +49,11 @@ pub fn missing(what: &str) {
 /// Blocks until `condition` holds. `what` completes the sentence "waiting until …".
 #[track_caller]
 pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
+    // An emulated machine is many times slower.
+    let slowdown = std::env::var("SANDKEEP_TEST_SLOWDOWN").map_or(1, |it| it.parse().unwrap_or(1));
     let start = Instant::now();
     while !condition() {
-        assert!(start.elapsed() < DEADLINE, "gave up waiting until {what}");
+        assert!(start.elapsed() < DEADLINE * slowdown, "gave up waiting until {what}");
         std::thread::sleep(Duration::from_millis(5));
     }
 }

@@ -1,0 +1,4 @@
+# The claims of the threat model.
+. "$(dirname "$0")/common.sh"
+
+e2e embedded::threats::
