@@ -19,6 +19,7 @@ mod edges;
 mod endurance;
 mod everyday;
 mod forks;
+mod gateway;
 mod git;
 mod habits;
 mod held;
@@ -67,6 +68,7 @@ fn main() -> std::process::ExitCode {
         edges::CASES,
         &endurance::cases(),
         forks::CASES,
+        gateway::CASES,
         git::CASES,
         &habits::cases(),
         history::CASES,

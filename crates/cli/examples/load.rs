@@ -35,7 +35,9 @@ async fn main() -> Result<()> {
             format!("load-{}-{number}", std::process::id()).parse()?;
         let workspace =
             new_workspace(&client.call(MakeWorkspaceDir { name: name.clone() }).await?)?;
-        Ok(client.call(Create { name, workspace, container: None }).await?)
+        Ok(client
+            .call(Create { name, workspace, container: None, settings: Default::default() })
+            .await?)
     };
     let sandboxes: Vec<_> =
         stream::iter(0..SANDBOXES).map(create).buffered(8).try_collect().await?;

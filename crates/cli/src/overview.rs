@@ -59,30 +59,15 @@ const GROUPS: [[Group; 2]; 3] = [
         ),
     ],
     [
-        (
-            "Set up",
-            &[
-                ("doctor", "check this machine"),
-                ("completions", "for bash, zsh or fish"),
-                ("help", "more on one command"),
-            ],
-        ),
-        (
-            "Operate",
-            &[
-                ("events", "the audit log"),
-                ("nodes", "of a cluster"),
-                ("daemon", "its status, or stop it"),
-            ],
-        ),
+        ("Set up", &[("doctor", "check this machine"), ("completions", "for bash, zsh or fish")]),
+        ("Operate", &[("events", "the audit log"), ("daemon", "its status, or stop it")]),
     ],
 ];
 
 /// With only the commands that `program` has.
 pub fn of(program: &clap::Command) -> String {
     let column = |(_, commands): Group| -> Vec<_> {
-        let there = |name| name == "help" || program.find_subcommand(name).is_some();
-        let shown = commands.iter().filter(|(name, _)| there(*name));
+        let shown = commands.iter().filter(|(name, _)| program.find_subcommand(name).is_some());
         shown.map(|(name, words)| format!("  {name:NAME_WIDTH$}{words}")).collect()
     };
     let mut lines = vec![
@@ -103,6 +88,7 @@ pub fn of(program: &clap::Command) -> String {
     lines.push(format!(
         "{BOLD}Live runs{BOLD:#}  ps, attach, output, wait, stop  {BOLD}Files{BOLD:#}  cp  {BOLD}Agents{BOLD:#}  agents, acp, guard"
     ));
+    lines.push(format!("{BOLD}For a team{BOLD:#}  serve, token, quota, nodes     {BOLD}More on one command{BOLD:#}  help COMMAND"));
     lines.push(format!(
         "{BOLD}Example:{BOLD:#} sandkeep run -- claude; sandkeep diff; sandkeep undo"
     ));

@@ -51,8 +51,19 @@ fn starter(environment: &Environment, launch: &Launch) -> Option<Starter> {
 
 /// The daemon writes its outcome to stdout, and closes it, once it listens or has failed.
 fn start(program: &Path, environment: &Environment) -> Result<()> {
-    let kept = ["HOME", "PATH", "SANDKEEP_LOG", sandkeep_fault::VARIABLE];
-    let kept = env::vars_os().filter(|(name, _)| kept.iter().any(|one| name == one));
+    let own = ["HOME", "PATH", "SANDKEEP_LOG", sandkeep_fault::VARIABLE];
+    // For the workers that it starts for a gateway's users.
+    let workers = [
+        "ALL_PROXY",
+        "DOCKER_HOST",
+        "HTTP_PROXY",
+        "HTTPS_PROXY",
+        "NO_PROXY",
+        "SSL_CERT_FILE",
+        "XDG_RUNTIME_DIR",
+    ];
+    let kept = env::vars_os()
+        .filter(|(name, _)| own.iter().chain(&workers).any(|one| name.eq_ignore_ascii_case(one)));
     let mut daemon = Command::new(program)
         .args(["daemon", "serve"])
         .env_clear()

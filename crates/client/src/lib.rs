@@ -30,12 +30,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use sandkeep_bus::BoxStream;
-use sandkeep_config::{Environment, TRACE};
+use sandkeep_bus_gateway::GatewayBus;
+use sandkeep_config::{CALLER, Environment, GatewayAccess, TRACE};
 use sandkeep_protocol::event::Event;
 use sandkeep_protocol::runtime::Sandbox;
-use sandkeep_protocol::{Call, Greeting, Progress, subject};
+use sandkeep_protocol::{Call, Cause, Greeting, Progress, subject};
 use sandkeep_rpc::{Link, connect_nats};
-use sandkeep_types::{Error, ErrorKind, NodeName, Result, SandboxId, TraceId};
+use sandkeep_types::{Error, ErrorKind, NodeName, Result, SandboxId, TraceId, UserName};
 
 pub use crate::cursor::Cursor;
 pub use crate::daemon::{Launch, daemon_greeting};
@@ -62,18 +63,17 @@ impl Client {
     }
 
     pub async fn connect_to(environment: Environment, launch: Launch) -> Result<Self> {
-        let (link, greeting) = match connect_nats(&environment, false).await? {
-            Some(link) => (link.patient(SERVICE_RESTART), None),
-            None => {
-                let (link, greeting) = daemon::connect(&environment, launch).await?;
-                (link.patient(DAEMON_DRAIN), Some(Arc::new(greeting)))
-            }
+        let (link, greeting) = if let Some(GatewayAccess { url, token }) = &environment.gateway {
+            let (bus, node) = GatewayBus::connect(url, token).await?;
+            (Link::new(Arc::new(bus), node), None)
+        } else if let Some(link) = connect_nats(&environment, false).await? {
+            (link.patient(SERVICE_RESTART), None)
+        } else {
+            let (link, greeting) = daemon::connect(&environment, launch).await?;
+            (link.patient(DAEMON_DRAIN), Some(Arc::new(greeting)))
         };
-        let trace = match std::env::var(TRACE).ok().filter(|text| !text.is_empty()) {
-            Some(text) => text.parse().map_err(|error: Error| error.context(TRACE))?,
-            None => TraceId::random()?,
-        };
-        let link = link.traced(Some(trace));
+        let trace = variable(TRACE)?.map_or_else(TraceId::random, Ok)?;
+        let link = link.caused_by(Cause { trace: Some(trace), caller: variable(CALLER)? });
         Ok(Self { link, environment: Arc::new(environment), greeting })
     }
 
@@ -103,6 +103,12 @@ impl Client {
     #[must_use]
     pub fn on_node(&self, node: &NodeName) -> Self {
         Self { link: self.link.on(node), ..self.clone() }
+    }
+
+    /// For one request of a gateway's user, or with `None` of the operator's.
+    pub fn for_user(&self, user: Option<&UserName>) -> Result<Self> {
+        let cause = Cause { trace: Some(TraceId::random()?), caller: user.cloned() };
+        Ok(Self { link: self.link.clone().caused_by(cause), ..self.clone() })
     }
 
     /// `reporter` hears how far long requests have come. It must not block.
@@ -146,7 +152,7 @@ impl Client {
         self.environment
             .variables()
             .into_iter()
-            .chain(self.link.trace().map(|trace| (TRACE, trace.to_string().into())))
+            .chain(self.link.variables().map(|(name, value)| (name, value.into())))
             .collect()
     }
 
@@ -161,4 +167,9 @@ impl Client {
         let filter = sandbox.map_or(subject::ALL_EVENTS.into(), |sandbox| of_one(sandbox.id));
         self.link.events(&filter, since.saturating_add(1), follow).await
     }
+}
+
+fn variable<T: std::str::FromStr<Err = Error>>(name: &str) -> Result<Option<T>> {
+    let text = std::env::var(name).ok().filter(|text| !text.is_empty());
+    text.map(|text| text.parse().map_err(|error: Error| error.context(name))).transpose()
 }

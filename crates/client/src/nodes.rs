@@ -21,12 +21,16 @@ pub struct ClusterNode {
 
 impl Client {
     pub fn is_clustered(&self) -> bool {
-        self.environment.nats_url.is_some()
+        self.environment.nats_url.is_some() || self.is_through_gateway()
+    }
+
+    pub fn is_through_gateway(&self) -> bool {
+        self.environment.gateway.is_some()
     }
 
     /// Whether requests go to another node than the one that this process is on.
     pub fn is_remote(&self) -> bool {
-        self.is_clustered() && *self.node() != self.environment.node
+        self.is_through_gateway() || self.is_clustered() && *self.node() != self.environment.node
     }
 
     /// Every node that has ever started, with when it last did.
@@ -52,6 +56,15 @@ impl Client {
         if !self.is_clustered() || self.link.health(self.node()).await.is_ok() {
             return self.clone();
         }
+        self.on_least_loaded().await
+    }
+
+    /// This client if it is on a node that is up, and else one for the least loaded node.
+    pub async fn for_new_sandbox(&self) -> Self {
+        if self.is_remote() { self.on_least_loaded().await } else { self.on_any_node().await }
+    }
+
+    async fn on_least_loaded(&self) -> Self {
         let up = self.nodes().await.into_iter().flatten().filter_map(|node| node.status);
         let least = up.min_by_key(|status| (status.live_runs, status.sandboxes));
         least.map_or_else(|| self.clone(), |status| self.on_node(&status.name))

@@ -8,6 +8,13 @@ use sandkeep_types::{Error, HostPath, NodeName, Result, SandboxName};
 /// The trace id for a command's requests, in place of a new one.
 pub const TRACE: &str = "SANDKEEP_TRACE";
 
+/// The gateway's user for whom a worker works.
+pub const CALLER: &str = "SANDKEEP_CALLER";
+/// Set if a worker's task comes from that user, and so must be checked: `read` or `write`, as their token allows.
+pub const CALLER_ACCESS: &str = "SANDKEEP_CALLER_ACCESS";
+pub const GATEWAY_URL: &str = "SANDKEEP_URL";
+pub const GATEWAY_TOKEN: &str = "SANDKEEP_TOKEN";
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Environment {
     pub state_dir: HostPath,
@@ -16,6 +23,20 @@ pub struct Environment {
     pub nats_url: Option<String>,
     pub nats: NatsAccess,
     pub node: NodeName,
+    /// With it, neither bus is used directly.
+    pub gateway: Option<GatewayAccess>,
+}
+
+#[derive(Clone, PartialEq, Eq)]
+pub struct GatewayAccess {
+    pub url: String,
+    pub token: String,
+}
+
+impl std::fmt::Debug for GatewayAccess {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.url)
+    }
 }
 
 /// What it takes to use NATS, beside its URL.
@@ -68,7 +89,18 @@ impl Environment {
         let replicas =
             replicas.ok_or_else(|| Error::usage("SANDKEEP_NATS_REPLICAS must be 1 to 5"))?;
         let (credentials, ca) = (file("SANDKEEP_NATS_CREDS"), file("SANDKEEP_NATS_CA"));
+        let gateway = match (text(GATEWAY_URL), text(GATEWAY_TOKEN)) {
+            (Some(url), Some(token)) => {
+                Some(GatewayAccess { url: url.trim().into(), token: token.trim().into() })
+            }
+            (Some(_), None) => {
+                return Err(Error::usage(format!("{GATEWAY_URL} is set, but not {GATEWAY_TOKEN}"))
+                    .hint("the gateway's operator makes one with `sandkeep token create USER`"));
+            }
+            (None, _) => None,
+        };
         Ok(Self {
+            gateway,
             nats: NatsAccess { credentials, ca, identity, replicas },
             state_dir: directory("XDG_DATA_HOME", ".local/share")?,
             config_dir: directory("XDG_CONFIG_HOME", ".config")?,

@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
+use bytesize::ByteSize;
 use sandkeep_agents::Wishes;
-use sandkeep_policy::PathPattern;
+use sandkeep_policy::{IpRange, PathPattern};
 use sandkeep_types::{Error, HostPath, Result, hidden_cause};
 use serde::{Deserialize, Deserializer};
 
@@ -25,6 +26,32 @@ pub struct Config {
     pub agent: Wishes,
     #[serde(deserialize_with = "section")]
     pub node: Node,
+    #[serde(deserialize_with = "section")]
+    pub hosted: Hosted,
+}
+
+/// For the sandboxes of a gateway's users on this node.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Hosted {
+    /// Each gets these three, unless it asks for less.
+    #[serde(deserialize_with = "number")]
+    pub cpus: u32,
+    pub memory: ByteSize,
+    pub disk: ByteSize,
+    /// The addresses beside public ones that their policies can allow.
+    #[serde(deserialize_with = "items")]
+    pub networks: Vec<IpRange>,
+    /// Where a missing image may be pulled from.
+    #[serde(deserialize_with = "items")]
+    pub registries: Vec<String>,
+}
+
+impl Default for Hosted {
+    fn default() -> Self {
+        let (memory, disk) = (ByteSize::gib(2), ByteSize::gib(10));
+        Self { cpus: 2, memory, disk, networks: Vec::new(), registries: vec!["docker.io".into()] }
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
@@ -55,7 +82,7 @@ pub struct SnapshotSettings {
     #[serde(deserialize_with = "number")]
     pub max_entries: u64,
     /// The store's cap. Absent: by the size of its disk.
-    pub max_size: Option<bytesize::ByteSize>,
+    pub max_size: Option<ByteSize>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]

@@ -6,6 +6,9 @@ mod environment;
 mod file;
 mod prompt;
 
-pub use environment::{Environment, NatsAccess, TRACE};
+pub use environment::{
+    CALLER, CALLER_ACCESS, Environment, GATEWAY_TOKEN, GATEWAY_URL, GatewayAccess, NatsAccess,
+    TRACE,
+};
 pub use file::{Config, MAX_FILE, Push, SnapshotSettings};
 pub use prompt::{MAX_PROMPT, Prompt};

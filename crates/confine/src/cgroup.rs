@@ -151,7 +151,7 @@ mod tests {
         let live = format!("{PREFIX}1-{}", Stat::of(1).unwrap().started);
         let names = [live.as_str(), "other.scope", "sandkeep-1-999999999999"];
         names.iter().for_each(|name| fs::create_dir(parent.path().join(name)).unwrap());
-        let limits = Limits { memory: Some(4096), pids: Some(7), timeout: None };
+        let limits = Limits { memory: Some(4096), pids: Some(7), ..Limits::default() };
         let cgroup = Cgroup::create(parent.path(), &limits).unwrap();
         assert_eq!(names.map(|name| parent.path().join(name).exists()), [true, true, false]);
         assert_eq!(fs::read_to_string(cgroup.path.join("memory.max")).unwrap(), "4096");

@@ -54,7 +54,7 @@ pub use network::{Network, SocketKind};
 pub use open_files::{FileId, Writer, writers_of};
 
 pub use pause::{pause, resume};
-pub use probe::{Enforcement, Support, landlock_abi, probe, try_seccomp};
+pub use probe::{Enforcement, Support, landlock_abi, probe, process_limit, try_seccomp};
 pub use process::Process;
 pub use question::{Choice, Question, Questions};
 pub use recording::{BrokerRules, Enclosing, ask_broker, why_no_broker};
@@ -69,4 +69,15 @@ pub use watches::{MORE_WATCHES, try_watch};
 /// Closes all but the standard streams. Call it before this process opens anything.
 pub fn close_inherited_descriptors() {
     sys::close_all_but(3, []);
+}
+
+/// Has `command` lead a session of its own. If its stdin is a terminal, that becomes the session's.
+pub fn lead_session(command: &mut std::process::Command) {
+    let lead = || {
+        rustix::process::setsid()?;
+        let _ = rustix::process::ioctl_tiocsctty(rustix::stdio::stdin());
+        Ok(())
+    };
+    // SAFETY: between the fork and the exec, this makes two system calls and allocates nothing.
+    unsafe { std::os::unix::process::CommandExt::pre_exec(command, lead) };
 }

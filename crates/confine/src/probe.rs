@@ -51,11 +51,8 @@ impl fmt::Display for Enforcement {
 pub fn probe() -> Support {
     let abi = landlock_abi();
     let landlock_abi = *abi.as_ref().unwrap_or(&0);
-    let enforcement = |controller, otherwise| {
-        cgroup::delegated(&[controller]).map_or(otherwise, |_| Enforcement::Cgroup)
-    };
-    let memory_limit = enforcement("memory", Enforcement::Rlimit);
-    let rlimit = why_no_process_rlimit().map_or(Enforcement::Rlimit, |_| Enforcement::Unavailable);
+    let memory_limit =
+        cgroup::delegated(&["memory"]).map_or(Enforcement::Rlimit, |_| Enforcement::Cgroup);
     let lacks = |needed| (1..needed).contains(&landlock_abi);
     let no_broker = recording::why_no_broker().filter(|_| landlock_abi > 0).map(|why| {
         format!("no write broker ({why}): `undo` cannot tell your edits from a run's, and so asks")
@@ -78,13 +75,18 @@ pub fn probe() -> Support {
         refusal: userns::try_user_namespace().and(abi).err(),
         landlock_abi,
         memory_limit,
-        process_limit: enforcement("pids", rlimit),
+        process_limit: process_limit(),
         weaknesses: (weaknesses.into_iter())
             .filter(|(applies, _)| *applies)
             .map(|(_, text)| text.to_owned())
             .chain(no_broker)
             .collect(),
     }
+}
+
+pub fn process_limit() -> Enforcement {
+    let rlimit = why_no_process_rlimit().map_or(Enforcement::Rlimit, |_| Enforcement::Unavailable);
+    cgroup::delegated(&["pids"]).map_or(rlimit, |_| Enforcement::Cgroup)
 }
 
 /// Installs a run's filter in a child. Call it while there is one thread.

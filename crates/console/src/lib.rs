@@ -6,6 +6,7 @@
 mod control;
 mod escapes;
 mod record;
+mod socket;
 mod streams;
 mod terminal;
 
@@ -13,5 +14,6 @@ pub use control::{WORKER_COMMAND, connect_to_parent, exit_code, spawn_worker};
 pub use escapes::Modes;
 pub use record::read_page;
 pub use sandkeep_execution::{Chunk, Page, Size, Stream};
+pub use socket::{connect_in, listen_in};
 pub use streams::Console;
 pub use terminal::{RawMode, cancellable_stdin, open_terminal, set_size, terminal_size};

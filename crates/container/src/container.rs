@@ -61,6 +61,7 @@ pub struct Blueprint<'a> {
     pub reserved: &'a [&'a str],
     pub memory: Option<u64>,
     pub pids: Option<u64>,
+    pub cpus: Option<u32>,
     /// Any words with no comma, which [`FoundContainer`] gives back.
     pub marks: Vec<String>,
 }
@@ -131,7 +132,16 @@ impl Container {
     pub async fn create(&self, repository: &Repository, blueprint: Blueprint<'_>) -> Result<()> {
         let keeps_ids = blueprint.has_ordinary_user && self.engine.is_rootless_podman().await?;
         let Blueprint {
-            image, argv, attachments, privileges, reserved, memory, pids, marks, ..
+            image,
+            argv,
+            attachments,
+            privileges,
+            reserved,
+            memory,
+            pids,
+            cpus,
+            marks,
+            ..
         } = blueprint;
         let mounts = attachments.iter().map(|one| self.mount(one)).collect::<Result<_>>()?;
         let usual = CAPABILITIES.iter().chain(reserved).map(|name| name.to_string());
@@ -153,7 +163,12 @@ impl Container {
             devices: Some(privileges.devices.iter().map(|text| device(text)).collect()),
             group_add: Some(privileges.groups.clone()),
             shm_size: signed(privileges.shm_size),
-            nano_cpus: signed(privileges.nano_cpus),
+            nano_cpus: signed(
+                cpus.map(|count| u64::from(count) * 1_000_000_000)
+                    .into_iter()
+                    .chain(privileges.nano_cpus)
+                    .min(),
+            ),
             memory,
             memory_swap: memory,
             pids_limit: signed(pids),

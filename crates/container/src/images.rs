@@ -12,7 +12,7 @@ use bollard::query_parameters::{
 };
 use futures_util::{StreamExt, TryStreamExt};
 use sandkeep_devcontainer::Image;
-use sandkeep_types::{Digest, Error, IoContext, Result, SnapshotId, printable};
+use sandkeep_types::{Digest, Error, ErrorKind, IoContext, Result, SnapshotId, printable};
 use tokio::fs::File;
 use tokio_util::io::{ReaderStream, StreamReader};
 
@@ -72,6 +72,25 @@ impl Engine {
             labels: config.labels.into_iter().flatten().collect(),
         };
         Ok(Some((image, found.root_fs.and_then(|fs| fs.layers).unwrap_or_default())))
+    }
+
+    pub async fn pull(&self, name: &str) -> Result<()> {
+        // Without a tag, the engine would pull every one.
+        let has_tag = name.rsplit('/').next().is_some_and(|last| last.contains([':', '@']));
+        let options = CreateImageOptions {
+            from_image: Some(name.into()),
+            tag: (!has_tag).then(|| "latest".into()),
+            ..Default::default()
+        };
+        let pulled = self
+            .docker
+            .create_image(Some(options), None, None)
+            .try_for_each(async |_| Ok(()))
+            .await;
+        pulled.map_err(|cause| Error {
+            kind: ErrorKind::NotFound,
+            ..self.fault(&format!("pull the image {name}"), cause)
+        })
     }
 
     /// Takes a name away, and with its last name the image.

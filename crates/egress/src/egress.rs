@@ -52,18 +52,19 @@ impl ProxySetup {
         pins: &[Pin],
         site: Site,
     ) -> Result<Self> {
-        Self::with_renewables(policy, env, &[], pins, site)
+        Self::with_renewables(policy, [env; 2], &[], pins, site)
     }
 
-    /// Each of `renewables` takes the place of that variable's value.
+    /// Secrets come from `env`, where each of `renewables` takes the place of that variable's value.
+    /// The upstream proxy and its CA come from `machine`.
     pub fn with_renewables(
         policy: Arc<Policy>,
-        env: &BTreeMap<OsString, OsString>,
+        [env, machine]: [&BTreeMap<OsString, OsString>; 2],
         renewables: &[(EnvName, Arc<Renewable>)],
         pins: &[Pin],
         site: Site,
     ) -> Result<Self> {
-        let var = |name: &str| env.get(OsStr::new(name)).filter(|value| !value.is_empty());
+        let var = |name: &str| machine.get(OsStr::new(name)).filter(|value| !value.is_empty());
         let extra_roots = var("SSL_CERT_FILE").map(PathBuf::from);
         // A run with no network need not fail over roots that it does not use.
         let trust = Trust::new(extra_roots.as_deref())

@@ -225,6 +225,11 @@ impl Proxy {
         Ok(address)
     }
 
+    /// Connects to a server inside.
+    pub async fn connect_inside(&self, port: u16) -> std::io::Result<tokio::net::TcpStream> {
+        self.shared().connect_inside(port).await
+    }
+
     /// Each port that was published, with its address on the host.
     pub fn published(&self) -> Vec<(u16, SocketAddr)> {
         self.shared().published.lock().clone()

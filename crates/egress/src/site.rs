@@ -30,7 +30,7 @@ impl Site {
         matches!(self, Self::Container { has_network: true, .. })
     }
 
-    pub(crate) fn proxy(self) -> SocketAddrV4 {
+    pub fn proxy(self) -> SocketAddrV4 {
         SocketAddrV4::new(Ipv4Addr::LOCALHOST, FIRST_PORT + 2 * u16::from(self.slot()))
     }
 

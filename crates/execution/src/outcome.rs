@@ -29,6 +29,8 @@ pub enum End {
     MemoryLimit(u64),
     /// Killed for passing this many processes and threads.
     ProcessLimit(u64),
+    /// Stopped, since its sandbox takes more than this many bytes of disk.
+    DiskLimit(u64),
 }
 
 impl End {
@@ -40,7 +42,7 @@ impl End {
             Self::TimedOut(_) => 124,
             Self::NotExecutable(_) => 126,
             Self::NotFound(_) => 127,
-            Self::MemoryLimit(_) | Self::ProcessLimit(_) => 137,
+            Self::MemoryLimit(_) | Self::ProcessLimit(_) | Self::DiskLimit(_) => 137,
         }
     }
 
@@ -60,6 +62,13 @@ impl End {
                 let mebibytes = (*bytes as f64 / 1024.0 / 102.4).round() / 10.0;
                 Some(stopped(format!("it passed the memory limit of {mebibytes} MiB"), "--memory"))
             }
+            Self::DiskLimit(bytes) => Some(
+                Error::failed(format!(
+                    "stopped the command: the sandbox passed its disk limit of {} MiB",
+                    bytes >> 20
+                ))
+                .hint("delete some files; a command that adds none still runs"),
+            ),
             Self::ProcessLimit(limit) => Some(stopped(
                 format!("it passed the process limit of {limit}, which counts threads too"),
                 "--pids",

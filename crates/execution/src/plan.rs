@@ -127,6 +127,10 @@ pub struct Limits {
     /// Processes and threads at one time.
     pub pids: Option<u64>,
     pub timeout: Option<Duration>,
+    /// How many processors it may run on.
+    pub cpus: Option<u32>,
+    /// Bytes, over the sandbox's directories. No one file can be larger.
+    pub disk: Option<u64>,
 }
 
 /// What a part of the supervisor, such as the proxy, needs to have placed in a plan.

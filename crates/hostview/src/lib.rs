@@ -15,6 +15,7 @@ mod git_dir;
 mod grants;
 mod hard_links;
 mod host;
+mod hosted;
 mod installs;
 mod layout;
 mod mount_points;
@@ -75,6 +76,8 @@ pub struct Spec<'a> {
     pub obeyed: Vec<PathBuf>,
     /// The workspaces of the user's other sandboxes, where a run may have made any link.
     pub other_workspaces: Vec<HostPath>,
+    /// For a gateway's user: where the workspace is seen, which is also the home. No grant counts.
+    pub hosted_at: Option<HostPath>,
 }
 
 /// As typed on the command line. Paths are relative to the working directory.

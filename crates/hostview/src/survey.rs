@@ -15,7 +15,7 @@ use crate::host::{Host, Route};
 use crate::layout::{Item, Layout};
 use crate::{
     GitWishes, Relocation, Spec, UserSettings, caches, environment, etc, git_config, git_dir,
-    grants, installs, patterns, private, registries, shown, ssh_config, system, toolchains,
+    grants, hosted, installs, patterns, private, registries, shown, ssh_config, system, toolchains,
     user_settings,
 };
 
@@ -41,6 +41,9 @@ pub struct Survey {
 }
 
 pub fn survey(spec: &Spec, choose_files: Option<ChooseAgentFiles>) -> Result<Survey> {
+    if let Some(at) = &spec.hosted_at {
+        return survey_hosted(spec, at);
+    }
     let etc = etc::Search::start(spec)?;
     let home = spec.home.as_deref().filter(|home| home.parent().is_some());
     let home = home.filter(|home| !home.starts_with("/dev")).unwrap_or(Path::new(STAND_IN_HOME));
@@ -123,6 +126,55 @@ pub fn survey(spec: &Spec, choose_files: Option<ChooseAgentFiles>) -> Result<Sur
         user_settings,
         relocation,
         git_wishes,
+    })
+}
+
+/// It asks nothing of the node's home, and follows nothing that the workspace says, such as a `.git` file.
+fn survey_hosted(spec: &Spec, at: &Path) -> Result<Survey> {
+    let etc = etc::Search::start(spec)?;
+    let (mut host, mut layout) =
+        (Host::new(&spec.env, Path::new(STAND_IN_HOME)), Layout::default());
+    add_workspace(spec, &mut host, &mut layout)?;
+    let workspace = host.workspace.clone();
+    let roots = Roots { home: &workspace, workspace: &workspace };
+    let denies = Denies::new(spec, roots, &host)?;
+    denies.check_workspace()?;
+    let mut relocation = None;
+    if spec.container.is_none() {
+        hosted::add(
+            &patterns::expand(&spec.policy.filesystem().read, roots, &host),
+            at,
+            &host,
+            &mut layout,
+        );
+        relocation = Some(Relocation { real: workspace.clone(), seen_at: at.into() });
+    }
+    let cwd = host
+        .route(&spec.cwd)
+        .ok()
+        .map(|route| route.end)
+        .filter(|end| end.starts_with(&workspace) && end.is_dir());
+    let cwd = cwd.ok_or_else(|| {
+        Error::refused("a command must start in a directory of the workspace")
+            .hint("name one with `--cwd`")
+    })?;
+    let env = environment::build(spec, at, &moved(&cwd, &workspace, at).unwrap_or_default())?;
+    layout.reduce();
+    let private =
+        host.route(&spec.private_dir).cannot(|| format!("look up {}", spec.private_dir))?;
+    Ok(Survey {
+        etc_listing: etc.hide_secrets(&mut layout)?,
+        missing: denies.apply(&mut layout),
+        layout,
+        env,
+        cwd,
+        real_home: host.real_home.clone(),
+        workspace: workspace.clone(),
+        program: None,
+        private: private.end,
+        user_settings: UserSettings::default(),
+        relocation,
+        git_wishes: GitWishes::default(),
     })
 }
 

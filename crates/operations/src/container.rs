@@ -16,6 +16,8 @@ use sandkeep_protocol::container::{Describe, NewContainer};
 use sandkeep_protocol::runtime::{
     BackendKind, Create, Kin, Named, NewWorkspace, Rebuild, Restored, Sandbox,
 };
+use sandkeep_protocol::settings::Settings;
+use sandkeep_protocol::users::HOSTED_WORKSPACE;
 use sandkeep_types::{Error, ErrorKind, HostPath, IoContext, Result, SandboxName, printable};
 use serde::{Deserialize, Serialize};
 
@@ -84,9 +86,11 @@ pub(crate) async fn create(
     name: SandboxName,
     workspace: NewWorkspace,
     wanted: ContainerSource,
+    settings: Settings,
 ) -> Result<Sandbox> {
     let Session { client, observer, .. } = session;
-    let made = ContainerBuilder { client, observer }.create(name, workspace, &wanted).await?;
+    let made =
+        ContainerBuilder { client, observer }.create(name, workspace, &wanted, settings).await?;
     set_up(session, &made).await?;
     // Without this, the next `run` would quietly be outside the container.
     let usual = client.find_sandbox(&made.workspace).await.ok().flatten();
@@ -111,6 +115,7 @@ impl ContainerBuilder<'_> {
         name: SandboxName,
         workspace: NewWorkspace,
         wanted: &ContainerSource,
+        settings: Settings,
     ) -> Result<Sandbox> {
         let path = real(&workspace)?;
         // Runtime would say so too, but only after the build.
@@ -120,6 +125,14 @@ impl ContainerBuilder<'_> {
         }
         let (docker, resolved);
         match wanted {
+            ContainerSource::Image(image) if self.client.link().caller().is_some() => {
+                crate::hosted::check_image(image, &self.client.config()?.hosted.registries)?;
+                docker = Docker::connect().await?;
+                if docker.engine.image(image).await?.is_none() {
+                    docker.engine.pull(image).await?;
+                }
+                resolved = of_image(&docker, image, &HostPath::new(HOSTED_WORKSPACE)?).await?;
+            }
             ContainerSource::Image(image) => {
                 docker = Docker::connect().await?;
                 resolved = of_image(&docker, image, &path).await?;
@@ -133,7 +146,7 @@ impl ContainerBuilder<'_> {
             }
         }
         let container = Some(resolved.container);
-        let made = self.client.call(Create { name, workspace, container }).await;
+        let made = self.client.call(Create { name, workspace, container, settings }).await;
         self.untag(&docker, resolved.tag).await;
         made
     }
@@ -198,7 +211,9 @@ impl ContainerBuilder<'_> {
         wanted: &ContainerSource,
     ) -> Result<Sandbox> {
         let path = real(&workspace)?;
-        let made = self.create(self.free_name(&path).await?, workspace, wanted).await?;
+        let made = self
+            .create(self.free_name(&path).await?, workspace, wanted, Settings::default())
+            .await?;
         self.observer.note(&format!("created {} for {path}", made.name));
         Ok(made)
     }

@@ -143,7 +143,7 @@ async fn receive(
 ) -> Result<Copied> {
     let archive = File::from(archive.into());
     if !session.client.is_remote() {
-        return in_thread(move || archive::unpack(archive, &target)).await;
+        return in_thread(move || archive::unpack(archive, &target, None)).await;
     }
     let input: Box<dyn tokio::io::AsyncRead + Unpin> = Box::new(tokio::fs::File::from_std(archive));
     remote::perform(session, Work::Unpack(target), Relay { input, ..Relay::quiet() }).await
@@ -173,7 +173,7 @@ pub async fn download(
         Target { place, name: name.clone().filter(|_| !ends_in_slash(&to)), keeps_times: false };
     let copy = async {
         let (reader, writer) = io::pipe().cannot(|| "create a pipe")?;
-        let unpacking = in_thread(move || archive::unpack(reader, &target));
+        let unpacking = in_thread(move || archive::unpack(reader, &target, None));
         both(tokio::join!(fetch(session, location, name, writer), unpacking))
     };
     after_checkpoints(session, &touched, copy).await

@@ -155,7 +155,8 @@ pub(crate) async fn detach_here(
     let private = session.client.call(PrivateDir { sandbox: request.job.sandbox.id }).await?;
     let output = HostPath::new(output_dir(&private.path, run))?;
     let standing = Standing::Detached { output: Some(output.clone()), terminal };
-    let stdin = if terminal.is_some() { Stdio::null() } else { Stdio::inherit() };
+    let stdin =
+        if terminal.is_some() || request.job.is_envd { Stdio::null() } else { Stdio::inherit() };
     let started =
         worker::detach(session, Assignment { work: Work::Run(request), standing }, stdin).await;
     for (port, address) in started.inspect_err(|_| _ = fs::remove_dir_all(&output))? {

@@ -17,6 +17,7 @@ pub mod copy;
 pub mod daemon;
 pub mod doctor;
 pub mod git_signer;
+pub mod hosted;
 pub mod launch;
 pub mod login;
 pub mod on_node;
@@ -39,6 +40,7 @@ pub mod steps;
 pub mod trust;
 pub mod untrusted;
 pub mod user_hook;
+pub mod users;
 pub mod worker;
 
 use sandkeep_client::Client;

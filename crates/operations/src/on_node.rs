@@ -9,6 +9,7 @@ use sandkeep_policy::{Destination, Layer};
 use sandkeep_protocol::encode;
 use sandkeep_protocol::plan::PlanStatus;
 use sandkeep_protocol::runtime::{NewWorkspace, Restored, Sandbox};
+use sandkeep_protocol::settings::Settings;
 use sandkeep_types::{AgentName, HostPath, Result, SandboxName};
 use serde::{Deserialize, Serialize};
 
@@ -16,7 +17,7 @@ use crate::bounds::{self, Bounds};
 use crate::container::{self, ContainerSource};
 use crate::remote::{self, Relay};
 use crate::worker::Work;
-use crate::{Session, agents, plan, policy, presets, rewind, sandboxes, status, trust};
+use crate::{Session, agents, hosted, plan, policy, presets, rewind, sandboxes, status, trust};
 
 macro_rules! on_node {
     ($($(#[$doc:meta])* $visibility:vis $name:ident($($argument:ident: $type:ty),*) -> $reply:ty = $here:path, $relay:ident;)*) => {
@@ -65,8 +66,10 @@ on_node! {
     pub(crate) read_preset(path: PathBuf) -> Layer = presets::read_here, quiet;
     pub(crate) project_needs(workspace: HostPath, sandbox: Option<Sandbox>) -> crate::project::Needs = crate::project::needs, quiet;
     pub(crate) remove_unused(workspace: HostPath) -> () = sandboxes::remove_unused, quiet;
-    pub(crate) create_container(name: SandboxName, workspace: NewWorkspace, wanted: ContainerSource) -> Sandbox =
+    pub(crate) create_container(name: SandboxName, workspace: NewWorkspace, wanted: ContainerSource, settings: Settings) -> Sandbox =
         container::create, interruptible;
+    pub(crate) start_envd(sandbox: Sandbox) -> () = hosted::start_envd, quiet;
+    pub(crate) save_variables(sandbox: Sandbox, variables: hosted::Variables) -> () = hosted::save_variables, quiet;
     pub(crate) locate_plan(file: PathBuf, content: Option<String>, base: Option<plan::Base>) -> plan::Located = plan::locate, quiet;
     pub(crate) drive_plan(goal: plan::Goal, caller: crate::caller::Caller) -> PlanStatus = plan::drive, interruptible;
 }

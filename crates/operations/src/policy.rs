@@ -112,7 +112,7 @@ pub struct InForce {
     #[serde(flatten)]
     pub summary: Summary,
     pub digest: Digest,
-    layers: Vec<LayerName>,
+    pub layers: Vec<LayerName>,
     project: Option<ProjectFile>,
 }
 

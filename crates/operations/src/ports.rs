@@ -6,10 +6,10 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use sandkeep_client::Client;
-use sandkeep_protocol::streams::{Peer, StreamOutput};
+use sandkeep_protocol::streams::Peer;
 use sandkeep_supervisor::Publish;
 use sandkeep_types::{Error, IoContext, Result, RunId};
-use tokio::io::AsyncWriteExt;
+
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 
@@ -74,29 +74,10 @@ impl Forwarder {
     }
 }
 
-async fn relay(client: Client, peer: Peer, mut visitor: TcpStream) -> Result<()> {
-    let stream = Stream::open(&client, peer).await?;
+async fn relay(client: Client, peer: Peer, visitor: TcpStream) -> Result<()> {
     let _ = visitor.set_nodelay(true);
-    let (from, mut to) = visitor.split();
-    let answers = async {
-        for part in 0.. {
-            match stream.read(part, false).await {
-                Ok(StreamOutput { chunk: Some((_, bytes)), .. })
-                    if to.write_all(&bytes).await.is_ok() => {}
-                Ok(StreamOutput { chunk: None, exit_code: None }) => {}
-                _ => break,
-            }
-        }
-    };
-    let requests = async {
-        stream.feed(from).await;
-        std::future::pending().await
-    };
-    stream
-        .open_during(async {
-            tokio::select! { () = answers => Ok(()), never = requests => never }
-        })
-        .await
+    Stream::open(&client, peer).await?.relay(visitor).await;
+    Ok(())
 }
 
 /// Leaves a worker behind that forwards `ports` until the run ends. Returns their addresses here.

@@ -27,19 +27,25 @@ use crate::worker::{Assignment, Inbox, Message, Standing, Work, no_result};
 const PATIENCE: Duration = Duration::from_secs(15);
 const STILL_HERE: Duration = Duration::from_secs(4);
 
+/// A gateway may have hundreds of connections.
+const CONNECTION_PART: usize = 64 << 10;
+
 /// This side of a byte stream to a worker or a port on the client's node.
-pub struct Stream<'a> {
-    client: &'a Client,
+pub struct Stream {
+    client: Client,
     id: StreamId,
 }
 
-impl<'a> Stream<'a> {
-    pub async fn open(client: &'a Client, peer: Peer) -> Result<Self> {
+impl Stream {
+    pub async fn open(client: &Client, peer: Peer) -> Result<Self> {
         let id = StreamId::random()?;
-        client.call(OpenStream { stream: id, peer }).await.map(|()| Self { client, id })
+        client
+            .call(OpenStream { stream: id, peer })
+            .await
+            .map(|()| Self { client: client.clone(), id })
     }
 
-    pub async fn read(&self, part: u64, close_stdout: bool) -> Result<StreamOutput> {
+    async fn read(&self, part: u64, close_stdout: bool) -> Result<StreamOutput> {
         self.client.insist(ReadStream { stream: self.id, part, close_stdout }, PATIENCE).await
     }
 
@@ -50,19 +56,19 @@ impl<'a> Stream<'a> {
     }
 
     /// Copies `input` to the peer's stdin, until either ends.
-    pub async fn feed(&self, mut input: impl AsyncRead + Unpin) {
+    async fn feed(&self, mut input: impl AsyncRead + Unpin, part_size: usize) {
         // More is read while a part is on its way, so that the parts are large.
-        let (mut ahead, mut read) = tokio::io::duplex(MAX_PART);
+        let (mut ahead, mut read) = tokio::io::duplex(part_size);
         let read_ahead = async move {
             tokio::io::copy_buf(
-                &mut tokio::io::BufReader::with_capacity(MAX_PART, &mut input),
+                &mut tokio::io::BufReader::with_capacity(part_size, &mut input),
                 &mut ahead,
             )
             .await
         };
         let send = async move {
             for part in 0.. {
-                let mut bytes = Vec::with_capacity(MAX_PART);
+                let mut bytes = Vec::with_capacity(part_size);
                 let _ = read.read_buf(&mut bytes).await;
                 if self.write(Channel::Stdin, part, bytes).await.is_err() {
                     break;
@@ -72,12 +78,36 @@ impl<'a> Stream<'a> {
         let _ = tokio::join!(read_ahead, send);
     }
 
+    /// Carries bytes both ways between a connection and the peer, until the peer closes.
+    pub async fn relay(self, visitor: impl AsyncRead + AsyncWrite) {
+        let (from, mut to) = tokio::io::split(visitor);
+        let answers = async {
+            for part in 0.. {
+                match self.read(part, false).await {
+                    Ok(StreamOutput { chunk: Some((_, bytes)), .. })
+                        if to.write_all(&bytes).await.is_ok() => {}
+                    Ok(StreamOutput { chunk: None, exit_code: None }) => {}
+                    _ => break,
+                }
+            }
+            let _ = to.shutdown().await;
+        };
+        let requests = async {
+            self.feed(from, CONNECTION_PART).await;
+            std::future::pending().await
+        };
+        self.open_during(async {
+            tokio::select! { () = answers => {}, never = requests => never }
+        })
+        .await;
+    }
+
     async fn notify(&self, notice: Notice) {
         let _ = self.client.call(NotifyStream { stream: self.id, notice }).await;
     }
 
     /// Keeps the stream open until `work` has ended, and then closes it.
-    pub async fn open_during<T>(&self, work: impl Future<Output = T>) -> T {
+    async fn open_during<T>(&self, work: impl Future<Output = T>) -> T {
         let mut work = std::pin::pin!(work);
         let remind = async {
             loop {
@@ -142,7 +172,8 @@ pub async fn perform<R: DeserializeOwned>(
     let standing = Standing::Remote(here.into_iter().chain(session.workspace.cloned()).collect());
     let assignment = Assignment { work, standing };
     let interrupts = signals.then(Interrupts::catch).transpose()?;
-    let stream = &Stream::open(session.client, Peer::Worker { terminal }).await?;
+    let stream =
+        &Stream::open(session.client, Peer::Worker { terminal, reads_only: false }).await?;
     let started = Notify::new();
 
     let listen = async {
@@ -193,7 +224,7 @@ pub async fn perform<R: DeserializeOwned>(
     let talk = async {
         let feed = async {
             started.notified().await;
-            stream.feed(input).await;
+            stream.feed(input, MAX_PART).await;
         };
         tokio::join!(
             feed,
@@ -214,7 +245,7 @@ async fn pass(bytes: &[u8], to: &mut (impl AsyncWrite + Unpin)) -> io::Result<()
     to.flush().await
 }
 
-async fn pass_signals(stream: &Stream<'_>, interrupts: Option<Interrupts>) {
+async fn pass_signals(stream: &Stream, interrupts: Option<Interrupts>) {
     let Some(mut interrupts) = interrupts else { return };
     let Ok(mut stops) = signal(SignalKind::from_raw(Signal::TSTP.as_raw())) else { return };
     loop {
@@ -228,7 +259,7 @@ async fn pass_signals(stream: &Stream<'_>, interrupts: Option<Interrupts>) {
     }
 }
 
-async fn pass_sizes(stream: &Stream<'_>, has_terminal: bool) {
+async fn pass_sizes(stream: &Stream, has_terminal: bool) {
     let mut resizes = has_terminal.then(|| signal(SignalKind::window_change()).ok()).flatten();
     while let Some(resizes) = &mut resizes {
         resizes.recv().await;

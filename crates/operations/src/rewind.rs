@@ -311,7 +311,7 @@ fn copy_beneath([from, to]: [&HostPath; 2], path: RelPath) -> Result<()> {
         Target { place: Location { top: to.clone(), path }, name: None, keeps_times: true };
     std::thread::scope(|threads| {
         let packing = threads.spawn(move || pack(&source, None, &mut |_| true, writer));
-        let unpacked = unpack(reader, &target);
+        let unpacked = unpack(reader, &target, None);
         packing
             .join()
             .map_err(|_| Error::failed("cannot read the conversations"))?

@@ -77,6 +77,7 @@ pub enum Reason {
     Timeout,
     Memory,
     Pids,
+    Disk,
     Stopped,
 }
 
@@ -85,6 +86,7 @@ impl EndedRun {
     pub fn new(sandbox: &Sandbox, opening: Version, finished: Finished) -> Self {
         let Finished { event, denied, denied_tools, not_covered, .. } = finished;
         let reason = match event.end {
+            Some(End::DiskLimit(_)) => Reason::Disk,
             _ if event.stopped => Reason::Stopped,
             Some(End::Exited(_) | End::NotFound(_) | End::NotExecutable(_)) => Reason::Exit,
             Some(End::Signalled(_)) | None => Reason::Signal,

@@ -10,6 +10,7 @@ use sandkeep_client::{Client, new_workspace};
 use sandkeep_protocol::node::MakeWorkspaceDir;
 use sandkeep_protocol::runs::WhichRuns;
 use sandkeep_protocol::runtime::{Create, Destroy, Fork, NewWorkspace, Restored, Sandbox};
+use sandkeep_protocol::settings::Settings;
 use sandkeep_types::{HostPath, IoContext, NodeName, Result, SandboxName, Timestamp};
 use serde::Serialize;
 
@@ -34,14 +35,23 @@ pub async fn create(
     name: SandboxName,
     workspace: Workspace,
     container: Option<ContainerSource>,
+    settings: Settings,
 ) -> Result<Sandbox> {
     let client = session.client;
     let source = match workspace {
         Workspace::At(path) => {
-            return create_at(session, name, workspace_on(client, &path)?, container).await;
+            return create_at(session, name, workspace_on(client, &path)?, container, settings)
+                .await;
         }
         Workspace::Usual if !client.is_remote() => {
-            return create_at(session, name, Client::default_workspace(&cwd()?)?, container).await;
+            return create_at(
+                session,
+                name,
+                Client::default_workspace(&cwd()?)?,
+                container,
+                settings,
+            )
+            .await;
         }
         Workspace::Usual => None,
         Workspace::From(source) => Some(source),
@@ -60,7 +70,7 @@ pub async fn create(
         }
         // Runtime goes on with a request whose caller has gone.
         is_undecided = true;
-        let create = create_at(session, name, new_workspace(&path)?, container);
+        let create = create_at(session, name, new_workspace(&path)?, container, settings);
         interrupts.or(create.inspect(|_| is_undecided = false)).await
     };
     let made = made.await;
@@ -73,14 +83,15 @@ pub async fn create(
     made
 }
 
-async fn create_at(
+pub(crate) async fn create_at(
     session: Session<'_>,
     name: SandboxName,
     workspace: NewWorkspace,
     container: Option<ContainerSource>,
+    settings: Settings,
 ) -> Result<Sandbox> {
     let Some(wanted) = container else {
-        return session.client.call(Create { name, workspace, container: None }).await;
+        return session.client.call(Create { name, workspace, container: None, settings }).await;
     };
     let path = workspace.path.clone();
     on_node::create_container(
@@ -88,6 +99,7 @@ async fn create_at(
         name,
         workspace,
         wanted,
+        settings,
     )
     .await
 }
@@ -124,13 +136,22 @@ pub(crate) async fn fork_request(
         let project = sandkeep_supervisor::Sources::of(client, of).await?.project;
         trusted = project.filter(|it| it.trusted).map(|it| it.digest);
     }
-    Ok(Fork { trusted, ..Fork::of_present(of.id, name, roots) })
+    let Settings { cpus, memory, disk, .. } = of.settings;
+    let settings = Settings { cpus, memory, disk, ..Settings::default() };
+    Ok(Fork { trusted, settings, ..Fork::of_present(of.id, name, roots) })
 }
 
-/// On every node, by name.
-pub async fn list(client: &Client, with_destroyed: bool) -> Result<Vec<Sandbox>> {
+/// On every node, by name. Only those that have all of `labels`.
+pub async fn list(
+    client: &Client,
+    with_destroyed: bool,
+    labels: &[(String, String)],
+) -> Result<Vec<Sandbox>> {
     let mut sandboxes = client.sandboxes().await?;
     sandboxes.retain(|sandbox| with_destroyed || !sandbox.destroyed);
+    sandboxes.retain(|sandbox| {
+        labels.iter().all(|(key, value)| sandbox.settings.labels.get(key) == Some(value))
+    });
     sandboxes.sort_by_key(|sandbox| (sandbox.name.clone(), sandbox.created_at));
     Ok(sandboxes)
 }

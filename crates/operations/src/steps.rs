@@ -133,6 +133,25 @@ impl<'a> Listing<'a> {
     }
 }
 
+/// The snapshot that ends the newest step which changed anything and is not undone.
+pub async fn newest_with_changes(client: &Client, sandbox: &Sandbox) -> Result<Option<Version>> {
+    for step in client
+        .steps(sandbox.id, None)
+        .await?
+        .into_iter()
+        .rev()
+        .filter(|step| step.undone != Undone::Yes)
+    {
+        let Some((trees, version)) = step.trees.zip(step.version) else { continue };
+        if !step.container.is_empty()
+            || client.changes(trees, PathSet::ALL, false).within(step.scope).next().await?.is_some()
+        {
+            return Ok(Some(version));
+        }
+    }
+    Ok(None)
+}
+
 /// A sandbox's turns, read a page at a time.
 pub struct Turns<'a> {
     client: &'a Client,

@@ -17,6 +17,7 @@ use std::sync::Arc;
 
 use rustix::process::{Signal, getpid, ioctl_tiocsctty, kill_process, setsid};
 use sandkeep_client::{Client, environment};
+use sandkeep_config::{CALLER_ACCESS, GATEWAY_URL};
 use sandkeep_console::{Console, Size, connect_to_parent, spawn_worker};
 use sandkeep_journal::{read_frame, write_frame};
 use sandkeep_protocol::{decode, encode};
@@ -35,7 +36,7 @@ use crate::launch::{self, RunRequest};
 use crate::on_node::Task;
 use crate::sealed::{KeyPair, seal};
 use crate::signals::{Interrupts, status_after, wait_or_stop};
-use crate::{Observer, Session, block_on, daemon, ports};
+use crate::{Observer, Session, block_on, daemon, hosted, ports};
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Work {
@@ -178,6 +179,10 @@ impl<R: DeserializeOwned> Worker<R> {
             .stdin(streams.stdin)
             .stdout(streams.stdout)
             .stderr(streams.stderr);
+        command.env_remove(CALLER_ACCESS);
+        if !client.is_through_gateway() {
+            command.env_remove(GATEWAY_URL);
+        }
         if !client.is_clustered() {
             command.env_remove("SANDKEEP_NATS_URL");
         }
@@ -293,6 +298,11 @@ pub fn serve(socket_name: &str, stderr: &dyn Observer) -> Result<()> {
     let Assignment { work, standing } = decode(&keys.open(&sealed.unwrap_or_default())?)
         .map_err(|error| error.hint("use the same version of Sandkeep on both sides"))?;
 
+    // A gateway's user names no directory of the node's.
+    let standing = match env::var_os(CALLER_ACCESS) {
+        Some(_) => Standing::Remote(vec![HostPath::new("/")?]),
+        None => standing,
+    };
     let is_detached = matches!(standing, Standing::Detached { .. });
     let lifeline = (!is_detached).then(|| socket.try_clone()).transpose().cannot(action)?;
     let parent = Parent { socket: RefCell::new(Some(socket)), is_detached, stderr };
@@ -357,7 +367,11 @@ impl Work {
         block_on(async {
             let client = &daemon::connect(environment()?).await?;
             let session = Session { client, workspace: None, observer };
-            match self {
+            let work = match env::var_os(CALLER_ACCESS) {
+                Some(access) => hosted::checked(client, self, access == "write").await?,
+                None => self,
+            };
+            match work {
                 Self::Run(request) => {
                     let supervisor =
                         supervisor.ok_or_else(|| Error::failed("no supervisor was made"))?;
@@ -379,8 +393,9 @@ impl Work {
                     archive::standard(io::stdout())?,
                 )?),
                 Self::Unpack(target) => {
+                    let room = hosted::room_in(client, &target.place.top).await?;
                     observer.starting();
-                    encode(&archive::unpack(archive::standard(io::stdin())?, &target)?)
+                    encode(&archive::unpack(archive::standard(io::stdin())?, &target, room)?)
                 }
                 Self::Task(task) => task.perform(session).await,
             }

@@ -1,7 +1,9 @@
 //! From layers to the effective policy.
 
-use sandkeep_policy::{Format, Layer, LayerName, LayerOrigin, Member, Policy, Role, Roots, Rules};
-use sandkeep_types::{Error, HostPath, Result};
+use sandkeep_policy::{
+    Format, IpRange, Layer, LayerName, LayerOrigin, Member, Policy, Role, Roots, Rules,
+};
+use sandkeep_types::{Error, HostPath, Result, some_of};
 use serde::{Deserialize, Serialize};
 
 use crate::node::{Node, Parsed, Warnings};
@@ -25,6 +27,8 @@ pub struct Stack {
     /// With `workspace`, lets a ceiling's `~/data` hold a grant of `/home/me/data`.
     pub home: Option<HostPath>,
     pub workspace: Option<HostPath>,
+    /// For a sandbox that has an owner: the networks of [`Policy::hosted`].
+    pub hosted: Option<Vec<IpRange>>,
 }
 
 /// The effective policy of `layers`, which include the base.
@@ -42,7 +46,28 @@ pub fn compile_stack(stack: &Stack) -> Result<Policy> {
         members.extend(members_of(layer, Role::Untrusted)?);
     }
     let roots = stack.home.as_deref().zip(stack.workspace.as_deref());
-    Ok(Policy::new(members, roots.map(|(home, workspace)| Roots { home, workspace })))
+    let roots = roots.map(|(home, workspace)| Roots { home, workspace });
+    Ok(match &stack.hosted {
+        Some(networks) => Policy::hosted(members, roots, networks),
+        None => Policy::new(members, roots),
+    })
+}
+
+/// Refuses a grant that no run of a hosted sandbox would get. A built-in preset is still of use without the node's git login.
+pub fn check_hosted(added: &[Layer]) -> Result<()> {
+    if added.iter().any(|layer| layer.name == LayerName::base()) {
+        return Err(
+            Error::refused("the base layer cannot be replaced").hint("give the layer another name")
+        );
+    }
+    let layers =
+        added.iter().filter(|layer| layer.origin != LayerOrigin::Builtin).cloned().collect();
+    let policy = compile_stack(&Stack { layers, hosted: Some(Vec::new()), ..Stack::default() })?;
+    match policy.withheld() {
+        [] => Ok(()),
+        withheld => Err(Error::refused(format!("a gateway's user cannot {}", some_of(withheld)))
+            .hint("the node's paths and keys are not theirs to grant; upload files, and pass a token as a secret")),
+    }
 }
 
 /// What one layer says, its description included.

@@ -5,8 +5,8 @@ use std::fmt::{Display, Write};
 use std::path::PathBuf;
 
 use sandkeep_policy::{
-    Credential, Destination, Host, HostPattern, Layer, LayerName, Method, PathPattern, Policy,
-    Query, RequestPath, Requester, Url, escape,
+    Credential, Destination, Host, HostPattern, IpRange, Layer, LayerName, Method, PathPattern,
+    Policy, Query, RequestPath, Requester, Url, escape,
 };
 use sandkeep_types::{Digest, Error, Result};
 use serde::{Deserialize, Serialize};
@@ -65,6 +65,22 @@ pub fn allow_at(to: &Destination, addresses: &[impl Display]) -> Result<Layer> {
     let to = to.clone().or_https();
     let body = one_endpoint(&to)?.replace("}]", &format!(", allowed_ips: {}}}]", list(addresses)));
     layer(&name("allow", &to), &format!("Any traffic to {to}"), &body)
+}
+
+/// The layer of an E2B sandbox's network rules, called `network`. What names no port gets HTTP and HTTPS.
+pub fn web(hosts: &[Destination], ranges: &[IpRange], denied: &[String]) -> Result<Layer> {
+    let named = hosts.iter().map(|to| {
+        let ports = to.port.map_or("80, 443".into(), |port| port.to_string());
+        format!("{{host: {}, ports: [{ports}]}}", scalar(&to.host))
+    });
+    let by_address = format!("{{allowed_ips: {}, ports: [80, 443]}}", list(ranges));
+    let endpoints = Vec::from_iter(named.chain((!ranges.is_empty()).then_some(by_address)));
+    let mut body = format!("network: {{deny: {}}}\n", list(denied));
+    if !endpoints.is_empty() {
+        let _ =
+            writeln!(body, "network_policies: {{web: {{endpoints: [{}]}}}}", endpoints.join(", "));
+    }
+    layer(&LayerName::derive("network"), "The network rules that an SDK gave", &body)
 }
 
 /// The layer of `run --ssh` and `--sign`, called `keys`.

@@ -16,11 +16,11 @@ mod srt;
 mod yaml;
 
 pub use builtin::{base, builtin, builtins};
-pub use compile::{MAX_LAYERS_BYTES, Stack, compile, compile_stack, rules};
+pub use compile::{MAX_LAYERS_BYTES, Stack, check_hosted, compile, compile_stack, rules};
 pub use difference::{Difference, LayerChange, difference};
 pub use generate::{
     DeniedRequest, allow, allow_at, allow_requests, builtins_allowing, inherited, key_grants,
-    mcp_server, run_grants, secret, suggest,
+    mcp_server, run_grants, secret, suggest, web,
 };
 pub use load::{
     Loaded, MAX_FILE_BYTES, PROJECT_FILE, is_preset_file, load, load_all, load_unnamed,

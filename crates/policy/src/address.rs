@@ -130,6 +130,8 @@ impl FromStr for IpRange {
     }
 }
 
+sandkeep_types::serde_as_text!(IpRange);
+
 impl fmt::Display for IpRange {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.fmt(f)

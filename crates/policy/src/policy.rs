@@ -8,7 +8,9 @@ use serde::{Deserialize, Serialize};
 use crate::files::Access;
 use crate::network::Network;
 use crate::summary::{Effect, SIGNING, Section, Statement};
-use crate::{Credential, Filesystem, LayerName, Roots, RuleRef, Rules, env, files};
+use crate::{
+    Credential, Filesystem, IpRange, LayerName, Roots, RuleRef, Rules, Stated, env, files,
+};
 
 /// What a layer counts for. In every role its denies hold, and beat every grant.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -71,8 +73,8 @@ impl Policy {
     pub fn new(mut members: Vec<Member>, roots: Option<Roots<'_>>) -> Self {
         // The denial that is hardest to lift is the one to name, so the ceiling goes first.
         members.sort_by(|a, b| (a.role, &a.name).cmp(&(b.role, &b.name)));
-        let apart = Roots { home: Path::new("/\0home"), workspace: Path::new("/\0workspace") };
-        let withheld = withhold(&mut members, roots.unwrap_or(apart));
+
+        let withheld = withhold(&mut members, roots.unwrap_or_else(apart));
         Self {
             filesystem: Filesystem::of(&members),
             network: Network::new(&members),
@@ -82,11 +84,45 @@ impl Policy {
         }
     }
 
+    /// For a gateway's user, whatever the ceiling allows: no layer gives a path or a key of the node's,
+    /// and no address is reached that is neither public nor in `networks`.
+    pub fn hosted(
+        mut members: Vec<Member>,
+        roots: Option<Roots<'_>>,
+        networks: &[IpRange],
+    ) -> Self {
+        let stated = Stated {
+            read: true,
+            write: true,
+            ssh: true,
+            sign: true,
+            git_credentials: true,
+            ..Stated::default()
+        };
+        let nothing = Member {
+            name: LayerName::base(),
+            role: Role::Ceiling,
+            rules: Rules { stated, ..Rules::default() },
+        };
+        let mut bounded = vec![nothing];
+        bounded.extend(members.extract_if(.., |member| member.role == Role::Applied));
+        let withheld = withhold(&mut bounded, roots.unwrap_or_else(apart));
+        members.extend(bounded.drain(1..));
+        let mut policy = Self::new(members, roots);
+        policy.withheld.extend(withheld);
+        policy.network.only_private = Some(networks.into());
+        policy
+    }
+
     /// The grants of paths and credentials that the ceiling took out, to be told to the user.
     /// Variables and traffic meet the ceiling one by one, in their verdicts.
     pub fn withheld(&self) -> &[Statement] {
         &self.withheld
     }
+}
+
+fn apart<'a>() -> Roots<'a> {
+    Roots { home: Path::new("/\0home"), workspace: Path::new("/\0workspace") }
 }
 
 /// Takes out of the applied layers what lies past the ceiling. `members` are sorted by role.

@@ -28,6 +28,8 @@ pub struct ProtectionRules {
     pub(crate) mounted: Paths,
     pub(crate) remotes: Remotes,
     pub(crate) hosts: Vec<HostPattern>,
+    #[serde(default)]
+    pub(crate) protects_nothing: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -160,6 +162,11 @@ impl ProtectionRules {
         rules
     }
 
+    /// For a workspace in which no host's tools will run anything.
+    pub fn none(workspace: &HostPath) -> Self {
+        Self { protects_nothing: true, ..Self::new(workspace, &[]) }
+    }
+
     /// What becomes of making, changing or removing `path`, which has or is to have this shape.
     ///
     /// No link may be on the way to `path`. `exists` asks the workspace, without following a link.
@@ -172,6 +179,9 @@ impl ProtectionRules {
     /// to it, or a write that [may complete a repository](Self::may_complete_repository) in it, ask
     /// for the verdict on each entry, and descend where this is true again.
     pub fn may_protect_beneath(&self, directory: &RelPath, exists: Exists) -> bool {
+        if self.protects_nothing {
+            return false;
+        }
         directory.is_root()
             || self.examine(directory, Shape::Directory, exists).protects_beneath
             || is_repository(|name| exists(&directory.join(name)))
@@ -181,6 +191,7 @@ impl ProtectionRules {
     /// Whether making `path` can turn its parent into a repository, and so protect what is there.
     pub fn may_complete_repository(&self, path: &RelPath) -> bool {
         match path.name() {
+            _ if self.protects_nothing => false,
             b"HEAD" | b"commondir" | b"objects" | b"refs" => {
                 !path.parent().is_some_and(|parent| self.is_git_directory(&parent))
             }
@@ -219,6 +230,9 @@ impl ProtectionRules {
     }
 
     fn examine(&self, path: &RelPath, wanted: Shape, exists: Exists) -> Finding {
+        if self.protects_nothing {
+            return Finding { verdict: PathVerdict::Ordinary, protects_beneath: false };
+        }
         let held = |top| Finding {
             verdict: PathVerdict::Held { top: owned(top) },
             protects_beneath: true,

@@ -67,6 +67,8 @@ messages! {
         guards: Vec<sandkeep_execution::MountGuard>,
         memory: Option<u64>,
         pids: Option<u64>,
+        #[serde(default)]
+        cpus: Option<u32>,
     }
     Bind { source: HostPath, target: HostPath, writable: bool }
 

@@ -8,7 +8,7 @@ use sandkeep_timeline::{Action, Piece};
 use sandkeep_tree::Dir;
 use sandkeep_types::{
     ApprovalId, Digest, Error, HostPath, NodeName, RelPath, RestoreId, Result, RunId, SandboxId,
-    SandboxName, Timestamp, TraceId, Version,
+    SandboxName, Timestamp, TraceId, UserName, Version,
 };
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -20,10 +20,12 @@ use crate::node::NodeStarted;
 use crate::plan::{PlanMoved, PlanStarted, PlanStepFinished, PlanStepStarted};
 use crate::policy::Revision;
 use crate::runtime::{BackendKind, Identity};
+use crate::settings::Settings;
 use crate::snapshot::Manifest;
 use crate::transfer::SnapshotPushed;
 use crate::turns::{ConversationChosen, TurnStarted};
-use crate::{CallOutcome, Service, decode, encode, messages};
+use crate::users::{Quota, TokenCreated, TokenRevoked};
+use crate::{CallOutcome, Cause, Service, decode, encode, messages};
 
 /// The version of the envelope and of all data in it.
 pub const FORMAT: u32 = 1;
@@ -43,11 +45,22 @@ messages! {
         kind: String,
         /// The same for all that one command caused.
         trace: Option<TraceId>,
+        /// The user who caused it through a gateway. Null for anybody else, and for what a service does unasked.
+        #[serde(default)]
+        caller: Option<UserName>,
     }
 
     NameClaimed {}
 
-    SandboxCreated { workspace: HostPath, identity: Identity, backend: BackendKind }
+    SandboxCreated {
+        workspace: HostPath,
+        identity: Identity,
+        backend: BackendKind,
+        #[serde(default)]
+        owner: Option<UserName>,
+        #[serde(default)]
+        settings: Settings,
+    }
 
     SandboxDestroyed { purged: bool }
 
@@ -323,10 +336,14 @@ event_types! {
     NodeStarted(NodeStarted) = "node.started" by Runtime,
     SandboxCreated(SandboxCreated) = "sandbox.created" by Runtime,
     SandboxDestroyed(SandboxDestroyed) = "sandbox.destroyed" by Runtime,
+    SettingsChanged(Settings) = "settings.changed" by Runtime,
     WorkspaceAdopted(WorkspaceAdopted) = "workspace.adopted" by Runtime,
     ContainerChanged(ContainerChanged) = "container.changed" by Runtime,
     PolicyChanged(Revision) = "policy.changed" by Policy,
     PolicyTrusted(PolicyTrusted) = "policy.trusted" by Policy,
+    TokenCreated(TokenCreated) = "token.created" by Policy,
+    TokenRevoked(TokenRevoked) = "token.revoked" by Policy,
+    QuotaChanged(Quota) = "quota.changed" by Policy,
     EgressAllowed(EgressAllowed) = "egress.allowed" by Runtime,
     EgressDenied(EgressDenied) = "egress.denied" by Runtime,
     SnapshotCreated(Manifest) = "snapshot.created" by Snapshot,
@@ -379,7 +396,7 @@ impl Event {
 pub fn envelope<D: EventData>(
     about: &About,
     node: &NodeName,
-    trace: Option<TraceId>,
+    cause: &Cause,
     data: &D,
 ) -> Result<Vec<u8>> {
     #[derive(Serialize)]
@@ -395,7 +412,8 @@ pub fn envelope<D: EventData>(
         sandbox: about.name.clone(),
         node: node.clone(),
         kind: D::TYPE.to_owned(),
-        trace,
+        trace: cause.trace,
+        caller: cause.caller.clone(),
     };
     encode(&Envelope { header, data })
 }
@@ -415,7 +433,11 @@ mod tests {
 
     fn written<D: EventData>(data: &D) -> Event {
         let about = About { id: SandboxId([7; 12]), name: "app".parse().unwrap() };
-        Event::decode(5, &envelope(&about, &"n1".parse().unwrap(), None, data).unwrap()).unwrap()
+        Event::decode(
+            5,
+            &envelope(&about, &"n1".parse().unwrap(), &Cause::default(), data).unwrap(),
+        )
+        .unwrap()
     }
 
     #[test]

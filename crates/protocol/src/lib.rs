@@ -20,12 +20,14 @@ mod reference;
 pub mod review;
 pub mod runs;
 pub mod runtime;
+pub mod settings;
 pub mod snapshot;
 pub mod streams;
 pub mod subject;
 pub mod supervisor;
 pub mod transfer;
 pub mod turns;
+pub mod users;
 mod wire;
 
 pub use sandkeep_agents::CallOutcome;
@@ -34,7 +36,7 @@ pub use sandkeep_protect::{Concern, Guard, GuardKind};
 pub use sandkeep_timeline::{Action, Piece, Rewind, Scope, SnapshotKind, Undone, git_dir_of};
 pub use sandkeep_tree::{Dir, Holds, PathSet, Skip};
 pub use wire::{
-    Call, Doing, Greeting, Progress, Service, Traced, capped, covering, decode, encode,
+    Call, Cause, Doing, Greeting, Progress, Service, Traced, capped, covering, decode, encode,
 };
 
 /// Declares requests of one service: each with its subject's last token and its reply.

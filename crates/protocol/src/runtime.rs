@@ -15,7 +15,7 @@ use sandkeep_timeline::{Scope, Undone};
 use sandkeep_tree::{Dir, PathSet};
 use sandkeep_types::{
     Digest, Error, HostPath, Label, NodeName, RelPath, RunId, SandboxId, SandboxName, Timestamp,
-    Version,
+    UserName, Version,
 };
 use serde::{Deserialize, Serialize};
 
@@ -24,6 +24,7 @@ use crate::event::{Egress, Grants, RunFinished, WorkspaceRules};
 use crate::guard::ToolUse;
 use crate::policy::Revision;
 use crate::review::Review;
+use crate::settings::Settings;
 use crate::snapshot::{Counted, Inspected, Notes, Scanned, Snapshot, Verified};
 use crate::{CallOutcome, Rewind, calls, messages};
 
@@ -84,6 +85,10 @@ messages! {
         created_at: Timestamp,
         /// Only its snapshots are left.
         destroyed: bool,
+        #[serde(default)]
+        owner: Option<UserName>,
+        #[serde(flatten)]
+        settings: Settings,
     }
 
     /// The newest sandbox of this name that has not been purged, or else the one with this id.
@@ -101,7 +106,7 @@ messages! {
         home: Option<HostPath>,
     }
 
-    Create { name: SandboxName, workspace: NewWorkspace, container: Option<NewContainer> }
+    Create { name: SandboxName, workspace: NewWorkspace, container: Option<NewContainer>, settings: Settings }
 
     /// One page of the sandboxes on every node, by id. An empty one is the end.
     ListSandboxes { after: Option<SandboxId> }
@@ -381,6 +386,8 @@ messages! {
         /// With `of_present`: the `sandkeep.yaml` that a worktree has its repository's trust for.
         #[serde(default)]
         trusted: Option<Digest>,
+        /// For a new sandbox.
+        settings: Settings,
     }
 
     /// Merges a fork into its source.

@@ -293,6 +293,8 @@ messages! {
         /// The baselines lack only the run's own writes, so the other roots can be judged too.
         #[serde(default)]
         is_attributed: bool,
+        /// No host's tools will run what is there, so only the denies count.
+        is_hosted: bool,
     }
     /// `clean` is the present without what the run left at `paths`.
     Swept {

@@ -3,7 +3,7 @@
 //! Each request here may be sent again. Parts count from 0, so that a repeat is recognised.
 
 use sandkeep_execution::Size;
-use sandkeep_types::{RunId, StreamId};
+use sandkeep_types::{RunId, SandboxId, StreamId};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
@@ -16,7 +16,13 @@ pub const MAX_PART: usize = 512 << 10;
 #[serde(rename_all = "snake_case")]
 pub enum Peer {
     /// A new worker. With `terminal`, that is its stdin and stdout.
-    Worker { terminal: Option<Terminal> },
+    Worker {
+        terminal: Option<Terminal>,
+        /// Its caller's token is read-only.
+        reads_only: bool,
+    },
+    /// A connection to [`crate::users::PORTS_SOCKET`].
+    Hosted { sandbox: SandboxId },
     /// A connection to a port that a live run has published.
     Port { run: RunId, port: u16 },
 }

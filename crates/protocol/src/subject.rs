@@ -1,6 +1,6 @@
 //! Every subject, built here and nowhere else.
 
-use sandkeep_types::{NodeName, SandboxId, SandboxName};
+use sandkeep_types::{NodeName, SandboxId, SandboxName, UserName};
 
 use crate::Service;
 use crate::event::{About, EventData, NameClaimed};
@@ -28,8 +28,8 @@ pub(crate) fn rpc_at(service: Service, node: &str, operation: &str) -> String {
 }
 
 /// Where an event is written.
-pub fn of_event(kind: &str, about: &About, node: &NodeName) -> String {
-    event_at(kind, &about.id.to_string(), &token(about.name.as_str()), &token(node.as_str()))
+pub fn of_event(kind: &str, about: &About, node: &NodeName, caller: Option<&UserName>) -> String {
+    event_at(kind, &about.id.to_string(), &name_token(&about.name, caller), &token(node.as_str()))
 }
 
 pub(crate) fn event_at(kind: &str, id: &str, name: &str, node: &str) -> String {
@@ -50,9 +50,15 @@ pub fn everyones(kind: &str) -> String {
     event_at(kind, "*", "*", "*")
 }
 
-/// Where a name is claimed.
-pub fn name(name: &SandboxName) -> String {
-    event_at(NameClaimed::TYPE, "", &token(name.as_str()), "")
+/// Where a name is claimed. Each owner has their own.
+pub fn name(name: &SandboxName, owner: Option<&UserName>) -> String {
+    event_at(NameClaimed::TYPE, "", &name_token(name, owner), "")
+}
+
+/// No [`token`] has `_a` in it, other than after an escaped `_`.
+fn name_token(name: &SandboxName, owner: Option<&UserName>) -> String {
+    let name = token(name.as_str());
+    owner.map_or(name.clone(), |owner| format!("{}_a{name}", token(owner.as_str())))
 }
 
 /// A dot would end the token.
@@ -66,7 +72,7 @@ mod tests {
 
     #[test]
     fn different_names_get_different_single_tokens() {
-        let subjects = ["a.b", "a_db", "a_.b"].map(|text| name(&text.parse().unwrap()));
+        let subjects = ["a.b", "a_db", "a_.b"].map(|text| name(&text.parse().unwrap(), None));
         assert_eq!(subjects.each_ref().map(|s| &s[22..]), ["a_db", "a__db", "a___db"]);
     }
 }

@@ -5,7 +5,7 @@ use std::fmt;
 use std::time::SystemTime;
 
 use sandkeep_execution::ProcessId;
-use sandkeep_types::{Error, NodeName, RelPath, Result, TraceId};
+use sandkeep_types::{Error, NodeName, RelPath, Result, TraceId, UserName};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -73,12 +73,22 @@ impl fmt::Display for Service {
     }
 }
 
-/// Any request may have `trace` beside its own fields.
+/// What a request or an event is put down to.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Cause {
+    pub trace: Option<TraceId>,
+    /// A gateway's user. Their new sandboxes are theirs, and the names that they give mean their own.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub caller: Option<UserName>,
+}
+
+/// Any request has its cause beside its own fields.
 #[derive(Serialize)]
-pub struct Traced<C> {
+pub struct Traced<'a, C> {
     #[serde(flatten)]
     pub request: C,
-    pub trace: Option<TraceId>,
+    #[serde(flatten)]
+    pub cause: &'a Cause,
 }
 
 /// MessagePack with named fields.

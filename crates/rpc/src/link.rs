@@ -3,12 +3,14 @@ use std::time::{Duration, Instant};
 
 use futures_util::StreamExt;
 use sandkeep_bus::{BoxStream, Bus, Bytes, Expect, Filter, Record, Seq, Subject, is_no_responder};
+use sandkeep_config::{CALLER, TRACE};
 use sandkeep_fault::point;
 use sandkeep_protocol::event::{About, Data, Event, EventData, envelope};
 use sandkeep_protocol::node::{Health, NodeStatus};
 use sandkeep_protocol::policy::Revision;
-use sandkeep_protocol::{Call, Progress, Traced, decode, encode, subject};
-use sandkeep_types::{Error, IoContext, NodeName, Result, SandboxId, TraceId};
+use sandkeep_protocol::users::{Quota, account};
+use sandkeep_protocol::{Call, Cause, Progress, Traced, decode, encode, subject};
+use sandkeep_types::{Error, IoContext, NodeName, Result, SandboxId, TraceId, UserName};
 
 /// Hears how far a request has come. It must not block.
 pub type Reporter = Arc<dyn Fn(Progress) + Send + Sync>;
@@ -23,14 +25,21 @@ pub struct Link {
     node: NodeName,
     reporter: Option<Reporter>,
     patience: Duration,
-    trace: Option<TraceId>,
+    cause: Cause,
     /// With the time at which the work began.
     is_unwanted: Option<(Instant, Arc<dyn Fn() -> bool + Send + Sync>)>,
 }
 
 impl Link {
     pub fn new(bus: Arc<dyn Bus>, node: NodeName) -> Self {
-        Self { bus, node, reporter: None, patience: Duration::ZERO, trace: None, is_unwanted: None }
+        Self {
+            bus,
+            node,
+            reporter: None,
+            patience: Duration::ZERO,
+            cause: Cause::default(),
+            is_unwanted: None,
+        }
     }
 
     pub fn bus(&self) -> &dyn Bus {
@@ -58,10 +67,10 @@ impl Link {
         Self { patience, ..self }
     }
 
-    /// Its requests and events carry `trace`.
+    /// Its requests and events carry `cause`.
     #[must_use]
-    pub fn traced(self, trace: Option<TraceId>) -> Self {
-        Self { trace, ..self }
+    pub fn caused_by(self, cause: Cause) -> Self {
+        Self { cause, ..self }
     }
 
     /// For work that nobody waits for any more once `is_unwanted` says so.
@@ -96,7 +105,22 @@ impl Link {
     }
 
     pub fn trace(&self) -> Option<TraceId> {
-        self.trace
+        self.cause.trace
+    }
+
+    pub fn caller(&self) -> Option<&UserName> {
+        self.cause.caller.as_ref()
+    }
+
+    /// Whether the caller may know of what `owner` has. An operator, who is no caller, knows of all.
+    pub fn may_see(&self, owner: Option<&UserName>) -> bool {
+        self.caller().is_none_or(|caller| Some(caller) == owner)
+    }
+
+    /// What makes a child process's requests part of the same work.
+    pub fn variables(&self) -> impl Iterator<Item = (&'static str, String)> + use<> {
+        let trace = self.trace().map(|trace| (TRACE, trace.to_string()));
+        trace.into_iter().chain(self.caller().map(|user| (CALLER, user.to_string())))
     }
 
     pub fn report(&self, progress: Progress) {
@@ -108,7 +132,7 @@ impl Link {
         let progress = self.reporter.clone().map(|reporter| -> sandkeep_bus::ProgressSink {
             Arc::new(move |bytes| decode(&bytes).into_iter().for_each(&*reporter))
         });
-        let payload = Bytes::from(encode(&Traced { request, trace: self.trace })?);
+        let payload = Bytes::from(encode(&Traced { request, cause: &self.cause })?);
         let since = Instant::now();
         loop {
             match self.bus.request(&subject, payload.clone(), progress.clone()).await {
@@ -131,8 +155,8 @@ impl Link {
         data: &D,
         expect: Expect,
     ) -> Result<Event> {
-        let subject = Subject::new(subject::of_event(D::TYPE, about, &self.node))?;
-        let payload = envelope(about, &self.node, self.trace, data)?;
+        let subject = Subject::new(subject::of_event(D::TYPE, about, &self.node, self.caller()))?;
+        let payload = envelope(about, &self.node, &self.cause, data)?;
         let fault =
             |when| point(format_args!("{when} {}", D::TYPE)).cannot(|| "write the event log");
         fault("publish")?;
@@ -154,6 +178,14 @@ impl Link {
         Ok(match event.map(|event| event.data) {
             Some(Data::PolicyChanged(revision)) => (revision, expect),
             _ => (Revision::of(vec![sandkeep_policy_formats::base()]), expect),
+        })
+    }
+
+    pub async fn quota_of(&self, user: &UserName) -> Result<Quota> {
+        let (event, _) = self.last(subject::event(account(user).id, Quota::TYPE)).await?;
+        Ok(match event.map(|event| event.data) {
+            Some(Data::QuotaChanged(quota)) => quota,
+            _ => Quota::default(),
         })
     }
 

@@ -9,9 +9,9 @@ use futures_util::future::BoxFuture;
 use futures_util::{FutureExt, StreamExt};
 use parking_lot::Mutex;
 use sandkeep_bus::{Bytes, Filter, Request};
-use sandkeep_protocol::{Call, Service, decode, encode, subject};
+use sandkeep_protocol::{Call, Cause, Service, decode, encode, subject};
 use sandkeep_rpc::{Link, Reporter};
-use sandkeep_types::{Error, Result, TraceId};
+use sandkeep_types::{Error, Result};
 use tokio::sync::oneshot;
 use tokio::task::{JoinHandle, JoinSet};
 use tracing::Instrument;
@@ -32,11 +32,6 @@ pub struct Router<S> {
     drain: Duration,
     rest: fn(&S),
     is_stopping: Arc<AtomicBool>,
-}
-
-#[derive(serde::Deserialize)]
-struct Trace {
-    trace: Option<TraceId>,
 }
 
 /// A service at work.
@@ -144,11 +139,14 @@ impl<S: Send + Sync + 'static> Router<S> {
         request: Request,
     ) -> impl Future<Output = ()> + use<S> {
         let operation = request.subject.as_str().rsplit('.').next().unwrap_or_default();
-        let trace = decode::<Trace>(&request.payload).ok().and_then(|found| found.trace);
+        let cause = decode::<Cause>(&request.payload).unwrap_or_default();
+        let trace = cause.trace;
         let (is_abandoned, is_stopping) = (request.abandonment(), Arc::clone(&self.is_stopping));
         let is_unwanted = move || is_abandoned() || is_stopping.load(Ordering::Relaxed);
-        let link =
-            link.reporting(throttled(request.progress())).traced(trace).unwanted_when(is_unwanted);
+        let link = link
+            .reporting(throttled(request.progress()))
+            .caused_by(cause)
+            .unwanted_when(is_unwanted);
         let (tally, counted) =
             (Arc::clone(tally), self.handlers.get_key_value(operation).map(|(name, _)| *name));
         let span = tracing::warn_span!("request", subject = %request.subject, trace = trace.map(tracing::field::display));

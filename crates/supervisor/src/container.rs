@@ -178,6 +178,7 @@ impl Container {
             guards,
             memory: plan.limits.memory,
             pids: plan.limits.pids,
+            cpus: plan.limits.cpus,
         })
     }
 
@@ -185,7 +186,10 @@ impl Container {
     fn forward_ports(&self, job: &Job, proxy: &Proxy, observer: &dyn RunObserver) -> Result<()> {
         let ports = self.definition.ports.iter().copied();
         let is_due = |port: &u16| job.publish.iter().all(|given| given.port != *port);
-        for port in ports.filter(|_| !job.set_up && !self.has_hosts_network()).filter(is_due) {
+        for port in ports
+            .filter(|_| !job.set_up && !job.is_envd && !self.has_hosts_network())
+            .filter(is_due)
+        {
             let at = |host_port| proxy.publish(Publish { host_port, port });
             let address = at(Some(port)).or_else(|_| at(None))?;
             observer.published(port, address);

@@ -48,6 +48,8 @@ pub struct Job {
     pub callers_names: Vec<OsString>,
     /// Such a caller's git identity: keys of the section `user`, with their values.
     pub git_user: Vec<(String, String)>,
+    /// The command is the server of a hosted sandbox's commands and files.
+    pub is_envd: bool,
     /// For a caller that must know it beforehand.
     pub id: Option<RunId>,
 }
@@ -63,7 +65,7 @@ pub fn check_cwd(cwd: &Path) -> Result<()> {
 
 /// No rule or flag passes these variables on.
 pub(crate) fn is_for_the_bus(name: &OsStr) -> bool {
-    name.as_encoded_bytes().starts_with(b"SANDKEEP_NATS_")
+    name.as_encoded_bytes().starts_with(b"SANDKEEP_NATS_") || name == sandkeep_config::GATEWAY_TOKEN
 }
 
 impl Job {
@@ -90,6 +92,7 @@ impl Job {
             variables: Vec::new(),
             callers_names: Vec::new(),
             git_user: Vec::new(),
+            is_envd: false,
             id: None,
         }
     }
@@ -111,7 +114,11 @@ impl Job {
 
     /// The caller's environment, from which the policy picks the command's.
     pub(crate) fn environment(&self) -> BTreeMap<OsString, OsString> {
-        let mut all: BTreeMap<_, _> = std::env::vars_os().collect();
+        let mut all = if self.sandbox.owner.is_some() {
+            crate::hosted::environment()
+        } else {
+            std::env::vars_os().collect()
+        };
         for (name, value) in &self.variables {
             match value {
                 Some(value) => all.insert(name.clone(), value.clone()),
@@ -175,6 +182,8 @@ mod tests {
             node: "test".parse().unwrap(),
             created_at: Timestamp::now(),
             destroyed: false,
+            owner: None,
+            settings: Default::default(),
         };
         let variables =
             variables.iter().map(|(name, value)| (name.into(), value.map(Into::into))).collect();

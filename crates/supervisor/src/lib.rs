@@ -11,8 +11,10 @@ mod calls;
 mod commits;
 mod console;
 mod container;
+mod disk;
 mod guard_watcher;
 mod hooks;
+mod hosted;
 mod job;
 mod keys;
 mod live;
@@ -30,7 +32,9 @@ pub use crate::agent::{
     mcp_servers,
 };
 pub use crate::asking::{allow_always, attend};
+pub use crate::disk::disk_used;
 pub use crate::hooks::{HookReply, ask_guard};
+pub use crate::hosted::ENVD_COMMAND;
 pub use crate::job::{Job, check_cwd};
 pub use crate::keys::SIGN_COMMAND;
 pub use crate::reminders::put_back_note;
@@ -56,10 +60,12 @@ use sandkeep_protocol::runtime::{FinishRun, Finished, StartRun, Started};
 use sandkeep_types::{Error, HostPath, Result, RunId, count, some_of};
 use tokio::runtime::Handle;
 use tokio::sync::{Mutex, mpsc};
+use tokio::task::JoinHandle;
 
 use crate::access_map::AccessMap;
 use crate::agent::Agents;
 use crate::backend::Starting;
+use crate::hosted::PortsSocket;
 use crate::keys::Keys;
 use crate::live::Live;
 use crate::reminders::Reminders;
@@ -117,6 +123,7 @@ struct Opened<'a> {
     has_hook_after_call: bool,
     /// Until the sandbox has been made.
     keys: Cell<Keys>,
+    ports: Cell<Option<PortsSocket>>,
 }
 
 /// What the proxy and the guard need of a sandbox that has been made.
@@ -153,10 +160,11 @@ impl Supervisor {
         job: &Job,
         observer: &dyn RunObserver,
     ) -> Result<Report> {
-        if job.sandbox.workspace.is_dir() {
+        // A hosted sandbox's view refuses it without telling what the node has there.
+        if job.sandbox.workspace.is_dir() && job.sandbox.owner.is_none() {
             check_cwd(&job.cwd)?;
         }
-        let job = &agent::continued(client, job).await?;
+        let job = &agent::continued(client, &hosted::bounded(job.clone())).await?;
         let mut agents = Agents::of(client, job)?;
         let job = &agents.widen(job)?;
         let (mut inputs, mut backend) = ViewInputs::of(client, job).await?;
@@ -171,11 +179,15 @@ impl Supervisor {
         spec.env.extend(keys.secrets());
         let renewables = agents.renewables(|| inputs.helpers(job))?;
         let policy = Arc::new(inputs.policy.clone());
-        let mut egress =
-            ProxySetup::with_renewables(policy, &spec.env, &renewables, &job.pins, site)?;
+        let nodes = job.sandbox.owner.as_ref().map(|_| std::env::vars_os().collect());
+        if nodes.is_some() {
+            spec.grants.env.splice(..0, hosted::variables(&inputs.private.path)?);
+        }
+        let env = [&spec.env, nodes.as_ref().unwrap_or(&spec.env)];
+        let mut egress = ProxySetup::with_renewables(policy, env, &renewables, &job.pins, site)?;
         egress.is_interactive = job.asks
             || job.service
-            || self.console.is_some()
+            || self.console.is_some() && !job.is_envd
             || std::io::stdin().is_terminal() && std::io::stdout().is_terminal();
         for name in egress.unset_secrets() {
             if job.secrets.iter().any(|secret| secret.variable == *name) {
@@ -194,6 +206,10 @@ impl Supervisor {
         keys.fit(&mut view, &mut plan_additions, &*backend).await?;
         let head_log = keys.leaves_unsigned.then(|| commits::HeadLog::of(&job.sandbox.workspace));
         view.fit(plan_additions)?;
+        let ports = job
+            .is_envd
+            .then(|| PortsSocket::for_envd(job, &inputs.private.path, &mut view))
+            .transpose()?;
         let run = job.id.map_or_else(RunId::random, Ok)?;
         let (sandbox, workspace) = (job.sandbox.id, &job.sandbox.workspace);
         // Within the workspace they are set aside, where `accept` finds them.
@@ -241,6 +257,7 @@ impl Supervisor {
             observer,
             has_hook_after_call: agents.has_hook_after_call,
             keys: keys.into(),
+            ports: ports.into(),
         };
         let ran = backend.run(&opened, &view, egress).await;
         agents.settle().await;
@@ -328,7 +345,22 @@ impl Opened<'_> {
             async move { tokio::join!(attend, answer, ask, serve_keys, live.close_idle_steps()) }
         });
 
-        let outcome = command(&proxy, questions);
+        let own_ports = [self.site.proxy().port(), self.site.spare().port()];
+        let relaying =
+            self.ports.take().map(|ports| tokio::spawn(ports.serve(proxy.clone(), own_ports)));
+        let measuring = job.limits.disk.map(|limit| {
+            let (live, private) = (Arc::clone(&live), inputs.private.path.to_path_buf());
+            (limit, tokio::spawn(live.stop_at_disk_limit(private, limit)))
+        });
+
+        let mut outcome = command(&proxy, questions);
+        relaying.inspect(JoinHandle::abort);
+        if let Some((limit, measuring)) = measuring {
+            measuring.abort();
+            if let (Ok(outcome), Ok(())) = (&mut outcome, measuring.await) {
+                outcome.end = End::DiskLimit(limit);
+            }
+        }
         proxy.stop().await;
         attending.abort();
         live.withdraw_question().await;

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::OFlags;
 use sandkeep_client::{Client, home};
 use sandkeep_hostview::through_links;
-use sandkeep_policy::{Anchor, Layer, PathPattern, Policy, Roots};
+use sandkeep_policy::{Anchor, IpRange, Layer, PathPattern, Policy, Roots};
 use sandkeep_policy_formats::{
     Loaded, MAX_FILE_BYTES, MAX_LAYERS_BYTES, PROJECT_FILE, Stack, compile_stack, inherited,
     is_preset_file, load, load_all, load_unnamed,
@@ -30,6 +30,8 @@ pub struct Sources {
     pub this_run: Vec<Layer>,
     pub workspace: HostPath,
     pub home: Option<HostPath>,
+    /// As in [`Stack`].
+    pub hosted: Option<Vec<IpRange>>,
 }
 
 /// A workspace's `sandkeep.yaml`.
@@ -54,6 +56,7 @@ impl Sources {
             ceiling: self.ceiling.clone(),
             home: self.home.clone(),
             workspace: Some(self.workspace.clone()),
+            hosted: self.hosted.clone(),
         }
     }
 
@@ -84,7 +87,8 @@ impl Sources {
     }
 
     pub async fn of(client: &Client, sandbox: &Sandbox) -> Result<Self> {
-        let own = Self::own(client, sandbox.id, sandbox.workspace.clone());
+        let own =
+            Self::read(client, sandbox.id, sandbox.workspace.clone(), sandbox.owner.is_some());
         let (mut sources, kin) = tokio::try_join!(own, client.call(Kin { sandbox: sandbox.id }))?;
         if !kin.enclosing.is_empty() || !kin.origins.is_empty() {
             sources.inherited = Self::inherit(client, &sources, kin).await?;
@@ -127,32 +131,55 @@ impl Sources {
 
     /// Without what it inherits.
     pub async fn own(client: &Client, sandbox: SandboxId, workspace: HostPath) -> Result<Sources> {
+        Self::read(client, sandbox, workspace, false).await
+    }
+
+    async fn read(
+        client: &Client,
+        sandbox: SandboxId,
+        workspace: HostPath,
+        is_hosted: bool,
+    ) -> Result<Sources> {
         let mut sources = Sources {
             revision: client.call(Get { sandbox }).await?,
-            project: read_project(&workspace)?,
+            project: read_project(&workspace, is_hosted)?,
             ceiling: read_ceiling()?,
             inherited: None,
             this_run: Vec::new(),
+            home: if is_hosted { Some(workspace.clone()) } else { home() },
+            hosted: is_hosted.then(|| client.config()).transpose()?.map(|it| it.hosted.networks),
             workspace,
-            home: home(),
         };
-        if let Some(project) = &mut sources.project {
-            project.trusted = trusted_digests(client, sandbox, &sources.workspace)
-                .await?
-                .contains(&project.digest);
+        if sources.project.is_some() {
+            let trusted = sources.trusted_digests(client, sandbox).await?;
+            sources
+                .project
+                .iter_mut()
+                .for_each(|file| file.trusted = trusted.contains(&file.digest));
         }
         Ok(sources)
+    }
+
+    /// A worktree shares its repository's trust.
+    async fn trusted_digests(&self, client: &Client, sandbox: SandboxId) -> Result<Vec<Digest>> {
+        let mut all = Vec::from_iter(client.call(GetTrust { sandbox }).await?);
+        if self.hosted.is_none()
+            && let Some(main) = main_checkout(client, &self.workspace).await?
+        {
+            all.extend(client.call(GetTrust { sandbox: main.id }).await?);
+        }
+        Ok(all)
     }
 
     /// Takes in changes of layers and trust. A live run can write the workspace, so another
     /// `sandkeep.yaml` counts only once the user has trusted it.
     pub async fn refresh(&mut self, client: &Client, sandbox: SandboxId) -> Result<()> {
-        let (revision, trusted) = tokio::try_join!(
-            client.call(Get { sandbox }),
-            trusted_digests(client, sandbox, &self.workspace)
-        )?;
+        let (revision, trusted) =
+            tokio::try_join!(client.call(Get { sandbox }), self.trusted_digests(client, sandbox))?;
         self.revision = revision;
-        let on_disk = trusted.first().and_then(|_| read_project(&self.workspace).ok().flatten());
+        let on_disk = trusted
+            .first()
+            .and_then(|_| read_project(&self.workspace, self.hosted.is_some()).ok().flatten());
         self.project = on_disk.filter(|new| trusted.contains(&new.digest)).or(self.project.take());
         if let Some(project) = &mut self.project {
             project.trusted = trusted.contains(&project.digest);
@@ -165,19 +192,6 @@ impl Sources {
 pub async fn main_checkout(client: &Client, workspace: &HostPath) -> Result<Option<Sandbox>> {
     let Some(path) = sandkeep_hostview::main_checkout(workspace) else { return Ok(None) };
     Ok(client.find_sandbox(&HostPath::new(&path)?).await?.filter(|it| *it.workspace == *path))
-}
-
-/// A worktree shares its repository's trust.
-async fn trusted_digests(
-    client: &Client,
-    sandbox: SandboxId,
-    workspace: &HostPath,
-) -> Result<Vec<Digest>> {
-    let mut all = Vec::from_iter(client.call(GetTrust { sandbox }).await?);
-    if let Some(main) = main_checkout(client, workspace).await? {
-        all.extend(client.call(GetTrust { sandbox: main.id }).await?);
-    }
-    Ok(all)
 }
 
 /// A preset, an OpenShell policy or srt's settings.
@@ -194,10 +208,14 @@ pub fn read_presets(dir: &Path) -> Result<Vec<Loaded>> {
     load_all(&files)
 }
 
-fn read_project(workspace: &Path) -> Result<Option<Project>> {
+/// A hosted sandbox's link could lead to any file of the node's, which an error would quote.
+fn read_project(workspace: &Path, is_hosted: bool) -> Result<Option<Project>> {
     let path = workspace.join(PROJECT_FILE);
     // A FIFO of that name must not keep every command waiting.
-    let bytes = match read_limited(&path, OFlags::NONBLOCK) {
+    let bytes = match read_limited(
+        &path,
+        if is_hosted { OFlags::NONBLOCK | OFlags::NOFOLLOW } else { OFlags::NONBLOCK },
+    ) {
         Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(None),
         read => read.cannot(|| format!("read {}", shown(&path)))?,
     };

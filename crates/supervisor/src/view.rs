@@ -10,6 +10,7 @@ use sandkeep_policy::{Credential, PathPattern, Policy, Roots, Verdict};
 use sandkeep_policy_formats::{compile, run_grants, secret};
 use sandkeep_protocol::event::WorkspaceRules;
 use sandkeep_protocol::runtime::{Private, PrivateDir, Sandbox};
+use sandkeep_protocol::users::HOSTED_WORKSPACE;
 use sandkeep_types::{Error, HostPath, Result, printable, some_of};
 
 use crate::agent::obeyed_paths;
@@ -75,6 +76,11 @@ impl ViewInputs {
             obeyed,
             other_workspaces: self.other_workspaces.clone(),
             container: self.container.clone(),
+            hosted_at: job
+                .sandbox
+                .owner
+                .as_ref()
+                .and_then(|_| HostPath::new(HOSTED_WORKSPACE).ok()),
         }
     }
 
@@ -110,7 +116,11 @@ impl ViewInputs {
         let denies = rules.deny_read.iter().chain(&rules.deny_write);
         let denied = denies.filter(|deny| deny.could_match_beneath(workspace, roots)).cloned();
         WorkspaceRules {
-            protected: [&*rules.protect, &view.user_settings.paths].concat(),
+            protected: if self.sources.hosted.is_some() {
+                Vec::new()
+            } else {
+                [&*rules.protect, &view.user_settings.paths].concat()
+            },
             denied: denied.collect(),
             home,
             hooks_paths: view.user_settings.hooks_paths.clone(),

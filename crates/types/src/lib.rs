@@ -18,7 +18,7 @@ pub use error::{Error, ErrorKind, IoContext, Result};
 pub use id::{
     ApprovalId, ParcelId, RestoreId, RunId, SandboxId, SnapshotId, StreamId, TraceId, Version,
 };
-pub use name::{AgentName, ConversationId, Label, NodeName, SandboxName};
+pub use name::{AgentName, ConversationId, Label, NodeName, SandboxName, UserName};
 pub use path::{ENVIRONMENT_MARKERS, HostPath, RelPath};
 pub use text::{count, did_you_mean, hidden_cause, nearest, printable, some_of};
 pub use time::Timestamp;

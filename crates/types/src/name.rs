@@ -45,6 +45,10 @@ checked_text!(
     NodeName, check_name
 );
 checked_text!(
+    /// Somebody who works through a gateway.
+    UserName, check_name
+);
+checked_text!(
     /// A coding agent, as its file names it.
     AgentName, check_name
 );

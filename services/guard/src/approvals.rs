@@ -101,7 +101,11 @@ async fn waiting(link: &Link) -> Result<Vec<(u64, Approval)>> {
     let mut waiting = Vec::new();
     while let Some(event) = events.try_next().await? {
         match event.data {
-            Data::ApprovalRequested(one) if one.expires_at > now => waiting.push((event.seq, one)),
+            Data::ApprovalRequested(one)
+                if one.expires_at > now && link.may_see(event.header.caller.as_ref()) =>
+            {
+                waiting.push((event.seq, one))
+            }
             Data::ApprovalSettled(settled) => waiting.retain(|(_, one)| one.id != settled.id),
             _ => {}
         }

@@ -33,6 +33,7 @@ pub struct Case<'a> {
     workspace: &'a HostPath,
     roots: Roots<'a>,
     confined: Option<&'a Confined>,
+    is_hosted: bool,
 }
 
 fn refusal(reason: String, hint: &str) -> Denial {
@@ -49,7 +50,13 @@ impl<'a> Case<'a> {
         let workspace =
             workspace.ok_or_else(|| Error::usage("a call is judged within a workspace"))?;
         let home = stack.home.as_deref().unwrap_or(Path::new("/nonexistent"));
-        Ok(Self { policy, workspace, roots: Roots { workspace, home }, confined })
+        Ok(Self {
+            policy,
+            workspace,
+            roots: Roots { workspace, home },
+            confined,
+            is_hosted: stack.hosted.is_some(),
+        })
     }
 
     /// A deny beats an ask, so that nobody is asked in vain.
@@ -137,7 +144,7 @@ impl<'a> Case<'a> {
             return Err(denial);
         }
         let inside = RelPath::within(real, self.roots.workspace);
-        if writes && !self.confined.is_some_and(|run| run.brokered) {
+        if writes && !self.is_hosted && !self.confined.is_some_and(|run| run.brokered) {
             let protected = |path: &HostPath| denial(self.policy, self.workspace, path);
             protected(spelt).or_else(|| protected(real)).map_or(Ok(()), Err)?;
         }

@@ -1,7 +1,9 @@
-//! The policy service: the only writer of a sandbox's layers, and of what it trusts.
+//! The policy service: the only writer of a sandbox's layers, of what it trusts, and of users' tokens and quotas.
 //!
 //! Its whole state is the newest event of each of its subjects, so any replica can answer. It must
 //! not know files, snapshots or runs, and it calls no other service.
+
+mod users;
 
 use std::sync::Arc;
 
@@ -13,6 +15,7 @@ use sandkeep_protocol::event::{Data, EventData, PolicyTrusted};
 use sandkeep_protocol::policy::{
     ChangeLayers, Get, GetTrust, Init, Replace, Revision, Trust, user_wide,
 };
+use sandkeep_protocol::users::account;
 use sandkeep_protocol::{Service, subject};
 use sandkeep_rpc::Link;
 use sandkeep_service::{CONFLICT_RETRIES, Router, Serving};
@@ -25,7 +28,10 @@ pub async fn start(link: Link, _: Environment) -> Result<Serving> {
         .route(change)
         .route(replace)
         .route(trust)
-        .route(trusted);
+        .route(trusted)
+        .route(users::create_token)
+        .route(users::revoke_token)
+        .route(users::set_quota);
     router.serve(link, |_| async {}).await
 }
 
@@ -34,11 +40,16 @@ async fn get(_: Arc<()>, link: Link, call: Get) -> Result<Revision> {
 }
 
 async fn init(state: Arc<()>, link: Link, call: Init) -> Result<()> {
-    let layers = with_new_base(link.policy_of(user_wide().id).await?.0.layers);
+    let layers = with_new_base(
+        link.policy_of(link.caller().map_or_else(user_wide, account).id).await?.0.layers,
+    );
     replace(state, link, Replace { sandbox: call.sandbox, layers }).await.map(drop)
 }
 
 async fn change(_: Arc<()>, link: Link, call: ChangeLayers) -> Result<Revision> {
+    if link.caller().is_some() {
+        sandkeep_policy_formats::check_hosted(&call.add)?;
+    }
     let mut retries = 0..CONFLICT_RETRIES;
     loop {
         let (before, expect) = link.policy_of(call.sandbox.id).await?;

@@ -272,6 +272,7 @@ impl LockedSandbox<'_> {
             present: present.scanned.tree,
             exempt: exempt.into_iter().flatten().collect(),
             is_attributed: pieces.is_some(),
+            is_hosted: self.sandbox().owner.is_some(),
         })
     }
 }

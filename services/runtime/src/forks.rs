@@ -12,11 +12,12 @@ use sandkeep_protocol::runtime::{Apply, Fork, NewWorkspace, Restored, Sandbox};
 use sandkeep_protocol::snapshot::{
     AttachGitDirectory, Check, DetachRoots, Find, Manifest, Merge, PlanMerge, Scan,
 };
+use sandkeep_protocol::users::{VARIABLES_FILE, workspace_prefix};
 use sandkeep_rpc::Link;
 use sandkeep_service::make_private_dir;
 use sandkeep_timeline::{Action, SnapshotKind, Style};
 use sandkeep_tree::{Dir, Discard, write_dir};
-use sandkeep_types::{Error, HostPath, IoContext, Result, SandboxName, Version};
+use sandkeep_types::{Error, HostPath, IoContext, Result, SandboxId, SandboxName, Version};
 
 use crate::Runtime;
 use crate::lifecycle::Start;
@@ -69,7 +70,8 @@ impl Runtime {
             Some(target) => target,
             None => {
                 let creating = self.creating.lock().await;
-                let new = self.place_for(&call)?;
+                let new = self.place_for(&link, &call)?;
+                self.admit(&link, call.settings.clone()).await?;
                 // Nothing is made for a snapshot that cannot be restored.
                 let to = manifest.snapshot.tree;
                 let empty = write_dir(&Discard, to.mode, &[])?;
@@ -91,7 +93,13 @@ impl Runtime {
                 }
                 fs::create_dir_all(&new.path).cannot(|| format!("create {}", new.path))?;
                 let start = container.map_or(Start::Native, Start::Restored);
-                self.create_named(&link, &creating, call.name, &new, start).await?
+                let made = self
+                    .create_named(&link, &creating, call.name, &new, start, call.settings)
+                    .await?;
+                if made.owner.is_some() && made.owner == source.owner {
+                    self.copy_variables(source.id, made.id)?;
+                }
+                made
             }
         };
         let (version, tree) = (manifest.snapshot.version, manifest.snapshot.tree);
@@ -124,16 +132,28 @@ impl Runtime {
     }
 
     /// A path among the node's state where nothing is.
-    pub fn free_place(&self, name: &SandboxName) -> Result<HostPath> {
+    pub fn free_place(&self, link: &Link, name: &SandboxName) -> Result<HostPath> {
         make_private_dir(&self.forks_dir())?;
+        let prefix = link.caller().map(workspace_prefix).unwrap_or_default();
         let names = (1..u32::MAX).map(|n| SandboxName::derive(name.as_str(), n));
-        let mut paths = names.map(|name| self.forks_dir().join(name.as_str()));
+        let mut paths = names.map(|name| self.forks_dir().join(format!("{prefix}{name}")));
         HostPath::new(paths.find(|path| path.symlink_metadata().is_err()).unwrap_or_default())
     }
 
-    fn place_for(&self, call: &Fork) -> Result<NewWorkspace> {
+    /// They are in no snapshot, so a copy has them only while its source is on this node.
+    fn copy_variables(&self, from: SandboxId, to: SandboxId) -> Result<()> {
+        let [from, to] = [from, to].map(|id| self.private_dir_of(id));
+        if from.join(VARIABLES_FILE).exists() {
+            make_private_dir(&to)?;
+            fs::copy(from.join(VARIABLES_FILE), to.join(VARIABLES_FILE))
+                .cannot(|| "copy the sandbox's variables")?;
+        }
+        Ok(())
+    }
+
+    fn place_for(&self, link: &Link, call: &Fork) -> Result<NewWorkspace> {
         let Some(new) = call.workspace.clone() else {
-            return Ok(NewWorkspace { path: self.free_place(&call.name)?, home: None });
+            return Ok(NewWorkspace { path: self.free_place(link, &call.name)?, home: None });
         };
         let path = new.path.canonicalize().map_or(Ok(new.path), HostPath::new)?;
         self.check_workspace(&path, new.home.as_deref())?;
@@ -186,6 +206,11 @@ impl Runtime {
             Error::refused(format!("{name} is not a fork"))
                 .hint("`sandkeep run --fork NAME -- CMD` makes one")
         })?;
+        if !link.may_see(self.entry(&link, source).await?.sandbox.owner.as_ref()) {
+            return Err(Error::refused(format!(
+                "{name} was made from a template, which is not yours to change"
+            )));
+        }
         fork.require_no_live_run("apply").await?;
         let theirs = fork.scan(false).await?;
         theirs.require_stored()?;

@@ -9,6 +9,7 @@ mod budget;
 mod calls;
 mod closing;
 mod container;
+mod expiry;
 mod forks;
 mod journals;
 mod lifecycle;
@@ -16,6 +17,7 @@ mod live;
 mod locked_sandbox;
 mod locks;
 mod node;
+mod owners;
 mod pieces;
 mod plans;
 mod registry;
@@ -74,6 +76,10 @@ struct Runtime {
     /// What each policy protects, by its digest.
     protected: Mutex<HashMap<Digest, Vec<RelPath>>>,
     creating: tokio::sync::Mutex<()>,
+    /// The sandboxes that are being ended.
+    ending: Mutex<HashSet<SandboxId>>,
+    /// When the first of the hosted sandboxes was purged whose objects have not been collected.
+    purged_at: Mutex<Option<std::time::Instant>>,
     /// The open runs that were asked to stop.
     stopping: Mutex<HashSet<RunId>>,
     /// The supervisor and pid 1 of each run that is to be closed if both die, until they have.
@@ -105,6 +111,8 @@ pub async fn start(link: Link, environment: Environment) -> Result<Serving> {
         creating: tokio::sync::Mutex::default(),
         watched: Mutex::default(),
         stopping: Mutex::default(),
+        ending: Mutex::default(),
+        purged_at: Mutex::default(),
     });
     runtime.note_interrupted_plans(&link).await?;
     runtime.announce(&link).await?;
@@ -122,6 +130,9 @@ pub async fn start(link: Link, environment: Environment) -> Result<Serving> {
         .route(Runtime::list)
         .route(Runtime::create)
         .route(Runtime::destroy)
+        .route(Runtime::prolong)
+        .route(Runtime::end_sandbox)
+        .route(Runtime::node_key)
         .route(Runtime::kin)
         .route(Runtime::private_dir)
         .route(Runtime::rebuild)

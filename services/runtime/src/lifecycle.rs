@@ -12,11 +12,13 @@ use sandkeep_protocol::policy::Init;
 use sandkeep_protocol::runtime::{
     BackendKind, Create, Destroy, NewWorkspace, Private, PrivateDir, Rebuild, Restored, Sandbox,
 };
+use sandkeep_protocol::settings::Settings;
 use sandkeep_protocol::snapshot::{Forget, Which};
 use sandkeep_protocol::subject;
+use sandkeep_protocol::users::{WORKSPACES_DIRECTORY, is_place_of};
 use sandkeep_rpc::Link;
 use sandkeep_service::blocking;
-use sandkeep_timeline::Action;
+use sandkeep_timeline::{Action, SnapshotKind};
 use sandkeep_types::{
     Error, ErrorKind, HostPath, IoContext, Result, SandboxId, SandboxName, Timestamp, Version,
 };
@@ -44,7 +46,7 @@ impl Runtime {
     pub async fn create(self: Arc<Self>, link: Link, call: Create) -> Result<Sandbox> {
         let creating = self.creating.lock().await;
         let start = call.container.map_or(Start::Native, Start::New);
-        self.create_named(&link, &creating, call.name, &call.workspace, start).await
+        self.create_named(&link, &creating, call.name, &call.workspace, start, call.settings).await
     }
 
     pub async fn create_unnamed(
@@ -62,7 +64,10 @@ impl Runtime {
             if self.by_name(link, &name).await?.is_some() {
                 continue;
             }
-            match self.create_named(link, creating, name, workspace, Start::Native).await {
+            match self
+                .create_named(link, creating, name, workspace, Start::Native, Settings::default())
+                .await
+            {
                 Err(error) if error.kind == ErrorKind::Conflict => {}
                 created => return created,
             }
@@ -76,7 +81,20 @@ impl Runtime {
         name: SandboxName,
         new: &NewWorkspace,
         start: Start,
+        settings: Settings,
     ) -> Result<Sandbox> {
+        if let Some(user) = link.caller() {
+            let is_used = |one: &Sandbox| !one.destroyed && one.workspace == new.path;
+            if !is_place_of(user, &new.path, &self.state_dir)
+                || !self.local_entries(link, is_used).await?.is_empty()
+            {
+                return Err(Error::refused(
+                    "a gateway's user cannot name a directory of the node's",
+                )
+                .hint("leave out --workspace; `--from DIR` uploads one of yours"));
+            }
+        }
+        let settings = self.admit(link, settings).await?;
         let resolved = new.path.canonicalize().cannot(|| format!("use {}", new.path))?;
         let workspace = HostPath::new(resolved)?;
         self.check_workspace(&workspace, new.home.as_deref())?;
@@ -98,7 +116,13 @@ impl Runtime {
             self.timelines.append(link, &about, &first, Expect::Any).await?;
         }
         link.call(Init { sandbox: about.clone() }).await?;
-        let created = SandboxCreated { workspace, identity, backend };
+        let created = SandboxCreated {
+            workspace,
+            identity,
+            backend,
+            owner: link.caller().cloned(),
+            settings,
+        };
         self.registry.append(link, &about, &created, Expect::Empty).await?;
         Ok(self.entry(link, about.id).await?.sandbox)
     }
@@ -124,7 +148,7 @@ impl Runtime {
     }
 
     pub fn forks_dir(&self) -> PathBuf {
-        self.state_dir.join("forks")
+        self.state_dir.join(WORKSPACES_DIRECTORY)
     }
 
     pub fn private_dir_of(&self, sandbox: SandboxId) -> PathBuf {
@@ -145,9 +169,18 @@ impl Runtime {
     pub async fn destroy(self: Arc<Self>, link: Link, call: Destroy) -> Result<()> {
         let locked = self.hold(&link, call.sandbox).await?;
         locked.require_no_live_run("destroy").await?;
+        let is_hosted = locked.sandbox().owner.is_some();
         if !locked.sandbox().destroyed && locked.entry.is_in_place() {
             locked.settle().await?;
+            // Its workspace goes with it.
+            if is_hosted && !call.purge {
+                let present = locked.scan(false).await?;
+                present.require_stored()?;
+                locked.record(&present, SnapshotKind::Checkpoint, None).await?;
+            }
         }
+        let workspace = Some(locked.sandbox().workspace.to_path_buf())
+            .filter(|_| is_hosted && locked.entry.is_in_place());
         let (about, backend) = (locked.about(), locked.backend().await?);
         let engine = backend.engine().map(str::to_owned);
         if !locked.sandbox().destroyed {
@@ -164,8 +197,14 @@ impl Runtime {
             self.registry.append(&link, &about, &destroyed, Expect::Any).await?;
         }
         remove_tree(self.private_dir_of(call.sandbox)).await?;
+        if let Some(workspace) = workspace {
+            remove_tree(workspace).await?;
+        }
         drop(locked);
-        if call.purge {
+        // To collect objects holds up the whole node, and hosted sandboxes come and go all the time.
+        if call.purge && is_hosted && engine.is_none() {
+            self.purged_at.lock().get_or_insert_with(std::time::Instant::now);
+        } else if call.purge {
             self.try_to_free_space(&link, engine.as_deref()).await;
         }
         Ok(())
@@ -208,7 +247,7 @@ pub fn name_taken(name: &SandboxName) -> Error {
 }
 
 async fn claim(link: &Link, about: &About) -> Result<()> {
-    let (claim, expect) = link.last(subject::name(&about.name)).await?;
+    let (claim, expect) = link.last(subject::name(&about.name, link.caller())).await?;
     if let Some(claim) = claim.map(|event| event.header) {
         let (fate, _) = link.last(subject::event(claim.sandbox_id, "sandbox.*")).await?;
         let is_free = match fate {

@@ -49,7 +49,8 @@ impl Runtime {
         if self.by_name(&link, &call.name).await?.is_some_and(|entry| !entry.sandbox.destroyed) {
             return Err(name_taken(&call.name));
         }
-        let path = self.free_place(&call.name)?;
+        self.check_room_for_directory(&link).await?;
+        let path = self.free_place(&link, &call.name)?;
         std::fs::create_dir(&path).cannot(|| format!("create {path}")).map(|()| path)
     }
 

@@ -6,10 +6,12 @@ use std::path::Path;
 use std::sync::Arc;
 
 use sandkeep_bus::Expect;
+use sandkeep_protocol::encode;
 use sandkeep_protocol::event::{Data, Event, WorkspaceAdopted};
 use sandkeep_protocol::runtime::{
     Identity, Kin, ListSandboxes, Locate, Named, Relatives, Sandbox, Strategy,
 };
+use sandkeep_protocol::settings::Settings;
 use sandkeep_rpc::Link;
 use sandkeep_service::Projection;
 use sandkeep_types::{Error, HostPath, Result, SandboxId, SandboxName, did_you_mean};
@@ -20,7 +22,7 @@ use crate::timeline::Timeline;
 
 /// The registry is one state, kept under this key.
 const EVERY_SANDBOX: SandboxId = SandboxId([0; 12]);
-const PAGE: usize = 200;
+const PAGE_BYTES: usize = 256 << 10;
 
 #[derive(Clone)]
 pub struct Entry {
@@ -37,13 +39,14 @@ pub struct Registry(BTreeMap<SandboxId, Entry>);
 #[derive(Serialize, Deserialize)]
 pub enum Fact {
     Created(Sandbox, Identity),
+    Configured(SandboxId, Settings),
     Adopted(SandboxId, Identity, Option<HostPath>),
     Destroyed { id: SandboxId, purged: bool },
 }
 
 impl Projection for Registry {
-    const NAME: &'static str = "registry-2";
-    const TYPES: &'static [&'static str] = &["sandbox.*", "workspace.*"];
+    const NAME: &'static str = "registry-3";
+    const TYPES: &'static [&'static str] = &["sandbox.*", "settings.*", "workspace.*"];
     type Fact = Fact;
 
     fn fact(Event { header, data, .. }: Event) -> Option<(SandboxId, Fact)> {
@@ -59,9 +62,12 @@ impl Projection for Registry {
                     node: header.node,
                     created_at: header.time,
                     destroyed: false,
+                    owner: created.owner,
+                    settings: created.settings,
                 };
                 Fact::Created(sandbox, created.identity)
             }
+            Data::SettingsChanged(settings) => Fact::Configured(id, settings),
             Data::WorkspaceAdopted(adopted) => {
                 Fact::Adopted(id, adopted.identity, adopted.moved_to)
             }
@@ -75,6 +81,9 @@ impl Projection for Registry {
         match fact {
             Fact::Created(sandbox, identity) => {
                 self.0.insert(sandbox.id, Entry { sandbox, identity, seq });
+            }
+            Fact::Configured(id, settings) => {
+                self.0.entry(id).and_modify(|entry| entry.sandbox.settings = settings);
             }
             Fact::Adopted(id, identity, moved_to) => {
                 self.0.entry(id).and_modify(|entry| {
@@ -142,17 +151,19 @@ impl Runtime {
     }
 
     /// Takes in what other nodes have done.
-    async fn refresh(&self, link: &Link) -> Result<()> {
+    pub async fn refresh(&self, link: &Link) -> Result<()> {
         if self.is_only_node { Ok(()) } else { self.registry.catch_up(link).await }
     }
 
     pub async fn by_name(&self, link: &Link, name: &SandboxName) -> Result<Option<Entry>> {
         self.refresh(link).await?;
         let id = name.as_str().parse().ok();
-        Ok(self
-            .entries(link, |sandbox| sandbox.name == *name || Some(sandbox.id) == id)
-            .await?
-            .pop())
+        // An operator means a user's sandbox by its id.
+        let is_meant = |one: &Sandbox| {
+            one.name == *name && one.owner.as_ref() == link.caller()
+                || Some(one.id) == id && link.may_see(one.owner.as_ref())
+        };
+        Ok(self.entries(link, is_meant).await?.pop())
     }
 
     pub async fn named(self: Arc<Self>, link: Link, call: Named) -> Result<Sandbox> {
@@ -160,7 +171,9 @@ impl Runtime {
         if let Some(entry) = self.by_name(&link, &name).await? {
             return Ok(entry.sandbox);
         }
-        let all = self.entries(&link, |sandbox| !sandbox.destroyed).await?;
+        let all = self
+            .entries(&link, |one| !one.destroyed && one.owner.as_ref() == link.caller())
+            .await?;
         let guess = did_you_mean(name.as_str(), all.iter().map(|entry| &entry.sandbox.name));
         Err(Error::not_found(format!("there is no sandbox named {name}{guess}")).hint(format!(
             "`sandkeep list` shows the sandboxes, and `sandkeep create {name}` makes this one"
@@ -240,10 +253,16 @@ impl Runtime {
 
     pub async fn list(self: Arc<Self>, link: Link, call: ListSandboxes) -> Result<Vec<Sandbox>> {
         self.refresh(&link).await?;
-        let entries = self.entries(&link, |sandbox| Some(sandbox.id) > call.after).await?;
+        let entries = self
+            .entries(&link, |one| Some(one.id) > call.after && link.may_see(one.owner.as_ref()))
+            .await?;
         let mut sandboxes: Vec<_> = entries.into_iter().map(|entry| entry.sandbox).collect();
         sandboxes.sort_by_key(|sandbox| sandbox.id);
-        sandboxes.truncate(PAGE);
-        Ok(sandboxes)
+        let mut size = 0;
+        let fits = |sandbox: &Sandbox| {
+            size += encode(sandbox).map_or(0, |bytes| bytes.len());
+            size < PAGE_BYTES
+        };
+        Ok(sandboxes.into_iter().take_while(fits).collect())
     }
 }

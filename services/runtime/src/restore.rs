@@ -101,6 +101,9 @@ impl LockedSandbox<'_> {
         baselines: Vec<Dir>,
         accepted: Vec<RelPath>,
     ) -> Result<Planned> {
+        if self.sandbox().owner.is_some() {
+            return Ok(planned);
+        }
         let vet = Vet {
             workspace: self.sandbox().workspace.clone(),
             protected: self.runtime.protected_by(&present.policy)?,

@@ -60,7 +60,11 @@ fn statuses(all: &Timeline, sandbox: &Sandbox, which: &WhichRuns) -> Vec<RunStat
 
 impl Runtime {
     pub async fn find_runs(self: Arc<Self>, link: Link, call: FindRuns) -> Result<Vec<RunStatus>> {
-        let is_meant = |one: &Sandbox| !one.destroyed && call.sandbox.is_none_or(|id| id == one.id);
+        let is_meant = |one: &Sandbox| {
+            !one.destroyed
+                && call.sandbox.is_none_or(|id| id == one.id)
+                && link.may_see(one.owner.as_ref())
+        };
         let mut found = Vec::new();
         for entry in self.local_entries(&link, is_meant).await? {
             let read = |all: &Timeline| statuses(all, &entry.sandbox, &call.which);
@@ -108,15 +112,17 @@ impl Runtime {
         // The supervisor passes the signal on, and closes the run when the command has ended.
         started.supervisor.terminate()?;
         started.supervisor.wake()?;
+        // Most end at once.
+        let pause = || sleep((since.elapsed() / 8).clamp(Duration::from_millis(1), LOOK_AGAIN));
         while started.init.is_alive() && since.elapsed() < GRACE {
-            sleep(LOOK_AGAIN).await;
+            pause().await;
         }
         blocking(move || started.init.kill()).await?;
         while started.supervisor.is_alive()
             && self.open_run(&link, call.sandbox, call.run).await?.is_some()
         {
             link.require_wanted()?;
-            sleep(LOOK_AGAIN).await;
+            pause().await;
         }
         self.enter(&link, call.sandbox).await.map(drop)
     }

@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use sandkeep_confine::Process;
+use sandkeep_protect::ProtectionRules;
 use sandkeep_protocol::event::{RunFinished, RunStarted, ToolDenied};
-use sandkeep_protocol::runtime::{FinishRun, Finished, StartRun, Started};
-use sandkeep_protocol::snapshot::Guards;
+use sandkeep_protocol::runtime::{FinishRun, Finished, Sandbox, StartRun, Started};
+use sandkeep_protocol::snapshot::{Guarded, Guards};
 use sandkeep_protocol::{Call, Dir};
 use sandkeep_rpc::Link;
 use sandkeep_timeline::SnapshotKind;
@@ -17,6 +18,8 @@ use crate::timeline::Timeline;
 
 /// The most characters of a command that go on record.
 const MAX_COMMAND: usize = 1000;
+/// Each has the sandbox's whole limits.
+const MAX_HOSTED_RUNS: usize = 8;
 
 impl Runtime {
     pub async fn start_run(self: Arc<Self>, link: Link, call: StartRun) -> Result<Started> {
@@ -27,6 +30,7 @@ impl Runtime {
         call.grants.write.iter().try_for_each(|path| self.require_within_roots(path))?;
         let locked = self.enter_with(&link, call.sandbox, &call.roots).await?;
         self.require_within_roots(&locked.sandbox().workspace)?;
+        locked.require_room_for_run().await?;
         let scan = async || {
             let present = locked.scan(false).await;
             present.map_err(|error| error.context("cannot take the opening checkpoint"))
@@ -120,7 +124,32 @@ impl LockedSandbox<'_> {
             hooks_paths: run.rules.hooks_paths.clone(),
             brokered: run.brokered,
         };
-        self.link.call(guards).await
+        let guarded = self.link.call(guards).await?;
+        Ok(match self.sandbox().owner {
+            Some(_) => Guarded {
+                guards: Vec::new(),
+                rules: ProtectionRules::none(&self.sandbox().workspace),
+                ..guarded
+            },
+            None => guarded,
+        })
+    }
+
+    async fn require_room_for_run(&self) -> Result<()> {
+        let Sandbox { name, owner, settings, .. } = self.sandbox();
+        if settings.has_expired() {
+            Err(Error::refused(format!("the time of {name} is up")).hint("make another sandbox"))
+        } else if settings.paused {
+            Err(Error::refused(format!("{name} is paused"))
+                .hint("`connect` in an E2B SDK resumes it"))
+        } else if owner.is_some() && self.open_runs().await?.len() >= MAX_HOSTED_RUNS {
+            Err(Error::refused(format!(
+                "{name} has {MAX_HOSTED_RUNS} live runs, which is the limit"
+            ))
+            .hint("wait for one to end, or `sandkeep stop` it"))
+        } else {
+            Ok(())
+        }
     }
 
     pub async fn finished(

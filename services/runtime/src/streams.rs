@@ -11,15 +11,16 @@ use std::time::Duration;
 
 use futures_util::future::select_all;
 use rustix::process::{Pid, Signal, kill_process};
-use sandkeep_config::TRACE;
-use sandkeep_console::{exit_code, open_terminal, set_size, spawn_worker};
+use sandkeep_config::{CALLER_ACCESS, GATEWAY_URL};
+use sandkeep_console::{connect_in, exit_code, open_terminal, set_size, spawn_worker};
 use sandkeep_protocol::runs::ListPorts;
 use sandkeep_protocol::streams::{
     Channel, MAX_PART, Notice, NotifyStream, OpenStream, Peer, ReadStream, StreamOutput, Terminal,
     WriteStream,
 };
+use sandkeep_protocol::users::PORTS_SOCKET;
 use sandkeep_rpc::Link;
-use sandkeep_types::{Error, IoContext, Result, RunId, StreamId};
+use sandkeep_types::{Error, IoContext, Result, RunId, SandboxId, StreamId, UserName};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::net::unix::pipe;
@@ -36,6 +37,9 @@ const SUSPENDED_LEASE: Duration = Duration::from_secs(24 * 60 * 60);
 /// What a worker wrote before its end arrives within this, even if a child keeps the pipe open.
 const LAST_BYTES: Duration = Duration::from_millis(200);
 
+const MAX_USERS_WORKERS: usize = 64;
+const MAX_USERS_CONNECTIONS: usize = 1024;
+
 type Reader = Box<dyn AsyncRead + Send + Unpin>;
 type Writer = Box<dyn AsyncWrite + Send + Unpin>;
 
@@ -43,6 +47,8 @@ type Writer = Box<dyn AsyncWrite + Send + Unpin>;
 pub struct Streams(parking_lot::Mutex<HashMap<StreamId, Arc<Stream>>>);
 
 struct Stream {
+    caller: Option<UserName>,
+    is_worker: bool,
     inputs: Vec<(Channel, Mutex<Input>)>,
     outputs: Mutex<Outputs>,
     notices: mpsc::UnboundedSender<Notice>,
@@ -72,20 +78,48 @@ struct Ends {
 }
 
 impl Streams {
-    fn get(&self, id: StreamId) -> Result<Arc<Stream>> {
-        self.0.lock().get(&id).cloned().ok_or_else(|| {
-            Error::failed(
+    fn require_room(&self, link: &Link, is_worker: bool) -> Result<()> {
+        let Some(user) = link.caller() else { return Ok(()) };
+        let (most, what) = if is_worker {
+            (MAX_USERS_WORKERS, "commands")
+        } else {
+            (MAX_USERS_CONNECTIONS, "connections")
+        };
+        let is_counted =
+            |one: &&Arc<Stream>| one.caller.as_ref() == Some(user) && one.is_worker == is_worker;
+        match self.0.lock().values().filter(is_counted).count() < most {
+            true => Ok(()),
+            false => Err(Error::refused(format!(
+                "{user} has {most} {what} under way on this node, which is the limit"
+            ))
+            .hint("try again when one has ended")),
+        }
+    }
+
+    fn get(&self, link: &Link, id: StreamId) -> Result<Arc<Stream>> {
+        self.0
+            .lock()
+            .get(&id)
+            .filter(|stream| link.may_see(stream.caller.as_ref()))
+            .cloned()
+            .ok_or_else(|| {
+                Error::failed(
                 "the node has ended the command: it lost touch with this machine, or was restarted",
             )
             .hint("the sandbox's `log` shows how far it came; `run --detach` outlasts both")
-        })
+            })
     }
 }
 
 impl Runtime {
     pub async fn open_stream(self: Arc<Self>, link: Link, call: OpenStream) -> Result<()> {
+        let is_worker = matches!(call.peer, Peer::Worker { .. });
+        self.streams.require_room(&link, is_worker)?;
         let Ends { writers, readers, worker, terminal } = match call.peer {
-            Peer::Worker { terminal } => self.start_worker(&link, terminal).await?,
+            Peer::Worker { terminal, reads_only } => {
+                self.start_worker(&link, terminal, reads_only).await?
+            }
+            Peer::Hosted { sandbox } => self.connect_to_hosted(sandbox).await?,
             Peer::Port { run, port } => self.connect_to_port(&link, run, port).await?,
         };
         let (ended, exit_code) = watch::channel(None);
@@ -93,6 +127,8 @@ impl Runtime {
         let input =
             |(channel, writer)| (channel, Mutex::new(Input { next_part: 0, writer: Some(writer) }));
         let stream = Stream {
+            caller: link.caller().cloned(),
+            is_worker,
             inputs: writers.into_iter().map(input).collect(),
             outputs: Mutex::new(Outputs {
                 readers,
@@ -116,12 +152,19 @@ impl Runtime {
         Ok(())
     }
 
-    async fn start_worker(&self, link: &Link, terminal: Option<Terminal>) -> Result<Ends> {
+    async fn start_worker(
+        &self,
+        link: &Link,
+        terminal: Option<Terminal>,
+        reads_only: bool,
+    ) -> Result<Ends> {
         let beside = std::env::current_exe().map(|own| own.with_file_name("sandkeep"));
         let mut command =
             Command::new(beside.ok().filter(|path| path.is_file()).unwrap_or("sandkeep".into()));
         command.envs(self.environment.variables()).kill_on_drop(true);
-        command.envs(link.trace().map(|trace| (TRACE, trace.to_string())));
+        let access =
+            link.caller().map(|_| (CALLER_ACCESS, if reads_only { "read" } else { "write" }));
+        command.envs(link.variables()).envs(access).env_remove(GATEWAY_URL);
         let mut ends = Ends::default();
         ends.become_streams_of(&mut command, terminal).cannot(|| "make a worker's streams")?;
         let started = spawn_worker(command).await;
@@ -131,6 +174,16 @@ impl Runtime {
         ends.readers.insert(0, (Channel::Control, Box::new(reader)));
         ends.writers.push((Channel::Control, Box::new(writer)));
         Ok(Ends { worker: Some(worker), ..ends })
+    }
+
+    async fn connect_to_hosted(&self, sandbox: SandboxId) -> Result<Ends> {
+        let (reader, writer) =
+            connect_in(&self.private_dir_of(sandbox), PORTS_SOCKET).await?.into_split();
+        Ok(Ends {
+            writers: vec![(Channel::Stdin, Box::new(writer))],
+            readers: vec![(Channel::Stdout, Box::new(reader))],
+            ..Ends::default()
+        })
     }
 
     async fn connect_to_port(self: &Arc<Self>, link: &Link, run: RunId, port: u16) -> Result<Ends> {
@@ -148,9 +201,9 @@ impl Runtime {
         })
     }
 
-    pub async fn write_stream(self: Arc<Self>, _: Link, call: WriteStream) -> Result<()> {
+    pub async fn write_stream(self: Arc<Self>, link: Link, call: WriteStream) -> Result<()> {
         let (stream, closed) =
-            (self.streams.get(call.stream)?, || Error::refused("that input is closed"));
+            (self.streams.get(&link, call.stream)?, || Error::refused("that input is closed"));
         let (_, input) = stream
             .inputs
             .iter()
@@ -168,8 +221,12 @@ impl Runtime {
         writer.as_ref().map(drop).ok_or_else(closed)
     }
 
-    pub async fn read_stream(self: Arc<Self>, _: Link, call: ReadStream) -> Result<StreamOutput> {
-        let stream = self.streams.get(call.stream)?;
+    pub async fn read_stream(
+        self: Arc<Self>,
+        link: Link,
+        call: ReadStream,
+    ) -> Result<StreamOutput> {
+        let stream = self.streams.get(&link, call.stream)?;
         let mut outputs = stream.outputs.lock().await;
         if let Some((_, output)) = outputs.last.as_ref().filter(|(part, _)| *part == call.part) {
             return Ok(output.clone());
@@ -180,8 +237,8 @@ impl Runtime {
         Ok(output)
     }
 
-    pub async fn notify_stream(self: Arc<Self>, _: Link, call: NotifyStream) -> Result<()> {
-        let _ = self.streams.get(call.stream)?.notices.send(call.notice);
+    pub async fn notify_stream(self: Arc<Self>, link: Link, call: NotifyStream) -> Result<()> {
+        let _ = self.streams.get(&link, call.stream)?.notices.send(call.notice);
         Ok(())
     }
 }

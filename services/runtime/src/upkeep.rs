@@ -52,6 +52,12 @@ impl Runtime {
                 plans_due = Instant::now() + QUIET;
             }
 
+            if let Err(error) = self.end_expired(link).await {
+                tracing::warn!("cannot look for sandboxes whose time is up: {error}");
+            }
+            if self.purged_at.lock().take_if(|at| at.elapsed() >= QUIET).is_some() {
+                self.has_garbage.store(true, Ordering::Relaxed);
+            }
             let was_active = std::mem::replace(&mut activity, self.locks.activity()) != activity;
             if was_active {
                 quiet_since = Instant::now();

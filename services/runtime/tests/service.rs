@@ -24,7 +24,14 @@ async fn start() -> (TestNode, [Serving; 3]) {
 
 async fn create(node: &TestNode, directory: &str) -> Result<Sandbox> {
     let workspace = NewWorkspace { path: HostPath::new(node.directory(directory))?, home: None };
-    node.link.call(Create { name: "box".parse()?, workspace, container: None }).await
+    node.link
+        .call(Create {
+            name: "box".parse()?,
+            workspace,
+            container: None,
+            settings: Default::default(),
+        })
+        .await
 }
 
 fn write(sandbox: &Sandbox, text: &str) {

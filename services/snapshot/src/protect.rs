@@ -45,9 +45,17 @@ impl Snapshots {
         let WorkspaceRules { protected: paths, hooks_paths, .. } = &call.rules;
         let protection = Protection { objects, workspace, paths, hooks_paths };
         let (mut clean, mut paths) = (call.present, BTreeSet::new());
-        let mut strays = self.unexamined_submodules(&protection, &call)?;
+        let mut strays = if call.is_hosted {
+            Vec::new()
+        } else {
+            self.unexamined_submodules(&protection, &call)?
+        };
         for baseline in &call.baselines {
-            let mut all = protection.sweep(baseline, &clean, Shields::Held)?;
+            let mut all = if call.is_hosted {
+                Vec::new()
+            } else {
+                protection.sweep(baseline, &clean, Shields::Held)?
+            };
             all.extend(newly_denied(objects, [baseline, &clean], &call)?);
             for Replacement { path, node } in all {
                 if path.is_outside() && !call.is_attributed || was_asked_for(objects, &call, &path)?

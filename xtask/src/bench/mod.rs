@@ -4,6 +4,7 @@ mod builds;
 mod chart;
 mod containers;
 mod edits;
+mod gateway;
 mod growth;
 mod lab;
 mod peers;

@@ -56,6 +56,11 @@ fn installed() -> PathBuf {
     repository().join("target/peers")
 }
 
+/// Where the scripts in `.ci` install what the tests use.
+pub fn test_programs() -> String {
+    env::var("SANDKEEP_TEST_AGENTS").unwrap_or("/opt/sandkeep-test-agents".into())
+}
+
 /// On the caller's `PATH`, since peers are installed in many places.
 pub fn find(program: &str) -> Option<PathBuf> {
     let path = env::var_os("PATH")?;

@@ -1,9 +1,9 @@
 //! The tasks in `tests/projects` that need no server, inside a run and outside.
 
-use std::{env, fs};
+use std::fs;
 
 use super::lab::{Lab, check};
-use super::peers::find;
+use super::peers::{find, test_programs};
 use super::sample::{Pair, Side, turns};
 use crate::{Result, repository};
 
@@ -12,8 +12,7 @@ const PROJECTS: [&str; 7] = ["python", "node", "rust", "go", "java", "c", "deb"]
 
 pub fn tasks(lab: &mut Lab, rounds: u32) -> Result<Vec<Pair>> {
     lab.raise_loopback()?;
-    let installed = env::var("SANDKEEP_TEST_AGENTS").unwrap_or("/opt/sandkeep-test-agents".into());
-    let tools = format!("{installed}/tools");
+    let tools = format!("{}/tools", test_programs());
     if !fs::exists(format!("{tools}/installed"))? {
         return Err("the projects' tools are missing: run .ci/install-tools".into());
     }

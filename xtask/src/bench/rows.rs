@@ -6,7 +6,9 @@ use serde::Serialize;
 use super::lab::Lab;
 use super::peers::{BWRAP, CURL, DOCKER, GIT, IP, KERNEL_BUILD, NPM, Peer, RESTIC, SRT};
 use super::sample::Pair;
-use super::{builds, containers, edits, growth, projects, reviews, starts, traffic, trees};
+use super::{
+    builds, containers, edits, gateway, growth, projects, reviews, starts, traffic, trees,
+};
 use crate::Result;
 
 /// Takes that many samples, and returns one pair for each row.
@@ -143,6 +145,12 @@ pub const USUAL: &[Job] = &[
         time("day-java", "Java: `mvn install`").beside(OUTSIDE).must(1.15),
         time("day-c", "C: `make`, twice").beside(OUTSIDE).must(1.15),
         time("day-deb", "A Debian package: `dpkg-buildpackage`").beside(OUTSIDE).must(1.15),
+    ]),
+    job(gateway::sdk, 41, &[DOCKER, IP], &[
+        time("sdk-cycle", "Through a gateway with the Python SDK: create, one command and kill")
+            .beside("`docker run --rm`").must(0.333).aim(0.1),
+        time("sdk-command", "A command in a live sandbox there").beside("`docker exec`").must(0.5),
+        size("gateway-memory", "The gateway's peak memory, with 1,000 idle sandboxes and 200 streams").must(150e6),
     ]),
     job(traffic::tunnel, 9, &[CURL, IP], &[
         time("tunnel", "1 GiB through a tunnel")

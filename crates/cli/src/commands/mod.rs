@@ -27,11 +27,13 @@ mod rewind;
 mod run;
 mod runs;
 mod sandbox;
+mod serve;
 mod snapshot;
 mod status;
 pub mod summary;
 mod ui;
 mod undo;
+mod users;
 mod welcome;
 
 pub use self::completions::complete_if_asked;
@@ -62,6 +64,8 @@ pub enum Command {
     Ui(ui::Ui),
     /// Give an MCP client this project's sandbox, over stdin and stdout
     Mcp(mcp::Mcp),
+    /// Serve the HTTP API, for E2B's SDKs and for the command line elsewhere
+    Serve(serve::Serve),
     #[command(flatten)]
     Request(Request),
     #[command(subcommand)]
@@ -75,6 +79,9 @@ pub enum Command {
     /// Do one piece of work for the process that has started this one
     #[command(name = sandkeep_console::WORKER_COMMAND, hide = true)]
     Worker { socket: String },
+    /// Serve commands and files, inside a hosted sandbox
+    #[command(name = sandkeep_supervisor::ENVD_COMMAND, hide = true)]
+    Envd,
     /// Be a container's first process
     #[command(name = container_init::COMMAND, hide = true)]
     Keep { init_settings: String },
@@ -149,6 +156,10 @@ pub enum Request {
     Events(events::Events),
     /// List the nodes of the cluster, and how busy each is
     Nodes(nodes::Nodes),
+    #[command(subcommand)]
+    Token(users::Token),
+    /// Show or set the most that a user's sandboxes may have together
+    Quota(users::Quota),
 }
 
 impl Command {
@@ -170,6 +181,8 @@ impl Command {
             Self::Login(login) => login.execute(&global),
             Self::Ui(ui) => ui.execute(global),
             Self::Mcp(mcp) => mcp.execute(global),
+            Self::Serve(serve) => serve.execute(global.json),
+            Self::Envd => sandkeep_envd::serve().map(|()| 0),
             Self::Guard(guard) => guard.execute(global),
             Self::Daemon(daemon) => daemon.execute(&global),
             Self::Doctor(doctor) => doctor.execute(global),
@@ -206,6 +219,8 @@ impl Request {
             Self::Wait(command) => command.execute(context).await,
             Self::Stop(command) => command.execute(context).await,
             Self::Nodes(command) => command.execute(context).await,
+            Self::Token(command) => command.execute(context).await,
+            Self::Quota(command) => command.execute(context).await,
             Self::Log(command) => command.execute(context).await,
             Self::Diff(command) => command.execute(context).await,
             Self::Undo(command) => command.execute(context).await,

@@ -96,6 +96,9 @@ pub struct Run {
     /// Stop the command if it has more processes and threads than this
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
     pids: Option<u64>,
+    /// Let the command use only this many processors
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    cpus: Option<u32>,
     /// Run in a new copy of the project, which `apply` merges back
     #[arg(long, value_name = "NAME")]
     fork: Option<SandboxName>,
@@ -147,7 +150,7 @@ pub fn duration(text: &str) -> Result<Duration, String> {
     if duration.is_zero() { Err("it must be more than zero".into()) } else { Ok(duration) }
 }
 
-fn size(text: &str) -> Result<u64, String> {
+pub fn size(text: &str) -> Result<u64, String> {
     match text.parse::<ByteSize>() {
         Ok(size) if size >= ByteSize::mb(1) => Ok(size.0),
         _ => Err("give a size of at least 1M, such as 512M or 2GiB".into()),
@@ -270,7 +273,13 @@ impl Run {
             variables,
             pins: self.add_host.clone(),
             publish: self.publish.clone(),
-            limits: Limits { memory: self.memory, pids: self.pids, timeout: self.timeout },
+            limits: Limits {
+                memory: self.memory,
+                pids: self.pids,
+                timeout: self.timeout,
+                cpus: self.cpus,
+                disk: None,
+            },
             service: self.service,
             asks: self.ask,
             no_hooks: self.no_hooks,

@@ -1,14 +1,17 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::Args;
 use sandkeep_operations::container::ContainerSource;
 use sandkeep_operations::restore::{Restoration, RestorationKind};
 use sandkeep_operations::sandboxes::{self, Destroyed, Workspace};
 use sandkeep_operations::{Session, on_node};
-use sandkeep_types::{Result, SandboxName};
+use sandkeep_protocol::settings::Settings;
+use sandkeep_types::{Result, SandboxName, Timestamp};
 
 use super::restored::{self, Reverse, Wording};
+use super::run;
 use crate::context::Context;
 use crate::output::{Out, answer, say, word};
 
@@ -36,6 +39,21 @@ pub struct Create {
     /// Make it a container from a devcontainer.json [default: the workspace's]
     #[arg(long, value_name = "FILE", require_equals = true, conflicts_with = "image")]
     devcontainer: Option<Option<PathBuf>>,
+    /// Stop its runs and destroy it after this long, such as 30m or 2d. Its snapshots stay
+    #[arg(long, value_name = "DURATION", value_parser = run::duration)]
+    ttl: Option<Duration>,
+    /// Give it this label, by which `list` can find it. With template=true, a gateway's users can start from it
+    #[arg(long, value_name = "KEY=VALUE", value_parser = label)]
+    label: Vec<(String, String)>,
+    /// Let each of its runs use only this many processors
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    cpus: Option<u32>,
+    /// Stop a run of it that uses more memory than this
+    #[arg(long, value_name = "SIZE", value_parser = run::size)]
+    memory: Option<u64>,
+    /// Stop a run that makes its workspace and its private directories larger than this
+    #[arg(long, value_name = "SIZE", value_parser = run::size)]
+    disk: Option<u64>,
 }
 
 #[derive(Args)]
@@ -44,6 +62,9 @@ pub struct List {
     /// Also list destroyed sandboxes whose snapshots are kept
     #[arg(long)]
     all: bool,
+    /// List only those that have this label
+    #[arg(long, value_name = "KEY=VALUE", value_parser = label)]
+    label: Vec<(String, String)>,
 }
 
 #[derive(Args)]
@@ -83,11 +104,19 @@ pub struct Apply {
     force: bool,
 }
 
+fn label(text: &str) -> Result<(String, String), &'static str> {
+    let pair = text.split_once('=').filter(|(key, _)| !key.is_empty());
+    pair.map(|(key, value)| (key.into(), value.into())).ok_or("give KEY=VALUE")
+}
+
 impl Create {
     pub async fn execute(self, context: &mut Context) -> Result<u8> {
         let is_placed = context.node.is_some() || self.workspace.is_some();
-        let client =
-            &if is_placed { context.client.clone() } else { context.client.on_any_node().await };
+        let client = &if is_placed {
+            context.client.clone()
+        } else {
+            context.client.for_new_sandbox().await
+        };
         let workspace = self
             .workspace
             .map(Workspace::At)
@@ -102,6 +131,14 @@ impl Create {
             self.sandbox,
             workspace,
             container,
+            Settings {
+                labels: self.label.into_iter().collect(),
+                expires_at: self.ttl.map(|ttl| Timestamp::now().after(ttl)),
+                cpus: self.cpus,
+                memory: self.memory,
+                disk: self.disk,
+                ..Settings::default()
+            },
         )
         .await?;
         let node = if client.is_remote() { format!(" on {}", made.node) } else { String::new() };
@@ -111,7 +148,7 @@ impl Create {
 
 impl List {
     pub async fn execute(self, context: &mut Context) -> Result<u8> {
-        let sandboxes = sandboxes::list(&context.client, self.all).await?;
+        let sandboxes = sandboxes::list(&context.client, self.all, &self.label).await?;
         let mut out = Out::new();
         if context.json {
             out.json(&sandboxes)?;
@@ -125,7 +162,13 @@ impl List {
                 } else {
                     word(&one.backend)
                 };
-                [one.name.to_string(), one.workspace.to_string(), backend, one.node.to_string()]
+                let name = match &one.owner {
+                    Some(owner) if !context.client.is_through_gateway() => {
+                        format!("{} ({owner}'s; -n {})", one.name, one.id)
+                    }
+                    _ => one.name.to_string(),
+                };
+                [name, one.workspace.to_string(), backend, one.node.to_string()]
             }));
             out.table(&rows)?;
         }
@@ -141,10 +184,15 @@ impl Destroy {
             all.push(context.named(name.clone()).await?);
         }
         for sandbox in all {
+            let is_hosted = sandbox.owner.is_some();
             let destroyed =
                 sandboxes::destroy(&context.client, sandbox, self.purge, self.force).await?;
             let Destroyed { name, workspace, .. } = &destroyed;
             let text = match self.purge {
+                true if is_hosted => format!("Destroyed {name}, its workspace and its snapshots"),
+                false if is_hosted => {
+                    format!("Destroyed {name}; its files stay in its snapshots until --purge")
+                }
                 true => format!("Destroyed {name} and its snapshots; {workspace} stays"),
                 false => {
                     format!("Destroyed {name}; {workspace} stays, and its snapshots until --purge")

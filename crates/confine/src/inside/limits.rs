@@ -6,10 +6,13 @@ use std::{fs, io};
 
 use rustix::fs::{Mode, OFlags, fstatvfs, openat};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity, set_no_new_privs};
+use rustix::time::{ClockId, clock_gettime};
 use sandkeep_types::{IoContext, Result};
 
 use super::broker::USUAL_THREADS;
 use super::root::{Role, Root};
+use super::seccomp;
 use crate::cgroup::{self, read_control};
 use crate::process::{Stat, field};
 use crate::{End, Limits, sys};
@@ -50,6 +53,12 @@ impl Watchdog {
 
     /// Puts the calling process under the limits. Pid 1 stays outside, to outlive what they kill.
     pub fn join(&self) -> Result<()> {
+        if let Some(count) = self.limits.cpus {
+            keep_to_processors(count).cannot(|| "set the limit of processors")?;
+        }
+        if let Some(bytes) = self.limits.disk {
+            lower(Resource::Fsize, bytes).cannot(|| "set the disk limit")?;
+        }
         if let Some(members) = &self.members {
             return rustix::io::write(members, b"0").map(drop).cannot(|| "join the run's cgroup");
         }
@@ -127,6 +136,22 @@ impl Watchdog {
             _ => total("smaps_rollup", ["Pss_Anon", "SwapPss", "Pss_Shmem"]),
         }
     }
+}
+
+/// Unlike a share of time, this needs no cgroup, and build tools see it and start fewer jobs.
+fn keep_to_processors(count: u32) -> io::Result<()> {
+    let allowed = sched_getaffinity(None)?;
+    let all = Vec::from_iter((0..CpuSet::MAX_CPU).filter(|cpu| allowed.is_set(*cpu)));
+    if all.len() <= count as usize {
+        return Ok(());
+    }
+    // So that runs do not all get the same ones.
+    let first = clock_gettime(ClockId::Monotonic).tv_nsec as usize / 1000 % all.len();
+    let mut chosen = CpuSet::new();
+    all.iter().cycle().skip(first).take(count as usize).for_each(|cpu| chosen.set(*cpu));
+    sched_setaffinity(None, &chosen)?;
+    set_no_new_privs(true)?;
+    seccomp::fix_processors()
 }
 
 /// Private and shared bytes, from the fields for resident, swapped and shared memory.

@@ -196,6 +196,17 @@ pub fn enforce() -> io::Result<()> {
     install(&mut program(), 0).map(drop)
 }
 
+/// The error is the kernel's own for processors that a process may not have.
+pub fn fix_processors() -> io::Result<()> {
+    let refuse = on_calls(&[libc::SYS_sched_setaffinity], fail(libc::EINVAL));
+    install(
+        &mut [load(offset_of!(seccomp_data, nr)), refuse, verdict(libc::SECCOMP_RET_ALLOW)]
+            .concat(),
+        0,
+    )
+    .map(drop)
+}
+
 /// Once the listener has taken a call, only a fatal signal interrupts it.
 const LISTENING: libc::c_ulong =
     libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV;

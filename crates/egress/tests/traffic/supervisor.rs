@@ -85,6 +85,7 @@ fn supervise(wishes: &Wishes, orders: Option<UnixStream>) -> Result<u8> {
         limits: Default::default(),
         git_user: Vec::new(),
         obeyed: Vec::new(),
+        hosted_at: None,
         other_workspaces: Vec::new(),
         has_broker: false,
     };

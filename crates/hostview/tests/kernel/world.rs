@@ -83,6 +83,7 @@ impl Wishes {
             has_broker: false,
             git_user: Vec::new(),
             obeyed: Vec::new(),
+            hosted_at: None,
             other_workspaces: Vec::new(),
         })
     }

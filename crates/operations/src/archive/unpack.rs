@@ -16,6 +16,8 @@ use super::{BUFFER, Copied, Exactly, GIT, Location, NO_FOLLOW};
 
 const ELSEWHERE: &str = "copy to another name, or remove it first";
 const ACL: &str = "system.posix_acl_access";
+/// The least that a file or directory takes.
+const BLOCK: u64 = 4096;
 /// The kernel's limit for an attribute.
 const MAX_ACL: usize = 64 << 10;
 
@@ -39,7 +41,8 @@ fn look(parent: &OwnedFd, name: &[u8]) -> Option<(FileType, Stat)> {
     Some((FileType::from_raw_mode(stat.st_mode), stat))
 }
 
-pub fn unpack(from: impl Read, target: &Target) -> Result<Copied> {
+/// The files may take `room` bytes.
+pub fn unpack(from: impl Read, target: &Target, mut room: Option<u64>) -> Result<Copied> {
     let Target { place: to, name, keeps_times } = target;
     let existing = to.open_parent(None).ok().and_then(|(parent, name)| look(&parent, name));
     let is_directory = matches!(existing, Some((FileType::Directory, _)));
@@ -71,6 +74,12 @@ pub fn unpack(from: impl Read, target: &Target) -> Result<Copied> {
         let kind = entry.header().entry_type();
         if kind == EntryType::XGlobalHeader {
             continue;
+        }
+        if let Some(room) = &mut room {
+            *room = room.checked_sub(entry.size().max(BLOCK)).ok_or_else(|| {
+                Error::refused("the copy would pass the sandbox's disk limit")
+                    .hint("copy less, or delete some files first")
+            })?;
         }
         let location = place(&entry.path_bytes())?;
         let link = entry.link_name_bytes().unwrap_or_default().into_owned();

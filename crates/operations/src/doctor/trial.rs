@@ -94,8 +94,12 @@ impl Trial {
             ..environment()?
         };
         let client = daemon::connect(own).await?;
-        let create =
-            Create { name: "trial".parse()?, workspace: new_workspace(&project)?, container: None };
+        let create = Create {
+            name: "trial".parse()?,
+            workspace: new_workspace(&project)?,
+            container: None,
+            settings: Default::default(),
+        };
         Ok(Self { sandbox: client.call(create).await?, client, _top: top })
     }
 

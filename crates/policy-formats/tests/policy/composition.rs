@@ -18,6 +18,7 @@ fn unnamed(text: &str) -> Layer {
 /// Compiles as a supervisor does, from what crossed the bus.
 pub fn stack(layers: &[Layer], untrusted: Option<&str>, ceiling: &[&str]) -> Policy {
     let stack = Stack {
+        hosted: None,
         layers: [&[base()], layers].concat(),
         untrusted: untrusted.map(unnamed),
         ceiling: ceiling.iter().copied().map(unnamed).collect(),

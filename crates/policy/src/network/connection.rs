@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::{Block, Placed, Route};
 use crate::address::Class;
-use crate::{Address, Denial, EnvName, Host, joined};
+use crate::{Address, Denial, EnvName, Host, IpRange, joined};
 
 /// A client that may reach a host and port, at an address yet to be judged.
 #[derive(Clone, Debug)]
@@ -17,6 +17,7 @@ pub struct Connection {
     pub(super) ceiling: Option<Vec<Arc<Placed>>>,
     pub(super) deniers: Vec<Arc<Placed>>,
     pub(super) blocks: Arc<[Block]>,
+    pub(super) only_private: Option<Arc<[IpRange]>>,
     pub(super) credentials: Vec<EnvName>,
 }
 
@@ -24,7 +25,7 @@ impl Connection {
     /// Whether a rule has `allowed_ips`, so that a public address may not be enough.
     pub fn depends_on_address(&self) -> bool {
         let mut all = self.grants.iter().chain(self.ceiling.iter().flatten());
-        all.any(|placed| placed.endpoint.allowed_ips.is_some())
+        self.only_private.is_some() || all.any(|placed| placed.endpoint.allowed_ips.is_some())
     }
 
     /// The address of a host that needs no lookup.
@@ -44,6 +45,19 @@ impl Connection {
             let what = || format!("{} at {ip}", self.host.authority(self.port));
             if let Some(block) = self.blocks.iter().find(|x| x.blocked.blocks_ip(ip, self.port)) {
                 return Err(Denial::by(block.rule.clone(), block.role, what()));
+            }
+            let is_closed = |open: &[IpRange]| {
+                Class::of(ip) != Class::Public && !open.iter().any(|range| range.opens(ip))
+            };
+            if self.only_private.as_deref().is_some_and(is_closed) {
+                let reason = format!(
+                    "{} is a {} address, which this node keeps from its users",
+                    what(),
+                    Class::of(ip).adjective()
+                );
+                let hint =
+                    "its operator can list it under `hosted.networks` in config.yaml".to_owned();
+                return Err(Denial { rule: None, reason, hint, grantable: false });
             }
             if Class::of(ip) == Class::Unusable {
                 let reason = format!("{} is not the address of one machine", what());

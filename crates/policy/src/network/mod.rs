@@ -27,8 +27,8 @@ use crate::policy::Member;
 use crate::summary::programs;
 use crate::verdict::quoted;
 use crate::{
-    Address, Denial, Destination, Host, HostPattern, Method, PathPattern, Policy, Role, Roots,
-    RuleRef, Url, Verdict,
+    Address, Denial, Destination, Host, HostPattern, IpRange, Method, PathPattern, Policy, Role,
+    Roots, RuleRef, Url, Verdict,
 };
 
 /// The program behind a connection.
@@ -87,6 +87,8 @@ pub(crate) struct Network {
     /// The endpoints with `deny_rules`, from layers of every role.
     deniers: Vec<Arc<Placed>>,
     blocks: Arc<[Block]>,
+    /// For a hosted sandbox: the only addresses beside public ones.
+    pub(crate) only_private: Option<Arc<[IpRange]>>,
 }
 
 impl Network {
@@ -290,6 +292,7 @@ impl Policy {
             ceiling,
             deniers: deniers.cloned().collect(),
             blocks: Arc::clone(&network.blocks),
+            only_private: network.only_private.clone(),
             credentials: bound.map(|credential| credential.variable.clone()).collect(),
         })
     }

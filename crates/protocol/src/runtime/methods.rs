@@ -39,6 +39,7 @@ impl Fork {
             snapshot: None,
             of_present: true,
             trusted: None,
+            settings: Default::default(),
             tree: None,
             name,
             workspace: None,

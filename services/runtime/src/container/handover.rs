@@ -95,6 +95,7 @@ impl LockedContainer<'_> {
                 reserved: &[],
                 memory: None,
                 pids: None,
+                cpus: None,
                 marks: Vec::new(),
             };
             helper.remove().await?;

@@ -51,7 +51,9 @@ impl LockedContainer<'_> {
 
         // A mount stays with its file, so one that the host has replaced must be made again.
         let mut wanted = BTreeMap::from([(mark(&(&needs.program, &state.creation))?, None)]);
-        for limit in [("memory", needs.memory), ("pids", needs.pids)] {
+        for limit in
+            [("memory", needs.memory), ("pids", needs.pids), ("cpus", needs.cpus.map(u64::from))]
+        {
             wanted.extend(limit.1.map(|_| mark(&limit)).transpose()?.map(|mark| (mark, None)));
         }
         let binds = own.iter().filter_map(|one| match &one.what {
@@ -153,6 +155,7 @@ impl LockedContainer<'_> {
             reserved: &reserved.iter().map(|(name, _)| *name).collect::<Vec<_>>(),
             memory: needs.memory,
             pids: needs.pids,
+            cpus: needs.cpus,
             marks,
         };
         self.container.create(&self.locked.runtime.repository, blueprint).await?;
