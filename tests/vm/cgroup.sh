@@ -18,7 +18,7 @@ done
 
 # A restore freezes the run's cgroup, and thaws it again.
 ours() { find /sys/fs/cgroup/user.slice -name 'sandkeep-*'; }
-sandkeep snapshot create before
+sandkeep snapshot create --label before
 delegated sandkeep run --memory 100M -- sh -c 'touch started; until [ -e finish ]; do sleep 0.2; done' &
 run=$!
 wait_until test -e started

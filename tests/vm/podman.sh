@@ -10,18 +10,21 @@ printf 'root:x:0:0::/root:/bin/sh\napp:x:1234:1234::/tmp:/bin/sh\n' >etc/passwd
 printf 'root:x:0:\napp:x:1234:\n' >etc/group
 chmod 755 .
 chmod 1777 tmp
-tar -c --owner=0 --group=0 . | podman import --change 'VOLUME /data' - as-root
+tar -c --owner=0 --group=0 . | podman import - as-root
+tar -c --owner=0 --group=0 . | podman import --change 'VOLUME /data' - with-volume
 tar -c --owner=0 --group=0 . | podman import --change 'USER app' - as-app
 
 new_project
+expect 1 'no snapshot can hold a volume' sandkeep create first --image with-volume
+podman rmi with-volume
 sandkeep create first --image as-root
-sandkeep run -- sh -ec 'rm /bin/vi src/lines; echo new >made; chown 1234 made; echo row >/data/table'
+sandkeep run -- sh -ec 'rm /bin/vi src/lines; echo new >made; chown 1234 made; echo row >/etc/table; chown 1234 /etc/table'
 [[ $(stat -c %U made) == tester ]]
 sandkeep undo --force
 [[ -e src/lines && ! -e made ]]
-sandkeep run -- sh -ec 'test -e /bin/vi; test ! -e /data/table; ! echo evil >.git/hooks/pre-commit'
+sandkeep run -- sh -ec 'test -e /bin/vi; test ! -e /etc/table; ! echo evil >.git/hooks/pre-commit'
 sandkeep redo --force
-expect 0 row sandkeep run -- cat /data/table
+expect 0 '1234 4' sandkeep run -- stat -c '%u %s' /etc/table
 
 python3 -m http.server --bind 127.0.0.1 --directory "$PWD" 8321 >/dev/null 2>&1 &
 trap "kill $!" EXIT

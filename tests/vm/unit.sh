@@ -25,8 +25,9 @@ run=$(sandkeep run -n job --detach --memory 100M -- sh -c \
 wait_until expect 0 started sandkeep output "$run"
 
 sudo systemctl restart sandkeep@runtime
+# The kernel rounds it down to whole pages.
 limit() { cat /sys/fs/cgroup/system.slice/*/sandkeep@runtime.service/sandkeep-*/memory.max; }
-wait_until expect 0 104857600 limit
+wait_until expect 0 99999744 limit
 wait_until expect 0 "$run" sandkeep ps --all
 sandkeep run -n job -- touch go
 expect 137 '' sandkeep wait "$run"

@@ -44,11 +44,19 @@ impl Engine {
         Ok(Self { docker: docker.with_timeout(PATIENCE), address: address.to_owned() })
     }
 
+    pub(crate) async fn is_podman(&self) -> Result<bool> {
+        let version = self
+            .docker
+            .version()
+            .await
+            .map_err(|cause| self.fault("ask the engine for its kind", cause))?;
+        Ok(version.components.iter().flatten().any(|part| part.name.starts_with("Podman")))
+    }
+
     /// There the user's own files are root's in a container, unless it is made to keep the user's ids.
     pub(crate) async fn is_rootless_podman(&self) -> Result<bool> {
         let fault = |cause| self.fault("ask the engine for its kind", cause);
-        let parts = self.docker.version().await.map_err(fault)?.components.unwrap_or_default();
-        if !parts.iter().any(|part| part.name.starts_with("Podman")) {
+        if !self.is_podman().await? {
             return Ok(false);
         }
         let options = self.docker.info().await.map_err(fault)?.security_options.unwrap_or_default();

@@ -7,7 +7,7 @@ use bollard::query_parameters::{
     DownloadFromContainerOptions, RemoveVolumeOptions, UploadToContainerOptions,
 };
 use futures_util::TryStreamExt;
-use sandkeep_types::{IoContext, Result};
+use sandkeep_types::{Error, IoContext, Result, printable};
 use tokio::fs::File;
 use tokio_util::io::{ReaderStream, StreamReader};
 
@@ -17,6 +17,20 @@ use crate::{Container, Engine};
 pub(crate) const PLACE: &str = "/sandkeep-volume";
 
 impl Engine {
+    /// Podman hands out a volume's files without their owners, so no snapshot of one would be whole.
+    pub async fn require_volumes(&self, wanted_at: &Path) -> Result<()> {
+        match self.is_podman().await? {
+            true => Err(Error::refused(format!(
+                "on Podman no snapshot can hold a volume, and this container has one at {}",
+                printable(wanted_at.as_os_str().as_encoded_bytes())
+            ))
+            .hint(
+                "use an image without VOLUME and a devcontainer without a volume mount, or Docker",
+            )),
+            false => Ok(()),
+        }
+    }
+
     pub async fn has_volume(&self, name: &str) -> Result<bool> {
         let found = self.docker.inspect_volume(name).await;
         Ok(self.if_there("look up a volume", found)?.is_some())

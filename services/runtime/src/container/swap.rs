@@ -42,6 +42,9 @@ impl Runtime {
     ) -> Result<ContainerState> {
         let NewContainer { engine: address, image, built, definition } = new;
         let engine = Engine::connect(&address).await?;
+        if let Some((_, at)) = definition.volumes().next() {
+            engine.require_volumes(at).await?;
+        }
         if built {
             engine.adopt(&self.repository, &image).await?;
         }
