@@ -221,11 +221,24 @@ fn the_command_line_names_nothing_of_the_nodes(w: &mut World) {
 
     w.host("head -c 9M /dev/zero >large");
     run("cp large job:").says("disk limit");
+    w.host(r#"python3 -c 'import tarfile; tarfile.open("long.tar", "w").addfile(tarfile.TarInfo("a" * (5 << 20)))'"#);
+    run("cp - job: <long.tar").says("headers are too large");
     let filled = run(
         "-n job run --json -- sh -c 'for n in 1 2 3; do head -c 4M /dev/urandom >$n; done; sleep 50'",
     );
     assert_eq!(filled.exits(137).json()["reason"], "disk");
     run("-n job run -- rm 1 2 3").ok();
+    run("-n job run -- fallocate -l 1M file").says("not supported");
+    run("-n job run -- sh -c 'mkdir -m 300 hidden; for n in $(seq 30); do head -c 1M /dev/zero >hidden/$n; done; sleep 50'").says("disk limit");
+    w.host(
+        "for n in 1 2 3; do head -c 6M /dev/zero >$TOP/state/forks/first@job/hidden/more$n; done",
+    );
+    run("-n job run -- true").refuses(125, "twice its disk limit");
+
+    let id = text(&run("list --json").json()[1]["id"]).to_owned();
+    w.sandkeep(&format!("-n {id} snapshot restore --to taken")).refuses(1, "only first can copy");
+    run("destroy --purge job").ok();
+    assert!(!w.exists("../../state/forks/first@job"));
 }
 
 fn a_terminal_goes_through_it(w: &mut World) {

@@ -156,6 +156,9 @@ def test_a_read_only_token_sees_and_changes_nothing(user, sandbox):
         with pytest.raises(SandboxException, match="read-only"):
             attempt()
     assert reader.http.post(seen.upload_url("file"), content=b"").status_code == 403
+    sandbox = user.sandbox()
+    sandbox.create_snapshot("connect")
+    assert [one.http.delete("/templates/connect").status_code for one in [reader, user]] == [403, 204]
 
 
 def test_a_token_that_is_revoked_or_has_expired_opens_nothing(user, sandbox):
@@ -374,6 +377,9 @@ def test_a_forged_request_on_the_command_lines_channel_gets_nothing(user, sandbo
     )["trees"]
     difference = {"trees": trees, "paths": [], "after": None, "contents": False}
     digest = owner.call("snapshot", "diff", **difference)["changes"][0]["new"]["digest"]
+    place = other.call("runtime", "make_workspace_dir", name=id)
+    with pytest.raises(PermissionError, match="pass for an id"):
+        other.call("runtime", "create", name=id, workspace={"path": place, "home": None}, container=None)
     about = {"id": id, "name": "any"}
     for service, operation, fields in [
         ("runtime", "named", {"name": id, "caller": user.name}),

@@ -94,6 +94,10 @@ async fn dial(url: &str, token: &str) -> Result<Socket> {
             "the gateway does not accept SANDKEEP_TOKEN: it is wrong, has expired or was revoked",
         )
         .hint("its operator makes a new one with `sandkeep token create USER`")),
+        Err(tungstenite::Error::Http(response)) if response.status() == 429 => {
+            Err(Error::unavailable("you have as many commands under way as the gateway allows")
+                .hint("try again when one has ended"))
+        }
         Err(cause) => Err(unreachable(url, cause)),
     }
 }

@@ -17,7 +17,7 @@ use sandkeep_protocol::event::{About, Event, EventData, envelope};
 use sandkeep_protocol::node::NodeStarted;
 use sandkeep_protocol::policy::user_wide;
 use sandkeep_protocol::{Cause, decode, encode, subject};
-use sandkeep_types::{Error, Result};
+use sandkeep_types::Result;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio_tungstenite::WebSocketStream;
@@ -28,10 +28,11 @@ use tokio_tungstenite::tungstenite::protocol::Role;
 use self::requests::Channel;
 use crate::api::Visibility;
 use crate::failure::{Failure, Outcome};
-use crate::user::User;
+use crate::user::{MAX_CHANNELS, User};
 
 /// Further questions on a connection are not read until one has been answered.
 const MAX_AT_ONCE: usize = 32;
+const SENDING: Duration = Duration::from_secs(60);
 const PING: Duration = Duration::from_secs(15);
 /// The most events that are looked at for one batch.
 const MAX_LOOKED_AT: usize = 2000;
@@ -41,8 +42,18 @@ pub async fn upgrade(user: User, mut request: Request) -> Outcome<Response> {
         .headers()
         .get("sec-websocket-key")
         .ok_or_else(|| Failure::bad("this route is the command line's WebSocket"))?;
+    let place = Arc::clone(&user.share.channels).try_acquire_owned().map_err(|_| {
+        Failure::new(
+            StatusCode::TOO_MANY_REQUESTS,
+            format!(
+                "{} has {MAX_CHANNELS} commands connected, which is the limit",
+                user.token.user
+            ),
+        )
+    })?;
     let (accept, upgraded) = (derive_accept_key(key.as_bytes()), hyper::upgrade::on(&mut request));
     tokio::spawn(async move {
+        let _place = place;
         if let Ok(upgraded) = upgraded.await {
             tokio::select! { _ = converse(user.clone(), upgraded) => {}, () = user.dismissal() => {} }
         }
@@ -68,7 +79,7 @@ async fn converse(user: User, upgraded: Upgraded) -> Option<()> {
                 Ok(reply) => Message::binary(encode(&reply?).ok()?),
                 Err(_) => Message::Ping(Bytes::new()),
             };
-            sink.send(message).await.ok()?;
+            tokio::time::timeout(SENDING, sink.send(message)).await.ok()?.ok()?;
         }
     };
     let receive = async {
@@ -81,17 +92,13 @@ async fn converse(user: User, upgraded: Upgraded) -> Option<()> {
             let Message::Binary(bytes) = messages.next().await?.ok()? else { continue };
             let (Question { id, about }, channel, replies) =
                 (decode(&bytes).ok()?, Arc::clone(&channel), replies.clone());
+            let place = Arc::clone(&channel.user.share.questions).acquire_owned().await;
             answering.spawn(async move {
                 let reports = replies.clone();
                 let progress: ProgressSink = Arc::new(move |report| {
                     _ = reports.try_send(Reply::To(id, Answer::Progress(report)))
                 });
-                let place =
-                    channel.user.another_place().map_err(|failure| Error::refused(failure.message));
-                let done = match &place {
-                    Ok(_) => answer(&channel, about, progress).await,
-                    Err(error) => Err(error.clone()),
-                };
+                let (done, _place) = (answer(&channel, about, progress).await, place);
                 let _ = replies.send(Reply::To(id, Answer::Done(done))).await;
             });
         }

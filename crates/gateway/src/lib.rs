@@ -29,7 +29,7 @@ use sandkeep_config::Environment;
 use sandkeep_operations::daemon;
 use sandkeep_operations::signals::Interrupts;
 use sandkeep_types::{Digest, Error, NodeName, Result, UserName};
-use tokio::sync::Semaphore;
+
 use tokio_util::task::LocalPoolHandle;
 
 use crate::failure::Failure;
@@ -56,9 +56,9 @@ struct Gateway {
     /// The one that last answered. Any node can look a sandbox up.
     node: Mutex<NodeName>,
     node_keys: Mutex<HashMap<NodeName, Digest>>,
-    shares: Mutex<HashMap<UserName, Arc<Share>>>,
-    /// A signed URL names no sandbox, so checking one takes a search. One at a time is made.
-    searching: Semaphore,
+    /// Each user has a second, for the visitors of their public ports.
+    shares: Mutex<HashMap<(UserName, bool), Arc<Share>>>,
+    signers: tokio::sync::Mutex<Option<Arc<proxy::Signers>>>,
     /// Operations are not `Send`.
     threads: LocalPoolHandle,
 }
@@ -105,7 +105,7 @@ pub async fn serve(
             .map_or(format!("localhost:{}", listener.address.port()), |it| it.to_lowercase()),
         node_keys: Mutex::default(),
         shares: Mutex::default(),
-        searching: Semaphore::new(1),
+        signers: None.into(),
         threads: LocalPoolHandle::new(2),
     };
     on_ready(&listener.url())?;

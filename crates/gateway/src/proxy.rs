@@ -3,12 +3,13 @@
 mod relay;
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use axum::extract::{Request, State};
 use axum::http::{HeaderMap, Method, StatusCode};
 use axum::response::{IntoResponse, Response};
 use sandkeep_operations::hosted;
-use sandkeep_operations::users::{Token, TokenId, tokens};
+use sandkeep_operations::users::{Token, tokens};
 use sandkeep_protocol::runtime::Sandbox;
 use sandkeep_protocol::settings::{PortAccess, Prolong};
 use sandkeep_protocol::users::ENVD_PORT;
@@ -129,7 +130,6 @@ impl Address {
         Ok((User::admit(gateway, token, in_use).await?, sandbox))
     }
 
-    /// Visitors count against the owner's share.
     async fn admit_public(
         &self,
         gateway: Arc<Gateway>,
@@ -197,6 +197,39 @@ pub struct Signed {
     signature_expiration: Option<i64>,
 }
 
+/// Every key to every sandbox, since a signed URL names none.
+pub struct Signers {
+    as_of: Instant,
+    all: Vec<(String, Arc<Token>, Arc<Sandbox>)>,
+}
+
+impl Signers {
+    /// All who wait at one time share one listing, so a flood of wrong signatures makes no queue.
+    async fn now(gateway: &Gateway) -> Outcome<Arc<Self>> {
+        let asked = Instant::now();
+        let mut newest = gateway.signers.lock().await;
+        if let Some(fresh) = newest.as_ref().filter(|it| it.as_of >= asked) {
+            return Ok(Arc::clone(fresh));
+        }
+        let (as_of, mut all) = (Instant::now(), Vec::new());
+        let tokens = Vec::from_iter(
+            tokens(&gateway.client).await?.into_iter().filter(|it| !it.has_expired()).map(Arc::new),
+        );
+        for sandbox in gateway.operator().await.sandboxes().await? {
+            let sandbox = Arc::new(sandbox);
+            for token in &tokens {
+                if sandbox.owner.as_ref() == Some(&token.user)
+                    && hosted::is_live(&sandbox)
+                    && let Ok(key) = gateway.key(&sandbox, token.id, Purpose::Envd).await
+                {
+                    all.push((key, Arc::clone(token), Arc::clone(&sandbox)));
+                }
+            }
+        }
+        Ok(Arc::clone(newest.insert(Arc::new(Self { as_of, all }))))
+    }
+}
+
 /// `/files` with no header, at a URL that an SDK has signed.
 pub async fn signed(
     State(gateway): Shared,
@@ -214,28 +247,14 @@ pub async fn signed(
         if request.method() == Method::GET { "read" } else { "write" },
         signed.signature_expiration.map(|at| at.to_string()),
     );
-    let is_signed_with = async |sandbox: &Sandbox, token: TokenId| {
-        let Ok(key) = gateway.key(sandbox, token, Purpose::Envd).await else { return false };
+    let signers = Signers::now(&gateway).await?;
+    for (key, token, sandbox) in &signers.all {
         let parts =
-            [&signed.path, operation, &signed.username, &key].into_iter().chain(expiry.as_deref());
-        are_equal(given, &signature(&Vec::from_iter(parts)))
-    };
-    let turn = gateway.searching.acquire().await;
-    let (tokens, mut sandboxes) =
-        (tokens(&gateway.client).await?, gateway.operator().await.sandboxes().await?);
-    sandboxes.retain(hosted::is_live);
-    for token in tokens {
-        for sandbox in &sandboxes {
-            if sandbox.owner.as_ref() == Some(&token.user)
-                && !token.has_expired()
-                && is_signed_with(sandbox, token.id).await
-            {
-                drop(turn);
-                let user =
-                    User::admit(Arc::clone(&gateway), token, InUse::of(request.extensions()))
-                        .await?;
-                return pass_on(user, sandbox.clone(), ENVD_PORT, false, request).await;
-            }
+            [&signed.path, operation, &signed.username, key].into_iter().chain(expiry.as_deref());
+        if are_equal(given, &signature(&Vec::from_iter(parts))) {
+            let user =
+                User::admit(gateway, Token::clone(token), InUse::of(request.extensions())).await?;
+            return pass_on(user, Sandbox::clone(sandbox), ENVD_PORT, false, request).await;
         }
     }
     Err(Failure::new(StatusCode::UNAUTHORIZED, "the signature is wrong, or its sandbox has ended"))

@@ -24,6 +24,7 @@ use crate::{Gateway, Shared};
 /// Streams count too.
 const MAX_REQUESTS: usize = 512;
 const MAX_OPERATIONS: usize = 4;
+pub const MAX_CHANNELS: usize = 64;
 const LOOK_AGAIN: Duration = Duration::from_secs(1);
 /// An answer of at most this size is sent at once, so nobody looks after it.
 const SMALL: u64 = 64 << 10;
@@ -33,6 +34,9 @@ pub struct Share {
     requests: Arc<Semaphore>,
     /// Further ones wait here, and not in the node's queues in front of other users' work.
     operations: Arc<Semaphore>,
+    /// The command line's connections, and the questions on all of them. Each can hold megabytes.
+    pub channels: Arc<Semaphore>,
+    pub questions: Arc<Semaphore>,
 }
 
 /// A request's user. The request counts against their share for as long as a clone of this lives.
@@ -42,7 +46,7 @@ pub struct User {
     pub token: Token,
     /// Its requests name them as the caller.
     pub client: Client,
-    share: Arc<Share>,
+    pub share: Arc<Share>,
     _held: Arc<(OwnedSemaphorePermit, Option<Arc<()>>)>,
 }
 
@@ -67,17 +71,20 @@ impl User {
             Arc::new(Share {
                 requests: Semaphore::new(MAX_REQUESTS).into(),
                 operations: Semaphore::new(MAX_OPERATIONS).into(),
+                channels: Semaphore::new(MAX_CHANNELS).into(),
+                questions: Semaphore::new(3 * MAX_CHANNELS).into(),
             })
         };
-        let share = Arc::clone(gateway.shares.lock().entry(token.user.clone()).or_insert_with(new));
+        let share = Arc::clone(
+            gateway
+                .shares
+                .lock()
+                .entry((token.user.clone(), token.is_for_visitors()))
+                .or_insert_with(new),
+        );
         let held = Arc::new((share.place(&token)?, in_use.and_then(|it| it.0.upgrade())));
         let client = gateway.operator().await.for_user(Some(&token.user))?;
         Ok(Self { gateway, token, client, share, _held: held })
-    }
-
-    /// For one more request on a connection that stays open.
-    pub fn another_place(&self) -> Outcome<OwnedSemaphorePermit> {
-        self.share.place(&self.token)
     }
 
     pub fn require_write(&self) -> Result<()> {
@@ -184,10 +191,14 @@ pub async fn with_token(
         .to_owned();
     let token = authenticate(&gateway.client, &text).await?.ok_or_else(unauthorized)?;
     let user = User::admit(gateway, token, InUse::of(request.extensions())).await?;
+    let words = Vec::from_iter(request.uri().path().split('/'));
+    let is_connect = request.method() == Method::POST
+        && matches!(
+            words[..],
+            ["", "sandboxes", _, "connect"] | ["", "v2", "sandboxes", _, "connect"]
+        );
     // `connect` is how an SDK gets at a sandbox's files, and looks at the token itself.
-    if ![Method::GET, Method::HEAD].contains(request.method())
-        && !request.uri().path().ends_with("/connect")
-    {
+    if ![Method::GET, Method::HEAD].contains(request.method()) && !is_connect {
         user.require_write()?;
     }
     request.extensions_mut().insert(user.clone());

@@ -24,7 +24,7 @@ use sandkeep_protocol::users::{PORTS_SOCKET, VARIABLES_FILE};
 use sandkeep_service::make_private_dir;
 use sandkeep_supervisor::{ENVD_COMMAND, Job};
 use sandkeep_types::{
-    Digest, Error, ErrorKind, IoContext, Result, SandboxName, TraceId, printable,
+    Digest, Error, ErrorKind, IoContext, Result, SandboxId, SandboxName, TraceId, printable,
 };
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
@@ -56,6 +56,12 @@ pub async fn find(client: &Client, name: &str) -> Result<Sandbox> {
         Err(error) if error.kind == ErrorKind::NotFound => Err(missing()),
         found => found,
     }
+}
+
+pub async fn find_by_id(client: &Client, id: SandboxId) -> Result<Sandbox> {
+    let text = id.to_string();
+    // The lookup also takes names, and one of the caller's own could be spelt like another's id.
+    Some(find(client, &text).await?).filter(|found| found.id == id).ok_or_else(|| missing(&text))
 }
 
 /// One that is ending is not found either.

@@ -66,6 +66,10 @@ impl Token {
         }
     }
 
+    pub fn is_for_visitors(&self) -> bool {
+        self.id == SandboxId([0; 12])
+    }
+
     /// Whether it has been revoked or has expired since it was looked up.
     pub async fn has_lapsed(&self, client: &Client) -> bool {
         let last = client.link().last(subject::event(self.id, EVENTS)).await;

@@ -393,7 +393,7 @@ impl Work {
                     archive::standard(io::stdout())?,
                 )?),
                 Self::Unpack(target) => {
-                    let room = hosted::room_in(client, &target.place.top).await?;
+                    let (room, _turn) = hosted::room_in(client, &target.place.top).await?.unzip();
                     observer.starting();
                     encode(&archive::unpack(archive::standard(io::stdin())?, &target, room)?)
                 }

@@ -60,8 +60,11 @@ pub fn check_hosted(added: &[Layer]) -> Result<()> {
             Error::refused("the base layer cannot be replaced").hint("give the layer another name")
         );
     }
-    let layers =
-        added.iter().filter(|layer| layer.origin != LayerOrigin::Builtin).cloned().collect();
+    let layers = added
+        .iter()
+        .filter(|layer| !crate::builtin(layer.name.as_str()).is_ok_and(|ours| ours == **layer))
+        .cloned()
+        .collect();
     let policy = compile_stack(&Stack { layers, hosted: Some(Vec::new()), ..Stack::default() })?;
     match policy.withheld() {
         [] => Ok(()),

@@ -106,7 +106,13 @@ messages! {
         home: Option<HostPath>,
     }
 
-    Create { name: SandboxName, workspace: NewWorkspace, container: Option<NewContainer>, settings: Settings }
+    Create {
+        name: SandboxName,
+        workspace: NewWorkspace,
+        container: Option<NewContainer>,
+        #[serde(default)]
+        settings: Settings,
+    }
 
     /// One page of the sandboxes on every node, by id. An empty one is the end.
     ListSandboxes { after: Option<SandboxId> }
@@ -387,6 +393,7 @@ messages! {
         #[serde(default)]
         trusted: Option<Digest>,
         /// For a new sandbox.
+        #[serde(default)]
         settings: Settings,
     }
 

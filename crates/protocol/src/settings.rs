@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use sandkeep_types::{Error, Result, SandboxId, Timestamp};
+use sandkeep_types::{Error, HostPath, Result, SandboxId, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use crate::runtime::Sandbox;
@@ -71,8 +71,17 @@ messages! {
     /// Sets when the sandbox ends, and resumes it if it is paused.
     Prolong { sandbox: SandboxId, expires_at: Option<Timestamp> }
 
+    /// The bytes that a workspace takes, with the private directories of its sandbox.
+    MeasureDisk { workspace: HostPath, sandbox: Option<SandboxId> }
+
     /// Stops its runs, and then ends it.
     EndSandbox { sandbox: SandboxId, ending: Ending }
+}
+
+impl MeasureDisk {
+    pub fn of(sandbox: &Sandbox) -> Self {
+        Self { workspace: sandbox.workspace.clone(), sandbox: Some(sandbox.id) }
+    }
 }
 
 impl Settings {
@@ -99,5 +108,6 @@ impl Settings {
 
 calls! { Runtime:
     Prolong = "prolong" -> Sandbox;
-    EndSandbox = "end_sandbox" -> ();
+    MeasureDisk = "measure_disk" -> u64;
+    EndSandbox =  "end_sandbox" -> ();
 }

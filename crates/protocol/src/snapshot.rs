@@ -294,6 +294,7 @@ messages! {
         #[serde(default)]
         is_attributed: bool,
         /// No host's tools will run what is there, so only the denies count.
+        #[serde(default)]
         is_hosted: bool,
     }
     /// `clean` is the present without what the run left at `paths`.

@@ -32,7 +32,7 @@ pub use crate::agent::{
     mcp_servers,
 };
 pub use crate::asking::{allow_always, attend};
-pub use crate::disk::disk_used;
+
 pub use crate::hooks::{HookReply, ask_guard};
 pub use crate::hosted::ENVD_COMMAND;
 pub use crate::job::{Job, check_cwd};
@@ -348,10 +348,10 @@ impl Opened<'_> {
         let own_ports = [self.site.proxy().port(), self.site.spare().port()];
         let relaying =
             self.ports.take().map(|ports| tokio::spawn(ports.serve(proxy.clone(), own_ports)));
-        let measuring = job.limits.disk.map(|limit| {
-            let (live, private) = (Arc::clone(&live), inputs.private.path.to_path_buf());
-            (limit, tokio::spawn(live.stop_at_disk_limit(private, limit)))
-        });
+        let measuring = job
+            .limits
+            .disk
+            .map(|limit| (limit, tokio::spawn(Arc::clone(&live).stop_at_disk_limit(limit))));
 
         let mut outcome = command(&proxy, questions);
         relaying.inspect(JoinHandle::abort);

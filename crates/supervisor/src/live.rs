@@ -13,7 +13,7 @@ use sandkeep_egress::{self as egress, Decision, Proxy};
 use sandkeep_journal::Directory;
 use sandkeep_policy::Verdict;
 use sandkeep_protocol::event::Egress;
-use sandkeep_protocol::runs::{PublishedPort, StopRun};
+use sandkeep_protocol::runs::PublishedPort;
 use sandkeep_protocol::runtime::{ReportEgress, Sandbox};
 use sandkeep_protocol::supervisor::{GetPorts, OpenPort, Reload, address};
 use sandkeep_protocol::{Service, subject};
@@ -87,14 +87,6 @@ impl Live {
             self.reload().await?;
         }
         Ok(())
-    }
-
-    /// Returns once the run has passed the limit, and runtime has been asked to stop it.
-    pub async fn stop_at_disk_limit(self: Arc<Self>, private: std::path::PathBuf, limit: u64) {
-        crate::disk::passed(self.sandbox.workspace.to_path_buf(), private, limit).await;
-        tokio::spawn(async move {
-            self.client.call(StopRun { sandbox: self.sandbox.id, run: self.run }).await
-        });
     }
 
     pub async fn reload(&self) -> Result<()> {

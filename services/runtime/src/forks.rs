@@ -46,6 +46,14 @@ impl Runtime {
         let source = source
             .ok_or_else(|| Error::not_found(format!("there is no sandbox {}", call.sandbox)))?
             .sandbox;
+        if let Some(owner) = source.owner.as_ref().filter(|owner| link.caller() != Some(owner)) {
+            // In a copy with no owner, the user's layers and protected files would have the node's rights.
+            return Err(Error::refused(format!(
+                "only {owner} can copy their sandbox {}",
+                source.name
+            ))
+            .hint("`sandkeep cp` copies its files"));
+        }
         let taken = taken.filter(|sandbox| !sandbox.destroyed);
         taken.iter().try_for_each(|taken| check_overwrite(taken, &source, &call))?;
         let (mut manifest, mut moved_bytes) = (self.fork_point(&link, &call).await?, 0);

@@ -9,6 +9,7 @@ mod budget;
 mod calls;
 mod closing;
 mod container;
+mod disk;
 mod expiry;
 mod forks;
 mod journals;
@@ -133,6 +134,7 @@ pub async fn start(link: Link, environment: Environment) -> Result<Serving> {
         .route(Runtime::prolong)
         .route(Runtime::end_sandbox)
         .route(Runtime::node_key)
+        .route(Runtime::measure_disk)
         .route(Runtime::kin)
         .route(Runtime::private_dir)
         .route(Runtime::rebuild)

@@ -84,6 +84,10 @@ impl Runtime {
         settings: Settings,
     ) -> Result<Sandbox> {
         if let Some(user) = link.caller() {
+            if name.as_str().parse::<SandboxId>().is_ok() {
+                return Err(Error::usage(format!("a sandbox named {name} would pass for an id"))
+                    .hint("pick another name"));
+            }
             let is_used = |one: &Sandbox| !one.destroyed && one.workspace == new.path;
             if !is_place_of(user, &new.path, &self.state_dir)
                 || !self.local_entries(link, is_used).await?.is_empty()

@@ -148,7 +148,7 @@ impl LockedSandbox<'_> {
             ))
             .hint("wait for one to end, or `sandkeep stop` it"))
         } else {
-            Ok(())
+            self.runtime.require_disk_room(self.sandbox()).await
         }
     }
 

@@ -6,7 +6,7 @@ use std::{fs, io};
 
 use rustix::fs::{Mode, OFlags, fstatvfs, openat};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity, set_no_new_privs};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use rustix::time::{ClockId, clock_gettime};
 use sandkeep_types::{IoContext, Result};
 
@@ -57,7 +57,10 @@ impl Watchdog {
             keep_to_processors(count).cannot(|| "set the limit of processors")?;
         }
         if let Some(bytes) = self.limits.disk {
+            // fallocate could fill the disk between two measurements. Programs do without it, as on some filesystems.
+            let limited = seccomp::refuse(libc::SYS_fallocate, libc::EOPNOTSUPP);
             lower(Resource::Fsize, bytes).cannot(|| "set the disk limit")?;
+            limited.cannot(|| "set the disk limit")?;
         }
         if let Some(members) = &self.members {
             return rustix::io::write(members, b"0").map(drop).cannot(|| "join the run's cgroup");
@@ -150,8 +153,8 @@ fn keep_to_processors(count: u32) -> io::Result<()> {
     let mut chosen = CpuSet::new();
     all.iter().cycle().skip(first).take(count as usize).for_each(|cpu| chosen.set(*cpu));
     sched_setaffinity(None, &chosen)?;
-    set_no_new_privs(true)?;
-    seccomp::fix_processors()
+    // The error is the kernel's own for processors that a process may not have.
+    seccomp::refuse(libc::SYS_sched_setaffinity, libc::EINVAL)
 }
 
 /// Private and shared bytes, from the fields for resident, swapped and shared memory.

@@ -196,15 +196,11 @@ pub fn enforce() -> io::Result<()> {
     install(&mut program(), 0).map(drop)
 }
 
-/// The error is the kernel's own for processors that a process may not have.
-pub fn fix_processors() -> io::Result<()> {
-    let refuse = on_calls(&[libc::SYS_sched_setaffinity], fail(libc::EINVAL));
-    install(
-        &mut [load(offset_of!(seccomp_data, nr)), refuse, verdict(libc::SECCOMP_RET_ALLOW)]
-            .concat(),
-        0,
-    )
-    .map(drop)
+/// Makes one more call fail with `errno`.
+pub fn refuse(call: c_long, errno: i32) -> io::Result<()> {
+    rustix::thread::set_no_new_privs(true)?;
+    let (refusal, allow) = (on_calls(&[call], fail(errno)), verdict(libc::SECCOMP_RET_ALLOW));
+    install(&mut [load(offset_of!(seccomp_data, nr)), refusal, allow].concat(), 0).map(drop)
 }
 
 /// Once the listener has taken a call, only a fatal signal interrupts it.

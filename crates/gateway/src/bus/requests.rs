@@ -48,7 +48,7 @@ impl Channel {
     }
 
     async fn own(&self, sandbox: SandboxId) -> Result<About> {
-        Ok(hosted::find(&self.user.client, &sandbox.to_string()).await?.about())
+        Ok(hosted::find_by_id(&self.user.client, sandbox).await?.about())
     }
 
     /// The layers that new sandboxes start with are each user's own.

@@ -1,5 +1,6 @@
 //! Writing the files of a tar stream.
 
+use std::cell::Cell;
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, BufReader, BufWriter, Read, Write};
@@ -16,6 +17,7 @@ use super::{BUFFER, Copied, Exactly, GIT, Location, NO_FOLLOW};
 
 const ELSEWHERE: &str = "copy to another name, or remove it first";
 const ACL: &str = "system.posix_acl_access";
+const MAX_HEADERS: u64 = 4 << 20;
 /// The least that a file or directory takes.
 const BLOCK: u64 = 4096;
 /// The kernel's limit for an attribute.
@@ -29,6 +31,22 @@ pub struct Target {
     pub name: Option<OsString>,
     /// Files get their times from the archive.
     pub keeps_times: bool,
+}
+
+/// The tar crate reads an entry's long name and attributes into memory, however large they say they are.
+struct Allowed<'a, R> {
+    from: R,
+    allowance: &'a Cell<u64>,
+}
+
+impl<R: Read> Read for Allowed<'_, R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let length = self.from.read(buffer)?;
+        let left = self.allowance.get().checked_sub(length as u64);
+        self.allowance
+            .set(left.ok_or_else(|| io::Error::other("an entry's headers are too large"))?);
+        Ok(length)
+    }
 }
 
 fn unreadable(cause: io::Error) -> Error {
@@ -68,9 +86,12 @@ pub fn unpack(from: impl Read, target: &Target, mut room: Option<u64>) -> Result
     };
     // A whole archive has an end marker, so the stream's own end is never reached before that.
     let from = Exactly { from: BufReader::with_capacity(BUFFER, from), left: u64::MAX };
-    let (mut archive, mut copied) = (Archive::new(from), Copied::default());
+    let allowance = Cell::new(MAX_HEADERS);
+    let (mut archive, mut copied) =
+        (Archive::new(Allowed { from, allowance: &allowance }), Copied::default());
     for entry in archive.entries().map_err(unreadable)? {
         let mut entry = entry.map_err(unreadable)?;
+        allowance.set(entry.size().saturating_add(MAX_HEADERS));
         let kind = entry.header().entry_type();
         if kind == EntryType::XGlobalHeader {
             continue;
@@ -104,7 +125,10 @@ pub fn unpack(from: impl Read, target: &Target, mut room: Option<u64>) -> Result
             EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
                 copied.bytes += entry.size();
                 let old = old.map(|(_, stat)| (name, stat));
-                write_draft(&parent, &draft, &mut entry, old, *keeps_times)
+                let written = write_draft(&parent, &draft, &mut entry, old, *keeps_times);
+                // The holes of a sparse file were allowed for, and never read.
+                allowance.set(MAX_HEADERS);
+                written
             }
             _ => {
                 copied.skip(&location.path);

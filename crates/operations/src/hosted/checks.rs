@@ -3,15 +3,18 @@
 //! Its task is sealed, so no gateway has seen it. Nothing in it is believed: each sandbox is looked up
 //! again, and whatever is not known to be harmless is refused.
 
+use std::fs::File;
+
 use sandkeep_client::Client;
 use sandkeep_policy_formats::check_hosted;
 use sandkeep_protocol::runs::WhichRuns;
-use sandkeep_protocol::runtime::{PrivateDir, Sandbox};
+use sandkeep_protocol::runtime::Sandbox;
+use sandkeep_protocol::settings::MeasureDisk;
 use sandkeep_protocol::users::is_place_of;
-use sandkeep_supervisor::{Job, RunGrants, disk_used};
+use sandkeep_supervisor::{Job, RunGrants};
 use sandkeep_types::{Error, HostPath, IoContext, Result, printable, some_of};
 
-use super::find;
+use super::find_by_id;
 use crate::container::{ContainerSource, devcontainer_of};
 use crate::on_node::Task;
 use crate::policy::Probe;
@@ -21,7 +24,7 @@ use crate::worker::Work;
 /// Returns the work as it is to be done.
 pub async fn checked(client: &Client, mut work: Work, may_write: bool) -> Result<Work> {
     let look_up = async |sandbox: &mut Sandbox| {
-        *sandbox = find(client, &sandbox.id.to_string()).await?;
+        *sandbox = find_by_id(client, sandbox.id).await?;
         Ok::<_, Error>(())
     };
     let only_reads = matches!(
@@ -121,24 +124,25 @@ async fn check_job(client: &Client, job: &mut Job) -> Result<()> {
     Ok(())
 }
 
-/// How many bytes may still be written in `workspace`, if that is limited.
-pub async fn room_in(client: &Client, workspace: &HostPath) -> Result<Option<u64>> {
-    let sandbox = client
-        .sandboxes()
-        .await?
-        .into_iter()
-        .find(|it| it.workspace == *workspace && it.node == *client.node() && !it.destroyed);
-    let (limit, private) = match sandbox {
-        Some(sandbox) => (
-            sandbox.settings.disk,
-            Some(client.call(PrivateDir { sandbox: sandbox.id }).await?.path),
-        ),
-        None => (
-            client.link().caller().map(|_| client.config()).transpose()?.map(|it| it.hosted.disk.0),
-            None,
-        ),
+/// How many bytes may still be written in `workspace`, if that is limited. No other upload begins while the file is open.
+pub async fn room_in(client: &Client, workspace: &HostPath) -> Result<Option<(u64, File)>> {
+    let is_meant =
+        |it: &Sandbox| it.workspace == *workspace && it.node == *client.node() && !it.destroyed;
+    let sandbox = client.sandboxes().await?.into_iter().find(is_meant);
+    let limit = match &sandbox {
+        Some(sandbox) => sandbox.settings.disk,
+        None => {
+            client.link().caller().map(|_| client.config()).transpose()?.map(|it| it.hosted.disk.0)
+        }
     };
-    Ok(limit.map(|limit| limit.saturating_sub(disk_used(workspace, private.as_deref()))))
+    let Some(limit) = limit else { return Ok(None) };
+    let turn = File::open(&**workspace)
+        .and_then(|it| it.lock().map(|()| it))
+        .cannot(|| format!("lock {workspace}"))?;
+    let used = client
+        .call(MeasureDisk { workspace: workspace.clone(), sandbox: sandbox.map(|it| it.id) })
+        .await?;
+    Ok(Some((limit.saturating_sub(used), turn)))
 }
 
 /// The engine also has every sandbox's own images, which go by their ids and by names that start with `sandkeep-`.
