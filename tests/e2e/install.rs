@@ -8,12 +8,13 @@ cases![the_tarball_and_the_deb_each_hold_all_that_a_user_needs: EMBEDDED_ONLY];
 
 /// One test, since packing takes long.
 fn the_tarball_and_the_deb_each_hold_all_that_a_user_needs(w: &mut World) {
-    if !w.has("xtask dpkg-deb man") {
+    if !w.has("xtask dpkg-deb man strip") {
         return;
     }
     // As the suite's user, who has cargo.
     let mut dist = Command::new(w.host("command -v xtask"));
-    dist.args(["dist", "--binary", &w.host("command -v sandkeep"), "--out"]).arg(w.path("../dist"));
+    let binary = w.host("strip -o ~/sandkeep $(command -v sandkeep); echo ~/sandkeep");
+    dist.args(["dist", "--binary", &binary, "--out"]).arg(w.path("../dist"));
     let packed = dist.output().unwrap();
     assert!(packed.status.success(), "{}", String::from_utf8_lossy(&packed.stderr));
     assert_eq!(w.host("cd ~/dist; sha256sum --check SHA256SUMS | grep -c OK"), "2");

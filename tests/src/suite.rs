@@ -12,8 +12,22 @@ use libtest_mimic::{Arguments, Trial};
 use rustix::process::geteuid;
 use sandkeep_testkit::Docker;
 
-use crate::World;
 use crate::binaries::Binaries;
+use crate::{World, is_long};
+
+/// The modules whose subject lies within one service or one run. To keep the suite short, they are run
+/// on NATS only with `--ignored`, and by the long runs.
+const SAME_ON_EITHER_BUS: [&str; 9] = [
+    "confinement::",
+    "coverage::",
+    "endurance::faults::",
+    "endurance::model::",
+    "git::",
+    "protected::",
+    "tricks::",
+    "undo::",
+    "writers::",
+];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Setup {
@@ -83,12 +97,17 @@ pub fn main(cases: &[&[Case]], plain: &[(&str, fn())]) -> std::process::ExitCode
         for &setup in case.setups.iter().filter(|one| **one != Setup::Root || geteuid().is_root()) {
             let name = case.path.split_once("::").map_or(case.path, |(_, name)| name);
             let (directory, times) = (binaries.directory().to_owned(), Arc::clone(&times));
-            trials.push(Trial::test(format!("{setup:?}::{name}").to_lowercase(), move || {
+            let is_spared = setup == Setup::Nats
+                && case.setups.len() > 1
+                && !is_long()
+                && SAME_ON_EITHER_BUS.iter().any(|module| name.starts_with(module));
+            let trial = Trial::test(format!("{setup:?}::{name}").to_lowercase(), move || {
                 let began = Instant::now();
                 World::new(setup, &directory).iter_mut().for_each(case.test);
                 let line = format!("{:.1}\t{setup:?}\t{name}\n", began.elapsed().as_secs_f32());
                 Ok((&*times).write_all(line.as_bytes())?)
-            }));
+            });
+            trials.push(trial.with_ignored_flag(is_spared));
         }
     }
     if !arguments.list && trials.iter().any(|trial| !arguments.is_filtered_out(trial)) {
