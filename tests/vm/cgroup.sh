@@ -2,6 +2,7 @@
 . "$(dirname "$0")/common.sh"
 
 new_project
+trap 'kill $(jobs -p) 2>/dev/null || true' EXIT
 delegated() { systemd-run --quiet --user --scope "$@"; }
 allocate='import sys; b"x" * (int(sys.argv[1]) << 20)'
 fork='for n in $(seq $0); do sleep 2 & done; wait'
@@ -30,7 +31,7 @@ while "frozen 1" not in open(sys.argv[1]).read():
 print("frozen")
 END
 wait_until grep -q watching "$HOME/frozen"
-sandkeep snapshot restore before --force
+sandkeep snapshot restore before
 wait_until grep -q frozen "$HOME/frozen"
 [[ ! -e started ]]
 touch finish
