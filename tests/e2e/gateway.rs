@@ -159,7 +159,8 @@ fn the_command_line_goes_through_it(w: &mut World) {
         typed_by(w, &reader, &format!("-n job {change}")).says("read-only");
     }
     run("-n job undo").ok();
-    run("cp job:file ../back").ok();
+    assert_eq!(run("-n job status --json").json()["protected"], json!([]));
+    run("cp job:/home/user/file ../back").ok();
     assert_eq!(w.read("../back"), "old");
     assert_eq!(typed_by(w, &second, "-n job run -- ls -A").ok(), "");
     let id = text(&listed[0]["id"]);
@@ -211,6 +212,7 @@ fn the_command_line_names_nothing_of_the_nodes(w: &mut World) {
     }
     run("run -- true").says("must name its sandbox");
     run("token create first").says("operator");
+    w.sandkeep("quota frist --cpus 1").refuses(1, "frist has no token");
     typed_by(w, &format!("{first}0"), "list").refuses(1, "does not accept SANDKEEP_TOKEN");
 
     run("policy add npm --user").ok();

@@ -158,7 +158,9 @@ def test_a_read_only_token_sees_and_changes_nothing(user, sandbox):
     assert reader.http.post(seen.upload_url("file"), content=b"").status_code == 403
     sandbox = user.sandbox()
     sandbox.create_snapshot("connect")
-    assert [one.http.delete("/templates/connect").status_code for one in [reader, user]] == [403, 204]
+    assert [
+        one.http.delete("/templates/connect").status_code for one in [reader, user]
+    ] == [403, 204]
 
 
 def test_a_token_that_is_revoked_or_has_expired_opens_nothing(user, sandbox):
@@ -209,7 +211,7 @@ def test_a_sandbox_has_nothing_of_the_node_or_of_another(user, sandbox):
     assert not sandbox.files.exists("/tmp/file")
     seen = sandbox.commands.run("env; cat /proc/[0-9]*/cmdline").stdout
     assert "only-the-nodes" not in seen and "600" not in seen.split("\n")[-1]
-    with pytest.raises(SandboxException, match="/etc/planted"):
+    with pytest.raises(SandboxException, match="/etc/planted.*workspace and /tmp"):
         sandbox.files.write("/etc/planted", bytes(20 << 20))
     granted = user.http.patch(
         f"/sandkeep/v1/sandboxes/{sandbox.sandbox_id}/policy",
@@ -239,6 +241,11 @@ def test_quotas_and_limits_hold(user):
             "python3 -c 'import time; x = b\"x\" * (900 << 20); time.sleep(50)'"
         )
     assert small.commands.run("echo again").stdout == "again\n"
+    assert [step["failed"] for step in Sandkeep(small).log() if step["tool"]] == [
+        False,
+        True,
+        False,
+    ]
     for _ in range(3):
         small.pause(mode="filesystem")
         try:
@@ -379,7 +386,13 @@ def test_a_forged_request_on_the_command_lines_channel_gets_nothing(user, sandbo
     digest = owner.call("snapshot", "diff", **difference)["changes"][0]["new"]["digest"]
     place = other.call("runtime", "make_workspace_dir", name=id)
     with pytest.raises(PermissionError, match="pass for an id"):
-        other.call("runtime", "create", name=id, workspace={"path": place, "home": None}, container=None)
+        other.call(
+            "runtime",
+            "create",
+            name=id,
+            workspace={"path": place, "home": None},
+            container=None,
+        )
     about = {"id": id, "name": "any"}
     for service, operation, fields in [
         ("runtime", "named", {"name": id, "caller": user.name}),

@@ -158,10 +158,19 @@ def test_a_pause_keeps_files_and_ends_no_process_unasked(user, sandbox):
 def test_snapshots_forks_and_templates_are_copies(user, tmp_path):
     source = user.sandbox(envs={"KEPT": "yes"})
     source.files.write("file", "first")
+    source.commands.run(
+        "mkdir target; echo Signature: 8a477f597d28d172789f06886806bc55 >target/CACHEDIR.TAG"
+    )
+    source.commands.run("echo built >target/app")
+    source.commands.run("rm -r target")
+    Sandkeep(source).undo()
     snapshot = source.create_snapshot("named")
     source.files.write("file", "second")
     [fork] = source.fork()
-    assert fork.commands.run("echo $KEPT; cat file; rm file").stdout == "yes\nsecond"
+    assert (
+        fork.commands.run("echo $KEPT; cat target/app file; rm file").stdout
+        == "yes\nbuilt\nsecond"
+    )
     assert source.files.read("file") == "second"
     source.kill()
     assert [
@@ -268,6 +277,11 @@ def test_each_command_and_write_is_a_step_that_can_be_undone(sandbox):
     assert not sandbox.files.list(".")
     with pytest.raises(SandkeepError, match="no step has changes"):
         history.undo()
+    sandbox.commands.run("git init -q")
+    sandbox.commands.run("echo true >.git/hooks/pre-commit")
+    assert history.diff()["git_files"] == [
+        {"path": ".git/hooks/pre-commit", "status": "added"}
+    ]
 
 
 def test_a_rule_denies_or_holds_a_command(user, sandbox):

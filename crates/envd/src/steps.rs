@@ -95,12 +95,17 @@ impl Step {
     pub async fn begin(action: Action<'_>) -> Outcome<Self> {
         let call =
             action.call().map_err(|error: Error| Fault::new(Code::InvalidArgument, error))?;
-        let key = call.key.clone();
+        let (key, is_change) = (call.key.clone(), call.effect == CallEffect::Named);
         match tell(HookEvent::Before(call)).await? {
-            HookReply::Denial(denial) => Err(Fault::new(
-                Code::PermissionDenied,
-                format!("{}; {}", denial.reason, denial.hint),
-            )),
+            HookReply::Denial(denial) => {
+                // The usual cure is a grant, which a gateway's user cannot make.
+                let hint = if is_change && denial.rule.is_none() {
+                    "a sandbox can write its workspace and /tmp"
+                } else {
+                    &denial.hint
+                };
+                Err(Fault::new(Code::PermissionDenied, format!("{}; {hint}", denial.reason)))
+            }
             _ => Ok(Self(key)),
         }
     }

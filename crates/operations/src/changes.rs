@@ -77,6 +77,8 @@ pub struct Stat {
     pub removed: Option<u64>,
 }
 
+const MAX_GIT_FILES: usize = 1000;
+
 /// What git would keep of one side.
 type Blob = Option<(Kind, Vec<u8>)>;
 
@@ -84,6 +86,8 @@ type Blob = Option<(Kind, Vec<u8>)>;
 pub struct Diff<'a> {
     changes: Option<Changes<'a>>,
     review: Option<ReviewTrees>,
+    /// The first of the paths that have been left out so far, but for git's objects.
+    pub git_files: Vec<Changed>,
 }
 
 impl<'a> Diff<'a> {
@@ -102,7 +106,7 @@ impl<'a> Diff<'a> {
         });
         let changes =
             review.clone().map(|it| client.changes(it.trees, it.paths, true).within(it.scope));
-        Ok(Self { changes, review })
+        Ok(Self { changes, review, git_files: Vec::new() })
     }
 
     /// What git ignores is then only counted, in [`Self::ignored`].
@@ -127,7 +131,12 @@ impl<'a> Diff<'a> {
         let Some(changes) = &mut self.changes else { return Ok(None) };
         loop {
             match changes.next().await? {
-                Some(change) if git_dir_of(&change.path).is_some() => {}
+                Some(change) if git_dir_of(&change.path).is_some() => {
+                    let is_object = change.path.names().any(|name| name == b"objects");
+                    if !is_object && self.git_files.len() < MAX_GIT_FILES {
+                        self.git_files.push((&change).into());
+                    }
+                }
                 next => return Ok(next),
             }
         }

@@ -127,7 +127,10 @@ impl ContainerBuilder<'_> {
         match wanted {
             ContainerSource::Image(image) if self.client.link().caller().is_some() => {
                 crate::hosted::check_image(image, &self.client.config()?.hosted.registries)?;
-                docker = Docker::connect().await?;
+                docker = Docker::connect().await.map_err(|_| {
+                    Error::not_found("the node has no container engine")
+                        .hint("its operator can start one")
+                })?;
                 if docker.engine.image(image).await?.is_none() {
                     docker.engine.pull(image).await?;
                 }

@@ -64,6 +64,7 @@ fn anywhere(real: &Path) -> Result<Location> {
 }
 
 fn in_workspace(sandbox: &Sandbox, typed: &Path) -> Result<Location> {
+    let typed = crate::paths::on_node(sandbox, typed);
     let (top, text) = (sandbox.workspace.clone(), typed.as_os_str().as_bytes());
     let path = RelPath::root().resolve(text, &top).ok_or_else(|| {
         Error::usage(format!("{} is outside the workspace of {}", printable(text), sandbox.name))

@@ -6,6 +6,7 @@ use std::path::{Component, Path, PathBuf};
 use sandkeep_client::{Client, new_workspace};
 use sandkeep_protocol::PathSet;
 use sandkeep_protocol::runtime::{NewWorkspace, Sandbox};
+use sandkeep_protocol::users::HOSTED_WORKSPACE;
 use sandkeep_types::{Error, IoContext, RelPath, Result, printable};
 
 /// The kernel gives up at the same number.
@@ -30,6 +31,7 @@ pub fn position(sandbox: &Sandbox) -> RelPath {
 pub fn in_sandbox(sandbox: &Sandbox, typed: &[PathBuf]) -> Result<PathSet> {
     let (from, workspace) = (position(sandbox), &sandbox.workspace);
     let one = |path: &PathBuf| {
+        let path = &*on_node(sandbox, path);
         let through_link = || {
             let real = path.ancestors().filter_map(|dir| Some((dir, dir.canonicalize().ok()?)));
             let (top, _) = real.filter(|(_, real)| **real == **workspace).last()?;
@@ -46,6 +48,15 @@ pub fn in_sandbox(sandbox: &Sandbox, typed: &[PathBuf]) -> Result<PathSet> {
         })
     };
     typed.iter().map(one).collect::<Result<_>>().map(PathSet)
+}
+
+/// A hosted sandbox's user knows its workspace by the path that its runs see.
+pub(crate) fn on_node(sandbox: &Sandbox, typed: &Path) -> PathBuf {
+    let inside = typed
+        .strip_prefix(HOSTED_WORKSPACE)
+        .ok()
+        .filter(|_| sandbox.owner.is_some() && !typed.starts_with(&sandbox.workspace));
+    inside.map_or(typed.into(), |rest| sandbox.workspace.join(rest))
 }
 
 /// A workspace that the user has named for `client`'s node.

@@ -104,6 +104,7 @@ pub(crate) async fn of(
     let weaknesses = [own, weaknesses(&condition, &policy, has_broker)].concat();
     let Condition { scanned, inspected, guards, live_runs, set_aside, .. } = condition;
     let protected = guards.into_iter().filter(|guard| guard.kind != GuardKind::Writable);
+    let protected = Vec::from_iter(protected.filter(|_| sandbox.owner.is_none())).into_iter();
     Ok(SandboxStatus {
         sandbox,
         confinement,

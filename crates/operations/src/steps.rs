@@ -133,7 +133,7 @@ impl<'a> Listing<'a> {
     }
 }
 
-/// The snapshot that ends the newest step which changed anything and is not undone.
+/// The snapshot that ends the newest step which changed anything, covered or not, and is not undone.
 pub async fn newest_with_changes(client: &Client, sandbox: &Sandbox) -> Result<Option<Version>> {
     for step in client
         .steps(sandbox.id, None)
@@ -143,7 +143,7 @@ pub async fn newest_with_changes(client: &Client, sandbox: &Sandbox) -> Result<O
         .filter(|step| step.undone != Undone::Yes)
     {
         let Some((trees, version)) = step.trees.zip(step.version) else { continue };
-        if !step.container.is_empty()
+        if step.container.len() + step.not_covered.len() > 0
             || client.changes(trees, PathSet::ALL, false).within(step.scope).next().await?.is_some()
         {
             return Ok(Some(version));

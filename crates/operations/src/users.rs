@@ -8,7 +8,9 @@ use sandkeep_client::Client;
 use sandkeep_protocol::event::Data;
 use sandkeep_protocol::subject;
 use sandkeep_protocol::users::{CreateToken, Quota, RevokeToken, SetQuota, TokenCreated};
-use sandkeep_types::{Digest, Error, Result, SandboxId, Timestamp, TraceId, UserName, printable};
+use sandkeep_types::{
+    Digest, Error, Result, SandboxId, Timestamp, TraceId, UserName, did_you_mean, printable,
+};
 use serde::Serialize;
 
 /// With lowercase hex after it, this is the form that E2B's SDKs accept.
@@ -162,6 +164,14 @@ pub async fn authenticate(client: &Client, text: &str) -> Result<Option<Token>> 
 /// Returns the quota as it is afterwards. Sandboxes that exist stay, whatever it is.
 pub async fn edit_quota(client: &Client, user: UserName, edit: QuotaEdit) -> Result<Quota> {
     require_operator(client)?;
+    let known = Vec::from_iter(tokens(client).await?.into_iter().map(|token| token.user));
+    if !known.contains(&user) {
+        return Err(Error::not_found(format!(
+            "{user} has no token{}",
+            did_you_mean(user.as_str(), &known)
+        ))
+        .hint(format!("`sandkeep token create {user}` makes one")));
+    }
     let old = client.link().quota_of(&user).await?;
     if edit == QuotaEdit::default() {
         return Ok(old);

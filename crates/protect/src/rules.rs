@@ -29,7 +29,7 @@ pub struct ProtectionRules {
     pub(crate) remotes: Remotes,
     pub(crate) hosts: Vec<HostPattern>,
     #[serde(default)]
-    pub(crate) protects_nothing: bool,
+    pub(crate) is_hosted: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -162,9 +162,14 @@ impl ProtectionRules {
         rules
     }
 
-    /// For a workspace in which no host's tools will run anything.
-    pub fn none(workspace: &HostPath) -> Self {
-        Self { protects_nothing: true, ..Self::new(workspace, &[]) }
+    /// Snapshots then hold the workspace's build caches too.
+    pub fn is_hosted(&self) -> bool {
+        self.is_hosted
+    }
+
+    /// Nothing is protected in a hosted workspace, since no host's tools will run anything there.
+    pub fn hosted(workspace: &HostPath) -> Self {
+        Self { is_hosted: true, ..Self::new(workspace, &[]) }
     }
 
     /// What becomes of making, changing or removing `path`, which has or is to have this shape.
@@ -179,7 +184,7 @@ impl ProtectionRules {
     /// to it, or a write that [may complete a repository](Self::may_complete_repository) in it, ask
     /// for the verdict on each entry, and descend where this is true again.
     pub fn may_protect_beneath(&self, directory: &RelPath, exists: Exists) -> bool {
-        if self.protects_nothing {
+        if self.is_hosted {
             return false;
         }
         directory.is_root()
@@ -191,7 +196,7 @@ impl ProtectionRules {
     /// Whether making `path` can turn its parent into a repository, and so protect what is there.
     pub fn may_complete_repository(&self, path: &RelPath) -> bool {
         match path.name() {
-            _ if self.protects_nothing => false,
+            _ if self.is_hosted => false,
             b"HEAD" | b"commondir" | b"objects" | b"refs" => {
                 !path.parent().is_some_and(|parent| self.is_git_directory(&parent))
             }
@@ -230,7 +235,7 @@ impl ProtectionRules {
     }
 
     fn examine(&self, path: &RelPath, wanted: Shape, exists: Exists) -> Finding {
-        if self.protects_nothing {
+        if self.is_hosted {
             return Finding { verdict: PathVerdict::Ordinary, protects_beneath: false };
         }
         let held = |top| Finding {

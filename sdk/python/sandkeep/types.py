@@ -23,6 +23,7 @@ class Step(TypedDict):
 
 class Diff(TypedDict):
     files: list[FileChange]
+    git_files: list[FileChange]
     patch: str
     omitted: list[str]
     truncated: bool

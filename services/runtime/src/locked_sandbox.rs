@@ -262,7 +262,11 @@ impl LockedSandbox<'_> {
         let depth = if full { Depth::Full } else { Depth::Watched };
         let container = self.backend().await?.capture(depth).await?;
         let policy = self.policy().await?;
-        let protected = self.runtime.protected_by(&policy)?;
+        // A hosted sandbox's users expect a copy to have what they have built, so nothing is left out.
+        let protected = match self.sandbox().owner {
+            Some(_) => vec![RelPath::root()],
+            None => self.runtime.protected_by(&policy)?,
+        };
         let mut live = Vec::new();
         for locked in self.neighbours().await? {
             for run in locked.brokered_runs().await? {

@@ -128,7 +128,7 @@ impl LockedSandbox<'_> {
         Ok(match self.sandbox().owner {
             Some(_) => Guarded {
                 guards: Vec::new(),
-                rules: ProtectionRules::none(&self.sandbox().workspace),
+                rules: ProtectionRules::hosted(&self.sandbox().workspace),
                 ..guarded
             },
             None => guarded,

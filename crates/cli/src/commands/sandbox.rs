@@ -191,9 +191,7 @@ impl Destroy {
             let text = match self.purge {
                 true if is_hosted => format!("Destroyed {name}, its workspace and its snapshots"),
                 false if is_hosted => {
-                    format!(
-                        "Destroyed {name}; its files, but for build caches, stay in its snapshots until --purge"
-                    )
+                    format!("Destroyed {name}; its files stay in its snapshots until --purge")
                 }
                 true => format!("Destroyed {name} and its snapshots; {workspace} stays"),
                 false => {

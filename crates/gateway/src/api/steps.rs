@@ -101,6 +101,8 @@ enum Status {
 #[derive(Default, Serialize, JsonSchema)]
 pub struct Diff {
     files: Vec<FileChange>,
+    /// What changed in git directories, such as refs, hooks and settings, but for objects. `patch` has none of it.
+    git_files: Vec<FileChange>,
     /// As `git apply` takes it.
     patch: String,
     /// The files that `patch` lacks: it has none over 2 MiB, no text that is not UTF-8, and 8 MiB in all.
@@ -146,7 +148,14 @@ impl TryFrom<Listed> for Step {
     type Error = Error;
 
     fn try_from(Listed { step, changes, unlisted, ignored }: Listed) -> Result<Self> {
-        let is_whole_run = step.tool.is_none();
+        let failed = match step.tool.as_deref() {
+            None => step.exit_code.is_some_and(|code| code != 0),
+            // A command that never said how it ended was killed with its sandbox's run.
+            Some("command" | "terminal") => {
+                step.outcome != CallOutcome::Done && step.version.is_some()
+            }
+            Some(_) => step.outcome == CallOutcome::Failed,
+        };
         let connections = step.denied.into_iter().filter_map(|one| one.egress.denial);
         let denials = connections.chain(step.denied_tools.into_iter().filter_map(|one| one.denial));
         Ok(Self {
@@ -155,8 +164,7 @@ impl TryFrom<Listed> for Step {
             tool: step.tool,
             argument: step.argument.unwrap_or(step.command.join(" ")),
             started_at: step.started_at.to_string(),
-            failed: step.outcome == CallOutcome::Failed
-                || step.exit_code.is_some_and(|code| code != 0) && is_whole_run,
+            failed,
             undone: step.undone == Undone::Yes,
             files: changes?.into_iter().map(Into::into).collect(),
             unlisted: unlisted + ignored.iter().map(|one| one.count()).sum::<u64>(),
@@ -229,6 +237,7 @@ pub async fn diff(user: User, Id(id): Id, Query(span): Query<Span>) -> Outcome<J
         }
         all.files.push(Changed::from(&change).into());
     }
+    all.git_files = changes.git_files.into_iter().map(Into::into).collect();
     Ok(Json(all))
 }
 

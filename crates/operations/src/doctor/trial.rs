@@ -91,6 +91,7 @@ impl Trial {
             state_dir: state.clone(),
             config_dir: state,
             nats_url: None,
+            gateway: None,
             ..environment()?
         };
         let client = daemon::connect(own).await?;

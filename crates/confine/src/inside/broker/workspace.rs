@@ -106,7 +106,7 @@ impl Workspace {
         };
         if ENVIRONMENT_MARKERS.iter().any(|name| self.exists(&directory.join(name))) {
             self.journal.originals.left_out.remove(&directory);
-        } else {
+        } else if !self.rules.is_hosted() {
             self.journal.note_cache_tag(&directory);
         }
     }
