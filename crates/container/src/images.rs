@@ -40,6 +40,11 @@ impl Repository {
     }
 }
 
+/// Podman 4 ignores a tag that is given apart from the name.
+fn import_as(name: &str) -> CreateImageOptions {
+    CreateImageOptions { from_src: Some("-".into()), repo: Some(name.into()), ..Default::default() }
+}
+
 fn short(id: &str) -> String {
     id.trim_start_matches("sha256:").chars().take(24).collect()
 }
@@ -102,14 +107,8 @@ impl Engine {
 
     /// Makes an image with no file in it, and returns its name.
     pub(crate) async fn empty_image(&self, repository: &Repository) -> Result<String> {
-        let tag = format!("empty-{}", SnapshotId::random()?);
-        let name = format!("{}:{tag}", repository.0);
-        let options = CreateImageOptions {
-            from_src: Some("-".into()),
-            repo: Some(repository.0.clone()),
-            tag: Some(tag),
-            ..Default::default()
-        };
+        let name = format!("{}:empty-{}", repository.0, SnapshotId::random()?);
+        let options = import_as(&name);
         let end_of_archive = bollard::body_full(vec![0; 1024].into());
         let import = self.docker.create_image(Some(options), Some(end_of_archive), None);
         let imported = import.try_for_each(async |_| Ok(())).await;
@@ -243,15 +242,9 @@ impl Container {
         if layers.len() < FLATTEN_AT {
             return Ok(image.to_owned());
         }
-        let tag = format!("flat-{}", short(image));
-        let name = format!("{}:{tag}", repository.0);
+        let name = format!("{}:flat-{}", repository.0, short(image));
         if engine.image(&name).await?.is_none() {
-            let options = CreateImageOptions {
-                from_src: Some("-".into()),
-                repo: Some(repository.0.clone()),
-                tag: Some(tag),
-                ..Default::default()
-            };
+            let options = import_as(&name);
             let flatten = async |helper: &Container| {
                 let tar = engine.docker.export_container(&helper.name);
                 let tar = bollard::body_try_stream(tar.map_err(io::Error::other).boxed());
