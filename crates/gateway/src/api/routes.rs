@@ -8,7 +8,8 @@ use axum::response::IntoResponse;
 use axum::routing::{MethodFilter, on};
 use axum::{Json, Router};
 use schemars::generate::SchemaSettings;
-use schemars::{JsonSchema, SchemaGenerator};
+use schemars::transform::RecursiveTransform;
+use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde_json::{Value, json};
 
 use crate::Gateway;
@@ -74,6 +75,9 @@ impl Routes {
     pub fn new() -> Self {
         let settings = SchemaSettings::draft2020_12()
             .with(|it| it.definitions_path = "/components/schemas".into());
+        // Generators of types take a field that has a default for one that is always there.
+        let settings = settings
+            .with_transform(RecursiveTransform(|schema: &mut Schema| _ = schema.remove("default")));
         Self { router: Router::new(), paths: json!({}), schemas: settings.into_generator() }
     }
 
