@@ -27,12 +27,12 @@ fn the_help_fits_one_screen_and_has_every_command(w: &mut World) {
     let rows = help.lines().filter(|line| line.starts_with(' '));
     let cells = rows.flat_map(|row| [Some(row), row.get(41..)]).flatten();
     let mut listed: Vec<_> = cells.filter_map(|cell| cell.split_whitespace().next()).collect();
-    let on_one_line = help.lines().filter_map(|line| line.strip_prefix("Live runs"));
-    listed.extend(
-        on_one_line
-            .flat_map(|line| line.split([' ', ',']))
-            .filter(|word| ["", "Files", "Agents"].iter().all(|not| word != not)),
-    );
+    let headings = ["Live runs", "Files", "Agents", "For a team", "More on one command", "COMMAND"];
+    let on_one_line = help.lines().filter(|line| headings.iter().any(|one| line.starts_with(one)));
+    let names = headings
+        .iter()
+        .fold(Vec::from_iter(on_one_line).join(" "), |text, one| text.replace(one, ""));
+    listed.extend(names.split([' ', ',']).filter(|word| !word.is_empty()));
     let mut wanted = commands();
     wanted.retain(|name| !name.contains(' '));
     wanted.push("help".into());
