@@ -17,14 +17,23 @@ use crate::{World, is_long};
 
 /// The modules whose subject lies within one service or one run. To keep the suite short, they are run
 /// on NATS only with `--ignored`, and by the long runs.
-const SAME_ON_EITHER_BUS: [&str; 9] = [
+const SAME_ON_EITHER_BUS: [&str; 18] = [
+    "bad_input::",
+    "calls::",
     "confinement::",
     "coverage::",
+    "day::",
+    "endurance::damage::",
     "endurance::faults::",
     "endurance::model::",
     "git::",
+    "habits::",
+    "held::",
+    "history::",
     "protected::",
+    "review::",
     "tricks::",
+    "turns::",
     "undo::",
     "writers::",
 ];
