@@ -54,7 +54,7 @@ const GROUPS: [[Group; 2]; 3] = [
                 ("create", "by name, or a container"),
                 ("list", "all sandboxes"),
                 ("rebuild", "its caches or container"),
-                ("destroy", "and keep the workspace"),
+                ("destroy", "end one"),
             ],
         ),
     ],

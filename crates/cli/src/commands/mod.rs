@@ -142,7 +142,7 @@ pub enum Request {
     Cp(copy::Cp),
     /// List the sandboxes
     List(sandbox::List),
-    /// End a sandbox and delete its private home. The workspace stays
+    /// End a sandbox and delete its private home. The workspace stays, unless a gateway hosts it
     Destroy(sandbox::Destroy),
     /// Take a snapshot, then reset the sandbox's package caches, or make its container anew
     Rebuild(sandbox::Rebuild),
