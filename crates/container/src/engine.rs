@@ -1,5 +1,6 @@
 //! Reaching the engine, and wording its errors.
 
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::Duration;
 
@@ -59,8 +60,10 @@ impl Engine {
         if !self.is_podman().await? {
             return Ok(false);
         }
-        let options = self.docker.info().await.map_err(fault)?.security_options.unwrap_or_default();
-        Ok(options.iter().any(|option| option == "name=rootless"))
+        // Podman 4 does not list `rootless` among its security options.
+        let storage = self.docker.info().await.map_err(fault)?.docker_root_dir.unwrap_or_default();
+        let owner = |path: &str| Path::new(path).metadata().ok().map(|found| found.uid());
+        Ok(owner(&storage).is_some_and(|uid| uid != 0 && Some(uid) == owner("/proc/self")))
     }
 
     /// `action` completes the sentence "cannot …".
