@@ -26,6 +26,13 @@ cases![
 fn compare(w: &World, script: &str, places: &[&str]) -> String {
     let outside = w.host(&format!("cd $(mktemp -dp $TOP); {script}"));
     for place in places {
+        // A run's /tmp is a tmpfs, which before Linux 6.6 has no user attributes.
+        let outside = match place.starts_with("/tmp") {
+            true => w.host(&format!(
+                "d=$(mktemp -dp /dev/shm); trap 'chmod -R u+rwx $d; rm -r $d' EXIT; cd $d; {script}"
+            )),
+            false => outside.clone(),
+        };
         let inside = w.try_run(TOOLS, &format!("mkdir -p {place}; cd {place}; {script}")).ok();
         let mut pairs = outside.lines().zip(inside.lines()).enumerate();
         let difference = pairs.find(|(_, (outside, inside))| outside != inside);
