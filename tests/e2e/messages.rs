@@ -14,7 +14,7 @@ cases![
     policy_check_names_a_breach_and_a_toolchain: EMBEDDED_ONLY,
     the_log_names_a_denied_call_and_what_an_agent_had_set_aside: EMBEDDED_ONLY,
     an_ambiguous_id_is_refused: EMBEDDED_ONLY,
-    a_cursor_of_another_log_or_a_broken_one_is_refused: EMBEDDED_ONLY,
+    a_cursor_of_another_log_says_so_and_a_broken_one_is_refused: EMBEDDED_ONLY,
     a_prompt_has_its_front_matter_read_and_a_failure_is_json: EMBEDDED_ONLY,
     doctor_names_what_stops_its_own_checks: EMBEDDED_ONLY,
 ];
@@ -210,12 +210,13 @@ fn an_ambiguous_id_is_refused(w: &mut World) {
     assert_eq!(w.json(&format!("undo --run {:.8}", text(&run)))["files"], json!(["a1"]));
 }
 
-fn a_cursor_of_another_log_or_a_broken_one_is_refused(w: &mut World) {
+fn a_cursor_of_another_log_says_so_and_a_broken_one_is_refused(w: &mut World) {
     w.run("true");
     assert!(!w.events("--cursor mine").is_empty());
     let file = w.host("grep -rl '\"seq\"' $SANDKEEP_HOME --include '*mine*'");
     w.host(&format!(r#"sed -i 's/"log": *"/&x/' {file}"#));
-    w.sandkeep("events --cursor mine").refuses(1, "another event log").says(&file);
+    w.sandkeep("events --cursor mine").exits(0).says("was replaced");
+    assert_eq!(w.sandkeep("events --cursor mine").exits(0).stderr, "");
     w.write(&file, "{");
     w.sandkeep("events --cursor mine").refuses(1, "cannot be read");
 }

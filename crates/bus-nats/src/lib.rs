@@ -1,4 +1,4 @@
-//! The bus on NATS: requests on core subjects, and the log in one JetStream stream.
+//! The bus on NATS: requests on core subjects, and the log in JetStream, a stream for each partition.
 //!
 //! It must not know Sandkeep's subjects or payloads. It uses async-nats's types for JetStream, but
 //! makes the calls on the log itself: `api` and `reader` say why.
@@ -8,6 +8,7 @@ mod api;
 mod blob_store;
 mod connection;
 mod log;
+mod partitions;
 mod reader;
 mod rpc;
 
@@ -19,19 +20,21 @@ use sandkeep_bus::{
     Advert, BlobStore, BoxStream, Bus, Bytes, Expect, Filter, ProgressSink, Record, Request, Seq,
     Subject, async_trait,
 };
-use sandkeep_types::Result;
+use sandkeep_types::{Partition, Result};
 
 use crate::blob_store::Bucket;
 use crate::connection::Connection;
-use crate::log::Log;
+use crate::partitions::Partitions;
 use crate::reader::Mode;
 
-/// The JetStream stream that holds the log.
+/// The JetStream stream that holds the log, or its first partition.
 #[derive(Clone, Debug)]
 pub struct StreamSettings {
     pub name: String,
     /// Every event's subject matches this, and no request's may.
     pub subjects: Filter,
+    /// Partition `N` has the subjects `PREFIX.N.>`, and the stream `NAME_N`.
+    pub partition_prefix: String,
     /// The object store beside it.
     pub bucket: String,
     /// On how many servers to make either, if it is missing. Absent: this user makes none.
@@ -43,7 +46,7 @@ pub struct StreamSettings {
 #[derive(Clone)]
 pub struct NatsBus {
     connection: Connection,
-    log: Arc<Log>,
+    log: Arc<Partitions>,
     bucket: Arc<Bucket>,
 }
 
@@ -53,7 +56,7 @@ impl NatsBus {
     pub async fn connect(url: &str, access: &Credentials, stream: StreamSettings) -> Result<Self> {
         let connection = Connection::open(url, access).await?;
         let bucket = Arc::new(Bucket::new(connection.clone(), &stream));
-        let log = Arc::new(Log::open(connection.clone(), stream).await?);
+        let log = Arc::new(Partitions::open(connection.clone(), stream).await?);
         Ok(Self { connection, log, bucket })
     }
 }
@@ -82,11 +85,15 @@ impl Bus for NatsBus {
     }
 
     async fn append(&self, subject: &Subject, payload: Bytes, expect: Expect) -> Result<Seq> {
-        self.log.append(subject, payload, expect).await
+        self.log.of(subject.as_str()).append(subject, payload, expect).await
     }
 
     async fn last(&self, filter: &Filter) -> Result<Option<Record>> {
-        self.log.last(filter).await
+        self.log.of(filter.as_str()).last(filter).await
+    }
+
+    async fn next(&self, filter: &Filter, from: Seq) -> Result<Option<Record>> {
+        self.log.of(filter.as_str()).next(filter, from).await
     }
 
     async fn follow(
@@ -94,7 +101,7 @@ impl Bus for NatsBus {
         filter: &Filter,
         from: Seq,
     ) -> Result<BoxStream<'static, Result<Record>>> {
-        reader::stream(&self.log, filter, from, Mode::Follow).await
+        reader::stream(self.log.of(filter.as_str()), filter, from, Mode::Follow).await
     }
 
     async fn replay(
@@ -102,14 +109,18 @@ impl Bus for NatsBus {
         filter: &Filter,
         from: Seq,
     ) -> Result<BoxStream<'static, Result<Record>>> {
-        reader::stream(&self.log, filter, from, Mode::Replay).await
+        reader::stream(self.log.of(filter.as_str()), filter, from, Mode::Replay).await
     }
 
     async fn delete(&self, seqs: &[Seq]) -> Result<()> {
         self.log.delete(seqs).await
     }
 
+    async fn add_partition(&self, partition: Partition) -> Result<()> {
+        self.log.get(partition)?.open().await
+    }
+
     async fn log_id(&self) -> Result<String> {
-        Ok(self.log.info().await?.log_id())
+        Ok(self.log.get(Partition::FIRST)?.info().await?.log_id())
     }
 }

@@ -1,4 +1,4 @@
-//! The stream: making it, and everything on it but reading in order.
+//! One stream: making it, and everything on it but reading in order.
 
 use async_nats::HeaderMap;
 use async_nats::header::{NATS_EXPECTED_LAST_SUBJECT_SEQUENCE, NATS_MESSAGE_ID};
@@ -8,9 +8,9 @@ use async_nats::jetstream::stream::{
     Config, DiscardPolicy, PersistenceMode, RawMessage, RetentionPolicy, StorageType,
 };
 use async_nats::jetstream::{Error as Refusal, ErrorCode};
-use futures_util::{StreamExt, TryStreamExt, stream};
+
 use sandkeep_bus::{Bytes, Expect, Filter, Record, Seq, Subject, check_size};
-use sandkeep_types::{Error, Result};
+use sandkeep_types::{Error, Partition, Result};
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Value, json};
@@ -19,31 +19,39 @@ use crate::StreamSettings;
 use crate::api::{self, StreamInfo, Verdict};
 use crate::connection::Connection;
 
-const DELETES_AT_ONCE: usize = 16;
-
 pub(crate) struct Log {
     pub connection: Connection,
     pub stream: StreamSettings,
+    pub partition: Partition,
 }
 
 impl Log {
-    pub async fn open(connection: Connection, stream: StreamSettings) -> Result<Self> {
-        if stream.name.contains('.') || Subject::new(&stream.name).is_err() {
+    /// Makes the stream if it is missing, and checks it.
+    pub async fn open(&self) -> Result<()> {
+        let name = &self.stream.name;
+        if name.contains('.') || Subject::new(name).is_err() {
             return Err(Error::usage(format!(
-                "{:?} cannot name a stream: use letters, digits, `_` and `-`",
-                stream.name
+                "{name:?} cannot name a stream: use letters, digits, `_` and `-`"
             )));
         }
-        let log = Self { connection, stream };
-        let info = match log.call("STREAM.INFO", &json!({})).await? {
+        let info = match self.call("STREAM.INFO", &json!({})).await? {
             Ok(info) => info,
             Err(refusal) if refusal.error_code() == ErrorCode::STREAM_NOT_FOUND => {
-                log.create().await?
+                self.create().await?
             }
-            Err(refusal) => return Err(log.refused("open", refusal)),
+            Err(refusal) => return Err(self.refused("open", refusal)),
         };
-        log.check(&info.config)?;
-        Ok(log)
+        self.check(&info.config)
+    }
+
+    /// The sequence in the log of the stream's message `number`.
+    pub fn seq(&self, number: u64) -> Seq {
+        Seq(self.partition.base() + number)
+    }
+
+    /// The reverse. It is 0 for a sequence before this partition's.
+    pub fn number(&self, seq: Seq) -> u64 {
+        seq.0.saturating_sub(self.partition.base())
     }
 
     async fn create(&self) -> Result<StreamInfo> {
@@ -116,38 +124,45 @@ impl Log {
         let mut headers = HeaderMap::new();
         headers.insert(NATS_MESSAGE_ID, id.as_str());
         if let Some(seq) = expect.seq() {
-            headers.insert(NATS_EXPECTED_LAST_SUBJECT_SEQUENCE, seq.to_string());
+            headers.insert(NATS_EXPECTED_LAST_SUBJECT_SEQUENCE, self.number(seq).to_string());
         }
         match api::exchange(&self.connection, subject.as_str(), Some(headers), payload).await? {
-            (Ok(PublishAck { sequence, .. }), _) => Ok(Seq(sequence)),
+            (Ok(PublishAck { sequence, .. }), _) => Ok(self.seq(sequence)),
             (Err(refusal), repeated)
                 if refusal.error_code() == ErrorCode::STREAM_WRONG_LAST_SEQUENCE =>
             {
                 // From 2.12 on the sequence is checked before the id, so what is in the way may be
                 // our own first attempt.
                 let after = expect.seq().unwrap_or_default().next();
-                let next =
-                    if repeated { self.next(&subject.clone().into(), after).await? } else { None };
+                let next = if repeated {
+                    self.next_message(&subject.clone().into(), after).await?
+                } else {
+                    None
+                };
                 let ours = next.filter(|stored| {
                     stored.headers.get(NATS_MESSAGE_ID).is_some_and(|it| it.as_str() == id)
                 });
-                ours.map(|stored| Seq(stored.sequence)).ok_or_else(|| expect.conflict(subject))
+                ours.map(|stored| self.seq(stored.sequence)).ok_or_else(|| expect.conflict(subject))
             }
             (Err(refusal), _) => Err(self.refused("append to", refusal)),
         }
     }
 
     pub async fn last(&self, filter: &Filter) -> Result<Option<Record>> {
-        let Some(last) = self.get(&json!({ "last_by_subj": filter })).await? else {
-            return Ok(None);
-        };
-        let subject = Subject::new(last.subject.as_str())?;
-        Ok(Some(Record { seq: Seq(last.sequence), subject, payload: last.payload }))
+        self.get(&json!({ "last_by_subj": filter })).await?.map(|it| self.record(it)).transpose()
     }
 
-    /// The first matching event from `from` on.
-    pub async fn next(&self, filter: &Filter, from: Seq) -> Result<Option<StreamMessage>> {
-        self.get(&json!({ "next_by_subj": filter, "seq": from })).await
+    pub async fn next(&self, filter: &Filter, from: Seq) -> Result<Option<Record>> {
+        self.next_message(filter, from).await?.map(|it| self.record(it)).transpose()
+    }
+
+    async fn next_message(&self, filter: &Filter, from: Seq) -> Result<Option<StreamMessage>> {
+        self.get(&json!({ "next_by_subj": filter, "seq": self.number(from).max(1) })).await
+    }
+
+    fn record(&self, message: StreamMessage) -> Result<Record> {
+        let subject = Subject::new(message.subject.as_str())?;
+        Ok(Record { seq: self.seq(message.sequence), subject, payload: message.payload })
     }
 
     /// The leader answers this, unlike a direct get, so it is never stale.
@@ -169,15 +184,9 @@ impl Log {
         }
     }
 
-    pub async fn delete(&self, seqs: &[Seq]) -> Result<()> {
-        stream::iter(seqs.iter().copied())
-            .map(Ok)
-            .try_for_each_concurrent(DELETES_AT_ONCE, |seq| self.delete_one(seq))
-            .await
-    }
-
-    async fn delete_one(&self, seq: Seq) -> Result<()> {
-        if seq < Seq::FIRST {
+    pub async fn delete(&self, seq: Seq) -> Result<()> {
+        let seq = self.number(seq);
+        if seq == 0 {
             return Ok(());
         }
         let body = json!({ "seq": seq, "no_erase": true });

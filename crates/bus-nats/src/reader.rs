@@ -45,6 +45,9 @@ struct Reader {
     from: Seq,
     /// Where a replay ends.
     end: Option<Seq>,
+    /// The newest event that the stream is known to have had. A copy that is put back has the
+    /// stream's id, but lacks this.
+    newest: Option<Record>,
     consumer: Option<Consumer>,
 }
 
@@ -63,20 +66,24 @@ pub(crate) async fn stream(
     mode: Mode,
 ) -> Result<BoxStream<'static, Result<Record>>> {
     let info = log.info().await?;
-    let end = match mode {
-        Mode::Follow => None,
-        // A server that has just restarted may give the stream's state, with what it has so far.
-        // Only the leader gives the last event, but it may find none if the newest was deleted.
-        Mode::Replay => {
-            log.last(filter).await?.map(|last| last.seq).max(Some(Seq(info.state.last_sequence)))
+    // A server that has just restarted may give the stream's state, with what it has so far.
+    // Only the leader gives the last event, but it may find none if the newest was deleted.
+    let newest = log.last(&log.stream.subjects).await?;
+    let end = newest.as_ref().map(|last| last.seq).max(Some(log.seq(info.state.last_sequence)));
+    let (end, newest) = match mode {
+        Mode::Follow => (None, newest),
+        Mode::Replay if newest.is_none() => {
+            (end.max(log.last(filter).await?.map(|it| it.seq)), None)
         }
+        Mode::Replay => (end, None),
     };
     let reader = Reader {
         log: Arc::clone(log),
         log_id: info.log_id(),
         filter: filter.clone(),
-        from: from.max(Seq::FIRST),
+        from: from.max(log.seq(1)),
         end,
+        newest,
         consumer: None,
     };
     Ok(stream::try_unfold(reader, Reader::next).fuse().boxed())
@@ -119,6 +126,11 @@ impl Reader {
                 // Asked to start beyond its end, a stream starts at its end.
                 Some(record) if record.seq >= self.from => {
                     self.from = record.seq.next();
+                    if self.end.is_none()
+                        && self.newest.as_ref().is_none_or(|it| it.seq < record.seq)
+                    {
+                        self.newest = Some(record.clone());
+                    }
                     return Ok(Some(record));
                 }
                 _ => {}
@@ -136,8 +148,7 @@ impl Reader {
         if self.consumer.as_ref().is_some_and(|consumer| consumer.pull.is_some()) {
             return Ok(false);
         }
-        if self.log.next(&self.filter, self.from).await?.is_some_and(|next| next.sequence <= end.0)
-        {
+        if self.log.next(&self.filter, self.from).await?.is_some_and(|next| next.seq <= end) {
             return Ok(false);
         }
         self.check_log().await.map(|()| true)
@@ -150,7 +161,9 @@ impl Reader {
     async fn new_consumer(&self) -> Result<Consumer> {
         let config = Config {
             filter_subject: self.filter.to_string(),
-            deliver_policy: DeliverPolicy::ByStartSequence { start_sequence: self.from.0 },
+            deliver_policy: DeliverPolicy::ByStartSequence {
+                start_sequence: self.log.number(self.from),
+            },
             ack_policy: AckPolicy::None,
             inactive_threshold: CONSUMER_LIFE,
             memory_storage: true,
@@ -162,7 +175,26 @@ impl Reader {
         let Info { name, .. } = created.map_err(|refusal| self.log.refused("read", refusal))?;
         let consumer = Consumer { log: Arc::clone(&self.log), name, delivered: 0, pull: None };
         // A consumer dies with its stream, so this holds for all that it delivers.
-        self.check_log().await.map(|()| consumer)
+        self.check_log().await?;
+        self.check_newest().await.map(|()| consumer)
+    }
+
+    /// A leader that has just been elected may lack the newest events for a moment.
+    async fn check_newest(&self) -> Result<()> {
+        let Some(newest) = &self.newest else { return Ok(()) };
+        let since = Instant::now();
+        loop {
+            match self.log.next(&self.log.stream.subjects, newest.seq).await? {
+                Some(found) if found.seq > newest.seq || found == *newest => return Ok(()),
+                None if since.elapsed() < SILENCE => sleep(Duration::from_millis(50)).await,
+                None if self.log.info().await?.state.last_sequence
+                    >= self.log.number(newest.seq) =>
+                {
+                    return Ok(());
+                }
+                _ => return Err(log_replaced()),
+            }
+        }
     }
 }
 
@@ -197,7 +229,7 @@ impl Consumer {
             }
         };
         let seq = match message.reply.as_deref().and_then(sequences) {
-            Some((seq, delivery)) if delivery == self.delivered + 1 => seq,
+            Some((seq, delivery)) if delivery == self.delivered + 1 => self.log.seq(seq),
             _ => return Err(broken("lost an event")),
         };
         self.delivered += 1;
@@ -243,10 +275,10 @@ impl Drop for Consumer {
 
 /// An event's sequences in the stream and in the consumer. They are in its reply subject,
 /// `$JS.ACK.[domain.account.]stream.consumer.attempts.SEQ.DELIVERY.time.pending`.
-fn sequences(reply: &str) -> Option<(Seq, u64)> {
+fn sequences(reply: &str) -> Option<(u64, u64)> {
     let at = if reply.split('.').count() == 9 { 5 } else { 7 };
     let mut numbers = reply.split('.').skip(at).map(|number| number.parse().ok());
-    Some((Seq(numbers.next()??), numbers.next()??))
+    Some((numbers.next()??, numbers.next()??))
 }
 
 fn last_delivery(heartbeat: &Message) -> Option<u64> {

@@ -2,11 +2,12 @@
 
 #![cfg(test)]
 
+use futures_util::TryStreamExt;
 use sandkeep_bus::conformance::{EVENTS, Fixture, Remote, filter, subject};
-use sandkeep_bus::{Bus, Bytes, Expect};
+use sandkeep_bus::{Bus, Bytes, Expect, Seq};
 use sandkeep_bus_nats::{NatsBus, StreamSettings};
 use sandkeep_testkit::NatsServer;
-use sandkeep_types::{Error, ErrorKind, Result};
+use sandkeep_types::{Error, ErrorKind, Partition, Result};
 use serde_json::json;
 
 struct Nats(NatsServer);
@@ -46,7 +47,13 @@ async fn connect(url: &str) -> Result<NatsBus> {
     NatsBus::connect(
         url,
         &Default::default(),
-        StreamSettings { name, subjects: filter(EVENTS), bucket, replicas: Some(1) },
+        StreamSettings {
+            name,
+            subjects: filter(EVENTS),
+            partition_prefix: "part".into(),
+            bucket,
+            replicas: Some(1),
+        },
     )
     .await
 }
@@ -55,6 +62,30 @@ async fn refusal(url: &str) -> Error {
     let error = connect(url).await.err().unwrap();
     assert_eq!(error.kind, ErrorKind::Refused, "{error}");
     error
+}
+
+#[tokio::test]
+async fn each_partition_has_its_own_sequences() {
+    let Some(server) = NatsServer::start() else { return };
+    let bus = connect(&server.url()).await.unwrap();
+    for number in [1, 12, 1] {
+        bus.add_partition(Partition(number)).await.unwrap();
+    }
+    let append = async |name: &str, expect| bus.append(&subject(name), Bytes::new(), expect).await;
+    let (one, twelve) = (Partition(1).base(), Partition(12).base());
+    assert_eq!(append("part.1.a", Expect::Empty).await.unwrap(), Seq(one + 1));
+    assert_eq!(append("part.12.a", Expect::Empty).await.unwrap(), Seq(twelve + 1));
+    assert_eq!(append("part.1.a", Expect::Last(Seq(one + 1))).await.unwrap(), Seq(one + 2));
+    let late = append("part.1.a", Expect::Last(Seq(one + 1))).await;
+    assert_eq!(late.unwrap_err().kind, ErrorKind::Conflict);
+    append("part.1.b", Expect::Any).await.unwrap();
+    bus.delete(&[Seq(one + 1)]).await.unwrap();
+    let all = bus.replay(&filter("part.1.>"), Seq::FIRST).await.unwrap();
+    let seqs: Vec<_> = all.map_ok(|record| record.seq.0 - one).try_collect().await.unwrap();
+    assert_eq!(seqs, [2, 3]);
+    let next = bus.next(&filter("part.12.*"), Seq::FIRST).await.unwrap();
+    assert_eq!(next.unwrap().seq, Seq(twelve + 1));
+    assert_eq!(bus.last(&filter("part.2.>")).await.unwrap_err().kind, ErrorKind::Damaged);
 }
 
 #[tokio::test]
@@ -133,7 +164,13 @@ async fn only_a_service_makes_the_stream_and_only_under_a_name_that_nats_takes()
         ("LOG", Some(3), "cannot create the stream LOG"),
     ] {
         let (name, bucket) = (name.to_owned(), "BLOBS".to_owned());
-        let stream = StreamSettings { name, subjects: filter(EVENTS), bucket, replicas };
+        let stream = StreamSettings {
+            name,
+            subjects: filter(EVENTS),
+            partition_prefix: "part".into(),
+            bucket,
+            replicas,
+        };
         let error = NatsBus::connect(&url, &Default::default(), stream).await.err().unwrap();
         assert!(error.message.contains(cause), "{error}");
     }

@@ -30,7 +30,13 @@ async fn replicated_log() -> Option<(Vec<NatsServer>, NatsBus)> {
     while refusals.len() < 5 {
         let servers = three_servers()?;
         let (name, bucket) = ("LOG".to_owned(), "BLOBS".to_owned());
-        let stream = StreamSettings { name, subjects: filter(EVENTS), bucket, replicas: Some(3) };
+        let stream = StreamSettings {
+            name,
+            subjects: filter(EVENTS),
+            partition_prefix: "part".into(),
+            bucket,
+            replicas: Some(3),
+        };
         let all = servers.iter().map(NatsServer::address).collect::<Vec<_>>().join(",");
         match NatsBus::connect(&all, &Default::default(), stream).await {
             Ok(bus) => return Some((servers, bus)),

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Subject;
 
-/// An event's place in the whole log. It starts at 1 and is never reused, even after a delete.
+/// An event's place in its partition of the log. It is never reused, even after a delete.
 #[derive(
     Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
 )]
@@ -69,6 +69,6 @@ impl Expect {
 
 /// The error that ends a stream whose sequences no longer mean what they did.
 pub fn log_replaced() -> Error {
-    Error::damaged("the event log was replaced by another while it was being read")
+    Error::damaged("the event log was replaced, or put back from a copy, while it was being read")
         .hint("start the reader again, so that it reads the new log from its beginning")
 }

@@ -14,9 +14,10 @@ pub use async_trait::async_trait;
 pub use bytes::Bytes;
 pub use cluster::{Advert, BlobStore, EndpointStats};
 pub use event::{Expect, Record, Seq, log_replaced};
+use futures_util::TryStreamExt;
 pub use futures_util::stream::BoxStream;
 pub use request::{Answer, Answers, ProgressSink, Request, is_no_responder, no_responder};
-use sandkeep_types::{Error, Result};
+use sandkeep_types::{Error, Partition, Result};
 pub use subject::{Filter, Subject, check_group};
 
 /// The most bytes in a request, a reply or an event. NATS allows 1 MiB, headers included.
@@ -48,6 +49,11 @@ pub trait Bus: Send + Sync + 'static {
     /// The newest event that matches. It is never stale.
     async fn last(&self, filter: &Filter) -> Result<Option<Record>>;
 
+    /// The first matching event from `from` on. It is never stale.
+    async fn next(&self, filter: &Filter, from: Seq) -> Result<Option<Record>> {
+        self.replay(filter, from).await?.try_next().await
+    }
+
     /// The matching events from `from` on, inclusive, and then new ones as they come: in order,
     /// with no gap or repeat, and in bounded memory however slow the reader is.
     ///
@@ -69,6 +75,12 @@ pub trait Bus: Send + Sync + 'static {
 
     /// Removes events. One that is not in the log is no error.
     async fn delete(&self, seqs: &[Seq]) -> Result<()>;
+
+    /// Makes a further partition of the log, unless it is there. Its subjects are the transport's
+    /// to be told, and a filter reads only the partition that it names.
+    async fn add_partition(&self, _: Partition) -> Result<()> {
+        Err(Error::refused("only a log on NATS can be split").hint("set SANDKEEP_NATS_URL"))
+    }
 
     /// Differs for another log, or one that was made again, so that a stale index is noticed.
     async fn log_id(&self) -> Result<String>;

@@ -13,6 +13,7 @@ use sandkeep_agents::{CallEffect, ToolCall};
 use sandkeep_client::protocol::guard::Judge;
 use sandkeep_client::protocol::node::MakeWorkspaceDir;
 use sandkeep_client::protocol::runtime::{Create, Sandbox};
+use sandkeep_client::protocol::subject::ALL_EVENTS;
 use sandkeep_client::{Client, Launch, new_workspace};
 use tokio::io::AsyncReadExt;
 use tokio::process::{Child, Command};
@@ -95,8 +96,7 @@ async fn request(client: &Client, sandbox: &Sandbox) -> Result<Judge> {
 
 /// Each latency counts from when its request was due, so a backlog shows.
 async fn judge_at(client: &Client, requests: &[Judge], rate: u32) -> Result<()> {
-    let all = sandkeep_client::protocol::subject::ALL_EVENTS;
-    let before = client.link().last(all.into()).await?.0.map_or(0, |event| event.seq);
+    let before = client.link().end().await?;
     let (start, total) = (tokio::time::Instant::now(), rate * SECONDS);
     let lanes = requests.iter().zip(0..).map(async |(request, lane): (_, u32)| -> Result<_> {
         let mut latencies = Vec::new();
@@ -111,7 +111,7 @@ async fn judge_at(client: &Client, requests: &[Judge], rate: u32) -> Result<()> 
     let mut latencies = try_join_all(lanes).await?.concat();
     let reached = f64::from(total) / start.elapsed().as_secs_f64();
     latencies.sort();
-    let events = client.events(None, before, false).await?;
+    let events = client.link().events_after(ALL_EVENTS, &before, false).await?;
     let on_record = events
         .try_fold(0, async |sum, one| Ok(sum + u32::from(one.header.kind == "tool.allowed")))
         .await?;

@@ -2,69 +2,88 @@
 //! on the bus.
 
 use std::fs::{self, DirBuilder, File};
-use std::io::Write;
+use std::io::{ErrorKind, Write};
 use std::os::unix::fs::DirBuilderExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
 
-use sandkeep_types::{Error, IoContext, Result, SandboxName};
-use serde_json::{Value, json};
+use sandkeep_rpc::{Link, LogMark};
+use sandkeep_types::{Error, IoContext, Result, SandboxName, Timestamp};
+use serde::{Deserialize, Serialize};
 
 use crate::Client;
+use crate::trail::Trail;
 
-const FORMAT: u64 = 1;
+const FORMAT: u64 = 2;
+/// A file's time lags the clock by up to a tick of the kernel's.
+const CLOCKS: Duration = Duration::from_millis(50);
 
-pub struct Cursor {
+pub(crate) struct Cursor {
     path: PathBuf,
-    log: String,
-    seq: u64,
     _lock: File,
 }
 
-impl Client {
+#[derive(Serialize, Deserialize)]
+struct Saved {
+    format: u64,
+    log: String,
+    /// Of the last event that has been dealt with.
+    seq: u64,
+    /// Format 1 has none.
+    #[serde(default)]
+    marks: Vec<LogMark>,
+}
+
+impl Cursor {
     /// Nobody else can have it meanwhile.
-    pub async fn cursor(&self, name: &SandboxName) -> Result<Cursor> {
-        let directory = self.environment.state_dir.join("cursors");
+    pub fn open(client: &Client, name: &SandboxName) -> Result<Self> {
+        let directory = client.environment.state_dir.join("cursors");
         let path = directory.join(format!("{name}.json"));
         let made = DirBuilder::new().recursive(true).mode(0o700).create(&directory);
         let lock = made.and_then(|()| File::create(path.with_extension("lock")));
         let lock = lock.cannot(|| format!("write in {}", directory.display()))?;
         lock.try_lock().map_err(|_| Error::conflict(format!("the cursor {name} is in use")))?;
-        let (log, mut seq) = (self.link.bus().log_id().await?, 0);
-        if path.exists() {
-            let saved = fs::read(&path).cannot(|| format!("read {}", path.display()))?;
-            let saved: Value = serde_json::from_slice(&saved).unwrap_or_default();
-            let fault = |why| {
-                Error::refused(format!("the cursor {name} {why}"))
-                    .hint(format!("delete {} to start over", path.display()))
-            };
-            seq = saved["seq"]
-                .as_u64()
-                .filter(|_| saved["format"] == FORMAT)
-                .ok_or_else(|| fault("cannot be read"))?;
-            if saved["log"] != log {
-                return Err(fault("is of another event log"));
-            }
+        Ok(Self { path, _lock: lock })
+    }
+
+    /// `None` for a new one.
+    pub async fn read(&self, link: &Link) -> Result<Option<Trail>> {
+        let bytes = match fs::read(&self.path) {
+            Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(None),
+            read => read.cannot(|| format!("read {}", self.path.display()))?,
+        };
+        let saved = serde_json::from_slice::<Saved>(&bytes).ok().filter(|it| it.format <= FORMAT);
+        let Saved { log, seq, mut marks, .. } = saved.ok_or_else(|| {
+            Error::refused(format!("the cursor in {} cannot be read", self.path.display()))
+                .hint("delete that file to start over")
+        })?;
+        if marks.is_empty() && seq > 0 {
+            marks.push(first_mark(link, &log, seq, &self.path).await?);
         }
-        Ok(Cursor { path, log, seq, _lock: lock })
-    }
-}
-
-impl Cursor {
-    /// Of the last event that has been dealt with.
-    pub fn seq(&self) -> u64 {
-        self.seq
+        Ok(Some(Trail::of(log, marks)))
     }
 
-    pub fn save(&mut self, seq: u64) -> Result<()> {
+    pub fn save(&self, trail: &Trail, seq: u64) -> Result<()> {
+        let saved = Saved { format: FORMAT, log: trail.log.clone(), seq, marks: trail.marks() };
         let new = self.path.with_extension("new");
         let write = || {
             let mut file = File::create(&new)?;
-            file.write_all(
-                json!({ "format": FORMAT, "log": self.log, "seq": seq }).to_string().as_bytes(),
-            )?;
+            file.write_all(&serde_json::to_vec(&saved)?)?;
             file.sync_data()?;
             fs::rename(&new, &self.path)
         };
-        write().cannot(|| format!("write {}", self.path.display())).map(|()| self.seq = seq)
+        write().cannot(|| format!("write {}", self.path.display()))
     }
+}
+
+/// Format 1 has only the sequence. But its event was written before the cursor's file was, so a later
+/// one in that place is another. The mark then gets a time that no event has.
+async fn first_mark(link: &Link, log: &str, seq: u64, file: &Path) -> Result<LogMark> {
+    let written = file.metadata().and_then(|it| it.modified()).unwrap_or(SystemTime::now());
+    let age = SystemTime::now().duration_since(written).unwrap_or_default();
+    let is_same_log = link.bus().log_id().await? == log;
+    let found = link.at_or_after(seq).await?.filter(|event| {
+        is_same_log && event.seq == seq && Timestamp::now().since(event.header.time) + CLOCKS >= age
+    });
+    Ok(found.map_or_else(|| LogMark::new(seq, Timestamp::now()), |event| LogMark::of(&event)))
 }

@@ -20,7 +20,10 @@ mod daemon;
 mod nodes;
 mod pages;
 mod place;
+mod reader;
+mod trail;
 
+pub use crate::reader::{Read, Reader, Reading, require_reached};
 pub use sandkeep_protocol as protocol;
 pub use sandkeep_rpc::{environment, read_config};
 pub use sandkeep_types as types;
@@ -38,7 +41,6 @@ use sandkeep_protocol::{Call, Cause, Greeting, Progress, subject};
 use sandkeep_rpc::{Link, connect_nats};
 use sandkeep_types::{Error, ErrorKind, NodeName, Result, SandboxId, TraceId, UserName};
 
-pub use crate::cursor::Cursor;
 pub use crate::daemon::{Launch, daemon_greeting};
 pub use crate::nodes::ClusterNode;
 pub use crate::pages::Changes;

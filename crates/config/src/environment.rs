@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use sandkeep_types::{Error, HostPath, NodeName, Result, SandboxName};
+use sandkeep_types::{Error, HostPath, NodeName, Partition, Result, SandboxName};
 
 /// The trace id for a command's requests, in place of a new one.
 pub const TRACE: &str = "SANDKEEP_TRACE";
@@ -50,6 +50,8 @@ pub struct NatsAccess {
     pub identity: Option<[PathBuf; 2]>,
     /// How many servers hold a stream that this process has to make.
     pub replicas: u8,
+    /// Over how many streams the policy service has the log split, at least.
+    pub streams: u8,
 }
 
 impl Environment {
@@ -88,6 +90,11 @@ impl Environment {
         let replicas = replicas.filter(|count| (1..=5).contains(count));
         let replicas =
             replicas.ok_or_else(|| Error::usage("SANDKEEP_NATS_REPLICAS must be 1 to 5"))?;
+        let streams = text("SANDKEEP_NATS_STREAMS").map_or(Some(1), |text| text.parse().ok());
+        let streams = streams.filter(|count| (1..=Partition::MAX_COUNT).contains(count));
+        let streams = streams.ok_or_else(|| {
+            Error::usage(format!("SANDKEEP_NATS_STREAMS must be 1 to {}", Partition::MAX_COUNT))
+        })?;
         let (credentials, ca) = (file("SANDKEEP_NATS_CREDS"), file("SANDKEEP_NATS_CA"));
         let gateway = match (text(GATEWAY_URL), text(GATEWAY_TOKEN)) {
             (Some(url), Some(token)) => {
@@ -101,7 +108,7 @@ impl Environment {
         };
         Ok(Self {
             gateway,
-            nats: NatsAccess { credentials, ca, identity, replicas },
+            nats: NatsAccess { credentials, ca, identity, replicas, streams },
             state_dir: directory("XDG_DATA_HOME", ".local/share")?,
             config_dir: directory("XDG_CONFIG_HOME", ".config")?,
             nats_url: text("SANDKEEP_NATS_URL"),

@@ -8,6 +8,7 @@ pub mod acp;
 pub mod agent;
 pub mod agents;
 mod archive;
+pub mod audit;
 mod bounds;
 pub mod caller;
 pub mod changes;

@@ -1,5 +1,7 @@
 //! Who may do what on NATS, as the server's configuration.
 
+use sandkeep_types::Partition;
+
 use crate::Service;
 use crate::event::TYPES;
 use crate::subject::{self, BUCKET, STREAM};
@@ -20,7 +22,7 @@ fn api(verbs: &[&str], stream: &str) -> Vec<String> {
     verbs.iter().map(|verb| format!("$JS.API.{}", verb.replace('%', stream))).collect()
 }
 
-fn reading() -> Vec<String> {
+fn reading(stream: &str) -> Vec<String> {
     let verbs = [
         "STREAM.INFO.%",
         "STREAM.MSG.GET.%",
@@ -28,18 +30,24 @@ fn reading() -> Vec<String> {
         "CONSUMER.MSG.NEXT.%.*",
         "CONSUMER.DELETE.%.*",
     ];
-    api(&verbs, STREAM)
+    api(&verbs, stream)
 }
 
 fn service(service: Service) -> String {
     let events = TYPES.iter().filter(|(_, owner, _)| *owner == service);
-    let mut publish: Vec<_> = events.map(|(kind, ..)| subject::everyones(kind)).collect();
-    publish.extend(reading().into_iter().chain(api(&["STREAM.CREATE.%"], STREAM)));
+    let events = events.map(|(kind, ..)| subject::everyones(kind));
+    let mut publish: Vec<_> =
+        events.flat_map(|first| [subject::within("*", &first), first]).collect();
+    publish.extend(reading("*").into_iter().chain(api(&["STREAM.CREATE.%"], STREAM)));
     publish.extend([INBOXES, REPLIES].map(String::from));
     let mut subscribe = vec![rpc(service), INBOXES.into(), DISCOVERY.into()];
     match service {
+        Service::Policy => {
+            let further = (1..Partition::MAX_COUNT).map(|number| format!("{STREAM}_{number}"));
+            publish.extend(further.flat_map(|stream| api(&["STREAM.CREATE.%"], &stream)));
+        }
         Service::Snapshot => {
-            publish.extend(api(&["STREAM.MSG.DELETE.%"], STREAM));
+            publish.extend(api(&["STREAM.MSG.DELETE.%"], "*"));
             let verbs = [
                 "STREAM.*.%",
                 "STREAM.MSG.GET.%",
@@ -64,11 +72,15 @@ fn user(name: &str, publish: &[String], subscribe: &[String]) -> String {
     let list = |subjects: &[String]| -> String {
         subjects.iter().map(|subject| format!("\n          \"{subject}\"")).collect()
     };
+    // No wildcard can stand for just the log's streams.
+    let is_snapshot = name == Service::Snapshot.to_string();
+    let denied = if is_snapshot { Vec::new() } else { reading(&format!("OBJ_{BUCKET}")) };
     format!(
         "      {{ user: {name}, password: $SANDKEEP_{}_PASSWORD, permissions: {{\n        \
-         publish: [{}\n        ]\n        subscribe: [{}\n        ]\n      }} }}\n",
+         publish: {{ allow: [{}\n        ], deny: [{}\n        ] }}\n        subscribe: [{}\n        ]\n      }} }}\n",
         name.to_uppercase(),
         list(publish),
+        list(&denied),
         list(subscribe)
     )
 }
@@ -94,7 +106,7 @@ pub fn accounts() -> String {
     let imports =
         |count| offered.iter().take(count).map(|one| import("SERVICES", one)).collect::<String>();
 
-    let mut publish = [reading(), vec![DISCOVERY.into()]].concat();
+    let mut publish = [reading("*"), vec![DISCOVERY.into()]].concat();
     let auditor = user("auditor", &publish, &[INBOXES.into()]);
     publish.extend(requests.into_iter().chain([
         supervisors.clone(),

@@ -16,6 +16,7 @@ use serde::{Deserialize, Serialize};
 use crate::container::{ContainerChanged, ContainerState};
 use crate::guard::{Approval, ToolUse};
 use crate::keys::KeyUsed;
+use crate::log::{LogPruned, LogSplit};
 use crate::node::NodeStarted;
 use crate::plan::{PlanMoved, PlanStarted, PlanStepFinished, PlanStepStarted};
 use crate::policy::Revision;
@@ -369,6 +370,8 @@ event_types! {
     RestoreStarted(RestoreStarted) = "restore.started" by Runtime,
     RestoreFailed(RestoreFailed) = "restore.failed" by Runtime,
     SnapshotRestored(SnapshotRestored) = "snapshot.restored" by Runtime,
+    LogSplit(LogSplit) = "log.split" by Policy,
+    LogPruned(LogPruned) = "log.pruned" by Snapshot,
 }
 
 /// An event as read from the log.

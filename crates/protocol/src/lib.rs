@@ -11,6 +11,7 @@ pub mod container;
 pub mod event;
 pub mod guard;
 pub mod keys;
+pub mod log;
 pub mod node;
 pub mod ocsf;
 pub mod plan;

@@ -3,7 +3,7 @@
 use std::fmt::Write;
 
 use crate::{
-    container, event, guard, keys, node, plan, policy, runtime, settings, snapshot, subject,
+    container, event, guard, keys, log, node, plan, policy, runtime, settings, snapshot, subject,
     transfer, turns, users,
 };
 
@@ -16,7 +16,7 @@ pub struct Message {
 const INTRODUCTION: &str = "# Events
 
 All that happens in Sandkeep is recorded as an event in one log. To read the log, use `sandkeep events`, or on a cluster
-subscribe to NATS as [Auditing](cluster.md#auditing) shows.
+subscribe to NATS as [Auditing](audit.md) shows.
 
 ```sh
 sandkeep events --all --follow --type egress.denied
@@ -75,7 +75,7 @@ fn page() -> Result<String, std::fmt::Error> {
         ($list:ident: $($module:ident)*) => { [$($module::$list),*].into_iter().flatten() };
     }
     let known: Vec<_> =
-        all!(MESSAGES: event container guard keys node plan policy runtime settings snapshot transfer turns users)
+        all!(MESSAGES: event container guard keys log node plan policy runtime settings snapshot transfer turns users)
             .collect();
     let messages = reachable(&known);
     let link = |name: &str| match messages.iter().filter(|one| one.name == name).count() {

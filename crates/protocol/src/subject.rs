@@ -1,6 +1,6 @@
 //! Every subject, built here and nowhere else.
 
-use sandkeep_types::{NodeName, SandboxId, SandboxName, UserName};
+use sandkeep_types::{NodeName, Partition, SandboxId, SandboxName, UserName};
 
 use crate::Service;
 use crate::event::{About, EventData, NameClaimed};
@@ -10,6 +10,10 @@ use crate::node::NodeStarted;
 pub const STREAM: &str = "SANDKEEP_EVENTS";
 /// The JetStream object store that holds snapshots which are pushed, or on their way to a node.
 pub const BUCKET: &str = "SANDKEEP_OBJECTS";
+/// The subjects of the log's first partition start with this, and those of partition `N` with
+/// [`PARTITIONS`] and `N`.
+const EVENTS: &str = "sandkeep.v1.evt";
+pub const PARTITIONS: &str = "sandkeep.v1.part";
 pub const ALL_NODES: &str = "sandkeep.v1.evt.nodes.*";
 pub const ALL_EVENTS: &str = "sandkeep.v1.evt.>";
 pub const ALL_APPROVAL_EVENTS: &str = "sandkeep.v1.evt.*.approval.*";
@@ -29,7 +33,30 @@ pub(crate) fn rpc_at(service: Service, node: &str, operation: &str) -> String {
 
 /// Where an event is written.
 pub fn of_event(kind: &str, about: &About, node: &NodeName, caller: Option<&UserName>) -> String {
-    event_at(kind, &about.id.to_string(), &name_token(&about.name, caller), &token(node.as_str()))
+    match kind {
+        NameClaimed::TYPE | NodeStarted::TYPE => {
+            event_at(kind, "", &name_token(&about.name, caller), &token(node.as_str()))
+        }
+        _ => event(about.id, kind),
+    }
+}
+
+/// The subject or filter in `partition` that is like one in the first.
+pub fn within(partition: impl ToString, first: &str) -> String {
+    match (partition.to_string().as_str(), first.strip_prefix(EVENTS)) {
+        ("0", _) | (_, None) => first.to_owned(),
+        (partition, Some(rest)) => format!("{PARTITIONS}.{partition}{rest}"),
+    }
+}
+
+/// The one partition that a filter is for. `None` if it names no sandbox, and so is for all.
+pub fn partition_of(filter: &str) -> Option<Partition> {
+    match filter.strip_prefix(PARTITIONS) {
+        Some(rest) => Some(Partition(rest.split('.').nth(1)?.parse().unwrap_or_default())),
+        None => {
+            filter.split('.').nth(3).filter(|it| !["*", ">"].contains(it)).map(|_| Partition::FIRST)
+        }
+    }
 }
 
 pub(crate) fn event_at(kind: &str, id: &str, name: &str, node: &str) -> String {
@@ -42,10 +69,10 @@ pub(crate) fn event_at(kind: &str, id: &str, name: &str, node: &str) -> String {
 
 /// Where the events of one type go, or with `>` all of the sandbox's.
 pub fn event(sandbox: SandboxId, kind: &str) -> String {
-    event_at(kind, &sandbox.to_string(), "", "")
+    within(Partition::of_sandbox(sandbox), &event_at(kind, &sandbox.to_string(), "", ""))
 }
 
-/// Those of one type, or with `FAMILY.*` of several, of every sandbox.
+/// Those of one type, or with `FAMILY.*` of several, of every sandbox. It is written for the first partition.
 pub fn everyones(kind: &str) -> String {
     event_at(kind, "*", "*", "*")
 }
@@ -69,6 +96,17 @@ fn token(name: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_sandboxs_events_are_in_its_partition_and_its_name_in_the_first() {
+        let id: SandboxId = "000000000000005a9dc37e03".parse().unwrap();
+        let (about, node) = (About { id, name: "a".parse().unwrap() }, "n".parse().unwrap());
+        let started = of_event("run.started", &about, &node, None);
+        assert_eq!(started, format!("sandkeep.v1.part.3.{id}.run.started"));
+        let claimed = of_event(NameClaimed::TYPE, &about, &node, None);
+        let found = [&started, &claimed, ALL_EVENTS, &everyones("run.*")].map(partition_of);
+        assert_eq!(found, [Some(Partition(3)), Some(Partition::FIRST), None, None]);
+    }
 
     #[test]
     fn different_names_get_different_single_tokens() {

@@ -1,8 +1,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use futures_util::StreamExt;
-use sandkeep_bus::{BoxStream, Bus, Bytes, Expect, Filter, Record, Seq, Subject, is_no_responder};
+use sandkeep_bus::{Bus, Bytes, Expect, Filter, Record, Subject, is_no_responder};
 use sandkeep_config::{CALLER, TRACE};
 use sandkeep_fault::point;
 use sandkeep_protocol::event::{About, Data, Event, EventData, envelope};
@@ -10,7 +9,7 @@ use sandkeep_protocol::node::{Health, NodeStatus};
 use sandkeep_protocol::policy::Revision;
 use sandkeep_protocol::users::{Quota, account};
 use sandkeep_protocol::{Call, Cause, Progress, Traced, decode, encode, subject};
-use sandkeep_types::{Error, IoContext, NodeName, Result, SandboxId, TraceId, UserName};
+use sandkeep_types::{Error, IoContext, NodeName, Partition, Result, SandboxId, TraceId, UserName};
 
 /// Hears how far a request has come. It must not block.
 pub type Reporter = Arc<dyn Fn(Progress) + Send + Sync>;
@@ -165,7 +164,7 @@ impl Link {
         Event::decode(seq.0, &payload)
     }
 
-    /// The newest event that matches, and what an append must expect to follow it.
+    /// The newest event that matches in one partition, and what an append must expect to follow it.
     pub async fn last(&self, filter: String) -> Result<(Option<Event>, Expect)> {
         let record = self.bus.last(&Filter::new(filter)?).await?;
         let expect = record.as_ref().map_or(Expect::Empty, |record| Expect::Last(record.seq));
@@ -189,22 +188,12 @@ impl Link {
         })
     }
 
-    /// The events from `from` on. With `follow`, new ones come too.
-    pub async fn events(
-        &self,
-        filter: &str,
-        from: u64,
-        follow: bool,
-    ) -> Result<BoxStream<'static, Result<Event>>> {
-        let (filter, from) = (Filter::new(filter)?, Seq(from).max(Seq::FIRST));
-        let records = match follow {
-            true => self.bus.follow(&filter, from).await?,
-            false => self.bus.replay(&filter, from).await?,
-        };
-        Ok(records.map(|record| record.and_then(event)).boxed())
+    /// An id for a new sandbox, in any of the log's partitions.
+    pub async fn new_sandbox_id(&self) -> Result<SandboxId> {
+        Partition::spread_id(self.partition_count().await?)
     }
 }
 
-fn event(record: Record) -> Result<Event> {
+pub(crate) fn event(record: Record) -> Result<Event> {
     Event::decode(record.seq.0, &record.payload)
 }

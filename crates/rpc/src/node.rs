@@ -74,10 +74,11 @@ pub fn read_config(environment: &Environment) -> Result<Config> {
 /// `None` if no cluster is named. Only a service makes the stream.
 pub async fn connect_nats(environment: &Environment, is_service: bool) -> Result<Option<Link>> {
     let Some(url) = &environment.nats_url else { return Ok(None) };
-    let NatsAccess { credentials, ca, identity, replicas } = environment.nats.clone();
+    let NatsAccess { credentials, ca, identity, replicas, .. } = environment.nats.clone();
     let stream = StreamSettings {
         name: subject::STREAM.into(),
         subjects: Filter::new(subject::ALL_EVENTS)?,
+        partition_prefix: subject::PARTITIONS.into(),
         bucket: subject::BUCKET.into(),
         replicas: is_service.then_some(replicas),
     };

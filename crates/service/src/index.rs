@@ -1,33 +1,38 @@
 //! What a service remembers of the log, so that it need not read all of it at each start.
 //!
 //! The index holds one small fact for each event that matters, under the key of a sandbox and the
-//! event's sequence. A sandbox's facts are folded into its state when it is first asked for.
+//! event's sequence. A sandbox's events are read, and its facts folded into its state, only when it is
+//! first asked for. So a service starts at once, and never reads the history of other nodes.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::ops::RangeInclusive;
 use std::path::Path;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use futures_util::TryStreamExt;
 use futures_util::future::try_join_all;
+use futures_util::{StreamExt, TryStreamExt};
 use parking_lot::Mutex;
 use sandkeep_bus::Expect;
 use sandkeep_fault::point;
 use sandkeep_protocol::event::{About, Event, EventData};
 use sandkeep_protocol::{decode, encode, subject};
-use sandkeep_rpc::Link;
-use sandkeep_types::{Error, ErrorKind, Result, SandboxId};
+use sandkeep_rpc::{Link, LogMark};
+use sandkeep_types::{Error, ErrorKind, Partition, Position, Result, SandboxId};
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 
-use crate::{LogMark, make_private_dir};
+use crate::make_private_dir;
 
 /// These two are shorter than any fact's key.
-const CURSOR: &[u8] = b"cursor";
+const LOG_ID: &[u8] = b"log";
 const LOG_MARK: &[u8] = b"witness";
 const CACHE_BYTES: u64 = 1 << 20;
 const MAX_FOLDED: usize = 64;
+const MAX_SCOPES: usize = 16_384;
+/// The scope of a state that is made of every sandbox's events.
+const EVERYONE: SandboxId = SandboxId([0; 12]);
 /// Up to this many events are quicker to read than to filter.
 const SHORT_REPLAY: u64 = 64;
 
@@ -39,30 +44,27 @@ pub trait Projection: Default + Send + 'static {
     const TYPES: &'static [&'static str];
     type Fact: Serialize + DeserializeOwned;
 
-    /// What `event` says, and to whose state.
+    /// What `event` says, and to whose state: its sandbox's, or with an id of all zeros everyone's.
     fn fact(event: Event) -> Option<(SandboxId, Self::Fact)>;
 
     fn apply(&mut self, seq: u64, fact: Self::Fact);
 }
 
-#[derive(Serialize, Deserialize)]
-struct Cursor {
-    log: String,
-    /// Every event up to this one has been noted.
-    seq: u64,
+pub struct Index<P> {
+    /// Before a scope's facts, under the sequence 0, is the position up to which all are there.
+    facts: sled::Tree,
+    /// Each state with the position of its newest facts.
+    folded: Mutex<HashMap<SandboxId, (Position, P)>>,
+    /// The newest event that the facts or a position may reflect.
+    log_mark: Mutex<Option<LogMark>>,
+    /// It rises whenever the log may have events that are not here.
+    epoch: AtomicU64,
+    /// The epoch in which each scope's events were last read.
+    read_in: Mutex<HashMap<SandboxId, Arc<tokio::sync::Mutex<u64>>>>,
 }
 
-pub struct Index<P> {
-    facts: sled::Tree,
-    /// Each state with the sequence of its newest fact.
-    folded: Mutex<HashMap<SandboxId, (u64, P)>>,
-    /// The newest event that the facts or the cursor may reflect.
-    log_mark: Mutex<Option<LogMark>>,
-    /// How often an event of ours may have gone into the log and not here, and how many of those
-    /// times a finished replay has made good.
-    doubts: AtomicU64,
-    settled: AtomicU64,
-    catching_up: tokio::sync::Mutex<()>,
+fn key(scope: SandboxId, seq: u64) -> Vec<u8> {
+    [&scope.0[..], &seq.to_be_bytes()].concat()
 }
 
 /// One that will not open is made again. On a full disk it lives in memory.
@@ -103,31 +105,51 @@ impl<P: Projection> Index<P> {
     pub async fn open(database: &sled::Db, link: &Link) -> Result<Self> {
         let facts = database.open_tree(P::NAME).map_err(broken)?;
         let stored = facts.get(LOG_MARK).map_err(broken)?;
-        let log_mark = stored.and_then(|bytes| decode::<LogMark>(&bytes).ok());
-        if let Some(log_mark) = log_mark
-            && !log_mark.is_borne_out(link).await?
-        {
-            facts.remove(CURSOR).map_err(broken)?;
-        }
         let index = Self {
             facts,
             folded: Default::default(),
-            log_mark: log_mark.into(),
-            doubts: Default::default(),
-            settled: Default::default(),
-            catching_up: Default::default(),
+            log_mark: stored.and_then(|bytes| decode(&bytes).ok()).into(),
+            epoch: 1.into(),
+            read_in: Default::default(),
         };
-        index.catch_up(link).await?;
-        Ok(index)
+        index.check_log(link).await.map(|()| index)
     }
 
-    /// Notes all events so far, those of other nodes too.
-    pub async fn catch_up(&self, link: &Link) -> Result<()> {
-        let _one_at_a_time = self.catching_up.lock().await;
-        let doubts = self.doubts.load(Ordering::SeqCst);
-        self.replay(link).await.inspect_err(|_| self.doubt())?;
-        self.settled.store(doubts, Ordering::SeqCst);
+    /// Starts over unless the log is the one that the facts are from, and has not gone back in time.
+    async fn check_log(&self, link: &Link) -> Result<()> {
+        let log = link.bus().log_id().await?;
+        let is_same = self.facts.get(LOG_ID).map_err(broken)?.is_some_and(|id| id == log);
+        let is_valid = match self.log_mark() {
+            Some(log_mark) if is_same => log_mark.is_borne_out(link).await?,
+            _ => is_same,
+        };
+        if !is_valid {
+            let mut folded = self.folded.lock();
+            self.facts.clear().map_err(broken)?;
+            folded.clear();
+            self.log_mark.lock().take();
+            self.facts.insert(LOG_ID, log.as_str()).map_err(broken)?;
+            self.doubt();
+        }
         Ok(())
+    }
+
+    /// From now on every state has all events so far, those of other nodes too. The states in use
+    /// are brought up to date at once, which spares the next start that work.
+    pub async fn catch_up(&self, link: &Link) -> Result<()> {
+        self.doubt();
+        self.check_log(link).await?;
+        let in_use: Vec<_> = self.folded.lock().keys().copied().collect();
+        for scope in in_use {
+            self.load(link, scope).await?;
+        }
+        Ok(())
+    }
+
+    /// As [`Self::catch_up`], for one sandbox.
+    pub async fn catch_up_on(&self, link: &Link, sandbox: SandboxId) -> Result<()> {
+        self.read_in.lock().remove(&sandbox);
+        self.load(link, sandbox).await
     }
 
     pub fn log_mark(&self) -> Option<LogMark> {
@@ -136,7 +158,7 @@ impl<P: Projection> Index<P> {
 
     fn advance(&self, to: LogMark) -> Result<()> {
         let mut log_mark = self.log_mark.lock();
-        if log_mark.is_none_or(|newest| newest.seq < to.seq) {
+        if log_mark.is_none_or(|newest| newest.is_before(to)) {
             self.facts.insert(LOG_MARK, encode(&to)?).map_err(broken)?;
             *log_mark = Some(to);
         }
@@ -144,32 +166,68 @@ impl<P: Projection> Index<P> {
     }
 
     fn doubt(&self) {
-        self.doubts.fetch_add(1, Ordering::SeqCst);
+        self.epoch.fetch_add(1, Ordering::SeqCst);
     }
 
-    async fn replay(&self, link: &Link) -> Result<()> {
-        let log = link.bus().log_id().await?;
-        let (newest, _) = link.last(subject::ALL_EVENTS.into()).await?;
-        let end = newest.as_ref().map_or(0, |event| event.seq);
-        let mut cursor = match self.cursor()? {
-            Some(cursor) if cursor.log == log && cursor.seq <= end => cursor,
-            _ => {
-                let mut folded = self.folded.lock();
-                self.facts.clear().map_err(broken)?;
-                folded.clear();
-                self.log_mark.lock().take();
-                Cursor { log, seq: 0 }
+    /// Reads a scope's new events, unless that has been done in this epoch.
+    async fn load(&self, link: &Link, scope: SandboxId) -> Result<()> {
+        let wanted = self.epoch.load(Ordering::SeqCst);
+        let read_in = {
+            let mut all = self.read_in.lock();
+            if all.len() >= MAX_SCOPES {
+                all.clear();
             }
+            Arc::clone(all.entry(scope).or_default())
         };
-        newest.iter().try_for_each(|event| self.advance(LogMark::of(event)))?;
-        let filters = match end - cursor.seq {
-            0 => Vec::new(),
-            1..=SHORT_REPLAY => vec![subject::ALL_EVENTS.to_owned()],
-            _ => P::TYPES.iter().map(|kind| subject::everyones(kind)).collect(),
+        let mut read_in = read_in.lock().await;
+        if *read_in < wanted {
+            let epoch = self.epoch.load(Ordering::SeqCst);
+            self.replay(link, scope).await?;
+            *read_in = epoch;
+        }
+        Ok(())
+    }
+
+    async fn replay(&self, link: &Link, scope: SandboxId) -> Result<()> {
+        let partitions = match scope {
+            EVERYONE => link.partitions().await?,
+            sandbox => vec![Partition::of_sandbox(sandbox)],
         };
-        self.note_in_order(link, &filters, cursor.seq + 1..=end).await?;
-        cursor.seq = end;
-        self.facts.insert(CURSOR, encode(&cursor)?).map(drop).map_err(broken)
+        let before = self.position(scope)?;
+        let replay =
+            |partition| self.replay_partition(link, scope, partition, before.of(partition));
+        let ends = try_join_all(partitions.into_iter().map(replay).collect::<Vec<_>>()).await?;
+        let after: Position = ends.into_iter().collect();
+        if after != before {
+            self.facts.insert(key(scope, 0), encode(&after)?).map_err(broken)?;
+        }
+        Ok(())
+    }
+
+    /// Returns the sequence up to which it has read.
+    async fn replay_partition(
+        &self,
+        link: &Link,
+        scope: SandboxId,
+        partition: Partition,
+        after: u64,
+    ) -> Result<u64> {
+        let filter = |kind| match (scope, kind) {
+            (EVERYONE, ">") => subject::within(partition, subject::ALL_EVENTS),
+            (EVERYONE, _) => subject::within(partition, &subject::everyones(kind)),
+            _ => subject::event(scope, kind),
+        };
+        let Some(newest) = link.last(filter(">")).await?.0.filter(|newest| newest.seq > after)
+        else {
+            return Ok(after);
+        };
+        self.advance(LogMark::of(&newest))?;
+        let filters = match newest.seq - after {
+            ..=SHORT_REPLAY => vec![filter(">")],
+            _ => P::TYPES.iter().map(|kind| filter(kind)).collect(),
+        };
+        self.note_in_order(link, &filters, after + 1..=newest.seq).await?;
+        Ok(newest.seq)
     }
 
     async fn note_in_order(
@@ -180,8 +238,12 @@ impl<P: Projection> Index<P> {
     ) -> Result<()> {
         let from = *wanted.start();
         let opening = filters.iter().map(|filter| async move {
-            let mut events = link.events(filter, from, false).await?;
-            Ok::<_, Error>((events.try_next().await?, events))
+            // A look is cheaper than a replay that finds nothing.
+            let Some(first) = link.next(filter, from).await? else {
+                return Ok((None, futures_util::stream::empty().boxed()));
+            };
+            let rest = link.partition_events(filter, first.seq + 1, false).await?;
+            Ok::<_, Error>((Some(first), rest))
         });
         let mut streams = try_join_all(opening.collect::<Vec<_>>()).await?;
         loop {
@@ -197,12 +259,14 @@ impl<P: Projection> Index<P> {
 
     /// Notes one type of a sandbox's events, which another service writes.
     pub async fn hear_of<D: EventData>(&self, link: &Link, sandbox: SandboxId) -> Result<()> {
-        let from = self.cursor()?.map_or(0, |cursor| cursor.seq) + 1;
+        self.load(link, sandbox).await?;
+        let from = self.position(sandbox)?.of(Partition::of_sandbox(sandbox)) + 1;
         self.note_in_order(link, &[subject::event(sandbox, D::TYPE)], from..=u64::MAX - 1).await
     }
 
-    fn cursor(&self) -> Result<Option<Cursor>> {
-        Ok(self.facts.get(CURSOR).map_err(broken)?.and_then(|bytes| decode(&bytes).ok()))
+    fn position(&self, scope: SandboxId) -> Result<Position> {
+        let stored = self.facts.get(key(scope, 0)).map_err(broken)?;
+        Ok(stored.and_then(|bytes| decode(&bytes).ok()).unwrap_or_default())
     }
 
     /// Adds an event to the log and notes it.
@@ -222,12 +286,13 @@ impl<P: Projection> Index<P> {
     }
 
     fn note(&self, event: Event) -> Result<()> {
-        let (seq, log_mark) = (event.seq, LogMark::of(&event));
+        let (seq, log_mark, sandbox) = (event.seq, LogMark::of(&event), event.header.sandbox_id);
         let is_named = |kind: &&str| event.header.kind.starts_with(kind.trim_end_matches('*'));
         let is_listed = P::TYPES.iter().any(is_named);
         let Some((scope, fact)) = P::fact(event) else { return Ok(()) };
         debug_assert!(is_listed, "{} lacks the type of event {seq}", P::NAME);
-        let key = [&scope.0[..], &seq.to_be_bytes()].concat();
+        debug_assert!([EVERYONE, sandbox].contains(&scope), "{} misfiles event {seq}", P::NAME);
+        let key = key(scope, seq);
         let mut folded = self.folded.lock();
         if self.facts.contains_key(&key).map_err(broken)? {
             return Ok(());
@@ -236,8 +301,8 @@ impl<P: Projection> Index<P> {
         self.advance(log_mark)?;
         self.facts.insert(key, encode(&fact)?).map_err(broken)?;
         match folded.get_mut(&scope) {
-            Some((newest, state)) if *newest < seq => {
-                *newest = seq;
+            Some((newest, state)) if newest.of(Partition::of_seq(seq)) < seq => {
+                newest.advance(seq);
                 state.apply(seq, fact);
             }
             _ => drop(folded.remove(&scope)),
@@ -251,9 +316,7 @@ impl<P: Projection> Index<P> {
         scope: SandboxId,
         look: impl FnOnce(&P) -> T,
     ) -> Result<T> {
-        if self.doubts.load(Ordering::SeqCst) != self.settled.load(Ordering::SeqCst) {
-            self.catch_up(link).await?;
-        }
+        self.load(link, scope).await?;
         let mut folded = self.folded.lock();
         if folded.len() >= MAX_FOLDED && !folded.contains_key(&scope) {
             folded.clear();
@@ -261,19 +324,26 @@ impl<P: Projection> Index<P> {
         let (_, state) = match folded.entry(scope) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(room) => room.insert(self.fold(scope).inspect_err(|_| {
-                let _ = self.facts.remove(CURSOR);
+                let _ = self
+                    .facts
+                    .scan_prefix(scope.0)
+                    .keys()
+                    .flatten()
+                    .map(|key| self.facts.remove(key))
+                    .count();
                 self.doubt();
             })?),
         };
         Ok(look(state))
     }
 
-    fn fold(&self, scope: SandboxId) -> Result<(u64, P)> {
-        let (mut newest, mut state) = (0, P::default());
-        for entry in self.facts.scan_prefix(scope.0) {
+    fn fold(&self, scope: SandboxId) -> Result<(Position, P)> {
+        let (mut newest, mut state) = (Position::default(), P::default());
+        for entry in self.facts.range(key(scope, 1)..=key(scope, u64::MAX)) {
             let (key, fact) = entry.map_err(broken)?;
-            newest = key.last_chunk().copied().map_or(0, u64::from_be_bytes);
-            state.apply(newest, decode(&fact)?);
+            let seq = key.last_chunk().copied().map_or(0, u64::from_be_bytes);
+            newest.advance(seq);
+            state.apply(seq, decode(&fact)?);
         }
         Ok((newest, state))
     }

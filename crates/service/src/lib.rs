@@ -3,13 +3,13 @@
 //! It must not know any one service.
 
 mod index;
-mod log_mark;
+
 mod metrics;
 mod process;
 mod router;
 
 pub use index::{Index, Projection, fold_log, open_database};
-pub use log_mark::LogMark;
+
 pub use process::{Termination, make_private_dir, run_async, standalone, start_logging};
 pub use router::{Router, Serving, blocking};
 

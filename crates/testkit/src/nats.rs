@@ -105,10 +105,15 @@ impl NatsServer {
         });
     }
 
+    /// It may be copied or replaced while the server is killed.
+    pub fn store(&self) -> PathBuf {
+        self.directory.path().join("store")
+    }
+
     /// Restarts the server with an empty store.
     pub fn wipe(&mut self) {
         self.kill();
-        fs::remove_dir_all(self.directory.path().join("store")).expect("removing the store");
+        fs::remove_dir_all(self.store()).expect("removing the store");
         self.restart();
     }
 }

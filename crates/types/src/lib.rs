@@ -8,6 +8,7 @@ mod digest;
 mod error;
 mod id;
 mod name;
+mod partition;
 mod path;
 mod text;
 mod time;
@@ -19,6 +20,7 @@ pub use id::{
     ApprovalId, ParcelId, RestoreId, RunId, SandboxId, SnapshotId, StreamId, TraceId, Version,
 };
 pub use name::{AgentName, ConversationId, Label, NodeName, SandboxName, UserName};
+pub use partition::{Partition, Position};
 pub use path::{ENVIRONMENT_MARKERS, HostPath, RelPath};
 pub use text::{count, did_you_mean, hidden_cause, nearest, printable, some_of};
 pub use time::Timestamp;

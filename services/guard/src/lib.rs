@@ -4,6 +4,7 @@
 //! in the log, so any replica can answer. It must not touch a file, and it calls no other service.
 
 mod approvals;
+mod layers;
 mod verdict;
 
 use std::collections::HashMap;
@@ -22,6 +23,7 @@ use sandkeep_rpc::Link;
 use sandkeep_service::{Router, Serving};
 use sandkeep_types::{Digest, Result};
 
+use crate::layers::Layers;
 use crate::verdict::{Case, Ruling};
 
 const MAX_POLICIES: usize = 1024;
@@ -36,19 +38,22 @@ pub async fn start(link: Link, _: Environment) -> Result<Serving> {
     router.serve(link, |_| async {}).await
 }
 
-/// Those that were compiled lately, by all that they were made of.
 #[derive(Default)]
-struct Policies(Mutex<HashMap<[Digest; 2], Arc<Policy>>>);
+struct Policies {
+    layers: Layers,
+    /// Those that were compiled lately, by all that they were made of.
+    compiled: Mutex<HashMap<[Digest; 2], Arc<Policy>>>,
+}
 
 impl Policies {
-    fn of(&self, stack: &Stack, revision: Revision) -> Result<Arc<Policy>> {
+    fn of(&self, stack: &Stack, revision: &Revision) -> Result<Arc<Policy>> {
         let key = [Digest::of(&encode(stack)?), revision.digest];
-        if let Some(known) = self.0.lock().get(&key) {
+        if let Some(known) = self.compiled.lock().get(&key) {
             return Ok(Arc::clone(known));
         }
-        let layers = [stack.layers.clone(), revision.layers].concat();
+        let layers = [stack.layers.clone(), revision.layers.clone()].concat();
         let policy = Arc::new(compile_stack(&Stack { layers, ..stack.clone() })?);
-        let mut all = self.0.lock();
+        let mut all = self.compiled.lock();
         if all.len() >= MAX_POLICIES {
             all.clear();
         }
@@ -58,7 +63,8 @@ impl Policies {
 }
 
 async fn judge(policies: Arc<Policies>, link: Link, request: Judge) -> Result<Option<Denial>> {
-    let policy = policies.of(&request.stack, link.policy_of(request.sandbox.id).await?.0)?;
+    let layers = policies.layers.of(&link, request.sandbox.id).await?;
+    let policy = policies.of(&request.stack, &layers.revision)?;
     let Judge { sandbox, call, stack, confined, .. } = &request;
     let (rule, denial, approval) = match Case::new(&policy, stack, confined.as_ref())?.judge(call) {
         Ruling::Allow(rule) => (rule, None, None),
@@ -78,9 +84,9 @@ async fn judge(policies: Arc<Policies>, link: Link, request: Judge) -> Result<Op
         denial: denial.clone(),
         approval,
     };
-    match denial {
+    let recorded = match denial {
         None => link.append(sandbox, &ToolAllowed(verdict), Expect::Any).await?,
         Some(_) => link.append(sandbox, &ToolDenied(verdict), Expect::Any).await?,
     };
-    Ok(denial)
+    layers.recorded_as(recorded.seq).map(|()| denial)
 }

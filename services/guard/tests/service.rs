@@ -58,6 +58,31 @@ async fn each_verdict_goes_by_the_newest_layers_and_is_on_record() {
     assert_eq!(kinds, ["tool.allowed", "tool.denied"]);
 }
 
+#[tokio::test(flavor = "multi_thread")]
+async fn no_verdict_goes_by_layers_that_were_replaced_before_it_was_asked_for() {
+    let node = TestNode::start();
+    let _service = start(&node).await;
+    let others = async {
+        loop {
+            let calls = (0..8).map(|_| node.link.call(judge(DEADLINE)));
+            futures_util::future::try_join_all(calls).await.unwrap();
+        }
+    };
+    let changes = async {
+        for round in 0..40 {
+            // Now and then there are more changes than a look reads.
+            let denies = round % 2 == 0;
+            for _ in 0..if round % 13 == 0 { 10 } else { 1 } {
+                set_rules(&node, if denies { "{deny: [{tool: Deploy}]}" } else { "{}" }).await;
+            }
+            for _ in 0..3 {
+                assert_eq!(node.link.call(judge(DEADLINE)).await.unwrap().is_some(), denies);
+            }
+        }
+    };
+    tokio::select! { () = changes => {}, () = others => {} }
+}
+
 #[tokio::test]
 async fn an_ask_waits_for_one_answer_from_any_replica() {
     let node = TestNode::start();

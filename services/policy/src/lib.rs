@@ -21,7 +21,10 @@ use sandkeep_rpc::Link;
 use sandkeep_service::{CONFLICT_RETRIES, Router, Serving};
 use sandkeep_types::{Digest, Error, ErrorKind, Result, SandboxId, did_you_mean, some_of};
 
-pub async fn start(link: Link, _: Environment) -> Result<Serving> {
+pub async fn start(link: Link, environment: Environment) -> Result<Serving> {
+    if environment.nats_url.is_some() {
+        split_log(&link, environment.nats.streams).await?;
+    }
     let router = Router::new(Service::Policy, Arc::new(()))
         .route(get)
         .route(init)
@@ -33,6 +36,17 @@ pub async fn start(link: Link, _: Environment) -> Result<Serving> {
         .route(users::revoke_token)
         .route(users::set_quota);
     router.serve(link, |_| async {}).await
+}
+
+/// Replicas that start together may each try.
+async fn split_log(link: &Link, streams: u8) -> Result<()> {
+    let mut retries = 0..CONFLICT_RETRIES;
+    loop {
+        match link.split_log(streams).await {
+            Err(error) if error.kind == ErrorKind::Conflict && retries.next().is_some() => {}
+            split => return split.map_err(|error| error.context("cannot split the log")),
+        }
+    }
 }
 
 async fn get(_: Arc<()>, link: Link, call: Get) -> Result<Revision> {

@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 
 use sandkeep_config::Environment;
 use sandkeep_protocol::{decode, encode};
-use sandkeep_rpc::Link;
-use sandkeep_service::{LogMark, make_private_dir};
+use sandkeep_rpc::{Link, LogMark};
+use sandkeep_service::make_private_dir;
 use sandkeep_types::{Digest, Error, IoContext, Result};
 
 /// Returns this log's marker. A log that has gone back in time counts as another.

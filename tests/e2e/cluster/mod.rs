@@ -3,6 +3,7 @@
 mod access;
 mod auditing;
 mod deploy;
+mod evidence;
 mod failures;
 mod nodes;
 mod remote;
@@ -11,8 +12,16 @@ pub use failures::Up;
 use sandkeep_tests::{Case, Process, World};
 
 pub fn cases() -> Vec<Case> {
-    [nodes::CASES, remote::CASES, access::CASES, auditing::CASES, failures::CASES, deploy::CASES]
-        .concat()
+    [
+        nodes::CASES,
+        remote::CASES,
+        access::CASES,
+        auditing::CASES,
+        failures::CASES,
+        deploy::CASES,
+        evidence::CASES,
+    ]
+    .concat()
 }
 
 /// The snapshot and runtime services of one more node, whose state is in `$TOP/NAME`.

@@ -1,15 +1,16 @@
+use std::path::PathBuf;
+
 use clap::{Args, ValueEnum};
-use futures_util::{FutureExt, TryStreamExt};
-use sandkeep_client::Cursor;
+use sandkeep_client::{Read, Reading};
+use sandkeep_operations::audit::{self, LogVerified, PublicKey};
 use sandkeep_protocol::event::{Event, TYPES};
 use sandkeep_protocol::ocsf;
-use sandkeep_types::{Result, SandboxName, TraceId, printable};
+use sandkeep_types::{Position, Result, SandboxName, TraceId, count, printable};
 
 use crate::context::Context;
-use crate::output::{DIM, Out};
+use crate::output::{DIM, Out, answer, say, word};
 
-/// A cursor is saved at least this often, in events.
-const SAVE_EVERY: u32 = 1000;
+const READING: [&str; 6] = ["follow", "since", "kinds", "trace", "cursor", "format"];
 
 /// Print the event log: as JSON lines, or briefly on a terminal
 ///
@@ -18,14 +19,16 @@ const SAVE_EVERY: u32 = 1000;
 #[command(after_help = "\
 Examples:
   sandkeep events --all --follow --json
-  sandkeep events --all --follow --type egress --type tool.denied --cursor siem --format ocsf")]
+  sandkeep events --all --follow --type egress --type tool.denied --cursor siem --format ocsf
+  sandkeep events --digest /mnt/audit/log.digest
+  sandkeep events --verify /mnt/audit/log.digest")]
 pub struct Events {
     /// Go on printing events as they come
     #[arg(long)]
     follow: bool,
-    /// Print only the events after this sequence number
-    #[arg(long, value_name = "SEQ", default_value_t = 0)]
-    since: u64,
+    /// Print only the events after this sequence number. For a split log, give each stream's, with commas
+    #[arg(long, value_name = "SEQ", default_value_t)]
+    since: Position,
     /// Print the events of every sandbox
     #[arg(long)]
     all: bool,
@@ -41,6 +44,15 @@ pub struct Events {
     /// Print each event as a line of JSON, or as an OCSF record
     #[arg(long, value_enum)]
     format: Option<Format>,
+    /// Add the whole log's new events to the signed digest in this file, to be kept elsewhere
+    #[arg(long, value_name = "FILE", conflicts_with_all = READING)]
+    digest: Option<PathBuf>,
+    /// Find the events that were changed, dropped or reordered since they went into this digest
+    #[arg(long, value_name = "FILE", conflicts_with_all = READING, conflicts_with = "digest")]
+    verify: Option<PathBuf>,
+    /// With --verify, the key that --digest printed, if that was on another machine
+    #[arg(long, value_name = "KEY", requires = "verify")]
+    key: Option<PublicKey>,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -61,8 +73,46 @@ fn kind(text: &str) -> Result<String, String> {
     }
 }
 
+fn verdict(found: &LogVerified) -> String {
+    let mut lines: Vec<_> =
+        found.tampering.iter().map(|one| format!("{} was {}", one.seq, word(&one.fault))).collect();
+    lines.push(match found.tampered {
+        0 => format!("No tampering. Intact: {}", count(found.intact, "event")),
+        tampered => {
+            format!("Tampered with: {}. Intact: {}", count(tampered, "event"), found.intact)
+        }
+    });
+    if found.pruned > 0 {
+        lines.push(format!("Pruned with their snapshots: {}", count(found.pruned, "manifest")));
+    }
+    if let Some(before) = found.expired_before {
+        lines.push(format!(
+            "Deleted by retention: {}, all from before {before}",
+            count(found.expired, "event")
+        ));
+    }
+    if let Some(time) = found.digested_at {
+        lines.push(format!(
+            "Newer than the digest of {time}, and not checked: {}",
+            count(found.later, "event")
+        ));
+    }
+    lines.join("\n")
+}
+
 impl Events {
     pub async fn execute(self, context: &mut Context) -> Result<u8> {
+        if let Some(file) = &self.digest {
+            let made = audit::digest(&context.client, file).await?;
+            let (events, added) = (count(made.events, "event"), made.added);
+            let text =
+                format!("The digest has {events}, {added} of them new. Its key is {}", made.key);
+            return answer(context.json, &made, text);
+        } else if let Some(file) = &self.verify {
+            let found = audit::verify(&context.client, file, self.key).await?;
+            return answer(context.json, &found, verdict(&found))
+                .map(|_| (found.tampered > 0).into());
+        }
         let mut out = Out::new();
         let sandbox = match (self.all, self.follow) {
             (true, _) => None,
@@ -72,27 +122,25 @@ impl Events {
                 found => found,
             },
         };
-        let mut cursor: Option<Cursor> = match &self.cursor {
-            Some(name) => Some(context.client.cursor(name).await?),
-            None => None,
+        let reading = Reading {
+            sandbox: sandbox.map(|sandbox| sandbox.id),
+            since: self.since.clone(),
+            cursor: self.cursor.clone(),
+            follow: self.follow,
         };
-        let (mut last, mut unsaved) = (self.since.max(cursor.as_ref().map_or(0, Cursor::seq)), 0);
-        let mut events = context.client.events(sandbox.as_ref(), last, self.follow).await?;
-        loop {
-            let ready = (unsaved < SAVE_EVERY).then(|| events.try_next().now_or_never()).flatten();
-            if !matches!(ready, Some(Ok(Some(_)))) && std::mem::take(&mut unsaved) > 0 {
-                out.flush()?;
-                cursor.as_mut().map(|cursor| cursor.save(last)).transpose()?;
+        let mut reader = context.client.reader(reading).await?;
+        while let Some(read) = reader.next().await? {
+            match read {
+                Read::Event(event) if self.wants(context, &event) => {
+                    self.print(context, &mut out, &event)?
+                }
+                Read::Event(_) => {}
+                Read::Pause => out.flush().and_then(|()| reader.save())?,
+                Read::Rewound(position) => say(format_args!(
+                    "the event log was replaced, or put back from a copy. Reading goes on after {position}; \
+                     a later seq that you have had before may now be another event's"
+                )),
             }
-            let next = match ready {
-                Some(next) => next,
-                None => events.try_next().await,
-            };
-            let Some(event) = next? else { break };
-            if self.wants(context, &event) {
-                self.print(context, &mut out, &event)?;
-            }
-            (last, unsaved) = (event.seq, unsaved + 1);
         }
         out.finish()
     }

@@ -8,11 +8,12 @@ use axum::extract::FromRequestParts;
 use axum::http::request::Parts;
 use axum::response::{IntoResponse, Response};
 use futures_util::{TryStreamExt, stream};
-use sandkeep_client::Client;
+use sandkeep_client::{Client, require_reached};
 use sandkeep_protocol::event::{Data, EventData, Header, SandboxCreated};
+use sandkeep_protocol::log::LogSplit;
 use sandkeep_protocol::subject;
 use sandkeep_protocol::users::account;
-use sandkeep_types::{Error, Result, SandboxId};
+use sandkeep_types::{Error, Position, Result, SandboxId};
 use schemars::{JsonSchema, SchemaGenerator};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -36,14 +37,14 @@ pub struct WhichEvents {
     /// Only those of the sandbox with this id.
     #[schemars(regex(pattern = "^[0-9a-fA-F]{24}$"), with = "Option<String>")]
     sandbox: Option<SandboxId>,
-    /// Only those after the event with this `seq`. The header `Last-Event-ID` goes before it.
-    #[schemars(range(max = u64::MAX))]
-    since: Option<u64>,
+    /// Only those after the event that had this `id`. The header `Last-Event-ID` goes before it.
+    #[schemars(regex(pattern = "^[0-9]{1,19}(,[0-9]{1,19})*$"), with = "Option<String>")]
+    since: Option<Position>,
     /// Go on as they come.
     follow: Option<bool>,
 }
 
-pub struct LastEventId(Option<u64>);
+pub struct LastEventId(Option<Position>);
 
 pub struct EventStream(Body);
 
@@ -56,7 +57,8 @@ impl Visibility {
     /// The log says who owns a sandbox, also after that is gone.
     pub async fn allows(&mut self, event: &Header) -> Result<bool> {
         let link = self.client.link();
-        if link.may_see(event.caller.as_ref()) {
+        // Every reader must know which partitions there are.
+        if link.may_see(event.caller.as_ref()) || event.kind == LogSplit::TYPE {
             return Ok(true);
         } else if let Some(known) = self.is_theirs.get(&event.sandbox_id) {
             return Ok(*known);
@@ -83,7 +85,7 @@ impl<S: Sync> FromRequestParts<S> for LastEventId {
             .map(str::parse)
             .transpose()
             .map(Self)
-            .map_err(|_| Failure::bad("Last-Event-ID is not an event's seq"))
+            .map_err(|_| Failure::bad("Last-Event-ID is not an event's id"))
     }
 }
 
@@ -91,7 +93,7 @@ impl Described for LastEventId {}
 
 impl Described for EventStream {
     fn describe(operation: &mut Value, _: &mut SchemaGenerator) {
-        let description = "Each event has its `seq` as `id`, and as `data` the JSON that `sandkeep events --json` prints";
+        let description = "Each event has as `data` the JSON that `sandkeep events --json` prints. Its `id` is its `seq`, and in a split log also the last of each other stream";
         operation["responses"]["200"] =
             json!({ "description": description, "content": { "text/event-stream": {} } });
     }
@@ -110,11 +112,12 @@ pub async fn stream(
     Query(which): Query<WhichEvents>,
 ) -> Outcome<EventStream> {
     let filter = which.sandbox.map_or(subject::ALL_EVENTS.into(), |id| subject::event(id, ">"));
-    let from = last.or(which.since).unwrap_or(0).saturating_add(1);
-    let events = user.client.link().events(&filter, from, which.follow == Some(true)).await?;
+    let (link, after) = (user.client.link(), last.or(which.since).unwrap_or_default());
+    require_reached(link, &after).await?;
+    let events = link.events_after(&filter, &after, which.follow == Some(true)).await?;
     let texts = stream::try_unfold(
-        (events, Visibility::new(&user.client)),
-        async |(mut events, mut visibility)| {
+        (events, Visibility::new(&user.client), after),
+        async |(mut events, mut visibility, mut position)| {
             let due = tokio::time::Instant::now() + KEEPALIVE;
             let text = loop {
                 let Ok(next) = tokio::time::timeout_at(due, events.try_next()).await else {
@@ -122,10 +125,11 @@ pub async fn stream(
                 };
                 let Some(event) = next? else { return Ok::<_, Error>(None) };
                 if visibility.allows(&event.header).await? {
-                    break format!("id: {}\ndata: {}\n\n", event.seq, json!(event));
+                    position.advance(event.seq);
+                    break format!("id: {position}\ndata: {}\n\n", json!(event));
                 }
             };
-            Ok(Some((text, (events, visibility))))
+            Ok(Some((text, (events, visibility, position))))
         },
     );
     Ok(EventStream(Body::from_stream(texts)))
