@@ -1,4 +1,6 @@
-//! Events in the Open Cybersecurity Schema Framework, 1.3.0.
+//! Events in the Open Cybersecurity Schema Framework.
+
+use std::net::IpAddr;
 
 use serde_json::{Value, json};
 
@@ -6,6 +8,8 @@ use crate::event::{
     Data, Egress, EgressAllowed, EgressDenied, Event, Header, ToolAllowed, ToolDenied,
 };
 
+/// The first in which API activity has the profiles `host` and `security_control`.
+const VERSION: &str = "1.4.0";
 const PROCESS_ACTIVITY: u64 = 1007;
 const NETWORK_ACTIVITY: u64 = 4001;
 const API_ACTIVITY: u64 = 6003;
@@ -13,8 +17,8 @@ const OTHER: u64 = 99;
 
 /// Runs are process activity, traffic is network activity, and all else is API activity. The
 /// event's own data is under `unmapped`.
-pub fn of(Event { seq, header, data }: &Event) -> Value {
-    let Header { time, sandbox, sandbox_id, node, kind, trace, .. } = header;
+pub fn of(Event { seq, header, data, .. }: &Event) -> Value {
+    let Header { time, sandbox, sandbox_id, node, kind, trace, caller, .. } = header;
     let api = |operation: &str| json!({ "api": { "operation": operation }, "src_endpoint": { "name": node } });
     let (class, activity, is_denied, mut item) = match data {
         Data::RunStarted(run) => {
@@ -42,7 +46,7 @@ pub fn of(Event { seq, header, data }: &Event) -> Value {
         _ => (API_ACTIVITY, OTHER, None, api(kind)),
     };
     let mut metadata = json!({
-        "version": "1.3.0",
+        "version": VERSION,
         "product": { "name": "Sandkeep", "vendor_name": "Sandkeep" },
         "uid": seq.to_string(),
         "event_code": kind,
@@ -50,6 +54,14 @@ pub fn of(Event { seq, header, data }: &Event) -> Value {
         "profiles": if is_denied.is_some() { ["host", "security_control"].as_slice() } else { &["host"] },
     });
     drop_nulls(&mut metadata);
+    let user = caller.as_ref().map(|name| json!({ "name": name }));
+    let mut actor = json!({ "app_name": sandbox, "app_uid": sandbox_id, "user": user });
+    drop_nulls(&mut actor);
+    // The data of a later release's event may be anything, and `unmapped` must be an object.
+    let unmapped = match json!(data) {
+        fields @ Value::Object(_) => fields,
+        other => json!({ "data": other }),
+    };
     // Allowed is 1 and denied 2, as an action, a disposition and a severity.
     let verdict = is_denied.map(|is_denied| 1 + u8::from(is_denied));
     for (name, value) in [
@@ -63,9 +75,9 @@ pub fn of(Event { seq, header, data }: &Event) -> Value {
         ("action_id", json!(verdict)),
         ("disposition_id", json!(verdict)),
         ("metadata", metadata),
-        ("actor", json!({ "app_name": sandbox, "app_uid": sandbox_id })),
+        ("actor", actor),
         ("device", json!({ "type_id": 0, "name": node })),
-        ("unmapped", json!(data)),
+        ("unmapped", unmapped),
     ] {
         item[name] = value;
     }
@@ -74,9 +86,11 @@ pub fn of(Event { seq, header, data }: &Event) -> Value {
 }
 
 fn endpoint(Egress { host, port, .. }: &Egress) -> Value {
-    let address = host.trim_matches(['[', ']']);
-    let key = if address.parse::<std::net::IpAddr>().is_ok() { "ip" } else { "hostname" };
-    let mut endpoint = json!({ key: address, "port": port });
+    // An address is written in its short form, since the schema allows 40 characters.
+    let mut endpoint = match host.trim_matches(['[', ']']).parse::<IpAddr>() {
+        Ok(address) => json!({ "ip": address, "port": port }),
+        Err(_) => json!({ "hostname": host, "port": port }),
+    };
     drop_nulls(&mut endpoint);
     endpoint
 }

@@ -16,6 +16,7 @@ mod node;
 mod web;
 
 use std::io::Write;
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 pub use docker::{Docker, Engine, Image};
@@ -33,6 +34,11 @@ pub const DEADLINE: Duration = Duration::from_secs(60);
 
 /// The user and group that tests act as when the suite is root.
 pub const ORDINARY_ID: u32 = 54321;
+
+/// Where the scripts in `.ci` put what they install off `PATH`.
+pub fn installed() -> PathBuf {
+    std::env::var_os("SANDKEEP_TEST_AGENTS").unwrap_or("/opt/sandkeep-test-agents".into()).into()
+}
 
 /// Says that the calling test is skipped for want of `what`. Under CI a skip is a failure.
 #[track_caller]

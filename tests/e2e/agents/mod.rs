@@ -13,9 +13,9 @@ mod providers;
 mod rewind;
 mod setup;
 
-use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
+pub use sandkeep_testkit::installed;
 use sandkeep_testkit::{MockModel, Provider, Turn};
 use sandkeep_tests::{Case, Ran, Terminal, World, json, missing, wait_until};
 
@@ -45,10 +45,6 @@ pub enum Cli {
 }
 
 const ALL: [Cli; 3] = [Cli::Claude, Cli::Codex, Cli::Gemini];
-
-pub fn installed() -> PathBuf {
-    std::env::var_os("SANDKEEP_TEST_AGENTS").unwrap_or("/opt/sandkeep-test-agents".into()).into()
-}
 
 /// A model that all three providers' variables point to.
 fn model(w: &mut World) -> MockModel {
