@@ -37,7 +37,7 @@ const MAP: &[&str] = &[
     "client",
     "service",
     "rpc",
-    "bus-gateway bus-local bus-nats",
+    "bus-gateway bus-local bus-nats s3",
     "bus",
     "protocol",
     "completion confine console container credentials egress hostview keys store worktree",

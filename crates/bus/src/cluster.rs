@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use sandkeep_types::Result;
+use sandkeep_types::{Error, Result};
 
 /// Lasting blobs of a few megabytes, which every node can reach.
 #[async_trait]
@@ -20,6 +20,12 @@ pub trait BlobStore: Send + Sync {
 
     /// One that is not there is no error.
     async fn delete(&self, name: &str) -> Result<()>;
+
+    /// Sends all later blobs to `external`. Those of both stores are then read, listed and deleted
+    /// through this one. Only a transport's own store can do this, and only once.
+    fn redirect(&self, _external: Box<dyn BlobStore>) -> Result<()> {
+        Err(Error::failed("this object store cannot be redirected"))
+    }
 }
 
 pub struct Advert {

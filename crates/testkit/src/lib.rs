@@ -12,6 +12,7 @@
 mod docker;
 mod nats;
 mod node;
+mod s3;
 #[cfg(feature = "servers")]
 mod web;
 
@@ -22,6 +23,7 @@ use std::time::{Duration, Instant};
 pub use docker::{Docker, Engine, Image};
 pub use nats::NatsServer;
 pub use node::TestNode;
+pub use s3::S3Server;
 #[cfg(feature = "servers")]
 pub use web::model::{Asked, MockModel, Provider, Turn};
 #[cfg(feature = "servers")]

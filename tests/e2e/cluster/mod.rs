@@ -7,6 +7,7 @@ mod evidence;
 mod failures;
 mod nodes;
 mod remote;
+mod s3;
 
 pub use failures::Up;
 use sandkeep_tests::{Case, Process, World};
@@ -20,6 +21,7 @@ pub fn cases() -> Vec<Case> {
         failures::CASES,
         deploy::CASES,
         evidence::CASES,
+        s3::CASES,
     ]
     .concat()
 }
