@@ -9,7 +9,7 @@ mod process;
 mod router;
 
 pub use index::{Index, Projection, fold_log, open_database};
-
+pub use metrics::{Counter, Measured, Metric};
 pub use process::{Termination, make_private_dir, run_async, standalone, start_logging};
 pub use router::{Router, Serving, blocking};
 

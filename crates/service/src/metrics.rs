@@ -1,8 +1,10 @@
 //! How a service is doing, for a health check and for Prometheus.
 
+mod measured;
+
 use std::collections::BTreeMap;
 use std::convert::Infallible;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use hyper::server::conn::http1;
@@ -17,13 +19,29 @@ use sandkeep_types::NodeName;
 use tokio::net::TcpListener;
 use tokio::time::timeout;
 
+use self::measured::Probe;
+pub use self::measured::{Counter, Measured, Metric};
+use crate::Serving;
+
 /// The upper bounds of the histogram, in seconds.
 const BOUNDS: [f64; 7] = [0.001, 0.003, 0.01, 0.03, 0.1, 1.0, 10.0];
 const HEALTH: Duration = Duration::from_secs(2);
 const CONNECTION: Duration = Duration::from_secs(10);
 
-/// For each operation, its totals and how many requests were within each bound.
-pub struct Tally(Mutex<BTreeMap<&'static str, (EndpointStats, [u64; BOUNDS.len()])>>);
+pub struct Tally {
+    /// For each operation, its totals and how many requests were within each bound.
+    requests: Mutex<BTreeMap<&'static str, (EndpointStats, [u64; BOUNDS.len()])>>,
+    measured: OnceLock<Arc<dyn Measured>>,
+}
+
+impl Serving {
+    /// Adds what `service` measures to the metrics.
+    #[must_use]
+    pub fn measuring(self, service: Arc<dyn Measured>) -> Self {
+        self.tally.measured.get_or_init(|| service);
+        self
+    }
+}
 
 impl Tally {
     pub fn new(
@@ -41,11 +59,11 @@ impl Tally {
                 ),
             )
         };
-        Self(Mutex::new(names.map(one).collect()))
+        Self { requests: Mutex::new(names.map(one).collect()), measured: OnceLock::new() }
     }
 
     pub fn note(&self, name: &str, took: Duration, failed: bool) {
-        if let Some((endpoint, within)) = self.0.lock().get_mut(name) {
+        if let Some((endpoint, within)) = self.requests.lock().get_mut(name) {
             endpoint.requests += 1;
             endpoint.errors += u64::from(failed);
             endpoint.took += took;
@@ -56,7 +74,7 @@ impl Tally {
     }
 
     pub fn endpoints(&self) -> Vec<EndpointStats> {
-        self.0.lock().values().map(|(endpoint, _)| endpoint.clone()).collect()
+        self.requests.lock().values().map(|(endpoint, _)| endpoint.clone()).collect()
     }
 
     fn exposition(&self) -> String {
@@ -67,7 +85,7 @@ impl Tally {
         let mut failed =
             format!("# HELP {ERRORS} Requests that got an error.\n# TYPE {ERRORS} counter\n");
         for (EndpointStats { name, group, requests, errors, took, .. }, within) in
-            self.0.lock().values()
+            self.requests.lock().values()
         {
             let labels = format!("service=\"{group}\",operation=\"{name}\"");
             let bounds = BOUNDS.iter().map(f64::to_string).chain(["+Inf".into()]);
@@ -83,18 +101,24 @@ impl Tally {
 }
 
 /// `/healthz` passes while the log can be reached.
-pub async fn serve(listener: TcpListener, link: Link, tally: Arc<Tally>) {
+pub async fn serve(listener: TcpListener, service: Service, link: Link, tally: Arc<Tally>) {
+    let probe = Probe::new(link.clone(), tally.measured.get().cloned());
     loop {
         let Ok((stream, _)) = listener.accept().await else {
             tokio::time::sleep(Duration::from_millis(50)).await;
             continue;
         };
-        let (link, tally) = (link.clone(), Arc::clone(&tally));
+        let (link, tally, probe) = (link.clone(), Arc::clone(&tally), Arc::clone(&probe));
         let answer = service_fn(move |request| {
-            let (link, tally) = (link.clone(), Arc::clone(&tally));
+            let (link, tally, probe) = (link.clone(), Arc::clone(&tally), Arc::clone(&probe));
             async move {
                 let (status, body) = match request.uri().path() {
-                    "/metrics" => (StatusCode::OK, tally.exposition()),
+                    "/metrics" => {
+                        let labels = format!("service=\"{service}\",node=\"{}\"", link.node());
+                        let measured = probe.measure().await;
+                        let measured = measured.iter().map(|one| one.exposition(&labels));
+                        (StatusCode::OK, measured.chain([tally.exposition()]).collect::<String>())
+                    }
                     "/healthz" => match timeout(HEALTH, link.bus().log_id()).await {
                         Ok(Ok(_)) => (StatusCode::OK, "ok\n".into()),
                         _ => (StatusCode::SERVICE_UNAVAILABLE, "the log is out of reach\n".into()),

@@ -108,7 +108,7 @@ pub fn standalone(
             let (address, listener) =
                 listener.cannot(|| format!("listen at SANDKEEP_METRICS={address}"))?;
             tracing::info!("health and metrics are at http://{address}");
-            tokio::spawn(metrics::serve(listener, link.clone(), Arc::clone(&tally)));
+            tokio::spawn(metrics::serve(listener, service, link.clone(), Arc::clone(&tally)));
         }
         let advert = Advert {
             name: format!("sandkeep-{service}"),

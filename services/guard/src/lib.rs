@@ -5,6 +5,7 @@
 
 mod approvals;
 mod layers;
+mod metrics;
 mod verdict;
 
 use std::collections::HashMap;
@@ -30,12 +31,12 @@ const MAX_POLICIES: usize = 1024;
 
 pub async fn start(link: Link, _: Environment) -> Result<Serving> {
     let router = Router::new(Service::Guard, Arc::new(Policies::default()))
-        .route(judge)
+        .route(metrics::judge)
         .route(approvals::wait)
         .route(approvals::list)
         .route(approvals::settle)
         .with_short_drain();
-    router.serve(link, |_| async {}).await
+    Ok(router.serve(link, |_| async {}).await?.measuring(Arc::new(metrics::Verdicts)))
 }
 
 #[derive(Default)]

@@ -17,6 +17,7 @@ mod lifecycle;
 mod live;
 mod locked_sandbox;
 mod locks;
+mod metrics;
 mod node;
 mod owners;
 mod pieces;
@@ -140,7 +141,7 @@ pub async fn start(link: Link, environment: Environment) -> Result<Serving> {
         .route(Runtime::rebuild)
         .route(Runtime::describe)
         .route(Runtime::renew_guards)
-        .route(Runtime::start_run)
+        .route(metrics::start_run)
         .route(Runtime::finish_run)
         .route(Runtime::begin_call)
         .route(Runtime::end_call)
@@ -152,7 +153,7 @@ pub async fn start(link: Link, environment: Environment) -> Result<Serving> {
         .route(Runtime::choose_conversation)
         .route(Runtime::find_conversation)
         .route(Runtime::check_copies)
-        .route(Runtime::report_egress)
+        .route(metrics::report_egress)
         .route(Runtime::report_key_use)
         .route(Runtime::find_runs)
         .route(Runtime::list_ports)
@@ -187,6 +188,7 @@ pub async fn start(link: Link, environment: Environment) -> Result<Serving> {
         .route(Runtime::begin_apply)
         .route(Runtime::roll_back_plan);
     let unasked = router.until_stopping(link.clone());
+    let measured = Arc::clone(&runtime);
     router
         .serve(link.clone(), |stopping| async move {
             runtime.keep_up(&unasked, stopping).await;
@@ -198,4 +200,5 @@ pub async fn start(link: Link, environment: Environment) -> Result<Serving> {
             let _ = database.flush();
         })
         .await
+        .map(|serving| serving.measuring(measured))
 }

@@ -12,6 +12,7 @@ mod journals;
 mod linked;
 mod logs;
 mod manifests;
+mod metrics;
 mod parcel;
 mod protect;
 mod repositories;
@@ -118,6 +119,7 @@ pub async fn start(link: Link, environment: Environment) -> Result<Serving> {
             snapshots.store.read().rest();
             sandkeep_confine::release_memory();
         });
+    let measured = Arc::clone(&snapshots);
     router
         .serve(link.clone(), |stopping| async move {
             let _ = stopping.await;
@@ -126,6 +128,7 @@ pub async fn start(link: Link, environment: Environment) -> Result<Serving> {
             let _ = database.flush();
         })
         .await
+        .map(|serving| serving.measuring(measured))
 }
 
 fn report(link: &Link, doing: Doing) -> impl Fn(Totals) + Sync {

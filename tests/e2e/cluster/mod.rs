@@ -5,6 +5,7 @@ mod auditing;
 mod deploy;
 mod evidence;
 mod failures;
+mod metrics;
 mod nodes;
 mod remote;
 mod s3;
@@ -21,6 +22,7 @@ pub fn cases() -> Vec<Case> {
         failures::CASES,
         deploy::CASES,
         evidence::CASES,
+        metrics::CASES,
         s3::CASES,
     ]
     .concat()
