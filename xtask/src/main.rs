@@ -9,6 +9,7 @@ mod dist;
 mod picture;
 mod search;
 mod test;
+mod upgrade;
 mod vm;
 
 use std::env;
@@ -28,6 +29,7 @@ enum Task {
     Dist(dist::Options),
     Picture(picture::Options),
     Test(test::Options),
+    Upgrade(upgrade::Options),
     Vm(vm::Options),
     /// Run the tests, and count the lines of each crate that they reach, in any process
     Coverage,
@@ -94,6 +96,7 @@ fn main() -> ExitCode {
         Task::Cluster(options) => options.run(),
         Task::Dist(options) => options.run(),
         Task::Picture(options) => options.run(),
+        Task::Upgrade(options) => options.run(),
         Task::Vm(options) => options.run(),
         // As they were typed, since the parser would drop a leading `--`.
         Task::Test(_) => {

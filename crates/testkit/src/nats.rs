@@ -110,6 +110,12 @@ impl NatsServer {
         self.directory.path().join("store")
     }
 
+    /// Restarts the server with another configuration.
+    pub fn reconfigure(&mut self, config: &str) {
+        fs::write(self.directory.path().join("config"), config).expect("writing the configuration");
+        self.restart();
+    }
+
     /// Restarts the server with an empty store.
     pub fn wipe(&mut self) {
         self.kill();

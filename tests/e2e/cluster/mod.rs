@@ -9,6 +9,7 @@ mod metrics;
 mod nodes;
 mod remote;
 mod s3;
+mod upgrade;
 
 pub use failures::Up;
 use sandkeep_tests::{Case, Process, World};
@@ -24,6 +25,7 @@ pub fn cases() -> Vec<Case> {
         evidence::CASES,
         metrics::CASES,
         s3::CASES,
+        upgrade::cases(),
     ]
     .concat()
 }
