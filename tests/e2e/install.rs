@@ -2,6 +2,7 @@
 
 use std::process::Command;
 
+use sandkeep_testkit::NatsServer;
 use sandkeep_tests::{World, cases};
 
 cases![the_tarball_and_the_deb_each_hold_all_that_a_user_needs: EMBEDDED_ONLY];
@@ -13,8 +14,13 @@ fn the_tarball_and_the_deb_each_hold_all_that_a_user_needs(w: &mut World) {
     }
     // As the suite's user, who has cargo.
     let mut dist = Command::new(w.host("command -v xtask"));
-    let binary = w.host("strip -o ~/sandkeep $(command -v sandkeep); echo ~/sandkeep");
-    dist.args(["dist", "--binary", &binary, "--out"]).arg(w.path("../dist"));
+    let binary = w.host(
+        "mkdir ~/built; cd $(dirname $(command -v sandkeep))
+        for name in sandkeep sandkeep-policy sandkeep-guard sandkeep-snapshot sandkeep-runtime; do
+            strip -o ~/built/$name $name
+        done; echo ~/built/sandkeep",
+    );
+    dist.args(["dist", "--quick", "--binary", &binary, "--out"]).arg(w.path("../dist"));
     let packed = dist.output().unwrap();
     assert!(packed.status.success(), "{}", String::from_utf8_lossy(&packed.stderr));
     assert_eq!(w.host("cd ~/dist; sha256sum --check SHA256SUMS | grep -c OK"), "2");
@@ -25,6 +31,7 @@ fn the_tarball_and_the_deb_each_hold_all_that_a_user_needs(w: &mut World) {
     for (prefix, zsh) in [("$HOME/tar", "site-functions"), ("$HOME/deb/usr", "vendor-completions")]
     {
         works_from(w, prefix, zsh);
+        has_a_cluster(w, prefix);
     }
     let listing = w.host("dpkg-deb --contents ~/dist/*.deb; tar -tvzf ~/dist/*.tar.gz");
     for line in listing.lines() {
@@ -53,6 +60,46 @@ fn works_from(w: &World, prefix: &str, zsh: &str) {
         sandkeep completions fish | cmp - fish/vendor_completions.d/sandkeep.fish
         grep -q userns, sandkeep/apparmor/sandkeep"
     ));
+}
+
+/// Each unit's own command line starts its program, beside a server with the packaged accounts.
+fn has_a_cluster(w: &World, prefix: &str) {
+    let read = |path: &str| w.host(&format!("cat {prefix}/{path}"));
+    w.host(&format!("cd {prefix}/share/sandkeep/deploy; test -s compose.yaml; test -s Dockerfile"));
+    let config =
+        ["server", "accounts"].map(|it| read(&format!("share/sandkeep/deploy/nats-{it}.conf")));
+    let config = config[0].replace("include nats-accounts.conf", &config[1]);
+    let Some(nats) = NatsServer::start_with(&config) else { return };
+    let variables = |user: &str| {
+        let url = nats.url_for(user);
+        format!("export PATH={prefix}/bin:/usr/bin:/bin SANDKEEP_NATS_URL={url}")
+    };
+    let state = w.host("mktemp -dp $TOP");
+    // Its last command, which leaves out the move to a cgroup that only systemd delegates.
+    let command = read("lib/systemd/system/sandkeep@.service");
+    let command = command.split_once("; exec ").unwrap().1.split_once('\'').unwrap().0;
+    let _services = ["policy", "guard", "snapshot", "runtime"].map(|name| {
+        let command = command.replace("%i", name);
+        let mut service =
+            w.spawn(&format!("{} SANDKEEP_HOME={state}; exec {command}", variables(name)));
+        service.wait_for("is ready");
+        service
+    });
+
+    let unit = read("lib/systemd/system/sandkeep-gateway.service");
+    let command = unit.lines().find_map(|line| line.strip_prefix("ExecStart=")).unwrap();
+    let options = "SANDKEEP_HOME=/nonexistent SANDKEEP_SERVE_OPTIONS='--listen 127.0.0.1:0'";
+    let command = format!("{options} exec {}", command.replace("$$", "$"));
+    w.try_host(&command).exits(2).says("SANDKEEP_NATS_URL");
+    let mut gateway = w.spawn(&format!("{}; {command}", variables("client")));
+    gateway.wait_for("\n");
+    let url = gateway.output().replace("Serving at ", "");
+    let ran = w.try_host(&format!(
+        "export SANDKEEP_HOME=$TOP/laptop SANDKEEP_TOKEN=$({}; sandkeep token create me)
+        export SANDKEEP_URL={url}sandkeep create job >/dev/null; sandkeep -n job run -- pwd",
+        variables("client")
+    ));
+    assert_eq!(ran.ok(), "/home/user");
 }
 
 /// The scripts act on a scratch root, as under `dpkg --force-script-chrootless`.

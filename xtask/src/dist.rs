@@ -15,32 +15,52 @@ const COMPLETIONS: [(&str, &str); 3] = [
     ("zsh", "share/zsh/site-functions/_sandkeep"),
     ("fish", "share/fish/vendor_completions.d/sandkeep.fish"),
 ];
+const SERVICES: [&str; 4] = ["policy", "guard", "snapshot", "runtime"];
+/// What a cluster needs of `deploy`, by the directory that it goes to. No unit is enabled.
+const FOR_A_CLUSTER: [(&str, &[&str]); 2] = [
+    ("lib/systemd/system", &["systemd/sandkeep@.service", "systemd/sandkeep-gateway.service"]),
+    (
+        "share/sandkeep/deploy",
+        &["Dockerfile", "alerts.yaml", "compose.yaml", "nats-accounts.conf", "nats-server.conf"],
+    ),
+];
 const PROFILE: &str = "share/sandkeep/apparmor/sandkeep";
 const MAN_PAGES: &str = "share/man/man1";
 const DOCS: &str = "share/doc/sandkeep";
 const DESCRIPTION: &str = "\
 sandbox for coding agents, with checkpoints and undo
  Sandkeep runs a coding agent, or any command, confined to one project. What the
- command did there can be undone, and its tool calls and traffic are on record.";
+ command did there can be undone, and its tool calls and traffic are on record.
+ The package also has the services and the gateway of a cluster, and starts none.";
 
-/// Pack a static binary as a tarball and a .deb, with man pages, completions and checksums
+/// Pack the static programs as a tarball and a .deb, with man pages, completions and checksums
 #[derive(Args)]
 #[command(
     after_help = "Examples:\n  cargo xtask dist\n  cargo xtask dist --binary target/debug/sandkeep"
 )]
 pub struct Options {
-    /// Pack this `sandkeep`, static or not, and build none
+    /// Pack this `sandkeep` and the services beside it, static or not, and build none
     #[arg(long, value_name = "PATH")]
     binary: Option<PathBuf>,
     /// Where the files go [default: target/dist]
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
+    /// Compress as little as possible
+    #[arg(long)]
+    quick: bool,
+}
+
+#[derive(Clone, Copy)]
+enum Compression {
+    Least,
+    Usual,
 }
 
 impl Options {
     pub fn run(self) -> Result<ExitCode> {
         let out = std::path::absolute(self.out.unwrap_or(repository().join("target/dist")))?;
-        for name in pack(self.binary, &out)? {
+        let compression = if self.quick { Compression::Least } else { Compression::Usual };
+        for name in pack_with(self.binary, &out, compression)? {
             println!("{}", out.join(name).display());
         }
         Ok(ExitCode::SUCCESS)
@@ -49,6 +69,10 @@ impl Options {
 
 /// Returns the names of the files that it made in `out`, which is absolute.
 pub fn pack(binary: Option<PathBuf>, out: &Path) -> Result<[String; 3]> {
+    pack_with(binary, out, Compression::Usual)
+}
+
+fn pack_with(binary: Option<PathBuf>, out: &Path, compression: Compression) -> Result<[String; 3]> {
     require(&mut Command::new("dpkg-deb"), "install dpkg, for the .deb")?;
     let binary = std::path::absolute(binary.map_or_else(build_static, Ok)?)?;
     let version = output(Command::new(&binary).arg("--version"))?;
@@ -62,22 +86,33 @@ pub fn pack(binary: Option<PathBuf>, out: &Path) -> Result<[String; 3]> {
     let name = format!("sandkeep-{version}-{ARCH}-linux");
     let tree = stage.path().join(&name);
     lay_out(&tree, &binary, &manual)?;
+    add_services(&tree, &binary)?;
     let tarball = format!("{name}.tar.gz");
     let mut tar = Command::new("tar");
-    tar.args(["--sort=name", "--owner=0", "--group=0", "--numeric-owner", "-czf"]);
+    tar.args(["--sort=name", "--owner=0", "--group=0", "--numeric-owner", "-I"]);
+    let (gzip, for_deb) = match compression {
+        Compression::Least => ("gzip -1", "-Znone"),
+        Compression::Usual => ("gzip -6", "-Zgzip"),
+    };
+    tar.args([gzip, "-cf"]);
     output(tar.arg(out.join(&tarball)).arg(&name).current_dir(&stage))?;
-    let deb = make_deb(&tree, &stage.path().join("deb"), version, out)?;
+    let deb = make_deb(&tree, &stage.path().join("deb"), version, for_deb, out)?;
     let sums = output(Command::new("sha256sum").args([&tarball, &deb]).current_dir(out))?;
     fs::write(out.join("SHA256SUMS"), sums)?;
     Ok([tarball, deb, "SHA256SUMS".into()])
 }
 
 /// With a target named, the flag spares the build scripts and macros, which cannot be static.
+/// Returns `sandkeep`, beside which the services are.
 fn build_static() -> Result<PathBuf> {
     let mut cargo = cargo();
-    cargo.args(["build", "--release", "--package", "sandkeep", "--bin", "sandkeep", "--target"]);
+    cargo.args(["build", "--release", "--bins", "--target"]);
     cargo.arg(format!("{ARCH}-unknown-linux-gnu"));
-    program(cargo.env("CARGO_ENCODED_RUSTFLAGS", "-Ctarget-feature=+crt-static"))
+    let programs = built(cargo.env("CARGO_ENCODED_RUSTFLAGS", "-Ctarget-feature=+crt-static"))?;
+    Ok(programs
+        .into_iter()
+        .find(|one| one.ends_with("sandkeep"))
+        .ok_or("cargo built no sandkeep")?)
 }
 
 fn program(cargo: &mut Command) -> Result<PathBuf> {
@@ -103,8 +138,33 @@ fn lay_out(tree: &Path, binary: &Path, manual: &Path) -> Result<()> {
     Ok(())
 }
 
+/// Adds the services that are beside `binary`, which are all or none, and the files that run them.
+fn add_services(tree: &Path, binary: &Path) -> Result<()> {
+    let names = SERVICES.map(|service| format!("sandkeep-{service}"));
+    if !names.iter().any(|name| binary.with_file_name(name).exists()) {
+        eprintln!("xtask: no service is beside {}, so none is packed", binary.display());
+        return Ok(());
+    }
+    for name in names {
+        install(&binary.with_file_name(&name), "755", &tree.join("bin").join(name))?;
+    }
+    for (directory, files) in FOR_A_CLUSTER {
+        for file in files.iter().map(|file| repository().join("deploy").join(file)) {
+            let name = file.file_name().unwrap_or_default();
+            install(&file, "644", &tree.join(directory).join(name))?;
+        }
+    }
+    Ok(())
+}
+
 /// Moves `tree` into the package's `root`. Returns the name of the file that it made in `out`.
-fn make_deb(tree: &Path, root: &Path, version: &str, out: &Path) -> Result<String> {
+fn make_deb(
+    tree: &Path,
+    root: &Path,
+    version: &str,
+    compression: &str,
+    out: &Path,
+) -> Result<String> {
     let usr = root.join("usr");
     fs::create_dir(root)?;
     fs::rename(tree, &usr)?;
@@ -124,7 +184,7 @@ fn make_deb(tree: &Path, root: &Path, version: &str, out: &Path) -> Result<Strin
     let control = format!(
         "Package: sandkeep\nVersion: {version}\nArchitecture: {architecture}\n\
          Maintainer: Sandkeep maintainers\nInstalled-Size: {size}\nSection: devel\n\
-         Priority: optional\nRecommends: ca-certificates\nSuggests: docker.io\n\
+         Priority: optional\nRecommends: ca-certificates\nSuggests: docker.io, nats-server\n\
          Description: {DESCRIPTION}\n"
     );
     write(&root.join("DEBIAN/control"), &control)?;
@@ -135,9 +195,7 @@ fn make_deb(tree: &Path, root: &Path, version: &str, out: &Path) -> Result<Strin
     let name = format!("sandkeep_{version}_{architecture}.deb");
     let mut dpkg = Command::new("dpkg-deb");
     output(
-        dpkg.args(["--root-owner-group", "-Zgzip", "-z6", "--build"])
-            .arg(root)
-            .arg(out.join(&name)),
+        dpkg.args(["--root-owner-group", compression, "--build"]).arg(root).arg(out.join(&name)),
     )?;
     Ok(name)
 }

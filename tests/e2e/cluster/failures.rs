@@ -20,8 +20,13 @@ impl<'a> Up<'a> {
         let exports = w.host(&format!(
             "xtask cluster up --binaries $(dirname $(command -v sandkeep)) {flags}"
         ));
-        for name in ["SANDKEEP_NATS_URL", "SANDKEEP_AUDITOR_URL", "SANDKEEP_NODE", "SANDKEEP_HOME"]
-        {
+        for name in [
+            "SANDKEEP_NATS_URL",
+            "SANDKEEP_AUDITOR_URL",
+            "SANDKEEP_NODE",
+            "SANDKEEP_HOME",
+            "E2B_API_URL",
+        ] {
             let value = w.host(&format!("{exports}\necho ${name}"));
             w.set(name, &value);
         }
@@ -65,7 +70,7 @@ fn the_printed_variables_are_enough_and_replicas_can_be_replaced(w: &mut World) 
     let status = w.try_host("xtask cluster status").stdout;
     let pids: Vec<u32> = status.split_whitespace().filter_map(|word| word.parse().ok()).collect();
     w.host("xtask cluster down");
-    assert_eq!(pids.len(), 8, "{status}");
+    assert_eq!(pids.len(), 9, "{status}");
     assert!(!pids.into_iter().any(sandkeep_tests::is_running));
 }
 

@@ -15,6 +15,7 @@ use crate::Result;
 
 const SERVER: &str = include_str!("../../../deploy/nats-server.conf");
 const ACCOUNTS: &str = include_str!("../../../deploy/nats-accounts.conf");
+pub const GATEWAY: &str = "gateway";
 
 #[derive(Args)]
 pub struct Shape {
@@ -51,7 +52,7 @@ impl Shape {
         })
     }
 
-    /// Returns the servers and then the services, and a script for the user's shell.
+    /// Returns the servers, the services and last the gateway, and a script for the user's shell.
     pub fn lay_out(&self, dir: &Path, binaries: &Path) -> Result<(Vec<Member>, String)> {
         let top = dir.to_str().ok_or("the directory's name is not UTF-8")?;
         let passwords = NatsServer::USERS.into_iter().map(|user| Ok((user, secret()?)));
@@ -138,6 +139,14 @@ impl Shape {
                 env.map(|(name, to)| (name.into(), to)).into(),
             ));
         }
+        let program = format!("{}/sandkeep", binaries.display());
+        let env =
+            [("SANDKEEP_NATS_URL", url("client")), ("SANDKEEP_HOME", format!("{top}/gateway"))];
+        members.push(member(
+            GATEWAY.into(),
+            [&program, "serve", "--listen", "127.0.0.1:0"].map(Into::into).into(),
+            env.map(|(name, to)| (name.into(), to)).into(),
+        ));
         let exports = format!(
             "export SANDKEEP_NATS_URL={}\nexport SANDKEEP_AUDITOR_URL={}\nexport SANDKEEP_NODE=node1\n\
              export SANDKEEP_HOME={}\nexport PATH={}:\"$PATH\"",

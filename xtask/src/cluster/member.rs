@@ -15,6 +15,8 @@ use crate::Result;
 
 const PATIENCE: Duration = Duration::from_secs(60);
 const LOOK_AGAIN: Duration = Duration::from_millis(20);
+/// What a gateway prints before its URL.
+const SERVING: &str = "Serving at ";
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Member {
@@ -63,12 +65,19 @@ impl Member {
         Ok(())
     }
 
+    /// The URL of a gateway that has started.
+    pub fn url(&self) -> Option<String> {
+        let log = self.log();
+        let (_, rest) = log.get(self.logged..)?.split_once(SERVING)?;
+        Some(rest.split_once('\n')?.0.to_owned())
+    }
+
     pub fn wait_until_ready(&self) -> Result<()> {
         let start = Instant::now();
         loop {
             let (is_up, log) = (self.pid().is_some(), self.log());
             let log = log.get(self.logged..).unwrap_or_default();
-            if is_up && log.contains("is ready") {
+            if is_up && (log.contains("is ready") || self.url().is_some()) {
                 return Ok(());
             }
             if !is_up || start.elapsed() > PATIENCE {

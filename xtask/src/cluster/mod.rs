@@ -11,11 +11,11 @@ use std::process::ExitCode;
 use clap::{Args, Subcommand};
 use rustix::process::Signal;
 
-use self::layout::Shape;
+use self::layout::{GATEWAY, Shape};
 use self::member::Member;
 use crate::{Result, cargo, repository};
 
-/// Run NATS, some nodes, and two replicas each of policy and guard
+/// Run NATS, some nodes, a gateway, and two replicas each of policy and guard
 #[derive(Args)]
 #[command(
     after_help = "Example:\n  eval \"$(cargo xtask cluster up)\"\n  sandkeep nodes\n  cargo xtask cluster down"
@@ -127,14 +127,29 @@ impl Cluster {
                 return self.down().and(Err(error));
             }
         }
-        println!("{exports}");
+        let url = self.keep_gateway_address()?;
+        println!("{exports}\nexport E2B_API_URL={url}\nexport E2B_SANDBOX_URL={url}");
         Ok(())
+    }
+
+    /// The gateway picked a free port, and is to have the same when it starts again. Returns its URL.
+    fn keep_gateway_address(&mut self) -> Result<String> {
+        let at = self.find(GATEWAY)?;
+        let gateway = &mut self.members[at];
+        let url = gateway.url().ok_or("the gateway printed no URL")?;
+        gateway.argv.pop();
+        gateway.argv.push(url.trim_start_matches("http://").into());
+        self.save().map(|()| url)
+    }
+
+    fn save(&self) -> Result<()> {
+        Ok(fs::write(Self::file(&self.dir), serde_json::to_vec(&self.members)?)?)
     }
 
     fn start(&mut self, group: std::ops::Range<usize>) -> Result<()> {
         for at in group.clone() {
             self.members[at].start()?;
-            fs::write(Self::file(&self.dir), serde_json::to_vec(&self.members)?)?;
+            self.save()?;
         }
         self.members[group].iter().try_for_each(Member::wait_until_ready)
     }
