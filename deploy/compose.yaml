@@ -41,6 +41,7 @@ services:
     command: [sandkeep-policy]
     environment:
       SANDKEEP_NATS_URL: nats://policy:${SANDKEEP_POLICY_PASSWORD:?}@127.0.0.1:4222
+      SANDKEEP_NATS_STREAMS: ${SANDKEEP_NATS_STREAMS:-}
       SANDKEEP_METRICS: 127.0.0.1:7701
 
   guard:

@@ -189,9 +189,12 @@ fn a_cluster_is_upgraded_one_process_at_a_time_while_runs_go_on(w: &mut World) {
     });
     let (mut client, mut detached) = (Earlier, String::new());
     for (step, which) in ORDER.into_iter().enumerate() {
-        // A node's two services understand each other only within a release.
-        if let ("snapshot", node) = which {
-            services.stop(("runtime", node));
+        match which {
+            // Replicas of two releases would give a sandbox two different base layers.
+            ("policy", "test") => services.stop(("policy", "other")),
+            // A node's two services understand each other only within a release.
+            ("snapshot", node) => services.stop(("runtime", node)),
+            _ => {}
         }
         services.replace(w, which, Present);
         if which == ("runtime", "test") {
