@@ -66,6 +66,10 @@ pub fn run_async(main: impl Future<Output = Result<()>>) -> Result<()> {
     if let Err(error) = sandkeep_confine::gain_owner_access() {
         tracing::warn!("a file without read permission will stop a checkpoint: {error}");
     }
+    run_with_threads(main)
+}
+
+fn run_with_threads(main: impl Future<Output = Result<()>>) -> Result<()> {
     let maximum = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
     let mut runtime = tokio::runtime::Builder::new_multi_thread();
@@ -89,11 +93,12 @@ pub fn standalone(
         let asked = ["-h", "--help", "-V", "--version"].iter().any(|flag| argument == *flag);
         return ExitCode::from(if asked { 0 } else { 2 });
     }
+    // The others touch no file of the user's, and may have no directory at all.
+    let is_of_a_node = matches!(service, Service::Snapshot | Service::Runtime);
     let serve = async {
         let mut termination = Termination::listen()?;
         let environment = environment()?;
-        // The others keep nothing but an index there, and may have no directory at all.
-        if matches!(service, Service::Snapshot | Service::Runtime) {
+        if is_of_a_node {
             adopt_state(&environment)?;
         }
         let link = connect_nats(&environment, true).await?.ok_or_else(|| {
@@ -124,7 +129,8 @@ pub fn standalone(
         let _ = tokio::time::timeout(Duration::from_secs(1), link.bus().log_id()).await;
         Ok(())
     };
-    let Err(error) = start_logging("info").and_then(|()| run_async(serve)) else {
+    let run = |()| if is_of_a_node { run_async(serve) } else { run_with_threads(serve) };
+    let Err(error) = start_logging("info").and_then(run) else {
         return ExitCode::SUCCESS;
     };
     eprintln!("sandkeep-{service}: {error}");

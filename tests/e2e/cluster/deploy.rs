@@ -125,6 +125,7 @@ fn the_compose_file_brings_up_a_cluster_with_a_gateway(w: &mut World) {
         has_said(service, "service is ready", 1);
     }
     has_said("gateway", "Serving at", 1);
+    w.host(&format!("! docker logs {} 2>&1 | grep WARN", container("policy")));
 
     let token = w.host(&format!("docker exec {} sandkeep token create me", container("gateway")));
     let enter =

@@ -15,7 +15,7 @@ fn push(w: &World, label: &str) -> Tree {
     w.tree(".")
 }
 
-/// A new node has no object, so all come from where they were pushed to.
+/// A new node has no object yet.
 #[track_caller]
 fn assert_a_new_node_restores(w: &World, node: &str, label: &str, tree: &Tree) {
     let _node = start_node(w, node, "");
@@ -56,12 +56,18 @@ fn snapshots_from_before_and_after_a_switch_to_s3_are_restored_and_removed(w: &m
     w.set("SANDKEEP_S3_SECRET", S3Server::SECRET);
     w.restart_services(Signal::TERM);
     w.host("echo new > untrusted; sandkeep snapshot create --label untrusted");
+    let untrusted = w.tree(".");
     w.sandkeep("snapshot push untrusted").refuses(1, "certificate");
     w.set("SSL_CERT_FILE", &server.certificate().to_string_lossy());
     w.restart_services(Signal::TERM);
     let after = push(w, "after");
     assert!(parcels_in(&server) > 0 && chunks_in_nats(w) == in_nats);
     w.host("sandkeep snapshot verify");
+
+    // A copy from a node that is up passes through the bucket, and leaves nothing there.
+    let pushed = parcels_in(&server);
+    assert_a_new_node_restores(w, "first", "untrusted", &untrusted);
+    assert_eq!(parcels_in(&server), pushed);
 
     // The later snapshot has objects in both places.
     w.kill_service("runtime");
@@ -84,4 +90,5 @@ fn snapshots_from_before_and_after_a_switch_to_s3_are_restored_and_removed(w: &m
     w.host("sandkeep undo; sandkeep snapshot create --label late");
     w.assert_tree(".", &after);
     w.sandkeep("snapshot push late").refuses(1, "cannot use the object store https://");
+    w.sandkeep("snapshot prune").refuses(1, "cannot use the object store https://");
 }
