@@ -82,6 +82,7 @@ pub fn standalone(
     service: Service,
     start: impl AsyncFnOnce(Link, Environment) -> Result<Serving>,
 ) -> ExitCode {
+    sandkeep_confine::keep_to_built_in_lookups();
     if let Some(argument) = std::env::args_os().nth(1) {
         println!(
             "sandkeep-{service} {}: Sandkeep's {service} service, for a cluster.\n\n\
