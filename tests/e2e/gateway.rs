@@ -31,7 +31,7 @@ fn start(w: &World, options: &str) -> (Process, String) {
 }
 
 /// With both of E2B's URLs set, since an SDK would otherwise call E2B's own.
-fn serve(w: &mut World) -> Process {
+pub fn serve(w: &mut World) -> Process {
     let (gateway, url) = start(w, "");
     w.set("E2B_API_URL", &url);
     w.set("E2B_SANDBOX_URL", &url);
@@ -39,7 +39,7 @@ fn serve(w: &mut World) -> Process {
 }
 
 /// The variables of a user on another machine.
-fn user(w: &World, arguments: &str) -> String {
+pub fn user(w: &World, arguments: &str) -> String {
     let token = w.json(&format!("token create {arguments}"));
     format!(
         "env -u SANDKEEP_NATS_URL SANDKEEP_HOME=$TOP/laptop SANDKEEP_URL=$E2B_API_URL SANDKEEP_TOKEN={}",
@@ -48,7 +48,7 @@ fn user(w: &World, arguments: &str) -> String {
 }
 
 #[track_caller]
-fn typed_by(w: &World, user: &str, arguments: &str) -> Ran {
+pub fn typed_by(w: &World, user: &str, arguments: &str) -> Ran {
     w.try_host(&format!("exec {user} sandkeep {arguments}"))
 }
 

@@ -40,7 +40,7 @@ const MAP: &[&str] = &[
     "bus-gateway bus-local bus-nats s3",
     "bus",
     "protocol",
-    "completion confine console container credentials egress hostview keys store worktree",
+    "completion confine console container credentials egress hostview keys sealing store worktree",
     PURE,
     "fault types",
 ];

@@ -38,6 +38,9 @@ const SAME_ON_EITHER_BUS: [&str; 18] = [
     "writers::",
 ];
 
+/// It has no short form, and is run only with `--ignored` and by the long runs.
+const ONLY_WHEN_ASKED: &str = "endurance::cluster::";
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Setup {
     /// An ordinary user, with the daemon that starts by itself.
@@ -116,7 +119,8 @@ pub fn main(cases: &[&[Case]], plain: &[(&str, fn())]) -> std::process::ExitCode
                 let line = format!("{:.1}\t{setup:?}\t{name}\n", began.elapsed().as_secs_f32());
                 Ok((&*times).write_all(line.as_bytes())?)
             });
-            trials.push(trial.with_ignored_flag(is_spared));
+            let is_too_long = !is_long() && name.starts_with(ONLY_WHEN_ASKED);
+            trials.push(trial.with_ignored_flag(is_spared || is_too_long));
         }
     }
     if !arguments.list && trials.iter().any(|trial| !arguments.is_filtered_out(trial)) {

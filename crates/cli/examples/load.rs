@@ -11,7 +11,6 @@ use futures_util::future::try_join_all;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use sandkeep_agents::{CallEffect, ToolCall};
 use sandkeep_client::protocol::guard::Judge;
-use sandkeep_client::protocol::node::MakeWorkspaceDir;
 use sandkeep_client::protocol::runtime::{Create, Sandbox};
 use sandkeep_client::protocol::subject::ALL_EVENTS;
 use sandkeep_client::{Client, Launch, new_workspace};
@@ -34,8 +33,8 @@ async fn main() -> Result<()> {
         let client = client.on_node(&nodes[number % nodes.len()].name);
         let name: sandkeep_types::SandboxName =
             format!("load-{}-{number}", std::process::id()).parse()?;
-        let workspace =
-            new_workspace(&client.call(MakeWorkspaceDir { name: name.clone() }).await?)?;
+        let reserved = client.reserve(&name, &Default::default()).await?;
+        let workspace = new_workspace(&reserved.path)?;
         Ok(client
             .call(Create { name, workspace, container: None, settings: Default::default() })
             .await?)

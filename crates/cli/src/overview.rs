@@ -88,7 +88,7 @@ pub fn of(program: &clap::Command) -> String {
     lines.push(format!(
         "{BOLD}Live runs{BOLD:#}  ps, attach, output, wait, stop  {BOLD}Files{BOLD:#}  cp  {BOLD}Agents{BOLD:#}  agents, acp, guard"
     ));
-    lines.push(format!("{BOLD}For a team{BOLD:#}  serve, token, quota, nodes     {BOLD}More on one command{BOLD:#}  help COMMAND"));
+    lines.push(format!("{BOLD}For a team{BOLD:#}  serve, token, quota, nodes, move  {BOLD}More on one command{BOLD:#}  help COMMAND"));
     lines.push(format!(
         "{BOLD}Example:{BOLD:#} sandkeep run -- claude; sandkeep diff; sandkeep undo"
     ));

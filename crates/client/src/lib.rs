@@ -20,6 +20,7 @@ mod daemon;
 mod nodes;
 mod pages;
 mod place;
+mod placement;
 mod reader;
 mod trail;
 
@@ -45,6 +46,7 @@ pub use crate::daemon::{Launch, daemon_greeting};
 pub use crate::nodes::ClusterNode;
 pub use crate::pages::Changes;
 pub use crate::place::{home, new_workspace};
+pub use crate::placement::Reserved;
 
 const SERVICE_RESTART: Duration = Duration::from_secs(2);
 /// A daemon that is leaving serves nothing new while it finishes its work. Another then starts.

@@ -21,6 +21,8 @@ pub struct Config {
     #[serde(deserialize_with = "section")]
     pub daemon: Daemon,
     #[serde(deserialize_with = "section")]
+    pub container: Container,
+    #[serde(deserialize_with = "section")]
     pub guard: Guard,
     #[serde(deserialize_with = "section")]
     pub agent: Wishes,
@@ -61,6 +63,28 @@ pub struct Node {
     #[serde(deserialize_with = "absolute")]
     pub roots: Vec<HostPath>,
     pub push: Push,
+    #[serde(deserialize_with = "section")]
+    pub capacity: Capacity,
+}
+
+/// The most that a node's sandboxes may have together. Absent: any amount.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Capacity {
+    #[serde(deserialize_with = "limit")]
+    pub sandboxes: Option<u64>,
+    /// These two are sums over the sandboxes that have such a limit.
+    #[serde(deserialize_with = "limit")]
+    pub cpus: Option<u64>,
+    pub memory: Option<ByteSize>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Container {
+    /// A container that has had no run for this long is stopped.
+    #[serde(with = "humantime_serde")]
+    pub idle: Duration,
 }
 
 /// Which snapshots go to the cluster's object store unasked.
@@ -131,9 +155,19 @@ fn number<'de, D: Deserializer<'de>, T: std::str::FromStr>(from: D) -> Result<T,
     })
 }
 
+fn limit<'de, D: Deserializer<'de>>(from: D) -> Result<Option<u64>, D::Error> {
+    number(from).map(Some)
+}
+
 fn absolute<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<HostPath>, D::Error> {
     let paths = items::<D, String>(from)?.into_iter();
     paths.map(|path| HostPath::new(path).map_err(serde::de::Error::custom)).collect()
+}
+
+impl Default for Container {
+    fn default() -> Self {
+        Self { idle: Duration::from_secs(300) }
+    }
 }
 
 impl Default for Guard {

@@ -4,6 +4,7 @@
 
 mod environment;
 mod file;
+mod images;
 mod prompt;
 
 pub use environment::{
@@ -11,4 +12,5 @@ pub use environment::{
     TRACE,
 };
 pub use file::{Config, MAX_FILE, Push, SnapshotSettings};
+pub use images::check_image;
 pub use prompt::{MAX_PROMPT, Prompt};

@@ -2,8 +2,10 @@
 //!
 //! [`VARIABLE`] names a file. While that exists, each point that is passed adds its name as a line.
 //! The first line says what happens at which: `7 kill`, `7 stop`, `7 io`, or `7 full`, which fails
-//! every later point too. This crate must not know any other part of Sandkeep.
+//! every later point too. A point's name in place of the number means only the points of that name.
+//! This crate must not know any other part of Sandkeep.
 
+use std::cmp::Ordering;
 use std::fmt::Display;
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -23,11 +25,15 @@ fn obey(name: &dyn Display) -> rustix::io::Result<()> {
     let Some(Ok(lines)) = std::env::var_os(VARIABLE).map(|path| pass(path.as_ref(), name)) else {
         return Ok(());
     };
-    let order = lines.lines().next().and_then(|line| line.split_once(' '));
-    let Some((Ok(at), action)) = order.map(|(at, action)| (at.parse(), action)) else {
+    let Some((at, action)) = lines.lines().next().and_then(|line| line.rsplit_once(' ')) else {
         return Ok(());
     };
-    match (action, lines.lines().count().cmp(&at)) {
+    let order = match at.parse() {
+        Ok(number) => lines.lines().count().cmp(&number),
+        Err(_) if at == name.to_string() => Ordering::Equal,
+        Err(_) => Ordering::Less,
+    };
+    match (action, order) {
         ("full", order) if order.is_ge() => Err(Errno::NOSPC),
         ("io", order) if order.is_eq() => Err(Errno::IO),
         ("kill" | "stop", order) if order.is_ge() => {

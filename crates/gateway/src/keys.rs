@@ -1,4 +1,4 @@
-//! The keys to one sandbox. No gateway stores them: each is derived from a secret of the sandbox's node.
+//! The keys to one sandbox. No gateway stores them: each is derived from a secret that the sandbox's node has.
 //!
 //! A key names the token that asked for it, and is good only for as long as that is.
 
@@ -6,10 +6,12 @@ use base64::prelude::{BASE64_STANDARD_NO_PAD, Engine};
 use ring::digest::{SHA256, digest};
 use sandkeep_operations::users::{Token, TokenId, valid_token};
 use sandkeep_protocol::runtime::Sandbox;
-use sandkeep_protocol::users::NodeKey;
+use sandkeep_protocol::users::SandboxKey;
 use sandkeep_types::{Digest, Result};
 
 use crate::Gateway;
+
+const MAX_SECRETS: usize = 200_000;
 
 #[derive(Clone, Copy)]
 pub enum Purpose {
@@ -30,14 +32,23 @@ pub fn signature(parts: &[&str]) -> String {
 }
 
 impl Gateway {
+    async fn secret_of(&self, sandbox: &Sandbox) -> Result<Digest> {
+        let which = (sandbox.id, sandbox.moves);
+        if let Some(known) = self.secrets.lock().get(&which) {
+            return Ok(*known);
+        }
+        let secret = self.client.call_at(sandbox, SandboxKey { sandbox: sandbox.id }).await?;
+        let mut all = self.secrets.lock();
+        if all.len() >= MAX_SECRETS {
+            all.clear();
+        }
+        all.insert(which, secret);
+        Ok(secret)
+    }
+
     /// It is short enough for one label of a host name.
     pub async fn key(&self, sandbox: &Sandbox, token: TokenId, purpose: Purpose) -> Result<String> {
-        let known = self.node_keys.lock().get(&sandbox.node).copied();
-        let Digest(secret) = match known {
-            Some(secret) => secret,
-            None => self.client.on_node(&sandbox.node).call(NodeKey {}).await?,
-        };
-        self.node_keys.lock().insert(sandbox.node.clone(), Digest(secret));
+        let Digest(secret) = self.secret_of(sandbox).await?;
         let proof =
             blake3::keyed_hash(&secret, &[&sandbox.id.0[..], &token.0, &[purpose as u8]].concat());
         Ok(format!("{token}{}", hex::encode(&proof.as_bytes()[..16])))

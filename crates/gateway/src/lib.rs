@@ -28,7 +28,7 @@ use sandkeep_client::Client;
 use sandkeep_config::Environment;
 use sandkeep_operations::daemon;
 use sandkeep_operations::signals::Interrupts;
-use sandkeep_types::{Digest, Error, NodeName, Result, UserName};
+use sandkeep_types::{Digest, Error, NodeName, Result, SandboxId, UserName};
 
 use tokio_util::task::LocalPoolHandle;
 
@@ -55,7 +55,8 @@ struct Gateway {
     ports_domain: String,
     /// The one that last answered. Any node can look a sandbox up.
     node: Mutex<NodeName>,
-    node_keys: Mutex<HashMap<NodeName, Digest>>,
+    /// Each sandbox's, with how often it had moved. One that comes back from a lost node has another.
+    secrets: Mutex<HashMap<(SandboxId, u32), Digest>>,
     /// Each user has a second, for the visitors of their public ports.
     shares: Mutex<HashMap<(UserName, bool), Arc<Share>>>,
     signers: tokio::sync::Mutex<Option<Arc<proxy::Signers>>>,
@@ -103,7 +104,7 @@ pub async fn serve(
         ports_domain: options
             .ports_domain
             .map_or(format!("localhost:{}", listener.address.port()), |it| it.to_lowercase()),
-        node_keys: Mutex::default(),
+        secrets: Mutex::default(),
         shares: Mutex::default(),
         signers: None.into(),
         threads: LocalPoolHandle::new(2),

@@ -8,8 +8,8 @@ use std::time::Instant;
 use axum::extract::{Request, State};
 use axum::http::{HeaderMap, Method, StatusCode};
 use axum::response::{IntoResponse, Response};
-use sandkeep_operations::hosted;
 use sandkeep_operations::users::{Token, tokens};
+use sandkeep_operations::{hosted, runs};
 use sandkeep_protocol::runtime::Sandbox;
 use sandkeep_protocol::settings::{PortAccess, Prolong};
 use sandkeep_protocol::users::ENVD_PORT;
@@ -168,8 +168,7 @@ async fn pass_on(
         let _turn = user.turn().await;
         sandbox = user
             .client
-            .on_node(&sandbox.node)
-            .call(Prolong { sandbox: sandbox.id, expires_at: e2b::expiry(None) })
+            .call_at(&sandbox, Prolong { sandbox: sandbox.id, expires_at: e2b::expiry(None) })
             .await?;
     }
     if !sandbox.settings.can_run() {
@@ -215,7 +214,9 @@ impl Signers {
         let tokens = Vec::from_iter(
             tokens(&gateway.client).await?.into_iter().filter(|it| !it.has_expired()).map(Arc::new),
         );
-        for sandbox in gateway.operator().await.sandboxes().await? {
+        let down = runs::nodes_down(&gateway.client).await?;
+        let sandboxes = gateway.operator().await.sandboxes().await?;
+        for sandbox in sandboxes.into_iter().filter(|it| !down.contains(&it.node)) {
             let sandbox = Arc::new(sandbox);
             for token in &tokens {
                 if sandbox.owner.as_ref() == Some(&token.user)

@@ -126,7 +126,7 @@ impl ContainerBuilder<'_> {
         let (docker, resolved);
         match wanted {
             ContainerSource::Image(image) if self.client.link().caller().is_some() => {
-                crate::hosted::check_image(image, &self.client.config()?.hosted.registries)?;
+                sandkeep_config::check_image(image, &self.client.config()?.hosted.registries)?;
                 docker = Docker::connect().await.map_err(|_| {
                     Error::not_found("the node has no container engine")
                         .hint("its operator can start one")

@@ -4,7 +4,7 @@ mod checks;
 mod network;
 mod templates;
 
-pub(crate) use self::checks::{check_image, checked, room_in};
+pub(crate) use self::checks::{checked, room_in};
 pub use self::network::{NetworkRules, set_network};
 pub use self::templates::{SavedSnapshot, delete_snapshot, snapshots, take_snapshot};
 
@@ -16,7 +16,6 @@ use std::os::unix::fs::OpenOptionsExt;
 use sandkeep_client::{Client, new_workspace};
 use sandkeep_console::connect_in;
 use sandkeep_protocol::encode;
-use sandkeep_protocol::node::MakeWorkspaceDir;
 use sandkeep_protocol::runtime::{Fork, Named, PrivateDir, Sandbox};
 use sandkeep_protocol::settings::{EndSandbox, Ending, Settings};
 use sandkeep_protocol::streams::Peer;
@@ -118,7 +117,7 @@ pub async fn create(session: Session<'_>, new: NewSandbox) -> Result<Sandbox> {
     };
     let configured = configure.await;
     if configured.is_err() && is_new {
-        let _ = client.call(EndSandbox { sandbox: sandbox.id, ending: Ending::Discard }).await;
+        let _ = end(client, &sandbox, Ending::Discard).await;
     }
     configured.map(|()| sandbox)
 }
@@ -138,26 +137,26 @@ async fn make(
                 settings,
                 ..Fork::of_present(of.id, name, Vec::new())
             };
-            return Ok(session.client.on_node(&of.node).call(fork).await?.sandbox);
+            return Ok(sandboxes::place_copy(session.client, &of, fork, None).await?.sandbox);
         }
         Template::Image => Some(ContainerSource::Image(template.into())),
         Template::Base => None,
     };
-    let client = &session.client.for_new_sandbox().await;
-    let path = client.call(MakeWorkspaceDir { name: name.clone() }).await?;
-    let (session, is_image) =
-        (Session { client, workspace: Some(&path), ..session }, container.is_some());
-    let made =
-        sandboxes::create_at(session, name, new_workspace(&path)?, container, settings).await;
-    if made.is_err() {
-        let _ = on_node::remove_unused(session, path.clone()).await;
-    }
-    made.map_err(|error| match error.kind {
-        ErrorKind::NotFound | ErrorKind::Unavailable if is_image => {
-            let why =
-                format!("{:.80} is no template or snapshot, and as an image", printable(template));
-            Error { kind: ErrorKind::NotFound, ..error.context(why) }
-        }
+    let is_image = container.is_some();
+    let made = async {
+        let demand = sandboxes::demand_of(&settings, container.as_ref());
+        let reserved = session.client.place(&name, &demand, None).await?;
+        let (client, path) = (&reserved.client, &reserved.path);
+        let session = Session { client, workspace: Some(path), ..session };
+        let made =
+            sandboxes::create_at(session, name, new_workspace(path)?, container, settings).await;
+        reserved.settle(made).await
+    };
+    made.await.map_err(|error| match error.kind {
+        ErrorKind::NotFound if is_image => error.context(format!(
+            "{:.80} is no template or snapshot, and as an image",
+            printable(template)
+        )),
         _ => error,
     })
 }
@@ -165,7 +164,16 @@ async fn make(
 /// A copy of its files, policy and variables as they are now.
 pub async fn fork(client: &Client, of: &Sandbox, settings: Settings) -> Result<Sandbox> {
     let fork = Fork { settings, ..Fork::of_present(of.id, new_name(None)?, Vec::new()) };
-    Ok(client.on_node(&of.node).call(fork).await?.sandbox)
+    Ok(sandboxes::place_copy(client, of, fork, Some(&of.node)).await?.sandbox)
+}
+
+/// Stops its runs and then ends it, wherever it is by then.
+pub async fn end(client: &Client, sandbox: &Sandbox, ending: Ending) -> Result<()> {
+    match client.call_at(sandbox, EndSandbox { sandbox: sandbox.id, ending }).await {
+        // Its time was up too, or its new node has finished what the old one began.
+        Err(error) if error.kind == ErrorKind::NotFound && ending != Ending::Pause => Ok(()),
+        ended => ended,
+    }
 }
 
 fn check_variables(variables: &Variables) -> Result<()> {

@@ -17,7 +17,7 @@ use crate::bounds::{self, Bounds};
 use crate::container::{self, ContainerSource};
 use crate::remote::{self, Relay};
 use crate::worker::Work;
-use crate::{Session, agents, hosted, plan, policy, presets, rewind, sandboxes, status, trust};
+use crate::{Session, agents, hosted, plan, policy, presets, rewind, status, trust};
 
 macro_rules! on_node {
     ($($(#[$doc:meta])* $visibility:vis $name:ident($($argument:ident: $type:ty),*) -> $reply:ty = $here:path, $relay:ident;)*) => {
@@ -65,7 +65,6 @@ on_node! {
     pub(crate) bounds(sandbox: Sandbox) -> Bounds = bounds::of, quiet;
     pub(crate) read_preset(path: PathBuf) -> Layer = presets::read_here, quiet;
     pub(crate) project_needs(workspace: HostPath, sandbox: Option<Sandbox>) -> crate::project::Needs = crate::project::needs, quiet;
-    pub(crate) remove_unused(workspace: HostPath) -> () = sandboxes::remove_unused, quiet;
     pub(crate) create_container(name: SandboxName, workspace: NewWorkspace, wanted: ContainerSource, settings: Settings) -> Sandbox =
         container::create, interruptible;
     pub(crate) start_envd(sandbox: Sandbox) -> () = hosted::start_envd, quiet;

@@ -65,7 +65,7 @@ impl Restoration {
     /// question was on the screen.
     pub async fn confirm(&self, client: &Client, seen: [Dir; 2]) -> Result<Confirmed> {
         let planned = self.preview(client).await?;
-        match are_the_same(client, seen, planned.trees).await? {
+        match are_the_same(&client.on_node(&planned.sandbox.node), seen, planned.trees).await? {
             true => self.request(client, false, true).await.map(Confirmed::Done),
             false => Ok(Confirmed::Changed(planned)),
         }
@@ -117,10 +117,12 @@ pub struct RestoreReport<'a> {
 
 pub async fn report<'a>(session: Session<'_>, restored: &'a Restored) -> Result<RestoreReport<'a>> {
     let Restored { sandbox, notes, trees, .. } = restored;
-    let changes = changes::list(&mut session.client.changes(*trees, PathSet::ALL, false)).await?;
+    // A fork's source may be on another node than the fork.
+    let client = &session.client.on_node(&sandbox.node);
+    let changes = changes::list(&mut client.changes(*trees, PathSet::ALL, false)).await?;
     let git = match changes.is_empty() {
         true => Ok(Repositories::default()),
-        false => session.client.call(CompareRepositories { trees: *trees }).await,
+        false => client.call(CompareRepositories { trees: *trees }).await,
     };
     // The workspace may have been written by now, so the rest of the report must follow.
     let git = git.inspect_err(|error| {

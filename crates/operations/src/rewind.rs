@@ -244,13 +244,7 @@ impl Plan {
         };
         if let Err(error) = carry_over.await {
             // It was made a moment ago, among Sandkeep's own state, and holds no work.
-            if client
-                .call(sandkeep_protocol::runtime::Destroy { sandbox: fork.id, purge: true })
-                .await
-                .is_ok()
-            {
-                let _ = fs::remove_dir_all(&fork.workspace);
-            }
+            let _ = crate::sandboxes::destroy(client, fork.clone(), true, true).await;
             return Err(error);
         }
         Ok(forked)

@@ -1,23 +1,35 @@
-//! Making, listing and destroying sandboxes, and the nodes that they are on.
+//! Making, listing and destroying sandboxes.
 
 use std::ffi::OsString;
-use std::fs;
 use std::path::PathBuf;
 
-use futures_util::FutureExt;
 use futures_util::future::try_join_all;
 use sandkeep_client::{Client, new_workspace};
-use sandkeep_protocol::node::MakeWorkspaceDir;
+use sandkeep_protocol::container::Describe;
+use sandkeep_protocol::event::{Data, EventData, SandboxDestroyed};
+use sandkeep_protocol::node::{ContainerDemand, Demand, NodeState};
 use sandkeep_protocol::runs::WhichRuns;
-use sandkeep_protocol::runtime::{Create, Destroy, Fork, NewWorkspace, Restored, Sandbox};
+use sandkeep_protocol::runtime::{
+    BackendKind, Create, Destroy, Disposal, Fork, NewWorkspace, Restored, Sandbox,
+};
 use sandkeep_protocol::settings::Settings;
-use sandkeep_types::{HostPath, IoContext, NodeName, Result, SandboxName, Timestamp};
+use sandkeep_protocol::subject;
+use sandkeep_types::{ErrorKind, HostPath, NodeName, Result, SandboxName};
 use serde::Serialize;
 
 use crate::container::ContainerSource;
 use crate::paths::{cwd, workspace_on};
 use crate::signals::Interrupts;
-use crate::{Session, copy, on_node, runs};
+use crate::{Session, copy, nodes, on_node, runs};
+
+/// Which node a new sandbox goes to.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Placement {
+    /// The session's.
+    Here,
+    /// This machine, if it is a node with room, and else the least loaded one that can run it.
+    Anywhere,
+}
 
 /// Where a new sandbox's files are.
 pub enum Workspace {
@@ -29,29 +41,24 @@ pub enum Workspace {
     From(OsString),
 }
 
-/// On the session's node.
 pub async fn create(
     session: Session<'_>,
     name: SandboxName,
-    workspace: Workspace,
+    (workspace, placement): (Workspace, Placement),
     container: Option<ContainerSource>,
     settings: Settings,
 ) -> Result<Sandbox> {
     let client = session.client;
+    let is_on_node = !client.is_remote()
+        && (placement == Placement::Here || !client.on_any_node().await.is_remote());
     let source = match workspace {
         Workspace::At(path) => {
             return create_at(session, name, workspace_on(client, &path)?, container, settings)
                 .await;
         }
-        Workspace::Usual if !client.is_remote() => {
-            return create_at(
-                session,
-                name,
-                Client::default_workspace(&cwd()?)?,
-                container,
-                settings,
-            )
-            .await;
+        Workspace::Usual if is_on_node => {
+            let workspace = Client::default_workspace(&cwd()?)?;
+            return create_at(session, name, workspace, container, settings).await;
         }
         Workspace::Usual => None,
         Workspace::From(source) => Some(source),
@@ -61,26 +68,34 @@ pub async fn create(
         Some(source) => Some(interrupts.or(copy::Source::fetch(&source)).await?),
         None => None,
     };
-    let path = client.call(MakeWorkspaceDir { name: name.clone() }).await?;
-    let session = Session { workspace: Some(&path), ..session };
-    let mut is_undecided = false;
+    let reserved = match placement {
+        Placement::Here => client.reserve(&name, &settings).await?,
+        Placement::Anywhere => {
+            let demand = demand_of(&settings, container.as_ref());
+            client.place(&name, &demand, is_on_node.then(|| client.node())).await?
+        }
+    };
+    let (client, path) = (&reserved.client, &reserved.path);
+    let session = Session { client, workspace: Some(path), ..session };
     let made = async {
         if let Some(source) = &source {
-            source.copy_into(session, &path, &mut interrupts).await?;
+            source.copy_into(session, path, &mut interrupts).await?;
+            reserved.confirm().await?;
         }
-        // Runtime goes on with a request whose caller has gone.
-        is_undecided = true;
-        let create = create_at(session, name, new_workspace(&path)?, container, settings);
-        interrupts.or(create.inspect(|_| is_undecided = false)).await
+        interrupts.or(create_at(session, name, new_workspace(path)?, container, settings)).await
     };
     let made = made.await;
-    if made.is_err()
-        && !is_undecided
-        && let Err(error) = on_node::remove_unused(session, path.clone()).await
-    {
-        session.observer.failed(&error);
-    }
-    made
+    reserved.settle(made).await
+}
+
+pub(crate) fn demand_of(settings: &Settings, container: Option<&ContainerSource>) -> Demand {
+    let container = container.map(|source| match source {
+        ContainerSource::Image(name) => {
+            ContainerDemand { image: Some(name.clone()), mounts: Vec::new() }
+        }
+        ContainerSource::Devcontainer(_) => ContainerDemand::default(),
+    });
+    Demand { settings: settings.clone(), container }
 }
 
 pub(crate) async fn create_at(
@@ -104,18 +119,38 @@ pub(crate) async fn create_at(
     .await
 }
 
-/// Removes a directory that was made for a new sandbox, unless that sandbox exists all the same.
-pub(crate) async fn remove_unused(session: Session<'_>, workspace: HostPath) -> Result<()> {
-    if session
+/// Makes a new sandbox from `source`, on `preferred` if that has room, and else on the least loaded node.
+pub async fn place_copy(
+    client: &Client,
+    source: &Sandbox,
+    request: Fork,
+    preferred: Option<&NodeName>,
+) -> Result<Restored> {
+    let container = match source.backend {
+        BackendKind::Native => None,
+        _ => {
+            client
+                .on_node(&source.node)
+                .on_any_node()
+                .await
+                .call(Describe { sandbox: source.id })
+                .await?
+        }
+    };
+    let demand = Demand::like(request.settings.clone(), container.as_ref());
+    let reserved = client.place(&request.name, &demand, preferred).await?;
+    let is_elsewhere = *reserved.client.node() != source.node;
+    let made = reserved
         .client
-        .sandboxes()
-        .await?
-        .iter()
-        .any(|one| one.workspace == workspace && !one.destroyed)
-    {
-        return Ok(());
+        .call(Fork { reserved: Some(reserved.path.clone()), ..request.clone() })
+        .await;
+    match reserved.settle(made).await {
+        // That node's engine may keep its images in another way.
+        Err(error) if is_elsewhere && container.is_some() && error.kind == ErrorKind::Failed => {
+            client.on_node(&source.node).call(request).await.map_err(|_| error)
+        }
+        made => made,
     }
-    fs::remove_dir_all(&workspace).cannot(|| format!("remove {workspace}"))
 }
 
 /// A copy of the sandbox as it is now, which `apply` merges back.
@@ -161,9 +196,11 @@ pub struct Destroyed {
     pub name: SandboxName,
     pub workspace: HostPath,
     purged: bool,
+    pub workspace_deleted: bool,
 }
 
-/// With `force`, its live runs are stopped first.
+/// `purge` also deletes a workspace that Sandkeep made. `force` stops its live runs first, and lets a fork's
+/// unapplied changes go.
 pub async fn destroy(
     client: &Client,
     sandbox: Sandbox,
@@ -171,41 +208,24 @@ pub async fn destroy(
     force: bool,
 ) -> Result<Destroyed> {
     let client = &client.on_node(&sandbox.node);
-    if force {
-        let live = runs::find(client, Some(&sandbox), WhichRuns::Live).await?;
-        try_join_all(live.iter().map(|run| runs::stop(client, run))).await?;
+    if purge && force && client.state_of(&sandbox.node).await? == NodeState::Forgotten {
+        nodes::give_up(client, &sandbox).await?;
+    } else {
+        if force {
+            let live = runs::find(client, Some(&sandbox), WhichRuns::Live).await?;
+            try_join_all(live.iter().map(|run| runs::stop(client, run))).await?;
+        }
+        let workspace = match (purge, force) {
+            (false, _) => Disposal::Usual,
+            (true, false) => Disposal::DeleteIfApplied,
+            (true, true) => Disposal::Delete,
+        };
+        client.call_at(&sandbox, Destroy { sandbox: sandbox.id, purge, workspace }).await?;
     }
-    client.call(Destroy { sandbox: sandbox.id, purge }).await?;
-    Ok(Destroyed { name: sandbox.name, workspace: sandbox.workspace, purged: purge })
-}
-
-/// An item of `nodes`.
-#[derive(Serialize)]
-pub struct NodeItem {
-    pub name: NodeName,
-    pub up: bool,
-    pub started_at: Option<Timestamp>,
-    #[serde(flatten)]
-    pub load: Option<Load>,
-}
-
-#[derive(Serialize)]
-pub struct Load {
-    pub version: String,
-    pub sandboxes: u64,
-    pub live_runs: u64,
-    pub roots: Vec<HostPath>,
-}
-
-pub async fn nodes(client: &Client) -> Result<Vec<NodeItem>> {
-    let items = client.nodes().await?.into_iter().map(|node| {
-        let load = node.status.map(|it| Load {
-            version: it.version,
-            sandboxes: it.sandboxes,
-            live_runs: it.live_runs,
-            roots: it.roots,
-        });
-        NodeItem { name: node.name, up: load.is_some(), started_at: node.started_at, load }
-    });
-    Ok(items.collect())
+    let (end, _) = client.link().last(subject::event(sandbox.id, SandboxDestroyed::TYPE)).await?;
+    let workspace_deleted = end.is_some_and(
+        |event| matches!(event.data, Data::SandboxDestroyed(end) if end.workspace_deleted),
+    );
+    let Sandbox { name, workspace, .. } = sandbox;
+    Ok(Destroyed { name, workspace, purged: purge, workspace_deleted })
 }

@@ -21,6 +21,7 @@ use sandkeep_config::{CALLER_ACCESS, GATEWAY_URL};
 use sandkeep_console::{Console, Size, connect_to_parent, spawn_worker};
 use sandkeep_journal::{read_frame, write_frame};
 use sandkeep_protocol::{decode, encode};
+use sandkeep_sealing::{KeyPair, seal};
 use sandkeep_supervisor::{Publish, Report, RunObserver, Supervisor};
 use sandkeep_types::{Error, HostPath, IoContext, Result, RunId, some_of};
 use serde::de::DeserializeOwned;
@@ -34,7 +35,6 @@ use crate::archive::{self, Location, Target};
 use crate::caller::Caller;
 use crate::launch::{self, RunRequest};
 use crate::on_node::Task;
-use crate::sealed::{KeyPair, seal};
 use crate::signals::{Interrupts, status_after, wait_or_stop};
 use crate::{Observer, Session, block_on, daemon, hosted, ports};
 
@@ -393,7 +393,7 @@ impl Work {
                     archive::standard(io::stdout())?,
                 )?),
                 Self::Unpack(target) => {
-                    let (room, _turn) = hosted::room_in(client, &target.place.top).await?.unzip();
+                    let (room, _turn) = hosted::room_in(client, &target.place.top).await?;
                     observer.starting();
                     encode(&archive::unpack(archive::standard(io::stdin())?, &target, room)?)
                 }

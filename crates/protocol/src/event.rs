@@ -17,7 +17,8 @@ use crate::container::{ContainerChanged, ContainerState};
 use crate::guard::{Approval, ToolUse};
 use crate::keys::KeyUsed;
 use crate::log::{LogPruned, LogSplit};
-use crate::node::NodeStarted;
+use crate::moves::SandboxMoved;
+use crate::node::{NodeChanged, NodeStarted};
 use crate::plan::{PlanMoved, PlanStarted, PlanStepFinished, PlanStepStarted};
 use crate::policy::Revision;
 use crate::runtime::{BackendKind, Identity};
@@ -63,7 +64,15 @@ messages! {
         settings: Settings,
     }
 
-    SandboxDestroyed { purged: bool }
+    SandboxDestroyed {
+        purged: bool,
+        /// Its workspace, which Sandkeep had made, went with it.
+        #[serde(default)]
+        workspace_deleted: bool,
+        /// Its node was forgotten, and it could not be brought back.
+        #[serde(default)]
+        lost: bool,
+    }
 
     /// The workspace was found at another path, or a restore made a new one at the old path.
     WorkspaceAdopted { identity: Identity, moved_to: Option<HostPath> }
@@ -335,7 +344,9 @@ macro_rules! event_types {
 event_types! {
     NameClaimed(NameClaimed) = "name.claimed" by Runtime,
     NodeStarted(NodeStarted) = "node.started" by Runtime,
+    NodeChanged(NodeChanged) = "node.changed" by Runtime,
     SandboxCreated(SandboxCreated) = "sandbox.created" by Runtime,
+    SandboxMoved(SandboxMoved) = "sandbox.moved" by Runtime,
     SandboxDestroyed(SandboxDestroyed) = "sandbox.destroyed" by Runtime,
     SettingsChanged(Settings) = "settings.changed" by Runtime,
     WorkspaceAdopted(WorkspaceAdopted) = "workspace.adopted" by Runtime,
@@ -445,7 +456,8 @@ mod tests {
 
     #[test]
     fn an_event_has_the_fields_that_scripts_read() {
-        let json = serde_json::to_value(written(&SandboxDestroyed { purged: true })).unwrap();
+        let destroyed = SandboxDestroyed { purged: true, workspace_deleted: false, lost: false };
+        let json = serde_json::to_value(written(&destroyed)).unwrap();
         assert_eq!(json["seq"], 5);
         assert_eq!(json["sandbox"], "app");
         assert_eq!(json["type"], "sandbox.destroyed");

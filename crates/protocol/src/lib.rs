@@ -12,6 +12,7 @@ pub mod event;
 pub mod guard;
 pub mod keys;
 pub mod log;
+pub mod moves;
 pub mod node;
 pub mod ocsf;
 pub mod plan;

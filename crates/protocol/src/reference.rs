@@ -3,8 +3,8 @@
 use std::fmt::Write;
 
 use crate::{
-    container, event, guard, keys, log, node, plan, policy, runtime, settings, snapshot, subject,
-    transfer, turns, users,
+    container, event, guard, keys, log, moves, node, plan, policy, runtime, settings, snapshot,
+    subject, transfer, turns, users,
 };
 
 pub struct Message {
@@ -75,7 +75,7 @@ fn page() -> Result<String, std::fmt::Error> {
         ($list:ident: $($module:ident)*) => { [$($module::$list),*].into_iter().flatten() };
     }
     let known: Vec<_> =
-        all!(MESSAGES: event container guard keys log node plan policy runtime settings snapshot transfer turns users)
+        all!(MESSAGES: event container guard keys log moves node plan policy runtime settings snapshot transfer turns users)
             .collect();
     let messages = reachable(&known);
     let link = |name: &str| match messages.iter().filter(|one| one.name == name).count() {

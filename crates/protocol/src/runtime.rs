@@ -2,7 +2,10 @@
 
 pub use sandkeep_plan::Strategy;
 
+mod choices;
 mod methods;
+
+pub use self::choices::{BackendKind, Between, Disposal, Steps};
 
 use std::net::SocketAddr;
 use std::time::SystemTime;
@@ -17,7 +20,6 @@ use sandkeep_types::{
     Digest, Error, HostPath, Label, NodeName, RelPath, RunId, SandboxId, SandboxName, Timestamp,
     UserName, Version,
 };
-use serde::{Deserialize, Serialize};
 
 use crate::container::{Needs, NewContainer, ReadyContainer};
 use crate::event::{Egress, Grants, RunFinished, WorkspaceRules};
@@ -26,49 +28,7 @@ use crate::policy::Revision;
 use crate::review::Review;
 use crate::settings::Settings;
 use crate::snapshot::{Counted, Inspected, Notes, Scanned, Snapshot, Verified};
-use crate::{CallOutcome, Rewind, calls, messages};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum BackendKind {
-    Native,
-    Container,
-}
-
-/// Which steps an undo reverts.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Steps {
-    /// The newest run that has changes left.
-    Newest,
-    /// The one that ended at this snapshot.
-    EndingAt(String),
-    Since(String),
-    /// Those that lie wholly between two snapshots.
-    Between(Version, Version),
-    /// Those between the first and the last, but for those between the middle two.
-    Around([Version; 4]),
-    /// By a prefix of the run's id.
-    OfRun(String),
-    /// With no number, the newest that has changes left.
-    Turn(Option<u32>),
-    /// Its turns. It goes on record even if no file changes.
-    Rewind(Rewind),
-}
-
-/// Two states of a workspace. Snapshots are named as for [`crate::snapshot::Find`]. The name of a
-/// fork on the same node stands for its present state, and alone for all that changed in it.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Between {
-    LastRun,
-    /// With no number, the newest.
-    Turn(Option<u32>),
-    StepEndingAt(String),
-    SnapshotAndNow(String),
-    Snapshots(String, String),
-}
+use crate::{CallOutcome, calls, messages};
 
 messages! {
     /// Tells a directory from another that later takes its path.
@@ -87,6 +47,9 @@ messages! {
         destroyed: bool,
         #[serde(default)]
         owner: Option<UserName>,
+        /// How often it has changed nodes.
+        #[serde(default)]
+        moves: u32,
         #[serde(flatten)]
         settings: Settings,
     }
@@ -117,7 +80,7 @@ messages! {
     /// One page of the sandboxes on every node, by id. An empty one is the end.
     ListSandboxes { after: Option<SandboxId> }
 
-    Destroy { sandbox: SandboxId, purge: bool }
+    Destroy { sandbox: SandboxId, purge: bool, #[serde(default)] workspace: Disposal }
 
     /// The sandboxes whose denies hold in this one too.
     Kin { sandbox: SandboxId }
@@ -383,6 +346,9 @@ messages! {
         name: SandboxName,
         /// Absent: a directory of the node's choosing.
         workspace: Option<NewWorkspace>,
+        /// That directory, if the node has made it already.
+        #[serde(default)]
+        reserved: Option<HostPath>,
         /// The sandbox may exist, or the directory have files.
         force: bool,
         dry_run: bool,

@@ -3,7 +3,7 @@
 //! A tree that is in no manifest lasts only until the next prune, which runtime keeps out while it
 //! works with one. The empty tree is always there.
 
-use std::collections::BTreeSet;
+mod methods;
 
 use sandkeep_journal::{CopyQuestion, Fingerprint};
 use sandkeep_policy::PathPattern;
@@ -19,7 +19,7 @@ use serde_bytes::ByteBuf;
 use crate::container::{ContainerState, Contents, Creation};
 use crate::event::{About, Held, WorkspaceRules};
 use crate::policy::Revision;
-use crate::{calls, capped, messages};
+use crate::{calls, messages};
 
 messages! {
     Snapshot {
@@ -141,7 +141,7 @@ messages! {
     Containers { sandbox: SandboxId, versions: Vec<Version> }
 
     /// Those of these images that no snapshot needs.
-    Unneeded { images: Vec<String> }
+    Unneeded { images: Vec<String>, #[serde(default)] in_transit: Vec<SandboxId> }
 
     /// One page of changes. An index in which git only noted new file times is no change.
     DiffTrees {
@@ -355,7 +355,15 @@ messages! {
     }
 
     /// Frees the objects that no manifest needs, nor any of `keep`.
-    Collect { keep: Vec<Dir> }
+    Collect {
+        keep: Vec<Dir>,
+        /// These stay too, if the node has them whole.
+        #[serde(default)]
+        bases: Vec<Dir>,
+        /// The snapshots of a sandbox that has left this node stay only if it is among these.
+        #[serde(default)]
+        in_transit: Vec<SandboxId>,
+    }
     Collected { freed_bytes: u64, stored_bytes: u64 }
 
     /// Reads every object of a sandbox's snapshots, or of all on the node.
@@ -431,64 +439,4 @@ calls! { Snapshot:
     Measure = "measure" -> Usage;
     FindSurplus = "find_surplus" -> Vec<(SandboxId, Vec<Version>)>;
     Scrub = "scrub" -> Option<u64>;
-}
-
-impl Snapshot {
-    /// The workspace's, each volume's, and those that it keeps.
-    pub fn trees(&self) -> impl Iterator<Item = Dir> {
-        let volumes = self.container.iter().flat_map(|contents| contents.volumes.values());
-        let volumes = volumes.map(|volume| volume.tree);
-        std::iter::once(self.tree).chain(volumes).chain(self.kept.iter().copied())
-    }
-}
-
-impl Manifest {
-    pub fn container(&self) -> Option<ContainerState> {
-        let (creation, contents) = self.creation.clone().zip(self.snapshot.container.clone())?;
-        Some(ContainerState { creation, contents: *contents })
-    }
-}
-
-impl Merge {
-    /// Of the whole workspace.
-    pub fn new(base: Dir, theirs: Dir) -> Self {
-        Self {
-            base,
-            theirs,
-            paths: PathSet::ALL,
-            except: Vec::new(),
-            exclusions: Vec::new(),
-            marks: None,
-            keeps_attributes: false,
-            rescue: None,
-        }
-    }
-}
-
-impl Usage {
-    pub fn is_over_budget(self) -> bool {
-        self.stored_bytes > self.cap_bytes.min(self.room_bytes)
-    }
-}
-
-impl Counted {
-    pub fn is_zero(self) -> bool {
-        self == Self::default()
-    }
-}
-
-impl Notes {
-    pub fn extend(&mut self, more: Self) {
-        for (ours, theirs) in [
-            (&mut self.conflicts, more.conflicts),
-            (&mut self.kept_repositories, more.kept_repositories),
-            (&mut self.not_covered, more.not_covered),
-            (&mut self.displaced, more.displaced),
-            (&mut self.kept_refs, more.kept_refs),
-            (&mut self.left_out, more.left_out),
-            (&mut self.rescued, more.rescued),
-        ] {
-            *ours = capped(ours.drain(..).chain(theirs).collect::<BTreeSet<_>>());
-        }
-    }
 }

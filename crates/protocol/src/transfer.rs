@@ -1,6 +1,6 @@
 //! Requests to the snapshot service that move objects through the cluster's object store.
 
-use sandkeep_types::{Digest, NodeName, ParcelId, Version};
+use sandkeep_types::{Digest, HostPath, NodeName, ParcelId, Version};
 
 use crate::event::About;
 use crate::snapshot::Snapshot;
@@ -24,6 +24,12 @@ messages! {
         discard: bool,
     }
 
+    /// Stores a directory with nothing left out but sockets and devices, or fails.
+    ImportDirectory { directory: HostPath }
+
+    /// Has the service learn of every snapshot so far, as it must before it gets another node's sandbox.
+    CatchUp {}
+
     /// Packs what this node has not pushed yet.
     PushObjects { sandbox: About, snapshot: Snapshot, image: Option<Dir> }
 
@@ -42,5 +48,7 @@ calls! { Snapshot:
     Missing = "missing" -> WantedObjects;
     Dispatch = "dispatch" -> Parcels;
     Receive = "receive" -> u64;
+    ImportDirectory = "import_directory" -> Dir;
+    CatchUp = "catch_up" -> ();
     PushObjects = "push" -> SnapshotPushed;
 }

@@ -68,8 +68,8 @@ messages! {
     RevokeToken { id: SandboxId, user: UserName }
     SetQuota { user: UserName, quota: Quota }
 
-    /// A secret of the node's, from which gateways derive the keys to its sandboxes.
-    NodeKey {}
+    /// The secret from which gateways derive the keys to a sandbox. It stays the same when that moves.
+    SandboxKey { sandbox: SandboxId }
 }
 
 impl Default for Quota {
@@ -85,5 +85,5 @@ calls! { Policy:
 }
 
 calls! { Runtime:
-    NodeKey = "node_key" -> Digest;
+    SandboxKey = "sandbox_key" -> Digest;
 }

@@ -183,6 +183,7 @@ mod tests {
             created_at: Timestamp::now(),
             destroyed: false,
             owner: None,
+            moves: 0,
             settings: Default::default(),
         };
         let variables =

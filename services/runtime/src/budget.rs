@@ -25,7 +25,7 @@ impl Runtime {
         }
         *floor = usage.stored_bytes;
         let dropped = self.drop_surplus(link).await?;
-        let stored_bytes = self.free_space(link, None).await?.stored_bytes;
+        let stored_bytes = self.free_space(link).await?.stored_bytes;
         *floor = if dropped == 0 { stored_bytes } else { 0 };
         Ok(())
     }

@@ -125,6 +125,7 @@ impl LockedSandbox<'_> {
         self.append(&event).await?;
         self.runtime.watched.lock().remove(&(call.sandbox, started.run));
         self.runtime.stopping.lock().remove(&started.run);
+        self.runtime.note_container(self.link, call.sandbox).await?;
         if started.brokered
             && let Err(error) = remove_tree(self.journal_of(started.run).0).await
         {

@@ -5,22 +5,22 @@ use std::sync::Arc;
 use futures_util::future::try_join_all;
 use sandkeep_bus::Expect;
 use sandkeep_protocol::runs::StopRun;
-use sandkeep_protocol::runtime::{Destroy, Sandbox};
+use sandkeep_protocol::runtime::{Destroy, Disposal, Sandbox};
 use sandkeep_protocol::settings::{EndSandbox, Ending, Prolong, Settings};
-use sandkeep_protocol::snapshot::ListSnapshots;
 use sandkeep_rpc::Link;
 use sandkeep_timeline::SnapshotKind;
-use sandkeep_types::{Error, Result, SandboxId, Timestamp, Version};
+use sandkeep_types::{Error, Result, SandboxId, Timestamp};
 
 use crate::Runtime;
 use crate::timeline::Timeline;
+use crate::transfer::snapshots_of;
 
 /// An ending that has failed is tried again after this.
 const TRY_AGAIN: std::time::Duration = std::time::Duration::from_secs(10);
 
 impl Runtime {
     pub async fn prolong(self: Arc<Self>, link: Link, call: Prolong) -> Result<Sandbox> {
-        let _creating = self.creating.lock().await;
+        let _alone = (self.creating.lock().await, self.configuring.lock().await);
         let sandbox = self.entry(&link, call.sandbox).await?.sandbox;
         if sandbox.destroyed
             || sandbox.settings.has_expired() && sandbox.settings.on_expiry != Ending::Pause
@@ -70,7 +70,7 @@ impl Runtime {
         id: SandboxId,
         ending: Option<Ending>,
     ) -> Result<()> {
-        let creating = self.creating.lock().await;
+        let configuring = self.configuring.lock().await;
         let sandbox = self.entry(link, id).await?.sandbox;
         let (about, old) = (sandbox.about(), sandbox.settings);
         let Some(ending) = ending.or(old.has_expired().then_some(old.on_expiry)) else {
@@ -89,29 +89,24 @@ impl Runtime {
         if !sandbox.destroyed {
             self.registry.append(link, &about, &settings, Expect::Any).await?;
         }
-        drop(creating);
+        drop(configuring);
+        self.stop_runs(link, id).await?;
+        let purge = match ending {
+            Ending::Pause => return Ok(()),
+            Ending::Destroy => false,
+            Ending::Discard => {
+                snapshots_of(link, id).await?.iter().all(|one| one.kind != SnapshotKind::Manual)
+            }
+        };
+        let destroy = Destroy { sandbox: id, purge, workspace: Disposal::Usual };
+        Arc::clone(self).destroy(link.clone(), destroy).await
+    }
+
+    pub async fn stop_runs(self: &Arc<Self>, link: &Link, id: SandboxId) -> Result<()> {
         // A run that is starting has the lock, and is on record once that is free.
         let runs = |all: &Timeline| Vec::from_iter(all.open.iter().map(|open| open.started.run));
         let runs = self.hold(link, id).await?.timeline(runs).await?;
         let stop = |run| Arc::clone(self).stop_run(link.clone(), StopRun { sandbox: id, run });
-        try_join_all(runs.into_iter().map(stop)).await?;
-        let purge = match ending {
-            Ending::Pause => return Ok(()),
-            Ending::Destroy => false,
-            Ending::Discard => !has_manual_snapshot(link, id).await?,
-        };
-        Arc::clone(self).destroy(link.clone(), Destroy { sandbox: id, purge }).await
-    }
-}
-
-async fn has_manual_snapshot(link: &Link, sandbox: SandboxId) -> Result<bool> {
-    let mut after = Version(0);
-    loop {
-        let page = link.call(ListSnapshots { sandbox, after }).await?;
-        let Some(last) = page.last() else { return Ok(false) };
-        if page.iter().any(|snapshot| snapshot.kind == SnapshotKind::Manual) {
-            return Ok(true);
-        }
-        after = last.version;
+        try_join_all(runs.into_iter().map(stop)).await.map(drop)
     }
 }

@@ -4,20 +4,24 @@
 //! has the policy and snapshot services do it. It must not know how either keeps its data.
 
 mod accept;
+mod apply;
 mod backend;
 mod budget;
 mod calls;
 mod closing;
 mod container;
+mod destroy;
 mod disk;
 mod expiry;
 mod forks;
 mod journals;
+mod leftovers;
 mod lifecycle;
 mod live;
 mod locked_sandbox;
 mod locks;
 mod metrics;
+mod moves;
 mod node;
 mod owners;
 mod pieces;
@@ -25,10 +29,13 @@ mod plans;
 mod registry;
 mod reports;
 mod restore;
+mod room;
 mod run_control;
 mod runs;
+mod secrets;
 mod selection;
 mod snapshots;
+mod standing;
 mod streams;
 mod timeline;
 mod transfer;
@@ -37,7 +44,7 @@ mod turns;
 mod undo;
 mod upkeep;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
@@ -49,11 +56,13 @@ use sandkeep_protocol::plan::PlanId;
 use sandkeep_protocol::{Service, encode};
 use sandkeep_rpc::Link;
 use sandkeep_service::{Index, Router, Serving, blocking, make_private_dir, open_database};
-use sandkeep_types::{Digest, HostPath, IoContext, RelPath, Result, RunId, SandboxId};
+use sandkeep_types::{Digest, HostPath, IoContext, RelPath, Result, RunId, SandboxId, Timestamp};
 
+use crate::leftovers::Leftovers;
 use crate::locks::Locks;
 use crate::plans::Plans;
 use crate::registry::{Registry, identity_of};
+use crate::room::Reservations;
 use crate::timeline::Timeline;
 
 type Processes = [ProcessId; 2];
@@ -78,10 +87,21 @@ struct Runtime {
     /// What each policy protects, by its digest.
     protected: Mutex<HashMap<Digest, Vec<RelPath>>>,
     creating: tokio::sync::Mutex<()>,
+    /// Keeps a change of a sandbox's settings and its move apart. No other lock is taken under it.
+    configuring: tokio::sync::Mutex<()>,
+    standing: standing::Standing,
+    reservations: tokio::sync::Mutex<Reservations>,
+    leftovers: Leftovers,
+    /// What this node's secret is derived from, once it has been read.
+    node_key: tokio::sync::OnceCell<Digest>,
+    /// When each sandbox that may have a container last had a run.
+    idle_since: Mutex<HashMap<SandboxId, Timestamp>>,
     /// The sandboxes that are being ended.
     ending: Mutex<HashSet<SandboxId>>,
-    /// When the first of the hosted sandboxes was purged whose objects have not been collected.
-    purged_at: Mutex<Option<std::time::Instant>>,
+    /// Since when there have been objects to collect, for which nobody waits.
+    garbage_since: Mutex<Option<std::time::Instant>>,
+    /// They may have images of sandboxes that are gone.
+    former_engines: Mutex<BTreeSet<String>>,
     /// The open runs that were asked to stop.
     stopping: Mutex<HashSet<RunId>>,
     /// The supervisor and pid 1 of each run that is to be closed if both die, until they have.
@@ -100,6 +120,8 @@ pub async fn start(link: Link, environment: Environment) -> Result<Serving> {
         environment: environment.clone(),
         streams: streams::Streams::default(),
         repository: Repository::of(owner),
+        reservations: Reservations::read(&state_dir)?.into(),
+        leftovers: Leftovers::read(&state_dir),
         state_dir,
         is_only_node: environment.nats_url.is_none(),
         registry: Index::open(&database, &link).await?,
@@ -114,13 +136,28 @@ pub async fn start(link: Link, environment: Environment) -> Result<Serving> {
         watched: Mutex::default(),
         stopping: Mutex::default(),
         ending: Mutex::default(),
-        purged_at: Mutex::default(),
+        configuring: tokio::sync::Mutex::default(),
+        standing: standing::Standing::default(),
+        node_key: tokio::sync::OnceCell::new(),
+        idle_since: Mutex::default(),
+        garbage_since: Mutex::default(),
+        former_engines: Mutex::default(),
     });
     runtime.note_interrupted_plans(&link).await?;
+    runtime.state(&link).await?;
     runtime.announce(&link).await?;
     let router = Router::new(Service::Runtime, Arc::clone(&runtime))
         .route(Runtime::health)
+        .route(Runtime::set_node_state)
+        .route(Runtime::forget_node)
+        .route(Runtime::ask_for_room)
         .route(Runtime::make_workspace_dir)
+        .route(Runtime::renew_workspace_dir)
+        .route(Runtime::move_sandbox)
+        .route(Runtime::take_in)
+        .route(Runtime::export_secrets)
+        .route(Runtime::ask_about)
+        .route(Runtime::recover_sandbox)
         .route(Runtime::open_stream)
         .route(Runtime::write_stream)
         .route(Runtime::read_stream)
@@ -134,7 +171,7 @@ pub async fn start(link: Link, environment: Environment) -> Result<Serving> {
         .route(Runtime::destroy)
         .route(Runtime::prolong)
         .route(Runtime::end_sandbox)
-        .route(Runtime::node_key)
+        .route(Runtime::sandbox_key)
         .route(Runtime::measure_disk)
         .route(Runtime::kin)
         .route(Runtime::private_dir)
@@ -178,7 +215,10 @@ pub async fn start(link: Link, environment: Environment) -> Result<Serving> {
         .route(Runtime::redo)
         .route(Runtime::accept)
         .route(Runtime::fork)
+        .route(Runtime::take_fork_point)
+        .route(Runtime::compare_fork)
         .route(Runtime::apply)
+        .route(Runtime::merge_fork)
         .route(Runtime::begin_plan)
         .route(Runtime::find_plan)
         .route(Runtime::begin_step)
@@ -191,7 +231,10 @@ pub async fn start(link: Link, environment: Environment) -> Result<Serving> {
     let measured = Arc::clone(&runtime);
     router
         .serve(link.clone(), |stopping| async move {
-            runtime.keep_up(&unasked, stopping).await;
+            tokio::select! {
+                () = runtime.keep_up(&unasked, stopping) => {}
+                never = runtime.clear_up(&unasked) => never,
+            }
             // A step may still be going on record.
             drop(runtime.locks.whole_node().await);
             let _ = runtime.registry.catch_up(&link).await;

@@ -1,26 +1,31 @@
-//! Making, rebuilding and destroying sandboxes.
+//! Making and rebuilding sandboxes.
 
-use std::io::ErrorKind::NotFound;
+use std::fs;
+use std::io::ErrorKind::{NotFound, PermissionDenied};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use sandkeep_bus::Expect;
 use sandkeep_protocol::container::{ContainerChanged, ContainerState, NewContainer, Volume};
-use sandkeep_protocol::event::{About, Data, NameClaimed, SandboxCreated, SandboxDestroyed};
+use sandkeep_protocol::event::{
+    About, EventData, Header, NameClaimed, SandboxCreated, SandboxDestroyed,
+};
+use sandkeep_protocol::moves::{AskAbout, Presence};
+use sandkeep_protocol::node::NodeState;
 use sandkeep_protocol::policy::Init;
 use sandkeep_protocol::runtime::{
-    BackendKind, Create, Destroy, NewWorkspace, Private, PrivateDir, Rebuild, Restored, Sandbox,
+    BackendKind, Create, NewWorkspace, Private, PrivateDir, Rebuild, Restored, Sandbox,
 };
 use sandkeep_protocol::settings::Settings;
-use sandkeep_protocol::snapshot::{Forget, Which};
 use sandkeep_protocol::subject;
 use sandkeep_protocol::users::{WORKSPACES_DIRECTORY, is_place_of};
 use sandkeep_rpc::Link;
 use sandkeep_service::blocking;
-use sandkeep_timeline::{Action, SnapshotKind};
+use sandkeep_timeline::Action;
 use sandkeep_types::{
-    Error, ErrorKind, HostPath, IoContext, Result, SandboxId, SandboxName, Timestamp, Version,
+    Error, ErrorKind, HostPath, IoContext, Result, SandboxId, SandboxName, Timestamp,
 };
 use tokio::sync::MutexGuard;
 
@@ -28,8 +33,11 @@ use crate::Runtime;
 use crate::locks::overlap;
 use crate::registry::identity_of;
 use crate::restore::Beside;
+use crate::standing::state_of;
 
-/// After this long, a node that claimed a name and made no sandbox is taken to have crashed.
+/// In the state directory: it has a directory for each sandbox.
+pub const PRIVATE_DIRECTORY: &str = "sandboxes";
+/// After this long, a node that claimed a name, made no sandbox and does not answer is taken to have crashed.
 const CLAIM_LIFETIME: Duration = Duration::from_secs(60);
 
 /// Proof that nobody else on this node is making a sandbox.
@@ -46,7 +54,14 @@ impl Runtime {
     pub async fn create(self: Arc<Self>, link: Link, call: Create) -> Result<Sandbox> {
         let creating = self.creating.lock().await;
         let start = call.container.map_or(Start::Native, Start::New);
-        self.create_named(&link, &creating, call.name, &call.workspace, start, call.settings).await
+        let is_container = matches!(start, Start::New(_));
+        let made = self
+            .create_named(&link, &creating, call.name, &call.workspace, start, call.settings)
+            .await;
+        if is_container && made.is_err() {
+            self.collect_later();
+        }
+        made
     }
 
     pub async fn create_unnamed(
@@ -105,12 +120,20 @@ impl Runtime {
         let identity = identity_of(&workspace)
             .ok_or_else(|| Error::refused(format!("{workspace} is not a directory")))?;
         let about = About { id: SandboxId::random()?, name };
+        // A reserved directory has its place already.
+        let reserved = Some(self.reservations.lock().await).filter(|it| !it.has(&workspace));
+        if let Some(reserved) = reserved {
+            self.require_room(link, &reserved, &settings).await?;
+        }
+        let _changing = self.leftovers.changing(about.id);
         claim(link, &about).await?;
         let (_no_prune, state) = match start {
             Start::Native => (None, None),
             Start::Restored(state) => (None, Some(state)),
             Start::New(new) => {
                 let lock = self.locks.workspace(&workspace).await;
+                // Its image is copied now, and would stay if what follows failed.
+                self.former_engines.lock().insert(new.engine.clone());
                 (Some(lock), Some(self.first_state(about.id, new).await?))
             }
         };
@@ -121,13 +144,14 @@ impl Runtime {
         }
         link.call(Init { sandbox: about.clone() }).await?;
         let created = SandboxCreated {
-            workspace,
+            workspace: workspace.clone(),
             identity,
             backend,
             owner: link.caller().cloned(),
             settings,
         };
         self.registry.append(link, &about, &created, Expect::Empty).await?;
+        self.reservations.lock().await.remove(&workspace);
         Ok(self.entry(link, about.id).await?.sandbox)
     }
 
@@ -156,10 +180,12 @@ impl Runtime {
     }
 
     pub fn private_dir_of(&self, sandbox: SandboxId) -> PathBuf {
-        self.state_dir.join(format!("sandboxes/{sandbox}"))
+        self.state_dir.join(PRIVATE_DIRECTORY).join(sandbox.to_string())
     }
 
     pub async fn private_dir(self: Arc<Self>, link: Link, call: PrivateDir) -> Result<Private> {
+        // Whoever asks is about to write there.
+        let workspace = self.entry(&link, call.sandbox).await?.sandbox.workspace;
         let waited = self.timelines.read(&link, call.sandbox, |all| all.pending.is_some()).await?;
         if waited {
             self.look(&link, call.sandbox).await?;
@@ -167,51 +193,8 @@ impl Runtime {
         let path = HostPath::new(self.private_dir_of(call.sandbox))?;
         let seen_at =
             self.timelines.read(&link, call.sandbox, crate::timeline::Timeline::seen_at).await?;
+        let seen_at = seen_at.filter(|at| *at != workspace);
         Ok(Private { seen_at, path, state_dir: self.state_dir.clone(), waited })
-    }
-
-    pub async fn destroy(self: Arc<Self>, link: Link, call: Destroy) -> Result<()> {
-        let locked = self.hold(&link, call.sandbox).await?;
-        locked.require_no_live_run("destroy").await?;
-        let is_hosted = locked.sandbox().owner.is_some();
-        if !locked.sandbox().destroyed && locked.entry.is_in_place() {
-            locked.settle().await?;
-            // Its workspace goes with it.
-            if is_hosted && !call.purge {
-                let present = locked.scan(false).await?;
-                present.require_stored()?;
-                locked.record(&present, SnapshotKind::Checkpoint, None).await?;
-            }
-        }
-        let workspace = Some(locked.sandbox().workspace.to_path_buf())
-            .filter(|_| is_hosted && locked.entry.is_in_place());
-        let (about, backend) = (locked.about(), locked.backend().await?);
-        let engine = backend.engine().map(str::to_owned);
-        if !locked.sandbox().destroyed {
-            backend.destroy(call.purge).await?;
-        }
-        drop(backend);
-        if call.purge {
-            let (which, keep_from) = (Which::All, Version::NOW);
-            link.call(Forget { sandbox: about.clone(), which, keep_from, keep: Vec::new() })
-                .await?;
-        }
-        if call.purge || !locked.sandbox().destroyed {
-            let destroyed = SandboxDestroyed { purged: call.purge };
-            self.registry.append(&link, &about, &destroyed, Expect::Any).await?;
-        }
-        remove_tree(self.private_dir_of(call.sandbox)).await?;
-        if let Some(workspace) = workspace {
-            remove_tree(workspace).await?;
-        }
-        drop(locked);
-        // To collect objects holds up the whole node, and hosted sandboxes come and go all the time.
-        if call.purge && is_hosted && engine.is_none() {
-            self.purged_at.lock().get_or_insert_with(std::time::Instant::now);
-        } else if call.purge {
-            self.try_to_free_space(&link, engine.as_deref()).await;
-        }
-        Ok(())
     }
 
     /// A native backend is made afresh for every run. What lasts of it is its package caches, which
@@ -252,25 +235,56 @@ pub fn name_taken(name: &SandboxName) -> Error {
 
 async fn claim(link: &Link, about: &About) -> Result<()> {
     let (claim, expect) = link.last(subject::name(&about.name, link.caller())).await?;
-    if let Some(claim) = claim.map(|event| event.header) {
-        let (fate, _) = link.last(subject::event(claim.sandbox_id, "sandbox.*")).await?;
-        let is_free = match fate {
-            Some(event) => matches!(event.data, Data::SandboxDestroyed(_)),
-            None => {
-                claim.node == *link.node() || Timestamp::now().since(claim.time) > CLAIM_LIFETIME
-            }
-        };
-        if !is_free {
-            return Err(name_taken(&about.name));
-        }
+    if let Some(claim) = claim
+        && !has_lapsed(link, &claim.header).await?
+    {
+        return Err(name_taken(&about.name));
     }
     link.append(about, &NameClaimed {}, expect).await.map(drop)
 }
 
+/// Whether the sandbox that a name was claimed for has been destroyed, or will never be made.
+async fn has_lapsed(link: &Link, claim: &Header) -> Result<bool> {
+    let id = claim.sandbox_id;
+    let has = async |kind| Ok::<_, Error>(link.last(subject::event(id, kind)).await?.0.is_some());
+    if has(SandboxDestroyed::TYPE).await? {
+        return Ok(true);
+    } else if has(SandboxCreated::TYPE).await? {
+        return Ok(false);
+    } else if claim.node == *link.node() {
+        return Ok(true);
+    }
+    let asked = link.on(&claim.node).patient(Duration::ZERO).call(AskAbout { sandbox: id }).await;
+    let has_stopped = match asked {
+        Ok(presence) => presence != Presence::Changing,
+        Err(_) if state_of(link, &claim.node).await?.0 == NodeState::Forgotten => true,
+        Err(_) => Timestamp::now().since(claim.time) > CLAIM_LIFETIME,
+    };
+    Ok(has_stopped && !has(SandboxCreated::TYPE).await?)
+}
+
 pub async fn remove_tree(dir: PathBuf) -> Result<()> {
-    blocking(move || match std::fs::remove_dir_all(&dir) {
-        Err(cause) if cause.kind() == NotFound => Ok(()),
-        removed => removed.cannot(|| format!("remove {}", dir.display())),
+    blocking(move || {
+        let removed = fs::remove_dir_all(&dir).or_else(|cause| match cause.kind() {
+            PermissionDenied => open_up(dir.clone()).and_then(|()| fs::remove_dir_all(&dir)),
+            _ => Err(cause),
+        });
+        match removed {
+            Err(cause) if cause.kind() == NotFound => Ok(()),
+            removed => removed.cannot(|| format!("remove {}", dir.display())),
+        }
     })
     .await
+}
+
+/// Gives the owner all rights to each directory, as a service outside a user namespace needs them.
+fn open_up(top: PathBuf) -> std::io::Result<()> {
+    let mut pending = vec![top];
+    while let Some(directory) = pending.pop() {
+        if directory.symlink_metadata()?.is_dir() {
+            fs::set_permissions(&directory, fs::Permissions::from_mode(0o700))?;
+            pending.extend(directory.read_dir()?.flatten().map(|entry| entry.path()));
+        }
+    }
+    Ok(())
 }

@@ -177,6 +177,10 @@ impl LockedSandbox<'_> {
     }
 
     pub async fn append(&self, data: &impl EventData) -> Result<()> {
+        // This node may have been given up for lost since the lock was taken.
+        if !self.runtime.is_only_node {
+            self.runtime.entry(self.link, self.sandbox().id).await?;
+        }
         self.runtime.timelines.append(self.link, &self.about(), data, Expect::Any).await
     }
 
@@ -261,6 +265,11 @@ impl LockedSandbox<'_> {
     pub async fn scan_after(&self, written: Option<Dir>, full: bool) -> Result<Present> {
         let depth = if full { Depth::Full } else { Depth::Watched };
         let container = self.backend().await?.capture(depth).await?;
+        Ok(Present { container, ..self.scan_files(written, full).await? })
+    }
+
+    /// As [`Self::scan_after`], without the backend's state.
+    pub async fn scan_files(&self, written: Option<Dir>, full: bool) -> Result<Present> {
         let policy = self.policy().await?;
         // A hosted sandbox's users expect a copy to have what they have built, so nothing is left out.
         let protected = match self.sandbox().owner {
@@ -297,7 +306,7 @@ impl LockedSandbox<'_> {
         };
         let scanned =
             scanned.inspect_err(|_| self.runtime.has_garbage.store(true, Ordering::Relaxed))?;
-        Ok(Present { scanned, policy, container })
+        Ok(Present { scanned, policy, container: None })
     }
 
     pub fn snapshot_of(

@@ -3,10 +3,13 @@
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use sandkeep_types::HostPath;
 use tokio::sync::{Notify, OwnedRwLockReadGuard, RwLock, RwLockWriteGuard};
+
+const GIVE_WAY: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub struct Locks {
@@ -51,8 +54,19 @@ impl Locks {
         }
     }
 
+    /// Keeps out only a prune.
+    pub async fn no_prune(&self) -> WorkspaceLock {
+        self.roots(Vec::new()).await
+    }
+
+    /// While this waits, no other work starts. But what it waits for may in turn wait for another
+    /// node, which may need work here. So now and then it lets those behind it pass.
     pub async fn whole_node(&self) -> RwLockWriteGuard<'_, ()> {
-        self.node.write().await
+        loop {
+            if let Ok(alone) = tokio::time::timeout(GIVE_WAY, self.node.write()).await {
+                return alone;
+            }
+        }
     }
 
     /// Stays the same while the node is quiet.

@@ -4,14 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use sandkeep_bus::Expect;
-use sandkeep_protocol::node::{Health, MakeWorkspaceDir, NodeStarted, NodeStatus};
+use sandkeep_protocol::node::{Health, NodeStarted, NodeStatus};
 use sandkeep_protocol::policy::user_wide;
 use sandkeep_protocol::snapshot::Trees;
 use sandkeep_rpc::{Link, read_config};
-use sandkeep_types::{Error, HostPath, IoContext, Result, some_of};
+use sandkeep_types::{Error, HostPath, Result, some_of};
 
 use crate::Runtime;
-use crate::lifecycle::name_taken;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
@@ -28,8 +27,9 @@ impl Runtime {
         // A node is of no use without its snapshot service.
         let nothing = Trees { sandbox: user_wide().id, versions: Vec::new() };
         link.clone().patient(Duration::ZERO).call(nothing).await?;
-        let sandboxes = self.local_entries(&link, |one| !one.destroyed).await?.len() as u64;
-        let live_runs = self.watched.lock().values().flatten().count() as u64;
+        let (state, sandboxes) = (self.standing.last_read(), self.count_local(&link).await?);
+        let coming = self.coming(&link, &*self.reservations.lock().await).await?.len() as u64;
+        let live_runs = self.live_runs();
         let roots = read_config(&self.environment)?.node.roots;
         Ok(NodeStatus {
             name: link.node().clone(),
@@ -37,21 +37,13 @@ impl Runtime {
             sandboxes,
             live_runs,
             roots,
+            state: Some(state),
+            coming,
         })
     }
 
-    pub async fn make_workspace_dir(
-        self: Arc<Self>,
-        link: Link,
-        call: MakeWorkspaceDir,
-    ) -> Result<HostPath> {
-        let _creating = self.creating.lock().await;
-        if self.by_name(&link, &call.name).await?.is_some_and(|entry| !entry.sandbox.destroyed) {
-            return Err(name_taken(&call.name));
-        }
-        self.check_room_for_directory(&link).await?;
-        let path = self.free_place(&link, &call.name)?;
-        std::fs::create_dir(&path).cannot(|| format!("create {path}")).map(|()| path)
+    pub fn live_runs(&self) -> u64 {
+        self.watched.lock().values().flatten().count() as u64
     }
 
     /// The part of `path` that exists may have links in it.

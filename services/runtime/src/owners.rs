@@ -1,25 +1,29 @@
-//! Sandboxes that have an owner: where their workspaces are, and what they may take of the node.
-
-use std::fs::{self, File};
-use std::io::Write;
-use std::os::unix::fs::OpenOptionsExt;
-
-use std::sync::Arc;
+//! What the sandboxes that have an owner may take of the node.
 
 use bytesize::ByteSize;
 use sandkeep_protocol::runtime::Sandbox;
 use sandkeep_protocol::settings::Settings;
-use sandkeep_protocol::users::{NodeKey, is_place_of};
 use sandkeep_rpc::{Link, read_config};
-use sandkeep_types::{Digest, Error, IoContext, Result, SandboxId, TraceId, UserName};
+use sandkeep_types::{Error, Result, SandboxId, UserName};
 
 use crate::Runtime;
 
 impl Runtime {
-    /// `settings` with every limit that a new sandbox of the caller's gets. The caller holds `creating`.
-    pub async fn admit(&self, link: &Link, mut settings: Settings) -> Result<Settings> {
+    /// As [`Self::with_limits`], if the caller's quota allows that. It holds for as long as `creating` is held.
+    pub async fn admit(&self, link: &Link, settings: Settings) -> Result<Settings> {
+        let settings = self.with_limits(link, settings)?;
+        match link.caller() {
+            Some(user) => self.check_quota(link, user, None, &settings).await.map(|()| settings),
+            None => Ok(settings),
+        }
+    }
+
+    /// `settings` with every limit that a new sandbox of the caller's gets.
+    pub fn with_limits(&self, link: &Link, mut settings: Settings) -> Result<Settings> {
         settings.check()?;
-        let Some(user) = link.caller() else { return Ok(settings) };
+        if link.caller().is_none() {
+            return Ok(settings);
+        }
         let most = read_config(&self.environment)?.hosted;
         let too_much = |what: &str, most: String| {
             Error::refused(format!("a sandbox on this node can have at most {most} {what}")).hint(
@@ -36,7 +40,7 @@ impl Runtime {
                 return Err(too_much(what, format!("{most} of")));
             }
         }
-        self.check_quota(link, user, None, &settings).await.map(|()| settings)
+        Ok(settings)
     }
 
     /// Whether the user has room for a sandbox with `settings`, in place of `replaced`.
@@ -80,41 +84,5 @@ impl Runtime {
             }
         }
         Ok(())
-    }
-
-    /// A directory that was made for a sandbox which never came counts against the quota too.
-    pub async fn check_room_for_directory(&self, link: &Link) -> Result<()> {
-        let Some(user) = link.caller() else { return Ok(()) };
-        self.check_quota(link, user, None, &Settings::default()).await?;
-        let entries = fs::read_dir(self.forks_dir()).into_iter().flatten().flatten();
-        let made = entries.filter(|entry| is_place_of(user, &entry.path(), &self.state_dir)).count()
-            as u64;
-        match made < link.quota_of(user).await?.sandboxes.saturating_mul(2) {
-            true => Ok(()),
-            false => {
-                Err(Error::refused(format!("{user} has too many workspaces that no sandbox uses"))
-                    .hint(format!(
-                        "the operator can remove them from {}",
-                        self.forks_dir().display()
-                    )))
-            }
-        }
-    }
-
-    pub async fn node_key(self: Arc<Self>, _: Link, _: NodeKey) -> Result<Digest> {
-        let _alone = self.creating.lock().await;
-        let path = self.state_dir.join("gateway-key");
-        let key = match fs::read(&path) {
-            Ok(key) if !key.is_empty() => key,
-            _ => {
-                let key = [TraceId::random()?.0, TraceId::random()?.0].concat();
-                let file =
-                    File::options().write(true).create(true).truncate(true).mode(0o600).open(&path);
-                let written =
-                    file.and_then(|mut file| file.write_all(&key).and_then(|()| file.sync_all()));
-                written.map(|()| key).cannot(|| format!("write {}", path.display()))?
-            }
-        };
-        Ok(Digest::of(&key))
     }
 }

@@ -8,6 +8,8 @@ use std::sync::Arc;
 use sandkeep_bus::Expect;
 use sandkeep_protocol::encode;
 use sandkeep_protocol::event::{Data, Event, WorkspaceAdopted};
+use sandkeep_protocol::moves::SandboxMoved;
+use sandkeep_protocol::node::NodeState;
 use sandkeep_protocol::runtime::{
     Identity, Kin, ListSandboxes, Locate, Named, Relatives, Sandbox, Strategy,
 };
@@ -18,6 +20,7 @@ use sandkeep_types::{Error, HostPath, Result, SandboxId, SandboxName, did_you_me
 use serde::{Deserialize, Serialize};
 
 use crate::Runtime;
+use crate::standing::forgotten;
 use crate::timeline::Timeline;
 
 /// The registry is one state, kept under this key.
@@ -28,6 +31,10 @@ const PAGE_BYTES: usize = 256 << 10;
 pub struct Entry {
     pub sandbox: Sandbox,
     pub identity: Identity,
+    /// Its workspaces on the nodes that it has left.
+    pub former: Vec<HostPath>,
+    /// Which of its moves, from 1, last brought it back from a lost node. Otherwise 0.
+    pub recovered_by: u32,
     /// The sequence of its creation.
     seq: u64,
 }
@@ -41,11 +48,12 @@ pub enum Fact {
     Created(Sandbox, Identity),
     Configured(SandboxId, Settings),
     Adopted(SandboxId, Identity, Option<HostPath>),
+    Moved(SandboxId, Box<SandboxMoved>),
     Destroyed { id: SandboxId, purged: bool },
 }
 
 impl Projection for Registry {
-    const NAME: &'static str = "registry-3";
+    const NAME: &'static str = "registry-4";
     const TYPES: &'static [&'static str] = &["sandbox.*", "settings.*", "workspace.*"];
     type Fact = Fact;
 
@@ -63,6 +71,7 @@ impl Projection for Registry {
                     created_at: header.time,
                     destroyed: false,
                     owner: created.owner,
+                    moves: 0,
                     settings: created.settings,
                 };
                 Fact::Created(sandbox, created.identity)
@@ -70,6 +79,9 @@ impl Projection for Registry {
             Data::SettingsChanged(settings) => Fact::Configured(id, settings),
             Data::WorkspaceAdopted(adopted) => {
                 Fact::Adopted(id, adopted.identity, adopted.moved_to)
+            }
+            Data::SandboxMoved(moved) => {
+                Fact::Moved(id, Box::new(SandboxMoved { container: None, ..moved }))
             }
             Data::SandboxDestroyed(end) => Fact::Destroyed { id, purged: end.purged },
             _ => return None,
@@ -80,7 +92,19 @@ impl Projection for Registry {
     fn apply(&mut self, seq: u64, fact: Fact) {
         match fact {
             Fact::Created(sandbox, identity) => {
-                self.0.insert(sandbox.id, Entry { sandbox, identity, seq });
+                let entry = Entry { sandbox, identity, former: Vec::new(), recovered_by: 0, seq };
+                self.0.insert(entry.sandbox.id, entry);
+            }
+            Fact::Moved(id, moved) => {
+                self.0.entry(id).and_modify(|entry| {
+                    let sandbox = &mut entry.sandbox;
+                    entry.former.push(std::mem::replace(&mut sandbox.workspace, moved.workspace));
+                    (sandbox.node, entry.identity) = (moved.to, moved.identity);
+                    sandbox.moves += 1;
+                    if moved.recovered.is_some() {
+                        entry.recovered_by = sandbox.moves;
+                    }
+                });
             }
             Fact::Configured(id, settings) => {
                 self.0.entry(id).and_modify(|entry| entry.sandbox.settings = settings);
@@ -141,13 +165,78 @@ impl Runtime {
         link: &Link,
         wanted: impl Fn(&Sandbox) -> bool,
     ) -> Result<Vec<Entry>> {
-        let is_here = |sandbox: &Sandbox| self.is_only_node || sandbox.node == *link.node();
-        self.entries(link, |sandbox| is_here(sandbox) && wanted(sandbox)).await
+        if self.state(link).await? == NodeState::Forgotten {
+            return Ok(Vec::new());
+        }
+        self.entries(link, |sandbox| self.is_home_of(link, sandbox) && wanted(sandbox)).await
     }
 
+    pub fn is_home_of(&self, link: &Link, sandbox: &Sandbox) -> bool {
+        self.is_only_node || sandbox.node == *link.node()
+    }
+
+    /// How many here have not been destroyed. It never waits for the log.
+    pub async fn count_local(&self, link: &Link) -> Result<u64> {
+        let is_counted =
+            |entry: &&Entry| !entry.sandbox.destroyed && self.is_home_of(link, &entry.sandbox);
+        let count = |all: &Registry| all.0.values().filter(is_counted).count() as u64;
+        self.registry.read(link, EVERY_SANDBOX, count).await
+    }
+
+    /// On whichever node. Only what this node has done itself is sure to be known.
+    pub async fn known(&self, link: &Link, id: SandboxId) -> Result<Option<Entry>> {
+        let mut entry =
+            self.registry.read(link, EVERY_SANDBOX, |all| all.0.get(&id).cloned()).await?;
+        if let Some(entry) = entry.as_mut().filter(|_| self.is_only_node) {
+            entry.sandbox.node = link.node().clone();
+        }
+        Ok(entry)
+    }
+
+    /// On whichever node it is now. `None` once it has been purged.
+    pub async fn find_anywhere(&self, link: &Link, id: SandboxId) -> Result<Option<Entry>> {
+        self.state(link).await?;
+        let is_here = |entry: &Entry| self.is_home_of(link, &entry.sandbox);
+        let mut entry = self.known(link, id).await?;
+        if !entry.as_ref().is_some_and(is_here) {
+            self.refresh(link).await?;
+            entry = self.known(link, id).await?;
+        }
+        // The node that it came from recorded its move.
+        if let Some(moves @ 1..) =
+            entry.as_ref().filter(|it| is_here(it)).map(|it| it.sandbox.moves)
+            && self.timelines.read(link, id, |all: &Timeline| all.moves < moves).await?
+        {
+            self.timelines.catch_up(link).await?;
+        }
+        Ok(entry)
+    }
+
+    /// As [`Self::find_anywhere`], with its timeline up to date.
+    pub async fn entry_anywhere(&self, link: &Link, id: SandboxId) -> Result<Entry> {
+        let entry = self.find_anywhere(link, id).await?;
+        let entry = entry.ok_or_else(|| Error::not_found(format!("there is no sandbox {id}")))?;
+        if !self.is_home_of(link, &entry.sandbox) {
+            self.timelines.catch_up(link).await?;
+        }
+        Ok(entry)
+    }
+
+    /// One on this node. It is a conflict if it has moved to another.
     pub async fn entry(&self, link: &Link, id: SandboxId) -> Result<Entry> {
-        let entry = self.local_entries(link, |sandbox| sandbox.id == id).await?.pop();
-        entry.ok_or_else(|| Error::not_found(format!("node {} has no sandbox {id}", link.node())).hint("`sandkeep list` shows each one's node; only `snapshot restore --to` crosses from one to another"))
+        let node = link.node();
+        match self.find_anywhere(link, id).await? {
+            Some(entry) if self.is_home_of(link, &entry.sandbox) => match self.state(link).await? {
+                NodeState::Forgotten => Err(forgotten(node)),
+                _ => Ok(entry),
+            },
+            Some(Entry { sandbox: Sandbox { name, node, moves: 1.., .. }, .. }) => {
+                Err(Error::conflict(format!("{name} has moved to the node {node}"))
+                    .hint("try again"))
+            }
+            _ => Err(Error::not_found(format!("node {node} has no sandbox {id}"))
+                .hint("`sandkeep list` shows each one's node")),
+        }
     }
 
     /// Takes in what other nodes have done.
@@ -231,8 +320,9 @@ impl Runtime {
     }
 
     pub async fn kin(self: Arc<Self>, link: Link, call: Kin) -> Result<Relatives> {
-        let own = self.local_entries(&link, |one| one.id == call.sandbox).await?.pop();
-        let Some(own) = own.map(|entry| entry.sandbox.workspace) else {
+        let own =
+            self.known(&link, call.sandbox).await?.filter(|it| self.is_home_of(&link, &it.sandbox));
+        let Some(Entry { sandbox: Sandbox { workspace: own, .. }, former, .. }) = own else {
             return Ok(Relatives { enclosing: Vec::new(), origins: Vec::new() });
         };
         let holds = |one: &Sandbox| {
@@ -240,12 +330,13 @@ impl Runtime {
         };
         let enclosing =
             self.local_entries(&link, holds).await?.into_iter().filter(Entry::is_in_place);
-        let (mut origins, mut at) = (Vec::new(), call.sandbox);
+        let (mut origins, mut line, mut at) = (former, vec![call.sandbox], call.sandbox);
         while let Some((source, _)) = self.timelines.read(&link, at, Timeline::origin).await?
-            && let Some(entry) = self.entries(&link, |one| one.id == source).await?.pop()
-            && !origins.contains(&entry.sandbox.workspace)
+            && let Some(entry) = self.known(&link, source).await?
+            && !line.contains(&source)
         {
-            origins.push(entry.sandbox.workspace);
+            origins.extend([entry.sandbox.workspace].into_iter().chain(entry.former));
+            line.push(source);
             at = source;
         }
         Ok(Relatives { enclosing: enclosing.map(|entry| entry.sandbox).collect(), origins })

@@ -4,6 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use sandkeep_protocol::event::ToolDenied;
+use sandkeep_protocol::moves::CompareFork;
 use sandkeep_protocol::runtime::{
     Between, Compare, Compared, Condition, InspectSandbox, Log, Sandbox, Step,
 };
@@ -12,13 +13,14 @@ use sandkeep_protocol::{CallOutcome, encode};
 use sandkeep_rpc::Link;
 use sandkeep_timeline::{Action, RecordedPiece, Scope, Span, StepId, Stretch, Undone};
 use sandkeep_tree::Dir;
-use sandkeep_types::{Error, ErrorKind, Result, RunId, SandboxId, Version};
+use sandkeep_types::{Error, ErrorKind, Result, RunId, SandboxId, SandboxName, Version};
 
 use crate::Runtime;
 use crate::journals::Unrecorded;
 use crate::locked_sandbox::LockedSandbox;
 use crate::pieces::{bare, ends};
 use crate::timeline::{CallRecord, RunRecord, Timeline};
+use crate::transfer::Origin;
 
 /// The first pages are small, so that they come at once.
 const PAGE_STEPS: [usize; 2] = [32, 1000];
@@ -149,11 +151,22 @@ impl Runtime {
     /// The trees that a fork began with and has now. It comes before the start of a snapshot's id,
     /// which a fork named `a` would be one time in sixteen.
     async fn fork_named(&self, link: &Link, of: SandboxId, name: &str) -> Result<Option<[Dir; 2]>> {
-        let is_it = |one: &Sandbox| !one.destroyed && one.name.as_str() == name;
-        let fork = self.local_entries(link, is_it).await?.pop();
-        let Some(fork) = fork.filter(|_| name.parse::<Version>().is_err()) else { return Ok(None) };
-        let locked = self.look(link, fork.sandbox.id).await?;
-        let Some((_, first)) = locked.timeline(Timeline::origin).await? else { return Ok(None) };
+        let (Err(_), Ok(as_name)) = (name.parse::<Version>(), name.parse::<SandboxName>()) else {
+            return Ok(None);
+        };
+        // Each owner has their own names.
+        let owner = self.known(link, of).await?.and_then(|entry| entry.sandbox.owner);
+        let is_it = |one: &Sandbox| !one.destroyed && one.name == as_name && one.owner == owner;
+        self.refresh(link).await?;
+        let Some(fork) = self.entries(link, is_it).await?.pop().map(|it| it.sandbox) else {
+            return Ok(None);
+        };
+        let (is_here, there) = (self.is_home_of(link, &fork), link.on(&fork.node));
+        let trees = match is_here {
+            true => self.trees_of_fork(link, fork.id).await?,
+            false => there.call(CompareFork { fork: fork.id }).await?,
+        };
+        let Some(trees) = trees else { return Ok(None) };
         let found = link.call(Find { sandbox: of, name: Some(name.into()) }).await;
         if let Ok(Manifest { snapshot, .. }) = found
             && snapshot.label.is_some_and(|label| label.as_str() == name)
@@ -164,7 +177,24 @@ impl Runtime {
             ))
             .hint(format!("give {version}; or for the fork, `sandkeep -n {name} diff v1`")));
         }
+        if !is_here {
+            Origin::Node(there).fetch(link, trees.into()).await?;
+        }
+        Ok(Some(trees))
+    }
+
+    async fn trees_of_fork(&self, link: &Link, fork: SandboxId) -> Result<Option<[Dir; 2]>> {
+        let locked = self.look(link, fork).await?;
+        let Some((_, first)) = locked.timeline(Timeline::origin).await? else { return Ok(None) };
         Ok(Some([first, locked.now().await?]))
+    }
+
+    pub async fn compare_fork(
+        self: Arc<Self>,
+        link: Link,
+        call: CompareFork,
+    ) -> Result<Option<[Dir; 2]>> {
+        self.trees_of_fork(&link, call.fork).await
     }
 
     pub async fn status(self: Arc<Self>, link: Link, call: InspectSandbox) -> Result<Condition> {

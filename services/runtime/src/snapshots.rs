@@ -81,7 +81,7 @@ impl Runtime {
         })
         .await?;
         drop(locked);
-        self.try_to_free_space(&link, None).await;
+        self.try_to_free_space(&link).await;
         Ok(snapshot)
     }
 

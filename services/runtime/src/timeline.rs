@@ -38,6 +38,9 @@ pub struct Timeline {
     pub roots: BTreeSet<HostPath>,
     /// What was waiting until a later run wrote the same path, with that run.
     pub superseded: Vec<(RelPath, Waiting, Option<RunId>)>,
+    /// How often it has changed nodes, and where its runs have seen the workspace since.
+    pub moves: u32,
+    seen_since_move: Option<HostPath>,
 }
 
 /// Where a protected file waits to be accepted.
@@ -251,8 +254,12 @@ impl Timeline {
         })?
     }
 
-    /// Where this fork's runs see it. Only its first restore counts, since what they made there knows that path.
+    /// Where the runs of a fork, or of a sandbox that has moved, see its workspace. Only a fork's first
+    /// restore counts, since what they made there knows that path.
     pub fn seen_at(&self) -> Option<HostPath> {
+        if self.moves > 0 {
+            return self.seen_since_move.clone();
+        }
         match &self.restores.first()?.restore.action {
             Action::Fork { seen_at, .. } => seen_at.clone(),
             _ => None,
@@ -292,6 +299,15 @@ impl Timeline {
             Action::Fork { source, tree, .. } => Some((source, tree)),
             _ => None,
         })
+    }
+
+    /// The trees from which merges to come will start: its own as a fork, and those of its forks.
+    pub fn merge_bases(&self, is_wanted: impl Fn(SandboxId) -> bool) -> Vec<Dir> {
+        let applied = self.restores.iter().filter_map(|one| match one.restore.action {
+            Action::Apply { fork, tree, .. } if is_wanted(fork) => Some(tree),
+            _ => None,
+        });
+        applied.chain(self.origin().map(|(_, tree)| tree)).collect()
     }
 
     /// The oldest snapshot that an open run or restore still needs.

@@ -1,5 +1,6 @@
 //! Snapshots between nodes: pushing one, and bringing one here.
 
+use std::collections::{BTreeMap, HashSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -9,23 +10,25 @@ use sandkeep_container::Engine;
 use sandkeep_protocol::event::{Data, EventData};
 use sandkeep_protocol::node::{ExportImage, PushSnapshot};
 use sandkeep_protocol::runtime::Sandbox;
-use sandkeep_protocol::snapshot::{Import, Manifest, Write};
+use sandkeep_protocol::snapshot::{Find, Import, ListSnapshots, Manifest, Snapshot, Write};
 use sandkeep_protocol::subject;
 use sandkeep_protocol::transfer::{Dispatch, Missing, PushObjects, Receive, SnapshotPushed};
 use sandkeep_rpc::{Link, read_config};
 use sandkeep_service::make_private_dir;
 use sandkeep_tree::{Dir, Discard, write_dir};
-use sandkeep_types::{Error, HostPath, RestoreId, Result, SandboxId, Version};
+use sandkeep_types::{Error, ErrorKind, HostPath, RestoreId, Result, SandboxId, Version};
 
 use crate::Runtime;
 use crate::lifecycle::remove_tree;
 use crate::locked_sandbox::LockedSandbox;
+use crate::timeline::Timeline;
 
 /// The one file in an image's tree.
 const TAR: &str = "image.tar";
+const TREES_PER_MESSAGE: usize = 2000;
 
 /// Where another node's snapshot can be had.
-enum Origin {
+pub enum Origin {
     Node(Link),
     Pushed(SnapshotPushed),
 }
@@ -57,10 +60,46 @@ impl Runtime {
     }
 
     pub async fn export_image(self: Arc<Self>, link: Link, call: ExportImage) -> Result<Dir> {
-        let locked = self.hold(&link, call.sandbox).await?;
-        let image =
-            locked.export_image(&locked.find(Some(call.version.to_string())).await?).await?;
+        // The sandbox may be locked by the very move that this is for.
+        let _no_prune = self.locks.no_prune().await;
+        let find = Find { sandbox: call.sandbox, name: Some(call.version.to_string()) };
+        let image = self.store_image(&link, call.sandbox, &link.call(find).await?).await?;
         image.ok_or_else(|| Error::usage(format!("{} is not of a container", call.version)))
+    }
+
+    /// As a tree with one tar file.
+    async fn store_image(
+        &self,
+        link: &Link,
+        sandbox: SandboxId,
+        manifest: &Manifest,
+    ) -> Result<Option<Dir>> {
+        let Some(state) = manifest.container() else { return Ok(None) };
+        let engine =
+            Engine::at(&self.engine_of(link, sandbox).await?.unwrap_or(state.creation.engine))?;
+        let image = &state.contents.image;
+        if engine.image(image).await?.is_none() {
+            return Err(Error::not_found(format!(
+                "the image {image:.19} has been removed from the engine"
+            )));
+        }
+        let export = async |directory: PathBuf| {
+            let file = HostPath::new(directory.join(TAR))?;
+            engine.save_image(image, &file).await?;
+            link.call(Import { file }).await
+        };
+        self.with_transit(export).await.map(Some)
+    }
+
+    /// That of a sandbox which has moved here. Its earlier snapshots name another.
+    async fn engine_of(&self, link: &Link, sandbox: SandboxId) -> Result<Option<String>> {
+        let engine = |all: &Timeline| {
+            all.container
+                .as_ref()
+                .filter(|_| all.moves > 0)
+                .map(|it| it.state.creation.engine.clone())
+        };
+        self.timelines.read(link, sandbox, engine).await
     }
 
     /// An empty directory for an image on its way in or out.
@@ -85,10 +124,14 @@ impl Runtime {
         }
         // The node itself comes first, since it sends nothing but what is missing.
         let mut failure = None;
+        let engine = match node == link.node() {
+            true => self.engine_of(link, source.id).await?,
+            false => Some(Engine::address()),
+        };
+        if let Some((creation, engine)) = manifest.creation.as_mut().zip(engine) {
+            creation.engine = engine;
+        }
         if node != link.node() {
-            if let Some(creation) = &mut manifest.creation {
-                creation.engine = Engine::address();
-            }
             failure = Some(match link.health(node).await {
                 Ok(_) => match self.bring_from(link, &Origin::Node(link.on(node)), source, manifest).await {
                     Ok(bytes) => return Ok(bytes),
@@ -99,13 +142,7 @@ impl Runtime {
             });
         }
         // This node may have lost its own disk since it pushed.
-        let events =
-            link.events(&subject::event(source.id, SnapshotPushed::TYPE), 0, false).await?;
-        let newest = events.try_fold(None, async |found, event| match event.data {
-            Data::SnapshotPushed(pushed) if pushed.version == version => Ok(Some(pushed)),
-            _ => Ok(found),
-        });
-        match newest.await? {
+        match pushed(link, source.id).await?.remove(&version) {
             Some(pushed) => self.bring_from(link, &Origin::Pushed(pushed), source, manifest).await,
             None => failure.map_or(Ok(0), Err),
         }
@@ -118,19 +155,28 @@ impl Runtime {
         source: &Sandbox,
         manifest: &Manifest,
     ) -> Result<u64> {
-        let version = manifest.snapshot.version;
-        let mut bytes = origin.fetch(link, manifest.snapshot.trees().collect()).await?;
-        let Some((creation, contents)) =
-            manifest.creation.as_ref().zip(manifest.snapshot.container.as_ref())
-        else {
-            return Ok(bytes);
-        };
+        let bytes = origin.fetch(link, manifest.snapshot.trees().collect()).await?;
+        let Some(creation) = &manifest.creation else { return Ok(bytes) };
         let engine = Engine::connect(&creation.engine).await?;
+        Ok(bytes + self.bring_image(link, origin, source.id, &manifest.snapshot, &engine).await?)
+    }
+
+    /// Gives `engine` a snapshot's image, if that has one. Returns the size of what was fetched.
+    pub async fn bring_image(
+        &self,
+        link: &Link,
+        origin: &Origin,
+        sandbox: SandboxId,
+        snapshot: &Snapshot,
+        engine: &Engine,
+    ) -> Result<u64> {
+        let (Some(contents), version, mut bytes) = (&snapshot.container, snapshot.version, 0)
+        else {
+            return Ok(0);
+        };
         if engine.image(&contents.image).await?.is_none() {
             let tree = match origin {
-                Origin::Node(there) => {
-                    there.call(ExportImage { sandbox: source.id, version }).await?
-                }
+                Origin::Node(there) => there.call(ExportImage { sandbox, version }).await?,
                 Origin::Pushed(pushed) => {
                     pushed.image.ok_or_else(|| Error::damaged("it was pushed without its image"))?
                 }
@@ -150,28 +196,44 @@ impl Runtime {
     }
 }
 
+/// The newest push of each of a sandbox's snapshots, also of those that were pruned since.
+pub async fn pushed(link: &Link, sandbox: SandboxId) -> Result<BTreeMap<Version, SnapshotPushed>> {
+    let events = link.events(&subject::event(sandbox, SnapshotPushed::TYPE), 0, false).await?;
+    let pushes = events.try_filter_map(async |event| match event.data {
+        Data::SnapshotPushed(pushed) => Ok(Some((pushed.version, pushed))),
+        _ => Ok(None),
+    });
+    pushes.try_collect().await
+}
+
 impl LockedSandbox<'_> {
     pub async fn push(&self, name: Option<String>) -> Result<SnapshotPushed> {
         let manifest = self.find(name).await?;
-        let image = self.export_image(&manifest).await?;
+        let image = self.runtime.store_image(self.link, self.sandbox().id, &manifest).await?;
         self.link
             .call(PushObjects { sandbox: self.about(), snapshot: manifest.snapshot, image })
             .await
     }
-
-    async fn export_image(&self, manifest: &Manifest) -> Result<Option<Dir>> {
-        let Some(state) = manifest.container() else { return Ok(None) };
-        let export = async |directory: PathBuf| {
-            let file = HostPath::new(directory.join(TAR))?;
-            Engine::at(&state.creation.engine)?.save_image(&state.contents.image, &file).await?;
-            self.link.call(Import { file }).await
-        };
-        self.runtime.with_transit(export).await.map(Some)
-    }
 }
 
 impl Origin {
-    async fn fetch(&self, link: &Link, trees: Vec<Dir>) -> Result<u64> {
+    /// Stores what this node lacks of `trees`, and returns its size.
+    pub async fn fetch(&self, link: &Link, mut trees: Vec<Dir>) -> Result<u64> {
+        let (mut seen, mut bytes) = (HashSet::new(), 0);
+        trees.retain(|tree| seen.insert((tree.listing, tree.attributes)));
+        for page in trees.chunks(TREES_PER_MESSAGE) {
+            bytes += match self.fetch_page(link, page.into()).await {
+                // A prune on that node has taken the parcels that were on their way.
+                Err(error) if error.kind == ErrorKind::NotFound => {
+                    self.fetch_page(link, page.into()).await?
+                }
+                fetched => fetched?,
+            };
+        }
+        Ok(bytes)
+    }
+
+    async fn fetch_page(&self, link: &Link, trees: Vec<Dir>) -> Result<u64> {
         let (mut bytes, mut before) = (0, Vec::new());
         loop {
             let wanted = link.call(Missing { trees: trees.clone() }).await?;
@@ -186,6 +248,18 @@ impl Origin {
                 Self::Pushed(pushed) => (pushed.parcels.clone(), false),
             };
             bytes += link.call(Receive { wanted, parcels, discard }).await?;
+        }
+    }
+}
+
+/// Oldest first.
+pub async fn snapshots_of(link: &Link, sandbox: SandboxId) -> Result<Vec<Snapshot>> {
+    let mut all = Vec::<Snapshot>::new();
+    loop {
+        let after = all.last().map_or(Version(0), |last| last.version);
+        match link.call(ListSnapshots { sandbox, after }).await? {
+            page if page.is_empty() => return Ok(all),
+            page => all.extend(page),
         }
     }
 }

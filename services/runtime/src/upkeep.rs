@@ -11,15 +11,16 @@ use sandkeep_protocol::snapshot::{
     Collect, Collected, Forget, RetentionNeeds, Scrub, Verified, Verify, Which,
 };
 use sandkeep_rpc::Link;
-use sandkeep_timeline::Action;
 use sandkeep_types::{ErrorKind, Result, SandboxId};
 use tokio::sync::oneshot;
 
 use crate::Runtime;
+use crate::registry::Entry;
 use crate::timeline::Timeline;
 
 /// Until a killed run is closed, what it planted stays in the workspace.
 const LOOK_FOR_DEAD_RUNS: Duration = Duration::from_millis(250);
+const CLEAR_UP: Duration = Duration::from_millis(500);
 const QUIET: Duration = Duration::from_secs(60);
 /// The node reads one pack back each time that it has been quiet for this long.
 const SCRUB_PAUSE: Duration = Duration::from_secs(5);
@@ -55,7 +56,7 @@ impl Runtime {
             if let Err(error) = self.end_expired(link).await {
                 tracing::warn!("cannot look for sandboxes whose time is up: {error}");
             }
-            if self.purged_at.lock().take_if(|at| at.elapsed() >= QUIET).is_some() {
+            if self.garbage_since.lock().take_if(|at| at.elapsed() >= QUIET).is_some() {
                 self.has_garbage.store(true, Ordering::Relaxed);
             }
             let was_active = std::mem::replace(&mut activity, self.locks.activity()) != activity;
@@ -80,7 +81,7 @@ impl Runtime {
                 retention_due = Instant::now() + RETENTION_EVERY;
                 match self.expire(link).await {
                     Ok(0) => {}
-                    Ok(_) => self.try_to_free_space(link, None).await,
+                    Ok(_) => self.try_to_free_space(link).await,
                     Err(error) => tracing::warn!("cannot apply retention: {error}"),
                 }
             }
@@ -88,6 +89,30 @@ impl Runtime {
                 return;
             }
         }
+    }
+
+    /// Removes what no sandbox uses. It may wait for other nodes, so it goes on beside [`Self::keep_up`].
+    pub async fn clear_up(&self, link: &Link) -> ! {
+        loop {
+            let outcomes = tokio::join!(
+                self.release_expired(link),
+                self.clear_leftovers(link),
+                self.stop_idle_containers(link)
+            );
+            let mut pause = CLEAR_UP;
+            for error in <[_; 3]>::from(outcomes).into_iter().filter_map(Result::err) {
+                if error.kind != ErrorKind::Unavailable {
+                    tracing::warn!("cannot clear up: {error}");
+                    pause = QUIET;
+                }
+            }
+            tokio::time::sleep(pause).await;
+        }
+    }
+
+    /// For objects and images that have become garbage, while nobody waits for the space.
+    pub fn collect_later(&self) {
+        self.garbage_since.lock().get_or_insert_with(Instant::now);
     }
 
     /// Returns whether more is due.
@@ -116,6 +141,7 @@ impl Runtime {
 
     /// Ends what was left half done, and looks after the runs that go on.
     async fn tidy(&self, link: &Link, sandbox: SandboxId) -> Result<()> {
+        self.note_container(link, sandbox).await?;
         let is_settled = |all: &Timeline| all.open.is_empty() && all.pending.is_none();
         if self.timelines.read(link, sandbox, is_settled).await? {
             return Ok(());
@@ -134,7 +160,7 @@ impl Runtime {
 
     pub async fn prune(self: Arc<Self>, link: Link, _: Prune) -> Result<Pruned> {
         let snapshots = self.expire(&link).await? + self.drop_surplus(&link).await?;
-        let Collected { freed_bytes, stored_bytes } = self.free_space(&link, None).await?;
+        let Collected { freed_bytes, stored_bytes } = self.free_space(&link).await?;
         Ok(Pruned { snapshots, freed_bytes, stored_bytes })
     }
 
@@ -159,7 +185,11 @@ impl Runtime {
 
     async fn expire(&self, link: &Link) -> Result<u64> {
         for entry in self.local_entries(link, |sandbox| !sandbox.destroyed).await? {
-            self.hold(link, entry.sandbox.id).await?.remove_orphaned_journals().await?;
+            match self.hold(link, entry.sandbox.id).await {
+                // It was purged or moved meanwhile.
+                Err(error) if matches!(error.kind, ErrorKind::NotFound | ErrorKind::Conflict) => {}
+                locked => locked?.remove_orphaned_journals().await?,
+            }
         }
         let _alone = self.locks.whole_node().await;
         let mut dropped = 0;
@@ -182,38 +212,37 @@ impl Runtime {
         self.timelines.read(link, sandbox, needs).await
     }
 
-    /// `engine` is one that a sandbox which has just been purged used.
-    pub async fn free_space(&self, link: &Link, engine: Option<&str>) -> Result<Collected> {
+    pub async fn free_space(&self, link: &Link) -> Result<Collected> {
         let _alone = self.locks.whole_node().await;
-        let live = self.local_entries(link, |sandbox| !sandbox.destroyed).await?;
-        let live: Vec<_> = live.iter().map(|entry| entry.sandbox.id).collect();
-        let mut keep = Vec::new();
-        for sandbox in &live {
+        self.refresh(link).await?;
+        let live = self.entries(link, |sandbox| !sandbox.destroyed).await?;
+        let ids: BTreeSet<_> = live.iter().map(|entry| entry.sandbox.id).collect();
+        let (mut keep, mut bases, in_transit) =
+            (Vec::new(), Vec::new(), self.leftovers.sandboxes());
+        for Entry { sandbox, .. } in &live {
+            let is_here = self.is_home_of(link, sandbox);
             let needed = |all: &Timeline| {
-                keep.extend(all.open.iter().flat_map(|open| open.started.baseline));
-                keep.extend(all.pending.iter().flat_map(|intent| [intent.from, intent.to]));
-                // The bases of merges to come.
-                keep.extend(all.origin().map(|(_, tree)| tree));
-                keep.extend(all.restores.iter().filter_map(|one| match one.restore.action {
-                    Action::Apply { fork, tree, .. } if live.contains(&fork) => Some(tree),
-                    _ => None,
-                }));
+                if is_here {
+                    keep.extend(all.open.iter().flat_map(|open| open.started.baseline));
+                    keep.extend(all.pending.iter().flat_map(|intent| [intent.from, intent.to]));
+                }
+                bases.extend(all.merge_bases(|fork| ids.contains(&fork)));
             };
-            self.timelines.read(link, *sandbox, needed).await?;
+            if is_here || in_transit.contains(&sandbox.id) {
+                self.timelines.read(link, sandbox.id, needed).await?;
+            }
         }
         for (state, _) in self.container_states(link).await?.iter().filter(|(_, gone)| !gone) {
             keep.extend(state.contents.volumes.values().map(|volume| volume.tree));
         }
-        let collected = link.call(Collect { keep }).await?;
-        self.collect_images(link, engine)
-            .await
-            .map_err(|error| error.context("no image was removed"))?;
+        let collected = link.call(Collect { keep, bases, in_transit }).await?;
+        self.collect_images(link).await.map_err(|error| error.context("no image was removed"))?;
         Ok(collected)
     }
 
     /// For when the snapshots are gone either way. `prune` reports what stands in the way.
-    pub async fn try_to_free_space(&self, link: &Link, engine: Option<&str>) {
-        if let Err(error) = self.free_space(link, engine).await {
+    pub async fn try_to_free_space(&self, link: &Link) {
+        if let Err(error) = self.free_space(link).await {
             tracing::warn!("{error}");
         }
     }

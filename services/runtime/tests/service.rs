@@ -3,13 +3,15 @@
 #![cfg(test)]
 
 use std::fs;
+use std::time::Duration;
 
+use sandkeep_protocol::node::{MakeWorkspaceDir, RenewWorkspaceDir};
 use sandkeep_protocol::runtime::{
     Apply, Create, Destroy, Fork, NewWorkspace, RestoreSnapshot, Sandbox, TakeSnapshot,
 };
 use sandkeep_protocol::streams::ReadStream;
 use sandkeep_service::Serving;
-use sandkeep_testkit::TestNode;
+use sandkeep_testkit::{TestNode, wait_until};
 use sandkeep_types::{ErrorKind, HostPath, Result, StreamId};
 
 async fn start() -> (TestNode, [Serving; 3]) {
@@ -48,7 +50,10 @@ async fn a_name_is_one_sandboxs_until_that_is_destroyed() {
     let (first, second) = tokio::join!(create(&node, "first"), create(&node, "second"));
     let (made, refused) = if first.is_ok() { (first, second) } else { (second, first) };
     assert_eq!(refused.unwrap_err().kind, ErrorKind::Conflict);
-    node.link.call(Destroy { sandbox: made.unwrap().id, purge: false }).await.unwrap();
+    node.link
+        .call(Destroy { sandbox: made.unwrap().id, purge: false, workspace: Default::default() })
+        .await
+        .unwrap();
     create(&node, "third").await.unwrap();
 }
 
@@ -97,4 +102,31 @@ async fn a_stream_that_it_does_not_have_is_explained() {
     let (node, _services) = start().await;
     let read = ReadStream { stream: StreamId::random().unwrap(), part: 0, close_stdout: false };
     assert!(node.link.call(read).await.unwrap_err().message.contains("lost touch"));
+}
+
+#[tokio::test]
+async fn a_directory_that_no_sandbox_comes_for_is_removed() {
+    let (node, _services) = start().await;
+    let reserve = async |name: &str| {
+        let (name, settings) = (name.parse().unwrap(), Default::default());
+        node.link
+            .call(MakeWorkspaceDir { name, settings, max_load: None, lease: None })
+            .await
+            .unwrap()
+    };
+    let [abandoned, waiting, used] = [reserve("a").await, reserve("b").await, reserve("c").await];
+    let (name, workspace) = ("c".parse().unwrap(), NewWorkspace { path: used.clone(), home: None });
+    node.link
+        .call(Create { name, workspace, container: None, settings: Default::default() })
+        .await
+        .unwrap();
+    let renew = |path: &HostPath| {
+        node.link.call(RenewWorkspaceDir { path: path.clone(), lease: Duration::from_millis(1) })
+    };
+    assert_eq!(renew(&used).await.unwrap_err().kind, ErrorKind::NotFound);
+    renew(&abandoned).await.unwrap();
+    let gone =
+        tokio::task::spawn_blocking(move || wait_until("it has gone", || !abandoned.exists()));
+    gone.await.unwrap();
+    assert!(waiting.exists() && used.exists());
 }

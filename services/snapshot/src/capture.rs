@@ -7,6 +7,7 @@ use std::sync::Arc;
 use sandkeep_config::SnapshotSettings as Config;
 use sandkeep_policy::{PathPattern, Roots};
 use sandkeep_protocol::snapshot::{Import, Root, Scan, Scanned};
+use sandkeep_protocol::transfer::ImportDirectory;
 use sandkeep_protocol::{Doing, capped};
 use sandkeep_rpc::{Link, read_config};
 use sandkeep_service::blocking;
@@ -15,8 +16,8 @@ use sandkeep_timeline::git_dir_of;
 use sandkeep_tree::{
     Dir, Entry, File, Mtime, Node, Reach, Skip, lookup, reach, with_roots, write_dir, write_file,
 };
-use sandkeep_types::{Error, HostPath, IoContext, RelPath, Result};
-use sandkeep_worktree::{CapturedRoot, Depth, ScanRules, Totals, Tracker};
+use sandkeep_types::{Error, HostPath, IoContext, RelPath, Result, some_of};
+use sandkeep_worktree::{CapturedRoot, Depth, ScanRules, Totals, Tracker, capture_whole};
 
 use crate::compare::skipped;
 use crate::journals::without_mount_points;
@@ -211,6 +212,17 @@ impl Snapshots {
         let name = path.file_name().unwrap_or_default().as_encoded_bytes().into();
         let tree = write_dir(&batch, 0o700, &[Entry { name, node: Node::File(file) }])?;
         batch.commit().map(|()| tree)
+    }
+
+    pub fn import_directory(&self, _: &Link, call: ImportDirectory) -> Result<Dir> {
+        let (store, directory) = (&*self.store.read(), &call.directory);
+        let tree = capture_whole(store, directory)?;
+        let lacking = skipped(store, &tree)?.into_iter().filter(|one| one.why != Skip::Special);
+        match &*Vec::from_iter(lacking.map(|one| one.path)) {
+            [] => Ok(tree),
+            paths => Err(Error::refused(format!("cannot store {} of {directory}", some_of(paths)))
+                .hint("it is too deep, closed to Sandkeep's user or too large for the disk; remove it, or free some space")),
+        }
     }
 }
 

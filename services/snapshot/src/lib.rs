@@ -7,6 +7,7 @@ mod budget;
 mod capture;
 mod compare;
 mod copies;
+mod homes;
 mod ignore;
 mod journals;
 mod linked;
@@ -84,6 +85,7 @@ pub async fn start(link: Link, environment: Environment) -> Result<Serving> {
         .route(Snapshots::dispatch)
         .route(Snapshots::receive)
         .route(Snapshots::push)
+        .route(Snapshots::catch_up)
         .route(Snapshots::find_surplus)
         .route_blocking(Snapshots::measure)
         .route_blocking(Snapshots::scrub)
@@ -98,6 +100,7 @@ pub async fn start(link: Link, environment: Environment) -> Result<Serving> {
         .route_blocking(Snapshots::restore_checkout)
         .route_blocking(Snapshots::missing)
         .route_blocking(Snapshots::import)
+        .route_blocking(Snapshots::import_directory)
         .route_blocking(Snapshots::fold)
         .route_blocking(Snapshots::combine)
         .route_blocking(Snapshots::import_held)

@@ -14,6 +14,7 @@ use sandkeep_protocol::snapshot::{
     Containers, Find, Forget, ListSnapshots, Manifest, RecordSnapshot, Snapshot, Trees, Which,
 };
 use sandkeep_protocol::subject;
+use sandkeep_protocol::transfer::CatchUp;
 use sandkeep_rpc::{Link, read_config};
 use sandkeep_service::{CONFLICT_RETRIES, Projection};
 use sandkeep_timeline::{Retention, SnapshotKind};
@@ -25,6 +26,7 @@ use sandkeep_types::{
 use serde::{Deserialize, Serialize};
 
 use crate::budget::stored;
+use crate::homes::moved_to;
 use crate::{Snapshots, logs};
 
 const PAGE: usize = 1000;
@@ -166,6 +168,13 @@ impl Snapshots {
         let mut retries = 0..CONFLICT_RETRIES;
         loop {
             let (last, expect) = link.last(subject::event(id, Manifest::TYPE)).await?;
+            // A node that was given up for lost may come back in the middle of a checkpoint.
+            if last.as_ref().is_some_and(|last| last.header.node != *link.node())
+                && let Some(home) = moved_to(&link, id).await?.filter(|home| home != link.node())
+            {
+                let name = &call.sandbox.name;
+                return Err(Error::refused(format!("{name} is on the node {home} by now")));
+            }
             if let Some(Data::SnapshotCreated(last)) = last.map(|event| event.data) {
                 let state = |one: &Snapshot| {
                     (one.kind, one.run, one.tree, one.policy_digest, one.container.clone())
@@ -193,13 +202,18 @@ impl Snapshots {
 
     /// The index hears at once only of this node's own snapshots.
     async fn hear_of(&self, link: &Link, sandbox: SandboxId) -> Result<()> {
-        let is_ours = |all: &Catalog| all.node.as_ref() == Some(link.node());
-        if self.environment.nats_url.is_some()
-            && !self.catalogs.read(link, sandbox, is_ours).await?
-        {
-            self.catalogs.catch_up(link).await?;
+        if self.environment.nats_url.is_none() {
+            return Ok(());
         }
-        Ok(())
+        let home = match moved_to(link, sandbox).await? {
+            None => self.catalogs.read(link, sandbox, |all: &Catalog| all.node.clone()).await?,
+            moved => moved,
+        };
+        if home.as_ref() == Some(link.node()) { Ok(()) } else { self.catalogs.catch_up(link).await }
+    }
+
+    pub async fn catch_up(self: Arc<Self>, link: Link, _: CatchUp) -> Result<()> {
+        self.catalogs.catch_up(&link).await
     }
 
     pub async fn list(self: Arc<Self>, link: Link, call: ListSnapshots) -> Result<Vec<Snapshot>> {

@@ -13,8 +13,10 @@ pub fn names(node: &NodeName, id: ParcelId) -> [String; 2] {
     [format!("{node}/{id}"), format!("{node}/{id}.index")]
 }
 
-pub fn id_of(node: &NodeName, name: &str) -> Option<ParcelId> {
-    name.strip_prefix(node.as_str())?.strip_prefix('/')?.trim_end_matches(".index").parse().ok()
+/// The node and the id in either of those names.
+pub fn named(name: &str) -> Option<(NodeName, ParcelId)> {
+    let (node, id) = name.split_once('/')?;
+    Some((node.parse().ok()?, id.trim_end_matches(".index").parse().ok()?))
 }
 
 pub fn pack(class: Class, objects: &[Vec<u8>]) -> Result<Vec<u8>> {

@@ -1,7 +1,7 @@
 //! Moving objects through the cluster's object store, and keeping pushed ones there.
 //!
-//! A node deletes only parcels of its own, and a push builds on no others. So nothing that one
-//! node does can take an object from another's snapshots.
+//! A node deletes only parcels of its own or of a forgotten node, and a push builds only on its own. So
+//! nothing that one node does can take an object from another's snapshots.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
@@ -9,6 +9,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use sandkeep_bus::{BlobStore, Expect};
 use sandkeep_protocol::event::{Data, Event};
+use sandkeep_protocol::node::{NodeChanged, NodeState};
 use sandkeep_protocol::transfer::{
     Dispatch, Missing, Parcels, PushObjects, Receive, SnapshotPushed, WantedObjects,
 };
@@ -17,7 +18,7 @@ use sandkeep_rpc::Link;
 use sandkeep_service::{Projection, blocking, fold_log};
 use sandkeep_store::Store;
 use sandkeep_tree::{Class, Dir, Node, ObjectSource, Sink, chunks, read_dir, write_dir};
-use sandkeep_types::{Digest, Error, ErrorKind, ParcelId, Result, SandboxId, Version};
+use sandkeep_types::{Digest, Error, ErrorKind, NodeName, ParcelId, Result, SandboxId, Version};
 use serde::{Deserialize, Serialize};
 
 use crate::{Snapshots, parcel};
@@ -26,7 +27,11 @@ const DIGESTS_PER_MESSAGE: usize = 10_000;
 
 /// What is in each parcel that this node keeps, once it has been needed.
 #[derive(Default)]
-pub struct Contents(Option<HashMap<ParcelId, Vec<Digest>>>);
+pub struct Contents {
+    parcels: Option<HashMap<ParcelId, Vec<Digest>>>,
+    /// The newest change of this node's state. Others may have deleted parcels while it was forgotten.
+    as_of: Option<u64>,
+}
 
 /// The parcels of each pushed snapshot that has not been pruned.
 #[derive(Default)]
@@ -72,7 +77,11 @@ struct Survey<'a> {
 
 impl ObjectSource for Survey<'_> {
     fn get(&self, digest: &Digest) -> Result<Vec<u8>> {
-        let found = self.store.get(digest);
+        // To read one that is not there would count as damage, after which every workspace is read anew.
+        let found = match self.store.contains(digest) {
+            true => self.store.get(digest),
+            false => Err(Error::damaged(format!("the object {digest} is missing"))),
+        };
         self.listings.lock().push((*digest, found.is_ok()));
         found
     }
@@ -137,11 +146,11 @@ fn blob_store(link: &Link) -> Result<&dyn BlobStore> {
     })
 }
 
-/// This node's parcels that a snapshot needs, from the log itself.
-async fn kept(link: &Link) -> Result<BTreeSet<ParcelId>> {
+/// The parcels that a snapshot needs, each with the node that made it, from the log itself.
+async fn kept(link: &Link) -> Result<BTreeSet<(NodeName, ParcelId)>> {
     let all = fold_log::<Pushed>(link, subject::ALL_SNAPSHOT_EVENTS).await?.into_values();
-    let ours = all.flat_map(|one| one.0.into_values()).filter(|one| one.node == *link.node());
-    Ok(ours.flat_map(|parcels| parcels.ids).collect())
+    let each = |Parcels { node, ids }| ids.into_iter().map(move |id| (node.clone(), id));
+    Ok(all.flat_map(|one| one.0.into_values()).flat_map(each).collect())
 }
 
 impl Snapshots {
@@ -235,9 +244,10 @@ impl Snapshots {
 
     pub async fn push(self: Arc<Self>, link: Link, call: PushObjects) -> Result<SnapshotPushed> {
         let (blob_store, mut contents) = (blob_store(&link)?, self.pushed.lock().await);
-        if contents.0.is_none() {
+        let as_of = link.last(NodeChanged::subject(link.node())).await?.0.map(|event| event.seq);
+        if contents.parcels.is_none() || contents.as_of != as_of {
             let mut all = HashMap::new();
-            for id in kept(&link).await? {
+            for (_, id) in kept(&link).await?.into_iter().filter(|(node, _)| node == link.node()) {
                 let [_, index] = parcel::names(link.node(), id);
                 match blob_store.get(&index).await {
                     // What it held is sent again.
@@ -245,9 +255,9 @@ impl Snapshots {
                     index => drop(all.insert(id, parcel::read_index(&index?)?)),
                 }
             }
-            contents.0 = Some(all);
+            *contents = Contents { parcels: Some(all), as_of };
         }
-        let all = contents.0.get_or_insert_default();
+        let all = contents.parcels.get_or_insert_default();
         let (snapshots, trees) =
             (Arc::clone(&self), call.snapshot.trees().chain(call.image).collect::<Vec<_>>());
         let needed = blocking(move || {
@@ -290,11 +300,19 @@ impl Snapshots {
     pub async fn collect_parcels(&self, link: &Link) -> Result<()> {
         let Some(blob_store) = link.bus().blob_store() else { return Ok(()) };
         let mut contents = self.pushed.lock().await;
-        contents.0 = None;
+        contents.parcels = None;
+        let names = blob_store.names().await?;
+        let parcels = || names.iter().filter_map(|name| Some((name, parcel::named(name)?)));
+        // Read after the names, so none of those is of a push that such a node is still making.
+        let mut ours = BTreeSet::from([link.node().clone()]);
+        for node in BTreeSet::from_iter(parcels().map(|(_, (node, _))| node)) {
+            let (newest, _) = link.last(NodeChanged::subject(&node)).await?;
+            ours.extend((NodeState::after(newest) == NodeState::Forgotten).then_some(node));
+        }
         let kept = kept(link).await?;
-        for name in blob_store.names().await? {
-            if parcel::id_of(link.node(), &name).is_some_and(|id| !kept.contains(&id)) {
-                blob_store.delete(&name).await?;
+        for (name, parcel) in parcels() {
+            if ours.contains(&parcel.0) && !kept.contains(&parcel) {
+                blob_store.delete(name).await?;
             }
         }
         Ok(())

@@ -14,6 +14,7 @@ use sandkeep_tree::{Dir, Node, Reach, chunks, reach, read_dir};
 use sandkeep_types::{Digest, Error, RelPath, Result, SandboxId, Version, some_of};
 
 use crate::capture::is_whole;
+use crate::homes::Moves;
 use crate::manifests::Catalog;
 use crate::transfer::Pushed;
 use crate::{Snapshots, logs};
@@ -23,13 +24,18 @@ const MAX_DAMAGED_PATHS: usize = 10;
 
 impl Snapshots {
     /// Each tree of the snapshots whose objects are here, from the log itself.
-    async fn held(&self, link: &Link) -> Result<Vec<(SandboxId, Version, Dir)>> {
+    async fn held(
+        &self,
+        link: &Link,
+        in_transit: &[SandboxId],
+    ) -> Result<Vec<(SandboxId, Version, Dir)>> {
         link.bus().check_log().await?;
         let catalogs = fold_log::<Catalog>(link, subject::ALL_SNAPSHOT_EVENTS).await?;
         let pushed = fold_log::<Pushed>(link, subject::ALL_SNAPSHOT_EVENTS).await?;
+        let Moves { homes, left } = Moves::read(link, in_transit).await?;
         let (store, mut held) = (self.store.read(), Vec::new());
-        for (sandbox, catalog) in catalogs {
-            let is_ours = catalog.node.as_ref() == Some(link.node());
+        for (sandbox, catalog) in catalogs.into_iter().filter(|(id, _)| !left.contains(id)) {
+            let is_ours = homes.get(&sandbox).or(catalog.node.as_ref()) == Some(link.node());
             let snapshots = catalog.snapshots.into_values().map(|(_, snapshot)| snapshot);
             // A move from another node may have been cut short. A host that was renamed has none.
             let is_here = |tree: &Dir| {
@@ -55,10 +61,12 @@ impl Snapshots {
     pub async fn collect(self: Arc<Self>, link: Link, call: Collect) -> Result<Collected> {
         logs::require_one(&self.environment, &link).await?;
         self.collect_parcels(&link).await?;
-        let held = self.held(&link).await?;
+        let held = self.held(&link, &call.in_transit).await?;
         blocking(move || {
             let store = self.store.write();
-            let live = needed(&store, held.iter().map(|(.., tree)| tree).chain(&call.keep))?;
+            let is_here = |tree: &&Dir| store.contains(&tree.listing) && is_whole(&store, tree);
+            let keep = call.keep.iter().chain(call.bases.iter().filter(is_here));
+            let live = needed(&store, held.iter().map(|(.., tree)| tree).chain(keep))?;
             if !live.unreadable.is_empty() {
                 return Err(Error::damaged(format!(
                     "no space was freed: a snapshot's listing of {} is damaged",
@@ -76,14 +84,16 @@ impl Snapshots {
     pub async fn unneeded(self: Arc<Self>, link: Link, call: Unneeded) -> Result<Vec<String>> {
         logs::require_one(&self.environment, &link).await?;
         let catalogs = fold_log::<Catalog>(&link, subject::ALL_SNAPSHOT_EVENTS).await?;
-        let snapshots = catalogs.values().flat_map(|catalog| catalog.snapshots.values());
+        let left = Moves::read(&link, &call.in_transit).await?.left;
+        let catalogs = catalogs.iter().filter(|(sandbox, _)| !left.contains(sandbox));
+        let snapshots = catalogs.flat_map(|(_, catalog)| catalog.snapshots.values());
         let needed = snapshots.filter_map(|(_, one)| Some(&one.container.as_ref()?.image));
         let needed: HashSet<_> = needed.collect();
         Ok(call.images.into_iter().filter(|image| !needed.contains(image)).collect())
     }
 
     pub async fn verify(self: Arc<Self>, link: Link, call: Verify) -> Result<Verified> {
-        let mut held = self.held(&link).await?;
+        let mut held = self.held(&link, &[]).await?;
         held.retain(|(sandbox, ..)| call.sandbox.is_none_or(|wanted| wanted == *sandbox));
         blocking(move || {
             let store = &*self.store.read();

@@ -1,5 +1,6 @@
 //! Nothing is lost, whatever happens. The suite runs a slice, and `cargo xtask endure` the whole.
 
+mod cluster;
 mod damage;
 mod faults;
 mod kills;
@@ -11,5 +12,14 @@ mod writers;
 pub use self::scenarios::Context;
 
 pub fn cases() -> Vec<sandkeep_tests::Case> {
-    [damage::CASES, faults::CASES, kills::CASES, model::CASES, soak::CASES, writers::CASES].concat()
+    [
+        cluster::CASES,
+        damage::CASES,
+        faults::CASES,
+        kills::CASES,
+        model::CASES,
+        soak::CASES,
+        writers::CASES,
+    ]
+    .concat()
 }

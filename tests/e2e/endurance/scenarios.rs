@@ -123,7 +123,7 @@ impl Scenario {
     /// Each sandbox is new, but the store and the log have all that earlier trials left.
     fn set_up(&self, w: &World) -> [Tree; 2] {
         for sandbox in w.json("list --all").as_array().unwrap() {
-            w.sandkeep(&format!("destroy --purge {}", sandbox["name"])).ok();
+            w.sandkeep(&format!("destroy --purge --force {}", sandbox["name"])).ok();
         }
         w.configure(match self.name {
             "budget" => "",

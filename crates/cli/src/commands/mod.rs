@@ -142,7 +142,7 @@ pub enum Request {
     Cp(copy::Cp),
     /// List the sandboxes
     List(sandbox::List),
-    /// End a sandbox and delete its private home. The workspace stays, unless a gateway hosts it
+    /// End a sandbox and delete its private home. A directory of your own always stays
     Destroy(sandbox::Destroy),
     /// Take a snapshot, then reset the sandbox's package caches, or make its container anew
     Rebuild(sandbox::Rebuild),
@@ -154,8 +154,10 @@ pub enum Request {
     Plan(plan::Plan),
     /// Print the event log: as JSON lines, or briefly on a terminal
     Events(events::Events),
-    /// List the nodes of the cluster, and how busy each is
+    /// List the nodes of the cluster and how busy each is; drain, resume or forget one
     Nodes(nodes::Nodes),
+    /// Move a sandbox to another node, with its name, history and private home
+    Move(nodes::Move),
     #[command(subcommand)]
     Token(users::Token),
     /// Show or set the most that a user's sandboxes may have together
@@ -219,6 +221,7 @@ impl Request {
             Self::Wait(command) => command.execute(context).await,
             Self::Stop(command) => command.execute(context).await,
             Self::Nodes(command) => command.execute(context).await,
+            Self::Move(command) => command.execute(context).await,
             Self::Token(command) => command.execute(context).await,
             Self::Quota(command) => command.execute(context).await,
             Self::Log(command) => command.execute(context).await,

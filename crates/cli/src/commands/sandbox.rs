@@ -5,8 +5,8 @@ use std::time::Duration;
 use clap::Args;
 use sandkeep_operations::container::ContainerSource;
 use sandkeep_operations::restore::{Restoration, RestorationKind};
-use sandkeep_operations::sandboxes::{self, Destroyed, Workspace};
-use sandkeep_operations::{Session, on_node};
+use sandkeep_operations::sandboxes::{self, Destroyed, Placement, Workspace};
+use sandkeep_operations::{on_node, runs};
 use sandkeep_protocol::settings::Settings;
 use sandkeep_types::{Result, SandboxName, Timestamp};
 
@@ -73,10 +73,10 @@ pub struct Destroy {
     /// The sandboxes, as `list` names them
     #[arg(required = true, value_name = "NAME")]
     sandboxes: Vec<SandboxName>,
-    /// Delete their snapshots too
+    /// Delete their snapshots too, and a workspace that Sandkeep made
     #[arg(long)]
     purge: bool,
-    /// First stop their live runs
+    /// First stop their live runs. With --purge, also delete a fork's changes that were never applied
     #[arg(long)]
     force: bool,
 }
@@ -111,12 +111,7 @@ fn label(text: &str) -> Result<(String, String), &'static str> {
 
 impl Create {
     pub async fn execute(self, context: &mut Context) -> Result<u8> {
-        let is_placed = context.node.is_some() || self.workspace.is_some();
-        let client = &if is_placed {
-            context.client.clone()
-        } else {
-            context.client.for_new_sandbox().await
-        };
+        let placement = if context.node.is_some() { Placement::Here } else { Placement::Anywhere };
         let workspace = self
             .workspace
             .map(Workspace::At)
@@ -127,9 +122,9 @@ impl Create {
             .map(ContainerSource::Image)
             .or(self.devcontainer.map(ContainerSource::Devcontainer));
         let made = sandboxes::create(
-            Session { client, ..context.session() },
+            context.session(),
             self.sandbox,
-            workspace,
+            (workspace, placement),
             container,
             Settings {
                 labels: self.label.into_iter().collect(),
@@ -141,7 +136,8 @@ impl Create {
             },
         )
         .await?;
-        let node = if client.is_remote() { format!(" on {}", made.node) } else { String::new() };
+        let is_remote = context.client.on_node(&made.node).is_remote();
+        let node = if is_remote { format!(" on {}", made.node) } else { String::new() };
         answer(context.json, &made, format!("Created {} for {}{node}", made.name, made.workspace))
     }
 }
@@ -155,6 +151,7 @@ impl List {
         } else if sandboxes.is_empty() {
             say("there is no sandbox yet; `sandkeep run -- CMD` in a project makes one");
         } else {
+            let down = runs::nodes_down(&context.client).await?;
             let mut rows = vec![["NAME", "WORKSPACE", "BACKEND", "NODE"].map(String::from)];
             rows.extend(sandboxes.iter().map(|one| {
                 let backend = if one.destroyed {
@@ -168,7 +165,8 @@ impl List {
                     }
                     _ => one.name.to_string(),
                 };
-                [name, one.workspace.to_string(), backend, one.node.to_string()]
+                let state = if down.contains(&one.node) { " (down)" } else { "" };
+                [name, one.workspace.to_string(), backend, format!("{}{state}", one.node)]
             }));
             out.table(&rows)?;
         }
@@ -184,13 +182,14 @@ impl Destroy {
             all.push(context.named(name.clone()).await?);
         }
         for sandbox in all {
-            let is_hosted = sandbox.owner.is_some();
             let destroyed =
                 sandboxes::destroy(&context.client, sandbox, self.purge, self.force).await?;
-            let Destroyed { name, workspace, .. } = &destroyed;
+            let Destroyed { name, workspace, workspace_deleted, .. } = &destroyed;
             let text = match self.purge {
-                true if is_hosted => format!("Destroyed {name}, its workspace and its snapshots"),
-                false if is_hosted => {
+                true if *workspace_deleted => {
+                    format!("Destroyed {name}, its workspace and its snapshots")
+                }
+                false if *workspace_deleted => {
                     format!("Destroyed {name}; its files stay in its snapshots until --purge")
                 }
                 true => format!("Destroyed {name} and its snapshots; {workspace} stays"),

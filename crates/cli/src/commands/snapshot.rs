@@ -3,6 +3,7 @@ use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
 use sandkeep_operations::paths::workspace_on;
+use sandkeep_operations::sandboxes;
 use sandkeep_operations::snapshots::{self, Details, SnapshotItem};
 use sandkeep_protocol::runtime::{self, DeleteSnapshot, Fork};
 use sandkeep_types::{Error, Label, Result, SandboxName, count, some_of};
@@ -130,11 +131,15 @@ impl Restore {
         let Self { snapshot, dry_run, to, workspace, force } = self;
         let (is_copy, node) = (to.is_some(), context.node.take());
         if node.is_some() && !is_copy {
-            return Err(Error::usage("a sandbox stays on its node").hint("add `--to NAME`"));
+            return Err(Error::usage("with a restore, a sandbox stays on its node")
+                .hint("add `--to NAME` for a copy; `sandkeep move` moves the sandbox itself"));
         }
         // `--node` is where the copy goes, not where to look for the sandbox.
         context.client = context.client.on_node(&context.client.environment().node);
-        let sandbox = context.existing().await?.id;
+        let home = context.client.clone();
+        let source = context.existing().await?;
+        let sandbox = source.id;
+        let is_placed = node.is_some() || workspace.is_some() || force || dry_run;
         context.client = match node {
             Some(node) => context.client.on_node(&node),
             None if is_copy && workspace.is_none() => context.client.on_any_node().await,
@@ -153,13 +158,21 @@ impl Restore {
                     dry_run,
                     ..Fork::of_present(sandbox, name, Vec::new())
                 };
-                client.call(fork).await?
+                if is_placed || !client.is_clustered() {
+                    client.call(fork).await?
+                } else {
+                    // Somebody who works on a node wants the copy beside its source.
+                    let is_on_node = !home.on_any_node().await.is_remote();
+                    let beside =
+                        (is_on_node && *client.node() == source.node).then_some(&source.node);
+                    sandboxes::place_copy(client, &source, fork, beside).await?
+                }
             }
         };
         let mut what = restored.snapshot.map(|version| version.to_string()).unwrap_or_default();
         if is_copy {
             what += &format!(" to {} in {}", restored.sandbox.name, restored.sandbox.workspace);
-            if context.client.is_remote() {
+            if home.on_node(&restored.sandbox.node).is_remote() {
                 what += &format!(" on {}", restored.sandbox.node);
             }
             context.name = Some(restored.sandbox.name.clone());

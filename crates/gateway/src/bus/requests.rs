@@ -137,7 +137,13 @@ impl Channel {
 
         // The services keep these to the caller's own.
         allow!(reads [runtime::Named, runtime::ListSandboxes, run::FindRuns, guard::Approvals, streams::ReadStream, streams::WriteStream] |call| {});
-        allow!(writes [node::MakeWorkspaceDir, guard::Settle] |call| {});
+        allow!(writes [node::MakeWorkspaceDir, node::RenewWorkspaceDir, guard::Settle] |call| {});
+        // With mounts, the answer would tell which paths the node has.
+        allow!(
+            reads[node::AskForRoom] | call | {
+                call.demand.container.iter_mut().for_each(|container| container.mounts.clear());
+            }
+        );
         allow!(
             reads[node::Health] | call | {} | status | {
                 status.roots.clear();

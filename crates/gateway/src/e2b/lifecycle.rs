@@ -3,7 +3,7 @@
 use axum::Json;
 use axum::http::{HeaderMap, StatusCode};
 use sandkeep_operations::hosted;
-use sandkeep_protocol::settings::{EndSandbox, Ending, Prolong, Settings};
+use sandkeep_protocol::settings::{Ending, Prolong, Settings};
 use serde::Serialize;
 
 use super::messages::{Info, Network, NewSandbox, SnapshotInfo, Wishes, expiry, keeps_no_memory};
@@ -51,7 +51,7 @@ pub async fn connect(user: User, Id(id): Id, Body(wishes): Body<Wishes>) -> Crea
     if !is_running || ends_sooner && !user.token.read_only {
         user.require_write()?;
         let _turn = user.turn().await;
-        sandbox = client.call(Prolong { sandbox: sandbox.id, expires_at }).await?;
+        sandbox = client.call_at(&sandbox, Prolong { sandbox: sandbox.id, expires_at }).await?;
     }
     Ok((
         if is_running { StatusCode::OK } else { StatusCode::CREATED },
@@ -69,7 +69,9 @@ pub async fn set_timeout(
         return Err(paused());
     }
     let _turn = user.turn().await;
-    client.call(Prolong { sandbox: sandbox.id, expires_at: expiry(wishes.timeout) }).await?;
+    client
+        .call_at(&sandbox, Prolong { sandbox: sandbox.id, expires_at: expiry(wishes.timeout) })
+        .await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -79,8 +81,10 @@ fn paused() -> Failure {
 
 pub async fn kill(user: User, Id(id): Id) -> Outcome<StatusCode> {
     let (sandbox, client) = user.sandbox(&id).await?;
-    let end = EndSandbox { sandbox: sandbox.id, ending: Ending::Discard };
-    user.perform(client, async |session| session.client.call(end).await).await?;
+    user.perform(client, async move |session| {
+        hosted::end(session.client, &sandbox, Ending::Discard).await
+    })
+    .await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -95,8 +99,10 @@ pub async fn pause(user: User, Id(id): Id, Body(wishes): Body<Wishes>) -> Outcom
             .context("a pause would end the processes that are running")
             .into());
     }
-    let end = EndSandbox { sandbox: sandbox.id, ending: Ending::Pause };
-    user.perform(client, async |session| session.client.call(end).await).await?;
+    user.perform(client, async move |session| {
+        hosted::end(session.client, &sandbox, Ending::Pause).await
+    })
+    .await?;
     Ok(StatusCode::NO_CONTENT)
 }
 

@@ -34,9 +34,9 @@ const HARMLESS: [&str; 4] =
     ["content-type", "content-length", "content-encoding", "connect-content-encoding"];
 
 async fn reach(user: &User, sandbox: &Sandbox, port: u16) -> Outcome<UnixStream> {
-    let began = Instant::now();
+    let (began, mut sandbox) = (Instant::now(), sandbox.clone());
     loop {
-        if let Some(connection) = hosted::connect(&user.client, sandbox, port).await? {
+        if let Some(connection) = hosted::connect(&user.client, &sandbox, port).await? {
             return Ok(connection);
         } else if port != ENVD_PORT || began.elapsed() > WAKING {
             return Err(Failure::new(
@@ -54,15 +54,18 @@ async fn reach(user: &User, sandbox: &Sandbox, port: u16) -> Outcome<UnixStream>
             })
             .await;
         if let Err(error) = woken {
-            let has_ended = !user
-                .sandbox(&sandbox.id.to_string())
+            let id = sandbox.id.to_string();
+            match user
+                .sandbox(&id)
                 .await
-                .is_ok_and(|(it, _)| it.settings.can_run());
-            return Err(if has_ended {
-                super::gone(&sandbox.id.to_string())
-            } else {
-                error.into()
-            });
+                .ok()
+                .map(|(now, _)| now)
+                .filter(|it| it.settings.can_run())
+            {
+                Some(now) if now.moves > sandbox.moves => sandbox = now,
+                Some(_) => return Err(error.into()),
+                None => return Err(super::gone(&id)),
+            }
         }
     }
 }

@@ -12,7 +12,7 @@ use sandkeep_protocol::runtime::Sandbox;
 use sandkeep_protocol::settings::MeasureDisk;
 use sandkeep_protocol::users::is_place_of;
 use sandkeep_supervisor::{Job, RunGrants};
-use sandkeep_types::{Error, HostPath, IoContext, Result, printable, some_of};
+use sandkeep_types::{Error, HostPath, IoContext, Result};
 
 use super::find_by_id;
 use crate::container::{ContainerSource, devcontainer_of};
@@ -49,7 +49,6 @@ pub async fn checked(client: &Client, mut work: Work, may_write: bool) -> Result
         }
         Work::Pack { from, .. } => require_own_place(client, &from.top)?,
         Work::Unpack(target) => require_own_place(client, &target.place.top)?,
-        Work::Task(Task::remove_unused { workspace }) => require_own_place(client, workspace)?,
         Work::Task(Task::create_container {
             workspace, wanted: ContainerSource::Image(_), ..
         }) => require_own_place(client, &workspace.path)?,
@@ -124,8 +123,9 @@ async fn check_job(client: &Client, job: &mut Job) -> Result<()> {
     Ok(())
 }
 
-/// How many bytes may still be written in `workspace`, if that is limited. No other upload begins while the file is open.
-pub async fn room_in(client: &Client, workspace: &HostPath) -> Result<Option<(u64, File)>> {
+/// How many bytes may still be written in `workspace`, if that is limited. While the file is open the sandbox
+/// does not move, and if it has a limit no other upload begins.
+pub async fn room_in(client: &Client, workspace: &HostPath) -> Result<(Option<u64>, File)> {
     let is_meant =
         |it: &Sandbox| it.workspace == *workspace && it.node == *client.node() && !it.destroyed;
     let sandbox = client.sandboxes().await?.into_iter().find(is_meant);
@@ -135,66 +135,14 @@ pub async fn room_in(client: &Client, workspace: &HostPath) -> Result<Option<(u6
             client.link().caller().map(|_| client.config()).transpose()?.map(|it| it.hosted.disk.0)
         }
     };
-    let Some(limit) = limit else { return Ok(None) };
-    let turn = File::open(&**workspace)
-        .and_then(|it| it.lock().map(|()| it))
-        .cannot(|| format!("lock {workspace}"))?;
+    let lock = |it: File| if limit.is_some() { it.lock() } else { it.lock_shared() }.map(|()| it);
+    let turn = File::open(&**workspace).and_then(lock).cannot(|| format!("lock {workspace}"))?;
+    if !workspace.exists() {
+        return Err(Error::conflict("the sandbox has moved to another node").hint("try again"));
+    }
+    let Some(limit) = limit else { return Ok((None, turn)) };
     let used = client
         .call(MeasureDisk { workspace: workspace.clone(), sandbox: sandbox.map(|it| it.id) })
         .await?;
-    Ok(Some((limit.saturating_sub(used), turn)))
-}
-
-/// The engine also has every sandbox's own images, which go by their ids and by names that start with `sandkeep-`.
-pub fn check_image(name: &str, registries: &[String]) -> Result<()> {
-    let (first, rest) = name.split_once('/').unwrap_or(("", name));
-    let is_host =
-        first.contains(['.', ':']) || first == "localhost" || first.contains(char::is_uppercase);
-    let registry = if is_host { first } else { "docker.io" };
-    let is_plain = |c: char| c.is_ascii_alphanumeric() || "._-/:@".contains(c);
-    let is_id = name.starts_with("sha256:") || name.chars().all(|c| c.is_ascii_hexdigit());
-    let shown = format!("{:.80}", printable(name));
-    if is_id
-        || !name.chars().all(is_plain)
-        || name.contains("..")
-        || rest.split('/').chain([first]).any(|part| part.starts_with("sandkeep-"))
-    {
-        Err(Error::not_found(format!("`{shown}` is not the name of an image"))
-            .hint("give one such as python:3.13"))
-    } else if !registries.iter().any(|allowed| allowed == registry) {
-        Err(Error::refused(format!("{shown} is not from {}", some_of(registries)))
-            .hint("the operator can list its registry under `hosted.registries` in config.yaml"))
-    } else {
-        Ok(())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::check_image;
-
-    #[test]
-    fn an_image_is_named_and_from_a_listed_registry() {
-        let passes =
-            |name| check_image(name, &["docker.io".into(), "images.test:5000".into()]).is_ok();
-        for good in [
-            "python:3.13",
-            "team/app",
-            "docker.io/library/debian",
-            "images.test:5000/app@sha256:ab",
-        ] {
-            assert!(passes(good), "{good}");
-        }
-        let ids =
-            ["", "3f2a", "sha256:3f2a", "sandkeep-1a2b:v1", "docker.io/library/sandkeep-1a2b"];
-        for bad in ids.into_iter().chain([
-            "localhost/app",
-            "10.0.0.7:5000/app",
-            "Host/app",
-            "a/../../containers/x",
-            "a?b",
-        ]) {
-            assert!(!passes(bad), "{bad}");
-        }
-    }
+    Ok((Some(limit.saturating_sub(used)), turn))
 }

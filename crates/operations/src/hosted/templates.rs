@@ -2,7 +2,7 @@
 
 use sandkeep_client::Client;
 use sandkeep_protocol::SnapshotKind;
-use sandkeep_protocol::runtime::{DeleteSnapshot, Destroy, Sandbox, TakeSnapshot};
+use sandkeep_protocol::runtime::{DeleteSnapshot, Destroy, Disposal, Sandbox, TakeSnapshot};
 use sandkeep_protocol::snapshot::Snapshot;
 use sandkeep_types::{Error, Label, Result, SandboxId, Timestamp, Version, printable};
 
@@ -107,8 +107,7 @@ pub async fn take_snapshot(
     label: Option<Label>,
 ) -> Result<SavedSnapshot> {
     let taken = client
-        .on_node(&sandbox.node)
-        .call(TakeSnapshot { sandbox: sandbox.id, label, roots: Vec::new() })
+        .call_at(sandbox, TakeSnapshot { sandbox: sandbox.id, label, roots: Vec::new() })
         .await?;
     Ok(SavedSnapshot::new(sandbox, taken))
 }
@@ -119,7 +118,9 @@ pub async fn delete_snapshot(client: &Client, name: &str) -> Result<()> {
         find_snapshot(client, name).await?.ok_or_else(|| no_snapshot(name))?;
     let client = &client.on_node(&sandbox.node);
     if sandbox.destroyed && snapshots(client, Some(&sandbox.id.to_string())).await?.len() == 1 {
-        return client.call(Destroy { sandbox: sandbox.id, purge: true }).await;
+        return client
+            .call(Destroy { sandbox: sandbox.id, purge: true, workspace: Disposal::Usual })
+            .await;
     }
     client.call(DeleteSnapshot { sandbox: sandbox.id, name: version.to_string() }).await.map(drop)
 }

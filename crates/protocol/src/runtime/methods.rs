@@ -43,6 +43,7 @@ impl Fork {
             tree: None,
             name,
             workspace: None,
+            reserved: None,
             force: false,
             dry_run: false,
             roots,

@@ -5,6 +5,7 @@
 
 mod backend;
 mod handover;
+mod idle;
 mod mounts;
 mod prepare_run;
 mod remount;

@@ -30,6 +30,9 @@ impl Runtime {
         link: Link,
         call: Describe,
     ) -> Result<Option<ContainerState>> {
+        if !self.is_only_node {
+            self.entry_anywhere(&link, call.sandbox).await?;
+        }
         let state = |all: &Timeline| Some(all.container.as_ref()?.state.clone());
         self.timelines.read(&link, call.sandbox, state).await
     }
@@ -91,11 +94,12 @@ impl Runtime {
         Ok(states)
     }
 
-    /// Removes our images that nothing needs, also from an engine that only `left` used. The caller
-    /// has the whole node.
-    pub async fn collect_images(&self, link: &Link, left: Option<&str>) -> Result<()> {
+    /// Removes our images that nothing needs, also from an engine that no sandbox uses any more.
+    /// The caller has the whole node.
+    pub async fn collect_images(&self, link: &Link) -> Result<()> {
         let states = self.container_states(link).await?;
-        let engines = states.iter().map(|(state, _)| &*state.creation.engine).chain(left);
+        let former = std::mem::take(&mut *self.former_engines.lock());
+        let engines = states.iter().map(|(state, _)| &state.creation.engine).chain(&former);
         for address in engines.collect::<BTreeSet<_>>() {
             let engine = Engine::at(address)?;
             let mut ours = engine.images(&self.repository).await?;
@@ -104,7 +108,13 @@ impl Runtime {
             });
             let mut unneeded = Vec::new();
             for images in ours.chunks(IMAGES_PER_MESSAGE) {
-                unneeded.extend(link.call(Unneeded { images: images.to_vec() }).await?);
+                unneeded.extend(
+                    link.call(Unneeded {
+                        images: images.to_vec(),
+                        in_transit: self.leftovers.sandboxes(),
+                    })
+                    .await?,
+                );
             }
             engine.remove_images(&self.repository, &unneeded).await?;
         }

@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use sandkeep_confine::Process;
 use sandkeep_protocol::plan::{Boundary, PlanId, PlanMoved, PlanStatus, RollBackPlan, State};
-use sandkeep_protocol::runtime::{Destroy, Redo, RestoreSnapshot, Restored, Sandbox, Steps, Undo};
+use sandkeep_protocol::runtime::{
+    Destroy, Disposal, Redo, RestoreSnapshot, Restored, Sandbox, Steps, Undo,
+};
 use sandkeep_protocol::snapshot::Find;
 use sandkeep_rpc::Link;
 use sandkeep_service::blocking;
@@ -17,7 +19,6 @@ use sandkeep_types::{
 use super::LockedPlan;
 use super::record::PlanRecord;
 use crate::Runtime;
-use crate::lifecycle::remove_tree;
 
 impl Runtime {
     pub async fn roll_back_plan(
@@ -78,10 +79,9 @@ impl Runtime {
                 let locked = self.enter(link, stage.id).await?;
                 locked.record(&locked.scan(true).await?, SnapshotKind::Safety, None).await?;
                 drop(locked);
-                Arc::clone(self)
-                    .destroy(link.clone(), Destroy { sandbox: stage.id, purge: false })
-                    .await?;
-                remove_tree(stage.workspace.to_path_buf()).await
+                let destroy =
+                    Destroy { sandbox: stage.id, purge: false, workspace: Disposal::Delete };
+                Arc::clone(self).destroy(link.clone(), destroy).await
             };
             if let Err(error) = dropping.await {
                 tracing::warn!("cannot drop {}: {error}", stage.name);

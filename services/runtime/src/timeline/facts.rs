@@ -9,6 +9,7 @@ use sandkeep_protocol::event::{
     SnapshotRestored, StepEndedLate, StepFinished, StepStarted, Writes,
 };
 use sandkeep_protocol::guard::ToolUse;
+use sandkeep_protocol::moves::SandboxMoved;
 use sandkeep_protocol::runtime::Denied;
 use sandkeep_protocol::turns::{ConversationChosen, TurnStarted};
 use sandkeep_service::Projection;
@@ -26,6 +27,7 @@ pub enum Fact {
     RestoreStarted(Box<RestoreStarted>),
     RestoreFailed,
     Container(Box<ContainerChanged>),
+    Moved(Box<SandboxMoved>),
     Denied(Egress),
     ToolDenied(ToolUse),
     StepStarted(Timestamp, StepStarted),
@@ -37,13 +39,14 @@ pub enum Fact {
 }
 
 impl Projection for Timeline {
-    const NAME: &'static str = "timelines-5";
+    const NAME: &'static str = "timelines-6";
     const TYPES: &'static [&'static str] = &[
         "run.*",
         "step.*",
         "turn.*",
         "restore.*",
         "snapshot.restored",
+        "sandbox.moved",
         "container.*",
         "egress.denied",
         "tool.denied",
@@ -64,6 +67,7 @@ impl Projection for Timeline {
             Data::TurnStarted(started) => Fact::TurnStarted(header.time, started),
             Data::ConversationChosen(chosen) => Fact::ConversationChosen(chosen),
             Data::ContainerChanged(changed) => Fact::Container(Box::new(changed)),
+            Data::SandboxMoved(moved) => Fact::Moved(Box::new(moved)),
             Data::RestoreFailed(_) => Fact::RestoreFailed,
             Data::SnapshotRestored(restored) => Fact::Restored(header.time, Box::new(restored)),
             _ => return None,
@@ -189,6 +193,12 @@ impl Projection for Timeline {
             }
             Fact::ConversationChosen(chosen) => self.turns.choose(chosen),
             Fact::Container(changed) => self.container = Some(*changed),
+            Fact::Moved(moved) => {
+                let absent = |state| ContainerChanged { state, seen: None, resting: false };
+                (self.container, self.seen_since_move) =
+                    (moved.container.map(absent), moved.seen_at);
+                self.moves += 1;
+            }
             Fact::RestoreFailed => self.pending = None,
             Fact::Restored(time, restored) => {
                 let SnapshotRestored { restore: id, action, safety, version } = *restored;

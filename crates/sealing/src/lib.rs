@@ -1,8 +1,9 @@
-//! Encrypting a worker's task, so that the secrets in it are readable by that process alone.
+//! Encrypting one message, so that the secrets in it are readable by one process alone.
 //!
 //! Each side makes an X25519 key for this one message. HKDF turns their shared secret into a key for
-//! ChaCha20-Poly1305. That hides the task from the bus and from runtime, but does not prove who the
-//! worker is: the bus is trusted to deliver to the right one.
+//! ChaCha20-Poly1305. That hides the message from the bus and from whoever relays it, but does not prove
+//! who the recipient is: the bus is trusted to deliver to the right one. This crate must not know what a
+//! message holds, or how it travels.
 
 use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, Nonce};
 use ring::agreement::{EphemeralPrivateKey, UnparsedPublicKey, X25519, agree_ephemeral};
@@ -19,7 +20,7 @@ pub struct KeyPair {
 }
 
 fn failed(_: Unspecified) -> Error {
-    Error::failed("cannot seal or unseal a worker's task")
+    Error::failed("cannot seal or unseal a message")
 }
 
 /// A key encrypts only one message, so this never repeats under it.
