@@ -1,6 +1,6 @@
 //! Requests to the snapshot service that move objects through the cluster's object store.
 
-use sandkeep_types::{Digest, HostPath, NodeName, ParcelId, Version};
+use sandkeep_types::{Digest, HostPath, NodeName, ParcelId, SandboxId, Version};
 
 use crate::event::About;
 use crate::snapshot::Snapshot;
@@ -27,8 +27,8 @@ messages! {
     /// Stores a directory with nothing left out but sockets and devices, or fails.
     ImportDirectory { directory: HostPath }
 
-    /// Has the service learn of every snapshot so far, as it must before it gets another node's sandbox.
-    CatchUp {}
+    /// Has the service learn of all snapshots of another node's sandbox, as it must before it gets that.
+    CatchUp { sandbox: SandboxId }
 
     /// Packs what this node has not pushed yet.
     PushObjects { sandbox: About, snapshot: Snapshot, image: Option<Dir> }

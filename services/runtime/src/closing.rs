@@ -98,7 +98,8 @@ impl LockedSandbox<'_> {
         let mut shared = false;
         for other in self.neighbours().await?.iter().filter(|o| o.sandbox().id != call.sandbox) {
             let ran = |all: &Timeline| {
-                all.last_step_end > open.seq || all.open.iter().any(|run| !run.started.service)
+                all.last_step_end >= Some(open.time)
+                    || all.open.iter().any(|run| !run.started.service)
             };
             shared |= other.timeline(ran).await?;
         }

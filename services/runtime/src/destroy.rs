@@ -85,7 +85,7 @@ impl LockedSandbox<'_> {
             .await?
             .is_some_and(|it| runtime.is_home_of(link, &it.sandbox))
         {
-            runtime.timelines.catch_up(link).await?;
+            runtime.timelines.catch_up_on(link, source).await?;
         }
         let applied = runtime.timelines.read(link, source, |all| all.history().last_applied(*id));
         let trees =

@@ -35,7 +35,7 @@ pub struct Entry {
     pub former: Vec<HostPath>,
     /// Which of its moves, from 1, last brought it back from a lost node. Otherwise 0.
     pub recovered_by: u32,
-    /// The sequence of its creation.
+    /// The sequence of its creation, which orders those of one millisecond.
     seq: u64,
 }
 
@@ -152,7 +152,7 @@ impl Runtime {
             all.0.values().filter(|entry| wanted(&entry.sandbox)).cloned().collect()
         };
         let mut entries = self.registry.read(link, EVERY_SANDBOX, pick).await?;
-        entries.sort_by_key(|entry| entry.seq);
+        entries.sort_by_key(|entry| (entry.sandbox.created_at, entry.seq));
         if self.is_only_node {
             entries.iter_mut().for_each(|entry| entry.sandbox.node = link.node().clone());
         }
@@ -207,7 +207,7 @@ impl Runtime {
             entry.as_ref().filter(|it| is_here(it)).map(|it| it.sandbox.moves)
             && self.timelines.read(link, id, |all: &Timeline| all.moves < moves).await?
         {
-            self.timelines.catch_up(link).await?;
+            self.timelines.catch_up_on(link, id).await?;
         }
         Ok(entry)
     }
@@ -217,7 +217,7 @@ impl Runtime {
         let entry = self.find_anywhere(link, id).await?;
         let entry = entry.ok_or_else(|| Error::not_found(format!("there is no sandbox {id}")))?;
         if !self.is_home_of(link, &entry.sandbox) {
-            self.timelines.catch_up(link).await?;
+            self.timelines.catch_up_on(link, id).await?;
         }
         Ok(entry)
     }
@@ -252,7 +252,8 @@ impl Runtime {
             one.name == *name && one.owner.as_ref() == link.caller()
                 || Some(one.id) == id && link.may_see(one.owner.as_ref())
         };
-        Ok(self.entries(link, is_meant).await?.pop())
+        // Two nodes' clocks may differ, but only the newest can be alive.
+        Ok(self.entries(link, is_meant).await?.into_iter().max_by_key(|it| !it.sandbox.destroyed))
     }
 
     pub async fn named(self: Arc<Self>, link: Link, call: Named) -> Result<Sandbox> {

@@ -56,7 +56,7 @@ impl Runtime {
                 overlapped.extend(other.open_runs().await?);
             }
         }
-        let oldest = overlapped.into_iter().min_by_key(|open| open.seq).map(|open| open.started);
+        let oldest = overlapped.into_iter().min_by_key(|open| open.time).map(|open| open.started);
         let (guarded, opening) = tokio::try_join!(
             locked.guards_for(&call, tree),
             locked.record(&present, SnapshotKind::Checkpoint, Some(run)),

@@ -112,13 +112,13 @@ impl Runtime {
             link.node(),
             self.state_dir
         );
-        self.timelines.catch_up(link).await?;
         self.watched.lock().clear();
         self.idle_since.lock().clear();
         let names =
             self.state_dir.join(PRIVATE_DIRECTORY).read_dir().into_iter().flatten().flatten();
         let ids = names.filter_map(|name| name.file_name().to_str()?.parse::<SandboxId>().ok());
         for id in Vec::from_iter(ids) {
+            self.timelines.catch_up_on(link, id).await?;
             let entry = self.known(link, id).await?;
             let goes_on_elsewhere = entry.is_some_and(|it| !self.is_home_of(link, &it.sandbox));
             let was_here =

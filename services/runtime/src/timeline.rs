@@ -29,8 +29,8 @@ pub struct Timeline {
     pub restores: Vec<RestoreRecord>,
     /// A restore that has begun and not ended.
     pub pending: Option<RestoreStarted>,
-    /// The sequence of the newest end of a run that opened a step.
-    pub last_step_end: u64,
+    /// The newest end of a run that opened a step.
+    pub last_step_end: Option<Timestamp>,
     pub container: Option<ContainerChanged>,
     /// What runs wrote to protected paths, and has not been accepted since. Of each path, the newest.
     pub waiting: BTreeMap<RelPath, Waiting>,
@@ -83,7 +83,6 @@ pub struct CallRecord {
 
 #[derive(Clone)]
 pub struct OpenRun {
-    pub seq: u64,
     pub time: Timestamp,
     pub started: RunStarted,
     /// How much of its journal is on record, and the tree that the rest refers to.

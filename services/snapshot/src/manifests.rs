@@ -209,11 +209,15 @@ impl Snapshots {
             None => self.catalogs.read(link, sandbox, |all: &Catalog| all.node.clone()).await?,
             moved => moved,
         };
-        if home.as_ref() == Some(link.node()) { Ok(()) } else { self.catalogs.catch_up(link).await }
+        if home.as_ref() == Some(link.node()) {
+            Ok(())
+        } else {
+            self.catalogs.catch_up_on(link, sandbox).await
+        }
     }
 
-    pub async fn catch_up(self: Arc<Self>, link: Link, _: CatchUp) -> Result<()> {
-        self.catalogs.catch_up(&link).await
+    pub async fn catch_up(self: Arc<Self>, link: Link, call: CatchUp) -> Result<()> {
+        self.catalogs.catch_up_on(&link, call.sandbox).await
     }
 
     pub async fn list(self: Arc<Self>, link: Link, call: ListSnapshots) -> Result<Vec<Snapshot>> {

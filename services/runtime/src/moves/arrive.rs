@@ -83,7 +83,7 @@ impl Runtime {
             let (name, node) = (&entry.sandbox.name, link.node());
             return Err(Error::conflict(format!("{name} is on the node {node} already")));
         }
-        link.call(CatchUp {}).await?;
+        link.call(CatchUp { sandbox: id }).await?;
         let (workspace, engine, images) = (None, None, HashSet::new());
         Ok(Arrival {
             runtime: self,

@@ -75,7 +75,7 @@ impl Projection for Timeline {
         Some((header.sandbox_id, fact))
     }
 
-    fn apply(&mut self, seq: u64, fact: Fact) {
+    fn apply(&mut self, _: u64, fact: Fact) {
         match fact {
             Fact::RunStarted(time, started) => {
                 let RunStarted { run: id, service, version: opening, .. } = *started;
@@ -98,7 +98,7 @@ impl Projection for Timeline {
                     denied_tools: Vec::new(),
                 });
                 let folded = (0, started.tree);
-                self.open.push(OpenRun { seq, time, started: *started, folded, quiet_at: opening });
+                self.open.push(OpenRun { time, started: *started, folded, quiet_at: opening });
             }
             Fact::RunCheckpointed(RunCheckpointed { run, version, writes }) => {
                 self.note_checkpoint(run, version, Some(writes));
@@ -115,8 +115,9 @@ impl Projection for Timeline {
                 self.open.retain(|open| open.started.run != finished.run);
                 if let Some(run) = self.runs.iter_mut().rfind(|run| run.id == finished.run) {
                     run.pieces.take_if(|_| !finished.attributed);
+                    let end = (!run.service).then(|| run.time.after(finished.duration));
                     run.finished = Some(*finished);
-                    self.last_step_end = if run.service { self.last_step_end } else { seq };
+                    self.last_step_end = self.last_step_end.max(end);
                 }
             }
             Fact::RestoreStarted(intent) => {
