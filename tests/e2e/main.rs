@@ -3,6 +3,7 @@
 #![allow(clippy::expect_used, clippy::unwrap_used, reason = "a test fails by panicking")]
 
 mod agents;
+mod backups;
 mod bad_input;
 mod broker;
 mod calls;
@@ -53,6 +54,7 @@ fn main() -> std::process::ExitCode {
     let cases = [
         everyday::CASES,
         &agents::cases(),
+        backups::CASES,
         bad_input::CASES,
         &broker::cases(),
         calls::CASES,

@@ -21,7 +21,14 @@ const FOR_A_CLUSTER: [(&str, &[&str]); 2] = [
     ("lib/systemd/system", &["systemd/sandkeep@.service", "systemd/sandkeep-gateway.service"]),
     (
         "share/sandkeep/deploy",
-        &["Dockerfile", "alerts.yaml", "compose.yaml", "nats-accounts.conf", "nats-server.conf"],
+        &[
+            "Dockerfile",
+            "alerts.yaml",
+            "compose.yaml",
+            "nats-accounts.conf",
+            "nats-restore-accounts.conf",
+            "nats-server.conf",
+        ],
     ),
 ];
 const PROFILE: &str = "share/sandkeep/apparmor/sandkeep";

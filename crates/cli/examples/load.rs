@@ -10,10 +10,12 @@ use std::time::{Duration, Instant};
 use futures_util::future::try_join_all;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use sandkeep_agents::{CallEffect, ToolCall};
+use sandkeep_client::protocol::event::{EventData, ToolAllowed};
 use sandkeep_client::protocol::guard::Judge;
 use sandkeep_client::protocol::runtime::{Create, Sandbox};
-use sandkeep_client::protocol::subject::ALL_EVENTS;
+use sandkeep_client::protocol::subject::{self, ALL_EVENTS};
 use sandkeep_client::{Client, Launch, new_workspace};
+use sandkeep_config::Environment;
 use tokio::io::AsyncReadExt;
 use tokio::process::{Child, Command};
 
@@ -21,7 +23,9 @@ type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
 const SANDBOXES: usize = 200;
 const LIVE: usize = 50;
-const RATES: [u32; 4] = [500, 1000, 2000, 5000];
+const RATES: [u32; 6] = [500, 1000, 2000, 3000, 5000, 10_000];
+/// The processes whose processor time is shown, by their names in `/proc`.
+const PARTS: [&str; 3] = ["nats-server", "sandkeep-guard", "load"];
 const SECONDS: u32 = 4;
 
 #[tokio::main(flavor = "current_thread")]
@@ -54,6 +58,7 @@ async fn main() -> Result<()> {
     for rate in RATES {
         judge_at(&client, &requests, rate).await?;
     }
+    append_directly(&client, &requests).await?;
     for mut run in live {
         if !run.wait().await?.success() {
             return Err("a run failed".into());
@@ -96,6 +101,7 @@ async fn request(client: &Client, sandbox: &Sandbox) -> Result<Judge> {
 /// Each latency counts from when its request was due, so a backlog shows.
 async fn judge_at(client: &Client, requests: &[Judge], rate: u32) -> Result<()> {
     let before = client.link().end().await?;
+    let spent = processor_times()?;
     let (start, total) = (tokio::time::Instant::now(), rate * SECONDS);
     let lanes = requests.iter().zip(0..).map(async |(request, lane): (_, u32)| -> Result<_> {
         let mut latencies = Vec::new();
@@ -109,6 +115,7 @@ async fn judge_at(client: &Client, requests: &[Judge], rate: u32) -> Result<()> 
     });
     let mut latencies = try_join_all(lanes).await?.concat();
     let reached = f64::from(total) / start.elapsed().as_secs_f64();
+    let costs = costs_since(spent, total)?;
     latencies.sort();
     let events = client.link().events_after(ALL_EVENTS, &before, false).await?;
     let on_record = events
@@ -116,7 +123,50 @@ async fn judge_at(client: &Client, requests: &[Judge], rate: u32) -> Result<()> 
         .await?;
     let [median, p99] = [50, 99].map(|percent| latencies[latencies.len() * percent / 100]);
     println!(
-        "asked {rate}/s, got {reached:.0}/s: median {median:.1?}, p99 {p99:.1?}, {on_record} of {total} on record"
+        "asked {rate}/s, got {reached:.0}/s: median {median:.1?}, p99 {p99:.1?}, {on_record} of {total} on record; {costs}"
     );
     if on_record == total { Ok(()) } else { Err("a verdict is not on record".into()) }
+}
+
+/// What NATS itself can take: the same events from as many writers, with no request and no verdict.
+async fn append_directly(client: &Client, requests: &[Judge]) -> Result<()> {
+    let url = std::env::var("SANDKEEP_GUARD_URL").map_err(|_| "SANDKEEP_GUARD_URL is not set")?;
+    let environment = Environment { nats_url: Some(url), ..client.environment().clone() };
+    let guard = Client::connect_to(environment, Launch::Program("sandkeep".into())).await?;
+    let (spent, start) = (processor_times()?, Instant::now());
+    let lanes = requests.iter().map(async |Judge { sandbox, .. }| -> Result<u32> {
+        let allowed = subject::event(sandbox.id, ToolAllowed::TYPE);
+        let bus = guard.link().bus();
+        let record = bus.last(&allowed.try_into()?).await?.ok_or("it has no verdict")?;
+        let mut count = 0;
+        while start.elapsed().as_secs() < SECONDS.into() {
+            bus.append(&record.subject, record.payload.clone(), sandkeep_bus::Expect::Any).await?;
+            count += 1;
+        }
+        Ok(count)
+    });
+    let total: u32 = try_join_all(lanes).await?.iter().sum();
+    let rate = f64::from(total) / start.elapsed().as_secs_f64();
+    println!("NATS alone took {rate:.0}/s; {}", costs_since(spent, total)?);
+    Ok(())
+}
+
+/// Of each of [`PARTS`], in the kernel's ticks of 10 ms.
+fn processor_times() -> Result<[u64; 3]> {
+    let mut sums = [0; 3];
+    for process in std::fs::read_dir("/proc")? {
+        let stat = std::fs::read_to_string(process?.path().join("stat")).unwrap_or_default();
+        for (name, sum) in PARTS.iter().zip(&mut sums) {
+            let fields = stat.split_once(&format!(" ({name}) ")).map_or("", |(_, rest)| rest);
+            *sum += fields.split(' ').skip(11).take(2).flat_map(str::parse::<u64>).sum::<u64>();
+        }
+    }
+    Ok(sums)
+}
+
+fn costs_since(before: [u64; 3], events: u32) -> Result<String> {
+    let each = PARTS.iter().zip(processor_times()?).zip(before).map(|((name, now), before)| {
+        format!("{name} {} µs", now.saturating_sub(before) * 10_000 / u64::from(events.max(1)))
+    });
+    Ok(each.collect::<Vec<_>>().join(", "))
 }

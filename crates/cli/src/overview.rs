@@ -60,7 +60,7 @@ const GROUPS: [[Group; 2]; 3] = [
     ],
     [
         ("Set up", &[("doctor", "check this machine"), ("completions", "for bash, zsh or fish")]),
-        ("Operate", &[("events", "the audit log"), ("daemon", "its status, or stop it")]),
+        ("Operate", &[("events", "the audit log"), ("backup", "make one, or restore it")]),
     ],
 ];
 
@@ -88,7 +88,7 @@ pub fn of(program: &clap::Command) -> String {
     lines.push(format!(
         "{BOLD}Live runs{BOLD:#}  ps, attach, output, wait, stop  {BOLD}Files{BOLD:#}  cp  {BOLD}Agents{BOLD:#}  agents, acp, guard"
     ));
-    lines.push(format!("{BOLD}For a team{BOLD:#}  serve, token, quota, nodes, move  {BOLD}More on one command{BOLD:#}  help COMMAND"));
+    lines.push(format!("{BOLD}For a team{BOLD:#}  serve, token, quota, nodes, move  {BOLD}More{BOLD:#}  daemon, help COMMAND"));
     lines.push(format!(
         "{BOLD}Example:{BOLD:#} sandkeep run -- claude; sandkeep diff; sandkeep undo"
     ));

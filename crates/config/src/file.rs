@@ -118,6 +118,9 @@ pub struct Retention {
     pub runs: usize,
     #[serde(with = "humantime_serde")]
     pub safety: Duration,
+    /// Absent: for good.
+    #[serde(with = "humantime_serde")]
+    pub events: Option<Duration>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
@@ -184,7 +187,7 @@ impl Default for SnapshotSettings {
 
 impl Default for Retention {
     fn default() -> Self {
-        Self { checkpoints: 7 * DAY, runs: 20, safety: 30 * DAY }
+        Self { checkpoints: 7 * DAY, runs: 20, safety: 30 * DAY, events: None }
     }
 }
 

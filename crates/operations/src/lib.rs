@@ -9,6 +9,7 @@ pub mod agent;
 pub mod agents;
 mod archive;
 pub mod audit;
+pub mod backup;
 mod bounds;
 pub mod caller;
 pub mod changes;

@@ -115,6 +115,7 @@ pub async fn verify(nodes: &[Client], sandbox: Option<SandboxId>) -> Result<Veri
         objects: sum(|it| it.objects),
         damaged_objects: sum(|it| it.damaged_objects),
         healed_objects: sum(|it| it.healed_objects),
+        lost_images: all.iter().flat_map(|it| it.lost_images.clone()).collect(),
         damaged: all.into_iter().flat_map(|it| it.damaged).collect(),
     })
 }

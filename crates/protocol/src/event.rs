@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use crate::container::{ContainerChanged, ContainerState};
 use crate::guard::{Approval, ToolUse};
 use crate::keys::KeyUsed;
-use crate::log::{LogPruned, LogSplit};
+use crate::log::{LogPruned, LogRestored, LogSplit};
 use crate::moves::SandboxMoved;
 use crate::node::{NodeChanged, NodeStarted};
 use crate::plan::{PlanMoved, PlanStarted, PlanStepFinished, PlanStepStarted};
@@ -383,6 +383,7 @@ event_types! {
     SnapshotRestored(SnapshotRestored) = "snapshot.restored" by Runtime,
     LogSplit(LogSplit) = "log.split" by Policy,
     LogPruned(LogPruned) = "log.pruned" by Snapshot,
+    LogRestored(LogRestored) = "log.restored" by Snapshot,
 }
 
 /// An event as read from the log.

@@ -7,6 +7,7 @@
 //! This crate must not know any transport, service or operating system.
 
 pub mod access;
+pub mod backup;
 pub mod container;
 pub mod event;
 pub mod guard;

@@ -333,7 +333,14 @@ messages! {
 
     Redo { sandbox: SandboxId, force: bool, dry_run: bool }
 
-    RestoreSnapshot { sandbox: SandboxId, snapshot: Option<String>, dry_run: bool }
+    RestoreSnapshot {
+        sandbox: SandboxId,
+        snapshot: Option<String>,
+        dry_run: bool,
+        /// Its root filesystem and volumes stay as they are.
+        #[serde(default)]
+        keeps_container: bool,
+    }
 
     /// Restores a snapshot of `sandbox`, which may be another node's, into a sandbox on this node.
     Fork {

@@ -376,7 +376,12 @@ messages! {
         /// Those that were damaged, and that runtime has stored again from a workspace.
         #[serde(default)]
         healed_objects: u64,
+        /// Runtime looks for those.
+        #[serde(default)]
+        lost_images: Vec<LostImage>,
     }
+    /// A container's root filesystem that its engine no longer has.
+    LostImage { sandbox: SandboxId, image: String, versions: Vec<Version> }
     /// Long lists are cut short.
     Damage { sandbox: SandboxId, version: Version, paths: Vec<RelPath> }
 }

@@ -4,10 +4,10 @@ use futures_util::future::{ready, try_join_all};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use sandkeep_bus::{BoxStream, Filter, Record, Seq};
 use sandkeep_protocol::event::{Data, Event, EventData};
-use sandkeep_protocol::log::LogSplit;
+use sandkeep_protocol::log::{LogPruned, LogSplit};
 use sandkeep_protocol::policy::user_wide;
 use sandkeep_protocol::subject;
-use sandkeep_types::{Error, Partition, Position, Result};
+use sandkeep_types::{Error, Partition, Position, Result, Timestamp};
 
 use crate::Link;
 use crate::link::event;
@@ -45,6 +45,12 @@ impl Link {
             self.append(&user_wide(), &LogSplit { streams }, expect).await?;
         }
         Ok(())
+    }
+
+    /// Whether a retention may have deleted events that were written after `time`.
+    pub async fn has_expired_events_after(&self, time: Timestamp) -> Result<bool> {
+        let (newest, _) = self.last(subject::event(user_wide().id, LogPruned::TYPE)).await?;
+        Ok(matches!(newest.map(|event| event.data), Some(Data::LogPruned(it)) if it.before > time))
     }
 
     /// Where each partition ends now.

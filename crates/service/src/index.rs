@@ -19,9 +19,9 @@ use sandkeep_fault::point;
 use sandkeep_protocol::event::{About, Event, EventData};
 use sandkeep_protocol::{decode, encode, subject};
 use sandkeep_rpc::{Link, LogMark};
-use sandkeep_types::{Error, ErrorKind, Partition, Position, Result, SandboxId};
-use serde::Serialize;
+use sandkeep_types::{Error, ErrorKind, Partition, Position, Result, SandboxId, Timestamp};
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 
 use crate::make_private_dir;
 
@@ -50,8 +50,16 @@ pub trait Projection: Default + Send + 'static {
     fn apply(&mut self, seq: u64, fact: Self::Fact);
 }
 
+#[derive(Serialize, Deserialize)]
+struct Progress {
+    /// All facts up to here are there.
+    position: Position,
+    /// When they were read. An event after that may have been deleted unseen, by a retention.
+    time: Timestamp,
+}
+
 pub struct Index<P> {
-    /// Before a scope's facts, under the sequence 0, is the position up to which all are there.
+    /// Before a scope's facts, under the sequence 0, is its [`Progress`].
     facts: sled::Tree,
     /// Each state with the position of its newest facts.
     folded: Mutex<HashMap<SandboxId, (Position, P)>>,
@@ -193,13 +201,22 @@ impl<P: Projection> Index<P> {
             EVERYONE => link.partitions().await?,
             sandbox => vec![Partition::of_sandbox(sandbox)],
         };
-        let before = self.position(scope)?;
+        let began = Timestamp::now();
+        let before = match self.progress(scope)? {
+            Some(last) if scope == EVERYONE && link.has_expired_events_after(last.time).await? => {
+                self.forget(scope, &mut self.folded.lock())?;
+                Position::default()
+            }
+            last => last.map(|last| last.position).unwrap_or_default(),
+        };
         let replay =
             |partition| self.replay_partition(link, scope, partition, before.of(partition));
         let ends = try_join_all(partitions.into_iter().map(replay).collect::<Vec<_>>()).await?;
         let after: Position = ends.into_iter().collect();
         if after != before {
-            self.facts.insert(key(scope, 0), encode(&after)?).map_err(broken)?;
+            self.facts
+                .insert(key(scope, 0), encode(&Progress { position: after, time: began })?)
+                .map_err(broken)?;
         }
         Ok(())
     }
@@ -260,13 +277,23 @@ impl<P: Projection> Index<P> {
     /// Notes one type of a sandbox's events, which another service writes.
     pub async fn hear_of<D: EventData>(&self, link: &Link, sandbox: SandboxId) -> Result<()> {
         self.load(link, sandbox).await?;
-        let from = self.position(sandbox)?.of(Partition::of_sandbox(sandbox)) + 1;
+        let read = self.progress(sandbox)?.map(|last| last.position).unwrap_or_default();
+        let from = read.of(Partition::of_sandbox(sandbox)) + 1;
         self.note_in_order(link, &[subject::event(sandbox, D::TYPE)], from..=u64::MAX - 1).await
     }
 
-    fn position(&self, scope: SandboxId) -> Result<Position> {
-        let stored = self.facts.get(key(scope, 0)).map_err(broken)?;
-        Ok(stored.and_then(|bytes| decode(&bytes).ok()).unwrap_or_default())
+    fn progress(&self, scope: SandboxId) -> Result<Option<Progress>> {
+        Ok(self.facts.get(key(scope, 0)).map_err(broken)?.and_then(|bytes| decode(&bytes).ok()))
+    }
+
+    fn forget(
+        &self,
+        scope: SandboxId,
+        folded: &mut HashMap<SandboxId, (Position, P)>,
+    ) -> Result<()> {
+        folded.remove(&scope);
+        let mut keys = self.facts.scan_prefix(scope.0).keys();
+        keys.try_for_each(|key| self.facts.remove(key?).map(drop)).map_err(broken)
     }
 
     /// Adds an event to the log and notes it.
@@ -324,13 +351,7 @@ impl<P: Projection> Index<P> {
         let (_, state) = match folded.entry(scope) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(room) => room.insert(self.fold(scope).inspect_err(|_| {
-                let _ = self
-                    .facts
-                    .scan_prefix(scope.0)
-                    .keys()
-                    .flatten()
-                    .map(|key| self.facts.remove(key))
-                    .count();
+                let _ = self.forget(scope, &mut HashMap::new());
                 self.doubt();
             })?),
         };

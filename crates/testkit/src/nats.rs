@@ -8,6 +8,7 @@ use crate::{missing, wait_until};
 
 const SHIPPED_CONFIG: &str = include_str!("../../../deploy/nats-server.conf");
 const ACCOUNTS: &str = include_str!("../../../deploy/nats-accounts.conf");
+const RESTORE_ACCOUNTS: &str = include_str!("../../../deploy/nats-restore-accounts.conf");
 const PASSWORD: &str = "only-for-tests";
 const ONE_USER: &str = "authorization { user: sandkeep, password: only-for-tests }
 jetstream { sync_interval: always }";
@@ -103,6 +104,13 @@ impl NatsServer {
             self.port = listed_port(&ports_file);
             self.port.is_some() && log.contains("Server is ready")
         });
+    }
+
+    /// From its next start, those for restoring a backup or the usual ones.
+    pub fn use_accounts(&self, restores: bool) {
+        let accounts = if restores { RESTORE_ACCOUNTS } else { ACCOUNTS };
+        fs::write(self.directory.path().join("nats-accounts.conf"), accounts)
+            .expect("writing the accounts");
     }
 
     /// It may be copied or replaced while the server is killed.

@@ -10,6 +10,7 @@ mod editor;
 mod node;
 mod objects;
 mod roots;
+mod survey;
 mod walk;
 
 pub use codec::{read_dir, write_dir};
@@ -19,4 +20,5 @@ pub use editor::{Editor, FoundEntry};
 pub use node::{Dir, Entry, File, Holds, MAX_DEPTH, Metadata, Mtime, Node, Skip, find};
 pub use objects::{Class, Discard, Draft, ObjectSource, Sink};
 pub use roots::{align_known, roots, roots_beneath, with_roots, without_roots};
+pub use survey::Survey;
 pub use walk::{Reach, lookup, reach, set, walk, without_attributes};

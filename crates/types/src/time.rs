@@ -25,6 +25,12 @@ impl Timestamp {
         Self(self.0.saturating_add(wait).min(YEAR_9000))
     }
 
+    /// Never before 1970.
+    #[must_use]
+    pub fn before(self, age: Duration) -> Self {
+        Self(self.0.saturating_sub(age))
+    }
+
     /// How long after `earlier` this is; zero if it is not after it.
     pub fn since(self, earlier: Self) -> Duration {
         self.0.saturating_sub(earlier.0)

@@ -6,6 +6,7 @@
 mod accept;
 mod apply;
 mod backend;
+mod backup;
 mod budget;
 mod calls;
 mod closing;
@@ -164,6 +165,10 @@ pub async fn start(link: Link, environment: Environment) -> Result<Serving> {
         .route(Runtime::notify_stream)
         .route(Runtime::push_snapshot)
         .route(Runtime::export_image)
+        .route(Runtime::export_sandbox)
+        .route(Runtime::fill_directory)
+        .route(Runtime::load_backed_up_image)
+        .route(Runtime::reinstate)
         .route(Runtime::named)
         .route(Runtime::locate)
         .route(Runtime::list)

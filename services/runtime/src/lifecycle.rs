@@ -119,7 +119,7 @@ impl Runtime {
         self.check_workspace(&workspace, new.home.as_deref())?;
         let identity = identity_of(&workspace)
             .ok_or_else(|| Error::refused(format!("{workspace} is not a directory")))?;
-        let about = About { id: SandboxId::random()?, name };
+        let about = About { id: link.new_sandbox_id().await?, name };
         // A reserved directory has its place already.
         let reserved = Some(self.reservations.lock().await).filter(|it| !it.has(&workspace));
         if let Some(reserved) = reserved {

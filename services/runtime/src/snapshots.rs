@@ -92,6 +92,9 @@ impl Runtime {
             .map(|it| it.snapshot.roots);
         let mut locked = self.hold_with(&link, call.sandbox, &roots.unwrap_or_default()).await?;
         let mut manifest = locked.find(call.snapshot).await?;
+        if call.keeps_container {
+            (manifest.creation, manifest.snapshot.container) = (None, None);
+        }
         let moved_bytes = self.bring(&link, locked.sandbox(), &mut manifest).await?;
         if !call.dry_run {
             locked.adopt_if_vacant().await?;
@@ -179,7 +182,7 @@ impl LockedSandbox<'_> {
         Ok(all.into_iter().rev().map(|(_, merge)| merge).collect())
     }
 
-    /// Gives the sandbox the manifest's files, layers and container.
+    /// Gives the sandbox the manifest's files and layers, and its container if it has one.
     pub async fn make_equal(
         &self,
         action: Action,
@@ -201,7 +204,8 @@ impl LockedSandbox<'_> {
         }
         let (present, _quiesced) = self.quiesce(true, dry_run).await?;
         let container = manifest.container();
-        if container.is_some() != present.container.is_some() {
+        let is_own = matches!(action, Action::Restore { .. });
+        if container.is_some() != present.container.is_some() && !(is_own && container.is_none()) {
             return Err(Error::refused(format!(
                 "{} has another backend than that snapshot",
                 self.sandbox().name

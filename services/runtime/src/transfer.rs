@@ -119,19 +119,18 @@ impl Runtime {
         manifest: &mut Manifest,
     ) -> Result<u64> {
         let (version, node) = (manifest.snapshot.version, &source.node);
-        if self.is_only_node {
-            return Ok(0);
-        }
         // The node itself comes first, since it sends nothing but what is missing.
         let mut failure = None;
-        let engine = match node == link.node() {
+        let engine = match self.is_only_node || node == link.node() {
             true => self.engine_of(link, source.id).await?,
             false => Some(Engine::address()),
         };
         if let Some((creation, engine)) = manifest.creation.as_mut().zip(engine) {
             creation.engine = engine;
         }
-        if node != link.node() {
+        if self.is_only_node {
+            return Ok(0);
+        } else if node != link.node() {
             failure = Some(match link.health(node).await {
                 Ok(_) => match self.bring_from(link, &Origin::Node(link.on(node)), source, manifest).await {
                     Ok(bytes) => return Ok(bytes),
@@ -182,17 +181,26 @@ impl Runtime {
                 }
             };
             bytes += origin.fetch(link, vec![tree]).await?;
-            let load = async |directory: PathBuf| {
-                let (workspace, restore) = (HostPath::new(&directory)?, RestoreId::random()?);
-                let trees = [write_dir(&Discard, tree.mode, &[])?, tree];
-                link.call(Write { workspace, trees, keep_times: false, restore }).await?;
-                engine.load_image(&directory.join(TAR)).await
-            };
-            self.with_transit(load).await?;
+            self.load_image(link, engine, tree).await?;
         }
-        let unlike = "both nodes' engines must keep their images alike: in containerd, or not";
-        let shared = engine.share(&self.repository, &contents.image).await;
-        shared.map(|()| bytes).map_err(|error| error.hint(unlike))
+        self.share_image(engine, &contents.image).await.map(|()| bytes)
+    }
+
+    /// From a tree with one tar file.
+    pub async fn load_image(&self, link: &Link, engine: &Engine, tree: Dir) -> Result<()> {
+        let load = async |directory: PathBuf| {
+            let (workspace, restore) = (HostPath::new(&directory)?, RestoreId::random()?);
+            let trees = [write_dir(&Discard, tree.mode, &[])?, tree];
+            link.call(Write { workspace, trees, keep_times: false, restore }).await?;
+            engine.load_image(&directory.join(TAR)).await
+        };
+        self.with_transit(load).await
+    }
+
+    /// Makes an image that has come from another engine one of this node's.
+    pub async fn share_image(&self, engine: &Engine, image: &str) -> Result<()> {
+        let unlike = "both engines must keep their images alike: in containerd, or not";
+        engine.share(&self.repository, image).await.map_err(|error| error.hint(unlike))
     }
 }
 

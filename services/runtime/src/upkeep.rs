@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use sandkeep_confine::{Process, ProcessId};
+use sandkeep_protocol::log::ExpireEvents;
 use sandkeep_protocol::runtime::{Heal, Prune, Pruned, Sandbox};
 use sandkeep_protocol::snapshot::{
     Collect, Collected, Forget, RetentionNeeds, Scrub, Verified, Verify, Which,
@@ -24,6 +25,7 @@ const CLEAR_UP: Duration = Duration::from_millis(500);
 const QUIET: Duration = Duration::from_secs(60);
 /// The node reads one pack back each time that it has been quiet for this long.
 const SCRUB_PAUSE: Duration = Duration::from_secs(5);
+const SANDBOXES_PER_MESSAGE: usize = 10_000;
 const RETENTION_EVERY: Duration = Duration::from_secs(3600);
 
 impl Runtime {
@@ -32,7 +34,7 @@ impl Runtime {
         let mut unsettled: Vec<_> = everyone.iter().flatten().map(|one| one.sandbox.id).collect();
         let (mut quiet_since, mut activity) = (Instant::now(), 0);
         let [mut retention_due, mut plans_due, mut scrub_due] = [Instant::now(); 3];
-        let mut floor = 0;
+        let (mut floor, mut events_due) = (0, Instant::now() + QUIET);
         loop {
             unsettled.extend(self.take_dead());
             let mut again = Vec::new();
@@ -76,6 +78,16 @@ impl Runtime {
                     .inspect_err(|error| tracing::warn!("cannot check the store: {error}"));
                 scrub_due = Instant::now()
                     + if scrubbed.unwrap_or(false) { SCRUB_PAUSE } else { RETENTION_EVERY };
+            }
+            // It takes no lock, so a node that is never quiet does it too.
+            if Instant::now() >= events_due {
+                events_due = Instant::now() + RETENTION_EVERY;
+                let (runtime, link) = (Arc::clone(self), link.clone());
+                tokio::spawn(async move {
+                    if let Err(error) = runtime.expire_events(&link).await {
+                        tracing::warn!("cannot delete old events: {error}");
+                    }
+                });
             }
             if quiet_since.elapsed() >= QUIET && Instant::now() >= retention_due {
                 retention_due = Instant::now() + RETENTION_EVERY;
@@ -160,14 +172,16 @@ impl Runtime {
 
     pub async fn prune(self: Arc<Self>, link: Link, _: Prune) -> Result<Pruned> {
         let snapshots = self.expire(&link).await? + self.drop_surplus(&link).await?;
+        self.expire_events(&link).await?;
         let Collected { freed_bytes, stored_bytes } = self.free_space(&link).await?;
         Ok(Pruned { snapshots, freed_bytes, stored_bytes })
     }
 
     pub async fn heal(self: Arc<Self>, link: Link, Heal { sandbox }: Heal) -> Result<Verified> {
+        let lost_images = self.lost_images(&link, sandbox).await?;
         let found = link.call(Verify { sandbox }).await?;
         if found.damaged_objects == 0 {
-            return Ok(found);
+            return Ok(Verified { lost_images, ..found });
         }
         let is_meant = |one: &Sandbox| !one.destroyed && sandbox.is_none_or(|id| id == one.id);
         for entry in self.local_entries(&link, is_meant).await? {
@@ -180,7 +194,7 @@ impl Runtime {
         }
         let left = link.call(Verify { sandbox }).await?;
         let healed_objects = found.damaged_objects.saturating_sub(left.damaged_objects);
-        Ok(Verified { healed_objects, ..left })
+        Ok(Verified { healed_objects, lost_images, ..left })
     }
 
     async fn expire(&self, link: &Link) -> Result<u64> {
@@ -200,6 +214,15 @@ impl Runtime {
                 link.call(Forget { sandbox, which: Which::Expired, keep_from, keep }).await?;
         }
         Ok(dropped)
+    }
+
+    async fn expire_events(&self, link: &Link) -> Result<()> {
+        let ours = self.local_entries(link, |_| true).await?;
+        for some in ours.chunks(SANDBOXES_PER_MESSAGE) {
+            let sandboxes = some.iter().map(|entry| entry.sandbox.id).collect();
+            link.call(ExpireEvents { sandboxes, of_purged: false }).await?;
+        }
+        link.call(ExpireEvents { sandboxes: Vec::new(), of_purged: true }).await.map(drop)
     }
 
     pub async fn needs_of(&self, link: &Link, sandbox: SandboxId) -> Result<RetentionNeeds> {

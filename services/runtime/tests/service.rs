@@ -68,7 +68,12 @@ async fn a_restore_first_keeps_what_it_overwrites() {
         .unwrap();
     write(&sandbox, "unsaved");
     let restore = |snapshot, dry_run| {
-        node.link.call(RestoreSnapshot { sandbox: sandbox.id, snapshot, dry_run })
+        node.link.call(RestoreSnapshot {
+            sandbox: sandbox.id,
+            snapshot,
+            dry_run,
+            keeps_container: false,
+        })
     };
     assert_eq!(
         (restore(None, true).await.unwrap().safety, read(&sandbox)),

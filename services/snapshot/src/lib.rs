@@ -3,6 +3,7 @@
 //! It must not know steps or what a layer says, and it calls no other service. Runtime decides when
 //! to capture and what to restore.
 
+mod backup;
 mod budget;
 mod capture;
 mod compare;
@@ -14,6 +15,7 @@ mod linked;
 mod logs;
 mod manifests;
 mod metrics;
+mod old_events;
 mod parcel;
 mod protect;
 mod repositories;
@@ -49,6 +51,7 @@ struct Snapshots {
     trackers: Trackers,
     catalogs: Index<Catalog>,
     gitlinks: protect::Gitlinks,
+    holds: backup::Holds,
     /// Held while parcels are pushed or collected.
     pushed: tokio::sync::Mutex<transfer::Contents>,
 }
@@ -67,6 +70,7 @@ pub async fn start(link: Link, environment: Environment) -> Result<Serving> {
         trackers: Trackers::new(state.join("scans")),
         catalogs: Index::open(&database, &link).await?,
         gitlinks: protect::Gitlinks::default(),
+        holds: backup::Holds::default(),
         pushed: tokio::sync::Mutex::default(),
         environment,
         home: std::env::home_dir().and_then(|home| home.canonicalize().ok()),
@@ -85,6 +89,7 @@ pub async fn start(link: Link, environment: Environment) -> Result<Serving> {
         .route(Snapshots::dispatch)
         .route(Snapshots::receive)
         .route(Snapshots::push)
+        .route(Snapshots::expire_events)
         .route(Snapshots::catch_up)
         .route(Snapshots::find_surplus)
         .route_blocking(Snapshots::measure)
@@ -99,6 +104,9 @@ pub async fn start(link: Link, environment: Environment) -> Result<Serving> {
         .route_blocking(Snapshots::attach)
         .route_blocking(Snapshots::restore_checkout)
         .route_blocking(Snapshots::missing)
+        .route_blocking(Snapshots::keep_objects)
+        .route_blocking(Snapshots::read_objects)
+        .route_blocking(Snapshots::write_objects)
         .route_blocking(Snapshots::import)
         .route_blocking(Snapshots::import_directory)
         .route_blocking(Snapshots::fold)

@@ -6,7 +6,6 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
-use parking_lot::Mutex;
 use sandkeep_bus::{BlobStore, Expect};
 use sandkeep_protocol::event::{Data, Event};
 use sandkeep_protocol::node::{NodeChanged, NodeState};
@@ -16,8 +15,8 @@ use sandkeep_protocol::transfer::{
 use sandkeep_protocol::{Doing, Progress, subject};
 use sandkeep_rpc::Link;
 use sandkeep_service::{Projection, blocking, fold_log};
-use sandkeep_store::Store;
-use sandkeep_tree::{Class, Dir, Node, ObjectSource, Sink, chunks, read_dir, write_dir};
+
+use sandkeep_tree::{Class, ObjectSource, Sink, Survey, write_dir};
 use sandkeep_types::{Digest, Error, ErrorKind, NodeName, ParcelId, Result, SandboxId, Version};
 use serde::{Deserialize, Serialize};
 
@@ -65,81 +64,6 @@ impl Projection for Pushed {
     }
 }
 
-/// The objects of some trees, each once and in the order of their paths.
-struct Survey<'a> {
-    store: &'a Store,
-    /// Those that were asked for, each with whether it is there.
-    listings: Mutex<Vec<(Digest, bool)>>,
-    entered: HashSet<Digest>,
-    known: HashSet<Digest>,
-    contents: Vec<Digest>,
-}
-
-impl ObjectSource for Survey<'_> {
-    fn get(&self, digest: &Digest) -> Result<Vec<u8>> {
-        // To read one that is not there would count as damage, after which every workspace is read anew.
-        let found = match self.store.contains(digest) {
-            true => self.store.get(digest),
-            false => Err(Error::damaged(format!("the object {digest} is missing"))),
-        };
-        self.listings.lock().push((*digest, found.is_ok()));
-        found
-    }
-}
-
-impl<'a> Survey<'a> {
-    fn of(store: &'a Store, trees: &[Dir]) -> Result<Self> {
-        let mut survey = Self {
-            store,
-            listings: Default::default(),
-            entered: Default::default(),
-            known: Default::default(),
-            contents: Default::default(),
-        };
-        trees.iter().try_for_each(|tree| survey.enter(tree))?;
-        let mut seen = HashSet::new();
-        survey.listings.get_mut().retain(|(digest, _)| seen.insert(*digest));
-        Ok(survey)
-    }
-
-    fn enter(&mut self, dir: &Dir) -> Result<()> {
-        self.contents.extend(dir.attributes.filter(|it| self.known.insert(*it)));
-        if !self.entered.insert(dir.listing) {
-            return Ok(());
-        }
-        for entry in self.unless_missing(read_dir(self, dir))? {
-            match &entry.node {
-                Node::Dir(child) => self.enter(child)?,
-                Node::File(file) => {
-                    let chunks =
-                        self.unless_missing(chunks(self, file).map(|all| all.objects().collect()))?;
-                    self.contents.extend(
-                        chunks
-                            .into_iter()
-                            .chain(file.attributes)
-                            .filter(|chunk| self.known.insert(*chunk)),
-                    );
-                }
-                other => {
-                    self.contents.extend(other.attributes().filter(|it| self.known.insert(*it)))
-                }
-            }
-        }
-        Ok(())
-    }
-
-    fn unless_missing<T>(&self, read: Result<Vec<T>>) -> Result<Vec<T>> {
-        let is_missing = || self.listings.lock().last().is_some_and(|(_, is_there)| !is_there);
-        read.or_else(|error| {
-            if error.kind == ErrorKind::Damaged && is_missing() {
-                Ok(Vec::new())
-            } else {
-                Err(error)
-            }
-        })
-    }
-}
-
 fn blob_store(link: &Link) -> Result<&dyn BlobStore> {
     link.bus().blob_store().ok_or_else(|| {
         Error::refused("only a cluster has an object store").hint("SANDKEEP_NATS_URL selects one")
@@ -156,12 +80,11 @@ async fn kept(link: &Link) -> Result<BTreeSet<(NodeName, ParcelId)>> {
 impl Snapshots {
     pub fn missing(&self, _: &Link, call: Missing) -> Result<WantedObjects> {
         let store = self.store.read();
-        let Survey { listings, contents, .. } = Survey::of(&store, &call.trees)?;
-        let listings = listings.into_inner().into_iter().filter(|(_, is_there)| !is_there);
-        let mut digests: Vec<_> = listings.map(|(digest, _)| digest).collect();
+        let survey = Survey::of(&*store, &call.trees)?;
+        let mut digests: Vec<_> = survey.missing_listings().collect();
         let are_listings = !digests.is_empty();
         if !are_listings {
-            digests.extend(contents.into_iter().filter(|digest| !store.contains(digest)));
+            digests.extend(survey.contents.into_iter().filter(|digest| !store.contains(digest)));
         }
         digests.truncate(DIGESTS_PER_MESSAGE);
         Ok(WantedObjects { are_listings, digests })
@@ -262,8 +185,7 @@ impl Snapshots {
             (Arc::clone(&self), call.snapshot.trees().chain(call.image).collect::<Vec<_>>());
         let needed = blocking(move || {
             let store = snapshots.store.read();
-            let Survey { listings, contents, .. } = Survey::of(&store, &trees)?;
-            let listings = listings.into_inner();
+            let Survey { listings, contents } = Survey::of(&*store, &trees)?;
             // The new event would list too few parcels, and a prune would then delete the rest.
             if listings.iter().any(|(_, is_there)| !is_there) {
                 return Err(Error::damaged("this node no longer has all of that snapshot")

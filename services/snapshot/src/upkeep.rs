@@ -59,11 +59,14 @@ impl Snapshots {
     }
 
     pub async fn collect(self: Arc<Self>, link: Link, call: Collect) -> Result<Collected> {
+        self.holds.require_none()?;
         logs::require_one(&self.environment, &link).await?;
-        self.collect_parcels(&link).await?;
+        // This disk must not fill because the object store is down.
+        let parcels = self.collect_parcels(&link).await;
         let held = self.held(&link, &call.in_transit).await?;
         blocking(move || {
             let store = self.store.write();
+            self.holds.require_none()?;
             let is_here = |tree: &&Dir| store.contains(&tree.listing) && is_whole(&store, tree);
             let keep = call.keep.iter().chain(call.bases.iter().filter(is_here));
             let live = needed(&store, held.iter().map(|(.., tree)| tree).chain(keep))?;
@@ -76,6 +79,7 @@ impl Snapshots {
             }
             self.trackers.retain(|root| live.objects.contains(&root.listing));
             let done = store.collect(&live.objects)?;
+            parcels.map_err(|error| error.context("only this node's own store was pruned"))?;
             Ok(Collected { freed_bytes: done.freed_bytes, stored_bytes: done.stored_bytes })
         })
         .await
@@ -117,6 +121,7 @@ impl Snapshots {
                 damaged_objects: bad.len() as u64,
                 damaged: damaged.take(MAX_DAMAGED_SNAPSHOTS).collect(),
                 healed_objects: 0,
+                lost_images: Vec::new(),
             })
         })
         .await

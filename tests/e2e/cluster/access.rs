@@ -7,7 +7,7 @@ use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD as BASE64;
 use nkeys::KeyPair;
 use sandkeep_testkit::{DEADLINE, NatsServer};
-use sandkeep_tests::{Value, World, cases, json, text};
+use sandkeep_tests::{Value, World, cases, json, missing, repository, text};
 
 use super::url;
 
@@ -178,6 +178,17 @@ fn tls_is_checked_on_both_sides(w: &mut World) {
     events(&format!("SANDKEEP_NATS_CA=ca.pem {ours}")).exits(0);
     events(&format!("SANDKEEP_NATS_CA=other.pem {ours}")).refuses(1, "TLS");
     events("SANDKEEP_NATS_CA=ca.pem").refuses(1, "TLS");
+    let python = crate::agents::installed().join("python/bin/python");
+    if python.exists() {
+        w.write("audit.py", std::fs::read(repository().join("examples/audit.py")).unwrap());
+        let subscriber = format!(
+            "SANDKEEP_NATS_CA=ca.pem {ours} {} audit.py $SANDKEEP_NATS_URL 9",
+            python.display()
+        );
+        w.try_host(&subscriber).exits(1).says("SANDKEEP_EVENTS ends before 9");
+    } else {
+        missing("the Python that .ci/install-python sets up");
+    }
     events(&format!("SANDKEEP_NATS_CA=ca.pem SANDKEEP_NATS_URL={}", plain.url())).exits(1);
 }
 

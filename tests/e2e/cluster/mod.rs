@@ -14,6 +14,7 @@ mod nodes;
 mod placement;
 mod remote;
 mod s3;
+mod split;
 mod upgrade;
 
 pub use failures::Up;
@@ -33,6 +34,7 @@ pub fn cases() -> Vec<Case> {
         failures::CASES,
         deploy::CASES,
         evidence::CASES,
+        split::CASES,
         metrics::CASES,
         s3::CASES,
         upgrade::cases(),

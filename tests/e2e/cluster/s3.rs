@@ -90,5 +90,7 @@ fn snapshots_from_before_and_after_a_switch_to_s3_are_restored_and_removed(w: &m
     w.host("sandkeep undo; sandkeep snapshot create --label late");
     w.assert_tree(".", &after);
     w.sandkeep("snapshot push late").refuses(1, "cannot use the object store https://");
-    w.sandkeep("snapshot prune").refuses(1, "cannot use the object store https://");
+    w.sandkeep("snapshot prune")
+        .refuses(1, "cannot use the object store https://")
+        .says("own store was pruned");
 }

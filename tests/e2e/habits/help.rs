@@ -27,7 +27,7 @@ fn the_help_fits_one_screen_and_has_every_command(w: &mut World) {
     let rows = help.lines().filter(|line| line.starts_with(' '));
     let cells = rows.flat_map(|row| [Some(row), row.get(41..)]).flatten();
     let mut listed: Vec<_> = cells.filter_map(|cell| cell.split_whitespace().next()).collect();
-    let headings = ["Live runs", "Files", "Agents", "For a team", "More on one command", "COMMAND"];
+    let headings = ["Live runs", "Files", "Agents", "For a team", "More", "COMMAND"];
     let on_one_line = help.lines().filter(|line| headings.iter().any(|one| line.starts_with(one)));
     let names = headings
         .iter()

@@ -148,10 +148,11 @@ impl Shape {
             env.map(|(name, to)| (name.into(), to)).into(),
         ));
         let exports = format!(
-            "export SANDKEEP_NATS_URL={}\nexport SANDKEEP_AUDITOR_URL={}\nexport SANDKEEP_NODE=node1\n\
+            "export SANDKEEP_NATS_URL={}\nexport SANDKEEP_AUDITOR_URL={}\nexport SANDKEEP_GUARD_URL={}\nexport SANDKEEP_NODE=node1\n\
              export SANDKEEP_HOME={}\nexport PATH={}:\"$PATH\"",
             url("client"),
             url("auditor"),
+            url("guard"),
             quoted(&format!("{top}/node1")),
             quoted(&binaries.to_string_lossy())
         );

@@ -3,6 +3,7 @@
 mod agent;
 mod agents;
 mod attach;
+mod backup;
 mod changes;
 mod completions;
 mod copy;
@@ -74,26 +75,37 @@ pub enum Command {
     Daemon(daemon::Daemon),
     /// Try each thing that Sandkeep relies on, and print the cure for what is missing
     Doctor(doctor::Doctor),
+    Backup(backup::Backup),
     /// Print the script that makes a shell complete commands and names
     Completions(completions::Completions),
     /// Do one piece of work for the process that has started this one
     #[command(name = sandkeep_console::WORKER_COMMAND, hide = true)]
-    Worker { socket: String },
+    Worker {
+        socket: String,
+    },
     /// Serve commands and files, inside a hosted sandbox
     #[command(name = sandkeep_supervisor::ENVD_COMMAND, hide = true)]
     Envd,
     /// Be a container's first process
     #[command(name = container_init::COMMAND, hide = true)]
-    Keep { init_settings: String },
+    Keep {
+        init_settings: String,
+    },
     /// Fork an agent's conversation, inside its sandbox
     #[command(name = conversation::COMMAND, hide = true)]
-    ForkConversation { request: String },
+    ForkConversation {
+        request: String,
+    },
     /// Have a commit or a tag signed, from inside a sandbox
     #[command(name = sandkeep_supervisor::SIGN_COMMAND, hide = true)]
-    SignGitObject { socket: std::path::PathBuf },
+    SignGitObject {
+        socket: std::path::PathBuf,
+    },
     /// Protect a path of a live container again
     #[command(name = remount::COMMAND, hide = true)]
-    Remount { job: String },
+    Remount {
+        job: String,
+    },
 }
 
 /// The commands that only talk to the services.
@@ -187,6 +199,7 @@ impl Command {
             Self::Envd => sandkeep_envd::serve().map(|()| 0),
             Self::Guard(guard) => guard.execute(global),
             Self::Daemon(daemon) => daemon.execute(&global),
+            Self::Backup(backup) => block_on(backup.execute(global)),
             Self::Doctor(doctor) => doctor.execute(global),
             Self::Completions(completions) => completions.execute(global.json),
             Self::Worker { socket } => worker::serve(&socket, &Printer { json: false }).map(|()| 0),

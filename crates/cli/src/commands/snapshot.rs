@@ -75,6 +75,9 @@ pub struct Restore {
     /// Only show what would change
     #[arg(long)]
     dry_run: bool,
+    /// Leave a container's root filesystem and volumes as they are, as when the snapshot's image is lost
+    #[arg(long, conflicts_with = "to")]
+    keep_container: bool,
     /// Restore into a new sandbox, and leave this one as it is
     #[arg(long, value_name = "NAME")]
     to: Option<SandboxName>,
@@ -128,7 +131,8 @@ impl Snapshot {
 
 impl Restore {
     async fn execute(self, context: &mut Context) -> Result<u8> {
-        let Self { snapshot, dry_run, to, workspace, force } = self;
+        let Self { snapshot, dry_run, keep_container: keeps_container, to, workspace, force } =
+            self;
         let (is_copy, node) = (to.is_some(), context.node.take());
         if node.is_some() && !is_copy {
             return Err(Error::usage("with a restore, a sandbox stays on its node")
@@ -147,7 +151,11 @@ impl Restore {
         };
         let client = &context.client;
         let restored = match to {
-            None => client.call(runtime::RestoreSnapshot { sandbox, snapshot, dry_run }).await?,
+            None => {
+                client
+                    .call(runtime::RestoreSnapshot { sandbox, snapshot, dry_run, keeps_container })
+                    .await?
+            }
             Some(name) => {
                 let workspace = workspace.map(|path| workspace_on(client, &path)).transpose()?;
                 let fork = Fork {
@@ -243,7 +251,7 @@ async fn verify(context: &mut Context) -> Result<u8> {
         say(format!("stored {healed} again from the workspace; check the disk"));
     }
     let (snapshots, objects) = (count(verified.snapshots, "snapshot"), verified.objects);
-    if verified.damaged_objects == 0 {
+    if verified.damaged_objects == 0 && verified.lost_images.is_empty() {
         let text = format!("Checked {snapshots} with {}; all are whole", count(objects, "object"));
         return answer(context.json, &verified, text);
     }
@@ -252,12 +260,26 @@ async fn verify(context: &mut Context) -> Result<u8> {
     let bad = verified.damaged_objects;
     let mut lines =
         vec![format!("Checked {snapshots}; damaged or missing: {bad} of {objects} objects")];
+    let name = |id| names.get(&id).cloned().unwrap_or(format!("{id}"));
     lines.extend(verified.damaged.iter().map(|damage| {
-        let name = names.get(&damage.sandbox).cloned().unwrap_or(damage.sandbox.to_string());
-        format!("  {name} {}: {}", damage.version, some_of(&damage.paths))
+        format!("  {} {}: {}", name(damage.sandbox), damage.version, some_of(&damage.paths))
+    }));
+    lines.extend(verified.lost_images.iter().map(|lost| {
+        let (name, versions) = (name(lost.sandbox), some_of(&lost.versions));
+        format!(
+            "  {name} {versions}: the image {:.19} has been removed from the engine",
+            lost.image
+        )
     }));
     answer(context.json, &verified, lines.join("\n"))?;
-    say("those paths cannot be restored; if you have a copy of one, put it in the workspace and \
-         verify again");
+    if bad > 0 {
+        say(
+            "those paths cannot be restored; if you have a copy of one, put it in the workspace and \
+             verify again",
+        );
+    }
+    if !verified.lost_images.is_empty() {
+        say("`sandkeep snapshot restore --keep-container` restores a workspace without its image");
+    }
     Ok(1)
 }

@@ -1,6 +1,6 @@
 //! Making, replacing and removing what a container sandbox has in the engine.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use sandkeep_container::Engine;
@@ -8,7 +8,8 @@ use sandkeep_protocol::container::{
     ContainerChanged, ContainerState, Contents, Creation, Describe, NewContainer, Volume,
 };
 use sandkeep_protocol::runtime::BackendKind;
-use sandkeep_protocol::snapshot::{Check, Unneeded, Write};
+use sandkeep_protocol::runtime::Sandbox;
+use sandkeep_protocol::snapshot::{Check, LostImage, Unneeded, Write};
 use sandkeep_rpc::Link;
 use sandkeep_tree::{Dir, Discard, write_dir};
 use sandkeep_types::{Error, HostPath, RestoreId, Result, SandboxId};
@@ -17,7 +18,9 @@ use super::{LockedContainer, TAR};
 use crate::Runtime;
 use crate::lifecycle::remove_tree;
 use crate::timeline::Timeline;
+use crate::transfer::snapshots_of;
 
+const MAX_LISTED: usize = 200;
 const IMAGES_PER_MESSAGE: usize = 5000;
 
 fn empty_like(tree: Dir) -> Result<Dir> {
@@ -69,7 +72,7 @@ impl Runtime {
                 "nothing was changed: the image {image:.19}, which has that root filesystem, has \
                  been removed from the engine"
             ))
-            .hint("pick another snapshot; `sandkeep undo -- PATH…` needs no image"));
+            .hint("`sandkeep snapshot restore --keep-container` and `sandkeep undo -- PATH…` need no image"));
         }
         for (name, volume) in &to.contents.volumes {
             if from.and_then(|from| from.volumes.get(name)) != Some(volume) {
@@ -77,6 +80,42 @@ impl Runtime {
             }
         }
         Ok(())
+    }
+
+    /// The snapshots of one sandbox, or of all, whose images their engine no longer has.
+    pub async fn lost_images(
+        &self,
+        link: &Link,
+        sandbox: Option<SandboxId>,
+    ) -> Result<Vec<LostImage>> {
+        let is_meant = |one: &Sandbox| {
+            one.backend == BackendKind::Container && sandbox.is_none_or(|id| id == one.id)
+        };
+        let (_no_prune, mut lost) = (self.locks.no_prune().await, Vec::new());
+        for sandbox in self.local_entries(link, is_meant).await?.into_iter().map(|it| it.sandbox.id)
+        {
+            let address =
+                |all: &Timeline| Some(all.container.as_ref()?.state.creation.engine.clone());
+            let Some(address) = self.timelines.read(link, sandbox, address).await? else {
+                continue;
+            };
+            let mut users = BTreeMap::<_, Vec<_>>::new();
+            for snapshot in snapshots_of(link, sandbox).await? {
+                users
+                    .entry(snapshot.container.map(|it| it.image))
+                    .or_default()
+                    .push(snapshot.version);
+            }
+            for (image, mut versions) in
+                users.into_iter().filter_map(|(image, all)| Some((image?, all)))
+            {
+                if lost.len() < MAX_LISTED && Engine::at(&address)?.image(&image).await?.is_none() {
+                    versions.truncate(MAX_LISTED);
+                    lost.push(LostImage { sandbox, image, versions });
+                }
+            }
+        }
+        Ok(lost)
     }
 
     /// The newest state of each container sandbox, and whether that was destroyed.

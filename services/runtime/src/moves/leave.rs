@@ -171,7 +171,7 @@ impl LockedSandbox<'_> {
         }
     }
 
-    async fn import_private(&self) -> Result<Vec<(RelPath, Dir)>> {
+    pub async fn import_private(&self) -> Result<Vec<(RelPath, Dir)>> {
         let (top, mut trees) = (self.runtime.private_dir_of(self.sandbox().id), Vec::new());
         for name in PRIVATE.into_iter().filter(|name| top.join(name).is_dir()) {
             let directory = HostPath::new(top.join(name))?;

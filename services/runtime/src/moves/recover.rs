@@ -104,7 +104,7 @@ impl Runtime {
     }
 
     /// Ends on record the runs and the restore that the lost node had under way.
-    async fn close_all(&self, link: &Link, sandbox: &Sandbox) -> Result<()> {
+    pub async fn close_all(&self, link: &Link, sandbox: &Sandbox) -> Result<()> {
         let under_way =
             |all: &Timeline| (all.open.clone(), all.pending.as_ref().map(|it| it.restore));
         let (open, restore) = self.timelines.read(link, sandbox.id, under_way).await?;

@@ -137,8 +137,12 @@ impl LockedPlan<'_> {
     }
 
     async fn restore(&self, sandbox: SandboxId, version: Version) -> Result<()> {
-        let restore =
-            RestoreSnapshot { sandbox, snapshot: Some(version.to_string()), dry_run: false };
+        let restore = RestoreSnapshot {
+            sandbox,
+            snapshot: Some(version.to_string()),
+            dry_run: false,
+            keeps_container: false,
+        };
         Arc::clone(self.runtime).restore(self.link.clone(), restore).await.map(drop)
     }
 

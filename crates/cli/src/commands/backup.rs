@@ -1,0 +1,88 @@
+use std::path::PathBuf;
+
+use clap::Args;
+
+use sandkeep_operations::backup::{self, Problem, Restored, Stage, Summary};
+use sandkeep_types::{Result, count};
+
+use crate::Global;
+use crate::context::Context;
+use crate::output::{answer, explain, say, size};
+
+/// Copy every sandbox, with its history, into a directory, or put them back on blank machines
+///
+/// Nothing has to stop. A directory that has an earlier backup gets only what is new.
+#[derive(Args)]
+#[command(after_help = "\
+Examples:
+  sandkeep backup /mnt/backup/sandkeep
+  sandkeep backup --verify /mnt/backup/sandkeep
+  sandkeep backup --restore /mnt/backup/sandkeep")]
+pub struct Backup {
+    /// The backup's directory
+    #[arg(value_name = "DIR")]
+    directory: PathBuf,
+    /// Put the backup back. Directories that have files are left as they are
+    #[arg(long)]
+    restore: bool,
+    /// Read the whole backup, and change nothing
+    #[arg(long, conflicts_with = "restore")]
+    verify: bool,
+}
+
+fn contents(Summary { sandboxes, snapshots, images, events, .. }: &Summary) -> String {
+    let [snapshots, images] = [count(*snapshots, "snapshot"), count(*images, "image")];
+    format!(
+        "{} with {snapshots}, {images} and {}",
+        count(*sandboxes, "sandbox"),
+        count(*events, "event")
+    )
+}
+
+/// Returns the exit status.
+fn report(problems: &[Problem]) -> u8 {
+    for Problem { node, sandbox, error } in problems {
+        let whose = sandbox.as_ref().map_or(format!("the node {node}"), ToString::to_string);
+        explain(&error.clone().context(whose));
+    }
+    (!problems.is_empty()).into()
+}
+
+impl Backup {
+    pub async fn execute(self, global: Global) -> Result<u8> {
+        let json = global.json;
+        if self.verify {
+            let whole = backup::verify(&self.directory)?;
+            let text = format!("The backup of {} is whole: {}", whole.created_at, contents(&whole));
+            return answer(json, &whole, text);
+        } else if self.restore {
+            return restored(json, &backup::restore(&self.directory).await?);
+        }
+        let made = backup::make(&Context::connect(global).await?.client, &self.directory).await?;
+        let (added, all) = (size(made.added_bytes), size(made.summary.bytes));
+        let text =
+            format!("Backed up {}. It added {added}, and takes {all}", contents(&made.summary));
+        answer(json, &made, text).map(|_| report(&made.problems))
+    }
+}
+
+fn restored(json: bool, done: &Restored) -> Result<u8> {
+    let Summary { created_at, events, .. } = done.summary;
+    let text = match done.stage {
+        Stage::Log => format!(
+            "Restored the log of {created_at}, with {}\nNow start NATS with its usual accounts and the services, and run this again as `client`",
+            count(events, "event")
+        ),
+        Stage::Nodes if done.problems.is_empty() => {
+            format!("Restored {}, as of {created_at}", contents(&done.summary))
+        }
+        Stage::Nodes => format!(
+            "Restored the backup of {created_at} in part; run this again once the faults below are mended"
+        ),
+    };
+    answer(json, done, text)?;
+    for directory in &done.kept {
+        say(format_args!("{directory} has files, and was left as it is"));
+    }
+    Ok(report(&done.problems))
+}

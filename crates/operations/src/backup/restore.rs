@@ -1,0 +1,173 @@
+//! Checking a backup, and putting it back. Each step can be repeated, so a restore that was cut short
+//! goes on when it is run again.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::path::Path;
+
+use sandkeep_client::{Client, environment};
+use sandkeep_protocol::backup::{FillDirectory, LoadImage, Reinstate};
+use sandkeep_rpc::connect_nats;
+use sandkeep_tree::Survey;
+use sandkeep_types::{Error, HostPath, NodeName, Result, StreamId, count};
+use serde::Serialize;
+
+use super::directory::{Directory, Index, SandboxCopy};
+use super::log::{self, Cut};
+use super::objects::{keeping, send};
+use super::{Problem, Summary};
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Stage {
+    /// A cluster's log is written. Its services must now be started.
+    Log,
+    Nodes,
+}
+
+#[derive(Serialize)]
+pub struct Restored {
+    #[serde(flatten)]
+    pub summary: Summary,
+    pub stage: Stage,
+    /// Directories that had files, and were left as they are.
+    pub kept: Vec<HostPath>,
+    pub problems: Vec<Problem>,
+}
+
+/// Reads all of it.
+pub fn verify(path: &Path) -> Result<Summary> {
+    let (directory, index, _) = open_whole(path)?;
+    directory.summary(&index)
+}
+
+fn open_whole(path: &Path) -> Result<(Directory, Index, Cut)> {
+    let directory = Directory::open(path)?;
+    let index = directory.index()?.ok_or_else(|| {
+        Error::damaged(format!("the backup in {} was never finished", path.display()))
+            .hint("`sandkeep backup` with that directory finishes it")
+    })?;
+    let needed = Survey::of(&directory.store, &index.trees_of(index.sandboxes.iter()))?;
+    let lost: HashSet<_> = index.lost.iter().collect();
+    let needed = needed.all().chain(index.segments()).filter(|digest| !lost.contains(digest));
+    let bad = directory.store.verify(needed, &drop)?.len();
+    if bad > 0 {
+        return Err(directory.damaged(format_args!("{} cannot be read", count(bad, "object"))));
+    }
+    let cut = Cut::of(&directory.store, &index)?;
+    Ok((directory, index, cut))
+}
+
+pub async fn restore(path: &Path) -> Result<Restored> {
+    let environment = environment()?;
+    if environment.gateway.is_some() {
+        return Err(Error::refused("a backup cannot be restored through a gateway")
+            .hint("unset SANDKEEP_URL"));
+    }
+    let (directory, index, cut) = open_whole(path)?;
+    let (summary, store) = (directory.summary(&index)?, &directory.store);
+    let mut restored =
+        Restored { summary, stage: Stage::Log, kept: Vec::new(), problems: Vec::new() };
+    match connect_nats(&environment, true).await? {
+        Some(link) if !log::is_restored(&link, &index).await? => {
+            return log::restore(&link, store, &index, &cut).await.map(|()| restored);
+        }
+        None if index.is_of_cluster => {
+            return Err(Error::refused(format!("{} is a backup of a cluster", path.display()))
+                .hint("set SANDKEEP_NATS_URL"));
+        }
+        _ => restored.stage = Stage::Nodes,
+    }
+    let client = crate::daemon::connect(environment).await?;
+    if !log::is_restored(client.link(), &index).await? {
+        log::restore(client.link(), store, &index, &cut).await?;
+    }
+    let mut by_node = BTreeMap::<&NodeName, Vec<_>>::new();
+    for copy in index.sandboxes.iter().filter(|one| !cut.purged.contains(&one.exported.sandbox)) {
+        by_node
+            .entry(if client.is_clustered() { &copy.exported.node } else { client.node() })
+            .or_default()
+            .push(copy);
+    }
+    for (name, sandboxes) in by_node {
+        let node = [client.on_node(name)];
+        let mut restoring = Restoring {
+            node: &node[0],
+            directory: &directory,
+            index: &index,
+            restored: &mut restored,
+        };
+        let done = match client.link().health(name).await {
+            Ok(_) => keeping(&node, async |holder| restoring.all(holder, &sandboxes).await).await,
+            Err(_) => Err(Error::unavailable("it is not up")
+                .hint("start its services under that name, and restore again")),
+        };
+        restored.problems.extend(done.err().map(|error| Problem::of_node(name, error)));
+    }
+    Ok(restored)
+}
+
+struct Restoring<'a> {
+    node: &'a Client,
+    directory: &'a Directory,
+    index: &'a Index,
+    restored: &'a mut Restored,
+}
+
+impl Restoring<'_> {
+    async fn all(&mut self, holder: StreamId, sandboxes: &[&SandboxCopy]) -> Result<()> {
+        let trees = self.index.trees_of(sandboxes.iter().copied());
+        send(self.node, holder, &self.directory.store, &trees).await?;
+        let failed = self.fill_directories(sandboxes).await;
+        let mut loaded = HashSet::new();
+        for copy in sandboxes {
+            let images = copy.images.iter().filter(|image| loaded.insert(*image));
+            for (image, tree) in images.filter_map(|image| self.index.images.get_key_value(image)) {
+                let done = self.node.call(LoadImage { image: image.clone(), tree: *tree }).await;
+                self.note(copy, done);
+            }
+            if !failed.contains(&copy.exported.workspace) {
+                let done = self.node.call(Reinstate { exported: copy.exported.clone() }).await;
+                self.note(copy, done);
+            }
+        }
+        Ok(())
+    }
+
+    /// Sandboxes may share a directory or lie within one another, so the outermost and newest comes first.
+    /// Returns those that could not be written.
+    async fn fill_directories(&mut self, sandboxes: &[&SandboxCopy]) -> BTreeSet<HostPath> {
+        let each =
+            sandboxes.iter().flat_map(|copy| copy.directories.iter().map(move |one| (one, *copy)));
+        let mut all: Vec<_> = each.collect();
+        all.sort_by_key(|((path, _), copy)| {
+            (path.components().count(), path, Reverse(copy.exported.time))
+        });
+        all.dedup_by_key(|((path, _), _)| path);
+        let (mut settled, mut failed) = (HashSet::<&Path>::new(), BTreeSet::new());
+        for ((path, tree), copy) in all {
+            let state_dir = copy.exported.state_dir.clone();
+            match self
+                .node
+                .call(FillDirectory { directory: path.clone(), state_dir, tree: *tree })
+                .await
+            {
+                Ok(is_filled) => {
+                    if !is_filled && !path.ancestors().any(|above| settled.contains(above)) {
+                        self.restored.kept.push(path.clone());
+                    }
+                    settled.insert(path);
+                }
+                Err(error) => {
+                    failed.insert(path.clone());
+                    self.note(copy, Err(error));
+                }
+            }
+        }
+        failed
+    }
+
+    fn note(&mut self, copy: &SandboxCopy, done: Result<()>) {
+        self.restored.problems.extend(done.err().map(|error| Problem::of(&copy.exported, error)));
+    }
+}
