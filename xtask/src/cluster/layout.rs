@@ -24,6 +24,9 @@ pub struct Shape {
     /// Servers of NATS, each with a copy of every event
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..=5))]
     pub nats_replicas: u8,
+    /// Streams that the log is split over
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..=32))]
+    streams: u8,
     /// Run NATS in containers of this image, on the host's network
     #[arg(long, value_name = "IMAGE", require_equals = true, num_args = 0..=1, default_missing_value = "nats:2")]
     docker: Option<String>,
@@ -125,6 +128,7 @@ impl Shape {
         for (service, n) in replicas.chain(of_nodes) {
             let env = [
                 ("SANDKEEP_NATS_URL", url(service)),
+                ("SANDKEEP_NATS_STREAMS", self.streams.to_string()),
                 ("SANDKEEP_NATS_REPLICAS", self.nats_replicas.to_string()),
                 ("SANDKEEP_NODE", format!("node{n}")),
                 ("SANDKEEP_HOME", format!("{top}/node{n}")),
