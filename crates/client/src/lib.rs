@@ -58,6 +58,7 @@ pub struct Client {
     environment: Arc<Environment>,
     /// What the embedded daemon said when this connected.
     greeting: Option<Arc<Greeting>>,
+    announcements: Arc<tokio::sync::Mutex<nodes::Announcements>>,
 }
 
 impl Client {
@@ -78,7 +79,12 @@ impl Client {
         };
         let trace = variable(TRACE)?.map_or_else(TraceId::random, Ok)?;
         let link = link.caused_by(Cause { trace: Some(trace), caller: variable(CALLER)? });
-        Ok(Self { link, environment: Arc::new(environment), greeting })
+        Ok(Self {
+            link,
+            environment: Arc::new(environment),
+            greeting,
+            announcements: Arc::default(),
+        })
     }
 
     pub fn greeting(&self) -> Option<&Greeting> {

@@ -21,6 +21,14 @@ pub struct ClusterNode {
     pub state: NodeState,
 }
 
+/// The nodes' starts, as they were last read.
+#[derive(Default)]
+pub(crate) struct Announcements {
+    nodes: BTreeMap<NodeName, Option<Timestamp>>,
+    /// The sequence and the time of the last event among them.
+    newest: Option<(u64, Timestamp)>,
+}
+
 impl Client {
     pub fn is_clustered(&self) -> bool {
         self.environment.nats_url.is_some() || self.is_through_gateway()
@@ -40,8 +48,23 @@ impl Client {
         if !self.is_clustered() {
             return Ok([(self.environment.node.clone(), None)].into());
         }
-        let events = self.link.events(subject::ALL_NODES, 0, false).await?;
-        events.map_ok(|event| (event.header.node, Some(event.header.time))).try_collect().await
+        // To read the newest event is much cheaper than to read all. A gateway offers only the second.
+        let newest = match self.is_through_gateway() {
+            true => None,
+            false => self
+                .link
+                .last(subject::ALL_NODES.into())
+                .await?
+                .0
+                .map(|it| (it.seq, it.header.time)),
+        };
+        let mut known = self.announcements.lock().await;
+        if newest.is_none() || known.newest != newest {
+            let events = self.link.events(subject::ALL_NODES, 0, false).await?;
+            let starts = events.map_ok(|event| (event.header.node, Some(event.header.time)));
+            *known = Announcements { nodes: starts.try_collect().await?, newest };
+        }
+        Ok(known.nodes.clone())
     }
 
     /// One that was forgotten is listed only while it answers.

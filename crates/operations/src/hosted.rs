@@ -100,16 +100,28 @@ pub async fn create(session: Session<'_>, new: NewSandbox) -> Result<Sandbox> {
         None => None,
     };
     let is_new = earlier.is_none();
-    let sandbox = match earlier {
+    let mut sandbox = match earlier {
         Some(sandbox) => sandbox,
         None => make(session, name, &template, settings).await?,
     };
-    let client = &session.client.on_node(&sandbox.node);
+    let client = session.client;
     let configure = async {
-        if !variables.is_empty() {
-            on_node::save_variables(Session::silent(client, &sandbox), sandbox.clone(), variables)
-                .await?;
+        while !variables.is_empty() {
+            let there = &client.on_node(&sandbox.node);
+            let session = Session::silent(there, &sandbox);
+            let Err(error) =
+                on_node::save_variables(session, sandbox.clone(), variables.clone()).await
+            else {
+                break;
+            };
+            // A drain may take it away as soon as it is made.
+            sandbox = find_by_id(client, sandbox.id)
+                .await
+                .ok()
+                .filter(|now| now.moves > sandbox.moves)
+                .ok_or(error)?;
         }
+        let client = &client.on_node(&sandbox.node);
         match network {
             Some(rules) => set_network(client, &sandbox, rules).await,
             None => Ok(()),
@@ -212,7 +224,9 @@ pub(crate) async fn save_variables(
         .mode(0o600)
         .open(private.join(VARIABLES_FILE));
     file.and_then(|mut file| file.write_all(&bytes).and_then(|()| file.sync_data()))
-        .cannot(|| "save the sandbox's variables")
+        .cannot(|| "save the sandbox's variables")?;
+    // This fails if the sandbox has been moved without them.
+    session.client.call(PrivateDir { sandbox: sandbox.id }).await.map(drop)
 }
 
 pub(crate) async fn start_envd(session: Session<'_>, sandbox: Sandbox) -> Result<()> {

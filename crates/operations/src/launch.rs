@@ -96,7 +96,14 @@ pub async fn run(
         return remote::perform(session, Work::Run(request), relay).await;
     }
     let request = request.with_absolute_grants()?;
-    let report = supervisor.run(session.client, &request.job, session.observer).await?;
+    let report = match supervisor.run(session.client, &request.job, session.observer).await {
+        // A move takes the sandbox's directories from under a run that is just starting.
+        Err(error) if client.is_clustered() => {
+            let gone = client.call(PrivateDir { sandbox: sandbox.id }).await.err();
+            return Err(gone.filter(|it| it.kind == ErrorKind::Conflict).unwrap_or(error));
+        }
+        report => report?,
+    };
     session.observer.ended(&request, &report);
     let finished = report.finished.map_err(|error| {
         Error { kind: ErrorKind::Failed, ..error }.context("cannot take the closing checkpoint")

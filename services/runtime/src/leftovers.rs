@@ -108,6 +108,15 @@ impl Leftovers {
         self.note(&self.turn(sandbox).await?, sandbox, leftover)
     }
 
+    /// For a private directory that is here although its sandbox is not.
+    pub async fn add_stray(&self, sandbox: SandboxId) -> Result<()> {
+        let turn = self.turn(sandbox).await?;
+        if self.all.lock().contains_key(&sandbox) {
+            return Ok(());
+        }
+        self.note(&turn, sandbox, Leftover { workspace: None, origin: Origin::Here, moves: 0 })
+    }
+
     /// A full disk does not stop a destroy, which may be what frees it.
     pub fn note(
         &self,
@@ -143,7 +152,7 @@ impl Leftovers {
         Changing(self, sandbox)
     }
 
-    fn is_changing(&self, sandbox: SandboxId) -> bool {
+    pub fn is_changing(&self, sandbox: SandboxId) -> bool {
         self.changing.lock().contains(&sandbox)
     }
 }

@@ -33,6 +33,7 @@ use crate::Runtime;
 use crate::locks::overlap;
 use crate::registry::identity_of;
 use crate::restore::Beside;
+use crate::room::not_reserved;
 use crate::standing::state_of;
 
 /// In the state directory: it has a directory for each sandbox.
@@ -114,6 +115,9 @@ impl Runtime {
             }
         }
         let settings = self.admit(link, settings).await?;
+        if new.path.parent() == Some(&self.forks_dir()) && !new.path.exists() {
+            return Err(not_reserved(&new.path));
+        }
         let resolved = new.path.canonicalize().cannot(|| format!("use {}", new.path))?;
         let workspace = HostPath::new(resolved)?;
         self.check_workspace(&workspace, new.home.as_deref())?;
@@ -121,7 +125,8 @@ impl Runtime {
             .ok_or_else(|| Error::refused(format!("{workspace} is not a directory")))?;
         let about = About { id: link.new_sandbox_id().await?, name };
         // A reserved directory has its place already.
-        let reserved = Some(self.reservations.lock().await).filter(|it| !it.has(&workspace));
+        let reserved =
+            Some(self.reservations.lock().await).filter(|it| !it.covers(&workspace, &settings));
         if let Some(reserved) = reserved {
             self.require_room(link, &reserved, &settings).await?;
         }
@@ -184,12 +189,22 @@ impl Runtime {
     }
 
     pub async fn private_dir(self: Arc<Self>, link: Link, call: PrivateDir) -> Result<Private> {
-        // Whoever asks is about to write there.
-        let workspace = self.entry(&link, call.sandbox).await?.sandbox.workspace;
-        let waited = self.timelines.read(&link, call.sandbox, |all| all.pending.is_some()).await?;
+        // Whoever asks is about to write there, which must not be lost to a move.
+        let waited = self.leftovers.is_changing(call.sandbox)
+            || self.timelines.read(&link, call.sandbox, |all| all.pending.is_some()).await?;
         if waited {
             self.look(&link, call.sandbox).await?;
         }
+        let entry = self.entry(&link, call.sandbox).await;
+        // A run that was starting as the sandbox went may have made the directory again.
+        if entry
+            .as_ref()
+            .is_err_and(|error| matches!(error.kind, ErrorKind::Conflict | ErrorKind::NotFound))
+            && self.private_dir_of(call.sandbox).exists()
+        {
+            self.leftovers.add_stray(call.sandbox).await?;
+        }
+        let workspace = entry?.sandbox.workspace;
         let path = HostPath::new(self.private_dir_of(call.sandbox))?;
         let seen_at =
             self.timelines.read(&link, call.sandbox, crate::timeline::Timeline::seen_at).await?;

@@ -39,7 +39,7 @@ impl Measured for Runtime {
     }
 
     async fn measure(self: Arc<Self>, link: &Link) -> Vec<Metric> {
-        let live_runs = self.watched.lock().values().flatten().count();
+        let live_runs = self.live_runs();
         let mut all = vec![RUNS.read(), VERDICTS.read(), DENIALS.read()];
         all.push(Metric::gauge("sandkeep_live_runs", "Runs that go on.", live_runs as f64));
         if let Ok(here) = self.local_entries(link, |one| !one.destroyed).await {

@@ -175,7 +175,7 @@ impl Runtime {
         self.is_only_node || sandbox.node == *link.node()
     }
 
-    /// How many here have not been destroyed. It never waits for the log.
+    /// How many here have not been destroyed.
     pub async fn count_local(&self, link: &Link) -> Result<u64> {
         let is_counted =
             |entry: &&Entry| !entry.sandbox.destroyed && self.is_home_of(link, &entry.sandbox);

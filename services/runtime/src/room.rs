@@ -59,6 +59,12 @@ impl Reservations {
         self.all.contains_key(path)
     }
 
+    /// Whether the place that is held at `path` is enough for a sandbox with `wanted`.
+    pub fn covers(&self, path: &HostPath, wanted: &Settings) -> bool {
+        let held = self.all.get(path).map(|one| &one.settings);
+        held.is_some_and(|held| wanted.cpus <= held.cpus && wanted.memory <= held.memory)
+    }
+
     fn marker(&self, path: &Path) -> PathBuf {
         self.directory.join(path.file_name().unwrap_or_default())
     }
@@ -71,7 +77,7 @@ impl Reservations {
     }
 }
 
-fn not_reserved(path: &HostPath) -> Error {
+pub fn not_reserved(path: &HostPath) -> Error {
     Error::not_found(format!("the node has given up the new directory {path}"))
         .hint("it had lost touch with this command; try again")
 }
@@ -276,11 +282,19 @@ impl Runtime {
 
     /// Removes a reserved directory, unless a sandbox was made with it after all.
     pub async fn release(&self, link: &Link, path: &HostPath) -> Result<()> {
+        // If this fails, it is tried again.
+        if let Some(reservation) = self.reservations.lock().await.all.get_mut(path) {
+            reservation.until = Instant::now();
+        }
+        self.release_if_expired(link, path).await
+    }
+
+    async fn release_if_expired(&self, link: &Link, path: &HostPath) -> Result<()> {
         let _creating = self.creating.lock().await;
-        match self.reservations.lock().await.all.get_mut(path) {
-            // If this fails, it is tried again.
-            Some(reservation) => reservation.until = Instant::now(),
-            None => return Ok(()),
+        // It may have been used or renewed meanwhile.
+        if self.reservations.lock().await.all.get(path).is_none_or(|one| one.until > Instant::now())
+        {
+            return Ok(());
         }
         let users = self.entries(link, |one| one.workspace == *path).await?;
         if !users.iter().any(|entry| entry.is_in_place()) {
@@ -298,7 +312,7 @@ impl Runtime {
         };
         let mut outcome = Ok(());
         for path in expired {
-            outcome = outcome.and(self.release(link, &path).await);
+            outcome = outcome.and(self.release_if_expired(link, &path).await);
         }
         outcome
     }

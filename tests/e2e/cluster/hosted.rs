@@ -1,14 +1,16 @@
 //! The sandboxes of a gateway's users, on several nodes.
 
-use sandkeep_tests::{Ran, Value, World, cases, column, json, quote, text};
+use sandkeep_tests::{Ran, Value, World, cases, column, json, quote, text, wait_until};
 
 use super::placement::{at_once, spread};
 use super::{directories, listed, start_node};
 use crate::gateway::{serve, typed_by, user};
+use crate::projects::noise;
 
 cases![
     twenty_copies_of_a_template_are_spread_evenly: NATS_ONLY,
     a_hosted_sandbox_is_drained_and_recovered_with_its_owner_and_settings: NATS_ONLY,
+    a_request_that_comes_during_a_move_follows_the_sandbox: NATS_ONLY,
     a_fork_of_another_user_is_not_compared: EMBEDDED_ONLY,
 ];
 
@@ -114,6 +116,34 @@ fn a_hosted_sandbox_is_drained_and_recovered_with_its_owner_and_settings(w: &mut
     assert_eq!(directories(w, "state"), "");
     // It ends the run that the lost node had.
     let _other = start_node(w, "other", "");
+}
+
+fn a_request_that_comes_during_a_move_follows_the_sandbox(w: &mut World) {
+    if !w.has("curl") {
+        return;
+    }
+    let (_other, _gateway) = (start_node(w, "other", ""), serve(w));
+    log_in(w);
+    let made = w.try_host(&post("/sandboxes", &json!({}))).exits(0).json();
+    let id = text(&made["sandboxID"]);
+    let workspace = listed(w, id)["workspace"].clone();
+    w.host(&format!("cd {workspace}; echo content > file; {}", noise("large", 4000)));
+    let during_a_move = |w: &World| {
+        let other = if listed(w, id)["node"] == "test" { "other" } else { "state" };
+        let mut moving = w.spawn(&format!("sandkeep move {id} --force"));
+        wait_until("it is on its way", || {
+            w.exists(&format!("../../{other}/leftovers/{id}")) || moving.has_ended()
+        });
+        moving
+    };
+    let moving = during_a_move(w);
+    assert_eq!(read_file(w, &made, "file").ok(), "content");
+    moving.finish().exits(0);
+    let moving = during_a_move(w);
+    w.host(&format!("{CURL} -X DELETE -H \"X-API-KEY: $E2B_API_KEY\" $E2B_API_URL/sandboxes/{id}"));
+    moving.finish().exits(0);
+    assert_eq!(w.json("list --all"), json!([]));
+    wait_until("both nodes have removed it", || directories(w, "state other").is_empty());
 }
 
 fn a_fork_of_another_user_is_not_compared(w: &mut World) {

@@ -2,6 +2,7 @@
 //! restarts.
 
 use std::collections::{BTreeMap, HashMap};
+use std::time::{Duration, Instant};
 
 use sandkeep_testkit::{Docker, Image};
 use sandkeep_tests::{Process, Value, World, cases, column, json, report, text, wait_until};
@@ -13,10 +14,12 @@ cases![each_job_ends_once_or_fails_clearly_and_nothing_is_left: EMBEDDED_ONLY];
 
 const AT_ONCE: usize = 50;
 const EACH: usize = 20;
+/// Of the sandboxes that are made through E2B's routes.
+const TIMEOUT: Duration = Duration::from_secs(180);
 const NODES: &str = "home/.local/share/sandkeep-cluster";
 
 /// Prints a line for each job: its name, `done` or `failed`, its sandbox's id if it got one, and any error.
-/// Half go through the command line and half through E2B's routes. Each keeps asking until its sandbox is gone.
+/// Half go through the command line, the first worker's in containers, and half through E2B's routes. Each keeps asking until its sandbox is gone.
 const JOBS: &str = r#"set +e
 api() { curl -sS --fail-with-body --noproxy '*' -m 300 -H "X-API-KEY: $E2B_API_KEY" "$@" 2>&1; }
 field() { echo "$said" | sed -n "s/.*\"$1\": *\"\([^\"]*\)\".*/\1/p" | head -n 1; }
@@ -27,7 +30,7 @@ typed() {
 }
 destroyed() { gone=$($CI sandkeep destroy --purge --force $job 2>&1) || echo "$gone" | grep -q 'no sandbox named'; }
 posted() {
-    said=$(api -d '{"timeout": 120}' $E2B_API_URL/sandboxes) && id=$(field sandboxID) && key=$(field envdAccessToken) &&
+    said=$(api -d "{\"timeout\": $TIMEOUT}" $E2B_API_URL/sandboxes) && id=$(field sandboxID) && key=$(field envdAccessToken) &&
     set -- -H "E2b-Sandbox-Id: $id" -H "X-Access-Token: $key" "$E2B_API_URL/files?path=file" &&
     said=$(echo $job | api -F file=@- "$@") && said=$(api "$@") && [ "$said" = $job ]
 }
@@ -49,12 +52,18 @@ fn each_job_ends_once_or_fails_clearly_and_nothing_is_left(w: &mut World) {
     let _gateway = serve(up.0);
     let (ci, key) = (user(up.0, "ci"), up.0.sandkeep("token create sdk").ok());
     let image = format!("--image {}", Image::Busybox.name());
-    for (name, value) in
-        [("CI", ci), ("E2B_API_KEY", key), ("IMAGE", image), ("EACH", EACH.to_string())]
-    {
+    for (name, value) in [
+        ("CI", ci),
+        ("E2B_API_KEY", key),
+        ("IMAGE", image),
+        ("TIMEOUT", TIMEOUT.as_secs().to_string()),
+        ("EACH", EACH.to_string()),
+    ] {
         up.0.set(name, &value.replace("$E2B_API_URL", &up.0.host("echo $E2B_API_URL")));
     }
-    let (w, began) = (&*up.0, std::time::Instant::now());
+    let registry = Image::Busybox.name().split('/').next().unwrap();
+    up.0.host(&format!("for n in $TOP/{NODES}/node?; do echo 'hosted: {{registries: [{registry}]}}' > $n/config.yaml; done"));
+    let (w, began) = (&*up.0, Instant::now());
     let workers = Vec::from_iter((1..=AT_ONCE).map(|n| w.spawn(&format!("worker={n}\n{JOBS}"))));
     let reach = |count: usize| {
         let ended = || workers.iter().map(|one| one.output().lines().count()).sum::<usize>();
@@ -84,13 +93,15 @@ fn each_job_ends_once_or_fails_clearly_and_nothing_is_left(w: &mut World) {
     ));
     let lines = String::from_iter(workers.into_iter().map(Process::finish).map(|ran| ran.stdout));
     check_outcomes(w, &lines);
+    assert!(
+        lines.lines().any(|line| line.starts_with("job-1-") && line.contains(" done ")),
+        "no container ran"
+    );
 
     // One whose create failed after it was made ends at its timeout.
-    for _ in 0..3 {
-        let since = std::time::Instant::now();
-        wait_until("it is empty, or time has passed", || {
-            w.json("list --all") == json!([]) || since.elapsed().as_secs() > 45
-        });
+    let ended = Instant::now();
+    while w.json("list --all") != json!([]) && ended.elapsed() < 2 * TIMEOUT {
+        std::thread::sleep(Duration::from_millis(500));
     }
     assert_eq!(w.json("list --all"), json!([]));
     wait_until("no directory is left", || directories_of(w, "node1 node2 node4").is_empty());

@@ -137,7 +137,13 @@ impl Channel {
 
         // The services keep these to the caller's own.
         allow!(reads [runtime::Named, runtime::ListSandboxes, run::FindRuns, guard::Approvals, streams::ReadStream, streams::WriteStream] |call| {});
-        allow!(writes [node::MakeWorkspaceDir, node::RenewWorkspaceDir, guard::Settle] |call| {});
+        allow!(writes [node::MakeWorkspaceDir, guard::Settle] |call| {});
+        // It must not wait for its turn behind the very requests that it keeps the directory for.
+        allow!(
+            reads[node::RenewWorkspaceDir] | call | {
+                user.require_write()?;
+            }
+        );
         // With mounts, the answer would tell which paths the node has.
         allow!(
             reads[node::AskForRoom] | call | {

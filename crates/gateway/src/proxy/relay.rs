@@ -11,10 +11,10 @@ use futures_util::{StreamExt, stream};
 use hyper::body::Incoming;
 use hyper::client::conn::http1;
 use hyper_util::rt::TokioIo;
-use sandkeep_operations::hosted;
+use sandkeep_operations::{Session, hosted};
 use sandkeep_protocol::runtime::Sandbox;
 use sandkeep_protocol::users::{ENVD_PORT, HAS_PROCESSES_HEADER};
-use sandkeep_types::{Error, Result};
+use sandkeep_types::{Error, ErrorKind, Result};
 use serde_json::json;
 use tokio::net::UnixStream;
 
@@ -34,7 +34,7 @@ const HARMLESS: [&str; 4] =
     ["content-type", "content-length", "content-encoding", "connect-content-encoding"];
 
 async fn reach(user: &User, sandbox: &Sandbox, port: u16) -> Outcome<UnixStream> {
-    let (began, mut sandbox) = (Instant::now(), sandbox.clone());
+    let (began, mut sandbox, mut woken) = (Instant::now(), sandbox.clone(), None);
     loop {
         if let Some(connection) = hosted::connect(&user.client, &sandbox, port).await? {
             return Ok(connection);
@@ -46,27 +46,21 @@ async fn reach(user: &User, sandbox: &Sandbox, port: u16) -> Outcome<UnixStream>
                 ),
             ));
         }
-        tokio::time::sleep(began.elapsed() / 16).await;
-        let asleep = sandbox.clone();
-        let woken = user
-            .perform(user.client.clone(), async move |session| {
-                hosted::wake(session.client, &asleep).await
-            })
-            .await;
-        if let Err(error) = woken {
+        // It did not wake, so it may have ended or moved.
+        if let Some(outcome) = woken.take() {
             let id = sandbox.id.to_string();
-            match user
-                .sandbox(&id)
-                .await
-                .ok()
-                .map(|(now, _)| now)
-                .filter(|it| it.settings.can_run())
-            {
-                Some(now) if now.moves > sandbox.moves => sandbox = now,
-                Some(_) => return Err(error.into()),
-                None => return Err(super::gone(&id)),
+            match user.sandbox(&id).await {
+                Ok((now, _)) if !now.settings.can_run() => return Err(super::gone(&id)),
+                Ok((now, _)) if now.moves > sandbox.moves => sandbox = now,
+                Ok(_) => outcome?,
+                Err(error) if error.kind == ErrorKind::NotFound => return Err(super::gone(&id)),
+                Err(error) => return Err(error.into()),
             }
+            tokio::time::sleep(began.elapsed() / 16).await;
         }
+        let asleep = sandbox.clone();
+        let wake = async move |session: Session<'_>| hosted::wake(session.client, &asleep).await;
+        woken = Some(user.perform(user.client.clone(), wake).await);
     }
 }
 
