@@ -123,16 +123,14 @@ impl Runtime {
             all.iter().chain([new]).filter_map(of).fold(0, u64::saturating_add)
         };
         let most = read_config(&self.environment)?.node.capacity;
-        let counted = |number: u64| number.to_string();
-        let limits: [(_, _, _, fn(u64) -> String); 3] = [
-            ("sandboxes", all.len() as u64 + 1, most.sandboxes, counted),
-            ("cpus", sum(|it| it.cpus.map(u64::from)), most.cpus, counted),
-            ("memory", sum(|it| it.memory), most.memory.map(|it| it.0), |it| {
-                ByteSize(it).to_string()
-            }),
-        ];
-        for (what, wanted, most, shown) in limits {
-            if let Some(most) = most.filter(|most| wanted > *most).map(shown) {
+        for (what, wanted, most) in [
+            ("sandboxes", all.len() as u64 + 1, most.sandboxes),
+            ("cpus", sum(|it| it.cpus.map(u64::from)), most.cpus),
+            ("memory", sum(|it| it.memory), most.memory.map(|it| it.0)),
+        ] {
+            if let Some(most) = most.filter(|most| wanted > *most) {
+                let most =
+                    if what == "memory" { ByteSize(most).to_string() } else { most.to_string() };
                 let node = link.node();
                 return Err(Error::unavailable(format!("the node {node} is full, at its capacity of {most} for {what}"))
                     .hint(format!("try again when a sandbox has ended; the operator can raise `node.capacity.{what}` in its config.yaml")));

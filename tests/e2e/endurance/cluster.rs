@@ -135,9 +135,7 @@ fn check_outcomes(w: &World, lines: &str) {
     }
     let (mut done, mut failures) = (0, BTreeMap::<_, usize>::new());
     for line in lines.lines() {
-        let [job, outcome, id, error] = Vec::from_iter(line.splitn(4, ' '))[..] else {
-            panic!("{line}")
-        };
+        let [job, outcome, id, error] = Vec::from_iter(line.splitn(4, ' ')).try_into().expect(line);
         let count =
             |kind: &str| events.get(&[id.to_owned(), kind.to_owned()]).copied().unwrap_or(0);
         if id != "-" {
