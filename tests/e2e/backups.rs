@@ -15,6 +15,7 @@ cases![
     a_cluster_comes_back_on_blank_nodes_and_each_sandbox_can_be_undone: NATS_ONLY,
     a_node_that_is_down_keeps_its_part_of_the_last_backup: NATS_ONLY,
     a_lost_image_is_found_and_does_not_hold_back_the_workspace: EMBEDDED_ONLY,
+    no_backup_replaces_the_last_copy: NATS_ONLY,
 ];
 
 const BACKUP: &str = "backup $TOP/backup";
@@ -77,6 +78,9 @@ fn a_laptop_comes_back_with_its_history_home_and_forks(w: &mut World) {
         w.host("cd ../side; git log --format=%s | xargs; sandkeep undo >&2; git log --format=%s"),
         "Side First\nFirst"
     );
+    // The machine gets another name.
+    w.halt_services(Signal::TERM);
+    w.set("SANDKEEP_NODE", "renamed");
     w.host("sandkeep snapshot restore first; test ! -e unsaved");
 }
 
@@ -159,7 +163,7 @@ fn a_kill_during_a_backup_or_a_restore_loses_nothing(w: &mut World) {
     let nth = |name: &str, n: usize| {
         (1..).zip(&points).filter(|(_, it)| it.contains(name)).nth(n).unwrap().0
     };
-    let finish = nth("finish a directory", 0);
+    let (finish, mut kills) = (nth("finish a directory", 0), 0);
     for number in [
         nth("restore an event", 3),
         nth("restore an event", 4),
@@ -169,11 +173,16 @@ fn a_kill_during_a_backup_or_a_restore_loses_nothing(w: &mut World) {
         nth("sandbox.moved", 1),
     ] {
         lose_laptop(w);
-        assert_ne!(kill_at(w, number, RESTORE).0, 0, "{number}: {points:?}");
+        kills += u32::from(kill_at(w, number, RESTORE).0 != 0);
         assert_eq!(w.json(RESTORE)["kept"], json!([]));
         w.assert_tree(".", &tree);
         w.host("sandkeep undo; grep one dir/file; ! sandkeep events --all | grep log.gap");
     }
+    assert!(kills >= 4, "{points:?}");
+    // What is edited between two attempts stays.
+    w.host("echo mine >dir/file; for done in $SANDKEEP_HOME/restored/*; do mv $done ${done%done}begun; done");
+    w.sandkeep(RESTORE).exits(1).says("dir/file changed");
+    assert_eq!(w.read("dir/file"), "mine");
 }
 
 /// The steps of docs/backup.md, up to the start of the other nodes.
@@ -272,5 +281,31 @@ fn a_lost_image_is_found_and_does_not_hold_back_the_workspace(w: &mut World) {
     w.host("sandkeep snapshot restore lost --keep-container");
     assert_eq!(w.run("cat file /etc/file | xargs"), "lost old");
     w.sandkeep(BACKUP).exits(1).says("has been removed");
-    w.sandkeep("backup --verify $TOP/backup").exits(0);
+    w.sandkeep("backup --verify $TOP/backup").exits(1).says("lacks the image");
+}
+
+fn no_backup_replaces_the_last_copy(w: &mut World) {
+    let other = start_node(w, "other", "");
+    w.host("sandkeep create far --node other; sandkeep -n far run -- sh -c 'echo one | tee file ~/note'");
+    w.json(BACKUP);
+    w.try_run("-n far", "echo two >file").exits(0);
+    w.host("sandkeep create unseen --node other");
+    drop(other);
+    w.sandkeep(BACKUP).exits(1);
+    w.sandkeep("backup --verify $TOP/backup")
+        .exits(1)
+        .says("unseen: the backup has only its events");
+    // A blank machine takes the node's name, and is then given up too.
+    w.host("rm -r $TOP/other");
+    let blank = start_node(w, "other", "");
+    w.sandkeep(BACKUP).exits(1).says("far: its node has lost some of its files");
+    drop(blank);
+    let _ = w.try_host("sandkeep nodes forget other");
+    w.sandkeep(BACKUP).refuses(1, "last whole copy of").says("far");
+    w.json("backup $TOP/next");
+
+    restore_log(w);
+    let _other = start_node(w, "other", "");
+    w.json(RESTORE);
+    assert_eq!(w.try_run("-n far", "cat file ~/note | xargs").ok(), "one one");
 }

@@ -21,6 +21,7 @@ async fn main() -> Result<()> {
                 };
                 println!("{} {} was denied {what:?}", event.seq, event.header.sandbox);
             }
+            Read::Expired => eprintln!("some events may have been deleted unread"),
             Read::Pause => reader.save()?,
             Read::Rewound(to) => eprintln!("the log was restored; going on after {to}"),
         }

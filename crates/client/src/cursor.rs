@@ -63,6 +63,14 @@ impl Cursor {
         Ok(Some(Trail::of(log, marks)))
     }
 
+    /// Whether a retention may have deleted events after `trail` since this was saved.
+    pub async fn is_behind_retention(&self, link: &Link, trail: &Trail) -> Result<bool> {
+        let Some(newest) = trail.marks().iter().map(|mark| mark.time).max() else {
+            return Ok(false);
+        };
+        link.has_expired_unread(newest, written_at(&self.path).into(), 0).await
+    }
+
     pub fn save(&self, trail: &Trail, seq: u64) -> Result<()> {
         let saved = Saved { format: FORMAT, log: trail.log.clone(), seq, marks: trail.marks() };
         let new = self.path.with_extension("new");
@@ -76,11 +84,14 @@ impl Cursor {
     }
 }
 
+fn written_at(file: &Path) -> SystemTime {
+    file.metadata().and_then(|it| it.modified()).unwrap_or(SystemTime::now())
+}
+
 /// Format 1 has only the sequence. But its event was written before the cursor's file was, so a later
 /// one in that place is another. The mark then gets a time that no event has.
 async fn first_mark(link: &Link, log: &str, seq: u64, file: &Path) -> Result<LogMark> {
-    let written = file.metadata().and_then(|it| it.modified()).unwrap_or(SystemTime::now());
-    let age = SystemTime::now().duration_since(written).unwrap_or_default();
+    let age = SystemTime::now().duration_since(written_at(file)).unwrap_or_default();
     let is_same_log = link.bus().log_id().await? == log;
     let found = link.at_or_after(seq).await?.filter(|event| {
         is_same_log && event.seq == seq && Timestamp::now().since(event.header.time) + CLOCKS >= age

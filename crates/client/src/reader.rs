@@ -32,6 +32,8 @@ pub enum Read {
     /// The log was replaced, or put back from a copy. Reading goes on after this position, so a
     /// sequence may come again, with the same event or with another.
     Rewound(Position),
+    /// The cursor lags so far that a retention may have deleted events which it has not had.
+    Expired,
 }
 
 pub struct Reader {
@@ -47,6 +49,7 @@ pub struct Reader {
     held: Option<Result<Option<Event>>>,
     last: u64,
     since_pause: u32,
+    is_behind: bool,
 }
 
 impl Client {
@@ -65,9 +68,26 @@ impl Client {
             Some(trail) => trail,
             None => Trail::of(link.bus().log_id().await?, Vec::new()),
         };
+        let is_behind = match &cursor {
+            Some(cursor) => cursor.is_behind_retention(&link, &trail).await?,
+            None => false,
+        };
         let filter = sandbox.map_or(subject::ALL_EVENTS.into(), |id| subject::event(id, ">"));
-        let (events, held, last, since_pause) = (None, None, 0, 0);
-        Ok(Reader { link, filter, since, follow, cursor, trail, events, held, last, since_pause })
+        let (events, held, last, since_pause) =
+            (None, None, trail.position().seqs().last().unwrap_or(0), 0);
+        Ok(Reader {
+            link,
+            filter,
+            since,
+            follow,
+            cursor,
+            trail,
+            events,
+            held,
+            last,
+            since_pause,
+            is_behind,
+        })
     }
 }
 
@@ -89,6 +109,10 @@ pub async fn require_reached(link: &Link, position: &Position) -> Result<()> {
 impl Reader {
     /// `None` at the end, which comes after a pause.
     pub async fn next(&mut self) -> Result<Option<Read>> {
+        if std::mem::take(&mut self.is_behind) {
+            self.since_pause = 1;
+            return Ok(Some(Read::Expired));
+        }
         let events = match &mut self.events {
             Some(events) => events,
             None if self.trail.check(&self.link).await? => return Ok(Some(self.rewound())),

@@ -28,6 +28,14 @@ pub struct Summary {
 }
 
 #[derive(Serialize)]
+pub struct Checked {
+    #[serde(flatten)]
+    pub summary: Summary,
+    /// What the backup has always lacked.
+    pub problems: Vec<Problem>,
+}
+
+#[derive(Serialize)]
 pub struct BackedUp {
     #[serde(flatten)]
     pub summary: Summary,

@@ -35,6 +35,9 @@ messages! {
         seen_at: Option<HostPath>,
         /// The first node was lost, and the sandbox came back from this pushed snapshot.
         recovered: Option<Version>,
+        /// Its workspace was a directory of the user's, which the new one stands in for.
+        #[serde(default)]
+        left_own_directory: bool,
     }
 
     /// To the node that has the sandbox.

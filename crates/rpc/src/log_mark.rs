@@ -12,7 +12,7 @@ use crate::Link;
 pub struct LogMark {
     format: u8,
     pub seq: u64,
-    time: Timestamp,
+    pub time: Timestamp,
 }
 
 /// What the log has in a mark's place.

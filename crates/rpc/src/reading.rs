@@ -47,10 +47,31 @@ impl Link {
         Ok(())
     }
 
-    /// Whether a retention may have deleted events that were written after `time`.
-    pub async fn has_expired_events_after(&self, time: Timestamp) -> Result<bool> {
-        let (newest, _) = self.last(subject::event(user_wide().id, LogPruned::TYPE)).await?;
-        Ok(matches!(newest.map(|event| event.data), Some(Data::LogPruned(it)) if it.before > time))
+    /// Whether a retention has been applied since `read_at` that may have deleted events from after `time`.
+    /// No record up to the sequence `after` is looked at.
+    pub async fn has_expired_unread(
+        &self,
+        time: Timestamp,
+        read_at: Timestamp,
+        after: u64,
+    ) -> Result<bool> {
+        let records = subject::event(user_wide().id, LogPruned::TYPE);
+        if self
+            .last(records.clone())
+            .await?
+            .0
+            .is_none_or(|it| it.seq <= after || it.header.time < read_at)
+        {
+            return Ok(false);
+        }
+        // Each node has its own retention, so the newest record need not reach furthest.
+        let reaches = move |event: Event| {
+            ready(
+                event.header.time >= read_at
+                    && matches!(event.data, Data::LogPruned(it) if it.before > time),
+            )
+        };
+        self.partition_events(&records, after + 1, false).await?.try_any(reaches).await
     }
 
     /// Where each partition ends now.

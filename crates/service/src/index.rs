@@ -203,7 +203,12 @@ impl<P: Projection> Index<P> {
         };
         let began = Timestamp::now();
         let before = match self.progress(scope)? {
-            Some(last) if scope == EVERYONE && link.has_expired_events_after(last.time).await? => {
+            Some(Progress { position, time })
+                if scope == EVERYONE
+                    && link
+                        .has_expired_unread(time, time, position.of(Partition::FIRST))
+                        .await? =>
+            {
                 self.forget(scope, &mut self.folded.lock())?;
                 Position::default()
             }

@@ -19,7 +19,7 @@ use sandkeep_rpc::Link;
 use sandkeep_service::make_private_dir;
 use sandkeep_timeline::{SnapshotKind, Style};
 use sandkeep_tree::{Dir, Discard, write_dir};
-use sandkeep_types::{Digest, Error, HostPath, IoContext, RestoreId, Result, Timestamp};
+use sandkeep_types::{Digest, Error, HostPath, IoContext, RestoreId, Result, Timestamp, some_of};
 
 use crate::Runtime;
 use crate::forks::is_vacant;
@@ -90,8 +90,8 @@ impl Runtime {
         require_restored(&link).await?;
         let directory = self.path_here(&call.directory, &call.state_dir)?;
         let _locked = self.locks.workspace(&directory).await;
-        let (markers, name) =
-            (self.state_dir.join(FILLED), Digest::of(directory.as_os_str().as_encoded_bytes()));
+        let (markers, log) = (self.state_dir.join(FILLED), link.bus().log_id().await?);
+        let name = Digest::of(&[log.as_bytes(), directory.as_os_str().as_encoded_bytes()].concat());
         let (begun, done) =
             (markers.join(format!("{name}.begun")), markers.join(format!("{name}.done")));
         if done.exists() || !(begun.exists() || is_vacant(&directory)) {
@@ -167,6 +167,7 @@ impl Runtime {
             workspace,
             container,
             recovered: None,
+            left_own_directory: false,
         };
         self.registry.append(&link, &sandbox.about(), &moved, expect).await?;
         self.timelines.catch_up_on(&link, sandbox.id).await
@@ -214,6 +215,15 @@ async fn write_into(
         force: true,
         leftovers_of: Some(restore),
     };
+    let mut changed = link.call(PlanMerge { force: false, ..plan.clone() }).await?.notes.conflicts;
+    changed.retain(|path| !path.under(directory).symlink_metadata().is_ok_and(|it| it.is_dir()));
+    if !changed.is_empty() {
+        return Err(Error::conflict(format!(
+            "{} changed in {directory} since its restore was cut short",
+            some_of(&changed)
+        ))
+        .hint("move that away, and restore again"));
+    }
     let trees = [present, link.call(plan).await?.tree];
     link.call(Write { workspace: directory.clone(), trees, keep_times: true, restore }).await
 }

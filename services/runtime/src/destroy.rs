@@ -2,10 +2,13 @@
 
 use std::sync::Arc;
 
+use futures_util::TryStreamExt;
 use sandkeep_bus::Expect;
-use sandkeep_protocol::event::SandboxDestroyed;
+use sandkeep_protocol::event::{Data, Event, EventData, SandboxDestroyed};
+use sandkeep_protocol::moves::SandboxMoved;
 use sandkeep_protocol::runtime::{Destroy, Disposal, Sandbox};
 use sandkeep_protocol::snapshot::{Count, Forget, Which};
+use sandkeep_protocol::subject;
 use sandkeep_rpc::Link;
 use sandkeep_timeline::SnapshotKind;
 use sandkeep_types::{Error, ErrorKind, Result, Version};
@@ -28,6 +31,7 @@ impl Runtime {
             && locked.has_own_workspace().await?;
         if workspace_deleted && call.workspace == Disposal::DeleteIfApplied {
             locked.require_applied().await?;
+            locked.require_no_stand_in().await?;
         }
         if is_alive && owner.is_some() && !call.purge {
             let present = locked.scan(false).await?;
@@ -74,6 +78,21 @@ impl LockedSandbox<'_> {
         Ok(workspace.parent() == Some(&self.runtime.forks_dir())
             && self.entry.is_in_place()
             && !self.runtime.is_used_beside(self.link, *id, workspace).await?)
+    }
+
+    /// Fails if a move made its workspace in place of the user's own directory.
+    async fn require_no_stand_in(&self) -> Result<()> {
+        let Sandbox { id, name, workspace, moves, owner, .. } = self.sandbox();
+        if *moves == 0 || owner.is_some() {
+            return Ok(());
+        }
+        let events = self.link.events(&subject::event(*id, SandboxMoved::TYPE), 0, false).await?;
+        let has_left = async |event: Event| matches!(event.data, Data::SandboxMoved(it) if it.left_own_directory);
+        match events.try_any(has_left).await? {
+            false => Ok(()),
+            true => Err(Error::refused(format!("{name} was moved from a directory of yours, so {workspace} may have the only copy of its work"))
+                .hint(format!("`sandkeep cp {name}:. DIR` copies it; `--force` deletes it"))),
+        }
     }
 
     /// Fails if this is a fork with work that its source lacks.

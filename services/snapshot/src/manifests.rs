@@ -169,7 +169,8 @@ impl Snapshots {
         loop {
             let (last, expect) = link.last(subject::event(id, Manifest::TYPE)).await?;
             // A node that was given up for lost may come back in the middle of a checkpoint.
-            if last.as_ref().is_some_and(|last| last.header.node != *link.node())
+            if self.environment.nats_url.is_some()
+                && last.as_ref().is_some_and(|last| last.header.node != *link.node())
                 && let Some(home) = moved_to(&link, id).await?.filter(|home| home != link.node())
             {
                 let name = &call.sandbox.name;

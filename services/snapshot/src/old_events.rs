@@ -11,7 +11,7 @@ use sandkeep_protocol::policy::user_wide;
 use sandkeep_protocol::subject;
 use sandkeep_rpc::{Link, read_config};
 use sandkeep_service::fold_log;
-use sandkeep_types::{Result, RunId, SandboxId, Timestamp, Version};
+use sandkeep_types::{Partition, Position, Result, RunId, SandboxId, Timestamp, Version};
 
 use crate::Snapshots;
 use crate::manifests::Catalog;
@@ -46,6 +46,12 @@ impl Snapshots {
     }
 }
 
+/// The first partition gets a new last event, the record of the deletion.
+fn is_last_of_further_partition(ends: &Position, seq: u64) -> bool {
+    let partition = Partition::of_seq(seq);
+    partition != Partition::FIRST && ends.of(partition) == seq
+}
+
 impl Doomed<'_> {
     async fn add(&mut self, seq: u64) -> Result<()> {
         self.seqs.push(seq);
@@ -53,7 +59,13 @@ impl Doomed<'_> {
     }
 
     async fn delete(&mut self) -> Result<()> {
-        let seqs: Vec<_> = self.seqs.drain(..).map(Seq).collect();
+        if self.seqs.is_empty() {
+            return Ok(());
+        }
+        // Without its newest event, a partition would seem to have gone back in time.
+        let ends = self.link.end().await?;
+        let seqs = self.seqs.drain(..).filter(|seq| !is_last_of_further_partition(&ends, *seq));
+        let seqs: Vec<_> = seqs.map(Seq).collect();
         if !seqs.is_empty() {
             let record = LogPruned { before: self.before, events: seqs.len() as u64 };
             self.link.append(&user_wide(), &record, Expect::Any).await?;
@@ -143,6 +155,15 @@ impl Doomed<'_> {
                 && (is_only_node || header.node == *link.node())
             {
                 purges.insert(header.sandbox_id, seq);
+            }
+        }
+        let ends = link.end().await?;
+        for sandbox in Vec::from_iter(purges.keys().copied()) {
+            let (newest, _) = link.last(subject::event(sandbox, ">")).await?;
+            if newest.is_some_and(|it| {
+                it.header.time >= self.before || is_last_of_further_partition(&ends, it.seq)
+            }) {
+                purges.remove(&sandbox);
             }
         }
         if purges.is_empty() {

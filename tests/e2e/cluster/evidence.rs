@@ -180,6 +180,15 @@ fn a_digest_tells_a_prune_from_tampering(w: &mut World) {
         .exits(1)
         .says(&format!("{} was dropped", all.last().unwrap()["seq"]));
     verify(&cut_short, "--digest").refuses(1, "no longer has event");
+
+    // A retention accounts for a verdict, but not for the start of a run.
+    w.configure("retention: {events: 1ms}");
+    w.host("sandkeep snapshot prune");
+    let found = verify(&copy_of_log(w, |_| vec![Seq(started)]), "--json --verify").exits(1).json();
+    assert_eq!(
+        json!([found["expired"], found["tampering"]]),
+        json!([1, [{ "seq": started, "fault": "dropped" }]])
+    );
 }
 
 fn a_digest_that_was_changed_or_is_anothers_is_refused(w: &mut World) {

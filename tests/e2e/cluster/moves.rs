@@ -112,7 +112,9 @@ fn a_container_moves_with_its_history_and_volume(w: &mut World) {
     assert_eq!(w.try_run("-n box", all).ok(), "new new new");
     w.host("sandkeep -n box undo --force");
     assert_eq!(w.try_run("-n box", all).ok(), "old old old");
-    w.host("rm -r .devcontainer; sandkeep -n box rebuild; sandkeep destroy --purge box");
+    w.host("rm -r .devcontainer; sandkeep -n box rebuild");
+    w.sandkeep("destroy --purge box").refuses(1, "only copy");
+    w.host("sandkeep destroy --purge --force box");
     assert_eq!((w.containers().len(), directories(w, "state other")), (0, String::new()));
 }
 

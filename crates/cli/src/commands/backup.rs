@@ -52,9 +52,15 @@ impl Backup {
     pub async fn execute(self, global: Global) -> Result<u8> {
         let json = global.json;
         if self.verify {
-            let whole = backup::verify(&self.directory)?;
-            let text = format!("The backup of {} is whole: {}", whole.created_at, contents(&whole));
-            return answer(json, &whole, text);
+            let checked = backup::verify(&self.directory)?;
+            let state =
+                if checked.problems.is_empty() { "is whole" } else { "is sound, but has gaps" };
+            let text = format!(
+                "The backup of {} {state}: {}",
+                checked.summary.created_at,
+                contents(&checked.summary)
+            );
+            return answer(json, &checked, text).map(|_| report(&checked.problems));
         } else if self.restore {
             return restored(json, &backup::restore(&self.directory).await?);
         }
@@ -77,7 +83,7 @@ fn restored(json: bool, done: &Restored) -> Result<u8> {
             format!("Restored {}, as of {created_at}", contents(&done.summary))
         }
         Stage::Nodes => format!(
-            "Restored the backup of {created_at} in part; run this again once the faults below are mended"
+            "Restored the backup of {created_at}, but for what follows. Another attempt goes on from here"
         ),
     };
     answer(json, done, text)?;

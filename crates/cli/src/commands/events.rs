@@ -135,6 +135,9 @@ impl Events {
                     self.print(context, &mut out, &event)?
                 }
                 Read::Event(_) => {}
+                Read::Expired => say(
+                    "events that this cursor has not had may have been deleted by their retention",
+                ),
                 Read::Pause => out.flush().and_then(|()| reader.save())?,
                 Read::Rewound(position) => say(format_args!(
                     "the event log was replaced, or put back from a copy. Reading goes on after {position}; \

@@ -19,7 +19,7 @@ use tempfile::NamedTempFile;
 
 const MAGIC: &[u8] = b"sandkeep digest 1\n";
 pub const MAX_ENTRIES: usize = 4096;
-const ENTRY_BYTES: usize = 40;
+const ENTRY_BYTES: usize = 48;
 const SIGNATURE_BYTES: usize = 64;
 const MAX_SEGMENT_BYTES: usize = MAX_ENTRIES * ENTRY_BYTES + 1024;
 
@@ -31,33 +31,82 @@ pub struct Entry {
     pub hash: [u8; 16],
     /// Its time in milliseconds, by which a retention can account for its absence.
     pub millis: u64,
-    /// For a manifest, [`snapshot_tag`], by which a prune can. Otherwise 0.
-    pub snapshot: u64,
+    /// The [`sandbox_tag`] of what it is about.
+    pub sandbox: u64,
+    pub lifetime: Lifetime,
 }
 
-pub fn snapshot_tag(sandbox: SandboxId, version: Version) -> u64 {
-    let Digest([a, b, c, d, e, f, g, h, ..]) =
-        Digest::of(format!("{sandbox} {version}").as_bytes());
-    u64::from_be_bytes([a, b, c, d, e, f, g, h])
+/// When Sandkeep itself may delete an event.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Lifetime {
+    Never,
+    WithItsSandbox,
+    ByRetention,
+    WithSnapshot(Version),
+}
+
+impl Lifetime {
+    fn of(Event { header, data, .. }: &Event) -> Self {
+        match (data, header.kind.split('.').next()) {
+            (Data::SnapshotCreated(manifest), _) => Self::WithSnapshot(manifest.snapshot.version),
+            (Data::RunCheckpointed(_), _) => Self::ByRetention,
+            (
+                _,
+                Some(
+                    "tool" | "egress" | "key" | "approval" | "step" | "policy" | "settings"
+                    | "container",
+                ),
+            ) => Self::ByRetention,
+            (_, Some("plan" | "token" | "quota" | "node" | "log")) => Self::Never,
+            _ => Self::WithItsSandbox,
+        }
+    }
+
+    fn to_number(self) -> u64 {
+        match self {
+            Self::Never => 0,
+            Self::WithItsSandbox => 1,
+            Self::ByRetention => 2,
+            Self::WithSnapshot(version) => version.0.saturating_add(3),
+        }
+    }
+
+    fn from_number(number: u64) -> Self {
+        match number {
+            0 => Self::Never,
+            1 => Self::WithItsSandbox,
+            2 => Self::ByRetention,
+            _ => Self::WithSnapshot(Version(number - 3)),
+        }
+    }
+}
+
+pub fn sandbox_tag(sandbox: SandboxId) -> u64 {
+    u64::from_be_bytes(Digest::of(&sandbox.0).0.first_chunk().copied().unwrap_or_default())
 }
 
 impl Entry {
     /// An event that cannot be decoded has an entry too, and nothing accounts for its absence.
     pub fn of(seq: u64, subject: &str, payload: &[u8]) -> Self {
         let digest = Digest::of(&[subject.as_bytes(), b" ", payload].concat());
-        let event = Event::decode(seq, payload).ok();
-        let snapshot = match &event {
-            Some(Event { header, data: Data::SnapshotCreated(manifest), .. }) => {
-                snapshot_tag(header.sandbox_id, manifest.snapshot.version)
+        let (millis, sandbox, lifetime) = match Event::decode(seq, payload) {
+            Ok(it) => {
+                (it.header.time.millis(), sandbox_tag(it.header.sandbox_id), Lifetime::of(&it))
             }
-            _ => 0,
+            Err(_) => (0, 0, Lifetime::Never),
         };
-        let millis = event.map_or(u64::MAX, |event| event.header.time.millis());
-        Self { seq, hash: digest.0.first_chunk().copied().unwrap_or_default(), millis, snapshot }
+        Self {
+            seq,
+            hash: digest.0.first_chunk().copied().unwrap_or_default(),
+            millis,
+            sandbox,
+            lifetime,
+        }
     }
 
     fn to_bytes(self) -> Vec<u8> {
-        let numbers = [self.seq, self.millis, self.snapshot].map(u64::to_be_bytes);
+        let numbers =
+            [self.seq, self.millis, self.sandbox, self.lifetime.to_number()].map(u64::to_be_bytes);
         [numbers.as_flattened(), &self.hash].concat()
     }
 
@@ -66,7 +115,8 @@ impl Entry {
         Some(Self {
             seq: number(0)?,
             millis: number(8)?,
-            snapshot: number(16)?,
+            sandbox: number(16)?,
+            lifetime: Lifetime::from_number(number(24)?),
             hash: *bytes.last_chunk()?,
         })
     }

@@ -5,13 +5,12 @@ use std::path::Path;
 
 use futures_util::TryStreamExt;
 use sandkeep_client::Client;
-use sandkeep_protocol::event::{Data, EventData, SnapshotPruned};
-use sandkeep_protocol::log::LogPruned;
-use sandkeep_protocol::subject;
-use sandkeep_types::{Error, Partition, Position, Result, Timestamp};
+use sandkeep_protocol::event::{Data, Event};
+
+use sandkeep_types::{Error, Partition, Position, Result, Timestamp, Version};
 use serde::Serialize;
 
-use super::digest_file::{Entry, PublicKey, Segments, Signer, snapshot_tag};
+use super::digest_file::{Entry, Lifetime, PublicKey, Segments, Signer, sandbox_tag};
 
 const MAX_LISTED: usize = 1000;
 /// Past this many events that differ, the rest are only counted.
@@ -54,41 +53,60 @@ pub struct LogVerified {
 /// What the log says has been deleted from it.
 #[derive(Default)]
 struct Deletions {
-    snapshots: HashSet<u64>,
+    snapshots: HashSet<(u64, Version)>,
     before: Option<Timestamp>,
+    /// The sandboxes that have events, and were not purged.
+    present: HashSet<u64>,
 }
 
 impl Deletions {
     async fn read(client: &Client) -> Result<Self> {
-        let mut all = Self::default();
-        for kind in [SnapshotPruned::TYPE, LogPruned::TYPE] {
-            let mut events = client.link().events(&subject::everyones(kind), 0, false).await?;
-            // One that was made unreadable accounts for nothing.
-            while let Ok(Some(event)) = events.try_next().await {
-                match event.data {
-                    Data::SnapshotPruned(SnapshotPruned { versions }) => {
-                        let sandbox = event.header.sandbox_id;
-                        all.snapshots
-                            .extend(versions.into_iter().map(|one| snapshot_tag(sandbox, one)));
+        let (mut all, mut purged) = (Self::default(), Vec::new());
+        for partition in client.link().partitions().await? {
+            let mut records = client.link().records(partition, 0).await?;
+            while let Some(record) = records.try_next().await? {
+                // One that was made unreadable accounts for nothing.
+                let Ok(Event { header, data, .. }) = Event::decode(record.seq.0, &record.payload)
+                else {
+                    continue;
+                };
+                let sandbox = sandbox_tag(header.sandbox_id);
+                all.present.insert(sandbox);
+                match data {
+                    Data::SnapshotPruned(it) => {
+                        all.snapshots.extend(it.versions.into_iter().map(|one| (sandbox, one)))
                     }
-                    Data::LogPruned(pruned) => all.before = all.before.max(Some(pruned.before)),
+                    Data::LogPruned(it) => all.before = all.before.max(Some(it.before)),
+                    Data::SandboxDestroyed(it) if it.purged => purged.push(sandbox),
                     _ => {}
                 }
             }
         }
+        purged.iter().for_each(|sandbox| _ = all.present.remove(sandbox));
         Ok(all)
     }
 
     /// Counts a missing event, if they account for it.
     fn account_for(&self, entry: &Entry, report: &mut LogVerified) -> bool {
-        if entry.snapshot != 0 && self.snapshots.contains(&entry.snapshot) {
-            report.pruned += 1;
-        } else if self.before.is_some_and(|before| entry.millis < before.millis()) {
+        let may_expire = match entry.lifetime {
+            Lifetime::WithSnapshot(version)
+                if self.snapshots.contains(&(entry.sandbox, version)) =>
+            {
+                report.pruned += 1;
+                return true;
+            }
+            Lifetime::WithSnapshot(_) | Lifetime::WithItsSandbox => {
+                !self.present.contains(&entry.sandbox)
+            }
+            Lifetime::ByRetention => true,
+            Lifetime::Never => false,
+        };
+        let has_expired =
+            may_expire && self.before.is_some_and(|before| entry.millis < before.millis());
+        if has_expired {
             (report.expired, report.expired_before) = (report.expired + 1, self.before);
-        } else {
-            return false;
         }
-        true
+        has_expired
     }
 }
 
@@ -213,7 +231,8 @@ pub async fn verify(client: &Client, file: &Path, key: Option<PublicKey>) -> Res
         comparison.add(client, Segments::open(file, key)?, partition, &known).await?;
     }
     // More may have been pruned meanwhile.
-    Ok(comparison.conclude(&Deletions::read(client).await?))
+    let known = if comparison.lacking.is_empty() { known } else { Deletions::read(client).await? };
+    Ok(comparison.conclude(&known))
 }
 
 /// A digest goes on only in the log that it was made of. `covered` is where it ends.

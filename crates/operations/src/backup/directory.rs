@@ -10,13 +10,16 @@ use std::path::{Path, PathBuf};
 
 use sandkeep_fault::point;
 use sandkeep_protocol::backup::ExportedSandbox;
+use sandkeep_protocol::runtime::Sandbox;
 use sandkeep_protocol::{Dir, decode, encode};
 use sandkeep_rpc::LogMark;
 use sandkeep_store::Store;
-use sandkeep_types::{Digest, Error, HostPath, IoContext, Partition, Result, SandboxId, Timestamp};
+use sandkeep_types::{
+    Digest, Error, HostPath, IoContext, NodeName, Partition, Result, Timestamp, count,
+};
 use serde::{Deserialize, Serialize};
 
-use super::Summary;
+use super::{Problem, Summary};
 
 const FORMAT: &str = "sandkeep backup 1\n";
 
@@ -33,11 +36,11 @@ pub struct Index {
     pub log: BTreeMap<Partition, LogCopy>,
     pub sandboxes: Vec<SandboxCopy>,
     /// Those that no backup has reached, since their node was down. The log alone has them.
-    pub unreached: Vec<SandboxId>,
+    pub unreached: Vec<Sandbox>,
     /// By id, each as a tree with one tar file.
     pub images: BTreeMap<String, Dir>,
     /// Objects that their node had lost.
-    pub lost: Vec<Digest>,
+    pub lost: BTreeMap<NodeName, Vec<Digest>>,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -68,6 +71,34 @@ impl Index {
             Vec::from_iter(one.trees.iter().chain(images).chain(directories).copied())
         };
         sandboxes.flat_map(each).collect()
+    }
+
+    /// What it is known to lack.
+    pub fn gaps(&self) -> Vec<Problem> {
+        let unreached = self.unreached.iter().map(|one| Problem {
+            node: one.node.clone(),
+            sandbox: Some(one.name.clone()),
+            error: Error::not_found(
+                "the backup has only its events, since it could never be reached",
+            ),
+        });
+        let lost = self.lost.iter().map(|(node, objects)| {
+            let error = Error::damaged(format!(
+                "the backup lacks {} that its store had lost",
+                count(objects.len(), "object")
+            ));
+            Problem::of_node(node, error.hint("`sandkeep snapshot verify` names the files"))
+        });
+        let images = self.sandboxes.iter().flat_map(|one| {
+            let lacking = one.images.iter().filter(|image| !self.images.contains_key(*image));
+            lacking.map(|image| {
+                Problem::of(
+                    &one.exported,
+                    Error::not_found(format!("the backup lacks the image {image:.19}")),
+                )
+            })
+        });
+        unreached.chain(lost).chain(images).collect()
     }
 
     pub fn segments(&self) -> impl Iterator<Item = Digest> {

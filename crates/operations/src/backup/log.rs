@@ -71,8 +71,6 @@ fn events<'a>(
 pub struct Cut {
     /// The last sequence of each sandbox that has one. It is 0 for one that was made during the backup.
     ends: HashMap<SandboxId, u64>,
-    /// Those that were purged during the backup, or before it.
-    pub purged: HashSet<SandboxId>,
 }
 
 impl Cut {
@@ -91,10 +89,10 @@ impl Cut {
             }
         }
         ends.extend(index.sandboxes.iter().map(|one| (one.exported.sandbox, one.exported.seq)));
-        for whole in purged.iter().chain(&index.unreached) {
+        for whole in purged.iter().chain(index.unreached.iter().map(|one| &one.id)) {
             ends.remove(whole);
         }
-        Ok(Self { ends, purged })
+        Ok(Self { ends })
     }
 
     fn keeps(&self, event: &Event) -> bool {

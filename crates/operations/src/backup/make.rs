@@ -1,17 +1,21 @@
 //! Making a backup, or bringing one up to date.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::path::Path;
 
-use futures_util::{StreamExt, stream};
+use futures_util::{StreamExt, TryStreamExt, stream};
 use sandkeep_client::Client;
 use sandkeep_protocol::backup::ExportSandbox;
+use sandkeep_protocol::event::{Data, Event};
 use sandkeep_protocol::node::ExportImage;
 use sandkeep_protocol::runtime::Sandbox;
 use sandkeep_protocol::snapshot::Snapshot;
+use sandkeep_protocol::subject;
 use sandkeep_store::Store;
 use sandkeep_tree::{Draft, Node, Survey, roots, without_roots};
-use sandkeep_types::{Error, ErrorKind, HostPath, Partition, Result, Timestamp, Version, count};
+use sandkeep_types::{
+    Error, ErrorKind, HostPath, Partition, Result, SandboxId, Timestamp, Version, some_of,
+};
 
 use super::directory::{Directory, Index, SandboxCopy};
 use super::objects::{fetch, keeping};
@@ -30,6 +34,7 @@ pub async fn make(client: &Client, path: &Path) -> Result<BackedUp> {
     let log_id = client.link().bus().log_id().await?;
     if let Some(earlier) = &earlier {
         require_same_log(client, &directory, earlier, &log_id).await?;
+        require_no_last_copy(client, &directory, earlier).await?;
     }
     let (mut nodes, mut problems) = (Vec::new(), Vec::new());
     for node in client.nodes().await? {
@@ -58,8 +63,14 @@ pub async fn make(client: &Client, path: &Path) -> Result<BackedUp> {
     };
     let store = &directory.store;
     let work = async |_| {
-        let mut making = Making { client, store, index: &mut index, problems: &mut problems };
-        making.export_all(&nodes, earlier.map(|it| it.sandboxes).unwrap_or_default()).await?;
+        let earlier = earlier
+            .into_iter()
+            .flat_map(|it| it.sandboxes)
+            .map(|one| (one.exported.sandbox, one))
+            .collect();
+        let mut making =
+            Making { client, store, earlier, index: &mut index, problems: &mut problems };
+        making.export_all(&nodes).await?;
         // The first has the names, and so comes last.
         for partition in client.link().partitions().await?.into_iter().rev() {
             making.copy_log(partition).await?;
@@ -67,7 +78,7 @@ pub async fn make(client: &Client, path: &Path) -> Result<BackedUp> {
         for node in &nodes {
             making.fetch_from(node).await?;
         }
-        Ok(())
+        making.find_directories()
     };
     keeping(&nodes, work).await?;
 
@@ -76,8 +87,14 @@ pub async fn make(client: &Client, path: &Path) -> Result<BackedUp> {
     let needed = Survey::of(store, &index.trees_of(index.sandboxes.iter()))?;
     let needed: HashSet<_> = needed.all().chain(index.segments()).collect();
     let lacking: HashSet<_> = needed.iter().filter(|digest| !store.contains(digest)).collect();
-    index.lost.retain(|digest| lacking.contains(digest));
-    if lacking.len() > HashSet::<_>::from_iter(&index.lost).len() {
+    index.lost.values_mut().for_each(|lost| {
+        *lost = Vec::from_iter(BTreeSet::from_iter(
+            lost.iter().copied().filter(|it| lacking.contains(it)),
+        ));
+    });
+    index.lost.retain(|_, lost| !lost.is_empty());
+    problems.extend(index.gaps());
+    if lacking.len() > HashSet::<_>::from_iter(index.lost.values().flatten()).len() {
         return Err(directory.damaged("objects of an earlier backup are missing"));
     }
     let added_bytes = store.size()?.saturating_sub(size_before);
@@ -107,7 +124,42 @@ async fn require_same_log(
     }
 }
 
+/// What a forgotten node had not pushed is gone from the cluster, and would now go from the backup too.
+async fn require_no_last_copy(
+    client: &Client,
+    directory: &Directory,
+    earlier: &Index,
+) -> Result<()> {
+    let mut names = Vec::new();
+    for SandboxCopy { exported, .. } in earlier.sandboxes.iter().filter(|_| earlier.is_of_cluster) {
+        let filter = subject::event(exported.sandbox, "sandbox.*");
+        let link = client.link();
+        if link.next(&filter, exported.seq + 1).await?.is_none() {
+            continue;
+        }
+        let is_loss = async |event: Event| match event.data {
+            Data::SandboxDestroyed(end) => end.lost,
+            Data::SandboxMoved(moved) => moved.recovered.is_some(),
+            _ => false,
+        };
+        if link.events(&filter, exported.seq + 1, false).await?.try_any(is_loss).await? {
+            names.push(&exported.name);
+        }
+    }
+    match names.is_empty() {
+        true => Ok(()),
+        false => Err(Error::refused(format!(
+            "{} may have the last whole copy of {}, whose node was forgotten",
+            directory.path.display(),
+            some_of(&names)
+        ))
+        .hint("keep it, and name a new directory")),
+    }
+}
+
 struct Making<'a> {
+    /// What the last backup had.
+    earlier: BTreeMap<SandboxId, SandboxCopy>,
     client: &'a Client,
     store: &'a Store,
     index: &'a mut Index,
@@ -115,10 +167,8 @@ struct Making<'a> {
 }
 
 impl Making<'_> {
-    async fn export_all(&mut self, nodes: &[Client], earlier: Vec<SandboxCopy>) -> Result<()> {
+    async fn export_all(&mut self, nodes: &[Client]) -> Result<()> {
         let client = self.client;
-        let mut earlier =
-            BTreeMap::from_iter(earlier.into_iter().map(|one| (one.exported.sandbox, one)));
         let is_up = |one: &Sandbox| {
             !client.is_clustered() || nodes.iter().any(|node| *node.node() == one.node)
         };
@@ -130,7 +180,12 @@ impl Making<'_> {
         let mut all = stream::iter(client.sandboxes().await?).map(export).buffered(EXPORTS_AT_ONCE);
         while let Some((sandbox, exported)) = all.next().await {
             match exported {
-                Some(Ok((copy, snapshots))) => {
+                Some(Ok((mut copy, snapshots))) => {
+                    if let Some(earlier) =
+                        self.earlier.get(&sandbox.id).filter(|_| !sandbox.destroyed)
+                    {
+                        fill_in(&mut copy, earlier, snapshots.last());
+                    }
                     self.add(copy, &snapshots).await;
                     continue;
                 }
@@ -139,16 +194,16 @@ impl Making<'_> {
                 Some(Err(error)) => {
                     let error = error.context("it is as in the last backup that reached it");
                     self.problems.push(Problem {
-                        node: sandbox.node,
-                        sandbox: Some(sandbox.name),
+                        node: sandbox.node.clone(),
+                        sandbox: Some(sandbox.name.clone()),
                         error,
                     });
                 }
                 None => {}
             }
-            match earlier.remove(&sandbox.id) {
+            match self.earlier.remove(&sandbox.id) {
                 Some(copy) => self.index.sandboxes.push(copy),
-                None => self.index.unreached.push(sandbox.id),
+                None => self.index.unreached.push(sandbox),
             }
         }
         Ok(())
@@ -186,22 +241,47 @@ impl Making<'_> {
         let is_here = |one: &SandboxCopy| one.exported.node == *node.node();
         let trees = self.index.trees_of(self.index.sandboxes.iter().filter(|one| is_here(one)));
         let lost = fetch(node, self.store, &trees).await?;
-        if !lost.is_empty() {
-            let error =
-                Error::damaged(format!("its store has lost {}", count(lost.len(), "object")));
-            self.problems.push(Problem::of_node(
-                node.node(),
-                error.hint("`sandkeep snapshot verify` names the files"),
-            ));
-            self.index.lost.extend(lost);
-        }
-        for copy in self.index.sandboxes.iter_mut().filter(|one| is_here(one)) {
-            match directories(self.store, copy) {
+        self.index.lost.entry(node.node().clone()).or_default().extend(lost);
+        Ok(())
+    }
+
+    /// A workspace that its node has lost in part stays as the last backup had it.
+    fn find_directories(&mut self) -> Result<()> {
+        let (store, has_losses) =
+            (self.store, self.index.lost.values().any(|lost| !lost.is_empty()));
+        let is_whole = |copy: &SandboxCopy| {
+            let files = Vec::from_iter(copy.exported.files.map(|(_, tree)| tree));
+            Survey::of(store, &files).is_ok_and(|it| it.all().all(|digest| store.contains(&digest)))
+        };
+        for copy in &mut self.index.sandboxes {
+            let earlier = self.earlier.remove(&copy.exported.sandbox);
+            if let Some(earlier) =
+                earlier.filter(|it| has_losses && !is_whole(copy) && is_whole(it))
+            {
+                let error = Error::damaged(
+                    "its node has lost some of its files, so it is as in the last backup",
+                );
+                self.problems.push(Problem::of(&copy.exported, error));
+                *copy = earlier;
+            }
+            match directories(store, copy) {
                 Ok(all) => copy.directories = all,
                 Err(error) => self.problems.push(Problem::of(&copy.exported, error)),
             }
         }
         Ok(())
+    }
+}
+
+/// A disk that is not mounted, or a blank one, must not empty the backup.
+fn fill_in(copy: &mut SandboxCopy, earlier: &SandboxCopy, newest: Option<&Snapshot>) {
+    let (now, then) = (&mut copy.exported, &earlier.exported);
+    if now.files.is_none() && then.files.is_some() {
+        now.files = newest.map(|snapshot| (snapshot.version, snapshot.tree));
+    }
+    if now.private.is_empty() && now.state_dir == then.state_dir {
+        now.private.clone_from(&then.private);
+        copy.trees.extend(then.private.iter().map(|(_, tree)| *tree));
     }
 }
 

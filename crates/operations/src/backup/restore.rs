@@ -7,6 +7,8 @@ use std::path::Path;
 
 use sandkeep_client::{Client, environment};
 use sandkeep_protocol::backup::{FillDirectory, LoadImage, Reinstate};
+use sandkeep_protocol::event::{Data, EventData, SandboxDestroyed};
+use sandkeep_protocol::subject;
 use sandkeep_rpc::connect_nats;
 use sandkeep_tree::Survey;
 use sandkeep_types::{Error, HostPath, NodeName, Result, StreamId, count};
@@ -15,7 +17,7 @@ use serde::Serialize;
 use super::directory::{Directory, Index, SandboxCopy};
 use super::log::{self, Cut};
 use super::objects::{keeping, send};
-use super::{Problem, Summary};
+use super::{Checked, Problem, Summary};
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -36,9 +38,9 @@ pub struct Restored {
 }
 
 /// Reads all of it.
-pub fn verify(path: &Path) -> Result<Summary> {
+pub fn verify(path: &Path) -> Result<Checked> {
     let (directory, index, _) = open_whole(path)?;
-    directory.summary(&index)
+    Ok(Checked { summary: directory.summary(&index)?, problems: index.gaps() })
 }
 
 fn open_whole(path: &Path) -> Result<(Directory, Index, Cut)> {
@@ -48,7 +50,7 @@ fn open_whole(path: &Path) -> Result<(Directory, Index, Cut)> {
             .hint("`sandkeep backup` with that directory finishes it")
     })?;
     let needed = Survey::of(&directory.store, &index.trees_of(index.sandboxes.iter()))?;
-    let lost: HashSet<_> = index.lost.iter().collect();
+    let lost: HashSet<_> = index.lost.values().flatten().collect();
     let needed = needed.all().chain(index.segments()).filter(|digest| !lost.contains(digest));
     let bad = directory.store.verify(needed, &drop)?.len();
     if bad > 0 {
@@ -83,7 +85,16 @@ pub async fn restore(path: &Path) -> Result<Restored> {
         log::restore(client.link(), store, &index, &cut).await?;
     }
     let mut by_node = BTreeMap::<&NodeName, Vec<_>>::new();
-    for copy in index.sandboxes.iter().filter(|one| !cut.purged.contains(&one.exported.sandbox)) {
+    restored.problems = index.gaps();
+    for copy in &index.sandboxes {
+        // That was during the backup, or its time has run out since.
+        let (end, _) = client
+            .link()
+            .last(subject::event(copy.exported.sandbox, SandboxDestroyed::TYPE))
+            .await?;
+        if end.is_some_and(|event| matches!(event.data, Data::SandboxDestroyed(it) if it.purged)) {
+            continue;
+        }
         by_node
             .entry(if client.is_clustered() { &copy.exported.node } else { client.node() })
             .or_default()

@@ -203,6 +203,16 @@ impl Arrival<'_> {
             }
             // What this engine has from an earlier stay would be taken for the present state.
             let old = engine.container(sandbox.id);
+            if self.entry.recovered_by > 0 && old.find().await?.is_some() {
+                return Err(Error::conflict(format!(
+                    "the node {} still has the container from before it was forgotten",
+                    link.node()
+                ))
+                .hint(format!(
+                    "if nothing in that is needed, `docker rm -f sandkeep-{}` there",
+                    sandbox.id
+                )));
+            }
             old.remove_all().await?;
             for (name, _) in state.creation.definition.volumes() {
                 old.remove_volume(name).await?;
@@ -226,6 +236,7 @@ impl Arrival<'_> {
             container,
             seen_at: Some(seen_at.unwrap_or(sandbox.workspace.clone())),
             recovered: None,
+            left_own_directory: false,
         })
     }
 }

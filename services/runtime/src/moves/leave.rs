@@ -4,7 +4,7 @@ use std::fs::File;
 use std::sync::Arc;
 
 use sandkeep_fault::point;
-use sandkeep_protocol::moves::{MoveSandbox, Moved, TakeIn, TakenIn};
+use sandkeep_protocol::moves::{MoveSandbox, Moved, SandboxMoved, TakeIn, TakenIn};
 use sandkeep_protocol::plan::State;
 use sandkeep_protocol::runtime::{BackendKind, Sandbox};
 use sandkeep_protocol::transfer::ImportDirectory;
@@ -62,6 +62,7 @@ impl Runtime {
         let taken = link.on(&to).call(TakeIn { sandbox: id, files, private }).await;
         let TakenIn { moved, moved_bytes } =
             taken.map_err(|error| error.context(format!("{name} stays where it is")))?;
+        let moved = SandboxMoved { left_own_directory: !is_own, ..moved };
         if import().await? != files {
             return Err(Error::conflict(format!(
                 "{name} stays where it is: {workspace} changed meanwhile"

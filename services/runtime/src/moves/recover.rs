@@ -83,7 +83,10 @@ impl Runtime {
         let plan =
             PlanMerge { present, merges, style: Style::Plain, force: false, leftovers_of: None };
         let moved = arrival.finish(Some(link.call(plan).await?.tree), container).await?;
-        let moved = SandboxMoved { recovered: Some(since), ..moved };
+        // Where the lost node had its state is not known.
+        let left_own_directory = sandbox.workspace.parent().and_then(|it| it.file_name())
+            != self.forks_dir().file_name();
+        let moved = SandboxMoved { recovered: Some(since), left_own_directory, ..moved };
 
         require_forgotten(&link, &sandbox).await?;
         self.close_all(&link, &sandbox).await?;
