@@ -152,6 +152,10 @@ impl Client {
                 "`-n NAME` picks one of `sandkeep list`, and `sandkeep create NAME --from .` makes one; \
                  if this is one of the nodes {known}, set SANDKEEP_NODE"
             ))
+        } else if self.is_through_gateway() {
+            // A gateway does not list a node that was forgotten.
+            Error::not_found(format!("there is no node named {node}, or it has been lost"))
+                .hint("`sandkeep nodes` lists the nodes, and `sandkeep list` your sandboxes")
         } else {
             no_such_node(node, &known)
         }
