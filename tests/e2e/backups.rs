@@ -112,7 +112,9 @@ fn a_partial_or_damaged_backup_is_refused_before_anything_is_written(w: &mut Wor
     w.host("mkdir ../notes; touch ../notes/mine");
     w.sandkeep("backup ../notes").refuses(1, "is not a backup");
     assert_eq!(w.host("ls ../notes"), "mine");
-    w.json(BACKUP);
+    w.sandkeep("backup inside").refuses(1, "within the workspace");
+    w.sandkeep("backup $TOP/not-mounted/backup").refuses(1, "No such file");
+    w.host("test ! -e inside; cd $TOP; sandkeep backup backup");
     lose_laptop(w);
     let pack = "$(ls -S objects/*.pack | head -1)";
     for (damage, cause) in [
@@ -255,7 +257,7 @@ fn a_node_that_is_down_keeps_its_part_of_the_last_backup(w: &mut World) {
     w.sandkeep(BACKUP).exits(1).says("other: it is down");
     restore_log(w);
     let _other = start_node(w, "other", "");
-    w.json(RESTORE);
+    w.sandkeep(RESTORE).exits(1).says("far: the backup has it only as of");
     assert_eq!([w.read("file"), w.try_run("-n far", "cat file").ok()], ["near", "one"]);
     w.host("sandkeep -n far snapshot verify; sandkeep -n far undo; sandkeep -n far run -- test ! -e file");
 }
@@ -298,7 +300,7 @@ fn no_backup_replaces_the_last_copy(w: &mut World) {
     // A blank machine takes the node's name, and is then given up too.
     w.host("rm -r $TOP/other");
     let blank = start_node(w, "other", "");
-    w.sandkeep(BACKUP).exits(1).says("far: its node has lost some of its files");
+    w.sandkeep(BACKUP).exits(1).says("far: its node has lost some of its files").says("is gone");
     drop(blank);
     let _ = w.try_host("sandkeep nodes forget other");
     w.sandkeep(BACKUP).refuses(1, "last whole copy of").says("far");
@@ -306,6 +308,6 @@ fn no_backup_replaces_the_last_copy(w: &mut World) {
 
     restore_log(w);
     let _other = start_node(w, "other", "");
-    w.json(RESTORE);
+    w.sandkeep(RESTORE).exits(1).says("far: the backup has it only as of");
     assert_eq!(w.try_run("-n far", "cat file ~/note | xargs").ok(), "one one");
 }

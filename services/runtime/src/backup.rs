@@ -40,7 +40,18 @@ impl Runtime {
         let (locked, mut faults) = (self.hold(&link, call.sandbox).await?, Vec::new());
         let sandbox = locked.sandbox().clone();
         let files = match !sandbox.destroyed && locked.entry.is_in_place() {
-            false => None,
+            false => {
+                let gone = Error::not_found(format!(
+                    "its workspace {} is gone, so only its snapshots are new in the backup",
+                    sandbox.workspace
+                ));
+                let cure = format!(
+                    "`sandkeep -n {0} snapshot restore` makes it again; `sandkeep destroy {0}` gives it up",
+                    sandbox.name
+                );
+                faults.extend((!sandbox.destroyed).then(|| gone.hint(cure)));
+                None
+            }
             true => match locked.checkpoint_for_backup().await {
                 Ok(snapshot) => Some(snapshot),
                 Err(error) => {

@@ -246,6 +246,10 @@ impl Snapshots {
     }
 
     pub async fn trees(self: Arc<Self>, link: Link, call: Trees) -> Result<Vec<Option<Dir>>> {
+        // Runtime asks for none to learn whether this service is up. That must not read a history.
+        if call.versions.is_empty() {
+            return Ok(Vec::new());
+        }
         let trees = |all: &Catalog| {
             let tree = |version| all.snapshots.get(version).map(|(_, snapshot)| snapshot.tree);
             call.versions.iter().map(tree).collect()

@@ -34,7 +34,7 @@ fn contents(Summary { sandboxes, snapshots, images, events, .. }: &Summary) -> S
     let [snapshots, images] = [count(*snapshots, "snapshot"), count(*images, "image")];
     format!(
         "{} with {snapshots}, {images} and {}",
-        count(*sandboxes, "sandbox"),
+        format_args!("{sandboxes} {}", if *sandboxes == 1 { "sandbox" } else { "sandboxes" }),
         count(*events, "event")
     )
 }
@@ -88,7 +88,9 @@ fn restored(json: bool, done: &Restored) -> Result<u8> {
     };
     answer(json, done, text)?;
     for directory in &done.kept {
-        say(format_args!("{directory} has files, and was left as it is"));
+        say(format_args!(
+            "{directory} has files, and was left as it is; `sandkeep snapshot restore` there gives it a snapshot's"
+        ));
     }
     Ok(report(&done.problems))
 }

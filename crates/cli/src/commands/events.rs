@@ -82,6 +82,9 @@ fn verdict(found: &LogVerified) -> String {
             format!("Tampered with: {}. Intact: {}", count(tampered, "event"), found.intact)
         }
     });
+    if let Some(time) = found.restored_from.filter(|_| found.tampered > 0) {
+        lines.push(format!("The log says that it was restored from a backup of {time}, which lacked all later events"));
+    }
     if found.pruned > 0 {
         lines.push(format!("Pruned with their snapshots: {}", count(found.pruned, "manifest")));
     }

@@ -43,6 +43,8 @@ pub struct LogVerified {
     pub expired: u64,
     /// None of those was newer than this.
     pub expired_before: Option<Timestamp>,
+    /// The log says that it was restored from a backup of this time.
+    pub restored_from: Option<Timestamp>,
     /// Events that came after the digest's. Nothing is known of them.
     pub later: u64,
     pub tampered: u64,
@@ -57,6 +59,7 @@ struct Deletions {
     before: Option<Timestamp>,
     /// The sandboxes that have events, and were not purged.
     present: HashSet<u64>,
+    restored_from: Option<Timestamp>,
 }
 
 impl Deletions {
@@ -77,6 +80,7 @@ impl Deletions {
                         all.snapshots.extend(it.versions.into_iter().map(|one| (sandbox, one)))
                     }
                     Data::LogPruned(it) => all.before = all.before.max(Some(it.before)),
+                    Data::LogRestored(it) => all.restored_from = Some(it.backup_time),
                     Data::SandboxDestroyed(it) if it.purged => purged.push(sandbox),
                     _ => {}
                 }
@@ -208,7 +212,7 @@ impl Comparison {
         found.sort_by_key(|one| one.seq);
         report.tampered += found.len() as u64;
         found.truncate(MAX_LISTED);
-        LogVerified { tampering: found, ..report }
+        LogVerified { tampering: found, restored_from: deletions.restored_from, ..report }
     }
 }
 

@@ -55,6 +55,8 @@ pub struct LogCopy {
 pub struct SandboxCopy {
     pub exported: ExportedSandbox,
     pub snapshots: u64,
+    /// It was taken over from an earlier backup.
+    pub is_stale: bool,
     /// Of its snapshots, and all else that its node's store must have.
     pub trees: Vec<Dir>,
     pub images: Vec<String>,
@@ -98,7 +100,15 @@ impl Index {
                 )
             })
         });
-        unreached.chain(lost).chain(images).collect()
+        let stale = self.sandboxes.iter().filter(|one| one.is_stale).map(
+            |SandboxCopy { exported, .. }| {
+                Problem::of(
+                    exported,
+                    Error::unavailable(format!("the backup has it only as of {}", exported.time)),
+                )
+            },
+        );
+        unreached.chain(stale).chain(lost).chain(images).collect()
     }
 
     pub fn segments(&self) -> impl Iterator<Item = Digest> {
@@ -110,7 +120,10 @@ impl Directory {
     /// It must be a backup's already, or be empty or missing.
     pub fn create(path: &Path) -> Result<Self> {
         let start = || {
-            DirBuilder::new().recursive(true).mode(0o700).create(path)?;
+            // Its parent may be missing because a disk is not mounted.
+            if !path.exists() {
+                DirBuilder::new().mode(0o700).create(path)?;
+            }
             // A file system of its own has the second.
             let is_spare = |name| ["format.new", "lost+found"].iter().any(|spare| name == *spare);
             match path.read_dir()?.flatten().all(|entry| is_spare(entry.file_name())) {
@@ -132,15 +145,18 @@ impl Directory {
                 return Err(Error::refused(format!("a newer Sandkeep made the backup in {shown}"))
                     .hint("upgrade Sandkeep"));
             }
-            Err(cause) if cause.kind() != ErrorKind::NotFound => {
+            Err(cause) if cause.kind() != ErrorKind::NotFound || !path.exists() => {
                 return Err(Error::io(format!("read {shown}"), cause));
             }
             _ => {
                 return Err(Error::refused(format!("{shown} is not a backup"))
-                    .hint("`sandkeep backup DIR` makes one"));
+                    .hint("a backup's directory has `format`, `index` and `objects`"));
             }
         }
-        let store = Store::open(&path.join("objects")).map_err(|error| match error.kind {
+        let store = Store::open(
+            &std::path::absolute(path.join("objects")).cannot(|| format!("find {shown}"))?,
+        )
+        .map_err(|error| match error.kind {
             sandkeep_types::ErrorKind::Refused => {
                 Error::conflict(format!("another command is using the backup in {shown}"))
                     .hint("wait until it has ended")

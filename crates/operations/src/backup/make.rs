@@ -14,7 +14,8 @@ use sandkeep_protocol::subject;
 use sandkeep_store::Store;
 use sandkeep_tree::{Draft, Node, Survey, roots, without_roots};
 use sandkeep_types::{
-    Error, ErrorKind, HostPath, Partition, Result, SandboxId, Timestamp, Version, some_of,
+    Error, ErrorKind, HostPath, IoContext, Partition, Result, SandboxId, Timestamp, Version,
+    some_of,
 };
 
 use super::directory::{Directory, Index, SandboxCopy};
@@ -29,6 +30,7 @@ pub async fn make(client: &Client, path: &Path) -> Result<BackedUp> {
             Error::refused("a backup cannot be made through a gateway").hint("unset SANDKEEP_URL")
         );
     }
+    require_outside_workspaces(client, path).await?;
     let directory = Directory::create(path)?;
     let (earlier, size_before) = (directory.index()?, directory.store.size()?);
     let log_id = client.link().bus().log_id().await?;
@@ -46,7 +48,7 @@ pub async fn make(client: &Client, path: &Path) -> Result<BackedUp> {
                 );
                 problems.push(Problem::of_node(
                     &node.name,
-                    error.hint("start it, or `sandkeep nodes forget` it"),
+                    error.hint("start it; if it is lost for good, keep this backup, and see `sandkeep nodes forget`"),
                 ));
             }
         }
@@ -101,6 +103,26 @@ pub async fn make(client: &Client, path: &Path) -> Result<BackedUp> {
     directory.finish(&index)?;
     store.collect(&needed)?;
     Ok(BackedUp { summary: directory.summary(&index)?, added_bytes, problems })
+}
+
+/// That sandbox's runs could read every other's files there, and spoil the backup.
+async fn require_outside_workspaces(client: &Client, path: &Path) -> Result<()> {
+    let absolute = std::path::absolute(path).cannot(|| format!("find {}", path.display()))?;
+    let real = absolute.ancestors().find_map(|above| above.canonicalize().ok()).unwrap_or_default();
+    let is_here = |one: &Sandbox| !client.is_clustered() || one.node == client.environment().node;
+    let sandboxes = client.sandboxes().await?;
+    match sandboxes
+        .iter()
+        .find(|one| !one.destroyed && is_here(one) && real.starts_with(&one.workspace))
+    {
+        None => Ok(()),
+        Some(one) => Err(Error::refused(format!(
+            "{} is within the workspace of {}",
+            path.display(),
+            one.name
+        ))
+        .hint("name a directory that no run can reach")),
+    }
 }
 
 /// Otherwise the backup of a Sandkeep that was lost would give way to that of its blank successor.
@@ -202,7 +224,7 @@ impl Making<'_> {
                 None => {}
             }
             match self.earlier.remove(&sandbox.id) {
-                Some(copy) => self.index.sandboxes.push(copy),
+                Some(copy) => self.index.sandboxes.push(SandboxCopy { is_stale: true, ..copy }),
                 None => self.index.unreached.push(sandbox),
             }
         }
@@ -262,7 +284,7 @@ impl Making<'_> {
                     "its node has lost some of its files, so it is as in the last backup",
                 );
                 self.problems.push(Problem::of(&copy.exported, error));
-                *copy = earlier;
+                *copy = SandboxCopy { is_stale: true, ..earlier };
             }
             match directories(store, copy) {
                 Ok(all) => copy.directories = all,
@@ -297,7 +319,14 @@ async fn export(client: &Client, sandbox: &Sandbox) -> Result<(SandboxCopy, Vec<
     trees.dedup();
     let (images, directories) = (Vec::new(), Vec::new());
     Ok((
-        SandboxCopy { exported, snapshots: snapshots.len() as u64, trees, images, directories },
+        SandboxCopy {
+            exported,
+            snapshots: snapshots.len() as u64,
+            is_stale: false,
+            trees,
+            images,
+            directories,
+        },
         snapshots,
     ))
 }

@@ -111,7 +111,7 @@ pub async fn restore(path: &Path) -> Result<Restored> {
         let done = match client.link().health(name).await {
             Ok(_) => keeping(&node, async |holder| restoring.all(holder, &sandboxes).await).await,
             Err(_) => Err(Error::unavailable("it is not up")
-                .hint("start its services under that name, and restore again")),
+                .hint("with NATS's usual accounts, start its services under that name, and restore again as `client`")),
         };
         restored.problems.extend(done.err().map(|error| Problem::of_node(name, error)));
     }
