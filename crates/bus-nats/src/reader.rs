@@ -25,6 +25,9 @@ use crate::api::PATIENCE;
 use crate::log::Log;
 
 const BATCH_EVENTS: usize = 256;
+/// A replay asks for this many events one by one before it makes a consumer. Most need no more, and in
+/// a cluster a new consumer may be put on a server that is down.
+const SINGLE_READS: usize = 48;
 const BATCH_BYTES: usize = 4 << 20;
 const PULL_LIFE: Duration = Duration::from_secs(10);
 const HEARTBEAT: Duration = Duration::from_secs(1);
@@ -48,6 +51,7 @@ struct Reader {
     /// The newest event that the stream is known to have had. A copy that is put back has the
     /// stream's id, but lacks this.
     newest: Option<Record>,
+    single_reads: usize,
     consumer: Option<Consumer>,
 }
 
@@ -84,6 +88,7 @@ pub(crate) async fn stream(
         from: from.max(log.seq(1)),
         end,
         newest,
+        single_reads: SINGLE_READS,
         consumer: None,
     };
     Ok(stream::try_unfold(reader, Reader::next).fuse().boxed())
@@ -105,7 +110,7 @@ impl Reader {
                         return Err(error);
                     }
                     tracing::debug!(%error, "reading on with a new consumer");
-                    self.consumer = None;
+                    (self.consumer, self.single_reads) = (None, SINGLE_READS);
                     sleep(Duration::from_millis(50) * failures.min(20)).await;
                 }
             }
@@ -113,6 +118,12 @@ impl Reader {
     }
 
     async fn advance(&mut self) -> Result<Option<Record>> {
+        if let Some(end) = self.end.filter(|end| self.single_reads > 0 && self.from <= *end) {
+            let next = self.log.next(&self.filter, self.from).await?.filter(|next| next.seq <= end);
+            let Some(record) = next else { return self.check_log().await.map(|()| None) };
+            (self.from, self.single_reads) = (record.seq.next(), self.single_reads - 1);
+            return Ok(Some(record));
+        }
         loop {
             if self.is_finished().await? {
                 return Ok(None);

@@ -138,7 +138,11 @@ pub async fn place_copy(
         }
     };
     let demand = Demand::like(request.settings.clone(), container.as_ref());
-    let reserved = client.place(&request.name, &demand, preferred).await?;
+    let reserved = match client.place(&request.name, &demand, preferred).await {
+        // The name is taken, and the request itself says how to replace that sandbox.
+        Err(error) if error.kind == ErrorKind::Conflict => return client.call(request).await,
+        placed => placed?,
+    };
     let is_elsewhere = *reserved.client.node() != source.node;
     let made = reserved
         .client

@@ -131,7 +131,10 @@ impl Directory {
                 false => Ok(()),
             }
         };
-        start().cannot(|| format!("write in {}", path.display()))?;
+        let started = start().cannot(|| format!("write in {}", path.display()));
+        started.map_err(|error| {
+            error.hint("its parent must exist and be writable; is its disk mounted?")
+        })?;
         Self::open(path).map_err(|error| {
             error.hint("name a new or empty directory, or that of an earlier backup")
         })
@@ -146,7 +149,8 @@ impl Directory {
                     .hint("upgrade Sandkeep"));
             }
             Err(cause) if cause.kind() != ErrorKind::NotFound || !path.exists() => {
-                return Err(Error::io(format!("read {shown}"), cause));
+                return Err(Error::io(format!("read {shown}"), cause)
+                    .hint("check the path; is its disk mounted?"));
             }
             _ => {
                 return Err(Error::refused(format!("{shown} is not a backup"))
