@@ -11,6 +11,7 @@ cases![
     a_later_commit_on_the_host_stays_on_the_branch,
     a_commit_on_top_of_the_runs_own_stays_whole,
     a_repack_does_not_keep_undo_from_working,
+    a_clone_that_the_user_has_committed_in_is_a_conflict: EMBEDDED_ONLY,
     a_linked_worktree_commits_and_the_shared_settings_stay_protected,
     a_submodule_commits_and_its_settings_stay_protected,
     init_clone_and_a_later_fetch_need_nothing_accepted,
@@ -197,4 +198,12 @@ fn without_a_broker_what_a_run_plants_in_a_git_directory_outside_is_moved_aside(
         .says("aside");
     assert!(!w.exists(planted));
     assert_eq!(w.host(&format!("cat {planted}.set-aside-*")), "[core] pager = x");
+}
+
+fn a_clone_that_the_user_has_committed_in_is_a_conflict(w: &mut World) {
+    projects::repository(w);
+    w.run("git clone -q . copy");
+    w.host("cd copy; echo mine >own; git add own; git commit -qm own");
+    w.sandkeep("undo").refuses(1, "copy/.git");
+    assert_eq!(w.host("git -C copy status --short"), "");
 }

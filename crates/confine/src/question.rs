@@ -170,6 +170,15 @@ impl Dialog {
             _ => return true,
         };
         self.close(screen);
+        // A full-screen command draws over the question, which says as much.
+        if !screen.is_full_screen {
+            let outcome = match choice {
+                Choice::Once => "allowed for this run",
+                Choice::Always => "allowed from now on",
+                Choice::No => "denied",
+            };
+            self.draw(&[format!("sandkeep: {outcome}")], screen);
+        }
         current.take().into_iter().for_each(|question| (question.answer)(choice));
         true
     }
@@ -254,5 +263,10 @@ mod tests {
         pause(&mut dialog);
         assert!(dialog.takes(b"o", SCREEN));
         assert_eq!(answers.try_recv(), Ok(("github.com.a-long-way.evil.test", Choice::Once)));
+
+        let in_lines = Screen { is_full_screen: false, ..SCREEN };
+        ask("last");
+        assert!(dialog.takes(b"\x1d", in_lines) && dialog.takes(b"n", in_lines));
+        assert!(dialog.output.contains("sandkeep: denied"));
     }
 }

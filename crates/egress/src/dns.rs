@@ -86,11 +86,14 @@ fn report(shared: &Shared, host: Host, denial: Denial, command: &[String]) {
         port.and_then(|port| shared.gate.policy().connect(&host, port, &Requester::Any).err());
     let mut denial = at_port.unwrap_or(denial);
     if program_of(command) == "ssh" && denial.grantable {
-        let to =
-            port.filter(|port| *port != 22).map_or(host.to_string(), |port| host.authority(port));
-        denial.hint = format!("run with `--ssh {to}`, which keeps your keys outside");
+        denial.hint = ssh_hint(&host, port);
     }
     let _ = shared.gate.sink.record(Decision::on_host(host, port, Verdict::Deny(denial)));
+}
+
+pub(crate) fn ssh_hint(host: &Host, port: Option<u16>) -> String {
+    let to = port.filter(|port| *port != 22).map_or(host.to_string(), |port| host.authority(port));
+    format!("run with `--ssh {to}`, which keeps your keys outside")
 }
 
 fn reply(query: &[u8], decide: impl FnOnce(Host, bool) -> Answer) -> Option<Vec<u8>> {

@@ -13,6 +13,7 @@ use sandkeep_policy::{Host, Requester, Verdict};
 use tokio::io::Interest;
 use tokio::net::UdpSocket;
 
+use crate::dns::ssh_hint;
 use crate::proxy::Shared;
 use crate::{Decision, peer};
 
@@ -112,7 +113,11 @@ fn record(shared: &Arc<Shared>, address: SocketAddr) {
     }
     match shared.gate.policy().connect(&host, port, &Requester::Any) {
         Ok(_) => shared.stand_ins.lock().add_port(shared, ip, port),
-        Err(denial) => {
+        Err(mut denial) => {
+            // The program may have ended by now, so its port must tell. To allow that alone would give ssh no key.
+            if denial.grantable && port % 100 == 22 {
+                denial.hint += &format!("; for SSH, {}", ssh_hint(&host, Some(port)));
+            }
             _ = shared.gate.sink.record(Decision::on_host(host, Some(port), Verdict::Deny(denial)))
         }
     }

@@ -374,6 +374,10 @@ impl Merger<'_> {
         }
         if has_moved(self.objects, [base, wanted])? && has_moved(self.objects, [ours, wanted])? {
             self.notes.kept_repositories.push(path.clone());
+            // A clone that somebody has worked in would keep its index, and lose its files.
+            if is_git_dir(listings[0]) && is_git_dir(listings[1]) && !is_git_dir(listings[2]) {
+                self.notes.conflicts.push(path.clone());
+            }
         }
         Ok(Fate::Stay)
     }

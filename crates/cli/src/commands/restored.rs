@@ -2,7 +2,7 @@
 
 use sandkeep_operations::restore::{self, not_covered};
 use sandkeep_protocol::runtime::Restored;
-use sandkeep_types::{Result, some_of};
+use sandkeep_types::{RelPath, Result, some_of};
 
 use super::policy::{print_difference, report_enforced};
 use super::{changes, repositories};
@@ -107,8 +107,17 @@ pub fn remarks(context: &Context, restored: &Restored) -> Vec<String> {
         );
     }
     if let Some(version) = restored.snapshot.filter(|_| !notes.kept_repositories.is_empty()) {
-        let copy = context.suggest(format!("snapshot restore {version} --to NAME"));
-        remarks.push(format!("{copy} makes a copy with them as they were"));
+        // A copy has no granted path.
+        remarks.push(match notes.kept_repositories.iter().any(RelPath::is_outside) {
+            true => format!(
+                "{} puts all back as it was, after a safety snapshot",
+                context.suggest(format!("snapshot restore {version}"))
+            ),
+            false => format!(
+                "{} makes a copy with them as they were",
+                context.suggest(format!("snapshot restore {version} --to NAME"))
+            ),
+        });
     }
     remarks
 }
