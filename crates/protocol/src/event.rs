@@ -26,7 +26,7 @@ use crate::settings::Settings;
 use crate::snapshot::Manifest;
 use crate::transfer::SnapshotPushed;
 use crate::turns::{ConversationChosen, TurnStarted};
-use crate::users::{Quota, TokenCreated, TokenRevoked};
+use crate::users::{Quota, QuotaClaimed, TokenCreated, TokenRevoked};
 use crate::{CallOutcome, Cause, Service, decode, encode, messages};
 
 /// The version of the envelope and of all data in it.
@@ -356,6 +356,7 @@ event_types! {
     TokenCreated(TokenCreated) = "token.created" by Policy,
     TokenRevoked(TokenRevoked) = "token.revoked" by Policy,
     QuotaChanged(Quota) = "quota.changed" by Policy,
+    QuotaClaimed(QuotaClaimed) = "quota.claimed" by Runtime,
     EgressAllowed(EgressAllowed) = "egress.allowed" by Runtime,
     EgressDenied(EgressDenied) = "egress.denied" by Runtime,
     SnapshotCreated(Manifest) = "snapshot.created" by Snapshot,

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use sandkeep_types::{Digest, SandboxId, SandboxName, Timestamp, UserName};
+use sandkeep_types::{Digest, NodeName, SandboxId, SandboxName, Timestamp, UserName};
 
 use crate::event::About;
 use crate::{calls, messages};
@@ -60,6 +60,22 @@ messages! {
         /// This and `memory` count only those that can run.
         cpus: Option<u64>,
         /// Bytes.
+        memory: Option<u64>,
+        disk: Option<u64>,
+    }
+
+    /// Nodes take turns to append this, so that no two give away the same part of a user's quota. In its
+    /// header, `sandbox` is the user.
+    QuotaClaimed {
+        /// The writer's is last. The others were still under way.
+        claims: Vec<QuotaClaim>,
+    }
+    /// A sandbox that a node is about to make or resume.
+    QuotaClaim {
+        sandbox: SandboxId,
+        node: NodeName,
+        time: Timestamp,
+        cpus: Option<u32>,
         memory: Option<u64>,
         disk: Option<u64>,
     }

@@ -20,7 +20,7 @@ const TRY_AGAIN: std::time::Duration = std::time::Duration::from_secs(10);
 
 impl Runtime {
     pub async fn prolong(self: Arc<Self>, link: Link, call: Prolong) -> Result<Sandbox> {
-        let _alone = (self.creating.lock().await, self.configuring.lock().await);
+        let (creating, _alone) = (self.creating.lock().await, self.configuring.lock().await);
         let sandbox = self.entry(&link, call.sandbox).await?.sandbox;
         if sandbox.destroyed
             || sandbox.settings.has_expired() && sandbox.settings.on_expiry != Ending::Pause
@@ -29,9 +29,12 @@ impl Runtime {
         }
         let settings =
             Settings { expires_at: call.expires_at, paused: false, ..sandbox.settings.clone() };
-        if let Some(owner) = sandbox.owner.as_ref().filter(|_| sandbox.settings.paused) {
-            self.check_quota(&link, owner, Some(sandbox.id), &settings).await?;
-        }
+        let _quota = match sandbox.owner.as_ref().filter(|_| sandbox.settings.paused) {
+            Some(owner) => {
+                Some(self.claim_quota(&link, &creating, owner, sandbox.id, &settings).await?)
+            }
+            None => None,
+        };
         self.registry.append(&link, &sandbox.about(), &settings, Expect::Any).await?;
         Ok(Sandbox { settings, ..sandbox })
     }

@@ -25,7 +25,7 @@ use sandkeep_rpc::Link;
 use sandkeep_service::blocking;
 use sandkeep_timeline::Action;
 use sandkeep_types::{
-    Error, ErrorKind, HostPath, IoContext, Result, SandboxId, SandboxName, Timestamp,
+    Error, ErrorKind, HostPath, IoContext, NodeName, Result, SandboxId, SandboxName, Timestamp,
 };
 use tokio::sync::MutexGuard;
 
@@ -38,7 +38,7 @@ use crate::standing::state_of;
 
 /// In the state directory: it has a directory for each sandbox.
 pub const PRIVATE_DIRECTORY: &str = "sandboxes";
-/// After this long, a node that claimed a name, made no sandbox and does not answer is taken to have crashed.
+/// After this long, a node that claimed a name or a quota, made no sandbox and does not answer is taken to have crashed.
 const CLAIM_LIFETIME: Duration = Duration::from_secs(60);
 
 /// Proof that nobody else on this node is making a sandbox.
@@ -93,7 +93,7 @@ impl Runtime {
     pub async fn create_named(
         &self,
         link: &Link,
-        _: &Creating<'_>,
+        creating: &Creating<'_>,
         name: SandboxName,
         new: &NewWorkspace,
         start: Start,
@@ -114,7 +114,7 @@ impl Runtime {
                 .hint("leave out --workspace; `--from DIR` uploads one of yours"));
             }
         }
-        let settings = self.admit(link, settings).await?;
+        let settings = self.with_limits(link, settings)?;
         if new.path.parent() == Some(&self.forks_dir()) && !new.path.exists() {
             return Err(not_reserved(&new.path));
         }
@@ -124,6 +124,10 @@ impl Runtime {
         let identity = identity_of(&workspace)
             .ok_or_else(|| Error::refused(format!("{workspace} is not a directory")))?;
         let about = About { id: link.new_sandbox_id().await?, name };
+        let _quota = match link.caller() {
+            Some(user) => Some(self.claim_quota(link, creating, user, about.id, &settings).await?),
+            None => None,
+        };
         // A reserved directory has its place already.
         let reserved =
             Some(self.reservations.lock().await).filter(|it| !it.covers(&workspace, &settings));
@@ -269,13 +273,22 @@ async fn has_lapsed(link: &Link, claim: &Header) -> Result<bool> {
     } else if claim.node == *link.node() {
         return Ok(true);
     }
-    let asked = link.on(&claim.node).patient(Duration::ZERO).call(AskAbout { sandbox: id }).await;
-    let has_stopped = match asked {
-        Ok(presence) => presence != Presence::Changing,
-        Err(_) if state_of(link, &claim.node).await?.0 == NodeState::Forgotten => true,
-        Err(_) => Timestamp::now().since(claim.time) > CLAIM_LIFETIME,
-    };
-    Ok(has_stopped && !has(SandboxCreated::TYPE).await?)
+    Ok(!is_under_way(link, &claim.node, id, claim.time).await?
+        && !has(SandboxCreated::TYPE).await?)
+}
+
+/// Whether another node may still be making or changing a sandbox, as it began to at `since`.
+pub async fn is_under_way(
+    link: &Link,
+    node: &NodeName,
+    sandbox: SandboxId,
+    since: Timestamp,
+) -> Result<bool> {
+    Ok(match link.on(node).patient(Duration::ZERO).call(AskAbout { sandbox }).await {
+        Ok(presence) => presence == Presence::Changing,
+        Err(_) if state_of(link, node).await?.0 == NodeState::Forgotten => false,
+        Err(_) => Timestamp::now().since(since) <= CLAIM_LIFETIME,
+    })
 }
 
 pub async fn remove_tree(dir: PathBuf) -> Result<()> {

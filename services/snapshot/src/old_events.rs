@@ -9,6 +9,7 @@ use sandkeep_protocol::event::{Data, Event, EventData, NameClaimed, SandboxDestr
 use sandkeep_protocol::log::{ExpireEvents, LogPruned};
 use sandkeep_protocol::policy::user_wide;
 use sandkeep_protocol::subject;
+use sandkeep_protocol::users::QuotaClaimed;
 use sandkeep_rpc::{Link, read_config};
 use sandkeep_service::fold_log;
 use sandkeep_types::{Partition, Position, Result, RunId, SandboxId, Timestamp, Version};
@@ -40,6 +41,7 @@ impl Snapshots {
             doomed.add_of_present(sandbox).await?;
         }
         if call.of_purged {
+            doomed.add_quota_claims().await?;
             doomed.add_of_purged(self.environment.nats_url.is_none()).await?;
         }
         doomed.delete().await.map(|()| doomed.deleted)
@@ -134,6 +136,19 @@ impl Doomed<'_> {
                     }
                 }
                 _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// Those that this node wrote, and that a later one has replaced.
+    async fn add_quota_claims(&mut self) -> Result<()> {
+        let (link, mut newest) = (self.link, HashMap::new());
+        let mut claims = link.events(&subject::everyones(QuotaClaimed::TYPE), 0, false).await?;
+        while let Some(Event { seq, header, .. }) = claims.try_next().await? {
+            let may_go = header.time < self.before && header.node == *link.node();
+            if let Some((replaced, true)) = newest.insert(header.sandbox_id, (seq, may_go)) {
+                self.add(replaced).await?;
             }
         }
         Ok(())

@@ -11,6 +11,7 @@ cases![
     twenty_copies_of_a_template_are_spread_evenly: NATS_ONLY,
     a_hosted_sandbox_is_drained_and_recovered_with_its_owner_and_settings: NATS_ONLY,
     a_request_that_comes_during_a_move_follows_the_sandbox: NATS_ONLY,
+    two_nodes_do_not_give_away_the_same_part_of_a_quota: NATS_ONLY,
     a_fork_of_another_user_is_not_compared: EMBEDDED_ONLY,
 ];
 
@@ -155,4 +156,37 @@ fn a_fork_of_another_user_is_not_compared(w: &mut World) {
     typed_by(w, &first, "-n job run --fork try -- sh -c 'echo private > file'").ok();
     typed_by(w, &first, "-n job diff try").exits(0).says("+private");
     typed_by(w, &second, "-n job diff try").refuses(1, "no snapshot has the label");
+}
+
+fn two_nodes_do_not_give_away_the_same_part_of_a_quota(w: &mut World) {
+    if !w.has("curl") {
+        return;
+    }
+    w.spawn_service("policy", "SANDKEEP_NATS_STREAMS=3").wait_for("is ready");
+    let (_other, _gateway) = (start_node(w, "other", ""), serve(w));
+    log_in(w);
+    for most in 1..=5 {
+        w.host(&format!("sandkeep quota ci --sandboxes {most}"));
+        at_once(w, 4, &format!("{} | grep -e sandboxID -e quota", post("/sandboxes", &json!({}))));
+        assert_eq!(w.json("list").as_array().unwrap().len(), most);
+    }
+    let ids = w
+        .json("list")
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|it| text(&it["id"]).to_owned())
+        .collect::<Vec<_>>();
+    for id in &ids {
+        w.host(&post(&format!("/sandboxes/{id}/pause"), &json!({})));
+    }
+    w.host("sandkeep quota ci --cpus 2");
+    let resume = post("/sandboxes/$1/connect", &json!({}));
+    at_once(
+        w,
+        5,
+        &format!("set - x {}; shift $n; {resume} | grep -e sandboxID -e quota", ids.join(" ")),
+    );
+    let paused = column(&w.json("list"), "paused");
+    assert_eq!(paused.as_array().unwrap().iter().filter(|it| **it == false).count(), 1, "{paused}");
 }

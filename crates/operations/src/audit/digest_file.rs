@@ -49,7 +49,7 @@ impl Lifetime {
     fn of(Event { header, data, .. }: &Event) -> Self {
         match (data, header.kind.split('.').next()) {
             (Data::SnapshotCreated(manifest), _) => Self::WithSnapshot(manifest.snapshot.version),
-            (Data::RunCheckpointed(_), _) => Self::ByRetention,
+            (Data::RunCheckpointed(_) | Data::QuotaClaimed(_), _) => Self::ByRetention,
             (
                 _,
                 Some(
