@@ -46,6 +46,8 @@ enum Trial {
     Writers,
     /// An hour of mixed work
     Soak,
+    /// 1,000 jobs through a gateway, while nodes are drained and killed
+    Cluster,
 }
 
 impl Endure {

@@ -7,12 +7,14 @@ mod directory;
 mod log;
 mod make;
 mod objects;
+mod recovery;
 mod restore;
 
 use sandkeep_types::{Error, NodeName, SandboxName, Timestamp};
 use serde::Serialize;
 
 pub use self::make::make;
+pub(crate) use self::recovery::Recovery;
 pub use self::restore::{Restored, Stage, restore, verify};
 
 /// What a backup holds.

@@ -1,6 +1,7 @@
 //! A cluster's nodes: listing them, moving a sandbox between them, and draining or forgetting one.
 
 use std::collections::HashSet;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use futures_util::{StreamExt, stream};
@@ -16,6 +17,7 @@ use sandkeep_types::{
 };
 use serde::Serialize;
 
+use crate::backup::Recovery;
 use crate::{Session, runs};
 
 /// How many sandboxes are on their way at one time.
@@ -79,7 +81,7 @@ pub struct Drained {
 pub struct Forgotten {
     pub node: NodeName,
     pub recovered: Vec<RecoveredItem>,
-    /// Nothing of these was pushed. They are purged.
+    /// Nothing of these was pushed or backed up. They are purged.
     pub lost: Vec<Which>,
     pub staying: Vec<Staying>,
 }
@@ -94,6 +96,8 @@ pub struct RecoveredItem {
     pub taken_at: Timestamp,
     pub lost_snapshots: u64,
     pub lost_runs: u64,
+    /// When the backup that gave it its private home was made. Absent: that is lost.
+    pub home_as_of: Option<Timestamp>,
 }
 
 #[derive(Serialize)]
@@ -276,16 +280,25 @@ async fn survivor(client: &Client, lost: &NodeName) -> Result<Client> {
     })
 }
 
-/// Gives up a node that does not answer. Each of its sandboxes comes back elsewhere from its newest pushed
-/// snapshot, or is purged if it has none. It can be repeated for those that stay.
-pub async fn forget(client: &Client, node: NodeName, dry_run: bool) -> Result<Forgotten> {
+/// Gives up a node that does not answer. Each of its sandboxes comes back elsewhere from its newest snapshot
+/// that was pushed or is in `backup`, or is purged if it has none. It can be repeated for those that stay.
+pub async fn forget(
+    client: &Client,
+    node: NodeName,
+    backup: Option<&Path>,
+    dry_run: bool,
+) -> Result<Forgotten> {
     require_operator_of(client, &node).await?;
     let client = &survivor(client, &node).await?;
     require_upgraded(client).await?;
+    let backup = match backup {
+        Some(path) => Some(&Recovery::open(client, path).await?),
+        None => None,
+    };
     if !dry_run {
         client.call(ForgetNode { node: node.clone() }).await?;
     }
-    let each = async |one: Sandbox| (recover(client, &one, dry_run).await, one);
+    let each = async |one: Sandbox| (recover(client, &one, backup, dry_run).await, one);
     let outcomes: Vec<_> = stream::iter(sandboxes_on(client, &node).await?)
         .map(each)
         .buffered(AT_ONCE)
@@ -304,6 +317,7 @@ pub async fn forget(client: &Client, node: NodeName, dry_run: bool) -> Result<Fo
                 },
             )) => {
                 recovered.push(RecoveredItem {
+                    home_as_of: backup.and_then(|it| it.of(sandbox.id)).map(|it| it.exported.time),
                     sandbox,
                     node,
                     snapshot,
@@ -321,9 +335,12 @@ pub async fn forget(client: &Client, node: NodeName, dry_run: bool) -> Result<Fo
 async fn recover(
     client: &Client,
     sandbox: &Sandbox,
+    backup: Option<&Recovery>,
     dry_run: bool,
 ) -> Result<(Option<NodeName>, Recovered)> {
-    let request = |dry_run| Recover { sandbox: sandbox.id, gives_up: false, dry_run };
+    let backed_up = || backup.and_then(|it| it.of(sandbox.id));
+    let request =
+        |dry_run| Recover { sandbox: sandbox.id, gives_up: false, dry_run, backup: backed_up() };
     let foreseen = client.call(request(true)).await?;
     if dry_run {
         return Ok((None, foreseen));
@@ -332,7 +349,14 @@ async fn recover(
     }
     let demand = Demand::like(sandbox.settings.clone(), foreseen.container.as_ref());
     let node = client.node_for(&sandbox.name, &demand, &sandbox.node).await?;
-    match client.on_node(&node).call(request(false)).await {
+    let there = client.on_node(&node);
+    let recovered = match backup {
+        Some(backup) => {
+            backup.with_objects_on(&there, sandbox.id, there.call(request(false))).await
+        }
+        None => there.call(request(false)).await,
+    };
+    match recovered {
         Err(error) if matches!(error.kind, ErrorKind::NotFound | ErrorKind::Damaged) => {
             Err(error
                 .hint(format!("`sandkeep destroy --purge --force {}` gives it up", sandbox.id)))
@@ -343,6 +367,6 @@ async fn recover(
 
 /// Purges a forgotten node's sandbox, whatever was pushed of it.
 pub(crate) async fn give_up(client: &Client, sandbox: &Sandbox) -> Result<()> {
-    let request = Recover { sandbox: sandbox.id, gives_up: true, dry_run: false };
+    let request = Recover { sandbox: sandbox.id, gives_up: true, dry_run: false, backup: None };
     survivor(client, &sandbox.node).await?.call(request).await.map(drop)
 }

@@ -5,6 +5,7 @@ use sandkeep_types::{HostPath, NodeName, RelPath, SandboxId, Timestamp, Version}
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
+use crate::backup::ExportedSandbox;
 use crate::container::ContainerState;
 use crate::runtime::{Identity, Restored, Sandbox};
 use crate::snapshot::Manifest;
@@ -64,15 +65,25 @@ messages! {
 
     AskAbout { sandbox: SandboxId }
 
-    /// Brings a forgotten node's sandbox to the node that is asked, or purges it if nothing was pushed.
+    /// Brings a forgotten node's sandbox to the node that is asked, or purges it if nothing was saved.
     Recover {
         sandbox: SandboxId,
         /// Purge it in any case.
         gives_up: bool,
         dry_run: bool,
+        #[serde(default)]
+        backup: Option<BackedUp>,
+    }
+    /// What a backup has of a sandbox. Unless it is a dry run, the node has been sent the objects.
+    BackedUp {
+        exported: ExportedSandbox,
+        /// It has this snapshot, and all that are older.
+        newest: Version,
+        /// By id, each as a tree with one tar file.
+        images: Vec<(String, Dir)>,
     }
     Recovered {
-        /// The pushed snapshot that it has now, and when that was taken. Absent: it is lost.
+        /// The snapshot that it has now, and when that was taken. Absent: it is lost.
         snapshot: Option<(Version, Timestamp)>,
         lost_snapshots: u64,
         /// Those whose changes the workspace lacks.

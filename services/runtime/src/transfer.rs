@@ -31,6 +31,8 @@ const TREES_PER_MESSAGE: usize = 2000;
 pub enum Origin {
     Node(Link),
     Pushed(SnapshotPushed),
+    /// Its objects are here already. These are the trees of its images.
+    Backup(Vec<(String, Dir)>),
 }
 
 impl Runtime {
@@ -179,6 +181,14 @@ impl Runtime {
                 Origin::Pushed(pushed) => {
                     pushed.image.ok_or_else(|| Error::damaged("it was pushed without its image"))?
                 }
+                Origin::Backup(images) => {
+                    let found = images.iter().find(|(image, _)| *image == contents.image);
+                    found
+                        .ok_or_else(|| {
+                            Error::not_found(format!("the backup lacks the image of {version}"))
+                        })?
+                        .1
+                }
             };
             bytes += origin.fetch(link, vec![tree]).await?;
             self.load_image(link, engine, tree).await?;
@@ -254,6 +264,9 @@ impl Origin {
             let (parcels, discard) = match self {
                 Self::Node(there) => (there.call(Dispatch { wanted: wanted.clone() }).await?, true),
                 Self::Pushed(pushed) => (pushed.parcels.clone(), false),
+                Self::Backup(_) => {
+                    return Err(Error::damaged("the backup lacks some of that snapshot's files"));
+                }
             };
             bytes += link.call(Receive { wanted, parcels, discard }).await?;
         }

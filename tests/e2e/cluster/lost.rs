@@ -1,6 +1,7 @@
 //! `nodes forget`, and a node that comes back after it.
 
-use sandkeep_tests::{Signal, World, cases, column, effort, json, text, wait_until};
+use sandkeep_testkit::Engine;
+use sandkeep_tests::{Signal, World, cases, column, effort, json, missing, text, wait_until};
 
 use super::{directories, listed, start_node};
 use crate::containers::create_with_a_volume;
@@ -10,6 +11,8 @@ cases![
     a_lost_nodes_pushed_sandboxes_come_back_and_the_rest_are_freed: NATS_ONLY,
     a_node_that_returns_changes_nothing_and_keeps_its_files: NATS_ONLY,
     a_lost_container_comes_back: NATS_ONLY,
+    a_backup_brings_back_what_was_not_pushed: NATS_ONLY,
+    a_backup_brings_back_a_container: NATS_ONLY,
 ];
 
 fn a_lost_nodes_pushed_sandboxes_come_back_and_the_rest_are_freed(w: &mut World) {
@@ -103,4 +106,45 @@ fn a_lost_container_comes_back(w: &mut World) {
     let _third = start_node(w, "third", "");
     assert_eq!(column(&w.json("nodes forget test")["recovered"], "name"), json!(["box"]));
     assert_eq!(w.try_run("-n box", "cat file /etc/file /data/file | xargs").ok(), "old old old");
+}
+
+fn a_backup_brings_back_what_was_not_pushed(w: &mut World) {
+    let other = start_node(w, "other", "");
+    w.host("for n in old pushed; do sandkeep create $n --node other; sandkeep -n $n run -- sh -c 'touch one ~/own'; done");
+    w.host("sandkeep -n old run -- touch two; sandkeep backup $TOP/backup; sandkeep create new --node other");
+    w.host("for n in old pushed new; do sandkeep -n $n run -- touch three; done; sandkeep -n pushed snapshot push");
+    w.sandkeep("events --node nowhere").refuses(1, "no node named nowhere");
+    drop(other);
+    w.host("rm -rf $TOP/other; cp -r $TOP/backup $TOP/damaged; rm $TOP/damaged/index");
+    w.sandkeep("nodes forget other --backup $TOP/damaged").refuses(1, "never finished");
+    w.sandkeep("nodes forget other --dry-run").says("Would lose old");
+
+    let forgotten = w.json("nodes forget other --backup $TOP/backup");
+    assert_eq!(column(&forgotten["lost"], "name"), json!(["new"]));
+    assert_eq!(column(&forgotten["recovered"], "lost_runs"), json!([1, 0]));
+    let read = |name| w.try_run(&format!("-n {name}"), "test -e ~/own; ls | xargs").ok();
+    assert_eq!([read("old"), read("pushed")], ["one two", "one three"]);
+    w.host("sandkeep snapshot prune; sandkeep snapshot verify");
+    for (name, file) in [("old", "two"), ("old", "one"), ("pushed", "three"), ("pushed", "one")] {
+        assert_eq!(w.json(&format!("-n {name} undo"))["files"], json!([file]));
+    }
+}
+
+fn a_backup_brings_back_a_container(w: &mut World) {
+    if !create_with_a_volume(w) {
+        return;
+    }
+    if let Some(lack) = Engine::lacks().first() {
+        return missing(lack);
+    }
+    w.run("echo new | tee file /etc/file /data/file");
+    w.host("sandkeep backup $TOP/backup; sandkeep run -- rm file /etc/file /data/file");
+    let engine = Engine::start(&std::env::temp_dir()).unwrap();
+    let _other = start_node(w, "other", &format!("DOCKER_HOST={}", engine.docker().host()));
+    w.kill_service("runtime");
+    w.sandkeep("nodes forget test --backup $TOP/backup").exits(0).says("Recovered box on other");
+    let read_all = || w.try_run("-n box", "cat file /etc/file /data/file | xargs").ok();
+    assert_eq!(read_all(), "new new new");
+    w.host("sandkeep -n box undo --force");
+    assert_eq!(read_all(), "old old old");
 }

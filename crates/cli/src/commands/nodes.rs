@@ -1,3 +1,4 @@
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::{Args, Subcommand};
@@ -44,12 +45,17 @@ enum Change {
         #[arg(value_name = "NODE")]
         resumed: NodeName,
     },
-    /// Give up a node that is lost. Its sandboxes come back elsewhere from what was pushed, or are purged
-    #[command(after_help = "Example:\n  sandkeep nodes forget node2 --dry-run")]
+    /// Give up a node that is lost. Its sandboxes come back elsewhere from what was pushed or backed up, or are purged
+    #[command(
+        after_help = "Example:\n  sandkeep nodes forget node2 --backup /mnt/backup/sandkeep --dry-run"
+    )]
     Forget {
         /// The node, which must not answer
         #[arg(value_name = "NODE")]
         lost: NodeName,
+        /// Also take its sandboxes from this backup, with their private homes
+        #[arg(long, value_name = "DIR")]
+        backup: Option<PathBuf>,
         /// Only show what would come back, and what would be lost
         #[arg(long)]
         dry_run: bool,
@@ -89,7 +95,9 @@ impl Nodes {
                 let resumed = nodes::resume(&context.client, resumed).await?;
                 answer(context.json, &resumed, format!("{} is in service", resumed.node))
             }
-            Some(Change::Forget { lost, dry_run }) => forget(context, lost, dry_run).await,
+            Some(Change::Forget { lost, backup, dry_run }) => {
+                forget(context, lost, backup.as_deref(), dry_run).await
+            }
         }
     }
 }
@@ -132,26 +140,48 @@ fn outcome(Forgotten { node, recovered, lost, .. }: &Forgotten, dry_run: bool) -
     let (back, gone) =
         if dry_run { ("Would recover", "Would lose") } else { ("Recovered", "Lost") };
     let recovered = recovered.iter().map(|one| {
-        let RecoveredItem { sandbox, node, snapshot, taken_at, lost_snapshots, lost_runs } = one;
+        let RecoveredItem {
+            sandbox,
+            node,
+            snapshot,
+            taken_at,
+            lost_snapshots,
+            lost_runs,
+            home_as_of,
+        } = one;
         let on = node.as_ref().map(|node| format!(" on {node}")).unwrap_or_default();
-        let (runs, snapshots) = (count(*lost_runs, "later run"), count(*lost_snapshots, "snapshot"));
+        let (runs, snapshots) =
+            (count(*lost_runs, "later run"), count(*lost_snapshots, "snapshot"));
         let (name, taken) = (title(sandbox), age(*taken_at));
-        format!("{back} {name}{on} from {snapshot} of {taken}, without {runs}, {snapshots} and its private home")
+        let without = match home_as_of.map(age) {
+            Some(then) => format!("{runs} and {snapshots}, and with its private home of {then}"),
+            None => format!("{runs}, {snapshots} and its private home"),
+        };
+        format!("{back} {name}{on} from {snapshot} of {taken}, without {without}")
     });
-    let lost = lost.iter().map(|one| format!("{gone} {}, of which nothing was pushed", title(one)));
+    let lost =
+        lost.iter().map(|one| format!("{gone} {}, of which no snapshot was saved", title(one)));
     let last = if dry_run { format!("Would forget {node}") } else { format!("Forgot {node}") };
     Vec::from_iter(recovered.chain(lost).chain([last])).join("\n")
 }
 
-async fn forget(context: &Context, node: NodeName, dry_run: bool) -> Result<u8> {
+async fn forget(
+    context: &Context,
+    node: NodeName,
+    backup: Option<&Path>,
+    dry_run: bool,
+) -> Result<u8> {
     if !dry_run && can_ask() {
-        let foreseen = nodes::forget(&context.client, node.clone(), true).await?;
+        let foreseen = nodes::forget(&context.client, node.clone(), backup, true).await?;
         outcome(&foreseen, true).lines().for_each(say);
+        if backup.is_none() {
+            say("If you have a backup, `--backup DIR` brings back more");
+        }
         if !agrees("That cannot be undone. Go on?")? {
             return Err(Error::refused("nothing was changed"));
         }
     }
-    let forgotten = nodes::forget(&context.client, node, dry_run).await?;
+    let forgotten = nodes::forget(&context.client, node, backup, dry_run).await?;
     answer(context.json, &forgotten, outcome(&forgotten, dry_run))?;
     Ok(tell_of(&forgotten.staying, &forgotten.node))
 }

@@ -43,7 +43,7 @@ pub fn verify(path: &Path) -> Result<Checked> {
     Ok(Checked { summary: directory.summary(&index)?, problems: index.gaps() })
 }
 
-fn open_whole(path: &Path) -> Result<(Directory, Index, Cut)> {
+pub(super) fn open_whole(path: &Path) -> Result<(Directory, Index, Cut)> {
     let directory = Directory::open(path)?;
     let index = directory.index()?.ok_or_else(|| {
         Error::damaged(format!("the backup in {} was never finished", path.display()))

@@ -16,7 +16,9 @@ use sandkeep_protocol::transfer::CatchUp;
 use sandkeep_rpc::Link;
 use sandkeep_service::make_private_dir;
 use sandkeep_tree::{Dir, Discard, write_dir};
-use sandkeep_types::{Error, ErrorKind, HostPath, IoContext, RestoreId, Result, SandboxId};
+use sandkeep_types::{
+    Error, ErrorKind, HostPath, IoContext, RelPath, RestoreId, Result, SandboxId,
+};
 
 use crate::Runtime;
 use crate::leftovers::{self, Leftover};
@@ -56,18 +58,8 @@ impl Runtime {
         let trees = trees.chain(call.private.iter().map(|(_, tree)| *tree)).collect();
         arrival.moved_bytes += origin.fetch(&link, trees).await?;
         arrival.fetch_merge_bases(&origin).await?;
-        // The newest comes first, and is the only one that the sandbox cannot do without.
-        for (age, snapshot) in snapshots.iter().rev().enumerate() {
-            match arrival.fetch_image(&origin, snapshot).await {
-                Err(error) if error.kind == ErrorKind::NotFound && age > 0 => {}
-                fetched => fetched?,
-            }
-        }
-        for (name, tree) in call.private {
-            let directory = name.under(&self.private_dir_of(sandbox.id));
-            make_private_dir(&directory)?;
-            write_new(&link, &directory, tree).await?;
-        }
+        arrival.fetch_images(&origin, &snapshots).await?;
+        arrival.write_private(call.private).await?;
         if sandbox.owner.is_some() && !sandbox.destroyed {
             self.bring_secrets(&link, &sandbox).await?;
         }
@@ -165,6 +157,26 @@ impl Arrival<'_> {
                 Err(error) if error.kind == ErrorKind::Damaged => 0,
                 fetched => fetched?,
             };
+        }
+        Ok(())
+    }
+
+    /// The newest is the only one that the sandbox cannot do without.
+    pub async fn fetch_images(&mut self, origin: &Origin, snapshots: &[Snapshot]) -> Result<()> {
+        for (age, snapshot) in snapshots.iter().rev().enumerate() {
+            match self.fetch_image(origin, snapshot).await {
+                Err(error) if error.kind == ErrorKind::NotFound && age > 0 => {}
+                fetched => fetched?,
+            }
+        }
+        Ok(())
+    }
+
+    pub async fn write_private(&self, directories: Vec<(RelPath, Dir)>) -> Result<()> {
+        for (name, tree) in directories {
+            let directory = name.under(&self.runtime.private_dir_of(self.entry.sandbox.id));
+            make_private_dir(&directory)?;
+            write_new(self.link, &directory, tree).await?;
         }
         Ok(())
     }

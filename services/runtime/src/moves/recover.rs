@@ -1,10 +1,11 @@
-//! Bringing back a sandbox whose node is lost, from the snapshots that were pushed.
+//! Bringing back a sandbox whose node is lost, from the snapshots that were pushed or backed up.
 
 use std::sync::Arc;
 
 use sandkeep_bus::Expect;
+use sandkeep_protocol::backup::ExportedSandbox;
 use sandkeep_protocol::event::{RestoreFailed, RunFinished, SandboxDestroyed};
-use sandkeep_protocol::moves::{Recover, Recovered, SandboxMoved};
+use sandkeep_protocol::moves::{BackedUp, Recover, Recovered, SandboxMoved};
 use sandkeep_protocol::node::NodeState;
 use sandkeep_protocol::runtime::Sandbox;
 use sandkeep_protocol::snapshot::{
@@ -12,11 +13,12 @@ use sandkeep_protocol::snapshot::{
 };
 use sandkeep_rpc::Link;
 use sandkeep_timeline::{Action, Style};
-use sandkeep_tree::{Discard, write_dir};
-use sandkeep_types::{Error, Result, Timestamp, Version};
+use sandkeep_tree::{Dir, Discard, write_dir};
+use sandkeep_types::{Error, RelPath, Result, Timestamp, Version};
 
 use crate::Runtime;
 use crate::leftovers;
+use crate::lifecycle::PRIVATE_DIRECTORY;
 use crate::standing::state_of;
 use crate::timeline::{OpenRun, Timeline};
 use crate::transfer::{Origin, pushed, snapshots_of};
@@ -31,8 +33,10 @@ impl Runtime {
         let mut pushes =
             if call.gives_up { Default::default() } else { pushed(&link, sandbox.id).await? };
         let all = snapshots_of(&link, sandbox.id).await?;
-        let (kept, lost): (Vec<_>, Vec<_>) =
-            all.into_iter().partition(|it| pushes.contains_key(&it.version));
+        let backed_up = call.backup.as_ref().map_or(Version(0), |it| it.newest);
+        let (kept, lost): (Vec<_>, Vec<_>) = all
+            .into_iter()
+            .partition(|it| it.version <= backed_up || pushes.contains_key(&it.version));
         let manifest = match kept.last().map(|it| Some(it.version.to_string())) {
             Some(name) => Some(link.call(Find { sandbox: sandbox.id, name }).await?),
             None => None,
@@ -66,6 +70,12 @@ impl Runtime {
             let origin = Origin::Pushed(push);
             origin.fetch(&link, snapshot.trees().collect()).await?;
             arrival.fetch_image(&origin, snapshot).await?;
+        }
+        if let Some(BackedUp { exported, images, .. }) = call.backup {
+            let origin = Origin::Backup(images);
+            origin.fetch(&link, manifest.snapshot.trees().collect()).await?;
+            arrival.fetch_images(&origin, &kept).await?;
+            arrival.write_private(private_directories(&exported)?).await?;
         }
         // A fork's source may still have what the two began with.
         if let Some((source, _)) = self.timelines.read(&link, sandbox.id, Timeline::origin).await?
@@ -141,6 +151,18 @@ impl Runtime {
         }
         Ok(())
     }
+}
+
+/// Each by its name within the sandbox's private directory.
+fn private_directories(exported: &ExportedSandbox) -> Result<Vec<(RelPath, Dir)>> {
+    let top = exported.state_dir.join(PRIVATE_DIRECTORY).join(exported.sandbox.to_string());
+    let named = exported
+        .private
+        .iter()
+        .filter_map(|(path, tree)| Some((path.strip_prefix(&top).ok()?, *tree)));
+    named
+        .map(|(name, tree)| Ok((RelPath::new(name.as_os_str().as_encoded_bytes())?, tree)))
+        .collect()
 }
 
 async fn require_forgotten(link: &Link, Sandbox { name, node, .. }: &Sandbox) -> Result<()> {
