@@ -86,13 +86,15 @@ fn a_conflict_in_one_resource_keeps_the_other_from_being_merged(w: &mut World) {
 }
 
 fn a_crash_during_apply_rolls_it_back(w: &mut World) {
-    for kills_the_services in [true, false] {
+    for (kills_the_services, has_written) in [(true, false), (true, true), (false, true)] {
         let before = write_plan(
             w,
             ["true", "true", "echo is-applying; while touch again; do sleep 0.01; done"],
         );
         let mut driver = w.spawn("exec sandkeep plan run ../plan.yaml");
+        // The step's title has that too, and comes before its process.
         driver.wait_for("is-applying");
+        wait_until("the step has written", || !has_written || w.exists("again"));
         assert_eq!(w.json("plan status upgrade")["state"], "applying");
         if kills_the_services {
             w.restart_services(Signal::KILL)

@@ -173,6 +173,16 @@ impl<R: DeserializeOwned> Worker<R> {
         assignment: Assignment,
         streams: Streams,
     ) -> Result<Self> {
+        Self::start_after(client, assignment, streams, async |_| Ok(())).await
+    }
+
+    /// The worker gets its task only once `announce` has made its process known.
+    pub(crate) async fn start_after(
+        client: &Client,
+        assignment: Assignment,
+        streams: Streams,
+        announce: impl AsyncFnOnce(&Child) -> Result<()>,
+    ) -> Result<Self> {
         let mut command = Command::new(daemon::own_program());
         command
             .envs(client.variables())
@@ -191,6 +201,7 @@ impl<R: DeserializeOwned> Worker<R> {
         let Some(Message::Key(key)) = socket.next().await? else {
             return Err(Error::failed("a worker died as it started"));
         };
+        announce(&process).await?;
         socket
             .0
             .write_all(&assignment.sealed_for(&key)?)

@@ -14,6 +14,7 @@ use sandkeep_protocol::plan::{
 };
 use sandkeep_supervisor::Job;
 use sandkeep_types::{Error, HostPath, RelPath, Result, SandboxId};
+use serde::de::DeserializeOwned;
 use tokio::process::Child;
 
 use super::{Goal, Located, parse_at, title};
@@ -21,6 +22,7 @@ use crate::Session;
 use crate::caller::Caller;
 use crate::container::{ContainerBuilder, ContainerSource};
 use crate::launch::{self, OWN_FAILURE, Purpose, RunRequest};
+use crate::runs::EndedRun;
 use crate::worker::{self, Assignment, Standing, Streams, Worker};
 
 /// The output of the steps goes to this process's stderr.
@@ -151,8 +153,8 @@ impl Driver<'_> {
                     request.job.argv = ["sh", "-ec", script].map(Into::into).into();
                     request.purpose = Purpose::PlanStep;
                     self.caller.add_to(&mut request.job)?;
-                    let worker = launch::start(self.client, request, Streams::to_stderr()).await?;
-                    self.begin(status, step, &worker.process).await?;
+                    let worker =
+                        self.begin::<EndedRun>(status, step, worker::Work::Run(request)).await?;
                     worker.finish(observer, pending()).await.map(|ended| ended.exit_code)
                 }
                 Work::Agent(prompt) => {
@@ -161,13 +163,7 @@ impl Driver<'_> {
                         prompt: prompt.clone(),
                         caller: self.caller.clone(),
                     };
-                    let worker = Worker::start(
-                        self.client,
-                        Assignment { work, standing: Standing::Child },
-                        Streams::to_stderr(),
-                    )
-                    .await?;
-                    self.begin(status, step, &worker.process).await?;
+                    let worker = self.begin(status, step, work).await?;
                     worker.finish(observer, pending()).await
                 }
             };
@@ -202,9 +198,19 @@ impl Driver<'_> {
     }
 
     /// Runtime then knows which process to end if it has to roll the plan back.
-    async fn begin(&self, status: &PlanStatus, step: &PlanStep, process: &Child) -> Result<()> {
-        let process = ProcessId::of(process.id().unwrap_or_default())?;
-        let started = PlanStepStarted { step: step.name.clone(), process };
-        self.client.call(BeginStep { plan: status.id, started }).await
+    /// A step that runtime did not know of would outlive a rollback.
+    async fn begin<R: DeserializeOwned>(
+        &self,
+        status: &PlanStatus,
+        step: &PlanStep,
+        work: worker::Work,
+    ) -> Result<Worker<R>> {
+        let announce = async |process: &Child| {
+            let process = ProcessId::of(process.id().unwrap_or_default())?;
+            let started = PlanStepStarted { step: step.name.clone(), process };
+            self.client.call(BeginStep { plan: status.id, started }).await
+        };
+        let assignment = Assignment { work, standing: Standing::Child };
+        Worker::start_after(self.client, assignment, Streams::to_stderr(), announce).await
     }
 }

@@ -178,7 +178,7 @@ impl LockedPlan<'_> {
                         || all.runs.last().is_some_and(|run| run.opening > version)
                 };
                 if self.runtime.timelines.read(self.link, real.id, was_touched).await?
-                    && !(before.is_none() && self.undo_apply(real, version).await)
+                    && !(before.is_none() && self.undo_apply(real, version).await?)
                 {
                     self.restore(real.id, version).await?;
                 }
@@ -189,7 +189,7 @@ impl LockedPlan<'_> {
 
     /// Takes back what Apply did in a directory, and leaves what the user did there meanwhile. False
     /// if the two cannot be told apart.
-    async fn undo_apply(&self, real: &Sandbox, before: Version) -> bool {
+    async fn undo_apply(&self, real: &Sandbox, before: Version) -> Result<bool> {
         let undo = async |dry_run| {
             let undo = Undo { dry_run, ..Undo::new(real.id, Steps::Since(before.to_string())) };
             Arc::clone(self.runtime).undo(self.link.clone(), undo).await
@@ -197,7 +197,15 @@ impl LockedPlan<'_> {
         let is_whole = |Restored { notes, .. }: Restored| {
             [notes.kept_repositories, notes.not_covered, notes.withheld].iter().all(Vec::is_empty)
         };
-        undo(true).await.is_ok_and(is_whole) && undo(false).await.is_ok()
+        match async {
+            Ok::<_, Error>(is_whole(undo(true).await?) && undo(false).await.map(|_| true)?)
+        }
+        .await
+        {
+            // That may pass, and is no reason to take the user's work too.
+            Err(error) if error.kind == ErrorKind::Unavailable => Err(error),
+            undone => Ok(undone.unwrap_or(false)),
+        }
     }
 
     async fn undo_execute(&self, shared: &[usize]) -> Result<()> {
