@@ -110,9 +110,15 @@ impl Client {
                 .await;
         }
         if let Some(node) = preferred {
-            match self.on_node(node).reserve(name, &demand.settings).await {
-                Err(error) if error.kind == ErrorKind::Unavailable => {}
-                reserved => return reserved,
+            let link = self.link.on(node).patient(Duration::ZERO);
+            let refusal = link.call(AskForRoom { demand: demand.clone() }).await.err();
+            if !refusal
+                .is_some_and(|it| matches!(it.kind, ErrorKind::Unavailable | ErrorKind::NotFound))
+            {
+                match self.on_node(node).reserve(name, &demand.settings).await {
+                    Err(error) if error.kind == ErrorKind::Unavailable => {}
+                    reserved => return reserved,
+                }
             }
         }
         let mut attempt = 0;

@@ -70,7 +70,13 @@ impl Gateway {
     /// The operator's client, for a node that is up.
     async fn operator(&self) -> Client {
         let node = self.node.lock().clone();
-        let client = self.client.on_node(&node).on_any_node().await;
+        let mut client = self.client.on_node(&node).on_any_node().await;
+        // While none is up, a request must fail as unavailable, and not as if its sandbox were unknown.
+        if client.node().as_str() == NO_NODE
+            && let Some(down) = client.nodes().await.iter().flatten().next()
+        {
+            client = client.on_node(&down.name);
+        }
         self.node.lock().clone_from(client.node());
         client
     }

@@ -35,6 +35,10 @@ impl Runtime {
             }
             None => None,
         };
+        let reserved = self.reservations.lock().await;
+        if sandbox.settings.paused {
+            self.require_capacity(&link, &reserved, &settings, Some(&sandbox.workspace)).await?;
+        }
         self.registry.append(&link, &sandbox.about(), &settings, Expect::Any).await?;
         Ok(Sandbox { settings, ..sandbox })
     }

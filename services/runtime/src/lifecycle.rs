@@ -132,7 +132,9 @@ impl Runtime {
         let reserved =
             Some(self.reservations.lock().await).filter(|it| !it.covers(&workspace, &settings));
         if let Some(reserved) = reserved {
-            self.require_room(link, &reserved, &settings).await?;
+            self.require_in_service(link).await?;
+            let own = Some(&workspace).filter(|it| reserved.has(it));
+            self.require_capacity(link, &reserved, &settings, own).await?;
         }
         let _changing = self.leftovers.changing(about.id);
         claim(link, &about).await?;

@@ -28,7 +28,7 @@ impl Runtime {
         let nothing = Trees { sandbox: user_wide().id, versions: Vec::new() };
         link.clone().patient(Duration::ZERO).call(nothing).await?;
         let (state, sandboxes) = (self.standing.last_read(), self.count_local(&link).await?);
-        let coming = self.coming(&link, &*self.reservations.lock().await).await?.len() as u64;
+        let coming = self.coming(&link, &*self.reservations.lock().await, None).await?.len() as u64;
         let live_runs = self.live_runs();
         let roots = read_config(&self.environment)?.node.roots;
         Ok(NodeStatus {

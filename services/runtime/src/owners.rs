@@ -5,7 +5,7 @@ use sandkeep_protocol::event::{Data, EventData};
 use sandkeep_protocol::runtime::Sandbox;
 use sandkeep_protocol::settings::Settings;
 use sandkeep_protocol::subject;
-use sandkeep_protocol::users::{QuotaClaim, QuotaClaimed, account};
+use sandkeep_protocol::users::{Quota, QuotaClaim, QuotaClaimed, account};
 use sandkeep_rpc::{Link, read_config};
 use sandkeep_types::{Error, ErrorKind, Result, SandboxId, Timestamp, UserName};
 
@@ -112,25 +112,33 @@ impl Runtime {
             .chain(claims.iter().map(|it| (it.cpus, it.memory, it.disk)))
             .chain(new.map(|it| (it.cpus, it.memory, it.disk)))
             .collect();
-        let sum = |sizes: &mut dyn Iterator<Item = Option<u64>>| {
-            sizes.flatten().fold(0, u64::saturating_add)
-        };
-        for (what, wanted, most) in [
-            ("sandboxes", all.len() as u64, Some(quota.sandboxes)),
-            ("cpus", sum(&mut all.iter().map(|(cpus, ..)| cpus.map(u64::from))), quota.cpus),
-            ("memory", sum(&mut all.iter().map(|(_, memory, _)| *memory)), quota.memory),
-            ("disk", sum(&mut all.iter().map(|(.., disk)| *disk)), quota.disk),
-        ] {
-            if let Some(most) = most.filter(|most| wanted > *most) {
-                let most = if matches!(what, "memory" | "disk") {
-                    ByteSize(most).to_string()
-                } else {
-                    most.to_string()
-                };
-                return Err(Error::refused(format!("that would pass {user}'s quota for {what}, which is {most}"))
-                    .hint(format!("end a sandbox, with its snapshots; or have the operator raise it with `sandkeep quota {user} --{what} …`")));
-            }
-        }
-        Ok(())
+        require_within(user, quota, &all)
     }
+}
+
+/// Each of `all` is a sandbox's processors, memory and disk.
+pub fn require_within(
+    user: &UserName,
+    quota: Quota,
+    all: &[(Option<u32>, Option<u64>, Option<u64>)],
+) -> Result<()> {
+    let sum =
+        |sizes: &mut dyn Iterator<Item = Option<u64>>| sizes.flatten().fold(0, u64::saturating_add);
+    for (what, wanted, most) in [
+        ("sandboxes", all.len() as u64, Some(quota.sandboxes)),
+        ("cpus", sum(&mut all.iter().map(|(cpus, ..)| cpus.map(u64::from))), quota.cpus),
+        ("memory", sum(&mut all.iter().map(|(_, memory, _)| *memory)), quota.memory),
+        ("disk", sum(&mut all.iter().map(|(.., disk)| *disk)), quota.disk),
+    ] {
+        if let Some(most) = most.filter(|most| wanted > *most) {
+            let most = if matches!(what, "memory" | "disk") {
+                ByteSize(most).to_string()
+            } else {
+                most.to_string()
+            };
+            return Err(Error::refused(format!("that would pass {user}'s quota for {what}, which is {most}"))
+                    .hint(format!("end a sandbox, with its snapshots; or have the operator raise it with `sandkeep quota {user} --{what} …`")));
+        }
+    }
+    Ok(())
 }

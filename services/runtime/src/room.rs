@@ -27,6 +27,7 @@ use sandkeep_types::{Error, HostPath, IoContext, Result, SandboxName, UserName, 
 
 use crate::Runtime;
 use crate::lifecycle::{name_taken, remove_tree};
+use crate::owners::require_within;
 use crate::standing::forgotten;
 
 const DIRECTORY: &str = "reserved";
@@ -84,8 +85,14 @@ pub fn not_reserved(path: &HostPath) -> Error {
 
 impl Runtime {
     /// The settings of each sandbox that is being made or moved here.
-    pub async fn coming(&self, link: &Link, reserved: &Reservations) -> Result<Vec<Settings>> {
-        let mut coming = Vec::from_iter(reserved.all.values().map(|it| it.settings.clone()));
+    pub async fn coming(
+        &self,
+        link: &Link,
+        reserved: &Reservations,
+        except: Option<&HostPath>,
+    ) -> Result<Vec<Settings>> {
+        let others = reserved.all.iter().filter(|(path, _)| Some(*path) != except);
+        let mut coming = Vec::from_iter(others.map(|(_, it)| it.settings.clone()));
         for id in self.leftovers.arrivals() {
             let sandbox = self.known(link, id).await?.map(|entry| entry.sandbox);
             let sandbox = sandbox.filter(|it| !it.destroyed && !self.is_home_of(link, it));
@@ -106,7 +113,7 @@ impl Runtime {
         }
     }
 
-    /// Fails unless one more sandbox fits. Returns how many there are, with those that are coming.
+    /// Fails unless the node takes one more sandbox. Returns how many there are, with those that are coming.
     pub async fn require_room(
         &self,
         link: &Link,
@@ -114,13 +121,30 @@ impl Runtime {
         new: &Settings,
     ) -> Result<u64> {
         self.require_in_service(link).await?;
-        let is_counted = |one: &Sandbox| !one.destroyed && !reserved.has(&one.workspace);
-        let mut all = self.coming(link, reserved).await?;
+        self.require_capacity(link, reserved, new, None).await
+    }
+
+    /// The same for one that takes the place of what has the workspace `instead_of`.
+    pub async fn require_capacity(
+        &self,
+        link: &Link,
+        reserved: &Reservations,
+        new: &Settings,
+        instead_of: Option<&HostPath>,
+    ) -> Result<u64> {
+        let is_counted = |one: &Sandbox| {
+            !one.destroyed && !reserved.has(&one.workspace) && Some(&one.workspace) != instead_of
+        };
+        let mut all = self.coming(link, reserved, instead_of).await?;
         all.extend(
             self.local_entries(link, is_counted).await?.into_iter().map(|it| it.sandbox.settings),
         );
         let sum = |of: fn(&Settings) -> Option<u64>| {
-            all.iter().chain([new]).filter_map(of).fold(0, u64::saturating_add)
+            all.iter()
+                .chain([new])
+                .filter(|it| !it.paused)
+                .filter_map(of)
+                .fold(0, u64::saturating_add)
         };
         let most = read_config(&self.environment)?.node.capacity;
         for (what, wanted, most) in [
@@ -222,19 +246,22 @@ impl Runtime {
     pub async fn reserve(&self, link: &Link, call: MakeWorkspaceDir) -> Result<HostPath> {
         let settings = self.admit(link, call.settings).await?;
         let quota = match link.caller() {
-            Some(user) => Some((user, link.quota_of(user).await?.sandboxes)),
+            Some(user) => Some((user, link.quota_of(user).await?)),
             None => None,
         };
         let mut reserved = self.reservations.lock().await;
-        if let Some((user, most)) = quota
-            && reserved.all.keys().filter(|it| is_place_of(user, it, &self.state_dir)).count()
-                as u64
-                >= most
-        {
-            return Err(Error::refused(format!(
-                "{user} is making {most} sandboxes already, which is their quota"
-            ))
-            .hint("try again when those are made"));
+        if let Some((user, quota)) = quota {
+            let theirs =
+                reserved.all.iter().filter(|(path, _)| is_place_of(user, path, &self.state_dir));
+            let all = theirs.map(|(_, it)| &it.settings).chain([&settings]);
+            require_within(
+                user,
+                quota,
+                &Vec::from_iter(all.map(|it| (it.cpus, it.memory, it.disk))),
+            )
+            .map_err(|error| {
+                error.hint("they are making others already; try again when those are made")
+            })?;
         }
         let load = self.require_room(link, &reserved, &settings).await?;
         if call.max_load.is_some_and(|most| load > most) {

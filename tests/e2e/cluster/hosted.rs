@@ -13,6 +13,8 @@ cases![
     a_request_that_comes_during_a_move_follows_the_sandbox: NATS_ONLY,
     two_nodes_do_not_give_away_the_same_part_of_a_quota: NATS_ONLY,
     a_fork_of_another_user_is_not_compared: EMBEDDED_ONLY,
+    a_paused_sandbox_takes_no_processors_of_its_node: NATS_ONLY,
+    a_new_gateway_with_no_node_up_does_not_call_a_sandbox_gone: NATS_ONLY,
 ];
 
 const CURL: &str = "curl -sS --fail-with-body --noproxy '*'";
@@ -189,4 +191,35 @@ fn two_nodes_do_not_give_away_the_same_part_of_a_quota(w: &mut World) {
     );
     let paused = column(&w.json("list"), "paused");
     assert_eq!(paused.as_array().unwrap().iter().filter(|it| **it == false).count(), 1, "{paused}");
+}
+
+fn a_paused_sandbox_takes_no_processors_of_its_node(w: &mut World) {
+    if !w.has("curl") {
+        return;
+    }
+    let _gateway = serve(w);
+    log_in(w);
+    w.configure("node: {capacity: {cpus: 2}}");
+    let ask = |path: &str| w.try_host(&post(&format!("/sandboxes{path}"), &json!({})));
+    let first = text(&ask("").exits(0).json()["sandboxID"]).to_owned();
+    ask("").says("503");
+    ask(&format!("/{first}/pause")).exits(0);
+    let second = text(&ask("").exits(0).json()["sandboxID"]).to_owned();
+    ask(&format!("/{first}/connect")).says("503").says("is full");
+    ask(&format!("/{second}/pause")).exits(0);
+    ask(&format!("/{first}/connect")).exits(0);
+}
+
+fn a_new_gateway_with_no_node_up_does_not_call_a_sandbox_gone(w: &mut World) {
+    if !w.has("curl") {
+        return;
+    }
+    let gateway = serve(w);
+    log_in(w);
+    let made = w.try_host(&post("/sandboxes", &json!({}))).exits(0).json();
+    drop(gateway);
+    w.kill_service("runtime");
+    let _gateway = serve(w);
+    let path = format!("/sandboxes/{}/connect", text(&made["sandboxID"]));
+    w.try_host(&post(&path, &json!({}))).says("503").says("is not running");
 }
