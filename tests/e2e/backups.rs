@@ -193,6 +193,8 @@ fn restore_log(w: &mut World) {
     w.host(
         "cd $TOP; chmod -R u+rwx state other; rm -r state other; cd -; find . -mindepth 1 -delete",
     );
+    w.nats.as_mut().unwrap().wipe();
+    w.sandkeep(RESTORE).refuses(1, "as the user `restore`");
     let nats = w.nats.as_mut().unwrap();
     nats.use_accounts(true);
     nats.wipe();
@@ -227,8 +229,10 @@ fn a_cluster_comes_back_on_blank_nodes_and_each_sandbox_can_be_undone(w: &mut Wo
     let engine = Engine::start(&std::env::temp_dir()).unwrap();
     w.set("DOCKER_HOST", engine.docker().host());
     restore_log(w);
+
     w.sandkeep(RESTORE).exits(1).says("other: it is not up");
     let _other = start_node(w, "other", "");
+    w.sandkeep("-n a snapshot create").refuses(1, "backup --restore");
     w.sandkeep(RESTORE).exits(0);
     assert_eq!(column(&w.json("list"), "name"), names);
     let now = w.events("--all");

@@ -96,8 +96,8 @@ pub struct RecoveredItem {
     pub taken_at: Timestamp,
     pub lost_snapshots: u64,
     pub lost_runs: u64,
-    /// When the backup that gave it its private home was made. Absent: that is lost.
-    pub home_as_of: Option<Timestamp>,
+    /// It has the private home that the backup has.
+    pub has_home: bool,
 }
 
 #[derive(Serialize)]
@@ -313,11 +313,15 @@ pub async fn forget(
             Ok((
                 node,
                 Recovered {
-                    snapshot: Some((snapshot, taken_at)), lost_snapshots, lost_runs, ..
+                    snapshot: Some((snapshot, taken_at)),
+                    lost_snapshots,
+                    lost_runs,
+                    has_home,
+                    ..
                 },
             )) => {
                 recovered.push(RecoveredItem {
-                    home_as_of: backup.and_then(|it| it.of(sandbox.id)).map(|it| it.exported.time),
+                    has_home,
                     sandbox,
                     node,
                     snapshot,
@@ -338,9 +342,16 @@ async fn recover(
     backup: Option<&Recovery>,
     dry_run: bool,
 ) -> Result<(Option<NodeName>, Recovered)> {
-    let backed_up = || backup.and_then(|it| it.of(sandbox.id));
-    let request =
-        |dry_run| Recover { sandbox: sandbox.id, gives_up: false, dry_run, backup: backed_up() };
+    let backed_up = match backup {
+        Some(backup) => backup.of(client, sandbox.id).await?,
+        None => None,
+    };
+    let request = |dry_run| Recover {
+        sandbox: sandbox.id,
+        gives_up: false,
+        dry_run,
+        backup: backed_up.clone(),
+    };
     let foreseen = client.call(request(true)).await?;
     if dry_run {
         return Ok((None, foreseen));

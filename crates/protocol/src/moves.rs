@@ -88,6 +88,9 @@ messages! {
         lost_snapshots: u64,
         /// Those whose changes the workspace lacks.
         lost_runs: u64,
+        /// A backup gives it its private home.
+        #[serde(default)]
+        has_home: bool,
         container: Option<ContainerState>,
     }
 

@@ -147,15 +147,15 @@ fn outcome(Forgotten { node, recovered, lost, .. }: &Forgotten, dry_run: bool) -
             taken_at,
             lost_snapshots,
             lost_runs,
-            home_as_of,
+            has_home,
         } = one;
         let on = node.as_ref().map(|node| format!(" on {node}")).unwrap_or_default();
         let (runs, snapshots) =
             (count(*lost_runs, "later run"), count(*lost_snapshots, "snapshot"));
         let (name, taken) = (title(sandbox), age(*taken_at));
-        let without = match home_as_of.map(age) {
-            Some(then) => format!("{runs} and {snapshots}, and with its private home of {then}"),
-            None => format!("{runs}, {snapshots} and its private home"),
+        let without = match has_home {
+            true => format!("{runs} and {snapshots}, and with the backup's private home"),
+            false => format!("{runs}, {snapshots} and its private home"),
         };
         format!("{back} {name}{on} from {snapshot} of {taken}, without {without}")
     });

@@ -15,7 +15,7 @@ use sandkeep_protocol::{Dir, decode, encode};
 use sandkeep_rpc::LogMark;
 use sandkeep_store::Store;
 use sandkeep_types::{
-    Digest, Error, HostPath, IoContext, NodeName, Partition, Result, Timestamp, Version, count,
+    Digest, Error, HostPath, IoContext, NodeName, Partition, Result, Timestamp, count,
 };
 use serde::{Deserialize, Serialize};
 
@@ -55,7 +55,7 @@ pub struct LogCopy {
 pub struct SandboxCopy {
     pub exported: ExportedSandbox,
     pub snapshots: u64,
-    pub newest: Version,
+
     /// It was taken over from an earlier backup.
     pub is_stale: bool,
     /// Of its snapshots, and all else that its node's store must have.

@@ -322,7 +322,7 @@ async fn export(client: &Client, sandbox: &Sandbox) -> Result<(SandboxCopy, Vec<
         SandboxCopy {
             exported,
             snapshots: snapshots.len() as u64,
-            newest: snapshots.last().map_or(Version(0), |it| it.version),
+
             is_stale: false,
             trees,
             images,

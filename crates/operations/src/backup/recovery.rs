@@ -4,6 +4,9 @@ use std::path::Path;
 
 use sandkeep_client::Client;
 use sandkeep_protocol::moves::BackedUp;
+use sandkeep_protocol::snapshot::Snapshot;
+use sandkeep_protocol::transfer::CatchUp;
+use sandkeep_tree::Survey;
 use sandkeep_types::{Error, Result, SandboxId};
 
 use super::directory::{Directory, Index, SandboxCopy};
@@ -39,11 +42,26 @@ impl Recovery {
         self.index.sandboxes.iter().find(|copy| copy.exported.sandbox == sandbox)
     }
 
-    pub fn of(&self, sandbox: SandboxId) -> Option<BackedUp> {
-        let copy = self.copy_of(sandbox)?;
-        let image = |id: &String| Some((id.clone(), *self.index.images.get(id)?));
-        let images = copy.images.iter().filter_map(image).collect();
-        Some(BackedUp { exported: copy.exported.clone(), newest: copy.newest, images })
+    /// `None` if the backup has no snapshot of it whole.
+    pub async fn of(&self, client: &Client, sandbox: SandboxId) -> Result<Option<BackedUp>> {
+        let Some(copy) = self.copy_of(sandbox) else { return Ok(None) };
+        let (store, images) = (&self.directory.store, &self.index.images);
+        let is_whole = |snapshot: &Snapshot| {
+            let image = snapshot.container.as_ref().map(|it| images.get(&it.image).copied());
+            let trees = Vec::from_iter(snapshot.trees().chain(image.flatten()));
+            image != Some(None)
+                && Survey::of(store, &trees)
+                    .is_ok_and(|it| it.all().all(|digest| store.contains(&digest)))
+        };
+        client.call(CatchUp { sandbox }).await?;
+        let mut earlier = client.snapshots(sandbox).await?;
+        earlier.retain(|snapshot| snapshot.created_at <= copy.exported.time);
+        let image = |id: &String| Some((id.clone(), *images.get(id)?));
+        Ok(earlier.into_iter().rfind(is_whole).map(|newest| BackedUp {
+            exported: copy.exported.clone(),
+            newest: newest.version,
+            images: copy.images.iter().filter_map(image).collect(),
+        }))
     }
 
     /// Does `work` while `node` has the sandbox's objects.

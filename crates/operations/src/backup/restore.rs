@@ -70,16 +70,19 @@ pub async fn restore(path: &Path) -> Result<Restored> {
     let (summary, store) = (directory.summary(&index)?, &directory.store);
     let mut restored =
         Restored { summary, stage: Stage::Log, kept: Vec::new(), problems: Vec::new() };
-    match connect_nats(&environment, true).await? {
+    let write_log = async || match connect_nats(&environment, true).await? {
         Some(link) if !log::is_restored(&link, &index).await? => {
-            return log::restore(&link, store, &index, &cut).await.map(|()| restored);
+            log::restore(&link, store, &index, &cut).await.map(|()| true)
         }
-        None if index.is_of_cluster => {
-            return Err(Error::refused(format!("{} is a backup of a cluster", path.display()))
-                .hint("set SANDKEEP_NATS_URL"));
-        }
-        _ => restored.stage = Stage::Nodes,
+        _ => Ok(false),
+    };
+    if environment.nats_url.is_none() && index.is_of_cluster {
+        return Err(Error::refused(format!("{} is a backup of a cluster", path.display()))
+            .hint("set SANDKEEP_NATS_URL"));
+    } else if write_log().await.map_err(with_first_step)? {
+        return Ok(restored);
     }
+    restored.stage = Stage::Nodes;
     let client = crate::daemon::connect(environment).await?;
     if !log::is_restored(client.link(), &index).await? {
         log::restore(client.link(), store, &index, &cut).await?;
@@ -116,6 +119,13 @@ pub async fn restore(path: &Path) -> Result<Restored> {
         restored.problems.extend(done.err().map(|error| Problem::of_node(name, error)));
     }
     Ok(restored)
+}
+
+/// To skip it shows as any of several errors of NATS.
+fn with_first_step(error: Error) -> Error {
+    let step = "a cluster's log is restored first: into an empty NATS with nats-restore-accounts.conf, as the user `restore`";
+    let hint = error.hint.iter().fold(step.to_owned(), |step, hint| format!("{step}; {hint}"));
+    error.hint(hint)
 }
 
 struct Restoring<'a> {

@@ -47,7 +47,9 @@ impl Runtime {
         };
         let recovered = Recovered {
             snapshot: kept.last().map(|it| (it.version, it.created_at)),
-            lost_snapshots: lost.len() as u64,
+            lost_snapshots: (lost.len() + kept.iter().filter(|it| !it.roots.is_empty()).count())
+                as u64,
+            has_home: call.backup.as_ref().is_some_and(|it| !it.exported.private.is_empty()),
             lost_runs: self.timelines.read(&link, sandbox.id, later).await? as u64,
             container: manifest.as_ref().and_then(Manifest::container),
         };
