@@ -172,12 +172,12 @@ impl Dialog {
         self.close(screen);
         // A full-screen command draws over the question, which says as much.
         if !screen.is_full_screen {
-            let outcome = match choice {
-                Choice::Once => "allowed for this run",
-                Choice::Always => "allowed from now on",
-                Choice::No => "denied",
+            let word = match choice {
+                Choice::Once => "once",
+                Choice::Always => "always",
+                Choice::No => "no",
             };
-            self.draw(&[format!("sandkeep: {outcome}")], screen);
+            self.draw(&[format!("sandkeep: you answered {word}")], screen);
         }
         current.take().into_iter().for_each(|question| (question.answer)(choice));
         true
@@ -267,6 +267,6 @@ mod tests {
         let in_lines = Screen { is_full_screen: false, ..SCREEN };
         ask("last");
         assert!(dialog.takes(b"\x1d", in_lines) && dialog.takes(b"n", in_lines));
-        assert!(dialog.output.contains("sandkeep: denied"));
+        assert!(dialog.output.contains("sandkeep: you answered no"));
     }
 }

@@ -169,15 +169,21 @@ impl Live {
         }));
         *self.open_question.lock().await = Some(id);
         let from_terminal = async {
-            let _ = match answered.await {
-                Ok(Choice::Always) => allow_always(&self.client, id.to_string()).await.ok(),
-                Ok(choice) => self
+            if let Ok(choice) = answered.await {
+                if choice == Choice::Always
+                    && let Err(error) = allow_always(&self.client, id.to_string()).await
+                {
+                    self.closing_notes.lock().await.insert(format!(
+                        "{} was allowed for this run only: {error}",
+                        names.join(", ")
+                    ));
+                }
+                // This fails if "always" has settled it.
+                let _ = self
                     .client
-                    .call(Settle { id: id.to_string(), allow: choice == Choice::Once })
-                    .await
-                    .ok(),
-                Err(_) => None,
-            };
+                    .call(Settle { id: id.to_string(), allow: choice != Choice::No })
+                    .await;
+            }
             std::future::pending().await
         };
         tokio::select! { settlement = self.client.call(AwaitApproval { approval }) => settlement, never = from_terminal => never }

@@ -261,7 +261,10 @@ impl Live {
             };
             let live = Arc::clone(&self);
             async move {
-                live.key_refusals.lock().await.extend(refusal);
+                live.closing_notes
+                    .lock()
+                    .await
+                    .extend(refusal.map(|why| format!("refused the use of your key: {why}")));
                 let used = KeyUsed {
                     run: live.run,
                     purpose,

@@ -329,7 +329,7 @@ impl Opened<'_> {
             open_calls: Mutex::default(),
             withdrawn: Mutex::default(),
             open_question: Mutex::default(),
-            key_refusals: Mutex::default(),
+            closing_notes: Mutex::default(),
             has_heard_hook: false.into(),
             lingering: self.has_hook_after_call.then(Mutex::default),
         });
@@ -364,11 +364,7 @@ impl Opened<'_> {
         proxy.stop().await;
         attending.abort();
         live.withdraw_question().await;
-        live.key_refusals
-            .lock()
-            .await
-            .iter()
-            .for_each(|why| observer.note(&format!("refused the use of your key: {why}")));
+        live.closing_notes.lock().await.iter().for_each(|note| observer.note(note));
         if tokio::time::timeout(PATIENCE, reporting).await.is_err() {
             observer
                 .note("some of the run's traffic is not on record: the services did not take it");

@@ -54,8 +54,8 @@ pub struct Live {
     /// The keys of calls that another hook has rewritten or stopped.
     pub withdrawn: Mutex<HashSet<String>>,
     pub open_question: Mutex<Option<ApprovalId>>,
-    /// Why it was refused the use of a key.
-    pub key_refusals: Mutex<BTreeSet<&'static str>>,
+    /// To be said when it has ended.
+    pub closing_notes: Mutex<BTreeSet<String>>,
 }
 
 impl Live {
