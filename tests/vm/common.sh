@@ -28,5 +28,6 @@ wait_until() {
 
 # The end-to-end tests whose names contain $1, on the installed binary.
 e2e() {
+    [[ $("$HOME/bin/e2e" --list "$@") == *": test"* ]]
     SANDKEEP_TEST_BINARIES=/usr/bin SANDKEEP_TEST_SLOWDOWN=10 "$HOME/bin/e2e" --test-threads 2 "$@"
 }

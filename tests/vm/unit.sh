@@ -28,7 +28,7 @@ sudo systemctl restart sandkeep@runtime
 # The kernel rounds it down to whole pages.
 limit() { cat /sys/fs/cgroup/system.slice/*/sandkeep@runtime.service/sandkeep-*/memory.max; }
 wait_until expect 0 99999744 limit
-wait_until expect 0 "$run" sandkeep ps --all
+wait_until expect 0 "$run" sandkeep ps -n job
 sandkeep run -n job -- touch go
-expect 137 '' sandkeep wait "$run"
+expect 137 '"memory"' sandkeep wait "$run" --json
 [[ $(systemctl show --property NRestarts --value sandkeep@runtime) == 0 ]]

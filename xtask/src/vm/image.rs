@@ -10,8 +10,8 @@ use crate::{Result, output, require};
 
 const PACKAGES: &str = "acl apparmor attr btrfs-progs busybox-static ca-certificates catatonit crun curl \
     dbus dbus-user-session fuse-overlayfs gcc git golang-go iproute2 libc6-dev libpam-systemd \
-    linux-image-cloud-amd64 make openssh-server podman procps python3 sudo systemd-sysv udev uidmap \
-    xfsprogs";
+    linux-image-cloud-amd64 make openssh-server podman procps python3 sudo systemd-sysv tmux udev \
+    uidmap xfsprogs";
 const SET_UP: &str = include_str!("../../../tests/vm/image.sh");
 
 #[derive(Clone, Copy, ValueEnum)]

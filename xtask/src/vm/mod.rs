@@ -3,6 +3,7 @@
 mod guest;
 mod image;
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
@@ -106,6 +107,10 @@ impl Options {
             let passed = script.stdout(log.try_clone()?).stderr(log).status()?.success();
             let verdict = if passed { "ok".into() } else { format!("FAILED: {}", path.display()) };
             println!("  {name:12} {:4} s  {verdict}", began.elapsed().as_secs());
+            let said = String::from_utf8_lossy(&fs::read(&path)?).into_owned();
+            let skipped =
+                BTreeSet::from_iter(said.lines().filter(|line| line.starts_with("SKIPPED")));
+            skipped.iter().for_each(|line| println!("    {line}"));
             failures += usize::from(!passed);
         }
         if self.keep {
