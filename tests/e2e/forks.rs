@@ -1,6 +1,6 @@
 //! `run --fork` and `apply`.
 
-use sandkeep_tests::{World, cases, json, text};
+use sandkeep_tests::{World, cases, json, missing, text};
 
 use crate::projects;
 
@@ -14,6 +14,7 @@ cases![
     attempts_run_side_by_side_and_are_compared,
     a_fork_and_a_snapshot_are_never_taken_for_each_other,
     a_deny_that_leads_through_a_link_holds_in_a_fork,
+    forks_share_blocks_where_there_are_reflinks_and_no_edit_reaches_another: ROOT_ONLY,
 ];
 
 fn a_fork_leaves_the_project_alone_until_it_is_applied(w: &mut World) {
@@ -113,4 +114,27 @@ fn a_deny_that_leads_through_a_link_holds_in_a_fork(w: &mut World) {
     assert_eq!(w.host(&format!("sandkeep run --fork try -- {readable}")), "later\nopen");
     w.host("ln -sfn later .env");
     assert_eq!(w.host(&format!("sandkeep -n try run -- {readable}")), "open");
+}
+
+fn forks_share_blocks_where_there_are_reflinks_and_no_edit_reaches_another(w: &mut World) {
+    w.set("PATH", "$PATH:/usr/sbin");
+    if !w.has("mkfs.xfs") {
+        return;
+    } else if w.try_host("test -w /dev/loop-control && grep -q xfs /proc/filesystems").code != 0 {
+        return missing("loop devices and XFS");
+    }
+    w.host("mkdir $TOP/disk; truncate -s 400M $TOP/image; mkfs.xfs -q $TOP/image");
+    w.mount("-o loop $TOP/image $TOP/disk");
+    let there = |script: &str| w.host(&format!("cd $TOP/disk/project; {script}"));
+    w.host("mkdir -p $TOP/disk/project/dir");
+    there("head -c 20M /dev/urandom >dir/large; echo old >small; sandkeep snapshot create");
+    there("cp -p small ../times; echo new >small; touch -r ../times small");
+    let used =
+        || there("sync -f .; df -k --output=used . | tail -1").trim().parse::<u64>().unwrap();
+    let before = used();
+    there("for n in a b c; do sandkeep snapshot restore v1 --to $n --workspace $TOP/disk/$n; done");
+    assert!(used() < before + 5000);
+    there("echo edit | dd of=../a/dir/large conv=notrunc; cmp dir/large ../b/dir/large");
+    there("sandkeep -n b run -- sh -c 'echo more >>dir/large'; cmp dir/large ../c/dir/large");
+    assert_eq!(there("cat ../a/small; head -1 ../a/dir/large"), "old\nedit");
 }

@@ -265,7 +265,15 @@ messages! {
     MakeRoots { tree: Dir }
 
     /// After an error of the kind `unavailable` the workspace may be half written.
-    Write { workspace: HostPath, trees: [Dir; 2], keep_times: bool, restore: RestoreId }
+    Write {
+        workspace: HostPath,
+        trees: [Dir; 2],
+        keep_times: bool,
+        restore: RestoreId,
+        /// A directory on that node which has many of the same files.
+        #[serde(default)]
+        like: Option<HostPath>,
+    }
 
     /// What keeps a run from changing what the host would run.
     Guards {

@@ -58,7 +58,7 @@ impl Chunks {
     }
 
     /// Without the repeats.
-    pub fn objects(&self) -> impl Iterator<Item = Digest> {
+    pub fn objects(&self) -> impl DoubleEndedIterator<Item = Digest> {
         self.0.iter().map(|(digest, _)| *digest)
     }
 
@@ -95,10 +95,20 @@ pub fn write_file(sink: &dyn Sink, reader: impl Read, expected: u64) -> Result<(
 }
 
 /// As [`write_file`], and with the same result, but holes are not read.
-pub fn write_sparse(
+pub fn write_sparse(sink: &dyn Sink, reader: impl Sparse, expected: u64) -> Result<(Digest, u64)> {
+    write_changed(sink, reader, expected, &|_, _| Ok(Vec::new()))
+}
+
+/// Given an offset at which a file is cut, and the chunk before that, it returns stored chunks that are known
+/// to come next, with their lengths.
+pub type KnownChunks<'a> = &'a dyn Fn(u64, Digest) -> Result<Vec<(Digest, u64)>>;
+
+/// As [`write_sparse`], and with the same result, but what is `known` is not read.
+pub fn write_changed(
     sink: &dyn Sink,
     mut reader: impl Sparse,
     expected: u64,
+    known: KnownChunks,
 ) -> Result<(Digest, u64)> {
     let mut window = Vec::with_capacity(expected.saturating_add(1).min(WINDOW as u64) as usize);
     let mut size = fill(&mut window, &mut reader)?;
@@ -121,6 +131,13 @@ pub fn write_sparse(
             return Ok((sink.put(Class::Listing, &chunks.encode(size))?, size));
         }
         window.drain(..used);
+        let (cut, last) = (size - window.len() as u64, chunks.objects().next_back());
+        for (digest, length) in last.map(|last| known(cut, last)).transpose()?.unwrap_or_default() {
+            chunks.push(digest, 1);
+            let unread = length - window.drain(..window.len().min(length as usize)).len() as u64;
+            reader.skip(unread);
+            size += unread;
+        }
         // Zeros are cut at their greatest length, so to pass whole chunks of them moves no cut.
         let is_zeros = window.iter().all(|byte| *byte == 0);
         if is_zeros && let times @ 1.. = reader.zeros_ahead() / MAX_CHUNK as u64 {

@@ -14,7 +14,9 @@ mod survey;
 mod walk;
 
 pub use codec::{read_dir, write_dir};
-pub use content::{Chunks, Sparse, chunks, read_file, read_part, write_file, write_sparse};
+pub use content::{
+    Chunks, Sparse, chunks, read_file, read_part, write_changed, write_file, write_sparse,
+};
 pub use diff::{PathSet, TreeChange, align, changes, diff};
 pub use editor::{Editor, FoundEntry};
 pub use node::{Dir, Entry, File, Holds, MAX_DEPTH, Metadata, Mtime, Node, Skip, find};

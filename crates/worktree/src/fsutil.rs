@@ -1,10 +1,12 @@
-//! The few ways in which this crate opens things.
+//! The few ways in which this crate opens things, and reads their times.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
+use std::time::Duration;
 
 use rustix::fs::{Mode, OFlags, RawDir, Stat, open, openat};
 use rustix::io::Result;
+use rustix::time::{ClockId, clock_gettime};
 use sandkeep_tree::Mtime;
 use sandkeep_types::RelPath;
 
@@ -64,4 +66,25 @@ pub fn mtime(stat: &Stat) -> Mtime {
 
 pub fn ctime(stat: &Stat) -> Mtime {
     Mtime { secs: stat.st_ctime, nanos: stat.st_ctime_nsec as u32 }
+}
+
+/// The clock that file times come from.
+pub fn coarse_time() -> Mtime {
+    let now = clock_gettime(ClockId::RealtimeCoarse);
+    Mtime { secs: now.tv_sec, nanos: now.tv_nsec as u32 }
+}
+
+/// Waits for that clock to pass `time`, but for no longer than its longest tick.
+pub fn tick_past(time: Mtime) -> Mtime {
+    for _ in (0..12).take_while(|_| coarse_time() <= time) {
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    coarse_time()
+}
+
+/// Whether any write from `now` on gives a file another ctime than this.
+pub fn is_settled(ctime: Mtime, now: Mtime) -> bool {
+    // Whole seconds suggest a file system that keeps nothing finer, and FAT keeps even ones.
+    let tick = if ctime.nanos == 0 { 2 } else { 0 };
+    ctime < Mtime { secs: now.secs - tick, ..now }
 }

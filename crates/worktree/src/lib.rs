@@ -21,7 +21,7 @@ pub use in_use::refuse_files_in_use;
 pub use range::FileRange;
 pub use scan::{ScanRules, Totals};
 pub use tracker::{Captured, CapturedRoot, Depth, Tracker, capture_whole, make_root};
-pub use write::{Times, WriteFailure, is_staging_name, write_back};
+pub use write::{How, Times, WriteFailure, Written, is_staging_name, write_back};
 
 /// Hears how many files and bytes have been handled so far. It is called often, from any thread.
 pub type WorkProgress<'a> = &'a (dyn Fn(Totals) + Sync);

@@ -5,6 +5,7 @@ mod root;
 use std::collections::HashSet;
 use std::os::fd::AsFd;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
@@ -16,7 +17,7 @@ use sandkeep_types::{HostPath, IoContext, RelPath, Result};
 use crate::cache::{Known, KnownDir};
 use crate::scan::{Findings, Scan, too_many_entries};
 use crate::watcher::Watcher;
-use crate::{ScanRules, Totals, WorkProgress, fsutil};
+use crate::{ScanRules, Totals, WorkProgress, Written, fsutil};
 
 pub use root::{CapturedRoot, make_root};
 
@@ -59,6 +60,8 @@ pub struct Tracker {
     known: Option<KnownDir>,
     /// The device and inode whose every directory has a watch that misses nothing.
     watching: Option<(u64, u64)>,
+    /// For the next scan.
+    written: Arc<Written>,
     losses: u64,
     unsaved_reads: u64,
     can_save: bool,
@@ -69,7 +72,15 @@ pub fn capture_whole(store: &Store, directory: &HostPath) -> Result<Dir> {
     let root = fsutil::open_workspace(directory).cannot(|| format!("open {directory}"))?;
     let (batch, findings, top) = (store.batch(), &Findings::default(), [RelPath::root()]);
     let rules = ScanRules { always_covered: &top, ..ScanRules::NONE };
-    let scan = Scan { store, batch: &batch, watcher: None, rules, progress: &|_| {}, findings };
+    let scan = Scan {
+        store,
+        batch: &batch,
+        watcher: None,
+        rules,
+        progress: &|_| {},
+        findings,
+        written: &Written::default(),
+    };
     let known = scan.dir(root.as_fd(), &RelPath::root(), None, None, None, true)?;
     batch.commit().map(|()| known.dir)
 }
@@ -96,6 +107,7 @@ impl Tracker {
             refused_at: Default::default(),
             known,
             watching: Default::default(),
+            written: Arc::default(),
             losses,
             unsaved_reads: Default::default(),
             can_save: Default::default(),
@@ -106,6 +118,10 @@ impl Tracker {
     #[must_use]
     pub fn at(self, top: RelPath) -> Self {
         Self { top, ..self }
+    }
+
+    pub fn expect(&mut self, written: Arc<Written>) {
+        self.written = written;
     }
 
     pub fn watches(&self) -> usize {
@@ -185,7 +201,10 @@ impl Tracker {
             || !root_watch.is_some_and(|(watcher, watch)| watcher.is_watching(watch));
 
         let (batch, findings) = (store.batch(), Findings::default());
-        let scan = Scan { store, batch: &batch, watcher, rules, progress, findings: &findings };
+        let written =
+            &*Some(std::mem::take(&mut self.written)).filter(|_| self.can_save).unwrap_or_default();
+        let scan =
+            Scan { store, batch: &batch, watcher, rules, progress, findings: &findings, written };
         let touched = self.top.names().try_fold(&touched, |above, name| above.below.get(name));
         let known = scan.dir(root.as_fd(), &self.top, None, old, touched, all);
         watcher.inspect(|watcher| watcher.end_scan());

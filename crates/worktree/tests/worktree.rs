@@ -5,11 +5,15 @@ use std::io::{BufRead, BufReader, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use sandkeep_store::Store;
-use sandkeep_tree::{Dir, Node, PathSet, Skip, changes, lookup, read_file};
+use sandkeep_tree::{Dir, Node, PathSet, Skip, changes, chunks, lookup, read_file};
 use sandkeep_types::{ErrorKind, HostPath, RelPath, RestoreId};
-use sandkeep_worktree::{Captured, Depth, ScanRules, Times, Tracker, WriteFailure, write_back};
+use sandkeep_worktree::{
+    Captured, Depth, How, ScanRules, Times, Totals, Tracker, WriteFailure, write_back,
+};
 
 const TAG: &str = "Signature: 8a477f597d28d172789f06886806bc55\n";
 
@@ -77,7 +81,15 @@ impl Fixture {
 
     fn write_back(&self, from: &Dir, to: &Dir) -> Result<(), WriteFailure> {
         let id = RestoreId::random().unwrap();
-        write_back(&self.store, &self.workspace, [from, to], Times::Now, id, &|_| ())
+        write_back(
+            &self.store,
+            &self.workspace,
+            [from, to],
+            How { times: Times::Now, like: None },
+            id,
+            &|_| (),
+        )
+        .map(drop)
     }
 
     /// One random change. Many fail, as they would for a user, and that is fine.
@@ -297,4 +309,50 @@ fn too_many_entries_are_refused() {
     let rules = ScanRules { max_entries: 4, ..rules() };
     let error = f.tracker.capture(&f.store, rules, Depth::Full, &|_| ()).unwrap_err();
     assert!(error.message.contains("limit of 4 entries"));
+}
+
+#[test]
+fn a_large_file_is_cut_after_any_edit_as_if_it_were_new() {
+    let (mut f, mut rng) = (Fixture::new(), fastrand::Rng::with_seed(3));
+    let mut bytes = vec![0; 14 << 20];
+    rng.fill(&mut bytes[..6 << 20]);
+    rng.fill(&mut bytes[9 << 20..]);
+    for round in 0..8 {
+        fs::write(f.path("large"), &bytes).unwrap();
+        assert_eq!(f.capture().root, f.capture_from_nothing(), "round {round}");
+        let file = *f.node("large").unwrap().as_file().unwrap();
+        let lengths = chunks(&f.store, &file).unwrap();
+        let lengths = lengths.in_order().map(|chunk| f.store.size_of(&chunk).unwrap() as usize);
+        let cut: usize = lengths.take(rng.usize(14..24)).sum();
+        match round % 4 {
+            // The byte after a cut is part of the reason for it.
+            0 => bytes[cut] ^= 1,
+            1 => bytes.insert(rng.usize(..bytes.len()), 1),
+            2 => bytes.truncate(bytes.len() - rng.usize(..1 << 20)),
+            _ => bytes.extend_from_within(..rng.usize(..1 << 20)),
+        }
+    }
+}
+
+#[test]
+fn what_was_written_back_is_not_read_again_unless_it_has_changed() {
+    let mut f = Fixture::new();
+    (0..300).for_each(|n| f.write(&format!("dir/{n}"), "old"));
+    let whole = f.capture().root;
+    fs::remove_dir_all(f.path("dir")).unwrap();
+    let (empty, id) = (f.capture().root, RestoreId::random().unwrap());
+    let how = How { times: Times::Recorded, like: None };
+    let written = write_back(&f.store, &f.workspace, [&empty, &whole], how, id, &|_| ()).unwrap();
+    let time = f.path("dir/7").metadata().unwrap().modified().unwrap();
+    f.write("dir/7", "new");
+    fs::File::open(f.path("dir/7")).unwrap().set_modified(time).unwrap();
+
+    f.tracker.expect(written.into());
+    let read = AtomicU64::new(0);
+    let count = |totals: Totals| _ = read.fetch_max(totals.bytes, Relaxed);
+    let root = f.tracker.capture(&f.store, rules(), Depth::Watched, &count).unwrap().root;
+    assert_eq!((root, f.content("dir/7")), (f.capture_from_nothing(), "new".into()));
+    // There no time tells of a write through a mapping.
+    let is_tmpfs = rustix::fs::statfs(f.temp.path()).unwrap().f_type == 0x0102_1994;
+    assert_eq!(read.into_inner(), if is_tmpfs { 900 } else { 3 });
 }

@@ -8,7 +8,7 @@ use sandkeep_fault::point;
 use sandkeep_protocol::backup::{
     ExportSandbox, ExportedSandbox, FillDirectory, LoadImage, Reinstate,
 };
-use sandkeep_protocol::event::EventData;
+use sandkeep_protocol::event::{Data, EventData};
 use sandkeep_protocol::log::LogRestored;
 use sandkeep_protocol::moves::SandboxMoved;
 use sandkeep_protocol::policy::user_wide;
@@ -19,7 +19,9 @@ use sandkeep_rpc::Link;
 use sandkeep_service::make_private_dir;
 use sandkeep_timeline::{SnapshotKind, Style};
 use sandkeep_tree::{Dir, Discard, write_dir};
-use sandkeep_types::{Digest, Error, HostPath, IoContext, RestoreId, Result, Timestamp, some_of};
+use sandkeep_types::{
+    Digest, Error, HostPath, IoContext, RestoreId, Result, SandboxId, Timestamp, some_of,
+};
 
 use crate::Runtime;
 use crate::forks::is_vacant;
@@ -194,6 +196,16 @@ impl LockedSandbox<'_> {
     }
 }
 
+/// Whether nothing has happened to the sandbox since its log was restored.
+pub async fn awaits_restore(link: &Link, sandbox: SandboxId) -> Result<bool> {
+    let (restored, _) = link.last(subject::event(user_wide().id, LogRestored::TYPE)).await?;
+    let Some(restored) = restored else { return Ok(false) };
+    let (newest, _) = link.last(subject::event(sandbox, ">")).await?;
+    Ok(newest.is_some_and(|it| {
+        it.header.time < restored.header.time && !matches!(it.data, Data::SandboxDestroyed(_))
+    }))
+}
+
 async fn require_restored(link: &Link) -> Result<()> {
     let (restored, _) = link.last(subject::event(user_wide().id, LogRestored::TYPE)).await?;
     restored.map(drop).ok_or_else(|| Error::refused("this log was not restored from a backup"))
@@ -236,5 +248,6 @@ async fn write_into(
         .hint("move that away, and restore again"));
     }
     let trees = [present, link.call(plan).await?.tree];
-    link.call(Write { workspace: directory.clone(), trees, keep_times: true, restore }).await
+    link.call(Write { workspace: directory.clone(), trees, keep_times: true, restore, like: None })
+        .await
 }

@@ -280,9 +280,16 @@ impl LockedSandbox<'_> {
     }
 
     async fn write(&self, intent: &RestoreStarted, trees: [Dir; 2]) -> Result<()> {
-        let keep_times = matches!(intent.action, Action::Fork { .. });
+        let (keep_times, source) = match intent.action {
+            Action::Fork { source, .. } => (true, self.runtime.known(self.link, source).await?),
+            _ => (false, None),
+        };
+        let like = source
+            .map(|it| it.sandbox)
+            .filter(|it| self.runtime.is_home_of(self.link, it))
+            .map(|it| it.workspace);
         let workspace = self.sandbox().workspace.clone();
-        self.link.call(Write { workspace, trees, keep_times, restore: intent.restore }).await
+        self.link.call(Write { workspace, trees, keep_times, restore: intent.restore, like }).await
     }
 
     /// With the files written: swaps the container, replaces the policy, compares, and records the end.

@@ -201,7 +201,7 @@ impl Runtime {
         let load = async |directory: PathBuf| {
             let (workspace, restore) = (HostPath::new(&directory)?, RestoreId::random()?);
             let trees = [write_dir(&Discard, tree.mode, &[])?, tree];
-            link.call(Write { workspace, trees, keep_times: false, restore }).await?;
+            link.call(Write { workspace, trees, keep_times: false, restore, like: None }).await?;
             engine.load_image(&directory.join(TAR)).await
         };
         self.with_transit(load).await

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeSet, HashSet};
 use std::ops::ControlFlow;
+use std::sync::Arc;
 
 use sandkeep_protocol::snapshot::{Check, Notes, PlanMerge, Planned, RefuseInUse, Write};
 use sandkeep_protocol::{Doing, Progress, capped};
@@ -16,7 +17,7 @@ use sandkeep_tree::{
     without_attributes,
 };
 use sandkeep_types::{Digest, Error, ErrorKind, HostPath, RelPath, RestoreId, Result, some_of};
-use sandkeep_worktree::{Times, is_staging_name, refuse_files_in_use, write_back};
+use sandkeep_worktree::{How, Times, is_staging_name, refuse_files_in_use, write_back};
 
 use crate::capture::is_excluded;
 use crate::compare::count;
@@ -156,17 +157,22 @@ impl Snapshots {
             places.push(Place::Root(HostPath::new(path.under(&call.workspace))?));
         }
         let slots: Vec<_> = places.iter().map(|place| self.trackers.slot(place)).collect();
-        let _no_capture: Vec<_> = slots.iter().map(|slot| slot.lock()).collect();
+        let mut trackers: Vec<_> = slots.iter().map(|slot| slot.lock()).collect();
         let times = if call.keep_times { Times::Recorded } else { Times::Now };
         let (trees, progress) = (call.trees.each_ref(), report(link, Doing::Writing));
-        write_back(store, &call.workspace, trees, times, call.restore, &progress).map_err(
-            |failure| {
+        let how = How { times, like: call.like.as_deref() };
+        let written = write_back(store, &call.workspace, trees, how, call.restore, &progress)
+            .map_err(|failure| {
                 // Runtime takes any other kind to mean that nothing has changed.
                 let kind =
                     if failure.rolled_back { failure.error.kind } else { ErrorKind::Unavailable };
                 Error { kind, ..failure.error }
-            },
-        )
+            });
+        let written = Arc::new(written?);
+        for tracked in trackers.iter_mut().flat_map(|slot| slot.as_mut()) {
+            tracked.tracker.expect(Arc::clone(&written));
+        }
+        Ok(())
     }
 }
 

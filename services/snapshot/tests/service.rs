@@ -52,6 +52,7 @@ async fn what_differs_between_two_scans_is_listed_and_can_be_written_back() {
     );
 
     let write = Write {
+        like: None,
         workspace: workspace.clone(),
         trees: [after, before],
         keep_times: false,

@@ -4,18 +4,18 @@ use std::io;
 use std::num::NonZeroU64;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
 
 use rustix::fs::{FileType, Stat, fstat};
-use rustix::time::{ClockId, clock_gettime};
+
 use sandkeep_confine::{is_open_for_writing, read_attributes};
-use sandkeep_tree::{Class, File, Mtime, Node, Sink, Skip, write_sparse};
+use sandkeep_tree::{Class, File, Node, Sink, Skip, write_changed};
 use sandkeep_types::{Digest, IoContext, RelPath, Result};
 
+use super::earlier::Earlier;
 use super::{At, Miss, Scan, Totals};
 use crate::FileRange;
 use crate::cache::{Detail, Stamp, Trust};
-use crate::fsutil::{self, open_file};
+use crate::fsutil::{self, coarse_time, open_file, tick_past};
 use crate::watcher::Touch;
 
 /// A file that is read in the tick of its last change must be read again, unless it is waited out.
@@ -70,9 +70,14 @@ impl Scan<'_> {
             return Err(Miss::Swapped);
         }
         let (path, ctime) = (at.path.join(name), fsutil::ctime(&stat));
-        let Some(content) =
-            self.content(fd.as_fd(), &stat).map_err(|error| error.context(&path))?
-        else {
+        let content =
+            match self.written.content_of(&stat).filter(|it| !busy && self.store.contains(it)) {
+                Some(content) => Some((content, stat.st_size as u64)),
+                None => self
+                    .content(fd.as_fd(), &stat, old.map(|(file, _)| file))
+                    .map_err(|error| error.context(&path))?,
+            };
+        let Some(content) = content else {
             return Ok((
                 Node::Skipped(Skip::NoRoom),
                 Detail::Unstored { ctime, room: self.room_left() },
@@ -84,10 +89,7 @@ impl Scan<'_> {
         }
         self.findings.files_read.fetch_add(1, Relaxed);
 
-        // Whole seconds suggest a file system that keeps nothing finer, and FAT keeps even ones.
-        let tick = if ctime.nanos == 0 { 2 } else { 0 };
-        let settled = ctime < Mtime { secs: now.secs - tick, ..now };
-        let trust = match (busy, settled) {
+        let trust = match (busy, fsutil::is_settled(ctime, now)) {
             (true, _) => Trust::Busy,
             (false, true) => Trust::Settled,
             (false, false) => Trust::Recent,
@@ -110,7 +112,12 @@ impl Scan<'_> {
     }
 
     /// Its digest and size. `None` if there is no room for it, and then none of it was stored.
-    fn content(&self, fd: BorrowedFd, stat: &Stat) -> Result<Option<(Digest, u64)>> {
+    fn content(
+        &self,
+        fd: BorrowedFd,
+        stat: &Stat,
+        old: Option<File>,
+    ) -> Result<Option<(Digest, u64)>> {
         let on_read = |length| {
             let bytes = self.findings.bytes_read.fetch_add(length, Relaxed) + length;
             (self.progress)(Totals { entries: self.findings.files_read.load(Relaxed) + 1, bytes });
@@ -121,8 +128,10 @@ impl Scan<'_> {
         };
         // No further than its size now, or a file that keeps growing would never end.
         let size = stat.st_size as u64;
+        let earlier = Earlier::of(self.store, old);
+        let known = |offset, last| earlier.after(last, (fd, size), offset, &on_read);
         let write = |sink: &dyn Sink| {
-            write_sparse(sink, FileRange::new(fd, 0, size).reporting(&on_read), size)
+            write_changed(sink, FileRange::new(fd, 0, size).reporting(&on_read), size, &known)
         };
         let claim = |bytes| self.findings.room.claim(self.store, self.batch, bytes);
         let claim = match claim(size) {
@@ -138,20 +147,6 @@ impl Scan<'_> {
         };
         claim.map(|_claim| write(self.batch)).transpose()
     }
-}
-
-/// The clock that file times come from.
-fn coarse_time() -> Mtime {
-    let now = clock_gettime(ClockId::RealtimeCoarse);
-    Mtime { secs: now.tv_sec, nanos: now.tv_nsec as u32 }
-}
-
-/// Waits for that clock to pass `time`, but for no longer than its longest tick.
-fn tick_past(time: Mtime) -> Mtime {
-    for _ in (0..12).take_while(|_| coarse_time() <= time) {
-        std::thread::sleep(Duration::from_millis(1));
-    }
-    coarse_time()
 }
 
 fn describe(stat: &Stat, (content, size): (Digest, u64), attributes: Option<Digest>) -> File {

@@ -1,6 +1,7 @@
 //! One pass over a workspace, or over the parts of it that may have changed.
 
 mod caches;
+mod earlier;
 mod file;
 
 use std::io::ErrorKind;
@@ -19,7 +20,7 @@ use crate::cache::{Detail, Known, KnownDir};
 use crate::fsutil::{self, open_dir};
 use crate::room::Room;
 use crate::watcher::{Touch, Touched, Watch, Watcher};
-use crate::{WorkProgress, pool};
+use crate::{WorkProgress, Written, pool};
 
 /// How often to look again at a name that is swapped between two calls.
 const ATTEMPTS: usize = 8;
@@ -100,6 +101,7 @@ pub struct Scan<'a> {
     pub rules: ScanRules<'a>,
     pub progress: WorkProgress<'a>,
     pub findings: &'a Findings,
+    pub written: &'a Written,
 }
 
 /// The directory whose entries are being looked at.

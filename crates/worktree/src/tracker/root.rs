@@ -46,7 +46,15 @@ impl Tracker {
         }
         let (batch, findings) = (store.batch(), &Findings::default());
         let mut known = self.lone.take().unwrap_or_else(|| Known::absent(path.name().into()));
-        let scan = Scan { store, batch: &batch, watcher: None, rules, progress, findings };
+        let scan = Scan {
+            store,
+            batch: &batch,
+            watcher: None,
+            rules,
+            progress,
+            findings,
+            written: &Default::default(),
+        };
         scan.lone_entry(parent.as_fd(), &path, &mut known)?;
         batch.commit()?;
         let node = known.entry.node.clone();

@@ -5,11 +5,14 @@
 //! tree. Until the last swap nothing has been deleted, so any failure is undone by renames alone.
 
 mod plan;
+mod reflink;
 mod stage;
 mod swap;
+mod written;
 
 use std::collections::BTreeSet;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::path::Path;
 
 use rustix::fs::{fstat, fsync, syncfs};
 use sandkeep_confine::write_attributes;
@@ -22,6 +25,7 @@ use self::stage::Stage;
 use crate::WorkProgress;
 use crate::fsutil::{open_beneath, open_workspace};
 use swap::Swap;
+pub use written::Written;
 
 const STAGING_PREFIX: &str = ".sandkeep-restore-";
 /// Up to this many files or directories are synced one by one; more, with their file system.
@@ -33,6 +37,13 @@ pub enum Times {
     /// So that build tools notice.
     Now,
     Recorded,
+}
+
+#[derive(Clone, Copy)]
+pub struct How<'a> {
+    pub times: Times,
+    /// Files share their blocks with those of this directory that are the same, where they can.
+    pub like: Option<&'a Path>,
 }
 
 #[derive(Debug)]
@@ -60,21 +71,22 @@ pub fn write_back(
     source: &dyn ObjectSource,
     workspace: &HostPath,
     [from, to]: [&Dir; 2],
-    times: Times,
+    how: How,
     restore: RestoreId,
     progress: WorkProgress,
-) -> Result<(), WriteFailure> {
+) -> Result<Written, WriteFailure> {
     let root = open_workspace(workspace).cannot(|| format!("open the workspace {workspace}"))?;
     let root = root.as_fd();
     // The same restore may be tried again after a crash, beside what the crash left.
     let prefix = format!("{STAGING_PREFIX}{restore}-{:.6}-", RestoreId::random()?);
     let mut plan = Plan::new(source, from, to, &prefix)?;
 
-    let stage = Stage::new(source, root, times, std::mem::take(&mut plan.links), progress);
+    let stage = Stage::new(source, root, how, std::mem::take(&mut plan.links), progress);
     let (mut swapped, mut chmodded) = (0, 0);
-    let mut apply = || -> Result<()> {
+    let apply = || -> Result<Written> {
         stage.swaps(&plan.swaps)?;
         stage.sync(&plan.swaps)?;
+        let written = stage.into_written();
         for swap in &plan.swaps {
             swap.check_in_place(root)?;
             swap.forward(root)?;
@@ -86,19 +98,18 @@ pub fn write_back(
             chmodded += 1;
             chmod(source, root, path, *metadata)?;
         }
-        Ok(())
+        Ok(written)
     };
-    if let Err(error) = apply() {
-        let undone = roll_back(source, root, &plan, swapped, chmodded);
-        return Err(match undone {
+    let written =
+        apply().map_err(|error| match roll_back(source, root, &plan, swapped, chmodded) {
             Ok(()) => WriteFailure { error, rolled_back: true },
             Err(second) => WriteFailure { error: second.context(error), rolled_back: false },
-        });
-    }
+        })?;
     plan.swaps
         .iter()
         .try_for_each(|swap| swap.remove_temporary(source, root, swap.old.as_ref()))
         .and_then(|()| sync_dirs(root, &plan))
+        .map(|()| written)
         .map_err(|error| WriteFailure { error, rolled_back: false })
 }
 

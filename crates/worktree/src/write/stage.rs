@@ -10,16 +10,17 @@ use std::{fs, thread};
 use parking_lot::Mutex;
 use rayon::prelude::*;
 use rustix::fs::{
-    AtFlags, FileType, Mode, OFlags, Timespec, Timestamps, UTIME_OMIT, fsync, futimens, linkat,
-    mkdirat, mknodat, openat, symlinkat, syncfs,
+    AtFlags, FileType, Mode, OFlags, Timespec, Timestamps, UTIME_OMIT, fstat, fsync, futimens,
+    linkat, mkdirat, mknodat, openat, symlinkat, syncfs,
 };
 use sandkeep_fault::point;
 use sandkeep_tree::{File, Node, ObjectSource, chunks, read_dir};
 use sandkeep_types::{Error, IoContext, RelPath, Result};
 
 use super::plan::{Group, group};
+use super::reflink::Template;
 use super::swap::Swap;
-use super::{FEW, Times, set_metadata, sync_filesystems};
+use super::{FEW, How, Times, Written, set_metadata, sync_filesystems};
 use crate::fsutil::{open_beneath, open_dir, open_file};
 use crate::{Totals, WorkProgress, pool};
 
@@ -29,6 +30,8 @@ pub struct Stage<'a> {
     source: &'a dyn ObjectSource,
     root: BorrowedFd<'a>,
     times: Times,
+    template: Template,
+    written: Mutex<Written>,
     links: Mutex<HashMap<Group, RelPath>>,
     progress: WorkProgress<'a>,
     done: Mutex<Totals>,
@@ -58,12 +61,23 @@ impl<'a> Stage<'a> {
     pub fn new(
         source: &'a dyn ObjectSource,
         root: BorrowedFd<'a>,
-        times: Times,
+        How { times, like }: How,
         links: HashMap<Group, RelPath>,
         progress: WorkProgress<'a>,
     ) -> Self {
         let (done, unsynced) = (Mutex::default(), Mutex::new(Some(Vec::new())));
-        Self { source, root, times, links: Mutex::new(links), progress, done, unsynced }
+        let (template, written) = (Template::at(like), Mutex::default());
+        Self {
+            source,
+            root,
+            times,
+            template,
+            written,
+            links: Mutex::new(links),
+            progress,
+            done,
+            unsynced,
+        }
     }
 
     pub fn swaps(&self, swaps: &[Swap]) -> Result<()> {
@@ -166,6 +180,31 @@ impl<'a> Stage<'a> {
         let out = fs::File::from(
             openat(place.parent, name, flags, Mode::RUSR | Mode::WUSR).cannot(write)?,
         );
+        if !self.template.share(&place.shown, file, out.as_fd()).cannot(write)? {
+            self.fill(place, file, &out)?;
+        }
+        set_metadata(self.source, out.as_fd(), &place.shown, file.metadata())?;
+        if self.times == Times::Recorded {
+            let times = Timestamps {
+                last_access: Timespec { tv_sec: 0, tv_nsec: UTIME_OMIT },
+                last_modification: Timespec {
+                    tv_sec: file.mtime.secs,
+                    tv_nsec: file.mtime.nanos.into(),
+                },
+            };
+            futimens(&out, &times).cannot(write)?;
+        }
+        if let Some((group, links)) = &mut links {
+            links.insert(*group, place.actual.clone());
+        }
+        let stat = fstat(&out).cannot(write)?;
+        self.written.lock().add(&stat, file.content);
+        self.must_sync(out.into());
+        Ok(())
+    }
+
+    fn fill(&self, place: &Place, file: &File, out: &fs::File) -> Result<()> {
+        let write = || format!("write {}", place.shown);
         let (mut at, mut written) = (0, 0);
         for (chunk, times) in
             chunks(self.source, file).map_err(|error| error.context(&place.shown))?.0
@@ -186,22 +225,11 @@ impl<'a> Stage<'a> {
         if written != at {
             out.set_len(at).cannot(write)?;
         }
-        set_metadata(self.source, out.as_fd(), &place.shown, file.metadata())?;
-        if self.times == Times::Recorded {
-            let times = Timestamps {
-                last_access: Timespec { tv_sec: 0, tv_nsec: UTIME_OMIT },
-                last_modification: Timespec {
-                    tv_sec: file.mtime.secs,
-                    tv_nsec: file.mtime.nanos.into(),
-                },
-            };
-            futimens(&out, &times).cannot(write)?;
-        }
-        if let Some((group, links)) = &mut links {
-            links.insert(*group, place.actual.clone());
-        }
-        self.must_sync(out.into());
         Ok(())
+    }
+
+    pub fn into_written(self) -> Written {
+        self.written.into_inner().settled()
     }
 
     fn must_sync(&self, fd: OwnedFd) {

@@ -187,7 +187,10 @@ impl LockedContainer<'_> {
         let loading = async {
             let (workspace, restore) = (HostPath::new(&transit)?, RestoreId::random()?);
             let trees = [empty_like(volume.tree)?, volume.tree];
-            self.locked.link.call(Write { workspace, trees, keep_times: false, restore }).await?;
+            self.locked
+                .link
+                .call(Write { workspace, trees, keep_times: false, restore, like: None })
+                .await?;
             let loaded = self.container.load_volume(name, image, &transit.join(TAR)).await;
             if loaded.is_err() {
                 self.container.remove_volume(name).await?;

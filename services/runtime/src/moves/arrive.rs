@@ -96,7 +96,7 @@ async fn write_new(link: &Link, directory: &Path, tree: Dir) -> Result<()> {
     // No directory has this mode, so that of the tree is set.
     let trees = [write_dir(&Discard, 0, &[])?, tree];
     let (workspace, restore) = (HostPath::new(directory)?, RestoreId::random()?);
-    link.call(Write { workspace, trees, keep_times: true, restore }).await
+    link.call(Write { workspace, trees, keep_times: true, restore, like: None }).await
 }
 
 impl Arrival<'_> {
