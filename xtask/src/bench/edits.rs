@@ -4,9 +4,11 @@ use std::fs;
 use std::path::PathBuf;
 use std::time::Instant;
 
-use super::lab::{Lab, Workdir, check};
+use super::lab::{Lab, Shell, Workdir, check};
 use super::sample::{Pair, Side, turns};
 use crate::Result;
+
+const HOOK: &str = r#""$HOOK""#;
 
 /// One file of a tree, and the command that changes it.
 pub struct Edit {
@@ -100,44 +102,68 @@ pub fn edit_and_undo(lab: &mut Lab, rounds: u32) -> Result<Vec<Pair>> {
     Ok(vec![edits, undos])
 }
 
-/// The hooks before and after an edit, as an agent calls them within one long run.
+/// One long run, in which a shell calls the hooks as an agent does.
+pub struct Agent(Shell);
+
+impl Agent {
+    pub fn start(workdir: &Workdir, edit: &Edit) -> Result<Self> {
+        let binary = workdir.binary()?;
+        let (hook, file) = (format!("HOOK={binary}"), format!("FILE={}", edit.name));
+        workdir
+            .shell(&["sandkeep", "run", "--read", binary, "--env", &hook, "--env", &file, "--"])
+            .map(Self)
+    }
+
+    fn hook(program: &str, event: &str, fields: &str) -> String {
+        format!(
+            r#"{program} guard hook --agent claude <<< '{{"hook_event_name":"{event}",{fields}}}'"#
+        )
+    }
+
+    fn time(&mut self, line: &str) -> Result<f64> {
+        let start = Instant::now();
+        check(self.0.ask(&format!("{line}; echo"))?.is_empty(), "the hooks have no objection")?;
+        Ok(start.elapsed().as_secs_f64())
+    }
+
+    /// `program` is each hook, and `work` what the tool does between them.
+    fn call(&mut self, program: &str, tool: &str, work: &str) -> Result<f64> {
+        let fields = format!(r#""tool_name":"{tool}","tool_input":{{"file_path":"'"$FILE"'"}}"#);
+        let [before, after] =
+            ["PreToolUse", "PostToolUse"].map(|event| Self::hook(program, event, &fields));
+        self.time(&format!("{before}; {work}; {after}"))
+    }
+
+    pub fn edit(&mut self) -> Result<f64> {
+        self.call(HOOK, "Edit", r#"echo $EPOCHREALTIME >> "$FILE""#)
+    }
+
+    pub fn prompt(&mut self) -> Result<f64> {
+        self.time(&Self::hook(HOOK, "UserPromptSubmit", r#""session_id":"one","prompt":"Go on""#))
+    }
+}
+
+/// The rows are a call that edits, and one that reads.
 pub fn tool_call(lab: &mut Lab, rounds: u32) -> Result<Vec<Pair>> {
     let tree = lab.large_tree()?;
     let (workdir, shadow) = (lab.workdir(&tree)?, ShadowGit::new(lab.workdir(&tree)?)?);
-    let (edit, binary) = (Edit::choose(&workdir)?, workdir.binary()?);
-    let mut run = workdir.shell(&[
-        "sandkeep",
-        "run",
-        "--read",
-        binary,
-        "--env",
-        &format!("HOOK={binary}"),
-        "--env",
-        &format!("FILE={}", edit.name),
-        "--",
-    ])?;
-    let hook = |event| {
-        let payload = format!(
-            r#"{{"hook_event_name":"{event}","tool_name":"Edit","tool_input":{{"file_path":"'"$FILE"'"}}}}"#
-        );
-        format!(r#""$HOOK" guard hook --agent claude <<< '{payload}'"#)
-    };
-    let call = format!(
-        r#"{}; echo $EPOCHREALTIME >> "$FILE"; {}; echo"#,
-        hook("PreToolUse"),
-        hook("PostToolUse")
-    );
+    let edit = Edit::choose(&workdir)?;
+    let mut run = Agent::start(&workdir, &edit)?;
     lab.settle()?;
     let mut pair = Pair::default();
     for side in turns(rounds) {
-        let start = Instant::now();
         let seconds = match side {
-            Side::Ours => check(run.ask(&call)?.is_empty(), "the call is allowed")
-                .map(|()| start.elapsed().as_secs_f64())?,
+            Side::Ours => run.edit()?,
             Side::Theirs => edit.make(&shadow.0, &[]).and_then(|_| shadow.commit())?,
         };
         pair.push(side, seconds);
         // It waits for the step's events, which must not fall in the peer's turn.
+        workdir.last_changes()?;
+    }
+    let mut reads = Pair::default();
+    for side in turns(rounds) {
+        let program = if let Side::Ours = side { HOOK } else { "/bin/true" };
+        reads.push(side, run.call(program, "Read", r#"read -r _ < "$FILE""#)?);
         workdir.last_changes()?;
     }
     drop(run);
@@ -146,6 +172,8 @@ pub fn tool_call(lab: &mut Lab, rounds: u32) -> Result<Vec<Pair>> {
         |step: &&serde_json::Value| step["tool"] == "Edit" && step["files"][0].is_string();
     let edits = log.as_array().into_iter().flatten().filter(is_edit).count();
     check(edits == rounds as usize, "each call is a step with its file")?;
+    let allowed = workdir.run(&["sandkeep", "events", "--type", "tool.allowed"])?.stdout;
+    check(allowed.lines().count() == 2 * rounds as usize, "each call's verdict is on record")?;
     fs::write(&edit.path, &edit.original)?;
-    Ok(vec![pair])
+    Ok(vec![pair, reads])
 }

@@ -5,7 +5,7 @@ use std::io::Write;
 
 use tempfile::TempDir;
 
-use super::edits::Edit;
+use super::edits::{Agent, Edit};
 use super::lab::{Lab, Workdir, check, plant};
 use super::sample::{Pair, Side, turns};
 use crate::Result;
@@ -39,10 +39,14 @@ impl Sizes {
         lab.settle().map(|()| both)
     }
 
+    fn of_side(&self, side: Side) -> &Project {
+        &self.0[usize::from(matches!(side, Side::Theirs))]
+    }
+
     fn compare(&self, rounds: u32, work: impl Fn(&Project) -> Result<f64>) -> Result<Pair> {
         let mut pair = Pair::default();
         for side in turns(rounds) {
-            pair.push(side, work(&self.0[usize::from(matches!(side, Side::Theirs))])?);
+            pair.push(side, work(self.of_side(side))?);
         }
         Ok(pair)
     }
@@ -122,6 +126,73 @@ pub fn long_history(lab: &mut Lab, rounds: u32) -> Result<Vec<Pair>> {
         edit.make(workdir, &RUN)?;
         let seconds = workdir.run(&["sandkeep", "undo"])?.seconds;
         check(edit.content()? == before, "the file is as it was").map(|()| seconds)
+    })?);
+    Ok(pairs)
+}
+
+/// Each run makes its files in directories of a hundred, and is then undone.
+pub fn many_claims(lab: &mut Lab, rounds: u32) -> Result<Vec<Pair>> {
+    let sizes = Sizes::of(lab, |workdir, times| {
+        Ok(fs::write(workdir.directory.join("count"), format!("{}\n", 30 * times))?)
+    })?;
+    let make = "for d in $(seq $(head -n 1 count)); do mkdir $d; for f in $(seq 100); do echo $d $f >$d/$f; done; done";
+    let (mut runs, mut undos) = (Pair::default(), Pair::default());
+    for side in turns(rounds) {
+        let workdir = &sizes.of_side(side).workdir;
+        runs.push(side, workdir.run(&[&RUN[..], &["sh", "-ec", make]].concat())?.seconds);
+        check(workdir.last_changes()? >= 3000, "the step has the files")?;
+        undos.push(side, workdir.run(&["sandkeep", "undo"])?.seconds);
+        check(workdir.directory.read_dir()?.count() == 1, "they are gone again")?;
+    }
+    Ok(vec![runs, undos])
+}
+
+pub fn many_roots(lab: &mut Lab, rounds: u32) -> Result<Vec<Pair>> {
+    let fill = |workdir: &Workdir, times| {
+        (0..10 * times)
+            .try_for_each(|number| plant(&workdir.home.join(format!("roots/{number}")), 10, 1))?;
+        plant(&workdir.directory, 1000, 50)
+    };
+    let run = |Project { workdir, .. }: &Project| {
+        let roots = workdir.home.join("roots").read_dir()?.flatten();
+        let flags = Vec::from_iter(roots.map(|root| format!("--write={}", root.path().display())));
+        let flags = Vec::from_iter(flags.iter().map(String::as_str));
+        Ok(workdir.run(&[&RUN[..2], &flags, &["--", "true"]].concat())?.seconds)
+    };
+    Ok(vec![Sizes::of(lab, fill)?.compare(rounds, run)?])
+}
+
+pub fn many_turns(lab: &mut Lab, rounds: u32) -> Result<Vec<Pair>> {
+    let sizes = Sizes::of(lab, |workdir, _| plant(&workdir.directory, 1000, 50))?;
+    let turn =
+        |agent: &mut Agent| Ok::<_, Box<dyn std::error::Error>>(agent.prompt()? + agent.edit()?);
+    let mut agents = Vec::new();
+    for (Project { workdir, edit, .. }, count) in sizes.0.iter().zip([2000, 200]) {
+        let agent = agents.push_mut(Agent::start(workdir, edit)?);
+        (0..count).try_for_each(|_| turn(agent).map(drop))?;
+    }
+    let (mut calls, mut logs) = (Pair::default(), Pair::default());
+    for side in turns(rounds) {
+        calls.push(side, turn(&mut agents[usize::from(matches!(side, Side::Theirs))])?);
+        let page = sizes.of_side(side).workdir.head(&["sandkeep", "log"], PAGE)?;
+        check(page.stdout.contains("Go on"), "the page has a turn")?;
+        logs.push(side, page.seconds);
+    }
+    Ok(vec![calls, logs])
+}
+
+pub fn many_forks(lab: &mut Lab, rounds: u32) -> Result<Vec<Pair>> {
+    let fork = |workdir: &Workdir, name: &str| {
+        workdir.run(&["sandkeep", "run", "--fork", name, "--", "true"])
+    };
+    let sizes = Sizes::of(lab, |workdir, times| {
+        plant(&workdir.directory, 1000, 50)?;
+        (0..10 * times).try_for_each(|number| fork(workdir, &format!("fork-{number}")).map(drop))
+    })?;
+    let mut pairs = sizes.everyday(rounds)?;
+    pairs.push(sizes.compare(rounds.min(7), |Project { workdir, .. }| {
+        let seconds = fork(workdir, "another")?.seconds;
+        workdir.run(&["sandkeep", "destroy", "--purge", "another"]).map(|_| seconds)
     })?);
     Ok(pairs)
 }

@@ -44,6 +44,7 @@ pub const SRT: &[Peer] = &[
     helper("rg", "ripgrep"),
     IP,
 ];
+pub const XFS: &[Peer] = &[helper("mkfs.xfs", "xfsprogs"), UNSHARE];
 pub const KERNEL_BUILD: &[Peer] = &[
     debian("gcc", "gcc"),
     helper("make", "make"),

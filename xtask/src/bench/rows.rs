@@ -4,7 +4,7 @@
 use serde::Serialize;
 
 use super::lab::Lab;
-use super::peers::{BWRAP, CURL, DOCKER, GIT, IP, KERNEL_BUILD, NPM, Peer, RESTIC, SRT};
+use super::peers::{BWRAP, CURL, DOCKER, GIT, IP, KERNEL_BUILD, NPM, Peer, RESTIC, SRT, XFS};
 use super::sample::Pair;
 use super::{
     builds, containers, edits, gateway, growth, projects, reviews, starts, traffic, trees,
@@ -86,6 +86,7 @@ impl Job {
 }
 
 const SHADOW_COMMIT: &str = "a shadow git commit";
+const COPY: &str = "`cp -a`";
 const DIRECT: &str = "a direct connection";
 const OUTSIDE: &str = "the same outside";
 
@@ -93,7 +94,7 @@ const OUTSIDE: &str = "the same outside";
 pub const USUAL: &[Job] = &[
     job(starts::warm, 200, &[BWRAP], &[
         time("run", "`run -- true` among 1,000 files, net of spawning")
-            .beside("`bwrap --unshare-all`").must(2.5).aim(1.5).charted("run -- true"),
+            .beside("`bwrap --unshare-all`").must(2.0).aim(1.25).charted("run -- true"),
     ]),
     job(starts::cold, 21, SRT, &[
         time("cold-run", "The same with no daemon running")
@@ -101,41 +102,54 @@ pub const USUAL: &[Job] = &[
     ]),
     job(trees::first_snapshot, 3, &[RESTIC], &[
         time("snapshot", "First snapshot of the large tree")
-            .beside("restic").must(1.0 / 3.0).aim(0.25).charted("First snapshot"),
+            .beside("restic").must(0.25).aim(0.2).charted("First snapshot"),
         size("size", "Its size on disk").beside("restic").must(0.85).aim(0.8).charted("Its size"),
     ]).in_the_large_tree(),
     job(edits::edit_and_undo, 21, &[GIT], &[
         time("edit", "A whole run that edits one file there")
-            .beside(SHADOW_COMMIT).must(1.0 / 20.0).aim(1.0 / 40.0).charted("A run that edits a file"),
+            .beside(SHADOW_COMMIT).must(0.03).aim(0.02).charted("A run that edits a file"),
         time("undo", "Its `undo`")
             .beside("a shadow git reset").must(1.0 / 20.0).aim(1.0 / 40.0).charted("Its undo"),
     ]).in_the_large_tree(),
     job(edits::tool_call, 21, &[GIT], &[
         time("tool-call", "What a tool call that edits one file there waits for its verdict and checkpoints")
-            .beside(SHADOW_COMMIT).must(1.0 / 25.0).aim(1.0 / 50.0).charted("A tool call"),
+            .beside(SHADOW_COMMIT).must(0.015).aim(0.005).charted("A tool call"),
+        time("tool-read", "What a tool call that only reads waits").beside("a bare process for each hook").must(4.0).aim(2.0),
     ]).in_the_large_tree(),
     job(starts::after_exit, 11, &[], &[
         time("restart", "The first run there after the daemon has exited")
             .beside("a bare stat walk").must(2.0).aim(1.2).charted("First run after a restart"),
     ]).in_the_large_tree(),
     job(trees::fork, 3, &[], &[
-        time("fork", "A fork of that tree").beside("`cp -a`").must(1.0).aim(0.5).charted("A fork"),
+        time("fork", "A fork of that tree, until its command starts").beside(COPY).must(0.7).aim(0.02).charted("A fork"),
+    ]).in_the_large_tree(),
+    job(trees::forks_with_reflinks, 1, XFS, &[
+        size("fork-disk", "The disk that ten such forks take on XFS, which has reflinks").beside("one copy").must(2.0).aim(1.1),
+    ]).in_the_large_tree(),
+    job(gateway::template, 3, &[CURL, IP], &[
+        time("template", "A sandbox made through a gateway from a template of that size").beside(COPY).must(0.25).aim(0.02),
+    ]).in_the_large_tree(),
+    job(trees::first_command, 3, &[], &[
+        time("first-command", "The wait for the first command there, never seen before").beside("its first snapshot").must(0.25).aim(0.05),
+    ]).in_the_large_tree(),
+    job(trees::undo_removal, 3, &[], &[
+        time("undo-all", "The `undo` of an `rm -rf` of that tree").beside(COPY).must(1.0).aim(0.6),
     ]).in_the_large_tree(),
     job(trees::memory, 3, &[], &[
-        size("idle-memory", "The daemon's memory on that tree, idle").must(40e6).aim(25e6),
+        size("idle-memory", "The daemon's memory on that tree, idle").must(35e6).aim(20e6),
         size("peak-memory", "The same at its peak").must(80e6).aim(50e6),
     ]).in_the_large_tree(),
     job(builds::kernel, 7, KERNEL_BUILD, &[
         time("build", "Building the kernel's `mm/` there, with both checkpoints")
-            .beside(OUTSIDE).must(1.05).aim(1.02).charted("A real build"),
+            .beside(OUTSIDE).must(1.04).aim(1.02).charted("A real build"),
     ]).in_the_large_tree(),
     job(builds::npm_install, 5, &[NPM, IP], &[
         time("npm", "`npm install` of 30,000 files, with both checkpoints")
-            .beside(OUTSIDE).must(1.3).aim(1.1).charted("npm install"),
+            .beside(OUTSIDE).must(1.2).aim(1.05).charted("npm install"),
     ]),
     job(builds::unpack, 7, &[], &[
         time("tar", "Unpacking 27,000 of the large tree's files with `tar`, with both checkpoints")
-            .beside(OUTSIDE).must(2.75).aim(2.0).charted("Unpacking with tar"),
+            .beside(OUTSIDE).must(2.0).aim(1.25).charted("Unpacking with tar"),
     ]).in_the_large_tree(),
     job(projects::tasks, 3, &[NPM, IP], &[
         time("day-python", "A small Python project: uv, pytest and pre-commit").beside(OUTSIDE).must(1.15),
@@ -158,7 +172,7 @@ pub const USUAL: &[Job] = &[
     ]),
     job(traffic::requests, 15, &[CURL, IP], &[
         time("requests", "1,000 small inspected HTTPS requests on one connection")
-            .beside(DIRECT).must(3.0).aim(2.0).charted("1,000 inspected requests"),
+            .beside(DIRECT).must(2.0).aim(1.5).charted("1,000 inspected requests"),
     ]),
     job(traffic::body_memory, 1, &[CURL, IP], &[
         size("tunnel-memory", "The supervisor's peak memory, with 1 GiB each way through a tunnel")
@@ -219,8 +233,25 @@ pub const GROWTH: &[Job] = &[
         time("history-log", "The first page of `log` then").doubled_at_most("10,000"),
         time("history-undo", "An `undo` then").doubled_at_most("10,000"),
     ]),
+    job(growth::many_claims, 5, &[], &[
+        time("claims-run", "A run that makes 30,000 files").beside("3,000").must(12.0),
+        time("claims-undo", "Its `undo`").beside("3,000").must(12.0),
+    ]),
+    job(growth::many_roots, 41, &[], &[
+        time("roots-run", "`run -- true` with 100 paths granted by `--write`").beside("10").must(12.0),
+    ]),
+    job(growth::many_turns, 41, &[], &[
+        time("turns-call", "A prompt and a tool call that edits, after 2,000 of each in one run").doubled_at_most("200"),
+        time("turns-log", "The first page of `log` then").doubled_at_most("200"),
+    ]),
+    job(growth::many_forks, 41, &[], &[
+        time("forks-run", "`run -- true` in a project with 100 forks").doubled_at_most("10"),
+        time("forks-edit", "A run that edits one file there").doubled_at_most("10"),
+        time("forks-log", "The first page of `log` there").doubled_at_most("10"),
+        time("forks-fork", "One more fork").doubled_at_most("10"),
+    ]),
     job(growth::large_file, 3, &[], &[
-        time("large-edit", "A run that changes one block of a 10 GB file").beside("`cat` of the file"),
+        time("large-edit", "A run that changes one block of a 10 GB file").beside("`cat` of the file").must(4.0).aim(1.5),
         size("large-read", "What the daemon reads for it").beside("the file's size").must(1.01),
         size("large-stored", "What it stores").must(3e6),
     ]),
