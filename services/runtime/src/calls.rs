@@ -17,14 +17,28 @@ use crate::journals::Frozen;
 use crate::timeline::{CallRecord, Timeline};
 
 impl Runtime {
+    /// A call that writes nothing is answered once it has its number, and the rest follows as for [`Self::end_call`].
     pub async fn begin_call(self: Arc<Self>, link: Link, call: BeginCall) -> Result<u32> {
+        answering_early(link, |link, early| async move { self.open_call(&link, call, early).await })
+            .await
+    }
+
+    async fn open_call(
+        &self,
+        link: &Link,
+        call: BeginCall,
+        early: oneshot::Sender<u32>,
+    ) -> Result<u32> {
         let BeginCall { sandbox, run, key, tool, argument, paths } = call;
-        let locked = self.enter(&link, sandbox).await?;
+        let locked = self.enter(link, sandbox).await?;
         let next = |all: &Timeline| {
             all.run(run).filter(|run| run.finished.is_none()).map(|run| run.calls.len() as u32)
         };
         let call = locked.timeline(next).await?;
         let call = call.ok_or_else(|| Error::not_found(format!("the run {run} is over")))?;
+        if paths.as_ref().is_some_and(Vec::is_empty) {
+            let _ = early.send(call);
+        }
         let mut frozen = locked.freeze(run, true).await?;
         let present = locked.scan(false).await?;
         let writes = locked.fold(frozen.as_ref(), &present, false).await?;
@@ -53,22 +67,18 @@ impl Runtime {
         link.call(CheckFiles { tree, question: call.question }).await
     }
 
-    /// Answers once the files are stored. The events follow before anything else has the workspace.
+    /// Answers once the run cannot change what the call has left: its broker is frozen, or else its files are stored.
+    /// The rest follows before anything else has the workspace.
     pub async fn end_call(self: Arc<Self>, link: Link, end: EndCall) -> Result<()> {
-        let (stored, is_stored) = oneshot::channel();
-        let closing = async move { self.close_call(&link, end, stored).await };
-        let closing = tokio::spawn(closing.inspect_err(|error| tracing::warn!("{error}")));
-        match is_stored.await {
-            Ok(()) => Ok(()),
-            Err(_) => closing.await.cannot(|| "close the step")?,
-        }
+        answering_early(link, |link, early| async move { self.close_call(&link, end, early).await })
+            .await
     }
 
     async fn close_call(
         &self,
         link: &Link,
         end: EndCall,
-        stored: oneshot::Sender<()>,
+        early: oneshot::Sender<()>,
     ) -> Result<()> {
         let (locked, run) = (self.enter(link, end.sandbox).await?, end.run);
         // A call that was repeated, after one whose end nobody told, is the newer of the two.
@@ -92,8 +102,11 @@ impl Runtime {
         if open.is_none() && !frozen.as_ref().is_some_and(Frozen::has_news) {
             return Ok(());
         }
+        let mut early = Some(early);
+
+        _ = early.take_if(|_| frozen.is_some()).map(|early| early.send(()));
         let present = locked.scan(false).await?;
-        let _ = stored.send(());
+        _ = early.map(|early| early.send(()));
         match (open, &mut frozen) {
             (Some(call), frozen) => {
                 let writes = locked.fold(frozen.as_ref(), &present, false).await?;
@@ -109,5 +122,23 @@ impl Runtime {
             (None, None) => {}
         }
         Ok(())
+    }
+}
+
+/// The answer is the first that `work` sends, or else its result. It goes on to its end either way.
+async fn answering_early<T: Send + 'static, F>(
+    link: Link,
+    work: impl FnOnce(Link, oneshot::Sender<T>) -> F,
+) -> Result<T>
+where
+    F: Future<Output = Result<T>> + Send + 'static,
+{
+    let (early, answer) = oneshot::channel();
+    let working = tokio::spawn(
+        work(link.unwanted_when(|| false), early).inspect_err(|error| tracing::warn!("{error}")),
+    );
+    match answer.await {
+        Ok(answer) => Ok(answer),
+        Err(_) => working.await.cannot(|| "record the step")?,
     }
 }
