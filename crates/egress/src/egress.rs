@@ -119,7 +119,9 @@ impl ProxySetup {
         // For programs that read no variable, such as those on GnuTLS. In a container, a
         // mount that differs from run to run would keep runs from sharing it.
         if let Some(path) = roots::system_bundle().filter(|_| self.site == Site::Native) {
-            plan_additions.files.push((HostPath::new(path)?, self.trust.bundle.clone()));
+            plan_additions
+                .feed_files
+                .push((HostPath::new(path)?, HostPath::new(file(trust::BUNDLE))?));
         }
         if self.site.has_network() {
             return Ok(plan_additions);

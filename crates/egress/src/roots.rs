@@ -36,9 +36,13 @@ fn certificates(pem: &[u8]) -> Vec<CertificateDer<'static>> {
     CertificateDer::pem_slice_iter(pem).flatten().collect()
 }
 
+fn system_certificates() -> Vec<CertificateDer<'static>> {
+    certificates(&system_bundle().and_then(|path| fs::read(path).ok()).unwrap_or_default())
+}
+
 pub struct Roots {
     system: OnceLock<Vec<CertificateDer<'static>>>,
-    pub system_text: Vec<u8>,
+
     /// Only the certificates of the caller's file, which may hold a key too.
     pub extra: Vec<CertificateDer<'static>>,
     /// Without and with HTTP/2.
@@ -47,7 +51,6 @@ pub struct Roots {
 
 impl Roots {
     pub fn load(extra: Option<&Path>) -> Result<Self> {
-        let system_text = system_bundle().and_then(|path| fs::read(path).ok()).unwrap_or_default();
         let system = OnceLock::new();
         let mut extra = match extra {
             None => Vec::new(),
@@ -57,14 +60,12 @@ impl Roots {
                     .hint("point it at a file of PEM certificates, or unset it")
             })?,
         };
-        extra.retain(|certificate| {
-            !system.get_or_init(|| certificates(&system_text)).contains(certificate)
-        });
-        Ok(Self { system, system_text, extra, clients: OnceLock::new() })
+        extra.retain(|certificate| !system.get_or_init(system_certificates).contains(certificate));
+        Ok(Self { system, extra, clients: OnceLock::new() })
     }
 
     pub fn system(&self) -> &[CertificateDer<'static>] {
-        self.system.get_or_init(|| certificates(&self.system_text))
+        self.system.get_or_init(system_certificates)
     }
 
     pub fn client(&self, offers_h2: bool) -> Result<Arc<ClientConfig>> {

@@ -12,7 +12,7 @@ use rustls::pki_types::CertificateDer;
 use sandkeep_types::{IoContext, Result};
 
 use crate::authority::Authority;
-use crate::roots::Roots;
+use crate::roots::{Roots, system_bundle};
 
 /// Every root, and the sandbox's authority.
 pub const BUNDLE: &str = "bundle.pem";
@@ -24,15 +24,11 @@ pub const KEY_STORE: &str = "bundle.jks";
 pub struct Trust {
     pub authority: Authority,
     pub roots: Roots,
-    pub bundle: Vec<u8>,
 }
 
 impl Trust {
     pub fn new(extra_roots: Option<&Path>) -> Result<Self> {
-        let (authority, roots) = (Authority::new()?, Roots::load(extra_roots)?);
-        let mut trust = Self { authority, roots, bundle: Vec::new() };
-        trust.bundle = [&pem(trust.extra()), &trust.roots.system_text[..]].concat();
-        Ok(trust)
+        Ok(Self { authority: Authority::new()?, roots: Roots::load(extra_roots)? })
     }
 
     fn extra(&self) -> impl Iterator<Item = &CertificateDer<'static>> {
@@ -44,18 +40,28 @@ impl Trust {
     }
 
     pub fn write(&self, directory: &OwnedFd, has_key_store: bool) -> Result<()> {
-        let for_java = || put(directory, KEY_STORE, &key_store(&self.all().collect::<Vec<_>>()));
-        put(directory, BUNDLE, &self.bundle)
-            .and_then(|()| put(directory, EXTRA, &pem(self.extra())))
-            .and_then(|()| if has_key_store { for_java() } else { Ok(()) })
-            .cannot(|| "write the sandbox's certificates")
+        let write = || {
+            let extra = pem(self.extra());
+            put(directory, EXTRA, &extra)?;
+            let mut bundle = put(directory, BUNDLE, &extra)?;
+            // Within the kernel, since every start waits for it.
+            if let Some(Ok(mut system)) = system_bundle().map(File::open) {
+                io::copy(&mut system, &mut bundle)?;
+            }
+            if has_key_store {
+                put(directory, KEY_STORE, &key_store(&self.all().collect::<Vec<_>>()))?;
+            }
+            io::Result::Ok(())
+        };
+        write().cannot(|| "write the sandbox's certificates")
     }
 }
 
-fn put(directory: &OwnedFd, name: &str, content: &[u8]) -> io::Result<()> {
+fn put(directory: &OwnedFd, name: &str, content: &[u8]) -> io::Result<File> {
     let flags =
         OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-    File::from(openat(directory, name, flags, Mode::from_raw_mode(0o644))?).write_all(content)
+    let mut file = File::from(openat(directory, name, flags, Mode::from_raw_mode(0o644))?);
+    file.write_all(content).map(|()| file)
 }
 
 fn pem<'a>(certificates: impl Iterator<Item = &'a CertificateDer<'static>>) -> Vec<u8> {

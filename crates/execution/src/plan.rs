@@ -56,6 +56,10 @@ pub enum MountKind {
     /// A tmpfs that is read-only inside, and that the supervisor writes through
     /// a descriptor while the run lasts. The run may connect to sockets there.
     Feed,
+    /// A file of an earlier feed, by its path there. It is empty until the supervisor writes it.
+    FeedFile {
+        source: HostPath,
+    },
     /// Shows `part` of `lower`; changes go to that part of `upper`, which must exist. `work` is the
     /// kernel's, on the same filesystem. No two live runs may share either, but mounts of one plan
     /// may share all three, which is much quicker than an overlay each.
@@ -141,6 +145,8 @@ pub struct PlanAdditions {
     pub files: Vec<(HostPath, Vec<u8>)>,
     /// The targets of [`MountKind::Feed`]s.
     pub feeds: Vec<HostPath>,
+    /// As `files`, with a [`MountKind::FeedFile`] for each.
+    pub feed_files: Vec<(HostPath, HostPath)>,
 }
 
 impl fmt::Display for Mount {
@@ -164,7 +170,7 @@ impl fmt::Display for Mount {
                 ("overlay", HostPath::new(part.under(lower)).ok())
             }
             MountKind::Mask => ("mask", None),
-            MountKind::File { .. } => ("file", None),
+            MountKind::File { .. } | MountKind::FeedFile { .. } => ("file", None),
             MountKind::Symlink { to } => {
                 return write!(f, "symlink  {} -> {}", self.target, printable(to.as_bytes()));
             }

@@ -75,14 +75,19 @@ impl View {
 
     /// Adds what a part of the supervisor needs inside. Its variables replace all others.
     pub fn fit(&mut self, plan_additions: PlanAdditions) -> Result<()> {
-        let PlanAdditions { env, files, feeds } = plan_additions;
+        let PlanAdditions { env, files, feeds, feed_files } = plan_additions;
         self.plan.env.retain(|(name, _)| env.iter().all(|(fitted, _)| fitted != name));
         self.plan.env.extend(env);
         let no_env = BTreeMap::new();
         let host = Host::new(&no_env, Path::new("/"));
-        for (path, content) in files {
+        let feeds = feeds.into_iter().map(|target| Mount { target, kind: MountKind::Feed });
+        self.plan.mounts.extend(feeds);
+        let files = files.into_iter().map(|(path, content)| (path, MountKind::File { content }));
+        let feed_files =
+            feed_files.into_iter().map(|(path, source)| (path, MountKind::FeedFile { source }));
+        for (path, kind) in files.chain(feed_files) {
             if self.is_container {
-                self.plan.mounts.push(Mount { target: path, kind: MountKind::File { content } });
+                self.plan.mounts.push(Mount { target: path, kind });
                 continue;
             }
             let route = host.route(&path).cannot(|| format!("look up {path}"))?;
@@ -96,11 +101,8 @@ impl View {
                     self.plan.mounts.push(Mount { target: HostPath::new(link)?, kind });
                 }
             }
-            let kind = MountKind::File { content };
             self.plan.mounts.push(Mount { target: HostPath::new(route.end)?, kind });
         }
-        let feeds = feeds.into_iter().map(|target| Mount { target, kind: MountKind::Feed });
-        self.plan.mounts.extend(feeds);
         Ok(())
     }
 }

@@ -119,6 +119,14 @@ impl Root {
                 self.feeds.push((target.clone(), feed));
                 (view, Role::Host(MountAccess::Socket))
             }
+            MountKind::FeedFile { source } => {
+                let feed = self.feeds.iter().find(|(path, _)| source.parent() == Some(path));
+                let ((_, feed), name) =
+                    feed.zip(source.file_name()).ok_or(io::ErrorKind::InvalidInput)?;
+                let flags = OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+                let file = openat(feed, name, flags, Mode::from_raw_mode(0o644))?;
+                (mount::bind(file, READ_ONLY)?, Role::Host(MountAccess::Read))
+            }
             MountKind::Overlay { lower, upper, work, part, fallback } => {
                 self.overlay(Layers { lower, upper, work }, part, *fallback)?
             }

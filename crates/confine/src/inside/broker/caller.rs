@@ -1,13 +1,16 @@
 //! The thread that made a trapped call: its memory, its descriptors and what `/proc` says of it.
 
 use std::cell::OnceCell;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::collections::VecDeque;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::{Arc, Mutex};
 
 use rustix::fs::{Mode, OFlags, fcntl_getfl, openat, readlinkat};
 use rustix::io::{Errno, Result};
 use rustix::process::{PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 use rustix::thread::CapabilitySet;
 
+use super::lock;
 use crate::process::{field, to_pid};
 
 /// With the NUL that ends it.
@@ -15,15 +18,32 @@ const PATH_MAX: usize = libc::PATH_MAX as usize;
 /// No architecture has smaller pages, so a read that stays within one is whole or fails.
 const PAGE: u64 = 4096;
 
+/// Few threads write at one time.
+const MAX_STATUS_FILES: usize = 8;
+
+/// The sandbox's `/proc`.
+pub struct Processes {
+    directory: OwnedFd,
+    /// Those of the latest callers, since to open one takes as long as to read it. One that has outlived
+    /// its thread cannot be read, whoever has that id now.
+    status_files: Mutex<VecDeque<(u32, Arc<OwnedFd>)>>,
+}
+
+impl Processes {
+    pub fn open() -> Result<Self> {
+        let directory = rustix::fs::open("/proc", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+        Ok(Self { directory, status_files: Mutex::default() })
+    }
+}
+
 pub struct Caller<'a> {
-    /// The sandbox's `/proc`.
-    processes: BorrowedFd<'a>,
+    processes: &'a Processes,
     pub thread: u32,
     status: OnceCell<String>,
 }
 
 impl<'a> Caller<'a> {
-    pub fn new(processes: BorrowedFd<'a>, thread: u32) -> Self {
+    pub fn new(processes: &'a Processes, thread: u32) -> Self {
         Self { processes, thread, status: OnceCell::new() }
     }
 
@@ -54,7 +74,8 @@ impl<'a> Caller<'a> {
 
     /// The name of the file that it runs.
     pub fn program(&self) -> Result<Vec<u8>> {
-        let path = readlinkat(self.processes, format!("{}/exe", self.thread), Vec::new())?;
+        let path =
+            readlinkat(&self.processes.directory, format!("{}/exe", self.thread), Vec::new())?;
         Ok(path.to_bytes().rsplit(|byte| *byte == b'/').next().unwrap_or_default().into())
     }
 
@@ -77,7 +98,7 @@ impl<'a> Caller<'a> {
 
     fn open(&self, name: &str, flags: OFlags) -> Result<OwnedFd> {
         let path = format!("{}/{name}", self.thread);
-        openat(self.processes, path, flags | OFlags::CLOEXEC, Mode::empty())
+        openat(&self.processes.directory, path, flags | OFlags::CLOEXEC, Mode::empty())
     }
 
     pub fn root(&self) -> Result<OwnedFd> {
@@ -112,14 +133,33 @@ impl<'a> Caller<'a> {
     }
 
     fn read_file(&self, name: &str) -> String {
-        // Only a long list of groups makes one longer, and that is never needed whole.
-        let mut text = [0; 4096];
-        let read = self.open(name, OFlags::RDONLY).and_then(|fd| rustix::io::read(fd, &mut text));
-        String::from_utf8_lossy(&text[..read.unwrap_or(0)]).into_owned()
+        self.open(name, OFlags::RDONLY).and_then(|file| text_of(&file)).unwrap_or_default()
+    }
+
+    fn read_status(&self) -> String {
+        let files = &self.processes.status_files;
+        let kept = lock(files)
+            .iter()
+            .rfind(|(thread, _)| *thread == self.thread)
+            .map(|(_, file)| Arc::clone(file));
+        let open_anew = || {
+            let file = Arc::new(self.open("status", OFlags::RDONLY)?);
+            let mut all = lock(files);
+            if all.len() == MAX_STATUS_FILES {
+                all.pop_front();
+            }
+            all.push_back((self.thread, Arc::clone(&file)));
+            drop(all);
+            text_of(&file)
+        };
+        kept.ok_or(Errno::SRCH)
+            .and_then(|file| text_of(&file))
+            .or_else(|_| open_anew())
+            .unwrap_or_default()
     }
 
     fn status(&self, key: &str, radix: u32) -> Result<u64> {
-        number(self.status.get_or_init(|| self.read_file("status")), key, radix).ok_or(Errno::SRCH)
+        number(self.status.get_or_init(|| self.read_status()), key, radix).ok_or(Errno::SRCH)
     }
 
     pub fn process(&self) -> Result<u32> {
@@ -145,7 +185,7 @@ impl<'a> Caller<'a> {
 
     /// Whether a signal waits that would have interrupted a call of the kernel's own.
     pub fn is_signalled(&self) -> bool {
-        let status = self.read_file("status");
+        let status = self.read_status();
         let [own, shared, blocked] =
             ["SigPnd", "ShdPnd", "SigBlk"].map(|key| number(&status, key, 16).unwrap_or(0));
         // A signal for the whole process goes to its first thread, if that takes it.
@@ -165,6 +205,14 @@ impl<'a> Caller<'a> {
         unsafe { libc::syscall(libc::SYS_tgkill, self.process()?, self.thread, libc::SIGXFSZ) };
         Err(Errno::FBIG)
     }
+}
+
+fn text_of(file: &OwnedFd) -> Result<String> {
+    // Only a long list of groups makes one longer, and that is never needed whole.
+    let mut text = Vec::with_capacity(4096);
+    rustix::io::pread(file, rustix::buffer::spare_capacity(&mut text), 0)?;
+    Ok(String::from_utf8(text)
+        .unwrap_or_else(|bad| String::from_utf8_lossy(bad.as_bytes()).into_owned()))
 }
 
 fn number(status: &str, key: &str, radix: u32) -> Option<u64> {

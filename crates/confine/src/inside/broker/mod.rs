@@ -45,11 +45,11 @@ use std::os::unix::net::UnixListener;
 use std::sync::{Mutex, MutexGuard, PoisonError, RwLock};
 use std::{io, thread};
 
-use rustix::fs::{Mode, OFlags, open};
 use rustix::io::Errno;
 use sandkeep_journal::CopyQuestion;
 use sandkeep_types::{IoContext, Result};
 
+use self::caller::Processes;
 use self::contents::Contents;
 use self::entry::Found;
 use self::held::Holds;
@@ -69,8 +69,7 @@ use crate::recording::{BrokerRules, Recording};
 pub const USUAL_THREADS: u64 = 16;
 
 pub struct Broker {
-    /// The sandbox's `/proc`.
-    processes: OwnedFd,
+    processes: Processes,
     locator: &'static Locator,
     pub beside: beside::Beside,
     contents: &'static Contents,
@@ -142,7 +141,7 @@ impl Broker {
             let journal = Journal::open(directory.as_fd(), locator, originals)?;
             let holds = Holds::open(directory.as_fd(), locator)?;
             Ok(Self {
-                processes: open("/proc", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?,
+                processes: Processes::open()?,
                 locator,
                 beside: beside::Beside::new(enclosing),
                 contents,

@@ -1,7 +1,7 @@
 //! One call, from its arguments to its answer. What concerns the workspace goes on to
 //! [`Workspace`]; anywhere else, the call is simply made.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::sync::PoisonError;
 use std::thread;
 use std::time::Duration;
@@ -50,7 +50,7 @@ impl Broker {
         // While another thread still has a file that it has handed over, a lock on that file
         // outlasts the caller's `close`, and the file cannot be executed.
         drop(self.handing_over.write());
-        let caller = &Caller::new(self.processes.as_fd(), trapped.thread);
+        let caller = &Caller::new(&self.processes, trapped.thread);
         if trapped.number == libc::SYS_rt_sigaction {
             let _ = shells::restart_after_children(caller, trapped.arguments[1]);
             return listener.let_continue(trapped);

@@ -15,8 +15,8 @@ fn random_path(random: &mut fastrand::Rng, starts: &[String]) -> String {
 
 #[test]
 fn every_path_ends_where_it_does_for_the_kernel() {
-    let processes = File::open("/proc").unwrap();
-    let caller = Caller::new(processes.as_fd(), rustix::thread::gettid().as_raw_pid() as u32);
+    let processes = super::super::caller::Processes::open().unwrap();
+    let caller = Caller::new(&processes, rustix::thread::gettid().as_raw_pid() as u32);
     let seeds = if std::env::var_os("SANDKEEP_TEST_LONG").is_some() { 20_000 } else { 100 };
     let mut outcomes = std::collections::HashSet::new();
     for seed in 0..seeds {
