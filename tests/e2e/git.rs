@@ -12,6 +12,7 @@ cases![
     a_commit_on_top_of_the_runs_own_stays_whole,
     a_repack_does_not_keep_undo_from_working,
     a_clone_that_the_user_has_committed_in_is_a_conflict: EMBEDDED_ONLY,
+    a_clone_goes_whole_after_the_undo_of_a_commit_in_it: EMBEDDED_ONLY,
     a_linked_worktree_commits_and_the_shared_settings_stay_protected,
     a_submodule_commits_and_its_settings_stay_protected,
     init_clone_and_a_later_fetch_need_nothing_accepted,
@@ -206,4 +207,14 @@ fn a_clone_that_the_user_has_committed_in_is_a_conflict(w: &mut World) {
     w.host("cd copy; echo mine >own; git add own; git commit -qm own");
     w.sandkeep("undo").refuses(1, "copy/.git");
     assert_eq!(w.host("git -C copy status --short"), "");
+    w.sandkeep("undo --force").exits(0).says("so this stays: copy/.git");
+    assert_eq!(w.host("git -C copy log -1 --format=%s"), "own");
+}
+
+fn a_clone_goes_whole_after_the_undo_of_a_commit_in_it(w: &mut World) {
+    projects::repository(w);
+    w.run("git clone -q . copy");
+    w.run("cd copy; echo new >new; git add new; git commit -qm new");
+    w.host("sandkeep undo; sandkeep undo; test ! -e copy; sandkeep redo; sandkeep redo");
+    assert_eq!(w.host("cd copy; git fsck; git log -1 --format=%s"), "new");
 }

@@ -296,6 +296,15 @@ impl Merger<'_> {
             && (!path.is_root() || listings.iter().all(|entries| is_git_dir(entries))) && !sides.iter().flatten().any(|dir| dir.is_partial());
         let fate = is_repository.then(|| self.fate(path, sides, listings)).transpose()?;
         let mut decided = BTreeMap::new();
+        // Objects that an earlier undo left are of no use without their repository, and would keep its directory.
+        if matches!(fate, Some(Fate::Go))
+            && sides[2].is_none()
+            && is_git_dir(listings[0])
+            && self.rules.except.is_none()
+            && !holds(find(listings[1], b"objects"), Holds::SKIPPED)
+        {
+            decided.insert(b"objects"[..].into(), None);
+        }
         if zone == Zone::Work && !is_repository {
             if let [Some(base), Some(ours), Some(theirs)] = sides
                 && !path.is_root()

@@ -13,7 +13,7 @@ use sandkeep_protocol::snapshot::{
     RecordSnapshot, RefuseInUse, Snapshot, Vet, Vetted, Write,
 };
 use sandkeep_timeline::{Action, SnapshotKind, Style};
-use sandkeep_tree::{Dir, PathSet};
+use sandkeep_tree::{Dir, Discard, PathSet, write_dir};
 use sandkeep_types::{Error, ErrorKind, RelPath, RestoreId, Result, Version, some_of};
 
 use crate::locked_sandbox::{LockedSandbox, Present};
@@ -39,11 +39,16 @@ pub struct Beside {
 /// Fails if the plan has a conflict that `force` does not settle.
 pub fn refuse_conflicts(planned: &Planned, force: bool, cure: &str) -> Result<()> {
     match &*planned.notes.conflicts {
-        paths @ [_, ..] if !force => Err(Error::conflict(format!(
-            "nothing was changed: a later change conflicts in {}",
-            some_of(paths)
-        ))
-        .hint(cure)),
+        paths @ [_, ..] if !force => {
+            let is_repository =
+                paths.iter().any(|path| planned.notes.kept_repositories.contains(path));
+            let why = if is_repository { ", where somebody has committed or staged" } else { "" };
+            Err(Error::conflict(format!(
+                "nothing was changed: a later change conflicts in {}{why}",
+                some_of(paths)
+            ))
+            .hint(cure))
+        }
         _ => Ok(()),
     }
 }
@@ -201,7 +206,10 @@ impl LockedSandbox<'_> {
     pub async fn rewrite(&self, rewrite: Rewrite) -> Result<(Version, Snapshot)> {
         let Rewrite { action, safety, from, to, beside: Beside { policy, container } } = rewrite;
         let container = safety.container.clone().zip(container).map(|both| Box::new(both.into()));
-        self.check(from, to).await?;
+        // A new fork was checked before it was made, and has nothing to lose.
+        if !matches!(action, Action::Fork { .. }) || from != write_dir(&Discard, from.mode, &[])? {
+            self.check(from, to).await?;
+        }
         let (run, old_policy, roots) = (safety.run, safety.policy.clone(), safety.roots.clone());
         let safety = self.link.call(safety).await?.version;
         let restore = RestoreId::random()?;

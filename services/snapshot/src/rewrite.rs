@@ -119,7 +119,13 @@ impl Snapshots {
         let store = &*self.store.read();
         let (objects, mut files) = (&draft(store)?, BTreeSet::from_iter(call.others));
         let (mut present, mut directories) = (Editor::new(objects, call.trees[0]), BTreeSet::new());
-        diff(objects, call.trees.each_ref(), &PathSet::ALL, None, &mut |change| {
+        // Nothing is in use in an empty workspace, however much comes into it.
+        let trees = if read_dir(objects, &call.trees[0])?.is_empty() {
+            [&call.trees[0]; 2]
+        } else {
+            call.trees.each_ref()
+        };
+        diff(objects, trees, &PathSet::ALL, None, &mut |change| {
             directories.extend(change.path.ancestors().skip(1).filter(|it| !it.is_root()));
             // A file that comes back beside a database does as much harm as one that is replaced.
             for path in

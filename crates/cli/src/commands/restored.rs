@@ -75,17 +75,27 @@ pub async fn write(
         });
         Some(format!("{safety} has the state from before; {reverse} goes back"))
     });
-    Ok(remarks(context, restored).into_iter().chain(way_back).collect())
+    let mut refs = report.git.changed.iter().flat_map(|repository| &repository.difference.refs);
+    let moves_remote = refs.any(|change| {
+        change.name.starts_with("refs/remotes/") && change.old.is_some() && change.new.is_some()
+    });
+    let remote = moves_remote
+        .then(|| "a remote branch moves only here: what was pushed stays pushed".to_owned());
+    Ok(remarks(context, restored).into_iter().chain(remote).chain(way_back).collect())
 }
 
 /// What it leaves as it is, or overrides.
 pub fn remarks(context: &Context, restored: &Restored) -> Vec<String> {
     let (notes, mut remarks) = (&restored.notes, Vec::new());
     let all = context.suggest("undo --all");
-    for (paths, remark) in [
-        (&notes.conflicts, "--force overrides later changes in".to_owned()),
-        (
-            &notes.kept_repositories,
+    let (whole, conflicts): (Vec<_>, Vec<_>) =
+        notes.conflicts.iter().cloned().partition(|path| notes.kept_repositories.contains(path));
+    let in_part = Vec::from_iter(
+        notes.kept_repositories.iter().filter(|path| !whole.contains(path)).cloned(),
+    );
+    for (paths, remark) in [ (&conflicts, "--force overrides later changes in".to_owned()),
+  (&whole, "the checked-out files go, but somebody has committed or staged there, so this stays:".to_owned()),
+  ( &in_part,
             "some refs or an index stay, as they have moved since, in".to_owned(),
         ),
         (&notes.kept_refs, "those are".to_owned()),
@@ -106,9 +116,9 @@ pub fn remarks(context: &Context, restored: &Restored) -> Vec<String> {
             "the run's writes cannot be told from yours, so some of these may be yours".into(),
         );
     }
-    if let Some(version) = restored.snapshot.filter(|_| !notes.kept_repositories.is_empty()) {
+    if let Some(version) = restored.snapshot.filter(|_| !in_part.is_empty()) {
         // A copy has no granted path.
-        remarks.push(match notes.kept_repositories.iter().any(RelPath::is_outside) {
+        remarks.push(match in_part.iter().any(RelPath::is_outside) {
             true => format!(
                 "{} puts all back as it was, after a safety snapshot",
                 context.suggest(format!("snapshot restore {version}"))

@@ -131,9 +131,10 @@ pub fn undo_wording(undone: &Restored) -> Wording {
     let runs = match (&*undone.runs, &*undone.command) {
         _ if let Some(turn) = undone.turn => format!("changes of turn {turn}"),
         ([run], command @ [_, ..]) => {
+            let line = Vec::from_iter(command.iter().map(quoted)).join(" ");
             format!(
-                "changes of run {run} ({:.60})",
-                Vec::from_iter(command.iter().map(quoted)).join(" ")
+                "changes of run {run} ({line:.60}{})",
+                if line.chars().count() > 60 { "…" } else { "" }
             )
         }
         (runs, _) => format!("changes of {}: {}", count(runs.len(), "run"), some_of(runs)),
