@@ -173,11 +173,11 @@ impl Dialog {
         // A full-screen command draws over the question, which says as much.
         if !screen.is_full_screen {
             let word = match choice {
-                Choice::Once => "once",
+                Choice::Once => "for this run",
                 Choice::Always => "always",
                 Choice::No => "no",
             };
-            self.draw(&[format!("sandkeep: you answered {word}")], screen);
+            self.draw(&[format!("sandkeep: you answered \"{word}\"")], screen);
         }
         current.take().into_iter().for_each(|question| (question.answer)(choice));
         true
@@ -267,6 +267,6 @@ mod tests {
         let in_lines = Screen { is_full_screen: false, ..SCREEN };
         ask("last");
         assert!(dialog.takes(b"\x1d", in_lines) && dialog.takes(b"n", in_lines));
-        assert!(dialog.output.contains("sandkeep: you answered no"));
+        assert!(dialog.output.contains("you answered \"no\""));
     }
 }

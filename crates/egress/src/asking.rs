@@ -22,10 +22,14 @@ impl Asker {
         denial.grantable && denial.rule.is_none() && (self.is_attended)()
     }
 
-    pub(crate) async fn wait(&self, host: Host, port: u16) {
+    /// What it returns ends with the question, or at once if too many wait.
+    pub(crate) fn ask(&self, host: Host, port: u16) -> oneshot::Receiver<()> {
         let (_release, released) = oneshot::channel();
-        if self.waiting.try_send(WaitingConnection { host, port, _release }).is_ok() {
-            let _ = released.await;
-        }
+        let _ = self.waiting.try_send(WaitingConnection { host, port, _release });
+        released
+    }
+
+    pub(crate) async fn wait(&self, host: Host, port: u16) {
+        let _ = self.ask(host, port).await;
     }
 }

@@ -57,7 +57,11 @@ impl Stub {
         let ports = match shared.gate.policy().resolve(&host) {
             Ok(ports) => ports,
             // The question comes with the connection, which has a port.
-            Err(denial) if shared.asker.as_ref().is_some_and(|asker| asker.would_ask(&denial)) => {
+            // A yes would give ssh neither a key nor its host's settings.
+            Err(denial)
+                if shared.asker.as_ref().is_some_and(|asker| asker.would_ask(&denial))
+                    && program_of(&command()) != "ssh" =>
+            {
                 Ports::Only(USUAL_PORTS.into_iter().chain(wanted_port(&command(), &host)).collect())
             }
             Err(denial) => {

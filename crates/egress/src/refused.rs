@@ -115,8 +115,16 @@ fn record(shared: &Arc<Shared>, address: SocketAddr) {
         Ok(_) => shared.stand_ins.lock().add_port(shared, ip, port),
         Err(mut denial) => {
             // The program may have ended by now, so its port must tell. To allow that alone would give ssh no key.
-            if denial.grantable && port % 100 == 22 {
+            let may_be_ssh = port % 100 == 22;
+            if denial.grantable && may_be_ssh {
                 denial.hint += &format!("; for SSH, {}", ssh_hint(&host, Some(port)));
+            }
+            // This attempt has failed, but most programs make another.
+            if host.is_local()
+                && !may_be_ssh
+                && let Some(asker) = shared.asker.as_ref().filter(|it| it.would_ask(&denial))
+            {
+                drop(asker.ask(host.clone(), port));
             }
             _ = shared.gate.sink.record(Decision::on_host(host, Some(port), Verdict::Deny(denial)))
         }

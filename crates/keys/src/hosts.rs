@@ -10,6 +10,8 @@ use crate::program::{Programs, text};
 
 const SYSTEM_CONFIG: &str = "/etc/ssh/ssh_config";
 
+const LOCAL_NAMES: [&str; 3] = ["localhost", "127.0.0.1", "::1"];
+
 pub struct SshHost {
     /// As it was granted, which may be an alias.
     pub name: String,
@@ -28,6 +30,15 @@ pub struct SshHost {
     /// No other key is for it.
     is_strict: bool,
     pub(crate) agent: Option<PathBuf>,
+}
+
+/// A line of `known_hosts`, with `names` in place of its own.
+fn for_hosts(line: &str, names: &[String]) -> String {
+    let (names, mut words) = (names.join(","), Vec::from_iter(line.split_whitespace()));
+    // A marker such as `@revoked` comes first.
+    let place = usize::from(line.trim_start().starts_with('@'));
+    words.get_mut(place).into_iter().for_each(|own| *own = &names);
+    words.join(" ") + "\n"
 }
 
 impl SshHost {
@@ -60,11 +71,12 @@ impl SshHost {
             sandkeep_policy::parse_port(one("port").unwrap_or("22"))?,
         );
         let principal = one("hostkeyalias").unwrap_or(address).to_owned();
-        let known_as = if port == 22 || one("hostkeyalias").is_some() {
-            principal.clone()
-        } else {
-            format!("[{address}]:{port}")
-        };
+        let spelt =
+            |name: &str| if port == 22 { name.to_owned() } else { format!("[{name}]:{port}") };
+        let known_as = one("hostkeyalias").map_or_else(|| spelt(address), Into::into);
+        // A rule for one name of this machine holds for all, and a hint cannot tell which one was typed.
+        let is_local = LOCAL_NAMES.contains(&address) && one("hostkeyalias").is_none();
+        let names = if is_local { LOCAL_NAMES.map(spelt).into() } else { vec![known_as.clone()] };
         let mut known_hosts = String::new();
         for file in all("userknownhostsfile")
             .chain(all("globalknownhostsfile"))
@@ -73,15 +85,15 @@ impl SshHost {
             let file = file
                 .rfind("/.ssh/known_hosts")
                 .map_or_else(|| path(file), |at| home.join(&file[at + 1..]));
-            if file.is_file() {
-                let found = text(
-                    programs.command("ssh-keygen").args(["-F", &known_as, "-f"]).arg(file),
-                    b"",
-                )
-                .await
-                .unwrap_or_default();
-                known_hosts
-                    .extend(found.split_inclusive('\n').filter(|line| !line.starts_with('#')));
+            for name in names.iter().filter(|_| file.is_file()) {
+                let found =
+                    text(programs.command("ssh-keygen").args(["-F", name, "-f"]).arg(&file), b"")
+                        .await
+                        .unwrap_or_default();
+                let lines = found.split_inclusive('\n').filter(|line| !line.starts_with('#'));
+                known_hosts.extend(
+                    lines.map(|line| if is_local { for_hosts(line, &names) } else { line.into() }),
+                );
             }
         }
         let known_keys = KnownKeys::parse(&known_hosts);
@@ -139,11 +151,15 @@ impl SshHost {
         } else {
             format!("  HostKeyAlias {known_as}\n")
         };
-        format!(
-            "Host {name}\n  HostName {host}\n  Port {port}\n  User \"{user}\"\n{alias}{keys}  IdentitiesOnly {}\n  \
-             GlobalKnownHostsFile {}\n  UpdateHostKeys no\n  CheckHostIP no\n",
+        let common = format!(
+            "{keys}  IdentitiesOnly {}\n  GlobalKnownHostsFile {}\n  UpdateHostKeys no\n  CheckHostIP no\n",
             if self.is_strict { "yes" } else { "no" },
             known_hosts.display()
+        );
+        // A URL may name the same server by its address.
+        let addresses = if host.is_local() { LOCAL_NAMES.join(" ") } else { host.to_string() };
+        format!(
+            "Host {name}\n  HostName {host}\n  Port {port}\n  User \"{user}\"\n{alias}{common}Host {addresses}\n{common}"
         )
     }
 }

@@ -6,13 +6,14 @@ use std::io::Write;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
+use rustix::fs::OFlags;
 use sandkeep_client::Client;
 
-use sandkeep_policy::{Destination, Layer, LayerName};
-use sandkeep_policy_formats::{PROJECT_FILE, ProjectGrants, builtin, rules};
+use sandkeep_policy::{Destination, Layer, LayerName, Policy, Requester, Url};
+use sandkeep_policy_formats::{PROJECT_FILE, ProjectGrants, builtin, compile, rules};
 use sandkeep_protocol::policy::{Get, user_wide};
 use sandkeep_protocol::runtime::{Enforced, Sandbox};
-use sandkeep_supervisor::Sources;
+use sandkeep_supervisor::{Sources, read_limited};
 use sandkeep_types::{Error, HostPath, IoContext, RelPath, Result};
 use serde::{Deserialize, Serialize};
 
@@ -35,6 +36,17 @@ const SIGNS: [(&str, &str); 6] = [
     ),
     ("rubygems", "Gemfile.lock Gemfile"),
 ];
+/// A project's own registries are named in these.
+const REGISTRY_FILES: [&str; 7] = [
+    ".npmrc",
+    ".yarnrc.yml",
+    ".cargo/config.toml",
+    "pyproject.toml",
+    "uv.toml",
+    "requirements.txt",
+    "Pipfile",
+];
+const MAX_REGISTRIES: usize = 10;
 /// What lies in these is other people's.
 const FOREIGN: [&str; 5] = ["node_modules", "target", "third_party", "vendor", "venv"];
 /// Enough for a monorepo's `packages/NAME`.
@@ -46,6 +58,8 @@ pub(crate) struct Needs {
     /// By the name of the preset that they call for.
     files: BTreeMap<String, Vec<RelPath>>,
     keys: ProjectGrants,
+    #[serde(default)]
+    registries: Vec<Destination>,
     /// What is granted already.
     granted: ProjectGrants,
 }
@@ -59,6 +73,8 @@ pub struct Proposals {
     pub ssh: Vec<Destination>,
     /// Git signs its commits, and that is not granted yet.
     pub sign: bool,
+    /// Those that the project names, and that neither the policy nor a preset allows.
+    pub registries: Vec<Destination>,
     pub changed: bool,
 }
 
@@ -83,7 +99,7 @@ pub async fn propose(session: Session<'_>, sandbox: Option<Sandbox>) -> Result<P
         .call(Get { sandbox: sandbox.as_ref().map_or(user_wide().id, |it| it.id) })
         .await?
         .layers;
-    let Needs { files, keys, granted } =
+    let Needs { files, keys, registries, granted } =
         on_node::project_needs(session, workspace.clone(), sandbox).await?;
     let proposal = |(preset, mut files): (String, Vec<_>)| {
         let layer = builtin(&preset)?;
@@ -93,8 +109,17 @@ pub async fn propose(session: Session<'_>, sandbox: Option<Sandbox>) -> Result<P
         Ok(Proposal { in_policy, name: layer.name.clone(), layer, files })
     };
     let ssh = keys.ssh.into_iter().filter(|to| !granted.ssh.contains(to)).collect();
+    let presets: Vec<_> = files.into_iter().map(proposal).collect::<Result<_>>()?;
+    let policy = compile(&Vec::from_iter(
+        presets
+            .iter()
+            .filter(|it| !layers.contains(&it.layer))
+            .map(|it| it.layer.clone())
+            .chain(layers.clone()),
+    ))?;
     Ok(Proposals {
-        presets: files.into_iter().map(proposal).collect::<Result<_>>()?,
+        registries: registries.into_iter().filter(|to| !allows(&policy, to)).collect(),
+        presets,
         ssh,
         sign: keys.sign && !granted.sign,
         workspace,
@@ -109,6 +134,15 @@ pub(crate) async fn needs(
 ) -> Result<Needs> {
     let mut needs = Needs::default();
     search(&workspace, &workspace, DEPTH, &mut needs.files);
+    for name in REGISTRY_FILES {
+        let text = read_limited(&workspace.join(name), OFlags::NOFOLLOW | OFlags::NONBLOCK)
+            .unwrap_or_default();
+        for to in registries_in(&String::from_utf8_lossy(&text)) {
+            if !needs.registries.contains(&to) && needs.registries.len() < MAX_REGISTRIES {
+                needs.registries.push(to);
+            }
+        }
+    }
     let others = session.client.sandboxes().await?.into_iter().map(|it| it.workspace);
     let programs = sandkeep_keys::Programs::outside(
         others.chain([workspace.clone()]).map(|it| it.to_path_buf()).collect(),
@@ -116,7 +150,9 @@ pub(crate) async fn needs(
     (needs.keys.ssh, needs.keys.sign) = sandkeep_keys::needs(&programs, &workspace).await;
     if let Some(sandbox) = sandbox {
         let sources = Sources::of(session.client, &sandbox).await?;
-        let keys = sources.compile()?.keys();
+        let policy = sources.compile()?;
+        needs.registries.retain(|to| !allows(&policy, to));
+        let keys = policy.keys();
         let named = sources
             .project
             .filter(|it| it.trusted)
@@ -164,7 +200,7 @@ pub(crate) async fn grant(
         .write(true)
         .create(true)
         .truncate(true)
-        .custom_flags(rustix::fs::OFlags::NOFOLLOW.bits().cast_signed());
+        .custom_flags(OFlags::NOFOLLOW.bits().cast_signed());
     options
         .open(&path)
         .and_then(|mut file| file.write_all(text.as_bytes()))
@@ -194,5 +230,39 @@ fn search(top: &Path, at: &Path, depth: usize, found: &mut BTreeMap<String, Vec<
                 .or_default()
                 .extend(RelPath::within(&entry.path(), top));
         }
+    }
+}
+
+fn allows(policy: &Policy, to: &Destination) -> bool {
+    to.host
+        .exact()
+        .zip(to.port)
+        .is_some_and(|(host, port)| policy.connect(host, port, &Requester::Any).is_ok())
+}
+
+/// The hosts of the URLs whose key or section speaks of a registry.
+fn registries_in(text: &str) -> Vec<Destination> {
+    let speaks_of_one = |words: &str| {
+        ["registr", "index", "source]"].iter().any(|it| words.to_lowercase().contains(it))
+    };
+    let (mut section, mut found) = ("", Vec::new());
+    for line in text.lines().map(str::trim).filter(|line| !line.starts_with(['#', ';'])) {
+        section = if line.starts_with('[') { line } else { section };
+        let Some(at) = line.find("https://").or(line.find("http://")) else { continue };
+        let url = line[at..].split(['"', '\'', ' ']).next().and_then(|url| url.parse::<Url>().ok());
+        let url = url.filter(|_| speaks_of_one(&line[..at]) || speaks_of_one(section));
+        found.extend(url.map(|url| Destination { host: url.host.into(), port: Some(url.port) }));
+    }
+    found
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn only_urls_that_are_called_registries_are_taken_for_them() {
+        let text = "@a:registry=http://127.0.0.1:4873/\r\n; registry=https://old.test\n[project.urls]\nhome = 'https://home.test'\n\
+            [[tool.uv.index]]\nurl = \"https://wheels.test/simple\"\n";
+        let found = super::registries_in(text).iter().map(ToString::to_string).collect::<Vec<_>>();
+        assert_eq!(found, ["127.0.0.1:4873", "wheels.test:443"]);
     }
 }

@@ -9,6 +9,7 @@ cases![
     a_thousand_hosts_are_one_question_and_no_answer_is_a_no: EMBEDDED_ONLY,
     a_full_screen_program_can_neither_answer_nor_hide_the_question: EMBEDDED_ONLY,
     an_open_ui_is_asked: EMBEDDED_ONLY,
+    a_yes_to_a_local_port_lets_the_next_attempt_through: EMBEDDED_ONLY,
 ];
 
 fn question(w: &World) -> Value {
@@ -98,4 +99,14 @@ fn an_open_ui_is_asked(w: &mut World) {
     terminal.press("q");
     wait_until("the ui has gone", || !terminal.screen().contains("Approvals"));
     assert_eq!(web.reachable(w, ""), "a");
+}
+
+fn a_yes_to_a_local_port_lets_the_next_attempt_through(w: &mut World) {
+    let web = Web::start(w);
+    let script = web.fill("until curl -sf http://localhost:PORT/; do sleep 0.05; done");
+    let run = w.spawn(&format!("exec sandkeep run --ask -- sh -c '{script}'"));
+    let asked = question(w);
+    assert_eq!(asked["destinations"], json!([web.fill("localhost:PORT")]));
+    w.sandkeep(&format!("approvals allow {}", text(&asked["id"]))).exits(0);
+    assert_eq!(run.finish().stdout, "ok");
 }

@@ -73,7 +73,13 @@ fn a_new_user_clones_signs_and_pushes_all_inside(w: &mut World) {
     let clone = format!("git clone -q forge:{}/origin.git .", w.top().display());
     w.try_run("", &clone).exits(128).says("--ssh forge");
     assert!(!w.try_run("--ssh forge", &clone).exits(0).stderr.contains("unsigned"));
-    w.sandkeep("init").exits(0).says("init --ssh").says("init --sign");
+    w.write(
+        ".npmrc",
+        "@team:registry=https://npm.team.test/\nregistry=https://registry.npmjs.org/",
+    );
+    let proposed = w.sandkeep("init");
+    proposed.exits(0).says("init --ssh").says("init --sign").says("policy allow npm.team.test");
+    assert!(!proposed.stderr.contains("npmjs"), "{proposed}");
     w.sandkeep("init --yes --ssh --sign").exits(0).says("Added npm, SSH to forge, signing");
     assert!(w.read("sandkeep.yaml").ends_with("presets: [npm]\nssh: [forge]\nsign: true"));
 
@@ -111,12 +117,18 @@ fn the_agent_serves_only_logins_to_the_granted_host(w: &mut World) {
         format!("ssh -o StrictHostKeyChecking=no -o BatchMode=yes -p {other} localhost true");
     try_with(&elsewhere).exits(255).says("that host was not granted");
     w.try_run("--ssh other", &elsewhere).exits(0);
+    // The user knows that server only as `localhost`.
+    let by_address = format!("ssh -o BatchMode=yes -p {other} 127.0.0.1 true");
+    for flags in ["--ssh other".to_owned(), format!("--ssh 127.0.0.1:{other}")] {
+        w.try_run(&flags, &by_address).exits(0);
+    }
+    w.try_run("--ask", "ssh other true").exits(255).says("--ssh other");
     try_with("ssh-keygen -Y sign -n git -f key.pub < key.pub").exits(255).says("only to log in");
     try_with("ssh-add -D").exits(1).says("cannot change your SSH agent");
     assert_eq!(w.host("ssh-add -l | wc -l"), "1");
     let refused =
         Vec::from_iter(uses(w).as_array().unwrap().iter().map(|it| it["refusal"].is_string()));
-    assert_eq!(refused[..5], [false, true, false, true, true]);
+    assert_eq!(refused[..7], [false, true, false, false, false, true, true]);
 
     w.sandkeep("run --ssh localhost:1 -- true").refuses(125, "known_hosts has no key");
     w.sandkeep("run --ssh '*.a.test' -- true").refuses(125, "no wildcard");

@@ -80,6 +80,12 @@ impl Init {
                 ))
             });
         }
+        for to in found.registries.iter().filter(|_| !context.json) {
+            say(format!(
+                "the project also names the registry {to}, which {} allows",
+                context.suggest(format!("policy allow {to}"))
+            ));
+        }
         let outcome = if found.changed {
             let added = grants
                 .presets
