@@ -233,6 +233,7 @@ fn a_cluster_comes_back_on_blank_nodes_and_each_sandbox_can_be_undone(w: &mut Wo
     w.sandkeep(RESTORE).exits(1).says("other: it is not up");
     let _other = start_node(w, "other", "");
     w.sandkeep("-n a snapshot create").refuses(1, "backup --restore");
+    w.try_run("-n a", "true").refuses(125, "backup --restore");
     w.sandkeep(RESTORE).exits(0);
     assert_eq!(column(&w.json("list"), "name"), names);
     let now = w.events("--all");

@@ -101,6 +101,13 @@ impl Log {
             "acknowledges an event before it is synced".to_owned()
         } else if config.duplicate_window < api::SHORTEST_DUPLICATE_WINDOW {
             format!("has a duplicate window under {:?}", api::SHORTEST_DUPLICATE_WINDOW)
+        } else if let Some(wanted) =
+            self.stream.replicas.filter(|wanted| usize::from(*wanted) > config.num_replicas)
+        {
+            format!(
+                "has {} of the {wanted} replicas that SANDKEEP_NATS_REPLICAS asks for",
+                config.num_replicas
+            )
         } else if config.num_replicas > 1 {
             return self.connection.check_for_replicas();
         } else {

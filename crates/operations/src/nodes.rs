@@ -80,6 +80,7 @@ pub struct Drained {
 #[derive(Serialize)]
 pub struct Forgotten {
     pub node: NodeName,
+    pub backup_time: Option<Timestamp>,
     pub recovered: Vec<RecoveredItem>,
     /// Nothing of these was pushed or backed up. They are purged.
     pub lost: Vec<Which>,
@@ -95,6 +96,7 @@ pub struct RecoveredItem {
     pub snapshot: Version,
     pub taken_at: Timestamp,
     pub lost_snapshots: u64,
+    pub lost_labels: Vec<String>,
     pub lost_runs: u64,
     /// It has the private home that the backup has.
     pub has_home: bool,
@@ -315,6 +317,7 @@ pub async fn forget(
                 Recovered {
                     snapshot: Some((snapshot, taken_at)),
                     lost_snapshots,
+                    lost_labels,
                     lost_runs,
                     has_home,
                     ..
@@ -327,12 +330,13 @@ pub async fn forget(
                     snapshot,
                     taken_at,
                     lost_snapshots,
+                    lost_labels,
                     lost_runs,
                 });
             }
         }
     }
-    Ok(Forgotten { node, recovered, lost, staying })
+    Ok(Forgotten { node, backup_time: backup.map(Recovery::time), recovered, lost, staying })
 }
 
 /// Also returns the node that has it now.

@@ -86,6 +86,9 @@ messages! {
         /// The snapshot that it has now, and when that was taken. Absent: it is lost.
         snapshot: Option<(Version, Timestamp)>,
         lost_snapshots: u64,
+        /// The first of those that have one.
+        #[serde(default)]
+        lost_labels: Vec<String>,
         /// Those whose changes the workspace lacks.
         lost_runs: u64,
         /// A backup gives it its private home.

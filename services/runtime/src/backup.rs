@@ -8,10 +8,11 @@ use sandkeep_fault::point;
 use sandkeep_protocol::backup::{
     ExportSandbox, ExportedSandbox, FillDirectory, LoadImage, Reinstate,
 };
-use sandkeep_protocol::event::{Data, EventData};
+use sandkeep_protocol::event::EventData;
 use sandkeep_protocol::log::LogRestored;
 use sandkeep_protocol::moves::SandboxMoved;
 use sandkeep_protocol::policy::user_wide;
+use sandkeep_protocol::runtime::Sandbox;
 use sandkeep_protocol::snapshot::{Merge, PlanMerge, Snapshot, Write};
 use sandkeep_protocol::subject;
 use sandkeep_protocol::transfer::{CatchUp, ImportDirectory};
@@ -19,14 +20,12 @@ use sandkeep_rpc::Link;
 use sandkeep_service::make_private_dir;
 use sandkeep_timeline::{SnapshotKind, Style};
 use sandkeep_tree::{Dir, Discard, write_dir};
-use sandkeep_types::{
-    Digest, Error, HostPath, IoContext, RestoreId, Result, SandboxId, Timestamp, some_of,
-};
+use sandkeep_types::{Digest, Error, HostPath, IoContext, RestoreId, Result, Timestamp, some_of};
 
 use crate::Runtime;
 use crate::forks::is_vacant;
 use crate::locked_sandbox::LockedSandbox;
-use crate::registry::identity_of;
+use crate::registry::{Entry, identity_of};
 use crate::timeline::Timeline;
 use crate::transfer::snapshots_of;
 
@@ -196,14 +195,24 @@ impl LockedSandbox<'_> {
     }
 }
 
-/// Whether nothing has happened to the sandbox since its log was restored.
-pub async fn awaits_restore(link: &Link, sandbox: SandboxId) -> Result<bool> {
+/// Fails if its workspace is not there, and nothing has happened to it since its log was restored.
+pub async fn require_files_restored(link: &Link, entry: &Entry) -> Result<()> {
+    let Sandbox { id, name, destroyed, .. } = &entry.sandbox;
+    if *destroyed || entry.is_in_place() {
+        return Ok(());
+    }
     let (restored, _) = link.last(subject::event(user_wide().id, LogRestored::TYPE)).await?;
-    let Some(restored) = restored else { return Ok(false) };
-    let (newest, _) = link.last(subject::event(sandbox, ">")).await?;
-    Ok(newest.is_some_and(|it| {
-        it.header.time < restored.header.time && !matches!(it.data, Data::SandboxDestroyed(_))
-    }))
+    let (newest, _) = link.last(subject::event(*id, ">")).await?;
+    match newest
+        .zip(restored)
+        .is_some_and(|(newest, restored)| newest.header.time < restored.header.time)
+    {
+        false => Ok(()),
+        true => Err(Error::refused(format!(
+            "{name} has no files yet: only the log of a backup has been restored"
+        ))
+        .hint("`sandkeep backup --restore DIR`, run by the operator, brings them")),
+    }
 }
 
 async fn require_restored(link: &Link) -> Result<()> {

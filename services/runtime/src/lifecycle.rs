@@ -210,7 +210,9 @@ impl Runtime {
         {
             self.leftovers.add_stray(call.sandbox).await?;
         }
-        let workspace = entry?.sandbox.workspace;
+        let entry = entry?;
+        crate::backup::require_files_restored(&link, &entry).await?;
+        let workspace = entry.sandbox.workspace;
         let path = HostPath::new(self.private_dir_of(call.sandbox))?;
         let seen_at =
             self.timelines.read(&link, call.sandbox, crate::timeline::Timeline::seen_at).await?;

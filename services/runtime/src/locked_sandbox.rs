@@ -23,7 +23,7 @@ use sandkeep_types::{Error, HostPath, RelPath, Result, RunId, SandboxId, Version
 
 use crate::Runtime;
 use crate::backend::Depth;
-use crate::backup::awaits_restore;
+use crate::backup::require_files_restored;
 use crate::locks::{WorkspaceLock, overlap};
 use crate::registry::{Entry, identity_of};
 use crate::timeline::{OpenRun, Timeline};
@@ -107,12 +107,8 @@ impl Runtime {
         roots: &[HostPath],
     ) -> Result<LockedSandbox<'a>> {
         let locked = self.hold_with(link, id, roots).await?;
-        if let Err(error) = locked.require_in_place() {
-            return Err(match awaits_restore(link, id).await? {
-    true => error.hint("only the log of its backup is back so far; `sandkeep backup --restore DIR` brings the files"),
-    false => error,
-  });
-        }
+        require_files_restored(link, &locked.entry).await?;
+        locked.require_in_place()?;
         locked.settle().await?;
         Ok(locked)
     }

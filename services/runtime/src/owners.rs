@@ -131,13 +131,15 @@ pub fn require_within(
         ("disk", sum(&mut all.iter().map(|(.., disk)| *disk)), quota.disk),
     ] {
         if let Some(most) = most.filter(|most| wanted > *most) {
-            let most = if matches!(what, "memory" | "disk") {
-                ByteSize(most).to_string()
-            } else {
-                most.to_string()
-            };
-            return Err(Error::refused(format!("that would pass {user}'s quota for {what}, which is {most}"))
-                    .hint(format!("end a sandbox, with its snapshots; or have the operator raise it with `sandkeep quota {user} --{what} …`")));
+            let [wanted, most] = [wanted, most].map(|amount| {
+                if matches!(what, "memory" | "disk") {
+                    ByteSize(amount).to_string()
+                } else {
+                    amount.to_string()
+                }
+            });
+            return Err(Error::refused(format!("that would pass {user}'s quota for {what}, which is {most}: they would have {wanted}"))
+ .hint(format!("end a sandbox, with its snapshots; or have the operator raise it with `sandkeep quota {user} --{what} …`")));
         }
     }
     Ok(())

@@ -43,9 +43,9 @@ impl LockedSandbox<'_> {
     pub async fn require_kept(&self, pieces: &[RecordedPiece]) -> Result<()> {
         let kept = self.kept(ends(pieces)).await?;
         pieces.iter().find(|piece| !kept.has(piece)).map_or(Ok(()), |gone| {
-            Err(Error::not_found(format!("{} was deleted, or has expired", gone.span.to))
-                .hint("`sandkeep snapshot list` shows what can still be restored"))
-        })
+            Err(Error::not_found(format!("{} was deleted, has expired, or was lost with a node", gone.span.to))
+   .hint("the step that it ended cannot be undone by itself; `sandkeep snapshot list` shows what `snapshot restore` can go back to"))
+ })
     }
 
     /// The first of the paths that `pieces` wrote to and no snapshot has.

@@ -80,7 +80,10 @@ fn restored(json: bool, done: &Restored) -> Result<u8> {
             count(events, "event")
         ),
         Stage::Nodes if done.problems.is_empty() => {
-            format!("Restored {}, as of {created_at}", contents(&done.summary))
+            format!(
+                "Restored {}, as of {created_at}\nRepeat any later `token revoke` or deny, since those are as they were then",
+                contents(&done.summary)
+            )
         }
         Stage::Nodes => format!(
             "Restored the backup of {created_at}, but for what follows. Another attempt goes on from here"

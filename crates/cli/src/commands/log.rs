@@ -206,7 +206,10 @@ pub fn heading(step: &Step) -> [String; 3] {
     facts.extend(outcome(step).map(Into::into));
     let is_passed_over = !step.claimed && step.from != step.version.unwrap_or(Version::NOW);
     let remarks = [
-        (step.undone == Undone::Yes, "undone"),
+        (
+            step.undone == Undone::Yes,
+            if step.trees.is_some() { "undone" } else { "undone or lost" },
+        ),
         (step.undone == Undone::Partly, "partly undone"),
         (
             is_passed_over && step.writer_unknown,

@@ -2,9 +2,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::{Args, Subcommand};
-use sandkeep_operations::nodes::{
-    self, Drained, Forgotten, MovedItem, NodeItem, RecoveredItem, Staying, Which,
-};
+use sandkeep_operations::nodes::{self, Drained, Forgotten, MovedItem, NodeItem, Staying, Which};
 use sandkeep_protocol::node::NodeState;
 use sandkeep_types::{Error, NodeName, Result, SandboxName, count, some_of};
 
@@ -136,28 +134,38 @@ async fn drain(context: &Context, node: NodeName, wait: Duration, force: bool) -
     Ok(tell_of(staying, node))
 }
 
-fn outcome(Forgotten { node, recovered, lost, .. }: &Forgotten, dry_run: bool) -> String {
+fn outcome(
+    Forgotten { node, backup_time, recovered, lost, .. }: &Forgotten,
+    dry_run: bool,
+) -> String {
     let (back, gone) =
         if dry_run { ("Would recover", "Would lose") } else { ("Recovered", "Lost") };
     let recovered = recovered.iter().map(|one| {
-        let RecoveredItem {
-            sandbox,
-            node,
-            snapshot,
-            taken_at,
-            lost_snapshots,
-            lost_runs,
-            has_home,
-        } = one;
-        let on = node.as_ref().map(|node| format!(" on {node}")).unwrap_or_default();
-        let (runs, snapshots) =
-            (count(*lost_runs, "later run"), count(*lost_snapshots, "snapshot"));
-        let (name, taken) = (title(sandbox), age(*taken_at));
-        let without = match has_home {
-            true => format!("{runs} and {snapshots}, and with the backup's private home"),
-            false => format!("{runs}, {snapshots} and its private home"),
-        };
-        format!("{back} {name}{on} from {snapshot} of {taken}, without {without}")
+        let on = one.node.as_ref().map(|node| format!(" on {node}")).unwrap_or_default();
+        let mut lines = format!(
+            "{back} {}{on} from {} of {}",
+            title(&one.sandbox),
+            one.snapshot,
+            age(one.taken_at)
+        );
+        if one.lost_runs > 0 {
+            lines +=
+                &format!("\n  its files lack the work of {}", count(one.lost_runs, "later run"));
+        }
+        if one.lost_snapshots > 0 {
+            let among = if one.lost_labels.is_empty() {
+                String::new()
+            } else {
+                format!(", among them {}", some_of(&one.lost_labels))
+            };
+            lines += &format!("\n  it loses {}{among}", count(one.lost_snapshots, "snapshot"));
+        }
+        match backup_time.filter(|_| one.has_home) {
+            Some(time) => {
+                lines + &format!("\n  its private home is the backup's, of {}", age(time))
+            }
+            None => lines + "\n  its private home, if it had one, is lost",
+        }
     });
     let lost =
         lost.iter().map(|one| format!("{gone} {}, of which no snapshot was saved", title(one)));

@@ -39,7 +39,7 @@ pub enum Token {
 /// Show or set the most that a user's sandboxes may have together
 #[derive(Args)]
 #[command(
-    after_help = "Example:\n  sandkeep quota ci --sandboxes 20 --cpus 16 --memory 32G --disk none"
+    after_help = "Example:\n  sandkeep quota ci --sandboxes 20 --cpus 40 --memory 40GiB --disk none"
 )]
 pub struct Quota {
     /// The user, as in `token create`

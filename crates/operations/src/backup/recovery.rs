@@ -7,7 +7,7 @@ use sandkeep_protocol::moves::BackedUp;
 use sandkeep_protocol::snapshot::Snapshot;
 use sandkeep_protocol::transfer::CatchUp;
 use sandkeep_tree::Survey;
-use sandkeep_types::{Error, Result, SandboxId};
+use sandkeep_types::{Error, Result, SandboxId, Timestamp};
 
 use super::directory::{Directory, Index, SandboxCopy};
 use super::objects::{keeping, send};
@@ -36,6 +36,10 @@ impl Recovery {
             ))
             .hint("name one that was made of it, or that it was restored from")),
         }
+    }
+
+    pub fn time(&self) -> Timestamp {
+        self.index.created_at
     }
 
     fn copy_of(&self, sandbox: SandboxId) -> Option<&SandboxCopy> {

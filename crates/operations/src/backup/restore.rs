@@ -4,7 +4,9 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::path::Path;
+use std::time::{Duration, Instant};
 
+use futures_util::future::join_all;
 use sandkeep_client::{Client, environment};
 use sandkeep_protocol::backup::{FillDirectory, LoadImage, Reinstate};
 use sandkeep_protocol::event::{Data, EventData, SandboxDestroyed};
@@ -18,6 +20,8 @@ use super::directory::{Directory, Index, SandboxCopy};
 use super::log::{self, Cut};
 use super::objects::{keeping, send};
 use super::{Checked, Problem, Summary};
+
+const STARTING: Duration = Duration::from_secs(20);
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -103,6 +107,7 @@ pub async fn restore(path: &Path) -> Result<Restored> {
             .or_default()
             .push(copy);
     }
+    wait_for_nodes(&client, &Vec::from_iter(by_node.keys().copied())).await;
     for (name, sandboxes) in by_node {
         let node = [client.on_node(name)];
         let mut restoring = Restoring {
@@ -119,6 +124,20 @@ pub async fn restore(path: &Path) -> Result<Restored> {
         restored.problems.extend(done.err().map(|error| Problem::of_node(name, error)));
     }
     Ok(restored)
+}
+
+/// Services that were started with NATS take some seconds. Once one node is up, the others get only a moment more.
+async fn wait_for_nodes(client: &Client, nodes: &[&NodeName]) {
+    let mut deadline = Instant::now() + STARTING;
+    while Instant::now() < deadline {
+        let answers = join_all(nodes.iter().map(|node| client.link().health(node))).await;
+        if answers.iter().all(Result::is_ok) {
+            return;
+        } else if answers.iter().any(Result::is_ok) {
+            deadline = deadline.min(Instant::now() + STARTING / 10);
+        }
+        tokio::time::sleep(Duration::from_millis(200)).await;
+    }
 }
 
 /// To skip it shows as any of several errors of NATS.

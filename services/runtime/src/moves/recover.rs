@@ -25,6 +25,7 @@ use crate::transfer::{Origin, pushed, snapshots_of};
 
 /// So many numbers fit one message.
 const PAGE: usize = 50_000;
+const LABELS: usize = 100;
 
 impl Runtime {
     pub async fn recover_sandbox(self: Arc<Self>, link: Link, call: Recover) -> Result<Recovered> {
@@ -45,10 +46,14 @@ impl Runtime {
         let later = |all: &Timeline| {
             all.runs.iter().filter(|it| it.span().to > since && !it.is_idle()).count()
         };
+        let gone = || lost.iter().chain(kept.iter().filter(|it| !it.roots.is_empty()));
         let recovered = Recovered {
             snapshot: kept.last().map(|it| (it.version, it.created_at)),
-            lost_snapshots: (lost.len() + kept.iter().filter(|it| !it.roots.is_empty()).count())
-                as u64,
+            lost_snapshots: gone().count() as u64,
+            lost_labels: gone()
+                .filter_map(|it| Some(it.label.as_ref()?.to_string()))
+                .take(LABELS)
+                .collect(),
             has_home: call.backup.as_ref().is_some_and(|it| !it.exported.private.is_empty()),
             lost_runs: self.timelines.read(&link, sandbox.id, later).await? as u64,
             container: manifest.as_ref().and_then(Manifest::container),
