@@ -115,7 +115,7 @@ fn record(shared: &Arc<Shared>, address: SocketAddr) {
         Ok(_) => shared.stand_ins.lock().add_port(shared, ip, port),
         Err(mut denial) => {
             // The program may have ended by now, so its port must tell. To allow that alone would give ssh no key.
-            let may_be_ssh = port % 100 == 22;
+            let may_be_ssh = matches!(port, 22 | 2222);
             if denial.grantable && may_be_ssh {
                 denial.hint += &format!("; for SSH, {}", ssh_hint(&host, Some(port)));
             }

@@ -140,8 +140,9 @@ impl SshHost {
             || self.public_keys.iter().any(|line| decode(line).is_some_and(|it| it == key))
     }
 
-    /// Its part of the SSH config inside, where its `public_keys` are in these files.
-    pub fn config(&self, known_hosts: &Path, public_keys: &[PathBuf]) -> String {
+    /// Its parts of the SSH config inside, where its `public_keys` are in these files: the one for its name, and
+    /// the one for its addresses, but for those that one of `all` has as its name.
+    pub fn config(&self, known_hosts: &Path, public_keys: &[PathBuf], all: &[Self]) -> [String; 2] {
         let Self { name, host, port, user, known_as, .. } = self;
         let keys = String::from_iter(
             public_keys.iter().map(|file| format!("  IdentityFile {}\n", file.display())),
@@ -157,9 +158,21 @@ impl SshHost {
             known_hosts.display()
         );
         // A URL may name the same server by its address.
-        let addresses = if host.is_local() { LOCAL_NAMES.join(" ") } else { host.to_string() };
-        format!(
-            "Host {name}\n  HostName {host}\n  Port {port}\n  User \"{user}\"\n{alias}{common}Host {addresses}\n{common}"
-        )
+        let mut addresses = if host.is_local() {
+            LOCAL_NAMES.map(String::from).into()
+        } else {
+            vec![host.to_string()]
+        };
+        addresses.retain(|address| all.iter().all(|other| other.name != *address));
+        [
+            format!(
+                "Host {name}\n  HostName {host}\n  Port {port}\n  User \"{user}\"\n{alias}{common}"
+            ),
+            if addresses.is_empty() {
+                String::new()
+            } else {
+                format!("Host {}\n{common}", addresses.join(" "))
+            },
+        ]
     }
 }

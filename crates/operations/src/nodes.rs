@@ -80,7 +80,7 @@ pub struct Drained {
 #[derive(Serialize)]
 pub struct Forgotten {
     pub node: NodeName,
-    pub backup_time: Option<Timestamp>,
+
     pub recovered: Vec<RecoveredItem>,
     /// Nothing of these was pushed or backed up. They are purged.
     pub lost: Vec<Which>,
@@ -98,8 +98,8 @@ pub struct RecoveredItem {
     pub lost_snapshots: u64,
     pub lost_labels: Vec<String>,
     pub lost_runs: u64,
-    /// It has the private home that the backup has.
-    pub has_home: bool,
+    /// When the backup took the private home that it has. Absent: that is lost.
+    pub home_as_of: Option<Timestamp>,
 }
 
 #[derive(Serialize)]
@@ -319,12 +319,12 @@ pub async fn forget(
                     lost_snapshots,
                     lost_labels,
                     lost_runs,
-                    has_home,
+                    home_as_of,
                     ..
                 },
             )) => {
                 recovered.push(RecoveredItem {
-                    has_home,
+                    home_as_of,
                     sandbox,
                     node,
                     snapshot,
@@ -336,7 +336,7 @@ pub async fn forget(
             }
         }
     }
-    Ok(Forgotten { node, backup_time: backup.map(Recovery::time), recovered, lost, staying })
+    Ok(Forgotten { node, recovered, lost, staying })
 }
 
 /// Also returns the node that has it now.
@@ -357,7 +357,14 @@ async fn recover(
         backup: backed_up.clone(),
     };
     let foreseen = client.call(request(true)).await?;
-    if dry_run {
+    let gives_up = format!("`sandkeep destroy --purge --force {}` gives it up", sandbox.id);
+    if foreseen.snapshot.is_none()
+        && backed_up.as_ref().is_some_and(|it| it.exported.files.is_some())
+    {
+        return Err(Error::damaged("none of its present snapshots is whole in the backup").hint(
+            format!("to get at its files, restore the backup as a second cluster; {gives_up}"),
+        ));
+    } else if dry_run {
         return Ok((None, foreseen));
     } else if foreseen.snapshot.is_none() {
         return Ok((None, client.call(request(false)).await?));
@@ -373,8 +380,7 @@ async fn recover(
     };
     match recovered {
         Err(error) if matches!(error.kind, ErrorKind::NotFound | ErrorKind::Damaged) => {
-            Err(error
-                .hint(format!("`sandkeep destroy --purge --force {}` gives it up", sandbox.id)))
+            Err(error.hint(gives_up))
         }
         recovered => Ok((Some(node), recovered?)),
     }

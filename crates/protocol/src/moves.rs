@@ -91,9 +91,9 @@ messages! {
         lost_labels: Vec<String>,
         /// Those whose changes the workspace lacks.
         lost_runs: u64,
-        /// A backup gives it its private home.
+        /// When the backup took the private home that it gets.
         #[serde(default)]
-        has_home: bool,
+        home_as_of: Option<Timestamp>,
         container: Option<ContainerState>,
     }
 

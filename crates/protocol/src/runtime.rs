@@ -185,6 +185,9 @@ messages! {
         tool: String,
         argument: String,
         paths: Option<Vec<RelPath>>,
+        /// It neither writes nor connects, so it need not wait for its checkpoint.
+        #[serde(default)]
+        only_reads: bool,
     }
 
     /// Closes the step with this key, with a checkpoint. If it is closed, it gets what it wrote since.

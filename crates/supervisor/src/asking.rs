@@ -158,7 +158,7 @@ impl Live {
             destinations: hosts.iter().map(destination).collect(),
         };
         questions.set(Some(Question {
-            summary: format!("a connection to {} waits", approval.argument),
+            summary: format!("the run wants to connect to {}", approval.argument),
             lines: ["sandkeep: let this run connect to".into()]
                 .into_iter()
                 .chain(names.iter().map(|name| format!("  {name}")))

@@ -19,7 +19,8 @@ const MAX_LINGERING: usize = 256;
 /// One whose closing hook has not come. An agent runs none for a call that is interrupted or refused.
 pub struct OpenCall {
     key: String,
-    number: CallNumber,
+    /// Absent for one that the broker was not told of.
+    number: Option<CallNumber>,
     idle_looks: u8,
 }
 
@@ -78,12 +79,13 @@ impl Live {
     pub async fn begin_call(&self, begin: BeginCall) -> Result<()> {
         let (key, command, paths) =
             (begin.key.clone(), begin.argument.clone(), begin.paths.clone());
-        let number = self.client.call(begin).await?;
-        if self
-            .ask(BrokerRequest::Begin { call: number, command: command.into(), paths })
-            .await?
-            .is_some()
-        {
+        // It is no write's author, and its number goes to the next call if its step cannot be stored.
+        let only_reads = begin.only_reads;
+        let number = Some(self.client.call(begin).await?).filter(|_| !only_reads);
+        if let Some(call) = number {
+            self.ask(BrokerRequest::Begin { call, command: command.into(), paths }).await?;
+        }
+        if self.broker.is_some() {
             self.open_calls.lock().await.push(OpenCall { key, number, idle_looks: 0 });
         }
         Ok(())
@@ -93,7 +95,7 @@ impl Live {
         let mut open = self.open_calls.lock().await;
         let ended = open.iter().rposition(|call| call.key == key).map(|at| open.remove(at));
         drop(open);
-        if let Some(OpenCall { number, .. }) = ended {
+        if let Some(OpenCall { number: Some(number), .. }) = ended {
             self.ask(BrokerRequest::End { call: number }).await?;
         }
         self.close_step(key, outcome).await
@@ -114,7 +116,11 @@ impl Live {
             for call in
                 self.open_calls.lock().await.iter_mut().filter(|it| it.idle_looks < IDLE_LOOKS)
             {
-                call.idle_looks = if busy.contains(&call.number) { 0 } else { call.idle_looks + 1 };
+                call.idle_looks = if call.number.is_some_and(|number| busy.contains(&number)) {
+                    0
+                } else {
+                    call.idle_looks + 1
+                };
                 over.extend((call.idle_looks == IDLE_LOOKS).then(|| call.key.clone()));
             }
             for key in over {

@@ -153,9 +153,11 @@ impl Live {
             self.withdraw(&mut withdrawn, original).await?;
         }
         if denial.is_none() && !is_replaced && call.effect != CallEffect::Delegated {
-            let (paths, ToolCall { key, tool, argument, .. }) = (self.claims(&call), call);
-            let begun =
-                self.begin_call(BeginCall { sandbox, run, key, tool, argument, paths }).await;
+            let (paths, ToolCall { key, tool, argument, urls, .. }) = (self.claims(&call), call);
+            let only_reads = urls.is_empty() && paths.as_ref().is_some_and(Vec::is_empty);
+            let begun = self
+                .begin_call(BeginCall { sandbox, run, key, tool, argument, paths, only_reads })
+                .await;
             begun.map_err(|error| error.context("cannot take the checkpoint before this call"))?;
         }
         Ok(denial.map_or(HookReply::Nothing, HookReply::Denial))

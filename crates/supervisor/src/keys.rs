@@ -154,7 +154,7 @@ impl Keys {
     ) -> Result<()> {
         let (feed, mut git) = (backend.site().feed(), Vec::<(String, String)>::new());
         if !self.server.hosts.is_empty() {
-            let mut config = String::new();
+            let (mut config, mut by_address) = (String::new(), String::new());
             for host in &self.server.hosts {
                 let first = self.files.len();
                 self.files.extend(
@@ -164,13 +164,16 @@ impl Keys {
                 );
                 let names =
                     Vec::from_iter(self.files[first..].iter().map(|(name, ..)| feed.join(name)));
-                config += &host.config(&feed.join(KNOWN_HOSTS), &names);
+                let [named, other] =
+                    host.config(&feed.join(KNOWN_HOSTS), &names, &self.server.hosts);
+                config += &named;
+                by_address += &other;
             }
             let system =
                 fs::read_to_string(SSH_CONFIG).ok().filter(|_| backend.site() == Site::Native);
             additions.files.push((
                 HostPath::new(SSH_CONFIG)?,
-                (config + "Host *\n" + &system.unwrap_or_default()).into(),
+                (config + &by_address + "Host *\n" + &system.unwrap_or_default()).into(),
             ));
             self.files.push((
                 KNOWN_HOSTS.into(),

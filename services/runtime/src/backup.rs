@@ -211,7 +211,7 @@ pub async fn require_files_restored(link: &Link, entry: &Entry) -> Result<()> {
         true => Err(Error::refused(format!(
             "{name} has no files yet: only the log of a backup has been restored"
         ))
-        .hint("`sandkeep backup --restore DIR`, run by the operator, brings them")),
+        .hint("`sandkeep backup --restore DIR`, run by the operator, brings them; if that has ended, the backup never had them")),
     }
 }
 

@@ -17,7 +17,7 @@ use crate::journals::Frozen;
 use crate::timeline::{CallRecord, Timeline};
 
 impl Runtime {
-    /// A call that writes nothing is answered once it has its number, and the rest follows as for [`Self::end_call`].
+    /// A call that only reads is answered once it has its number, and the rest follows as for [`Self::end_call`].
     pub async fn begin_call(self: Arc<Self>, link: Link, call: BeginCall) -> Result<u32> {
         answering_early(link, |link, early| async move { self.open_call(&link, call, early).await })
             .await
@@ -29,14 +29,14 @@ impl Runtime {
         call: BeginCall,
         early: oneshot::Sender<u32>,
     ) -> Result<u32> {
-        let BeginCall { sandbox, run, key, tool, argument, paths } = call;
+        let BeginCall { sandbox, run, key, tool, argument, paths, only_reads } = call;
         let locked = self.enter(link, sandbox).await?;
         let next = |all: &Timeline| {
             all.run(run).filter(|run| run.finished.is_none()).map(|run| run.calls.len() as u32)
         };
         let call = locked.timeline(next).await?;
         let call = call.ok_or_else(|| Error::not_found(format!("the run {run} is over")))?;
-        if paths.as_ref().is_some_and(Vec::is_empty) {
+        if only_reads {
             let _ = early.send(call);
         }
         let mut frozen = locked.freeze(run, true).await?;

@@ -63,7 +63,11 @@ impl Reservations {
     /// Whether the place that is held at `path` is enough for a sandbox with `wanted`.
     pub fn covers(&self, path: &HostPath, wanted: &Settings) -> bool {
         let held = self.all.get(path).map(|one| &one.settings);
-        held.is_some_and(|held| wanted.cpus <= held.cpus && wanted.memory <= held.memory)
+        held.is_some_and(|held| {
+            wanted.cpus <= held.cpus
+                && wanted.memory <= held.memory
+                && (wanted.paused || !held.paused)
+        })
     }
 
     fn marker(&self, path: &Path) -> PathBuf {
@@ -148,7 +152,7 @@ impl Runtime {
         };
         let most = read_config(&self.environment)?.node.capacity;
         for (what, wanted, most) in [
-            ("sandboxes", all.len() as u64 + 1, most.sandboxes),
+            ("sandboxes", all.len() as u64 + 1, most.sandboxes.filter(|_| instead_of.is_none())),
             ("cpus", sum(|it| it.cpus.map(u64::from)), most.cpus),
             ("memory", sum(|it| it.memory), most.memory.map(|it| it.0)),
         ] {

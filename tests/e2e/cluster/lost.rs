@@ -122,6 +122,7 @@ fn a_backup_brings_back_what_was_not_pushed(w: &mut World) {
     let forgotten = w.json("nodes forget other --backup $TOP/backup");
     assert_eq!(column(&forgotten["lost"], "name"), json!(["new"]));
     assert_eq!(column(&forgotten["recovered"], "lost_runs"), json!([1, 0]));
+    assert!(forgotten["recovered"][0]["home_as_of"].is_string());
     let read = |name| w.try_run(&format!("-n {name}"), "test -e ~/own; ls | xargs").ok();
     assert_eq!([read("old"), read("pushed")], ["one two", "one three"]);
     w.host("sandkeep snapshot prune; sandkeep snapshot verify");

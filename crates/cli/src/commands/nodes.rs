@@ -134,10 +134,7 @@ async fn drain(context: &Context, node: NodeName, wait: Duration, force: bool) -
     Ok(tell_of(staying, node))
 }
 
-fn outcome(
-    Forgotten { node, backup_time, recovered, lost, .. }: &Forgotten,
-    dry_run: bool,
-) -> String {
+fn outcome(Forgotten { node, recovered, lost, .. }: &Forgotten, dry_run: bool) -> String {
     let (back, gone) =
         if dry_run { ("Would recover", "Would lose") } else { ("Recovered", "Lost") };
     let recovered = recovered.iter().map(|one| {
@@ -160,7 +157,7 @@ fn outcome(
             };
             lines += &format!("\n  it loses {}{among}", count(one.lost_snapshots, "snapshot"));
         }
-        match backup_time.filter(|_| one.has_home) {
+        match one.home_as_of {
             Some(time) => {
                 lines + &format!("\n  its private home is the backup's, of {}", age(time))
             }

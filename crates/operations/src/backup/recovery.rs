@@ -7,7 +7,7 @@ use sandkeep_protocol::moves::BackedUp;
 use sandkeep_protocol::snapshot::Snapshot;
 use sandkeep_protocol::transfer::CatchUp;
 use sandkeep_tree::Survey;
-use sandkeep_types::{Error, Result, SandboxId, Timestamp};
+use sandkeep_types::{Error, Result, SandboxId, Version};
 
 use super::directory::{Directory, Index, SandboxCopy};
 use super::objects::{keeping, send};
@@ -38,15 +38,11 @@ impl Recovery {
         }
     }
 
-    pub fn time(&self) -> Timestamp {
-        self.index.created_at
-    }
-
     fn copy_of(&self, sandbox: SandboxId) -> Option<&SandboxCopy> {
         self.index.sandboxes.iter().find(|copy| copy.exported.sandbox == sandbox)
     }
 
-    /// `None` if the backup has no snapshot of it whole.
+    /// `None` if the backup does not have it. Its `newest` is 0 if no snapshot is whole there.
     pub async fn of(&self, client: &Client, sandbox: SandboxId) -> Result<Option<BackedUp>> {
         let Some(copy) = self.copy_of(sandbox) else { return Ok(None) };
         let (store, images) = (&self.directory.store, &self.index.images);
@@ -61,9 +57,9 @@ impl Recovery {
         let mut earlier = client.snapshots(sandbox).await?;
         earlier.retain(|snapshot| snapshot.created_at <= copy.exported.time);
         let image = |id: &String| Some((id.clone(), *images.get(id)?));
-        Ok(earlier.into_iter().rfind(is_whole).map(|newest| BackedUp {
+        Ok(Some(BackedUp {
             exported: copy.exported.clone(),
-            newest: newest.version,
+            newest: earlier.into_iter().rfind(is_whole).map_or(Version(0), |it| it.version),
             images: copy.images.iter().filter_map(image).collect(),
         }))
     }

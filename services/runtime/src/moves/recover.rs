@@ -54,7 +54,11 @@ impl Runtime {
                 .filter_map(|it| Some(it.label.as_ref()?.to_string()))
                 .take(LABELS)
                 .collect(),
-            has_home: call.backup.as_ref().is_some_and(|it| !it.exported.private.is_empty()),
+            home_as_of: call
+                .backup
+                .as_ref()
+                .filter(|it| !it.exported.private.is_empty())
+                .map(|it| it.exported.time),
             lost_runs: self.timelines.read(&link, sandbox.id, later).await? as u64,
             container: manifest.as_ref().and_then(Manifest::container),
         };
