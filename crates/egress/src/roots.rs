@@ -15,6 +15,8 @@ use rustls::{
 use sandkeep_types::{Error, Result, printable};
 
 /// Debian and most others, Fedora, older Fedora, openSUSE, Alpine.
+///
+/// openssl-probe would answer with `SSL_CERT_FILE` when that is set, and a run needs the system's own path.
 const SYSTEM_BUNDLES: [&str; 5] = [
     "/etc/ssl/certs/ca-certificates.crt",
     "/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem",

@@ -12,6 +12,8 @@ cases![
     check_run_and_suggest_agree_on_a_private_address: EMBEDDED_ONLY,
     a_write_beside_the_project_is_refused: AS_USER_AND_ROOT,
     a_rule_that_is_added_later_has_its_certificates: EMBEDDED_ONLY,
+    the_systems_roots_are_found_where_fedora_keeps_them: EMBEDDED_ONLY,
+    presets_allow_the_hosts_that_their_tools_are_sent_to: EMBEDDED_ONLY,
 ];
 
 fn connect(host: &str, port: u16) -> String {
@@ -106,4 +108,30 @@ fn a_rule_that_is_added_later_has_its_certificates(w: &mut World) {
     web.add(w, "late", "a.test", ", access: read-only");
     run.send("");
     run.finish().exits(0).says("ok\nok");
+}
+
+fn the_systems_roots_are_found_where_fedora_keeps_them(w: &mut World) {
+    const BUNDLE: &str = "/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem";
+    w.host(&format!("mkdir -p ../etc/ssl $(dirname ..{BUNDLE})"));
+    w.write(&format!("..{BUNDLE}"), "# Fedora's roots\n");
+    // A file in the place of the directory hides Debian's bundle.
+    w.write("../etc/ssl/certs", "");
+    w.overlay("/etc", "../etc");
+    for bundle in ["$SSL_CERT_FILE", BUNDLE] {
+        w.run(&format!("grep -q Fedora {bundle} && grep -q 'BEGIN CERTIFICATE' {bundle}"));
+    }
+}
+
+fn presets_allow_the_hosts_that_their_tools_are_sent_to(w: &mut World) {
+    for (preset, url) in [
+        ("debian", "http://archive.ubuntu.com/ubuntu/dists/noble/InRelease"),
+        ("pypi", "https://releases.astral.sh/github/python-build-standalone/a.tar.gz"),
+        ("maven", "https://github.com/gradle/gradle-distributions/releases/download/v9.0.0/a.zip"),
+        ("github", "https://productionresultssa0.blob.core.windows.net/actions-results/a"),
+        ("github-write", "https://github-cloud.s3.amazonaws.com/alambic/media/a"),
+    ] {
+        w.sandkeep(&format!("policy check {url}")).exits(1);
+        w.host(&format!("sandkeep policy add {preset}"));
+        w.sandkeep(&format!("policy check {url}")).exits(0);
+    }
 }
