@@ -54,7 +54,7 @@ pub fn start_node(w: &World, name: &str, more: &str) -> [Process; 2] {
 
 /// Where a sandbox is, by its name or id.
 #[track_caller]
-fn listed(w: &World, name: &str) -> Value {
+pub fn listed(w: &World, name: &str) -> Value {
     let mut all = w.json("list --all").as_array().unwrap().clone();
     all.retain(|one| one["name"] == name || one["id"] == name);
     assert_eq!(all.len(), 1, "{name}: {all:?}");

@@ -6,6 +6,7 @@ mod git;
 mod hints;
 mod keys;
 mod projects;
+mod renames;
 mod same;
 mod tools;
 
@@ -19,6 +20,7 @@ pub fn cases() -> Vec<Case> {
         hints::CASES,
         keys::CASES,
         projects::CASES,
+        renames::CASES,
         same::CASES,
         tools::CASES,
     ]

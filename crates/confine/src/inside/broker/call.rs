@@ -61,6 +61,7 @@ pub const OLDER_FORMS: &[c_long] = &[
 pub const OLDER_FORMS: &[c_long] = &[];
 
 /// A path, and the caller's descriptor that it starts from unless it is absolute.
+#[derive(Clone)]
 pub struct At {
     pub from: i32,
     pub path: Vec<u8>,

@@ -68,20 +68,35 @@ pub fn copy_data(mut from: &File, mut to: &File, offset: u64, size: u64) -> io::
 }
 
 fn copy_details(from: &Found, to: &Found) -> Result<()> {
+    with_details_of(from, |change| to.change(&change))
+}
+
+/// Has `apply` give a copy the attributes, mode and times of `from`.
+pub fn with_details_of(from: &Found, apply: impl Fn(Change) -> Result<()>) -> Result<()> {
     let (mut names, mut value) = (vec![0; MAX_ATTRIBUTES], vec![0; MAX_ATTRIBUTES]);
     let length = fs::listxattr(path_of(&from.fd), &mut names).unwrap_or(0);
     // Another filesystem may take none, and some cannot be set from within a user namespace.
     for name in names[..length].split(|byte| *byte == 0).filter(|name| !name.is_empty()) {
         if let Ok(length) = fs::getxattr(path_of(&from.fd), name, &mut value) {
-            let _ = fs::setxattr(path_of(&to.fd), name, &value[..length], XattrFlags::empty());
+            let (name, value) = (name.into(), value[..length].into());
+            let _ = apply(Change::SetAttribute { name, value, flags: XattrFlags::empty() });
         }
     }
-    to.change(&Change::Mode(from.mode()))?;
+    if from.kind() != FileType::Symlink {
+        apply(Change::Mode(from.mode()))?;
+    }
     let time = |tv_sec, nanoseconds| Timespec { tv_sec, tv_nsec: nanoseconds as _ };
-    to.change(&Change::Times(Timestamps {
+    apply(Change::Times(Timestamps {
         last_access: time(from.stat.st_atime, from.stat.st_atime_nsec),
         last_modification: time(from.stat.st_mtime, from.stat.st_mtime_nsec),
     }))
+}
+
+/// A name for an entry that is still being filled.
+pub fn staging_name() -> String {
+    static NEXT: AtomicU64 = AtomicU64::new(0);
+    let time = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic).tv_nsec;
+    format!(".sandkeep-{time}-{}", NEXT.fetch_add(1, Ordering::Relaxed))
 }
 
 /// Has `fill` make a new entry beside `to`, and renames that to `to`.
@@ -90,10 +105,7 @@ pub fn replace(
     flags: RenameFlags,
     fill: impl FnOnce(&Entry) -> Result<()>,
 ) -> Result<()> {
-    static NEXT: AtomicU64 = AtomicU64::new(0);
-    let time = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic).tv_nsec;
-    let name = format!(".sandkeep-{time}-{}", NEXT.fetch_add(1, Ordering::Relaxed));
-    let staged = Entry::new(&to.dir, name)?;
+    let staged = Entry::new(&to.dir, staging_name())?;
     fill(&staged).and_then(|()| staged.rename(to, flags)).inspect_err(|_| _ = staged.remove(false))
 }
 

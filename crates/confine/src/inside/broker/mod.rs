@@ -16,6 +16,7 @@ mod caller;
 mod contents;
 mod control;
 mod copy;
+mod cross_mount;
 mod entry;
 mod fifo;
 mod hard_links;

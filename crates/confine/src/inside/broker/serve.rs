@@ -13,6 +13,7 @@ use rustix::process::umask;
 use super::author::Author;
 use super::call::{At, Call, Change, New, Subject};
 use super::caller::Caller;
+use super::cross_mount::{self, Mover};
 use super::entry::{Entry, Found};
 use super::judged::Urgency;
 use super::listener::{Listener, Trapped};
@@ -69,6 +70,9 @@ impl Broker {
         {
             result = rights::with(rights, || serving.until_settled(&call));
         }
+        if let (Err(Errno::XDEV), Call::Rename { from, to, flags }) = (&result, &call) {
+            result = cross_mount::rename(&serving, from, to, *flags).map(|()| Answer::Done);
+        }
         match (result, &call) {
             (Ok(Answer::File { fd, is_new }), Call::Open { at, flags, .. }) => {
                 let _handing = self.handing_over.read().unwrap_or_else(PoisonError::into_inner);
@@ -91,6 +95,30 @@ impl Broker {
             }
             (result, _) => listener.answer(trapped, result.map(|_| 0)),
         }
+    }
+}
+
+impl Mover for Serving<'_> {
+    fn entry(&self, at: &At) -> Result<Entry, Errno> {
+        self.walk().entry(at)
+    }
+
+    fn may_make(&self, at: &At) -> Result<(), Errno> {
+        self.refuse_if_beside(at, &self.entry(at)?)
+    }
+
+    fn call(&self, call: &Call) -> Result<Option<OwnedFd>, Errno> {
+        let author = Author::new(self.caller, &self.broker.tool_calls);
+        // It is finished even if the caller dies, or a move could not be taken back.
+        let mut part = Serving { author, is_waiting: &|| true, ..*self };
+        Ok(match part.until_settled(call)? {
+            Answer::File { fd, .. } => Some(fd),
+            Answer::Done | Answer::Continue => None,
+        })
+    }
+
+    fn is_wanted(&self) -> bool {
+        (self.is_waiting)()
     }
 }
 
