@@ -60,7 +60,7 @@ pub use question::{Choice, Question, Questions};
 pub use recording::{BrokerRules, Enclosing, ask_broker, why_no_broker};
 pub use sandkeep_execution::{
     ConfinementPlan, End, Fallback, Limits, Mount, MountAccess, MountGuard, MountGuardKind,
-    MountKind, Outcome, PlanAdditions, ProcessId,
+    MountKind, Outcome, PlanAdditions, ProcessId, ShownStat,
 };
 pub use sys::{close_inherited_fds, keep_to_built_in_lookups, release_memory};
 pub use userns::{APPARMOR_PROFILE, gain_owner_access, try_user_namespace};

@@ -12,6 +12,6 @@ pub use outcome::{End, Outcome};
 pub use output::{Chunk, Page, Size, Stream};
 pub use plan::{
     ConfinementPlan, Fallback, Limits, Mount, MountAccess, MountGuard, MountGuardKind, MountKind,
-    PlanAdditions,
+    PlanAdditions, ShownStat,
 };
 pub use process::{Marks, ProcessId};

@@ -110,6 +110,17 @@ pub enum Fallback {
 pub struct MountGuard {
     pub path: HostPath,
     pub kind: MountGuardKind,
+    /// What `stat` is to show of a hidden file. Without it, the file seems empty.
+    #[serde(default)]
+    pub shown: Option<ShownStat>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ShownStat {
+    pub size: u32,
+    /// Seconds and nanoseconds.
+    pub modified: (u32, u32),
+    pub is_executable: bool,
 }
 
 /// Of two guards on one path, the later in this list holds.
@@ -189,7 +200,7 @@ impl fmt::Display for ConfinementPlan {
         for mount in &self.mounts {
             writeln!(f, "{mount}")?;
         }
-        for MountGuard { path, kind } in &self.guards {
+        for MountGuard { path, kind, .. } in &self.guards {
             let kind = match kind {
                 MountGuardKind::Writable => "writable",
 

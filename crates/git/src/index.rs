@@ -12,7 +12,9 @@ use sandkeep_types::Digest;
 use crate::delta;
 
 const STAT: usize = 40;
+const MODIFIED: usize = 8;
 const MODE: Range<usize> = 24..28;
+const SIZE: usize = 36;
 const EXTENDED: u16 = 0x4000;
 /// Assume-valid and the stage.
 const STAGED_FLAGS: u16 = 0xb000;
@@ -21,6 +23,7 @@ const STAGED_EXTENDED_FLAGS: u16 = 0x6000;
 const NAME_LENGTH: u16 = 0x0fff;
 /// The type in an entry's mode.
 const GITLINK: u8 = 0o16;
+const REGULAR: u32 = 0o10;
 const MAX_GITLINKS: usize = 4096;
 /// Version 4 repeats a path in a few bytes, so the work is bounded only if the path is.
 const MAX_PATH: usize = 16 << 10;
@@ -75,12 +78,55 @@ impl Staged {
 
     /// Whether git could bring back exactly `content`, at `path`.
     pub fn has_content(&self, path: &[u8], content: &[u8]) -> bool {
-        let blob = [format!("blob {}\0", content.len()).as_bytes(), content].concat();
-        self.0.get(path).is_some_and(|id| {
-            id[..] == <sha1::Sha1 as sha2::Digest>::digest(&blob)[..]
-                || id[..] == <sha2::Sha256 as sha2::Digest>::digest(&blob)[..]
-        })
+        self.0.get(path).is_some_and(|id| is_id_of(id, content))
     }
+}
+
+fn is_id_of(id: &[u8], content: &[u8]) -> bool {
+    let blob = [format!("blob {}\0", content.len()).as_bytes(), content].concat();
+    *id == <sha1::Sha1 as sha2::Digest>::digest(&blob)[..]
+        || *id == <sha2::Sha256 as sha2::Digest>::digest(&blob)[..]
+}
+
+/// A regular file, as git last saw it. Git reads it again only if it now looks otherwise, or if it
+/// is *racily clean*: no older than the index, to the second.
+pub struct IndexedFile {
+    pub path: Vec<u8>,
+    /// Seconds and nanoseconds.
+    pub modified: (u32, u32),
+    /// Its lower 32 bits.
+    pub size: u32,
+    pub is_executable: bool,
+    id: Vec<u8>,
+}
+
+impl IndexedFile {
+    pub fn has_content(&self, content: &[u8]) -> bool {
+        is_id_of(&self.id, content)
+    }
+}
+
+/// The files that `wanted` chooses by path and second of modification. `None` as for [`staged_digest`].
+pub fn indexed_files(
+    index: &[u8],
+    wanted: impl Fn(&[u8], u32) -> bool,
+) -> Option<Vec<IndexedFile>> {
+    let note = |(all, bytes): &mut (Vec<_>, usize), path: &[u8], entry: Entry| {
+        let word = |at: usize| Reader(&entry.stat[at..]).u32().unwrap_or(0);
+        let (modified, mode) = ((word(MODIFIED), word(MODIFIED + 4)), word(MODE.start));
+        if mode >> 12 == REGULAR && wanted(path, modified.0) {
+            *bytes += path.len();
+            all.extend((*bytes <= MAX_PATH_BYTES).then(|| IndexedFile {
+                path: path.into(),
+                modified,
+                size: word(SIZE),
+                is_executable: mode & 0o100 != 0,
+                id: entry.id.into(),
+            }));
+        }
+    };
+    let ((all, bytes), _) = read(index, note)?;
+    (bytes <= MAX_PATH_BYTES).then_some(all)
 }
 
 /// The second index with the changes that lead from the first to the third, path by path. An empty

@@ -25,7 +25,7 @@ pub use config::{Entry, GitConfig};
 pub use config_merge::merge_configs;
 pub use files::Files;
 pub use gitfile::gitfile_target;
-pub use index::{Staged, gitlinks, merge_indexes, staged_digest};
+pub use index::{IndexedFile, Staged, gitlinks, indexed_files, merge_indexes, staged_digest};
 pub use object::ObjectId;
 pub use refs::{Ref, RefEdit, Refs, STASH, Updates, Value, encode_packed, parse_packed};
 pub use stash::{STASH_LOG, merge_stashes};

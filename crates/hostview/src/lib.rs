@@ -1,12 +1,13 @@
 //! Decides what of the host a confined command sees, and turns that into a [`ConfinementPlan`].
 //!
-//! It reads the host's file system and writes only in the sandbox's private directory. It must not
-//! know the bus or snapshots, nor which workspace paths the host would run: the caller adds
-//! those guards to the plan.
+//! It reads the host's file system and writes only in the sandbox's private directory, but for the
+//! time of git's index. It must not know the bus or snapshots, nor which workspace paths the host
+//! would run: the caller adds those guards to the plan.
 
 mod agent_files;
 mod caches;
 mod container;
+mod denied_in_git;
 mod denies;
 mod environment;
 mod etc;

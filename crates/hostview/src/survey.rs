@@ -28,6 +28,8 @@ pub struct Survey {
     pub cwd: PathBuf,
     pub real_home: PathBuf,
     pub workspace: PathBuf,
+    /// The workspace's own git directory, which need not exist.
+    pub git_dir: PathBuf,
     /// The name and the real path of the program that was set up as an agent.
     pub program: Option<(OsString, PathBuf)>,
     /// The real path of the sandbox's directory.
@@ -118,6 +120,7 @@ pub fn survey(spec: &Spec, choose_files: Option<ChooseAgentFiles>) -> Result<Sur
         env,
         real_home,
         workspace,
+        git_dir: git.own,
         program,
         cwd,
         private,
@@ -170,6 +173,7 @@ fn survey_hosted(spec: &Spec, at: &Path) -> Result<Survey> {
         cwd,
         real_home: host.real_home.clone(),
         workspace: workspace.clone(),
+        git_dir: workspace.join(".git"),
         program: None,
         private: private.end,
         user_settings: UserSettings::default(),

@@ -15,7 +15,7 @@ use crate::host::Host;
 use crate::layout::{Item, Layout};
 use crate::private::{self, Settings};
 use crate::survey::Survey;
-use crate::{GitWishes, Relocation, Spec, UserSettings, caches, etc, mount_points};
+use crate::{GitWishes, Relocation, Spec, UserSettings, caches, denied_in_git, etc, mount_points};
 
 #[derive(Debug)]
 pub struct View {
@@ -130,7 +130,7 @@ impl Survey {
         let has_caches = self.layout.items.values().any(|item| matches!(item, Item::Cache(_)));
         let (slot, lock) =
             has_caches.then(|| private::take_slot(&self.private)).transpose()?.unzip();
-        let view = self.view(spec, &slot.unwrap_or_default(), lock)?;
+        let mut view = self.view(spec, &slot.unwrap_or_default(), lock)?;
         for Mount { kind, .. } in &view.plan.mounts {
             match kind {
                 MountKind::Private { source } => private::make_directory(source)?,
@@ -148,6 +148,13 @@ impl Survey {
         if view.is_container {
             // It may outlive the run, and so must its mount points.
             return Ok(view);
+        }
+        if denied_in_git::disguise(&self.workspace, &self.git_dir, &mut view.plan.guards) {
+            // A stand-in can have the size and time that the index has, but no more of it.
+            view.set_for_git(&[
+                ("core.checkStat".into(), "minimal".into()),
+                ("core.trustCtime".into(), "false".into()),
+            ]);
         }
         // This only tidies, so a full disk need not stop the run.
         let _mount_points = mount_points::claim(&self.private, &self.mount_points()).ok();
@@ -201,8 +208,9 @@ impl Survey {
             Some(Item::File(_)) => *kind == MountGuardKind::ReadOnly,
             _ => layout.source_of(path).is_some(),
         });
-        let guards =
-            guards.map(|(path, kind)| Ok(MountGuard { path: HostPath::new(path)?, kind: *kind }));
+        let guards = guards.map(|(path, kind)| {
+            Ok(MountGuard { path: HostPath::new(path)?, kind: *kind, shown: None })
+        });
         let uncovered = layout.uncovered.iter().filter(|(path, why)| match why {
             Why::PrivateHome | Why::Cache => layout.items.contains_key(path),
             Why::Grant => layout.is_writable(path),
@@ -227,13 +235,7 @@ impl Survey {
             .as_ref()
             .map(|container| container.translate(self, &mut plan))
             .transpose()?;
-        let is_denied_file = |guard: &MountGuard| {
-            guard.kind == MountGuardKind::Hidden
-                && guard.path.starts_with(&self.workspace)
-                && guard.path.is_file()
-        };
-        let hides_file = plan.guards.iter().any(is_denied_file);
-        let mut view = View {
+        Ok(View {
             plan,
             is_container: spec.container.is_some(),
             roots: roots.into_iter().map(HostPath::new).collect::<Result<_>>()?,
@@ -246,15 +248,7 @@ impl Survey {
             _slot: lock,
             _mount_points: None,
             layout: layout.clone(),
-        };
-        // What stands in for such a file has its size and time, and nothing else of it.
-        if hides_file {
-            view.set_for_git(&[
-                ("core.checkStat".into(), "minimal".into()),
-                ("core.trustCtime".into(), "false".into()),
-            ]);
-        }
-        Ok(view)
+        })
     }
 
     fn kind(&self, path: &Path, item: &Item, slot: &Path) -> Result<MountKind> {

@@ -98,7 +98,7 @@ pub fn add_guards(
             GuardKind::Writable => confine::MountGuardKind::Writable,
             _ => confine::MountGuardKind::ReadOnly,
         };
-        plan.guards.push(confine::MountGuard { path, kind });
+        plan.guards.push(confine::MountGuard { path, kind, shown: None });
     }
     Ok(())
 }
@@ -112,7 +112,8 @@ mod tests {
 
     #[test]
     fn no_exception_of_runtimes_opens_what_the_policy_denies() {
-        let guard = |path: &str, kind| MountGuard { path: HostPath::new(path).unwrap(), kind };
+        let guard =
+            |path: &str, kind| MountGuard { path: HostPath::new(path).unwrap(), kind, shown: None };
         let workspace = HostPath::new("/project").unwrap();
         let denied = guard("/project/keys", MountGuardKind::Hidden);
         let mut plan = ConfinementPlan {

@@ -7,6 +7,8 @@ use crate::web::{PINS, Web};
 cases![
     the_users_config_works_without_its_credentials: AS_USER_AND_ROOT,
     commit_all_passes_over_a_denied_file: AS_USER_AND_ROOT,
+    commit_all_passes_over_a_denied_file_that_the_user_has_changed: EMBEDDED_ONLY,
+    a_change_in_the_second_of_the_index_still_shows_after_a_run_with_a_denied_file: EMBEDDED_ONLY,
     ssh_starts_with_an_included_file_of_roots: EMBEDDED_ONLY,
     a_clone_asks_once_for_trust_and_a_worktree_shares_it,
     revoking_trust_reaches_a_worktrees_live_run: EMBEDDED_ONLY,
@@ -31,9 +33,28 @@ fn the_users_config_works_without_its_credentials(w: &mut World) {
 
 fn commit_all_passes_over_a_denied_file(w: &mut World) {
     w.write("sandkeep.yaml", "filesystem: {deny_read: [.env, deploy]}");
-    w.host("git init -q; echo sentinel | tee .env deploy > app; chmod +x deploy; touch -d yesterday .env deploy; git add .; git commit -qm First");
+    w.host("git init -q; echo sentinel | tee .env deploy > app; chmod +x deploy;  git add .; git commit -qm First");
     w.run("echo new > app; git commit -qam Second; ! cat .env && ! cat deploy");
     assert_eq!(w.host("git show --format= --name-only; git status -s"), "app");
+}
+
+fn commit_all_passes_over_a_denied_file_that_the_user_has_changed(w: &mut World) {
+    w.write("sandkeep.yaml", "filesystem: {deny_read: [.env, lib/.env, untracked]}");
+    w.host("git init -q; git init -q lib; echo example | tee .env lib/.env lib/a > app; touch -d yesterday .env lib/.env
+        git -C lib add .; git -C lib commit -qm First; echo 'lib\nuntracked' > .gitignore; git add .; git commit -qm First
+        echo a longer sentinel | tee .env lib/.env > untracked");
+    let sizes = w.run("echo new | tee app > lib/a; git commit -qam Second; git -C lib commit -qam Second; stat -c %s .env untracked");
+    assert_eq!(sizes, "8\n0");
+    assert_eq!(w.host("git show --format= --name-only; git status -s"), "app\n M .env");
+    assert_eq!(w.host("cd lib; git show --format= --name-only; git status -s"), "a\n M .env");
+}
+
+fn a_change_in_the_second_of_the_index_still_shows_after_a_run_with_a_denied_file(w: &mut World) {
+    w.write("sandkeep.yaml", "filesystem: {deny_read: [.env]}");
+    w.host("git init -q; git config core.trustCtime false; echo one | tee .env > app; touch -d @1700000000 .env app
+        git add .; git commit -qm First; echo two > app; touch -d @1700000000 app .git/index");
+    w.run("true");
+    assert_eq!(w.host("git diff --name-only"), "app");
 }
 
 fn ssh_starts_with_an_included_file_of_roots(w: &mut World) {

@@ -14,7 +14,7 @@ use sandkeep_types::{Error, HostPath, IoContext, Result};
 
 use super::mount::{self, HiddenTmpfs, READ_ONLY, WRITABLE};
 use super::root::{Role, Root, names_beneath};
-use crate::{MountGuard, MountGuardKind, sys, watches};
+use crate::{MountGuard, MountGuardKind, ShownStat, sys, watches};
 
 #[derive(Default)]
 pub struct Guards {
@@ -26,6 +26,7 @@ pub struct Guards {
 struct Held {
     path: HostPath,
     kind: MountGuardKind,
+    shown: Option<ShownStat>,
     /// A mount above it, which stays valid if the command renames the way there in its home.
     anchor: OwnedFd,
     names: Vec<OsString>,
@@ -49,20 +50,23 @@ impl Guards {
     /// None may be at or above one that is in place already.
     pub fn place(&mut self, guards: &[MountGuard], root: &mut Root) -> Result<()> {
         let mut strictest = BTreeMap::new();
-        for MountGuard { path, kind } in guards {
-            let known = strictest.entry(path).or_insert(*kind);
-            *known = (*known).max(*kind);
+        for guard in guards {
+            let known = strictest.entry(&guard.path).or_insert(guard);
+            if guard.kind > known.kind {
+                *known = guard;
+            }
         }
         if !guards.is_empty() && self.watches.inotify.is_none() {
             self.watches.inotify = Some(watches::instance("the protected files")?);
         }
-        for (path, kind) in strictest {
-            self.add(path, kind, root).map_err(|cause| failure(path, cause))?;
+        for (path, guard) in strictest {
+            self.add(guard, root).map_err(|cause| failure(path, cause))?;
         }
         Ok(())
     }
 
-    fn add(&mut self, path: &HostPath, kind: MountGuardKind, root: &mut Root) -> io::Result<()> {
+    fn add(&mut self, guard: &MountGuard, root: &mut Root) -> io::Result<()> {
+        let &MountGuard { ref path, kind, shown } = guard;
         // The outermost of the host's mounts that lead straight down to it. Guards cover the inner
         // ones with copies, which only a walk from above would find.
         let above = root.placed().iter().rev().filter(|placed| path.starts_with(&placed.target));
@@ -72,7 +76,7 @@ impl Guards {
         let anchor = anchor.or(innermost).ok_or(io::ErrorKind::InvalidInput)?;
         let names = names_beneath(path, &anchor.target)?.into_iter().map(OsStr::to_owned).collect();
         let anchor = anchor.mount.try_clone()?;
-        let held = Held { path: path.clone(), kind, anchor, names };
+        let held = Held { path: path.clone(), kind, shown, anchor, names };
         if held.names.is_empty() {
             return match kind {
                 MountGuardKind::Writable => Ok(()),
@@ -181,7 +185,7 @@ impl Held {
                 if hidden_tmpfs.holds(target)? {
                     return Ok(());
                 }
-                hidden_tmpfs.blank_for(target)?
+                hidden_tmpfs.blank_for(target, self.shown)?
             }
             _ if mount::is_read_only(target)? => return Ok(()),
             _ => mount::bind(target, READ_ONLY)?,

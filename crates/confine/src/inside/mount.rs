@@ -158,29 +158,27 @@ impl HiddenTmpfs {
 
     /// A directory or a file that cannot be opened, ready to be attached over `target`. Git would
     /// take the files of a directory that merely looks empty for deleted, and commit that.
-    pub fn blank_for(&mut self, target: impl AsFd) -> io::Result<OwnedFd> {
-        match type_of(&target)? {
-            FileType::Directory => {
+    pub fn blank_for(
+        &mut self,
+        target: impl AsFd,
+        shown: Option<crate::ShownStat>,
+    ) -> io::Result<OwnedFd> {
+        match (type_of(&target)?, shown) {
+            (FileType::Directory, _) => {
                 let closed = self.new_directory()?;
                 rustix::fs::chmod(crate::sys::path_of(&closed), Mode::empty())?;
                 bind(closed, READ_ONLY)
             }
-            _ if is_read_only(&target)? => self.file(b"", 0),
-            // With the file's size and time, git takes it for unchanged and does not try to read it.
-            _ => {
-                let (real, name) = (fstat(target)?, self.new_name());
+            (_, None) => self.file(b"", 0),
+            (_, Some(shown)) => {
+                let name = self.new_name();
                 let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-                let blank = File::from(openat(
-                    &self.top,
-                    name,
-                    flags,
-                    Mode::from_raw_mode(real.st_mode) & Mode::XUSR,
-                )?);
-                blank.set_len(real.st_size.cast_unsigned())?;
-                let time = rustix::fs::Timespec {
-                    tv_sec: real.st_mtime,
-                    tv_nsec: real.st_mtime_nsec as _,
-                };
+                let mode = if shown.is_executable { Mode::XUSR } else { Mode::empty() };
+                let blank = File::from(openat(&self.top, name, flags, mode)?);
+                blank.set_len(shown.size.into())?;
+                let (seconds, nanoseconds) = shown.modified;
+                let time =
+                    rustix::fs::Timespec { tv_sec: seconds.into(), tv_nsec: nanoseconds.into() };
                 rustix::fs::futimens(
                     &blank,
                     &rustix::fs::Timestamps { last_access: time, last_modification: time },

@@ -36,7 +36,7 @@ fn hide(
         Err(Errno::NOENT) => Ok(()),
         entry => {
             let entry = entry?;
-            mount::attach(hidden_tmpfs.blank_for(&entry)?, entry)
+            mount::attach(hidden_tmpfs.blank_for(&entry, None)?, entry)
         }
     }
 }

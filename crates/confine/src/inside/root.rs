@@ -171,7 +171,7 @@ impl Root {
         if mount::type_of(&point)? == FileType::Directory {
             self.place(target, mount::tmpfs("755")?, &point, Role::Frame)
         } else {
-            mount::attach(self.hidden_tmpfs.blank_for(&point)?, point)
+            mount::attach(self.hidden_tmpfs.blank_for(&point, None)?, point)
         }
     }
 

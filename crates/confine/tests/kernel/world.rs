@@ -106,7 +106,7 @@ impl World {
     }
 
     pub fn mount(&mut self, name: &str, kind: MountKind) {
-        self.plan.mounts.push(Mount { target: self.path(name), kind });
+        self.plan.mounts.push(Mount { target: self.path(name), kind, shown: None });
     }
 
     pub fn bind(&mut self, name: &str, access: MountAccess) {
