@@ -12,11 +12,19 @@ chmod 755 .
 chmod 1777 tmp
 tar -c --owner=0 --group=0 . | podman import - as-root
 tar -c --owner=0 --group=0 . | podman import --change 'VOLUME /data' - with-volume
-tar -c --owner=0 --group=0 . | podman import --change 'USER app' - as-app
+tar -c --owner=0 --group=0 . | podman import --change 'USER app' --change 'VOLUME /tmp' - as-app
 
 new_project
-expect 1 'no snapshot can hold a volume' sandkeep create first --image with-volume
+sandkeep create stored --image with-volume
+sandkeep run -- sh -ec 'cd /data; echo row >table; ln table twin; mkfifo pipe; chown 1234:1234 . table; chmod 4750 table'
+sandkeep run -- sh -ec 'rm /data/*; chown 0 /data'
+sandkeep undo --force
+expect 0 '1234 2 4750 1234' sandkeep run -- sh -ec 'test -p /data/pipe; echo $(stat -c "%u %h %a" /data/twin; stat -c %u /data)'
+sandkeep destroy --purge stored
 podman rmi with-volume
+
+new_project
+
 sandkeep create first --image as-root
 sandkeep run -- sh -ec 'rm /bin/vi src/lines; echo new >made; chown 1234 made; echo row >/etc/table; chown 1234 /etc/table'
 [[ $(stat -c %U made) == tester ]]

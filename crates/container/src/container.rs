@@ -259,14 +259,7 @@ impl Container {
         volume: Option<&str>,
         work: impl AsyncFnOnce(&Self) -> Result<T>,
     ) -> Result<T> {
-        let mount = volume.map(|name| {
-            let what = Attach::Volume { name: name.to_owned(), fill: false };
-            self.mount(&Attachment {
-                target: HostPath::new(volumes::PLACE)?,
-                what,
-                read_only: false,
-            })
-        });
+        let mount = volume.map(|name| self.mount(&volumes::attached(name)?));
         let config = HostConfig {
             mounts: Some(mount.transpose()?.into_iter().collect()),
             network_mode: Some("none".into()),

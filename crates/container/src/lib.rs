@@ -6,7 +6,7 @@
 mod container;
 mod engine;
 mod images;
-mod volumes;
+pub mod volumes;
 
 pub use container::{Attach, Attachment, Blueprint, Container, ContainerPhase, FoundContainer};
 pub use engine::Engine;

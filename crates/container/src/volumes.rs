@@ -1,36 +1,31 @@
 //! A sandbox's own volumes, which go in and out as tar files through a container that never starts.
 
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use bollard::query_parameters::{
     DownloadFromContainerOptions, RemoveVolumeOptions, UploadToContainerOptions,
 };
 use futures_util::TryStreamExt;
-use sandkeep_types::{Error, IoContext, Result, printable};
+use sandkeep_types::{HostPath, IoContext, Result};
 use tokio::fs::File;
 use tokio_util::io::{ReaderStream, StreamReader};
 
-use crate::{Container, Engine};
+use crate::{Attach, Attachment, Container, Engine, Repository};
 
 /// Where a helper has its volume. It is the top of each tar file, and so part of the stored format.
-pub(crate) const PLACE: &str = "/sandkeep-volume";
+pub const PLACE: &str = "/sandkeep-volume";
+/// The hidden command of `sandkeep` that writes [`PLACE`] to the tar file that it is given.
+pub const PACK_COMMAND: &str = "pack-volume";
+const OUTPUT: &str = "/sandkeep-output";
+
+/// Sandkeep's own program, as a container can start it.
+pub struct OwnProgram {
+    pub argv: Vec<String>,
+    pub attachments: Vec<Attachment>,
+}
 
 impl Engine {
-    /// Podman hands out a volume's files without their owners, so no snapshot of one would be whole.
-    pub async fn require_volumes(&self, wanted_at: &Path) -> Result<()> {
-        match self.is_podman().await? {
-            true => Err(Error::refused(format!(
-                "on Podman no snapshot can hold a volume, and this container has one at {}",
-                printable(wanted_at.as_os_str().as_encoded_bytes())
-            ))
-            .hint(
-                "use an image without VOLUME and a devcontainer without a volume mount, or Docker",
-            )),
-            false => Ok(()),
-        }
-    }
-
     pub async fn has_volume(&self, name: &str) -> Result<bool> {
         let found = self.docker.inspect_volume(name).await;
         Ok(self.if_there("look up a volume", found)?.is_some())
@@ -47,9 +42,25 @@ impl Container {
     }
 
     /// Returns false if the volume has not been made. `image` is any that the engine has.
-    pub async fn save_volume(&self, volume: &str, image: &str, tar: &Path) -> Result<bool> {
+    pub async fn save_volume(
+        &self,
+        volume: &str,
+        image: &str,
+        tar: &HostPath,
+        repository: &Repository,
+        program: impl FnOnce() -> Result<OwnProgram>,
+    ) -> Result<bool> {
         if !self.has_volume(volume).await? {
             return Ok(false);
+        }
+        // Podman hands out a container's files without their owners.
+        if self.engine.is_podman().await? {
+            let OwnProgram { mut argv, mut attachments } = program()?;
+            File::create(tar).await.cannot(|| format!("create {tar}"))?;
+            let (target, what) = (HostPath::new(OUTPUT)?, Attach::Host(tar.clone()));
+            attachments.extend([attached(volume)?, Attachment { target, what, read_only: false }]);
+            argv.extend([PACK_COMMAND.into(), OUTPUT.into()]);
+            return self.run_beside(repository, argv, &attachments, &[]).await.map(|()| true);
         }
         let save = async |helper: &Self| {
             let options = DownloadFromContainerOptions { path: PLACE.into() };
@@ -63,10 +74,39 @@ impl Container {
     }
 
     /// Makes a volume that does not exist, with what [`Self::save_volume`] wrote.
-    pub async fn load_volume(&self, volume: &str, image: &str, tar: &Path) -> Result<()> {
-        let file = File::open(tar).await.cannot(|| format!("read {}", tar.display()))?;
+    pub async fn load_volume(
+        &self,
+        volume: &str,
+        image: &str,
+        tar: &Path,
+        repository: &Repository,
+    ) -> Result<()> {
+        // Podman writes to a volume only if the path of the request lies in it.
+        let (path, tar) = match self.engine.is_podman().await? {
+            true => {
+                // It also resets a volume's owner when it first starts a container with it, even one that fails.
+                let _ = self
+                    .run_beside(repository, vec!["/nothing".into()], &[attached(volume)?], &[])
+                    .await;
+                let from = tar.to_owned();
+                let copy = tokio::task::spawn_blocking(move || without_top(&from)).await;
+                (
+                    PLACE,
+                    copy.map_err(io::Error::other)
+                        .flatten()
+                        .cannot(|| format!("copy the volume {volume}"))?,
+                )
+            }
+            false => ("/", tar.to_owned()),
+        };
+        let file = File::open(&tar).await.cannot(|| format!("read {}", tar.display()))?;
         let load = async |helper: &Self| {
-            let options = UploadToContainerOptions { path: "/".into(), ..Default::default() };
+            let options = UploadToContainerOptions {
+                path: path.into(),
+                // Podman would otherwise give every file to the container's user.
+                copy_uidgid: Some("false".into()),
+                ..Default::default()
+            };
             let body = bollard::body_try_stream(ReaderStream::with_capacity(file, 256 << 10));
             let sent = self.engine.docker.upload_to_container(&helper.name, Some(options), body);
             sent.await
@@ -81,4 +121,44 @@ impl Container {
         let removed = self.engine.docker.remove_volume(&name, None::<RemoveVolumeOptions>).await;
         self.engine.if_there(&format!("remove the volume {name}"), removed).map(drop)
     }
+}
+
+pub(crate) fn attached(volume: &str) -> Result<Attachment> {
+    let what = Attach::Volume { name: volume.to_owned(), fill: false };
+    Ok(Attachment { target: HostPath::new(PLACE)?, what, read_only: false })
+}
+
+/// Writes a second tar file beside the first, whose names are relative to [`PLACE`].
+fn without_top(tar: &Path) -> io::Result<PathBuf> {
+    let path = tar.with_extension("relative");
+    let mut from = tar::Archive::new(io::BufReader::new(std::fs::File::open(tar)?));
+    let mut to = tar::Builder::new(io::BufWriter::new(std::fs::File::create(&path)?));
+    let relative =
+        |name: &Path| Path::new(".").iter().chain(name.iter().skip(1)).collect::<PathBuf>();
+    for entry in from.entries()? {
+        let mut entry = entry?;
+        let (header, name) = (entry.header().clone(), relative(&entry.path()?));
+        let attributes: Vec<_> = (entry.pax_extensions()?.into_iter().flatten().flatten())
+            .filter_map(|it| Some((it.key().ok()?.to_owned(), it.value_bytes().to_vec())))
+            .filter(|(key, _)| key.starts_with("SCHILY.xattr."))
+            .collect();
+        to.append_pax_extensions(attributes.iter().map(|(key, value)| (&**key, &**value)))?;
+        let mut copy = tar::Header::new_gnu();
+        copy.set_entry_type(header.entry_type());
+        copy.set_mode(header.mode()?);
+        copy.set_uid(header.uid()?);
+        copy.set_gid(header.gid()?);
+        copy.set_mtime(header.mtime()?);
+        copy.set_size(entry.size());
+        copy.set_device_major(header.device_major().ok().flatten().unwrap_or(0))?;
+        copy.set_device_minor(header.device_minor().ok().flatten().unwrap_or(0))?;
+        match entry.link_name()?.map(PathBuf::from) {
+            Some(first) if header.entry_type().is_hard_link() => {
+                to.append_link(&mut copy, name, relative(&first))
+            }
+            Some(target) => to.append_link(&mut copy, name, target),
+            None => to.append_data(&mut copy, name, entry),
+        }?;
+    }
+    io::Write::flush(&mut to.into_inner()?).map(|()| path)
 }

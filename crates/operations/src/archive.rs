@@ -4,6 +4,7 @@
 //! each name is opened relative to its directory's descriptor, and none is followed.
 
 mod unpack;
+pub mod volume;
 
 use std::ffi::OsStr;
 use std::fs::File;

@@ -101,3 +101,5 @@ pub fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     std::mem::forget(runtime);
     status
 }
+
+pub use self::archive::volume;

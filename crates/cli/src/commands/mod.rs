@@ -101,6 +101,11 @@ pub enum Command {
     SignGitObject {
         socket: std::path::PathBuf,
     },
+    /// Write a container's volume to a tar file
+    #[command(name = sandkeep_operations::volume::COMMAND, hide = true)]
+    PackVolume {
+        to: std::path::PathBuf,
+    },
     /// Protect a path of a live container again
     #[command(name = remount::COMMAND, hide = true)]
     Remount {
@@ -214,6 +219,7 @@ impl Command {
                 sandkeep_operations::git_signer::serve(&socket).map(|()| 0)
             }
             Self::ForkConversation { request } => conversation::serve(&request).map(|()| 0),
+            Self::PackVolume { to } => sandkeep_operations::volume::pack(&to).map(|()| 0),
             Self::Remount { job } => {
                 let job = serde_json::from_str::<remount::Remount>(&job);
                 job.map_err(|cause| Error::usage(cause.to_string()))?.carry_out().map(|()| 0)

@@ -146,7 +146,10 @@ impl LockedContainer<'_> {
             let file = HostPath::new(transit.join(TAR))?;
             let saving = async {
                 let is_there = self.container.engine().image(&contents.image).await?.is_some();
-                if is_there && self.container.save_volume(name, &contents.image, &file).await? {
+                let (repository, program) = (&runtime.repository, || self.own_program());
+                let saved =
+                    self.container.save_volume(name, &contents.image, &file, repository, program);
+                if is_there && saved.await? {
                     let tree = self.locked.link.call(Import { file }).await?;
                     contents.volumes.insert(name.clone(), Volume { at: at.clone(), tree });
                 }

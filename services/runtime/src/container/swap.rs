@@ -48,9 +48,6 @@ impl Runtime {
     ) -> Result<ContainerState> {
         let NewContainer { engine: address, image, built, definition } = new;
         let engine = Engine::connect(&address).await?;
-        if let Some((_, at)) = definition.volumes().next() {
-            engine.require_volumes(at).await?;
-        }
         if built {
             engine.adopt(&self.repository, &image).await?;
         }
@@ -191,7 +188,9 @@ impl LockedContainer<'_> {
                 .link
                 .call(Write { workspace, trees, keep_times: false, restore, like: None })
                 .await?;
-            let loaded = self.container.load_volume(name, image, &transit.join(TAR)).await;
+            let repository = &self.locked.runtime.repository;
+            let loaded =
+                self.container.load_volume(name, image, &transit.join(TAR), repository).await;
             if loaded.is_err() {
                 self.container.remove_volume(name).await?;
             }
