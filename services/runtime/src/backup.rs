@@ -188,6 +188,9 @@ impl Runtime {
 
 impl LockedSandbox<'_> {
     async fn checkpoint_for_backup(&self) -> Result<Snapshot> {
+        // Without them a linked worktree would come back with no repository.
+        let of_last_run = |all: &Timeline| all.runs.last().map(|run| run.roots.clone());
+        self.cover(self.timeline(of_last_run).await?.unwrap_or_default());
         self.settle().await?;
         let present = self.scan_between_pieces(false).await?;
         present.require_stored()?;

@@ -10,7 +10,9 @@ use sandkeep_protocol::moves::TakeForkPoint;
 use sandkeep_protocol::node::MakeWorkspaceDir;
 use sandkeep_protocol::policy::{GetTrust, Trust};
 use sandkeep_protocol::runtime::{Destroy, Disposal, Fork, NewWorkspace, Restored, Sandbox};
-use sandkeep_protocol::snapshot::{Check, DetachRoots, Find, Manifest, Merge, PlanMerge, Scan};
+use sandkeep_protocol::snapshot::{
+    Check, DetachRoots, Find, Manifest, Merge, PlanMerge, Scan, Snapshot,
+};
 use sandkeep_rpc::Link;
 use sandkeep_timeline::{Action, SnapshotKind, Style};
 use sandkeep_tree::{Discard, write_dir};
@@ -30,6 +32,25 @@ pub fn is_vacant(path: &Path) -> bool {
 }
 
 impl Runtime {
+    /// Leaves the workspace alone, with a copy of its git directory if that was a root, which it returns.
+    pub async fn detach_roots(
+        &self,
+        link: &Link,
+        sandbox: &Sandbox,
+        snapshot: &mut Snapshot,
+    ) -> Result<Option<HostPath>> {
+        if std::mem::take(&mut snapshot.roots).is_empty() {
+            return Ok(None);
+        }
+        let former =
+            |all: &Timeline| all.seen_at().filter(|_| all.has_lost_roots(snapshot.version));
+        let former = self.timelines.read(link, sandbox.id, former).await?;
+        let workspace = Some(former.unwrap_or(sandbox.workspace.clone()));
+        let detached = link.call(DetachRoots { tree: snapshot.tree, workspace }).await?;
+        snapshot.tree = detached.tree;
+        Ok(detached.git_directory)
+    }
+
     pub async fn fork(self: Arc<Self>, link: Link, call: Fork) -> Result<Restored> {
         if call.name.as_str().parse::<Version>().is_ok() {
             return Err(Error::usage(format!(
@@ -58,16 +79,7 @@ impl Runtime {
             moved_bytes = self.bring(&link, &source, &mut manifest).await?;
         }
         // A copy must not write the roots of its source.
-        let mut git_directory = None;
-        if !std::mem::take(&mut manifest.snapshot.roots).is_empty() {
-            let detached = link
-                .call(DetachRoots {
-                    tree: manifest.snapshot.tree,
-                    workspace: Some(source.workspace.clone()),
-                })
-                .await?;
-            (manifest.snapshot.tree, git_directory) = (detached.tree, detached.git_directory);
-        }
+        let git_directory = self.detach_roots(&link, &source, &mut manifest.snapshot).await?;
         // A copy in a place of the user's choice is a project of its own.
         let of_source = self.timelines.read(&link, call.sandbox, Timeline::seen_at).await?;
         let (version, tree) = (manifest.snapshot.version, manifest.snapshot.tree);

@@ -85,7 +85,9 @@ impl Runtime {
                 }
                 let locked = self.look(&link, sandbox).await?;
                 let snapshot = locked.find(Some(from)).await?.snapshot;
-                locked.cover(snapshot.roots);
+                if !locked.timeline(|all| all.has_lost_roots(snapshot.version)).await? {
+                    locked.cover(snapshot.roots);
+                }
                 return whole([snapshot.tree, locked.now().await?]);
             }
             Between::StepEndingAt(name) => (Some(name), None),

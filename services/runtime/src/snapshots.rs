@@ -86,16 +86,24 @@ impl Runtime {
     }
 
     pub async fn restore(self: Arc<Self>, link: Link, call: RestoreSnapshot) -> Result<Restored> {
-        let roots = link
-            .call(Find { sandbox: call.sandbox, name: call.snapshot.clone() })
-            .await
-            .map(|it| it.snapshot.roots);
+        let found =
+            link.call(Find { sandbox: call.sandbox, name: call.snapshot.clone() }).await.ok();
+        let roots = |all: &Timeline| {
+            found
+                .map(|it| it.snapshot)
+                .filter(|it| !all.has_lost_roots(it.version))
+                .map(|it| it.roots)
+        };
+        let roots = self.timelines.read(&link, call.sandbox, roots).await?;
         let mut locked = self.hold_with(&link, call.sandbox, &roots.unwrap_or_default()).await?;
         let mut manifest = locked.find(call.snapshot).await?;
         if call.keeps_container {
             (manifest.creation, manifest.snapshot.container) = (None, None);
         }
         let moved_bytes = self.bring(&link, locked.sandbox(), &mut manifest).await?;
+        if locked.timeline(|all| all.has_lost_roots(manifest.snapshot.version)).await? {
+            self.detach_roots(&link, locked.sandbox(), &mut manifest.snapshot).await?;
+        }
         if !call.dry_run {
             locked.adopt_if_vacant().await?;
         }

@@ -41,6 +41,8 @@ pub struct Timeline {
     /// How often it has changed nodes, and where its runs have seen the workspace since.
     pub moves: u32,
     seen_since_move: Option<HostPath>,
+    /// The newest snapshot that was taken on a node which was lost.
+    recovered_from: Option<Version>,
 }
 
 /// Where a protected file waits to be accepted.
@@ -237,6 +239,11 @@ impl Timeline {
             .chain(self.restores.iter().map(|one| &one.roots));
         let mut roots = roots.flatten().filter_map(|root| RelPath::outside(root));
         !path.is_outside() || roots.any(|root| root.starts_with(path) || path.starts_with(&root))
+    }
+
+    /// Whether the roots that this snapshot holds are paths of a lost node. They are never written here.
+    pub fn has_lost_roots(&self, version: Version) -> bool {
+        self.recovered_from.is_some_and(|newest| version <= newest)
     }
 
     /// Those that every scan must have, since a run or a restore is under way in them.

@@ -120,7 +120,12 @@ impl Runtime {
             .await?;
         let undo = undo.ok_or_else(|| Error::not_found("there is no undo to reverse"))?;
         let trees = locked.kept_trees(&[undo.span], None).await?;
-        let merges = trees.into_iter().map(|[before, after]| Merge::new(after, before)).collect();
+        let except = Vec::from_iter(locked.lost_roots(undo.span.to).await?);
+        let merge = |[before, after]: [Dir; 2]| Merge {
+            except: except.clone(),
+            ..Merge::new(after, before)
+        };
+        let merges = trees.into_iter().map(merge).collect();
         let roots = |all: &Timeline| {
             all.restores.iter().rfind(|one| one.restore.id == undo.id).map(|one| one.roots.clone())
         };
@@ -204,6 +209,12 @@ fn refuse_losses(planned: &Planned, &Undo { force, ref steps, .. }: &Undo) -> Re
 }
 
 impl LockedSandbox<'_> {
+    /// What stands for all that is outside the workspace, if this snapshot has a lost node's files there.
+    async fn lost_roots(&self, version: Version) -> Result<Option<RelPath>> {
+        let outside = || RelPath::root().join(RelPath::HOST);
+        self.timeline(|all| all.has_lost_roots(version).then(outside)).await
+    }
+
     /// Carries out `planned`, unless that would take what may be somebody else's.
     async fn revert(
         &self,
@@ -277,6 +288,9 @@ impl LockedSandbox<'_> {
         };
         merges.extend(trees.into_iter().zip(&candidate.reversals).filter_map(by_time));
         merges.sort_by_key(|(end, _)| Reverse(*end));
+        for (end, merge) in &mut merges {
+            merge.except.extend(self.lost_roots(*end).await?);
+        }
         let merges = merges.into_iter().map(|(_, merge)| merge).collect();
         let planned = self.plan(present, merges, Style::Revert, call.force).await?;
         if planned.changed.is_zero() {

@@ -11,6 +11,7 @@ cases![
     a_lost_nodes_pushed_sandboxes_come_back_and_the_rest_are_freed: NATS_ONLY,
     a_node_that_returns_changes_nothing_and_keeps_its_files: NATS_ONLY,
     a_lost_container_comes_back: NATS_ONLY,
+    snapshots_with_roots_come_back_and_write_only_the_workspace: NATS_ONLY,
     a_backup_brings_back_what_was_not_pushed: NATS_ONLY,
     a_backup_brings_back_a_container: NATS_ONLY,
 ];
@@ -87,6 +88,37 @@ fn a_node_that_returns_changes_nothing_and_keeps_its_files(w: &mut World) {
 
     w.host("sandkeep move api --node other; sandkeep destroy --purge api");
     assert!(w.exists(&format!("{old}/unpushed")));
+}
+
+fn snapshots_with_roots_come_back_and_write_only_the_workspace(w: &mut World) {
+    let other = start_node(w, "other", "");
+    w.host("git init -q ../main; cd ../main; git commit -qm First --allow-empty; git worktree add -q ../fix; mkdir ../notes");
+    w.host("sandkeep create fix --node other --workspace $HOME/fix");
+    let run = |script: &str| {
+        w.try_run(
+            "-n fix --write $HOME/notes",
+            &script.replace("NOTES", &w.host("echo $HOME/notes")),
+        )
+        .ok()
+    };
+    run("echo one | tee file NOTES/file");
+    w.host("sandkeep -n fix snapshot create --label first");
+    run("echo two | tee file NOTES/file");
+    w.host("sandkeep backup $TOP/backup");
+    drop(other);
+    let forgotten = w.json("nodes forget other --backup $TOP/backup");
+    assert_eq!(forgotten["recovered"][0]["lost_snapshots"], 0);
+    assert!(w.host("sandkeep -n fix diff -- $HOME/notes").contains("+two"));
+
+    // Both nodes are on this machine, so a write to the lost one's paths would show.
+    let read = || run("cat file NOTES/file | xargs; git log --format=%s");
+    let live = w.start_run("-n fix --write $HOME/notes", "true", "true");
+    assert_eq!(w.json("-n fix undo")["files"], json!(["file"]));
+    live.finish().exits(0);
+    assert_eq!(read(), "one two\nFirst");
+    w.host("sandkeep -n fix run -- rm file; sandkeep -n fix snapshot restore first");
+    assert_eq!(read(), "one two\nFirst");
+    w.host("sandkeep -n fix snapshot restore first --to copy; sandkeep -n copy run -- git log; sandkeep snapshot verify");
 }
 
 fn a_lost_container_comes_back(w: &mut World) {

@@ -139,7 +139,8 @@ impl LockedSandbox<'_> {
             ))
         };
         // An undo on another node would write that node's files at those paths.
-        let snapshots = snapshots_of(self.link, *id).await?;
+        let mut snapshots = snapshots_of(self.link, *id).await?;
+        self.timeline(|all| snapshots.retain(|it| !all.has_lost_roots(it.version))).await?;
         if let Some(roots) = snapshots.iter().map(|it| &it.roots).rfind(|roots| !roots.is_empty()) {
             return Err(tied(format!("its snapshots also hold {} of this node", some_of(roots))));
         }

@@ -8,9 +8,7 @@ use sandkeep_protocol::event::{RestoreFailed, RunFinished, SandboxDestroyed};
 use sandkeep_protocol::moves::{BackedUp, Recover, Recovered, SandboxMoved};
 use sandkeep_protocol::node::NodeState;
 use sandkeep_protocol::runtime::Sandbox;
-use sandkeep_protocol::snapshot::{
-    DetachRoots, Find, Forget, Manifest, Merge, PlanMerge, Snapshot, Which,
-};
+use sandkeep_protocol::snapshot::{Find, Forget, Manifest, Merge, PlanMerge, Snapshot, Which};
 use sandkeep_rpc::Link;
 use sandkeep_timeline::{Action, Style};
 use sandkeep_tree::{Dir, Discard, write_dir};
@@ -46,11 +44,12 @@ impl Runtime {
         let later = |all: &Timeline| {
             all.runs.iter().filter(|it| it.span().to > since && !it.is_idle()).count()
         };
-        let gone = || lost.iter().chain(kept.iter().filter(|it| !it.roots.is_empty()));
+
         let recovered = Recovered {
             snapshot: kept.last().map(|it| (it.version, it.created_at)),
-            lost_snapshots: gone().count() as u64,
-            lost_labels: gone()
+            lost_snapshots: lost.len() as u64,
+            lost_labels: lost
+                .iter()
                 .filter_map(|it| Some(it.label.as_ref()?.to_string()))
                 .take(LABELS)
                 .collect(),
@@ -95,10 +94,7 @@ impl Runtime {
         {
             arrival.fetch_merge_bases(&Origin::Node(link.on(&source.sandbox.node))).await?;
         }
-        if !std::mem::take(&mut manifest.snapshot.roots).is_empty() {
-            let (tree, workspace) = (manifest.snapshot.tree, Some(sandbox.workspace.clone()));
-            manifest.snapshot.tree = link.call(DetachRoots { tree, workspace }).await?.tree;
-        }
+        self.detach_roots(&link, &sandbox, &mut manifest.snapshot).await?;
         let present = write_dir(&Discard, manifest.snapshot.tree.mode, &[])?;
         let merges = vec![Merge::new(present, manifest.snapshot.tree)];
         let plan =
@@ -120,9 +116,6 @@ impl Runtime {
             let creation = moved.container.map(|state| state.creation);
             let manifest = Manifest { policy: locked.policy().await?, creation, ..manifest };
             locked.make_equal(Action::Restore { version: since }, manifest, false).await?;
-            // An undo of these would write this node's files at the other's paths.
-            let tied = Vec::from_iter(kept.into_iter().filter(|it| !it.roots.is_empty()));
-            forget(&link, &sandbox, &tied).await?;
         }
         self.clear_leftover(&link, sandbox.id).await.map(|()| recovered)
     }

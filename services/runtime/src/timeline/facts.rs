@@ -199,6 +199,14 @@ impl Projection for Timeline {
                 (self.container, self.seen_since_move) =
                     (moved.container.map(absent), moved.seen_at);
                 self.moves += 1;
+                if moved.recovered.is_some() {
+                    self.recovered_from = self.recovered_from.max(moved.recovered);
+                    self.roots.clear();
+                    self.runs.iter_mut().for_each(|run| run.roots.clear());
+                    self.restores.iter_mut().for_each(|restore| restore.roots.clear());
+                    self.waiting.retain(|path, _| !path.is_outside());
+                    self.superseded.retain(|(path, ..)| !path.is_outside());
+                }
             }
             Fact::RestoreFailed => self.pending = None,
             Fact::Restored(time, restored) => {
