@@ -16,6 +16,8 @@ cases![
     a_node_that_is_down_keeps_its_part_of_the_last_backup: NATS_ONLY,
     a_lost_image_is_found_and_does_not_hold_back_the_workspace: EMBEDDED_ONLY,
     no_backup_replaces_the_last_copy: NATS_ONLY,
+    a_linked_worktree_comes_back_with_its_repository: EMBEDDED_ONLY,
+    a_token_that_was_revoked_after_the_backup_does_not_come_back: EMBEDDED_ONLY,
 ];
 
 const BACKUP: &str = "backup $TOP/backup";
@@ -140,6 +142,7 @@ fn a_kill_during_a_backup_or_a_restore_loses_nothing(w: &mut World) {
     }
     w.host("mkdir dir; sandkeep snapshot create --label gone; sandkeep snapshot create; sandkeep snapshot delete gone");
     w.run("echo one >dir/file");
+    w.host("sandkeep token create ci");
     w.json(BACKUP);
     w.run("echo two >dir/file");
     let kill_at = |w: &World, number: usize, command: &str| {
@@ -178,6 +181,7 @@ fn a_kill_during_a_backup_or_a_restore_loses_nothing(w: &mut World) {
         kills += u32::from(kill_at(w, number, RESTORE).0 != 0);
         assert_eq!(w.json(RESTORE)["kept"], json!([]));
         w.assert_tree(".", &tree);
+        assert_eq!(w.json("token list"), json!([]));
         w.host("sandkeep undo; grep one dir/file; ! sandkeep events --all | grep log.gap");
     }
     assert!(kills >= 4, "{points:?}");
@@ -185,6 +189,32 @@ fn a_kill_during_a_backup_or_a_restore_loses_nothing(w: &mut World) {
     w.host("echo mine >dir/file; for done in $SANDKEEP_HOME/restored/*; do mv $done ${done%done}begun; done");
     w.sandkeep(RESTORE).exits(1).says("dir/file changed");
     assert_eq!(w.read("dir/file"), "mine");
+}
+
+fn a_token_that_was_revoked_after_the_backup_does_not_come_back(w: &mut World) {
+    let token = w.host("sandkeep token create ci");
+    w.json(BACKUP);
+    w.host(&format!("sandkeep token revoke {token}"));
+    lose_laptop(w);
+    assert_eq!(w.json(RESTORE)["revoked_tokens"], 1);
+    assert_eq!(w.json("token list"), json!([]));
+    w.host("sandkeep token create later");
+    w.json(RESTORE);
+    assert_eq!(column(&w.json("token list"), "user"), json!(["later"]));
+
+    lose_laptop(w);
+    w.json(&format!("{RESTORE} --keep-tokens"));
+    assert_eq!(column(&w.json("token list"), "user"), json!(["ci"]));
+}
+
+fn a_linked_worktree_comes_back_with_its_repository(w: &mut World) {
+    w.host("git init -q ../main; cd ../main; git commit -qm First --allow-empty; git worktree add -q ../fix");
+    w.host("cd ../fix; sandkeep run -- git commit -qm Second --allow-empty; git commit -qm Third --allow-empty");
+    w.json(BACKUP);
+    lose_laptop(w);
+    w.host("rm -rf ../main ../fix");
+    w.json(RESTORE);
+    assert_eq!(w.host("cd ../fix; git log --format=%s | xargs"), "Third Second First");
 }
 
 /// The steps of docs/backup.md, up to the start of the other nodes.
@@ -220,6 +250,7 @@ fn a_cluster_comes_back_on_blank_nodes_and_each_sandbox_can_be_undone(w: &mut Wo
     w.run("echo new | tee file /etc/file /data/file");
     w.host("for n in a b c d; do sandkeep create $n --node other; sandkeep -n $n run -- sh -c 'echo one >file'; done");
     w.host("for n in a b c d; do sandkeep -n $n run -- sh -c 'echo two >file'; done; sandkeep -n a snapshot push v2");
+    w.host("sandkeep token create ci");
     let made = w.json(BACKUP);
     assert_eq!(json!([made["sandboxes"], made["problems"]]), json!([5, []]));
     let (names, events) = (column(&w.json("list"), "name"), w.events("--all"));
@@ -236,6 +267,7 @@ fn a_cluster_comes_back_on_blank_nodes_and_each_sandbox_can_be_undone(w: &mut Wo
     w.try_run("-n a", "true").refuses(125, "backup --restore");
     w.sandkeep(RESTORE).exits(0);
     assert_eq!(column(&w.json("list"), "name"), names);
+    assert_eq!(w.json("token list"), json!([]));
     let now = w.events("--all");
     assert_eq!(events.iter().find(|event| !now.contains(event)), None);
     w.host("for n in test other; do sandkeep --node $n snapshot verify; sandkeep --node $n snapshot prune; done");

@@ -117,8 +117,12 @@ pub async fn create_token(
 /// Those that have not been revoked, oldest first.
 pub async fn tokens(client: &Client) -> Result<Vec<Token>> {
     require_operator(client)?;
+    unrevoked_tokens(client.link()).await
+}
+
+pub(crate) async fn unrevoked_tokens(link: &sandkeep_rpc::Link) -> Result<Vec<Token>> {
     let (mut events, mut all) =
-        (client.link().events(&subject::everyones(EVENTS), 0, false).await?, BTreeMap::new());
+        (link.events(&subject::everyones(EVENTS), 0, false).await?, BTreeMap::new());
     while let Some(event) = events.try_next().await? {
         let (id, time) = (event.header.sandbox_id, event.header.time);
         match event.data {

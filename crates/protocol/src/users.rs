@@ -50,7 +50,11 @@ messages! {
         read_only: bool,
         expires_at: Option<Timestamp>,
     }
-    TokenRevoked {}
+    TokenRevoked {
+        /// The restore of a backup revoked it, and not the operator.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        by_restore: bool,
+    }
 
     /// The most that a user's sandboxes may have together. In its header, `sandbox` is the user.
     #[derive(Copy)]

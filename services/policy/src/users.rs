@@ -16,7 +16,7 @@ pub async fn create_token(_: Arc<()>, link: Link, call: CreateToken) -> Result<(
 
 pub async fn revoke_token(_: Arc<()>, link: Link, call: RevokeToken) -> Result<()> {
     let about = About { id: call.id, ..account(&call.user) };
-    link.append(&about, &TokenRevoked {}, Expect::Any).await.map(drop)
+    link.append(&about, &TokenRevoked { by_restore: false }, Expect::Any).await.map(drop)
 }
 
 pub async fn set_quota(_: Arc<()>, link: Link, call: SetQuota) -> Result<()> {

@@ -25,6 +25,9 @@ pub struct Backup {
     /// Put the backup back. Directories that have files are left as they are
     #[arg(long)]
     restore: bool,
+    /// Leave the backup's gateway tokens valid, even any that were revoked after it was made
+    #[arg(long, requires = "restore")]
+    keep_tokens: bool,
     /// Read the whole backup, and change nothing
     #[arg(long, conflicts_with = "restore")]
     verify: bool,
@@ -62,7 +65,7 @@ impl Backup {
             );
             return answer(json, &checked, text).map(|_| report(&checked.problems));
         } else if self.restore {
-            return restored(json, &backup::restore(&self.directory).await?);
+            return restored(json, &backup::restore(&self.directory, self.keep_tokens).await?);
         }
         let made = backup::make(&Context::connect(global).await?.client, &self.directory).await?;
         let (added, all) = (size(made.added_bytes), size(made.summary.bytes));
@@ -81,7 +84,7 @@ fn restored(json: bool, done: &Restored) -> Result<u8> {
         ),
         Stage::Nodes if done.problems.is_empty() => {
             format!(
-                "Restored {}, as of {created_at}\nRepeat any later `token revoke` or deny, since those are as they were then",
+                "Restored {}, as of {created_at}\nPolicies are as they were then, so repeat any later change",
                 contents(&done.summary)
             )
         }
@@ -90,6 +93,12 @@ fn restored(json: bool, done: &Restored) -> Result<u8> {
         ),
     };
     answer(json, done, text)?;
+    if done.revoked_tokens > 0 {
+        say(format_args!(
+            "revoked the backup's {}, in case one was revoked after it was made; `sandkeep token create USER` gives a user their sandboxes again",
+            count(done.revoked_tokens, "token")
+        ));
+    }
     for directory in &done.kept {
         say(format_args!(
             "{directory} has files, and was left as it is; `sandkeep snapshot restore` there gives it a snapshot's"

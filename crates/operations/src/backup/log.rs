@@ -6,9 +6,10 @@ use futures_util::TryStreamExt;
 use futures_util::future::try_join_all;
 use sandkeep_bus::{Bytes, Expect, Filter, Record, Subject};
 use sandkeep_fault::point;
-use sandkeep_protocol::event::{Data, Event, EventData, envelope};
+use sandkeep_protocol::event::{About, Data, Event, EventData, envelope};
 use sandkeep_protocol::log::LogRestored;
 use sandkeep_protocol::policy::user_wide;
+use sandkeep_protocol::users::{TokenRevoked, account};
 use sandkeep_protocol::{Cause, decode, encode, subject};
 use sandkeep_rpc::{Link, LogMark};
 use sandkeep_store::Store;
@@ -114,7 +115,14 @@ pub async fn is_restored(link: &Link, index: &Index) -> Result<bool> {
 }
 
 /// Writes the log, or its rest after an attempt that was cut short. It must have nothing else.
-pub async fn restore(link: &Link, store: &Store, index: &Index, cut: &Cut) -> Result<()> {
+/// Returns how many tokens it has revoked.
+pub async fn restore(
+    link: &Link,
+    store: &Store,
+    index: &Index,
+    cut: &Cut,
+    keeps_tokens: bool,
+) -> Result<u64> {
     let not_blank = || {
         Error::refused("nothing was restored: this Sandkeep has been used, and its log has events")
             .hint("restore with an empty SANDKEEP_HOME, or on a cluster with an empty NATS before any service starts")
@@ -131,7 +139,7 @@ pub async fn restore(link: &Link, store: &Store, index: &Index, cut: &Cut) -> Re
         }
         let newest =
             link.bus().last(&Filter::new(subject::within(partition, subject::ALL_EVENTS))?).await?;
-        if let Some(newest) = newest.as_ref().filter(|it| !it.subject.as_str().ends_with(Gap::TYPE))
+        if let Some(newest) = newest.as_ref().filter(|it| !is_written_by_restore(it))
             && !events(store, copy).flatten().any(|(record, _)| record == *newest)
         {
             return Err(not_blank());
@@ -140,8 +148,25 @@ pub async fn restore(link: &Link, store: &Store, index: &Index, cut: &Cut) -> Re
     }
     let write = |(partition, copy, end)| restore_partition(link, store, cut, partition, copy, end);
     try_join_all(ends.into_iter().map(write)).await?;
+    let revoked = if keeps_tokens { 0 } else { revoke_tokens(link).await? };
     let restored = LogRestored { log: index.log_id.clone(), backup_time: index.created_at };
-    link.append(&user_wide(), &restored, Expect::Any).await.map(drop)
+    link.append(&user_wide(), &restored, Expect::Any).await.map(|_| revoked)
+}
+
+fn is_written_by_restore(record: &Record) -> bool {
+    let data = Event::decode(record.seq.0, &record.payload).map(|event| event.data);
+    record.subject.as_str().ends_with(Gap::TYPE)
+        || matches!(data, Ok(Data::TokenRevoked(TokenRevoked { by_restore: true })))
+}
+
+/// Any of them may have been revoked after the backup, and the record of that is lost.
+async fn revoke_tokens(link: &Link) -> Result<u64> {
+    let tokens = crate::users::unrevoked_tokens(link).await?;
+    for token in &tokens {
+        let about = About { id: token.id, ..account(&token.user) };
+        link.append(&about, &TokenRevoked { by_restore: true }, Expect::Any).await?;
+    }
+    Ok(tokens.len() as u64)
 }
 
 async fn restore_partition(

@@ -38,6 +38,8 @@ pub struct Restored {
     pub stage: Stage,
     /// Directories that had files, and were left as they are.
     pub kept: Vec<HostPath>,
+    /// By this attempt.
+    pub revoked_tokens: u64,
     pub problems: Vec<Problem>,
 }
 
@@ -64,7 +66,8 @@ pub(super) fn open_whole(path: &Path) -> Result<(Directory, Index, Cut)> {
     Ok((directory, index, cut))
 }
 
-pub async fn restore(path: &Path) -> Result<Restored> {
+/// Unless it `keeps_tokens`, it revokes every token that the backup has.
+pub async fn restore(path: &Path, keeps_tokens: bool) -> Result<Restored> {
     let environment = environment()?;
     if environment.gateway.is_some() {
         return Err(Error::refused("a backup cannot be restored through a gateway")
@@ -72,24 +75,30 @@ pub async fn restore(path: &Path) -> Result<Restored> {
     }
     let (directory, index, cut) = open_whole(path)?;
     let (summary, store) = (directory.summary(&index)?, &directory.store);
-    let mut restored =
-        Restored { summary, stage: Stage::Log, kept: Vec::new(), problems: Vec::new() };
+    let mut restored = Restored {
+        summary,
+        stage: Stage::Log,
+        kept: Vec::new(),
+        revoked_tokens: 0,
+        problems: Vec::new(),
+    };
     let write_log = async || match connect_nats(&environment, true).await? {
         Some(link) if !log::is_restored(&link, &index).await? => {
-            log::restore(&link, store, &index, &cut).await.map(|()| true)
+            log::restore(&link, store, &index, &cut, keeps_tokens).await.map(Some)
         }
-        _ => Ok(false),
+        _ => Ok(None),
     };
     if environment.nats_url.is_none() && index.is_of_cluster {
         return Err(Error::refused(format!("{} is a backup of a cluster", path.display()))
             .hint("set SANDKEEP_NATS_URL"));
-    } else if write_log().await.map_err(with_first_step)? {
-        return Ok(restored);
+    } else if let Some(revoked_tokens) = write_log().await.map_err(with_first_step)? {
+        return Ok(Restored { revoked_tokens, ..restored });
     }
     restored.stage = Stage::Nodes;
     let client = crate::daemon::connect(environment).await?;
     if !log::is_restored(client.link(), &index).await? {
-        log::restore(client.link(), store, &index, &cut).await?;
+        restored.revoked_tokens =
+            log::restore(client.link(), store, &index, &cut, keeps_tokens).await?;
     }
     let mut by_node = BTreeMap::<&NodeName, Vec<_>>::new();
     restored.problems = index.gaps();
