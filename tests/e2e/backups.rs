@@ -209,12 +209,13 @@ fn a_token_that_was_revoked_after_the_backup_does_not_come_back(w: &mut World) {
 
 fn a_linked_worktree_comes_back_with_its_repository(w: &mut World) {
     w.host("git init -q ../main; cd ../main; git commit -qm First --allow-empty; git worktree add -q ../fix");
-    w.host("cd ../fix; sandkeep run -- git commit -qm Second --allow-empty; git commit -qm Third --allow-empty");
+    w.host("echo mine > ../note; cd ../fix; sandkeep run --write ../note -- git commit -qm Second --allow-empty; git commit -qm Third --allow-empty");
     w.json(BACKUP);
     lose_laptop(w);
-    w.host("rm -rf ../main ../fix");
-    w.json(RESTORE);
+    w.host("rm -rf ../main ../fix ../note");
+    w.sandkeep(RESTORE).exits(0).says("note is outside");
     assert_eq!(w.host("cd ../fix; git log --format=%s | xargs"), "Third Second First");
+    assert_eq!(w.host("sandkeep -n fix snapshot restore >&2; cat ../note"), "mine");
 }
 
 /// The steps of docs/backup.md, up to the start of the other nodes.

@@ -17,6 +17,11 @@ pub struct Program {
 
 impl Program {
     pub fn find() -> Result<Self> {
+        Self::at("/proc/self/exe".as_ref())
+    }
+
+    /// Another one, of the same build.
+    pub fn at(path: &Path) -> Result<Self> {
         let (own, lib) = (format!("{OWN_DIRECTORY}/sandkeep"), format!("{OWN_DIRECTORY}/lib"));
         let bind = |source: &Path, target: PathBuf| -> Result<Mount> {
             let source = source.canonicalize().cannot(|| "find Sandkeep's own program")?;
@@ -24,7 +29,7 @@ impl Program {
                 MountKind::Bind { source: HostPath::new(source)?, access: MountAccess::Read };
             Ok(Mount { target: HostPath::new(target)?, kind })
         };
-        let mut mounts = vec![bind("/proc/self/exe".as_ref(), own.clone().into())?];
+        let mut mounts = vec![bind(path, own.clone().into())?];
         let mut argv = vec![own];
         for library in libraries() {
             let mut name = library.file_name().unwrap_or_default();

@@ -16,15 +16,23 @@ use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
 use sandkeep_confine::{MountGuard, MountGuardKind, ShownStat};
 use sandkeep_git::{IndexedFile, gitfile_target, indexed_files};
 
+use sandkeep_types::RelPath;
+
 use crate::host::read_small;
 
 /// Of an index, and of a file whose content is compared with it.
 const MAX_READ: u64 = 256 << 20;
+const NANOSECONDS: u32 = 1_000_000_000;
 /// The longest tick of the clock that stamps files.
 const TICK: Duration = Duration::from_millis(10);
 
 /// Says in each guard of a tracked file what it is to show. Returns whether there is one.
 pub fn disguise(workspace: &Path, git_dir: &Path, guards: &mut [MountGuard]) -> bool {
+    let hidden = guards.iter().filter(|guard| guard.kind == MountGuardKind::Hidden);
+    let hidden: Vec<_> = hidden
+        .map(|guard| guard.path.to_path_buf())
+        .filter(|path| path.starts_with(workspace))
+        .collect();
     let mut by_checkout = BTreeMap::<_, Vec<_>>::new();
     for guard in guards.iter_mut().filter(|guard| guard.kind == MountGuardKind::Hidden) {
         let is_checkout = |at: &&Path| *at == workspace || at.join(".git").exists();
@@ -36,7 +44,8 @@ pub fn disguise(workspace: &Path, git_dir: &Path, guards: &mut [MountGuard]) -> 
     for (top, guards) in by_checkout {
         let own = if top == workspace { Some(git_dir.into()) } else { nested_git_dir(&top) };
         let is_visible = |own: &PathBuf| own.starts_with(workspace) || own.starts_with(git_dir);
-        own.filter(is_visible).and_then(|own| disguise_in(&top, &own.join("index"), guards));
+        own.filter(is_visible)
+            .and_then(|own| disguise_in(&top, &own.join("index"), guards, &hidden));
     }
     guards.iter().any(|guard| guard.shown.is_some())
 }
@@ -48,7 +57,12 @@ fn nested_git_dir(top: &Path) -> Option<PathBuf> {
     target.unwrap_or(pointer).canonicalize().ok()
 }
 
-fn disguise_in(top: &Path, index: &Path, guards: Vec<&mut MountGuard>) -> Option<()> {
+fn disguise_in(
+    top: &Path,
+    index: &Path,
+    guards: Vec<&mut MountGuard>,
+    hidden: &[PathBuf],
+) -> Option<()> {
     let index = open(index, OFlags::RDONLY)?;
     let about = index.metadata().ok()?;
     let written: (u32, u32) = (about.mtime().try_into().ok()?, about.mtime_nsec().try_into().ok()?);
@@ -58,21 +72,32 @@ fn disguise_in(top: &Path, index: &Path, guards: Vec<&mut MountGuard>) -> Option
     let denied: BTreeSet<_> = guards.iter().filter_map(|guard| name(guard)).collect();
     let files = indexed_files(&content(&index)?, |path, second| {
         second >= written.0 || denied.contains(path)
-    })?;
+    });
+    let Some(files) = files else {
+        // As for a split index. The file's own size and time do while it is unchanged.
+        guards.into_iter().for_each(|guard| guard.shown = own_stat(&guard.path));
+        return None;
+    };
     let tracked = files.iter().filter(|file| denied.contains(&file.path));
     let tracked: BTreeMap<_, _> = tracked.map(|file| (&file.path, file)).collect();
     for guard in guards {
         guard.shown = name(guard).and_then(|name| tracked.get(&name)).map(|file| ShownStat {
             size: file.size,
-            modified: file.modified,
+            modified: (file.modified.0, file.modified.1 % NANOSECONDS),
             is_executable: file.is_executable,
         });
     }
     if tracked.values().any(|file| file.modified.0 == written.0) {
         let racy = files.iter().filter(|file| file.modified.0 >= written.0);
-        advance(top, &index, written, racy)?;
+        advance(top, &index, written, racy, hidden)?;
     }
     Some(())
+}
+
+fn own_stat(path: &Path) -> Option<ShownStat> {
+    let about = path.symlink_metadata().ok()?;
+    let modified = (about.mtime() as u32, about.mtime_nsec() as u32);
+    Some(ShownStat { size: about.len() as u32, modified, is_executable: about.mode() & 0o100 != 0 })
 }
 
 /// Git does read a file that was changed in the same second as the index, as all are in a fresh
@@ -83,23 +108,30 @@ fn advance<'a>(
     index: &File,
     written: (u32, u32),
     mut racy: impl Iterator<Item = &'a IndexedFile>,
+    hidden: &[PathBuf],
 ) -> Option<()> {
     let next = SystemTime::UNIX_EPOCH + Duration::from_secs(u64::from(written.0) + 1);
     let wait = (next + TICK).duration_since(SystemTime::now()).unwrap_or_default();
     // From then on, any change gives a file another second.
     (wait <= Duration::from_secs(1) + TICK).then(|| std::thread::sleep(wait))?;
     let hides_change = |file: &IndexedFile| {
-        let path = top.join(OsStr::from_bytes(&file.path));
+        let Some(path) = RelPath::new(&*file.path).ok().filter(|path| !path.is_outside()) else {
+            return true;
+        };
+        let path = path.under(top);
+        // A run can write an index, and must not have a guess at a denied file's content tested.
+        let may_read = !hidden.iter().any(|denied| path.starts_with(denied));
         let about = open(&path, OFlags::PATH).and_then(|now| now.metadata().ok());
         let looks_unchanged = |now: &std::fs::Metadata| {
             now.mtime() == i64::from(file.modified.0) && now.len() as u32 == file.size
         };
-        // A run can write an index. It does not learn a denied file's time, so it cannot have a
-        // guess at the content compared here.
         about.filter(looks_unchanged).is_some_and(|now| {
             let has_content = || Some(file.has_content(&content(&open(&path, OFlags::RDONLY)?)?));
-            now.mtime_nsec() != i64::from(file.modified.1)
-                || file.modified >= written && has_content() != Some(true)
+            let has_same_time = now.mtime_nsec() == i64::from(file.modified.1);
+            match may_read {
+                true => !(has_same_time && file.modified < written) && has_content() != Some(true),
+                false => !has_same_time,
+            }
         })
     };
     (!racy.any(hides_change)).then(|| index.set_modified(next).ok())?

@@ -190,7 +190,16 @@ impl LockedSandbox<'_> {
     async fn checkpoint_for_backup(&self) -> Result<Snapshot> {
         // Without them a linked worktree would come back with no repository.
         let of_last_run = |all: &Timeline| all.runs.last().map(|run| run.roots.clone());
-        self.cover(self.timeline(of_last_run).await?.unwrap_or_default());
+        match self.timeline(of_last_run).await? {
+            Some(roots) => self.cover(roots),
+            None => {
+                let newest = self.find(None).await.ok().map(|it| it.snapshot);
+                let roots = |all: &Timeline| {
+                    newest.filter(|it| !all.has_lost_roots(it.version)).map(|it| it.roots)
+                };
+                self.cover(self.timeline(roots).await?.unwrap_or_default())
+            }
+        };
         self.settle().await?;
         let present = self.scan_between_pieces(false).await?;
         present.require_stored()?;

@@ -111,6 +111,11 @@ impl Streams {
     }
 }
 
+/// The `sandkeep` that was installed with this service.
+pub fn sandkeep_beside() -> Option<std::path::PathBuf> {
+    Some(std::env::current_exe().ok()?.with_file_name("sandkeep")).filter(|path| path.is_file())
+}
+
 impl Runtime {
     pub async fn open_stream(self: Arc<Self>, link: Link, call: OpenStream) -> Result<()> {
         let is_worker = matches!(call.peer, Peer::Worker { .. });
@@ -158,9 +163,7 @@ impl Runtime {
         terminal: Option<Terminal>,
         reads_only: bool,
     ) -> Result<Ends> {
-        let beside = std::env::current_exe().map(|own| own.with_file_name("sandkeep"));
-        let mut command =
-            Command::new(beside.ok().filter(|path| path.is_file()).unwrap_or("sandkeep".into()));
+        let mut command = Command::new(sandkeep_beside().unwrap_or("sandkeep".into()));
         command.envs(self.environment.variables()).kill_on_drop(true);
         let access =
             link.caller().map(|_| (CALLER_ACCESS, if reads_only { "read" } else { "write" }));

@@ -234,7 +234,9 @@ impl LockedSandbox<'_> {
         let writer_unknown = !candidate.unattributed.is_empty() && !planned.changed.is_zero();
         let is_confirmed = call.confirmed || call.force || !call.paths.0.is_empty();
         if writer_unknown && !is_confirmed && !call.dry_run {
-            return Err(self.unknown_writer([present.scanned.tree, planned.tree]).await?);
+            return Err(self
+                .unknown_writer([present.scanned.tree, planned.tree], container.is_some())
+                .await?);
         }
         let unclaimed = self.passed_over(&candidate, &call.paths, &present).await?;
         let UndoCandidate { runs, pieces, reversals, spans, edits, .. } = candidate;
@@ -354,11 +356,12 @@ impl LockedSandbox<'_> {
     }
 
     /// The refusal of an undo between these trees that nobody has agreed to.
-    async fn unknown_writer(&self, trees: [Dir; 2]) -> Result<Error> {
+    async fn unknown_writer(&self, trees: [Dir; 2], reverts_container: bool) -> Result<Error> {
         let paths = self.changed_paths(vec![(trees, Scope::default())], &PathSet::ALL).await?;
         Ok(Error::refused(format!(
-            "nothing was changed: the run's writes cannot be told from yours, and this would revert {}",
-            some_of(&paths)
+            "nothing was changed: the run's writes cannot be told from yours, and this would revert {}{}",
+            some_of(&paths),
+            if reverts_container { ", and changes to the container's own files" } else { "" }
         ))
         .hint(
             "`--dry-run` lists them all; name the paths to revert after `--`, or revert them all \

@@ -9,6 +9,8 @@ cases![
     commit_all_passes_over_a_denied_file: AS_USER_AND_ROOT,
     commit_all_passes_over_a_denied_file_that_the_user_has_changed: EMBEDDED_ONLY,
     a_change_in_the_second_of_the_index_still_shows_after_a_run_with_a_denied_file: EMBEDDED_ONLY,
+    an_unusual_index_does_not_stop_a_run_with_a_denied_file: EMBEDDED_ONLY,
+    commit_all_works_at_once_in_a_clone_whose_policy_denies_a_file: EMBEDDED_ONLY,
     ssh_starts_with_an_included_file_of_roots: EMBEDDED_ONLY,
     a_clone_asks_once_for_trust_and_a_worktree_shares_it,
     revoking_trust_reaches_a_worktrees_live_run: EMBEDDED_ONLY,
@@ -55,6 +57,24 @@ fn a_change_in_the_second_of_the_index_still_shows_after_a_run_with_a_denied_fil
         git add .; git commit -qm First; echo two > app; touch -d @1700000000 app .git/index");
     w.run("true");
     assert_eq!(w.host("git diff --name-only"), "app");
+}
+
+fn an_unusual_index_does_not_stop_a_run_with_a_denied_file(w: &mut World) {
+    w.write("sandkeep.yaml", "filesystem: {deny_read: [.env]}");
+    w.host("git init -q; echo one | tee .env > app; touch -d yesterday .env; git add .; git commit -qm First; cp .git/index ../index");
+    // The nanoseconds of the first entry's time, and no checksum.
+    w.host(r"printf '\177\377\377\377' | dd of=.git/index bs=1 seek=24 conv=notrunc; truncate -s -20 .git/index; truncate -s +20 .git/index");
+    w.run("! cat .env");
+    w.host("cp ../index .git/index; git update-index --split-index");
+    w.run("echo two > app; git commit -qam Second");
+}
+
+fn commit_all_works_at_once_in_a_clone_whose_policy_denies_a_file(w: &mut World) {
+    w.write("../origin/sandkeep.yaml", "filesystem: {deny_read: [.env]}");
+    w.host("cd ../origin; git init -q; echo one | tee .env > app; git add .; git commit -qm First");
+    w.try_run("--read ../origin", "git clone -q ../origin .").exits(0);
+    w.host("sandkeep accept sandkeep.yaml");
+    w.run("echo two > app; git commit -qam Second; ! cat .env");
 }
 
 fn ssh_starts_with_an_included_file_of_roots(w: &mut World) {

@@ -8,6 +8,7 @@ cases![
     a_directory_of_a_package_cache_can_be_renamed: AS_USER_AND_ROOT,
     a_move_that_could_lose_something_changes_nothing: EMBEDDED_ONLY,
     a_move_reaches_no_protected_or_denied_file: EMBEDDED_ONLY,
+    a_file_that_is_opened_during_a_move_keeps_what_is_written_to_it: EMBEDDED_ONLY,
     a_move_between_a_forks_two_paths_keeps_the_file: EMBEDDED_ONLY,
 ];
 
@@ -55,9 +56,11 @@ fn a_move_that_could_lose_something_changes_nothing(w: &mut World) {
         w,
         "mkdir /tmp/d; exec 3> /tmp/d/open; rename /tmp/d d; echo late >&3; exec 3>&-
         mkfifo /tmp/d/fifo; rename /tmp/d d; rm /tmp/d/fifo
+        ln /tmp/d/open /tmp/d/twin; rename /tmp/d d; rm /tmp/d/twin
+        
         rename /tmp/d full; rename /tmp/d/open full; ls -A; rename /tmp/d d; cat d/open",
     );
-    assert_eq!(answers, "EXDEV\nEXDEV\nENOTEMPTY\nEISDIR\nfull\nmoved\nlate");
+    assert_eq!(answers, "EXDEV\nEXDEV\nEXDEV\nENOTEMPTY\nEISDIR\nfull\nmoved\nlate");
 }
 
 fn a_move_reaches_no_protected_or_denied_file(w: &mut World) {
@@ -78,4 +81,27 @@ fn a_move_between_a_forks_two_paths_keeps_the_file(w: &mut World) {
     let script = format!("{RENAME}rename d/a {real}/d/a; rename d {real}/d/in; cat d/a");
     let said = w.host(&format!("sandkeep -n try run -- sh -c {}", sandkeep_tests::quote(&script)));
     assert_eq!(said, "moved\nEINVAL\nmine");
+}
+
+fn a_file_that_is_opened_during_a_move_keeps_what_is_written_to_it(w: &mut World) {
+    // The first file to be copied is the last to be removed.
+    w.write(
+        "race.py",
+        "import os, threading
+os.mkdir('/tmp/t')
+for n in range(1000): open(f'/tmp/t/{n}', 'w').close()
+name, failed = os.listdir('/tmp/t')[0], []
+def move():
+    try: os.rename('/tmp/t', 't')
+    except OSError: failed.append(1)
+mover = threading.Thread(target=move)
+mover.start()
+while not os.path.exists('t'): pass
+try: late = os.open(f'/tmp/t/{name}', os.O_WRONLY)
+except FileNotFoundError: late = os.open(f't/{name}', os.O_WRONLY)
+mover.join()
+os.write(late, b'late')
+print(open(f'/tmp/t/{name}' if failed else f't/{name}').read(), len(os.listdir('t')))",
+    );
+    assert_eq!(w.run("/usr/bin/python3 race.py"), "late 1000");
 }

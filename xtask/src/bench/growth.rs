@@ -222,7 +222,8 @@ pub fn large_file(lab: &mut Lab, rounds: u32) -> Result<Vec<Pair>> {
     for (number, side) in turns(rounds).enumerate() {
         if let Side::Theirs = side {
             time.push(side, workdir.run(&["sh", "-c", "cat large > /dev/null"])?.seconds);
-            reads.push(side, LARGE_FILE as f64);
+            // The write broker has the stored copy checked before the file is overwritten.
+            reads.push(side, LARGE_FILE as f64 + workdir.bytes_on_disk()?);
             continue;
         }
         let (before, size) = (read()?, workdir.bytes_on_disk()?);

@@ -252,7 +252,7 @@ pub const GROWTH: &[Job] = &[
     ]),
     job(growth::large_file, 3, &[], &[
         time("large-edit", "A run that changes one block of a 10 GB file").beside("`cat` of the file").must(4.0).aim(1.5),
-        size("large-read", "What the daemon reads for it").beside("the file's size").must(1.01),
+        size("large-read", "What the daemon reads for it").beside("the file and its stored copy").must(1.01),
         size("large-stored", "What it stores").must(3e6),
     ]),
 ];

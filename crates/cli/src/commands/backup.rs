@@ -79,12 +79,12 @@ fn restored(json: bool, done: &Restored) -> Result<u8> {
     let Summary { created_at, events, .. } = done.summary;
     let text = match done.stage {
         Stage::Log => format!(
-            "Restored the log of {created_at}, with {}\nNow start NATS with its usual accounts and the services, and run this again as `client`",
+            "Restored the log of {created_at}, with {}\nNow start NATS with its usual accounts, then the services but no gateway, and run this again as `client`",
             count(events, "event")
         ),
         Stage::Nodes if done.problems.is_empty() => {
             format!(
-                "Restored {}, as of {created_at}\nPolicies are as they were then, so repeat any later change",
+                "Restored {}, as of {created_at}\nThe backup has no later change of policy. Whatever an earlier attempt restored was left as it is",
                 contents(&done.summary)
             )
         }
@@ -99,9 +99,14 @@ fn restored(json: bool, done: &Restored) -> Result<u8> {
             count(done.revoked_tokens, "token")
         ));
     }
+    for file in &done.unwritten {
+        say(format_args!(
+            "{file} is outside its sandbox's workspace, and was not written; `sandkeep -n NAME snapshot restore` writes it"
+        ));
+    }
     for directory in &done.kept {
         say(format_args!(
-            "{directory} has files, and was left as it is; `sandkeep snapshot restore` there gives it a snapshot's"
+            "{directory} has files, and was left as it is; `sandkeep -n NAME snapshot restore` gives it a snapshot's"
         ));
     }
     Ok(report(&done.problems))

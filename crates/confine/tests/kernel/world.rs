@@ -106,7 +106,7 @@ impl World {
     }
 
     pub fn mount(&mut self, name: &str, kind: MountKind) {
-        self.plan.mounts.push(Mount { target: self.path(name), kind, shown: None });
+        self.plan.mounts.push(Mount { target: self.path(name), kind });
     }
 
     pub fn bind(&mut self, name: &str, access: MountAccess) {
@@ -114,7 +114,7 @@ impl World {
     }
 
     pub fn guard(&mut self, name: &str, kind: MountGuardKind) {
-        self.plan.guards.push(MountGuard { path: self.path(name), kind });
+        self.plan.guards.push(MountGuard { path: self.path(name), kind, shown: None });
     }
 
     pub fn switches_user(&self) -> bool {

@@ -12,7 +12,7 @@ use sandkeep_protocol::backup::{FillDirectory, LoadImage, Reinstate};
 use sandkeep_protocol::event::{Data, EventData, SandboxDestroyed};
 use sandkeep_protocol::subject;
 use sandkeep_rpc::connect_nats;
-use sandkeep_tree::Survey;
+use sandkeep_tree::{Survey, roots};
 use sandkeep_types::{Error, HostPath, NodeName, Result, StreamId, count};
 use serde::Serialize;
 
@@ -38,6 +38,8 @@ pub struct Restored {
     pub stage: Stage,
     /// Directories that had files, and were left as they are.
     pub kept: Vec<HostPath>,
+    /// Single files that runs were granted. Only the restored snapshots have them.
+    pub unwritten: Vec<HostPath>,
     /// By this attempt.
     pub revoked_tokens: u64,
     pub problems: Vec<Problem>,
@@ -79,6 +81,7 @@ pub async fn restore(path: &Path, keeps_tokens: bool) -> Result<Restored> {
         summary,
         stage: Stage::Log,
         kept: Vec::new(),
+        unwritten: Vec::new(),
         revoked_tokens: 0,
         problems: Vec::new(),
     };
@@ -110,6 +113,11 @@ pub async fn restore(path: &Path, keeps_tokens: bool) -> Result<Restored> {
             .await?;
         if end.is_some_and(|event| matches!(event.data, Data::SandboxDestroyed(it) if it.purged)) {
             continue;
+        }
+        if let Some((_, tree)) = &copy.exported.files {
+            for (path, _) in roots(store, tree)?.iter().filter(|(_, it)| it.as_file().is_some()) {
+                restored.unwritten.push(HostPath::new(path.under("/".as_ref()))?);
+            }
         }
         by_node
             .entry(if client.is_clustered() { &copy.exported.node } else { client.node() })

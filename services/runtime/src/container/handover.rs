@@ -5,7 +5,6 @@
 use std::fs;
 
 use sandkeep_confine::container_init::{InitSettings, OWN_DIRECTORY};
-use sandkeep_container::volumes::OwnProgram;
 use sandkeep_container::{Attach, Attachment, Blueprint};
 use sandkeep_protocol::container::Needs;
 use sandkeep_protocol::{decode, encode};
@@ -57,36 +56,26 @@ impl LockedContainer<'_> {
         fs::write(&path, encode(&handover)?).cannot(|| format!("write {}", path.display()))
     }
 
-    fn handover_record(&self) -> Result<HandoverRecord> {
-        decode(&fs::read(self.private_dir().join(FILE)).cannot(|| "read what it had mounted")?)
-    }
-
-    /// The one that the container was started with.
-    pub(super) fn own_program(&self) -> Result<OwnProgram> {
-        let HandoverRecord { program, own, .. } = self.handover_record()?;
-        let attach =
-            |(source, target)| Attachment { target, what: Attach::Host(source), read_only: true };
-        Ok(OwnProgram { argv: program, attachments: own.into_iter().map(attach).collect() })
-    }
-
     /// A failure leaves files to root, which the checkpoint reports if it cannot read them.
     pub(super) async fn finish_handover(&self) {
         let helper = self.container.helper();
         let carry_out = async {
-            let (
-                OwnProgram { argv: program, mut attachments },
-                HandoverRecord { written, since, .. },
-            ) = (self.own_program()?, self.handover_record()?);
+            let handover =
+                fs::read(self.private_dir().join(FILE)).cannot(|| "read what it had mounted")?;
+            let HandoverRecord { program, own, written, since } = decode(&handover)?;
+            let attach = |source, target, read_only| Attachment {
+                target,
+                what: Attach::Host(source),
+                read_only,
+            };
+            let mut attachments: Vec<_> =
+                own.into_iter().map(|(source, target)| attach(source, target, true)).collect();
             let mut handed_over = Vec::new();
             for source in written.into_iter().filter(|source| has_no_link(source)) {
                 // At a place that no run can have spoilt.
                 let target = HostPath::new(format!("{OWN_DIRECTORY}-{}", RunId::random()?))?;
                 handed_over.push(target.clone());
-                attachments.push(Attachment {
-                    target,
-                    what: Attach::Host(source),
-                    read_only: false,
-                });
+                attachments.push(attach(source, target, false));
             }
             let foreign = [OWN_DIRECTORY, "/dev", "/proc", "/sys"].map(HostPath::new);
             let foreign = foreign.into_iter().collect::<Result<_>>()?;

@@ -14,7 +14,11 @@ mod undo;
 
 use std::path::PathBuf;
 
+use sandkeep_confine::container_init::Program;
 use sandkeep_confine::container_init::{CONTROL_DIR, ControlDir, Hold, Marks, OWN_ON_HOST};
+use sandkeep_confine::{Mount, MountKind};
+use sandkeep_container::volumes::OwnProgram;
+use sandkeep_container::{Attach, Attachment};
 use sandkeep_container::{Container, ContainerPhase, Engine, FoundContainer};
 use sandkeep_protocol::container::{ContainerChanged, ContainerState, Volume};
 use sandkeep_protocol::snapshot::Import;
@@ -146,7 +150,7 @@ impl LockedContainer<'_> {
             let file = HostPath::new(transit.join(TAR))?;
             let saving = async {
                 let is_there = self.container.engine().image(&contents.image).await?.is_some();
-                let (repository, program) = (&runtime.repository, || self.own_program());
+                let (repository, program) = (&runtime.repository, own_program);
                 let saved =
                     self.container.save_volume(name, &contents.image, &file, repository, program);
                 if is_there && saved.await? {
@@ -163,6 +167,18 @@ impl LockedContainer<'_> {
         }
         Ok(state)
     }
+}
+
+fn own_program() -> Result<OwnProgram> {
+    let Program { argv, mounts } =
+        crate::streams::sandkeep_beside().map_or_else(Program::find, |path| Program::at(&path))?;
+    let attach = |mount: Mount| match mount.kind {
+        MountKind::Bind { source, .. } => {
+            Some(Attachment { target: mount.target, what: Attach::Host(source), read_only: true })
+        }
+        _ => None,
+    };
+    Ok(OwnProgram { argv, attachments: mounts.into_iter().filter_map(attach).collect() })
 }
 
 fn is_root(place: &HostPath) -> bool {

@@ -5,6 +5,7 @@
 //! removed. Each part is a call as the command could have made it, and is judged and recorded so.
 //! Where a copy could lose something, the answer stays `EXDEV` and nothing changes.
 
+use std::collections::HashSet;
 use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
 
@@ -78,19 +79,28 @@ pub fn rename(mover: &impl Mover, from: &At, to: &At, flags: RenameFlags) -> Res
     if items.iter().any(|item| item.stamp.inode == destination) {
         return Err(Errno::INVAL);
     }
+    // Two names of one file would arrive as two files.
+    if items.iter().map(|item| item.stamp.inode).collect::<HashSet<_>>().len() < items.len() {
+        return Err(Errno::XDEV);
+    }
     let path = without_slash(&to.path);
     let parent = path.iter().rposition(|byte| *byte == b'/').map_or(&[][..], |at| &path[..=at]);
     let staged = At { from: to.from, path: [parent, copy::staging_name().as_bytes()].concat() };
     let placed = rights::as_owner(|| fill(mover, &items, from, &staged))
         .and_then(|()| mover.call(&Call::Rename { from: staged.clone(), to: to.clone(), flags }));
     rights::as_owner(|| match placed {
-        Ok(_) => items.iter().rev().try_for_each(|item| {
-            // What has changed since it was copied stays.
-            match item.is_directory || item.find(mover, from).is_ok() {
+        Ok(_) => {
+            let is_as_copied = |item: &Item| {
+                item.find(mover, from)
+                    .is_ok_and(|it| it.kind() != FileType::RegularFile || has_no_writer(&it))
+            };
+            // What has been changed or opened since it was copied stays, and the call fails.
+            let remove = |item: &Item| match item.is_directory || is_as_copied(item) {
                 true => remove(mover, item, from),
                 false => Err(Errno::BUSY),
-            }
-        }),
+            };
+            Vec::from_iter(items.iter().rev().map(remove)).into_iter().collect()
+        }
         Err(error) => {
             items.iter().rev().for_each(|item| _ = remove(mover, item, &staged));
             Err(error)
