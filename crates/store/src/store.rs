@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::SystemTime;
 
 use parking_lot::{Mutex, RwLock};
+use rustix::fs::{Advice, fadvise};
 use rustix::fs::{FlockOperation, flock};
 use sandkeep_fault::point;
 use sandkeep_tree::Class;
@@ -18,6 +19,7 @@ use crate::pack::{self, PACK_MAGIC};
 use crate::read::FrameCache;
 
 const FULL_PACK: u64 = 32 << 20;
+const WRITE_AHEAD: u64 = 4 << 20;
 
 pub struct Store {
     pub(crate) dir: PathBuf,
@@ -190,6 +192,11 @@ impl Store {
             return Err(Error::io(format!("write {}", self.path(open.id).display()), cause));
         }
         open.len = payload_at + payload.len() as u64;
+        if payload_at / WRITE_AHEAD != open.len / WRITE_AHEAD {
+            // This starts writing the dirty pages out, so that the sync has little left to wait for.
+            let from = (open.len / WRITE_AHEAD - 1) * WRITE_AHEAD;
+            let _ = fadvise(&open.file, from, WRITE_AHEAD.try_into().ok(), Advice::DontNeed);
+        }
         let payload_len = payload.len() as u32;
         let frame = Frame { pack: open.id, class, payload_at, payload_len, plain_len: 0, checksum };
         self.index.write().add(frame, objects);
