@@ -11,6 +11,7 @@
 
 mod docker;
 mod nats;
+#[cfg(feature = "node")]
 mod node;
 mod s3;
 #[cfg(feature = "servers")]
@@ -22,6 +23,7 @@ use std::time::{Duration, Instant};
 
 pub use docker::{Docker, Engine, Image};
 pub use nats::NatsServer;
+#[cfg(feature = "node")]
 pub use node::TestNode;
 pub use s3::S3Server;
 #[cfg(feature = "servers")]
