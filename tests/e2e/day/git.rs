@@ -70,6 +70,7 @@ fn an_unusual_index_does_not_stop_a_run_with_a_denied_file(w: &mut World) {
 }
 
 fn commit_all_works_at_once_in_a_clone_whose_policy_denies_a_file(w: &mut World) {
+    w.host("mkdir ../origin");
     w.write("../origin/sandkeep.yaml", "filesystem: {deny_read: [.env]}");
     w.host("cd ../origin; git init -q; echo one | tee .env > app; git add .; git commit -qm First");
     w.try_run("--read ../origin", "git clone -q ../origin .").exits(0);
