@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, chown};
-use std::os::unix::process::CommandExt;
+
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -119,6 +119,15 @@ impl World {
     /// Starts `script` on the host, under `sh -e`.
     pub fn spawn(&self, script: &str) -> Process {
         let mut command = Command::new("/usr/bin/env");
+        if let Some(id) = self.user {
+            // `Command::uid` would fork this large process, which took a twentieth of the suite's time.
+            command.args([
+                "/usr/bin/setpriv",
+                "--clear-groups",
+                &format!("--reuid={id}"),
+                &format!("--regid={id}"),
+            ]);
+        }
         if let Some(holder) = &self.namespaces {
             let target = format!("--target={}", holder.id());
             command.args(["nsenter", &target, "--mount"]);
@@ -128,9 +137,6 @@ impl World {
         }
         command.args(["sh", "-ec", &format!("umask 022; cd $TOP/home/project\n{script}")]);
         command.env_clear().envs(&self.environment).current_dir("/");
-        if let Some(id) = self.user {
-            command.uid(id).gid(id);
-        }
         Process::start(script, command)
     }
 

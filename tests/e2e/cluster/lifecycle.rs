@@ -63,6 +63,9 @@ fn a_purge_spares_the_users_directory_and_a_forks_unapplied_work(w: &mut World) 
 }
 
 fn a_purge_that_is_killed_is_finished(w: &mut World) {
+    if !cfg!(debug_assertions) || std::env::var_os("SANDKEEP_TEST_BINARIES").is_some() {
+        return sandkeep_tests::missing("a debug build, for its fault points");
+    }
     w.set("SANDKEEP_FAULTS", "$TOP/faults");
     w.restart_services(Signal::TERM);
     w.write("file", "content");
