@@ -16,6 +16,8 @@ tar -c --owner=0 --group=0 . | podman import --change 'USER app' --change 'VOLUM
 
 new_project
 sandkeep create stored --image with-volume
+sandkeep run -- chown 1234 /data
+expect 0 1234 sandkeep run -- stat -c %u /data
 sandkeep run -- sh -ec 'cd /data; echo row >table; ln table twin; mkfifo pipe; chown 1234:1234 . table; chmod 4750 table'
 sandkeep run -- sh -ec 'rm /data/*; chown 0 /data'
 sandkeep undo --force

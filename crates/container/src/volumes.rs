@@ -9,6 +9,7 @@ use bollard::query_parameters::{
 use futures_util::TryStreamExt;
 use sandkeep_types::{HostPath, IoContext, Result};
 use tokio::fs::File;
+use tokio::io::AsyncRead;
 use tokio_util::io::{ReaderStream, StreamReader};
 
 use crate::{Attach, Attachment, Container, Engine, Repository};
@@ -58,7 +59,14 @@ impl Container {
             let OwnProgram { mut argv, mut attachments } = program()?;
             File::create(tar).await.cannot(|| format!("create {tar}"))?;
             let (target, what) = (HostPath::new(OUTPUT)?, Attach::Host(tar.clone()));
-            attachments.extend([attached(volume)?, Attachment { target, what, read_only: false }]);
+            // By its directory, since Podman resets the owner of an empty volume for each container that it starts.
+            let found = self.engine.docker.inspect_volume(&self.volume_name(volume)).await;
+            let found = found.map_err(|cause| self.engine.fault("look up a volume", cause))?;
+            let files = Attachment {
+                what: Attach::Host(HostPath::new(found.mountpoint)?),
+                ..attached(volume)?
+            };
+            attachments.extend([files, Attachment { target, what, read_only: false }]);
             argv.extend([PACK_COMMAND.into(), OUTPUT.into()]);
             return self.run_beside(repository, argv, &attachments, &[]).await.map(|()| true);
         }
@@ -84,10 +92,14 @@ impl Container {
         // Podman writes to a volume only if the path of the request lies in it.
         let (path, tar) = match self.engine.is_podman().await? {
             true => {
-                // It also resets a volume's owner when it first starts a container with it, even one that fails.
+                // It also resets a volume's owner at its first use, so that comes first. For Podman 4 it is the
+                // start of a container, even one that fails, and for Podman 5 an upload.
                 let _ = self
                     .run_beside(repository, vec!["/nothing".into()], &[attached(volume)?], &[])
                     .await;
+                let upload_nothing =
+                    async |helper: &Self| helper.upload(PLACE, io::Cursor::new([0; 1024])).await;
+                self.with_helper(image, Some(volume), upload_nothing).await?;
                 let from = tar.to_owned();
                 let copy = tokio::task::spawn_blocking(move || without_top(&from)).await;
                 (
@@ -100,19 +112,21 @@ impl Container {
             false => ("/", tar.to_owned()),
         };
         let file = File::open(&tar).await.cannot(|| format!("read {}", tar.display()))?;
-        let load = async |helper: &Self| {
-            let options = UploadToContainerOptions {
-                path: path.into(),
-                // Podman would otherwise give every file to the container's user.
-                copy_uidgid: Some("false".into()),
-                ..Default::default()
-            };
-            let body = bollard::body_try_stream(ReaderStream::with_capacity(file, 256 << 10));
-            let sent = self.engine.docker.upload_to_container(&helper.name, Some(options), body);
-            sent.await
-                .map_err(|cause| self.engine.fault(&format!("fill the volume {volume}"), cause))
-        };
+
+        let load = async |helper: &Self| helper.upload(path, file).await;
         self.with_helper(image, Some(volume), load).await
+    }
+
+    async fn upload(&self, path: &str, tar: impl AsyncRead + Send + 'static) -> Result<()> {
+        let options = UploadToContainerOptions {
+            path: path.into(),
+            // Podman would otherwise give every file to the container's user.
+            copy_uidgid: Some("false".into()),
+            ..Default::default()
+        };
+        let body = bollard::body_try_stream(ReaderStream::with_capacity(tar, 256 << 10));
+        let sent = self.engine.docker.upload_to_container(&self.name, Some(options), body).await;
+        sent.map_err(|cause| self.engine.fault("fill a volume", cause))
     }
 
     pub async fn remove_volume(&self, volume: &str) -> Result<()> {
