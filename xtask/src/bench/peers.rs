@@ -17,6 +17,8 @@ pub enum Source {
     Debian(&'static str),
     /// Installed beneath `target/`, unless it is on `PATH`.
     Npm(&'static str),
+    /// The same, from a crate.
+    Cargo(&'static str),
 }
 
 const fn debian(program: &'static str, package: &'static str) -> Peer {
@@ -44,6 +46,7 @@ pub const SRT: &[Peer] = &[
     helper("rg", "ripgrep"),
     IP,
 ];
+pub const SANDLOCK: Peer = Peer { source: Source::Cargo("sandlock-cli"), ..debian("sandlock", "") };
 pub const XFS: &[Peer] = &[helper("mkfs.xfs", "xfsprogs"), UNSHARE];
 pub const KERNEL_BUILD: &[Peer] = &[
     debian("gcc", "gcc"),
@@ -65,7 +68,8 @@ pub fn test_programs() -> String {
 /// On the caller's `PATH`, since peers are installed in many places.
 pub fn find(program: &str) -> Option<PathBuf> {
     let path = env::var_os("PATH")?;
-    let directories = env::split_paths(&path).chain([installed().join("node_modules/.bin")]);
+    let directories =
+        env::split_paths(&path).chain(["node_modules/.bin", "bin"].map(|it| installed().join(it)));
     directories.map(|directory| directory.join(program)).find(|file| file.is_file())
 }
 
@@ -76,6 +80,14 @@ impl Peer {
             (Some(_), _) => Ok(()),
             (None, Source::Debian(package)) => {
                 Err(format!("{}: apt-get install {package}", self.program).into())
+            }
+            (None, Source::Cargo(package)) => {
+                let mut cargo = crate::cargo();
+                cargo.args(["install", package, "--root"]).arg(installed());
+                match cargo.status().is_ok_and(|status| status.success()) {
+                    true => Ok(()),
+                    false => Err(format!("{}: cargo install {package}", self.program).into()),
+                }
             }
             (None, Source::Npm(package)) => {
                 let mut npm = Command::new("npm");

@@ -4,7 +4,9 @@
 use serde::Serialize;
 
 use super::lab::Lab;
-use super::peers::{BWRAP, CURL, DOCKER, GIT, IP, KERNEL_BUILD, NPM, Peer, RESTIC, SRT, XFS};
+use super::peers::{
+    BWRAP, CURL, DOCKER, GIT, IP, KERNEL_BUILD, NPM, Peer, RESTIC, SANDLOCK, SRT, XFS,
+};
 use super::sample::Pair;
 use super::{
     builds, containers, edits, gateway, growth, projects, reviews, starts, traffic, trees,
@@ -95,6 +97,9 @@ pub const USUAL: &[Job] = &[
     job(starts::warm, 200, &[BWRAP], &[
         time("run", "`run -- true` among 1,000 files, net of spawning")
             .beside("`bwrap --unshare-all`").must(2.0).aim(1.25).charted("run -- true"),
+    ]),
+    job(starts::beside_sandlock, 100, &[SANDLOCK], &[
+        time("run-sandlock", "The same").beside("Sandlock, with its copy-on-write workspace"),
     ]),
     job(starts::cold, 21, SRT, &[
         time("cold-run", "The same with no daemon running")

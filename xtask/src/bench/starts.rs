@@ -1,6 +1,7 @@
 //! What it costs to run a command that does nothing.
 
 use std::fs;
+use std::path::Path;
 use std::time::Instant;
 
 use super::lab::{Lab, Ran, Workdir, check, text};
@@ -17,6 +18,21 @@ pub fn warm(lab: &mut Lab, rounds: u32) -> Result<Vec<Pair>> {
     compare(lab, &workdir, rounds, |side, command| match side {
         Side::Ours => workdir.run(&[&RUN, command].concat()),
         Side::Theirs => workdir.run(&[&bwrap, command].concat()),
+    })
+}
+
+pub fn beside_sandlock(lab: &mut Lab, rounds: u32) -> Result<Vec<Pair>> {
+    let tree = lab.small_tree()?;
+    let (workdir, tree) = (lab.workdir(&tree)?, text(&tree)?);
+    let system =
+        ["/usr", "/bin", "/lib", "/lib64", "/etc"].into_iter().filter(|it| Path::new(it).exists());
+    let mut sandlock = vec!["sandlock", "run", "--workdir", tree, "-w", tree];
+    sandlock.extend(system.flat_map(|path| ["-r", path]));
+    workdir.run(&[&sandlock[..], &["--on-exit", "abort", "--", "touch", "dropped"]].concat())?;
+    check(!workdir.directory.join("dropped").exists(), "Sandlock can take a write back")?;
+    compare(lab, &workdir, rounds, |side, command| match side {
+        Side::Ours => workdir.run(&[&RUN, command].concat()),
+        Side::Theirs => workdir.run(&[&sandlock[..], &["--"], command].concat()),
     })
 }
 
@@ -87,13 +103,11 @@ fn compare(
     rounds: u32,
     inside: impl Fn(Side, &[&str]) -> Result<Ran>,
 ) -> Result<Vec<Pair>> {
-    let namespace = ["readlink", "/proc/self/ns/pid"];
+    let sentinel = workdir.home.join("sentinel");
+    let write = ["sh", "-c", r#"touch "$0" 2> /dev/null; echo ran"#, text(&sentinel)?];
     for side in turns(1) {
-        let is_confined = {
-            let theirs = inside(side, &namespace)?.stdout;
-            theirs.contains("pid:") && !theirs.contains(&workdir.run(&namespace)?.stdout)
-        };
-        check(is_confined, "the command has namespaces of its own")?;
+        let has_run = inside(side, &write)?.stdout.contains("ran");
+        check(has_run && !sentinel.exists(), "the command cannot write outside the project")?;
     }
     lab.settle()?;
 
