@@ -24,7 +24,8 @@ use super::{FEW, How, Times, Written, set_metadata, sync_filesystems};
 use crate::fsutil::{open_beneath, open_dir, open_file};
 use crate::{Totals, WorkProgress, pool};
 
-const SYNC_EVERY: Duration = Duration::from_millis(300);
+/// Longer pauses make larger bursts, behind which the threads that make files wait for their inodes.
+const SYNC_EVERY: Duration = Duration::from_millis(50);
 
 pub struct Stage<'a> {
     source: &'a dyn ObjectSource,
