@@ -4,7 +4,7 @@
 
 mod commands;
 mod context;
-
+mod deadline;
 mod output;
 mod overview;
 mod printer;

@@ -1,11 +1,12 @@
 //! The hook that agents call, and the answers to its asks.
 
+use std::env;
 use std::ffi::OsString;
 use std::io::{Read, Write, stderr, stdin, stdout};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
-use std::{env, thread};
 
 use clap::{Args, Subcommand};
 use sandkeep_agents::{Agent, GUARD_VARIABLE, HookEvent, MAX_PAYLOAD, OtherHook, Surroundings};
@@ -13,6 +14,7 @@ use sandkeep_client::{Client, environment, home};
 use sandkeep_operations::paths::{self, cwd};
 use sandkeep_operations::policy::judge_alone;
 use sandkeep_operations::{block_on, daemon, user_hook};
+use sandkeep_policy::Denial;
 use sandkeep_protocol::guard::{self, Approval, Settle};
 use sandkeep_protocol::runtime::Named;
 use sandkeep_supervisor::{HookReply, ask_guard};
@@ -21,6 +23,7 @@ use sandkeep_types::{Error, HostPath, IoContext, Result, SandboxName, Timestamp,
 use super::run::duration;
 use crate::Global;
 use crate::context::Context;
+use crate::deadline::{Stages, in_stages};
 use crate::output::{BOLD, Out, YELLOW, answer, say};
 
 /// A vendor writes the payload at once.
@@ -86,73 +89,43 @@ pub enum Approvals {
     },
 }
 
-/// Gives up on `work` after `limit`, whatever it is waiting for.
-fn within<T: Send + 'static>(
-    limit: Duration,
-    late: &str,
-    work: impl FnOnce() -> Result<T> + Send + 'static,
-) -> Result<T> {
-    let (done, outcome) = mpsc::channel();
-    let worker =
-        thread::Builder::new().stack_size(64 << 20).spawn(move || done.send(work()).is_ok());
-    worker.cannot(|| "start a thread")?;
-    outcome
-        .recv_timeout(limit)
-        .map_err(|_| Error::unavailable(format!("{late} within {limit:?}")))?
+/// What became of a payload.
+enum Outcome {
+    /// The other hook's reply stands, or there is nothing to say.
+    Passed(Option<OtherHook>),
+    Note {
+        text: String,
+        is_prompt: bool,
+    },
+    Denied(Denial),
+    Failed(Error),
 }
 
 impl Guard {
     pub fn execute(self, global: Global) -> Result<u8> {
         let Self::Hook(hook) = self;
-        let (agent, deadline) =
-            (Arc::new(user_hook::agent(&hook.agent, supervisor().is_some())?), hook.deadline);
-        let payload = within(PAYLOAD_DEADLINE.min(deadline), "no whole payload came", read_payload);
-        if let Ok(payload) = &payload
-            && !hook.other.is_empty()
-            && let Ok(Some(HookEvent::After { .. })) = understand(&agent, payload, None)
-        {
-            // The call's step stays open meanwhile.
-            let tell = |has_ended| {
-                supervisor().map(|at| ask_guard(at, &HookEvent::Following { has_ended }))
-            };
-            let (_, other, _) = (tell(false), user_hook::run(&hook.other, payload), tell(true));
-            return pass_on(&other?);
-        }
-        let other = match &payload {
-            Ok(payload) if !hook.other.is_empty() => {
-                Some(Arc::new(user_hook::run(&hook.other, payload)?))
-            }
-            _ => None,
-        };
-        let event = payload.and_then(|payload| {
-            let (agent, other) = (Arc::clone(&agent), other.clone());
-            within(PAYLOAD_DEADLINE.min(deadline), "the payload was not understood", move || {
-                understand(&agent, &payload, other.as_deref())
-            })
+        let agent = Arc::new(user_hook::agent(&hook.agent, supervisor().is_some())?);
+        let cannot_block = Arc::new(AtomicBool::new(false));
+        let outcome = in_stages(hook.payload_deadline(), {
+            let (agent, cannot_block) = (Arc::clone(&agent), Arc::clone(&cannot_block));
+            move |stages| hook.handle(stages, &agent, global.name, &cannot_block)
         });
-        let cannot_block = matches!(
-            event,
-            Ok(Some(HookEvent::After { .. } | HookEvent::Started | HookEvent::Prompt { .. }))
-        );
-        let is_prompt = matches!(event, Ok(Some(HookEvent::Prompt { .. })));
-        let ask = |event: Option<HookEvent>| match event {
-            None => Ok(HookReply::Nothing),
-            Some(event) => {
-                within(deadline, "no verdict came", move || hook.ask(event, global.name))
+        let reason = match outcome.unwrap_or_else(|late| Ok(Outcome::Failed(late)))? {
+            Outcome::Passed(other) => return other.map_or(Ok(0), |other| pass_on(&other)),
+            Outcome::Note { text, is_prompt } => {
+                return answer(false, &(), agent.note(&text, is_prompt));
             }
-        };
-        let reason = match event.and_then(ask) {
-            Ok(HookReply::Nothing) => return other.map_or(Ok(0), |other| pass_on(&other)),
-            Ok(HookReply::Note(text)) => return answer(false, &(), agent.note(&text, is_prompt)),
             // A call that has been made gets its step ended by the next one.
-            Err(error) if cannot_block => {
+            Outcome::Failed(error) if cannot_block.load(Ordering::SeqCst) => {
                 say(error);
                 return Ok(0);
             }
-            Ok(HookReply::Denial(denial)) => {
+            Outcome::Denied(denial) => {
                 format!("Sandkeep denied this call: {denial}. To change that: {}.", denial.hint)
             }
-            Err(error) => format!("Sandkeep blocked this call, since its guard failed: {error}."),
+            Outcome::Failed(error) => {
+                format!("Sandkeep blocked this call, since its guard failed: {error}.")
+            }
         };
         answer(false, &(), agent.denial(&reason))
     }
@@ -210,6 +183,57 @@ fn understand(
 }
 
 impl Hook {
+    fn payload_deadline(&self) -> Duration {
+        PAYLOAD_DEADLINE.min(self.deadline)
+    }
+
+    /// Sets `cannot_block` once the payload proves not to be one from before a call. It fails only if the other
+    /// hook cannot be run.
+    fn handle(
+        self,
+        stages: &Stages,
+        agent: &Agent,
+        name: Option<SandboxName>,
+        cannot_block: &AtomicBool,
+    ) -> Result<Outcome> {
+        let payload =
+            match stages.within(self.payload_deadline(), "no whole payload came", read_payload) {
+                Ok(payload) => payload,
+                Err(error) => return Ok(Outcome::Failed(error)),
+            };
+        let understood = |other| {
+            stages.within(self.payload_deadline(), "the payload was not understood", || {
+                understand(agent, &payload, other)
+            })
+        };
+        let other = match &*self.other {
+            [] => None,
+            other if matches!(understood(None), Ok(Some(HookEvent::After { .. }))) => {
+                // The call's step stays open meanwhile.
+                let tell = |has_ended| {
+                    supervisor().map(|at| ask_guard(at, &HookEvent::Following { has_ended }))
+                };
+                let (_, other, _) = (tell(false), user_hook::run(other, &payload), tell(true));
+                return Ok(Outcome::Passed(Some(other?)));
+            }
+            other => Some(user_hook::run(other, &payload)?),
+        };
+        let event = match understood(other.as_ref()) {
+            Ok(Some(event)) => event,
+            Ok(None) => return Ok(Outcome::Passed(other)),
+            Err(error) => return Ok(Outcome::Failed(error)),
+        };
+        let is_prompt = matches!(event, HookEvent::Prompt { .. });
+        let is_past = matches!(event, HookEvent::After { .. } | HookEvent::Started);
+        cannot_block.store(is_prompt || is_past, Ordering::SeqCst);
+        Ok(match stages.within(self.deadline, "no verdict came", || self.ask(event, name)) {
+            Ok(HookReply::Nothing) => Outcome::Passed(other),
+            Ok(HookReply::Note(text)) => Outcome::Note { text, is_prompt },
+            Ok(HookReply::Denial(denial)) => Outcome::Denied(denial),
+            Err(error) => Outcome::Failed(error),
+        })
+    }
+
     fn ask(self, event: HookEvent, name: Option<SandboxName>) -> Result<HookReply> {
         let call = match (supervisor(), event) {
             (Some(address), event) => return ask_guard(address, &event),
