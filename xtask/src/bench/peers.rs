@@ -47,6 +47,7 @@ pub const SRT: &[Peer] = &[
     IP,
 ];
 pub const SANDLOCK: Peer = Peer { source: Source::Cargo("sandlock-cli"), ..debian("sandlock", "") };
+pub const NONO: Peer = Peer { source: Source::Cargo("nono-cli"), ..debian("nono", "") };
 pub const XFS: &[Peer] = &[helper("mkfs.xfs", "xfsprogs"), UNSHARE];
 pub const KERNEL_BUILD: &[Peer] = &[
     debian("gcc", "gcc"),

@@ -5,7 +5,7 @@ use serde::Serialize;
 
 use super::lab::Lab;
 use super::peers::{
-    BWRAP, CURL, DOCKER, GIT, IP, KERNEL_BUILD, NPM, Peer, RESTIC, SANDLOCK, SRT, XFS,
+    BWRAP, CURL, DOCKER, GIT, IP, KERNEL_BUILD, NONO, NPM, Peer, RESTIC, SANDLOCK, SRT, XFS,
 };
 use super::sample::Pair;
 use super::{
@@ -100,6 +100,9 @@ pub const USUAL: &[Job] = &[
     ]),
     job(starts::beside_sandlock, 100, &[SANDLOCK], &[
         time("run-sandlock", "The same").beside("Sandlock, with its copy-on-write workspace"),
+    ]),
+    job(starts::beside_nono, 21, &[NONO], &[
+        time("run-nono", "The same").beside("nono, with `--rollback`"),
     ]),
     job(starts::cold, 21, SRT, &[
         time("cold-run", "The same with no daemon running")

@@ -36,6 +36,30 @@ pub fn beside_sandlock(lab: &mut Lab, rounds: u32) -> Result<Vec<Pair>> {
     })
 }
 
+pub fn beside_nono(lab: &mut Lab, rounds: u32) -> Result<Vec<Pair>> {
+    let tree = lab.small_tree()?;
+    let workdir = lab.workdir(&tree)?.with("NONO_NO_UPDATE_CHECK", "1");
+    let nono = [
+        "nono",
+        "run",
+        "--silent",
+        "--block-net",
+        "--allow",
+        text(&tree)?,
+        "--rollback",
+        "--no-rollback-prompt",
+        "--",
+    ];
+    workdir.run(&[&nono[..], &["touch", "made"]].concat())?;
+    fs::remove_file(tree.join("made"))?;
+    let sessions = workdir.json(&["nono", "rollback", "list", "--json"])?;
+    check(sessions.as_array().is_some_and(|all| !all.is_empty()), "nono can take a write back")?;
+    compare(lab, &workdir, rounds, |side, command| match side {
+        Side::Ours => workdir.run(&[&RUN, command].concat()),
+        Side::Theirs => workdir.run(&[&nono, command].concat()),
+    })
+}
+
 /// The agent is a program that does nothing, since a real one's own start varies by more than is added.
 pub fn agent(lab: &mut Lab, rounds: u32) -> Result<Vec<Pair>> {
     let (tree, home) = (lab.small_tree()?, lab.directory()?);
