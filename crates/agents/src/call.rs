@@ -82,4 +82,10 @@ impl ToolCall {
         let [tool, key, argument] = [&self.tool, &self.key, &self.argument].map(|text| short(text));
         Self { tool, key, argument, ..self }
     }
+
+    /// Whether it changes no file anywhere, and fetches nothing.
+    pub fn only_reads(&self) -> bool {
+        let reads = |target: &CallTarget| matches!(target.access, PathUse::Read | PathUse::Search);
+        self.effect == CallEffect::Named && self.urls.is_empty() && self.targets.iter().all(reads)
+    }
 }

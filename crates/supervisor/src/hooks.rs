@@ -126,6 +126,8 @@ impl Live {
             }
         };
         self.end_lingering().await?;
+        // Asked first, since the host's view leaves out a container's own files.
+        let only_reads = call.only_reads();
         let call = self.access_map.on_host(call.made_printable());
         let judge = Judge {
             sandbox: self.sandbox.about(),
@@ -153,8 +155,7 @@ impl Live {
             self.withdraw(&mut withdrawn, original).await?;
         }
         if denial.is_none() && !is_replaced && call.effect != CallEffect::Delegated {
-            let (paths, ToolCall { key, tool, argument, urls, .. }) = (self.claims(&call), call);
-            let only_reads = urls.is_empty() && paths.as_ref().is_some_and(Vec::is_empty);
+            let (paths, ToolCall { key, tool, argument, .. }) = (self.claims(&call), call);
             let begun = self
                 .begin_call(BeginCall { sandbox, run, key, tool, argument, paths, only_reads })
                 .await;
