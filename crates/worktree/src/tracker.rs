@@ -201,8 +201,9 @@ impl Tracker {
             || !root_watch.is_some_and(|(watcher, watch)| watcher.is_watching(watch));
 
         let (batch, findings) = (store.batch(), Findings::default());
-        let written =
-            &*Some(std::mem::take(&mut self.written)).filter(|_| self.can_save).unwrap_or_default();
+        // After a loss, the store may have a file's list of chunks and lack one of them.
+        let written = Some(std::mem::take(&mut self.written));
+        let written = &*written.filter(|_| self.can_save && self.losses == 0).unwrap_or_default();
         let scan =
             Scan { store, batch: &batch, watcher, rules, progress, findings: &findings, written };
         let touched = self.top.names().try_fold(&touched, |above, name| above.below.get(name));
