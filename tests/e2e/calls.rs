@@ -9,6 +9,8 @@ cases![
     an_ask_waits_for_its_answer_and_is_denied_without_one,
     alone_the_hook_allows_the_workspace_and_nothing_else,
     the_hook_blocks_whatever_goes_wrong,
+    a_write_to_any_root_waits_for_its_checkpoint_and_a_read_does_not,
+    a_late_verdict_blocks_a_call,
 ];
 
 pub fn hook(event: &str, id: u32, tool: &str, input: Value) -> String {
@@ -142,4 +144,30 @@ fn the_hook_blocks_whatever_goes_wrong(w: &mut World) {
         w.halt_services(Signal::TERM);
         blocked(w, good, "", "is not running");
     }
+}
+
+fn a_write_to_any_root_waits_for_its_checkpoint_and_a_read_does_not(w: &mut World) {
+    w.configure("snapshot: {max_entries: 20}");
+    let granted = w.host("mkdir ../granted; cd ../granted; echo mine > notes; pwd");
+    let call = |id, tool| before(id, tool, "file_path", &format!("{granted}/notes"));
+    let script = [
+        call(1, "Write") + &after(1),
+        "touch $(seq 30); echo read\n".into(),
+        call(2, "Read"),
+        "echo write\n".into(),
+        call(3, "Write") + "rm $(seq 30)",
+    ];
+    let ended = w.try_run(&format!("--write {granted}"), &script.concat());
+    let said = ended.exits(0).stdout.clone();
+    assert!(
+        said.starts_with("read\nwrite\n") && said.contains("cannot take the checkpoint"),
+        "{said}"
+    );
+}
+
+fn a_late_verdict_blocks_a_call(w: &mut World) {
+    w.write("sandkeep.yaml", "tools: {ask: [{command: git push}]}");
+    let ask = before(1, "Bash", "command", "git push");
+    let said = w.run(&format!("{} --deadline 500ms", ask.trim_end()));
+    assert!(said.contains("deny") && said.contains("no verdict came within 500ms"), "{said}");
 }

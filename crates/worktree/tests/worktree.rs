@@ -2,7 +2,7 @@
 
 use std::fs::{self, Permissions};
 use std::io::{BufRead, BufReader, Write};
-use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
+use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt, symlink};
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::sync::atomic::AtomicU64;
@@ -355,4 +355,29 @@ fn what_was_written_back_is_not_read_again_unless_it_has_changed() {
     // There no time tells of a write through a mapping.
     let is_tmpfs = rustix::fs::statfs(f.temp.path()).unwrap().f_type == 0x0102_1994;
     assert_eq!(read.into_inner(), if is_tmpfs { 900 } else { 3 });
+}
+
+#[test]
+fn what_was_written_back_is_read_again_after_the_store_has_lost_a_chunk() {
+    let (mut f, mut rng) = (Fixture::new(), fastrand::Rng::with_seed(0));
+    let mut large: String = (0..2 << 20).map(|_| rng.alphanumeric()).collect();
+    f.write("dir/large", &large);
+    f.capture();
+    // A chunk is there, well before the list of chunks that the second capture adds.
+    let first = f.temp.path().join("store/00000001.pack");
+    let middle = first.metadata().unwrap().len() / 2;
+    large.push('x');
+    f.write("dir/large", &large);
+    (0..300).for_each(|n| f.write(&format!("dir/{n}"), "old"));
+    let (file, whole) = (*f.node("dir/large").unwrap().as_file().unwrap(), f.capture().root);
+    let parts = chunks(&f.store, &file).unwrap();
+    fs::remove_dir_all(f.path("dir")).unwrap();
+    let (empty, id) = (f.capture().root, RestoreId::random().unwrap());
+    let how = How { times: Times::Recorded, like: None };
+    let written = write_back(&f.store, &f.workspace, [&empty, &whole], how, id, &|_| ()).unwrap();
+
+    fs::File::options().write(true).open(first).unwrap().write_all_at(&[0; 64], middle).unwrap();
+    assert!(!f.store.verify(parts.in_order(), &|_| ()).unwrap().is_empty());
+    f.tracker.expect(written.into());
+    assert!(f.content("dir/large") == large);
 }
