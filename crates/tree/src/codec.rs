@@ -1,6 +1,6 @@
 //! The stored form of a directory. `docs/formats.md` describes it.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet, hash_map};
 use std::num::NonZeroU64;
 use std::sync::LazyLock;
 
@@ -54,7 +54,7 @@ pub fn write_dir<'a>(
 
 /// A directory's entries, sorted by name.
 pub fn read_dir(source: &dyn ObjectSource, dir: &Dir) -> Result<Vec<Entry>> {
-    read_listing(source, dir).map(|(entries, _)| entries)
+    Listing::open(source, dir)?.all(source)
 }
 
 /// The entries, and the pages that they came from.
@@ -64,7 +64,7 @@ pub(crate) fn read_listing(
 ) -> Result<(Vec<Entry>, Vec<Digest>)> {
     let mut listing = Listing::open(source, dir)?;
     let pages = std::mem::take(&mut listing.pages);
-    Ok((listing.with(&pages)?, pages))
+    Ok((listing.with(source, &pages)?, pages))
 }
 
 /// The entries of two directories, less the pages that both have.
@@ -77,7 +77,7 @@ pub(crate) fn read_unshared(
         let shared: HashSet<_> = other.pages.iter().collect();
         own.pages.iter().filter(|page| !shared.contains(page)).copied().collect()
     });
-    Ok([a.with(&only_a)?, b.with(&only_b)?])
+    Ok([a.with(source, &only_a)?, b.with(source, &only_b)?])
 }
 
 /// One entry of a directory. Of a large one it reads a few pages.
@@ -86,31 +86,22 @@ pub(crate) fn read_entry(
     dir: &Dir,
     name: &[u8],
 ) -> Result<Option<Node>> {
-    let listing = Listing::open(source, dir)?;
-    let mut pages = &listing.pages[..];
-    while let Some((before, [page, after @ ..])) = pages.split_at_checked(pages.len() / 2) {
-        let mut entries = Vec::new();
-        listing.decode(&source.get(page)?, &mut entries)?;
-        pages = match (entries.first(), entries.last()) {
-            (Some(first), _) if name < &*first.name => before,
-            (_, Some(last)) if name <= &*last.name => return Ok(find(&entries, name).cloned()),
-            _ => after,
-        };
-    }
-    Ok(find(&listing.entries, name).cloned())
+    Listing::open(source, dir)?.find(source, name)
 }
 
 /// A directory's first object, which has either its entries or the digests of its pages.
-struct Listing<'a> {
-    source: &'a dyn ObjectSource,
+pub(crate) struct Listing {
     digest: Digest,
     entries: Vec<Entry>,
     pages: Vec<Digest>,
+    /// The pages that a search has read so far.
+    searched: HashMap<Digest, Vec<Entry>>,
 }
 
-impl<'a> Listing<'a> {
-    fn open(source: &'a dyn ObjectSource, dir: &Dir) -> Result<Self> {
-        let listing = Self { source, digest: dir.listing, entries: Vec::new(), pages: Vec::new() };
+impl Listing {
+    pub(crate) fn open(source: &dyn ObjectSource, dir: &Dir) -> Result<Self> {
+        let (digest, searched) = (dir.listing, HashMap::new());
+        let listing = Self { digest, entries: Vec::new(), pages: Vec::new(), searched };
         // Callers start from an empty directory that was never stored.
         static EMPTY: LazyLock<Digest> = LazyLock::new(|| Digest::of(&[ENTRIES_V1]));
         if dir.listing == *EMPTY {
@@ -118,27 +109,50 @@ impl<'a> Listing<'a> {
         }
         let (bytes, mut entries) = (source.get(&dir.listing)?, Vec::new());
         match bytes.strip_prefix(&[PAGES_V1]) {
-            Some(list) => {
-                Ok(Self { pages: digest_list(list).ok_or_else(|| listing.malformed())?, ..listing })
-            }
-            None => listing.decode(&bytes, &mut entries).map(|()| Self { entries, ..listing }),
+            Some(list) => digest_list(list).map(|pages| Self { pages, ..listing }),
+            None => decode_page(&bytes, &mut entries).map(|()| Self { entries, ..listing }),
         }
+        .ok_or_else(|| malformed(digest))
     }
 
-    fn with(mut self, pages: &[Digest]) -> Result<Vec<Entry>> {
-        let mut entries = std::mem::take(&mut self.entries);
-        pages.iter().try_for_each(|page| self.decode(&self.source.get(page)?, &mut entries))?;
+    /// A binary search, which reads no page twice however often it is called.
+    pub(crate) fn find(&mut self, source: &dyn ObjectSource, name: &[u8]) -> Result<Option<Node>> {
+        let mut pages = &self.pages[..];
+        while let Some((before, [page, after @ ..])) = pages.split_at_checked(pages.len() / 2) {
+            let entries = match self.searched.entry(*page) {
+                hash_map::Entry::Occupied(known) => known.into_mut(),
+                hash_map::Entry::Vacant(place) => {
+                    let (bytes, mut entries) = (source.get(page)?, Vec::new());
+                    decode_page(&bytes, &mut entries).ok_or_else(|| malformed(self.digest))?;
+                    place.insert(entries)
+                }
+            };
+            pages = match (entries.first(), entries.last()) {
+                (Some(first), _) if name < &*first.name => before,
+                (_, Some(last)) if name <= &*last.name => return Ok(find(entries, name).cloned()),
+                _ => after,
+            };
+        }
+        Ok(find(&self.entries, name).cloned())
+    }
+
+    pub(crate) fn all(mut self, source: &dyn ObjectSource) -> Result<Vec<Entry>> {
+        let pages = std::mem::take(&mut self.pages);
+        self.with(source, &pages)
+    }
+
+    fn with(self, source: &dyn ObjectSource, pages: &[Digest]) -> Result<Vec<Entry>> {
+        let mut entries = self.entries;
+        for page in pages {
+            decode_page(&source.get(page)?, &mut entries).ok_or_else(|| malformed(self.digest))?;
+        }
         Ok(entries)
     }
+}
 
-    fn decode(&self, page: &[u8], entries: &mut Vec<Entry>) -> Result<()> {
-        decode_page(page, entries).ok_or_else(|| self.malformed())
-    }
-
-    fn malformed(&self) -> Error {
-        Error::damaged(format!("the directory listing {} cannot be read", self.digest))
-            .hint("if a newer Sandkeep wrote it, upgrade; otherwise run `sandkeep snapshot verify`")
-    }
+fn malformed(listing: Digest) -> Error {
+    Error::damaged(format!("the directory listing {listing} cannot be read"))
+        .hint("if a newer Sandkeep wrote it, upgrade; otherwise run `sandkeep snapshot verify`")
 }
 
 pub(crate) fn digest_list(bytes: &[u8]) -> Option<Vec<Digest>> {
@@ -259,7 +273,7 @@ mod tests {
     use std::sync::atomic::Ordering::Relaxed;
 
     use super::*;
-    use crate::Draft;
+    use crate::{Draft, Editor, FoundEntry};
 
     fn entry(name: impl AsRef<[u8]>, node: Node) -> Entry {
         Entry { name: name.as_ref().into(), node }
@@ -355,6 +369,18 @@ mod tests {
         for absent in ["a", "f30000", "z"] {
             assert_eq!(read_entry(&objects, &after, absent.as_bytes()).unwrap(), None);
         }
+
+        let draft = Draft::over(&counting);
+        let mut editor = Editor::new(&draft, before);
+        let mut find = |name: &str| editor.find(&RelPath::new(name).unwrap()).unwrap();
+        for _ in 0..20 {
+            assert_eq!(find("f00007"), FoundEntry::Leaf(fifo(7)));
+            assert_eq!(find("HEAD"), FoundEntry::Nothing);
+        }
+        assert!(counting.1.swap(0, Relaxed) <= 9);
+        editor.set(&RelPath::new("f00005").unwrap(), Some(fifo(0))).unwrap();
+        editor.set(&RelPath::new("f30000").unwrap(), None).unwrap();
+        assert_eq!(editor.tree().unwrap().listing, after.listing);
     }
 
     #[test]

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use sandkeep_types::{RelPath, Result};
 
-use crate::{Dir, Draft, Entry, Metadata, Node, read_dir, write_dir};
+use crate::codec::Listing;
+use crate::{Dir, Draft, Entry, Metadata, Node, write_dir};
 
 /// A tree whose directories are read when first entered, and written only when asked for.
 pub struct Editor<'a> {
@@ -32,15 +33,24 @@ struct Directory {
     metadata: Metadata,
     /// Absent once an entry may have changed.
     stored: Option<Dir>,
-    /// Absent until they are needed.
-    entries: Option<Entries>,
+    /// Those that have been needed so far.
+    entries: Entries,
+    rest: Rest,
+}
+
+/// The other entries of a [`Directory`]. Only one that is `stored` has any.
+enum Rest {
+    Unread,
+    Opened(Box<Listing>),
+    None,
 }
 
 type Entries = BTreeMap<Box<[u8]>, Slot>;
 
 impl From<Dir> for Directory {
     fn from(dir: Dir) -> Self {
-        Self { metadata: dir.metadata(), stored: Some(dir), entries: None }
+        let (entries, rest) = (Entries::new(), Rest::Unread);
+        Self { metadata: dir.metadata(), stored: Some(dir), entries, rest }
     }
 }
 
@@ -55,15 +65,37 @@ impl From<Node> for Slot {
 
 impl Directory {
     fn empty() -> Self {
-        Self { metadata: Metadata::PARENT, stored: None, entries: None }
+        Self { metadata: Metadata::PARENT, stored: None, entries: Entries::new(), rest: Rest::None }
+    }
+
+    /// One entry. Of a large directory it reads a few pages.
+    fn entry(&mut self, objects: &Draft, name: &[u8]) -> Result<Option<&mut Slot>> {
+        if let (Rest::Unread, Some(dir)) = (&self.rest, &self.stored) {
+            self.rest = Rest::Opened(Listing::open(objects, dir)?.into());
+        }
+        if let Rest::Opened(listing) = &mut self.rest
+            && !self.entries.contains_key(name)
+            && let Some(node) = listing.find(objects, name)?
+        {
+            self.entries.insert(name.into(), node.into());
+        }
+        Ok(self.entries.get_mut(name))
     }
 
     fn entries(&mut self, objects: &Draft) -> Result<&mut Entries> {
-        if let (None, Some(dir)) = (&self.entries, &self.stored) {
-            let entries = read_dir(objects, dir)?.into_iter();
-            self.entries = Some(entries.map(|entry| (entry.name, entry.node.into())).collect());
-        }
-        Ok(self.entries.get_or_insert_default())
+        let Some(dir) = self.stored.filter(|_| !matches!(self.rest, Rest::None)) else {
+            return Ok(&mut self.entries);
+        };
+        // It stays `Unread` if the read fails, and so never passes for whole.
+        let listing = match std::mem::replace(&mut self.rest, Rest::Unread) {
+            Rest::Opened(listing) => *listing,
+            _ => Listing::open(objects, &dir)?,
+        };
+        let all = listing.all(objects)?.into_iter().map(|entry| (entry.name, entry.node.into()));
+        let needed = std::mem::replace(&mut self.entries, all.collect());
+        self.entries.extend(needed);
+        self.rest = Rest::None;
+        Ok(&mut self.entries)
     }
 
     fn entries_to_change(&mut self, objects: &Draft) -> Result<&mut Entries> {
@@ -105,7 +137,7 @@ impl<'a> Editor<'a> {
     pub fn find(&mut self, path: &RelPath) -> Result<FoundEntry> {
         let (mut directory, mut names) = (&mut self.root, path.names().enumerate().peekable());
         while let Some((depth, name)) = names.next() {
-            match directory.entries(self.objects)?.get_mut(name) {
+            match directory.entry(self.objects, name)? {
                 None => return Ok(FoundEntry::Nothing),
                 Some(Slot::Directory(child)) => directory = child,
                 Some(Slot::Leaf(node)) if names.peek().is_none() => {
@@ -166,7 +198,7 @@ impl<'a> Editor<'a> {
     fn directory(&mut self, path: &RelPath) -> Result<Option<&mut Directory>> {
         let mut directory = &mut self.root;
         for name in path.names() {
-            match directory.entries(self.objects)?.get_mut(name) {
+            match directory.entry(self.objects, name)? {
                 Some(Slot::Directory(child)) => directory = child,
                 _ => return Ok(None),
             }
