@@ -19,6 +19,10 @@ cases![
     a_second_gateway_knows_all_that_the_first_did: NATS_ONLY,
     beyond_loopback_it_wants_tls: EMBEDDED_ONLY,
     a_sandbox_has_labels_limits_and_a_time_to_live: EMBEDDED_ONLY,
+    the_server_inside_takes_unusual_requests: EMBEDDED_ONLY,
+    unusual_and_wrong_requests_get_their_answers: EMBEDDED_ONLY,
+    events_are_followed_through_it: EMBEDDED_ONLY,
+    an_address_that_is_taken_is_refused_with_the_cure: EMBEDDED_ONLY,
 ];
 
 fn start(w: &World, options: &str) -> (Process, String) {
@@ -301,4 +305,31 @@ fn a_sandbox_has_labels_limits_and_a_time_to_live(w: &mut World) {
     w.try_run("-n short", "nproc; sleep 600").says("1\n");
     wait_until("its end", || w.json("list --label kind=brief") == json!([]));
     assert_eq!(w.read("../short/file"), "kept");
+}
+
+fn the_server_inside_takes_unusual_requests(w: &mut World) {
+    pytest(w, "test_envd.py");
+}
+
+fn unusual_and_wrong_requests_get_their_answers(w: &mut World) {
+    pytest(w, "test_requests.py");
+}
+
+fn events_are_followed_through_it(w: &mut World) {
+    let _gateway = serve(w);
+    let [first, second] = ["first", "second"].map(|name| user(w, name));
+    typed_by(w, &first, "create early").ok();
+    let mut following = w.spawn(&format!("exec {first} sandkeep events --all --follow --json"));
+    following.wait_for("early");
+    typed_by(w, &second, "create foreign").ok();
+    typed_by(w, &first, "create latest").ok();
+    following.wait_for("latest");
+    assert!(!following.output().contains("foreign"), "{}", following.output());
+}
+
+fn an_address_that_is_taken_is_refused_with_the_cure(w: &mut World) {
+    let (_first, url) = start(w, "");
+    w.sandkeep(&format!("serve --listen {}", url.trim_start_matches("http://")))
+        .refuses(1, "in use")
+        .says("choose another address with --listen");
 }
