@@ -8,6 +8,7 @@ cases![
     a_descriptor_is_no_way_to_the_stores_copy: EMBEDDED_ONLY,
     a_second_name_is_no_way_to_a_protected_or_denied_file: AS_USER_AND_ROOT,
     a_fifos_mode_goes_back_under_all_its_names: EMBEDDED_ONLY,
+    a_file_that_is_parted_from_the_store_keeps_its_attributes_and_holes: EMBEDDED_ONLY,
 ];
 
 fn a_package_stores_copy_stays_as_it_is(w: &mut World) {
@@ -69,4 +70,18 @@ fn a_fifos_mode_goes_back_under_all_its_names(w: &mut World) {
     w.run("mkfifo a; ln a b; chmod 700 a; ln old c; chmod 700 c");
     w.host("sandkeep undo");
     w.assert_tree("..", &before);
+}
+
+fn a_file_that_is_parted_from_the_store_keeps_its_attributes_and_holes(w: &mut World) {
+    if !w.has("python3") {
+        return;
+    }
+    w.host(
+        r#"echo start > ../store; truncate -s 64M ../store; ln ../store file
+        python3 -c 'import os; os.setxattr("file", "user.origin", b"store")'"#,
+    );
+    w.run("chmod +x file");
+    w.host("cmp file ../store; test -x file; test ! -x ../store; test $(stat -c %b file) -lt 2048");
+    let origin = r#"python3 -c 'import os; print(os.getxattr("file", "user.origin").decode())'"#;
+    assert_eq!(w.host(origin), "store");
 }

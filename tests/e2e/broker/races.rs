@@ -13,6 +13,7 @@ cases![
     the_way_to_the_workspace_cannot_be_renamed: EMBEDDED_ONLY,
     what_is_moved_in_from_a_granted_directory_is_judged_and_undone: EMBEDDED_ONLY,
     a_program_is_told_that_its_own_landlock_rules_would_not_hold: EMBEDDED_ONLY,
+    a_setting_that_goes_through_is_merged_with_one_that_the_user_made_meanwhile: EMBEDDED_ONLY,
 ];
 
 /// The ordinary file is written, and only on record. The others stay as they are.
@@ -87,4 +88,20 @@ fn what_is_moved_in_from_a_granted_directory_is_judged_and_undone(w: &mut World)
 fn a_program_is_told_that_its_own_landlock_rules_would_not_hold(w: &mut World) {
     let version = "perl -e 'print syscall(444, 0, 0, 1) > 0 ? q(yes) : $!'";
     assert_eq!([w.host(version), w.run(version)], ["yes", "Operation not supported"]);
+}
+
+fn a_setting_that_goes_through_is_merged_with_one_that_the_user_made_meanwhile(w: &mut World) {
+    if !w.has("git") {
+        return;
+    }
+    w.host(
+        "git init -q; git config user.name Old; git config color.ui auto; git config pull.ff only",
+    );
+    let run = w.start_run("", "git config core.pager planted", "git config pull.rebase true");
+    w.host("git config user.name New");
+    run.finish().exits(0);
+    assert_eq!(
+        w.host("git config user.name; git config pull.rebase; ! git config core.pager"),
+        "New\ntrue"
+    );
 }

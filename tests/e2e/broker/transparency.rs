@@ -19,6 +19,10 @@ cases![
     cpythons_tests_of_file_calls_pass_where_they_do_outside: EMBEDDED_ONLY,
     a_go_program_makes_files_from_many_threads: EMBEDDED_ONLY,
     a_full_disk_fails_the_call_and_loses_nothing: EMBEDDED_ONLY,
+    older_calls_set_times_and_make_nodes: EMBEDDED_ONLY,
+    rare_forms_of_calls_and_paths_work: EMBEDDED_ONLY,
+    a_lease_holds_a_writer_up: EMBEDDED_ONLY,
+    protected_names_give_the_results_of_ordinary_ones: EMBEDDED_ONLY,
 ];
 
 /// Runs `script` on the host, and in a run in each of `places`, always in a new directory.
@@ -199,4 +203,32 @@ fn a_full_disk_fails_the_call_and_loses_nothing(w: &mut World) {
     run.send("");
     run.finish().exits(0);
     w.host("test ! -e saved; sandkeep undo; cmp saved ../saved");
+}
+
+fn older_calls_set_times_and_make_nodes(w: &mut World) {
+    if cfg!(target_arch = "x86_64")
+        && let Some(results) = probe(w, "older_calls")
+    {
+        let times =
+            "ok 2000000000\nok 5000006000\nEINVAL 5000006000\nok 11000012000\nok 15000016000";
+        assert_eq!(results, format!("{times}\nEINVAL\nok\nprw-------"));
+    }
+}
+
+fn rare_forms_of_calls_and_paths_work(w: &mut World) {
+    let Some(results) = probe(w, "rare_forms") else { return };
+    assert!(results.ends_with("ok\nEINVAL\nEFAULT\nENXIO\nok\n['made'] ok\nTrue"), "{results}");
+}
+
+fn a_lease_holds_a_writer_up(w: &mut World) {
+    probe(w, "leases").inspect(|results| assert_eq!(*results, "EAGAIN\nb'' None\n0 b'written\\n'"));
+}
+
+fn protected_names_give_the_results_of_ordinary_ones(w: &mut World) {
+    if !install_tools(w) {
+        return;
+    }
+    let results = compare(w, "python3 $TOP/tools/probes.py protected_names", &["."]);
+    assert!(!w.exists(".envrc"));
+    assert_eq!(results, "ENOENT\nok 4\nEEXIST\nEISDIR ENOTDIR\nok ['file']\nok ['file']");
 }
