@@ -4,7 +4,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use rustix::process::Signal;
-use sandkeep_confine::{End, Enforcement, Process, pause, probe, resume};
+use sandkeep_confine::{End, Enforcement, Launcher, Process, pause, probe, resume};
 
 use crate::world::{SUPERVISE, User, World, wait_until};
 
@@ -18,6 +18,9 @@ crate::tests![
     the_process_limit_stops_the_run_or_is_refused,
     a_kernel_without_landlock_is_refused_with_the_cure,
     a_host_without_user_namespaces_is_refused_with_the_cure,
+    a_plan_with_no_command_or_no_room_is_refused,
+    a_process_with_threads_cannot_start_a_sandbox,
+    a_command_that_ignores_its_timeout_is_killed,
 ];
 
 fn the_end_tells_an_exit_from_a_signal_and_from_a_program_that_cannot_start(world: &mut World) {
@@ -103,4 +106,22 @@ fn a_host_without_user_namespaces_is_refused_with_the_cure(world: &mut World) {
             assert!(world.outcome().unwrap_err().hint.unwrap().contains("max_user_namespaces="));
         }
     }
+}
+
+fn a_plan_with_no_command_or_no_room_is_refused(world: &mut World) {
+    assert_eq!(world.exec(&[]).unwrap_err().message, "there is no command to run");
+    world.plan.limits.memory = Some(0);
+    assert!(world.exec(&["true"]).unwrap_err().message.contains("a limit of 0"));
+}
+
+fn a_process_with_threads_cannot_start_a_sandbox(_: &mut World) {
+    let error = std::thread::spawn(|| Launcher::fork().err()).join().unwrap().unwrap();
+    assert!(error.message.contains("threads running"), "{error}");
+}
+
+fn a_command_that_ignores_its_timeout_is_killed(world: &mut World) {
+    let limit = Duration::from_millis(300);
+    world.plan.limits.timeout = Some(limit);
+    assert_eq!(world.run("trap '' TERM; sleep 20; touch survived").end, End::TimedOut(limit));
+    assert!(!world.path("work/survived").exists());
 }

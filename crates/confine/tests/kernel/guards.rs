@@ -12,6 +12,9 @@ crate::tests![
     a_guard_comes_back_when_the_host_replaces_the_file,
     a_guarded_link_is_kept_and_not_followed,
     a_lock_file_that_was_given_up_names_the_file_it_was_for,
+    of_two_guards_on_one_path_the_stricter_holds,
+    a_whole_mount_can_be_made_read_only_but_not_hidden,
+    a_link_on_the_way_to_a_guard_is_kept_and_a_file_there_is_left_free,
 ];
 
 fn a_read_only_file_cannot_be_changed_moved_or_linked(world: &mut World) {
@@ -78,4 +81,37 @@ fn a_lock_file_that_was_given_up_names_the_file_it_was_for(world: &mut World) {
     assert_eq!(world.run("cat config").refused_rewrites, []);
     let outcome = world.run("touch config.lock; mv config.lock config || rm config.lock");
     assert_eq!(outcome.refused_rewrites, [world.path("work/config")]);
+}
+
+fn of_two_guards_on_one_path_the_stricter_holds(world: &mut World) {
+    use MountGuardKind::{ReadOnly, Writable};
+
+    world.host("touch work/file");
+    world.guard("work/file", Writable);
+    world.allows("echo x > file");
+    for kinds in [[Writable, ReadOnly], [ReadOnly, Writable]] {
+        world.plan.guards.clear();
+        kinds.into_iter().for_each(|kind| world.guard("work/file", kind));
+        world.denies("echo x > file");
+    }
+}
+
+fn a_whole_mount_can_be_made_read_only_but_not_hidden(world: &mut World) {
+    world.guard("work", MountGuardKind::Writable);
+    world.allows("echo text > file");
+    world.guard("work", MountGuardKind::ReadOnly);
+    world.denies("touch file");
+    assert_eq!(world.allows("cat file"), "text\n");
+    world.guard("work", MountGuardKind::Hidden);
+    let error = world.exec(&["cat", "file"]).unwrap_err();
+    assert!(error.message.contains("it is the top of a mount"), "{error}");
+}
+
+fn a_link_on_the_way_to_a_guard_is_kept_and_a_file_there_is_left_free(world: &mut World) {
+    world.host("cd work; mkdir real; touch file; ln -s real kept; ln -s real free");
+    world.guard("work/kept/config", MountGuardKind::ReadOnly);
+    world.guard("work/free/config", MountGuardKind::Writable);
+    world.guard("work/file/config", MountGuardKind::ReadOnly);
+    world.denies("rm kept");
+    world.allows("rm free file");
 }

@@ -4,7 +4,10 @@
 
 mod denials;
 mod endings;
+mod filtered;
 mod guards;
+mod mounts;
+mod remount;
 mod terminal;
 mod world;
 
@@ -22,17 +25,27 @@ macro_rules! tests {
 pub(crate) use tests;
 
 fn main() {
+    filtered::filter_if_asked();
+    remount::remount_if_asked();
     world::supervise_if_asked();
-    let trials = [endings::TESTS, guards::TESTS, terminal::TESTS, denials::TESTS]
-        .concat()
-        .into_iter()
-        .flat_map(|(name, test)| {
-            User::available().into_iter().map(move |user| {
-                Trial::test(format!("{user:?}::{name}").to_lowercase(), move || {
-                    test(&mut World::new(user));
-                    Ok(())
-                })
+    let trials = [
+        endings::TESTS,
+        guards::TESTS,
+        terminal::TESTS,
+        denials::TESTS,
+        mounts::TESTS,
+        filtered::TESTS,
+        remount::TESTS,
+    ]
+    .concat()
+    .into_iter()
+    .flat_map(|(name, test)| {
+        User::available().into_iter().map(move |user| {
+            Trial::test(format!("{user:?}::{name}").to_lowercase(), move || {
+                test(&mut World::new(user));
+                Ok(())
             })
-        });
+        })
+    });
     libtest_mimic::run(&Arguments::from_args(), trials.collect()).exit();
 }

@@ -16,6 +16,8 @@ crate::tests![
     ctrl_z_stops_the_job_and_fg_brings_it_back,
     closing_the_terminal_ends_the_run,
     a_closed_pipe_ends_the_writer,
+    a_stopped_job_goes_on_in_the_background_and_gets_the_keyboard_back,
+    a_command_that_polls_before_it_reads_gets_what_was_typed_and_its_end,
 ];
 
 struct Shell {
@@ -117,4 +119,28 @@ fn closing_the_terminal_ends_the_run(world: &mut World) {
 fn a_closed_pipe_ends_the_writer(world: &mut World) {
     let mut shell = Shell::open(world, "exec yes line");
     shell.press("\"$RUN\" | head -n 1; echo ${PIPESTATUS[*]}\n").expect("line\r\n141 0");
+}
+
+fn a_stopped_job_goes_on_in_the_background_and_gets_the_keyboard_back(world: &mut World) {
+    let script = r#"exec perl -e '$| = 1; $SIG{CONT} = sub { print "continued\n" }; print "ready\n";
+        select undef, undef, undef, 0.01 until -e "go"; print "waiting\n";
+        vec($stdin, 0, 1) = 1; 1 until select(my $found = $stdin, undef, undef, undef) > 0;
+        print "got-", scalar <STDIN>'"#;
+    let mut shell = Shell::open(world, script);
+    shell.press("\"$RUN\"\n").expect("ready").press("\x1a").expect("Stopped").expect("prompt>");
+    shell.press("bg\n").expect("continued");
+    world.host("touch work/go");
+    shell.expect("waiting").press("fg\n").expect("\"$RUN\"\r\n");
+    shell.press("it\r").expect("got-it").expect("prompt>");
+    assert_eq!(world.outcome().unwrap().end, End::Exited(0));
+}
+
+fn a_command_that_polls_before_it_reads_gets_what_was_typed_and_its_end(world: &mut World) {
+    let script = r#"exec perl -e 'mkdir "ready"; vec($stdin, 0, 1) = 1;
+        1 until select(my $found = $stdin, undef, undef, undef) > 0; print <STDIN>'"#;
+    let mut shell = Shell::open(world, script);
+    shell.press(&format!("\"$RUN\" > {} 2>&1\n", world.path("output")));
+    wait_until("the command has started", || world.path("work/ready").exists());
+    shell.press("line\r\x04").expect("prompt>");
+    assert_eq!(world.host("cat output"), "line\n");
 }

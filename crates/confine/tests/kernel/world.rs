@@ -43,17 +43,19 @@ pub fn supervise_if_asked() {
     }
     let outcome = Launcher::fork().and_then(|launcher| {
         save(&control.join("init"), &launcher.init()?);
-        launcher.prepare(plan)?.run()
+        let prepared = launcher.prepare(plan)?;
+        save(&control.join("notes"), &prepared.notes());
+        prepared.run()
     });
     save(&control.join("outcome"), &outcome);
     std::process::exit(outcome.map_or(125, |outcome| outcome.end.exit_code().into()));
 }
 
-fn save(path: &Path, value: &impl serde::Serialize) {
+pub fn save(path: &Path, value: &impl serde::Serialize) {
     fs::write(path, rmp_serde::to_vec(value).unwrap()).unwrap();
 }
 
-fn load<T: serde::de::DeserializeOwned>(path: &Path) -> T {
+pub fn load<T: serde::de::DeserializeOwned>(path: &Path) -> T {
     rmp_serde::from_slice(&fs::read(path).unwrap()).unwrap()
 }
 
@@ -143,6 +145,10 @@ impl World {
 
     pub fn outcome(&self) -> Result<Outcome> {
         load(&self.path("control/outcome"))
+    }
+
+    pub fn notes(&self) -> Vec<String> {
+        load(&self.path("control/notes"))
     }
 
     pub fn init(&self) -> ProcessId {
