@@ -11,6 +11,7 @@ crate::tests![
     worktrees_within_a_bare_repository_do_not_see_each_other,
     each_kind_of_conditional_include_holds_as_it_does_for_git,
     a_submodules_own_submodule_commits_and_cannot_plant_code,
+    the_users_attributes_and_template_come_along_but_not_the_templates_config,
 ];
 
 /// Makes the repository `home/main` with one commit.
@@ -164,4 +165,20 @@ fn a_submodules_own_submodule_commits_and_cannot_plant_code(world: &mut World) {
     {
         world.denies(&format!("echo >> ~/super/.git/modules/part/{name}"));
     }
+}
+
+fn the_users_attributes_and_template_come_along_but_not_the_templates_config(world: &mut World) {
+    if !world.has("git") {
+        return;
+    }
+    world.host(
+        r"cd home; put .config/git/attributes '*.png binary'; put template/description mine
+        put template/config '[http]\nextraHeader = SECRET'
+        put .gitconfig '[init]\ntemplateDir = ~/template'",
+    );
+    assert_eq!(
+        world.allows("git init -q; cat .git/description; git check-attr binary a.png"),
+        "mine\na.png: binary: set\n"
+    );
+    world.denies("grep -r SECRET .git ~/template");
 }

@@ -2,9 +2,11 @@
 
 #![allow(clippy::unwrap_used, clippy::panic, reason = "a test fails by panicking")]
 
+mod containers;
 mod denials;
 mod git;
 mod programs;
+mod refusals;
 mod toolchains;
 mod world;
 
@@ -23,7 +25,15 @@ pub(crate) use tests;
 
 fn main() {
     world::supervise_if_asked();
-    let tests = [git::TESTS, programs::TESTS, toolchains::TESTS, denials::TESTS].concat();
+    let tests = [
+        git::TESTS,
+        programs::TESTS,
+        toolchains::TESTS,
+        denials::TESTS,
+        containers::TESTS,
+        refusals::TESTS,
+    ]
+    .concat();
     let trials = tests.into_iter().flat_map(|(name, test)| {
         User::available().into_iter().map(move |user| {
             Trial::test(format!("{user:?}::{name}").to_lowercase(), move || {

@@ -49,7 +49,7 @@ pub struct Wishes {
 }
 
 impl Wishes {
-    fn view(&self, script: &str, make: fn(&Spec) -> Result<View>) -> Result<View> {
+    fn view(&self, script: &str, make: impl FnOnce(Spec) -> Result<View>) -> Result<View> {
         let base = sandkeep_policy_formats::base();
         let content = format!("preset: {{name: test}}\n{}", self.policy);
         let layer = Layer { name: LayerName::derive("test"), content, ..base.clone() };
@@ -57,7 +57,7 @@ impl Wishes {
         let path = |name: &Path| HostPath::new(self.top.join(name)).unwrap();
         let passed =
             self.passed.iter().map(|(name, value)| (name.into(), value.clone().map(Into::into)));
-        make(&Spec {
+        make(Spec {
             seen_at: None,
             container: None,
             workspace: path(&self.workspace),
@@ -101,7 +101,7 @@ pub fn supervise_if_asked() {
         rustix::process::set_dumpable_behavior(DumpableBehavior::Dumpable).unwrap();
     }
     let outcome = Launcher::fork().and_then(|launcher| {
-        let view = wishes.view(&script, sandkeep_hostview::build)?;
+        let view = wishes.view(&script, |spec| sandkeep_hostview::build(&spec))?;
         let prepared = launcher.prepare(view.plan.clone())?;
         assert_eq!(prepared.notes(), [""; 0]);
         prepared.run()
@@ -176,7 +176,12 @@ impl World {
     }
 
     pub fn describe(&self) -> Result<View> {
-        self.wishes.view("true", sandkeep_hostview::describe)
+        self.view(|spec| sandkeep_hostview::describe(&spec))
+    }
+
+    /// For a view that takes more than the wishes say. No command runs in it.
+    pub fn view(&self, make: impl FnOnce(Spec) -> Result<View>) -> Result<View> {
+        self.wishes.view("true", make)
     }
 
     pub fn supervisor(&self, script: &str) -> Command {
