@@ -17,8 +17,11 @@ fn agent_setup(agent: &str, arguments: &str, files: &[(&str, &str)]) -> Result<A
             (files.iter().any(|(name, _)| path == Path::new(name)) && !path.starts_with("/w"))
                 .then(|| path.into())
         },
-        is_there: &|_| false,
-        list: &|_| Vec::new(),
+        is_there: &|path| files.iter().any(|(name, _)| Path::new(name).starts_with(path)),
+        list: &|at| {
+            let all = files.iter().map(|(name, _)| PathBuf::from(name));
+            all.filter(|path| path.parent() == Some(at)).collect()
+        },
         is_passed: &|_| false,
         provider: &ProviderAccess::default(),
         home: "/h".as_ref(),
@@ -127,4 +130,80 @@ fn a_key_in_the_hosts_managed_settings_is_hidden() {
     let files = [(path, r#"{"env": {"ANTHROPIC_AUTH_TOKEN": "hush", "A": "kept"}}"#)];
     let inside = file(&agent_setup("claude", "", &files).unwrap(), path);
     assert!(inside.contains("kept") && !inside.contains("hush"));
+}
+
+fn json_file(agent_setup: &AgentSetup, path: &str) -> Value {
+    serde_json::from_str(&file(agent_setup, path)).unwrap()
+}
+
+#[test]
+fn a_hook_with_arguments_is_started_by_ours_with_each_as_it_was() {
+    let path = "/h/.qwen/settings.json";
+    let handler = json!({ "command": "check", "args": ["two words"], "shell": "bash" });
+    let settings =
+        json!({ "hooks": { "PreToolUse": [{ "matcher": "bare" }, { "hooks": [handler] }] } });
+    let setup = agent_setup("qwen", "", &[(path, &settings.to_string())]).unwrap();
+    assert_eq!(setup.user_hooks, 1);
+    let copied = &json_file(&setup, path)["hooks"]["PreToolUse"][0]["hooks"][0];
+    assert_eq!([&copied["command"], &copied["shell"]], ["/bin/sh", "bash"]);
+    let arguments = copied["args"].as_array().unwrap();
+    assert!(arguments[1].as_str().unwrap().ends_with(r#"--agent qwen --deadline 165s -- "$@""#));
+    assert_eq!(arguments[2..], ["sh", "check", "two words"]);
+}
+
+#[test]
+fn a_hook_file_loses_a_hook_with_a_token_unless_the_project_has_it_anyway() {
+    let hooks = r#"{"hooks": {"Stop": [{"bash": "TOKEN=hush-hush notify"}, {"bash": "kept"}]}}"#;
+    let own = agent_setup("copilot", "", &[("/h/.copilot/hooks/a.json", hooks)]).unwrap();
+    assert_eq!(own.left_out, ["a Stop hook of yours (it seems to hold a token)"]);
+    assert_eq!(
+        json_file(&own, "/h/.copilot/hooks/a.json")["hooks"]["Stop"],
+        json!([{ "bash": "kept" }])
+    );
+    let projects = agent_setup("copilot", "", &[("/w/.github/hooks/a.json", hooks)]).unwrap();
+    assert_eq!((projects.user_hooks, projects.left_out.len()), (2, 0));
+}
+
+#[test]
+fn the_user_is_told_of_each_setting_that_stays_outside() {
+    let line = |command: &str| json!({ "statusLine": { "command": command } }).to_string();
+    let (claude, aider) = ("/h/.claude/settings.json", "/h/.aider.conf.yml");
+    for (agent, path, content, expected) in [
+        (
+            "claude",
+            claude,
+            &*line("TOKEN=hush-hush show"),
+            "your status line (it seems to hold a token)",
+        ),
+        (
+            "claude",
+            claude,
+            &line("sh ~/show.sh"),
+            "the script of your status line (it seems to hold a token)",
+        ),
+        (
+            "aider",
+            aider,
+            "set-env: [A=hush]",
+            "your setting set-env (export those variables instead)",
+        ),
+        (
+            "aider",
+            aider,
+            "lint-cmd: sh ~/show.sh",
+            "a script that ~/.aider.conf.yml names (it seems to hold a token)",
+        ),
+        ("aider", aider, "read: [/h]", "/h (grant it with --read)"),
+    ] {
+        let files = [(path, content), ("/h/show.sh", "TOKEN='hush-hush'")];
+        let setup = agent_setup(agent, "", &files).unwrap();
+        assert_eq!(setup.left_out, [expected]);
+        assert!(setup.shared.is_empty() && !file(&setup, path).contains("hush"), "{content}");
+    }
+}
+
+#[test]
+fn a_state_file_is_not_written_into_a_directory_that_the_user_shares() {
+    let state = |files| agent_setup("opencode", "", files).unwrap().state.len();
+    assert_eq!([state(&[]), state(&[("/h/.config/opencode/node_modules/a.js", "")])], [2, 1]);
 }

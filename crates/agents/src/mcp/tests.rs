@@ -122,3 +122,54 @@ fn a_projects_server_asks_for_the_variable_that_it_names() {
     let server = server("claude", "/w/.mcp.json", file.to_string());
     assert_eq!(Vec::from_iter(server.secrets.iter().map(|it| it.0.as_str())), ["MY_TOKEN"]);
 }
+
+#[test]
+fn what_no_grant_would_make_safe_is_an_obstacle() {
+    for (entry, expected) in [
+        (
+            json!({ "url": "https://a.test", "headersHelper": "sign" }),
+            "its headersHelper would run outside",
+        ),
+        (
+            json!({ "command": "a", "env": { "A": "{file:~/a}" } }),
+            "it reads a file; give that value as {env:NAME}",
+        ),
+        (
+            json!({ "command": "a", "env": { "A_KEY": "hush\nhush" } }),
+            "one of its secrets is no token that the proxy could send",
+        ),
+    ] {
+        let file = json!({ "mcpServers": { "a": entry } }).to_string();
+        assert_eq!(needs(&server("claude", "/h/.claude.json", file)), expected);
+    }
+}
+
+#[test]
+fn a_servers_directory_must_be_granted_and_its_numbers_stay() {
+    let entry = json!({ "command": "a", "cwd": "~/Documents", "env": { "PORT": 81 } });
+    let file = json!({ "mcpServers": { "off": { "disabled": true }, "on": entry } });
+    let server = server("claude", "/h/.claude.json", file.to_string());
+    assert_eq!((needs(&server), server.entry), ("/h/Documents".into(), entry));
+}
+
+#[test]
+fn a_script_comes_along_unless_it_holds_a_token() {
+    let file = json!({ "mcpServers": { "a": { "command": "python3", "args": ["/h/one.py", "/w/data"] } } });
+    let with = |script: &str| {
+        let settings = McpSettings {
+            variables: &|_| None,
+            read: &|path| match path.to_str()? {
+                "/h/.claude.json" => Some(file.to_string().into()),
+                "/h/one.py" => Some(script.into()),
+                _ => None,
+            },
+            exists: &|path| path == "/h/one.py" || path == "/w/data",
+            home: "/h".as_ref(),
+            workspace: "/w".as_ref(),
+        };
+        let server = Agent::built_in("claude").unwrap().mcp_servers(&settings).unwrap().remove(0);
+        (needs(&server), server.programs)
+    };
+    assert_eq!(with("serve()"), (String::new(), vec!["/h/one.py".into()]));
+    assert_eq!(with("TOKEN='hush-hush'"), ("its script seems to hold a token".into(), Vec::new()));
+}

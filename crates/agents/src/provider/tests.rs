@@ -259,3 +259,70 @@ fn a_key_from_a_file_or_a_command_is_fetched_outside() {
         "a.test:443 KEY_PI_A_0=pass $HOME"
     );
 }
+
+#[test]
+fn a_gateway_in_front_of_a_cloud_gets_its_own_token_and_none_of_the_clouds() {
+    let clouds = "AWS_REGION=eu-west-1 AWS_BEARER_TOKEN_BEDROCK=hush ANTHROPIC_AUTH_TOKEN=t";
+    for cloud in ["BEDROCK", "VERTEX"] {
+        let variables = format!(
+            "{clouds} CLAUDE_CODE_USE_{cloud}=1 CLAUDE_CODE_SKIP_{cloud}_AUTH=1 ANTHROPIC_{cloud}_BASE_URL=https://firm.test"
+        );
+        assert_eq!(reach("claude", &variables, &[]), "firm.test:443 ANTHROPIC_AUTH_TOKEN=t");
+    }
+}
+
+#[test]
+fn gemini_reaches_vertex_with_a_key_or_as_the_user_has_granted() {
+    let with = |more| reach("gemini", &format!("GOOGLE_GENAI_USE_VERTEXAI=true {more}"), &[]);
+    assert_eq!(with("GOOGLE_API_KEY=k"), "aiplatform.googleapis.com:443 GOOGLE_API_KEY=k");
+    assert_eq!(
+        with("GOOGLE_API_KEY=k GOOGLE_VERTEX_BASE_URL=https://firm.test"),
+        "firm.test:443 GOOGLE_API_KEY=k"
+    );
+    assert_eq!(with("GOOGLE_API_KEY=k !GOOGLE_APPLICATION_CREDENTIALS=/h/own.json"), "");
+}
+
+#[test]
+fn settings_are_read_from_a_directory_that_was_moved_by_an_absolute_path() {
+    let files = [("/moved/settings.json", r#"{"env": {"ANTHROPIC_BASE_URL": "https://a.test"}}"#)];
+    assert_eq!(reach("claude", "CLAUDE_CONFIG_DIR=/moved", &files), "a.test:443");
+    assert_eq!(reach("claude", "CLAUDE_CONFIG_DIR=moved", &files), "api.anthropic.com:443");
+}
+
+#[test]
+fn only_the_secret_headers_of_a_provider_become_keys() {
+    let models = r#"{"providers": {"a": {"baseUrl": "https://a.test", "headers": {
+        "X-Api-Key": "hush", "X-Team": "blue", "X-Token": "${UNSET}"}}}}"#;
+    assert_eq!(
+        reach("pi", "", &[("/h/.pi/agent/models.json", models)]),
+        "a.test:443 KEY_PI_A_0=hush"
+    );
+}
+
+#[test]
+fn no_command_is_run_for_a_providers_address() {
+    let models = r#"{"providers": {"a": {"baseUrl": "!cat address", "apiKey": "k"}}}"#;
+    let refusal = reach("pi", "", &[("/h/.pi/agent/models.json", models)]);
+    assert!(refusal.ends_with("(write its address in the settings themselves)"), "{refusal}");
+}
+
+#[test]
+fn a_mistake_in_yaml_is_named_by_its_line_and_not_quoted() {
+    let refusal =
+        reach("aider", "", &[("/h/.aider.conf.yml", "model: a\nopenai-api-key: hush: x\n")]);
+    assert!(
+        refusal.ends_with("it is no YAML, at line 2") && !refusal.contains("hush"),
+        "{refusal}"
+    );
+}
+
+#[test]
+fn a_login_goes_to_the_users_gateway_in_place_of_the_vendor() {
+    let agent = Agent::built_in("claude").unwrap();
+    let traffic = |mut access: ProviderAccess| {
+        access.use_login(&agent);
+        Vec::from_iter(access.traffic.iter().map(ToString::to_string))
+    };
+    assert_eq!(traffic(ProviderAccess::default())[0], "POST api.anthropic.com:443/v1/messages");
+    assert_eq!(traffic(ProviderAccess::at("https://firm.test", "").unwrap()), ["firm.test:443"]);
+}
