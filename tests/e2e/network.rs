@@ -18,6 +18,7 @@ cases![
     a_port_is_published_out_and_one_is_allowed_in,
     an_inspected_request_keeps_its_cookies_and_can_be_no_tunnel: EMBEDDED_ONLY,
     a_server_with_only_tls_1_2_is_reached_through_inspection: EMBEDDED_ONLY,
+    a_host_allowed_on_every_port_is_reached_on_an_unusual_one_without_the_proxy: EMBEDDED_ONLY,
 ];
 
 const READ_ONLY: &str = ", protocol: rest, access: read-only, allow_encoded_slash: true";
@@ -278,4 +279,13 @@ print(server.server_port, "listening"); server.serve_forever()'"#,
     w.try_run(&flags, &fetch).exits(22);
     w.set("SSL_CERT_FILE", "$TOP/home/own.pem");
     assert_eq!(w.try_run(&flags, &fetch).ok(), "served");
+}
+
+fn a_host_allowed_on_every_port_is_reached_on_an_unusual_one_without_the_proxy(w: &mut World) {
+    let _web = Web::start(w);
+    w.write("../srt.json", r#"{"network": {"allowedDomains": ["a.test"]}}"#);
+    w.host("sandkeep policy add --from-file ../srt.json");
+    let script = "if curl -sf --noproxy '*' http://b.test:$PORT/; then exit 1; fi
+        until curl -sf --noproxy '*' http://a.test:$PORT/; do sleep 0.05; done";
+    assert_eq!(w.try_run(&format!("{PINS} --env PORT"), script).ok(), "ok");
 }

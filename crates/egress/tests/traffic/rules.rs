@@ -18,6 +18,7 @@ crate::tests![
     a_port_of_the_host_is_let_in_at_the_same_address,
     an_allowed_address_is_reached_without_the_proxy,
     an_allowed_address_beyond_loopback_exists_inside_and_its_neighbour_does_not,
+    a_connection_that_two_programs_hold_has_only_the_rights_of_both,
 ];
 
 fn without_a_rule_nothing_gets_out_and_the_denial_teaches(world: &mut World) {
@@ -175,4 +176,15 @@ fn an_allowed_address_beyond_loopback_exists_inside_and_its_neighbour_does_not(w
     let listens = |hex| format!("grep -q ' {hex}:1538 ' /proc/net/tcp");
     world.allow("{host: 192.0.2.7, port: 5432}").run(&listens("070200C0"));
     world.fails(&listens("080200C0"));
+}
+
+fn a_connection_that_two_programs_hold_has_only_the_rights_of_both(world: &mut World) {
+    let script = r#"python3 -c "
+import socket, subprocess, sys
+s = socket.create_connection(('127.0.0.1', ${HTTP_PROXY##*:}))
+subprocess.Popen(['bash', '-c', 'printf \'GET http://$A/ HTTP/1.1\r\n\r\n\' >&0; read -r _ code _; echo \$code'], stdin=s).wait()""#;
+    for (program, expected) in [("python3", "200\n"), ("bash", "403\n")] {
+        world.policy(&rule(OPEN, &format!("binaries: [{{path: /usr/bin/{program}}}]")));
+        assert_eq!(world.run(script), expected, "{program}");
+    }
 }

@@ -1,12 +1,13 @@
 //! A secret reaches its own endpoint, and nothing else.
 
-use crate::world::{OPEN, World, rule};
+use crate::world::{OPEN, World, answer_once, rule};
 
 crate::tests![
     a_secret_reaches_its_endpoint_and_is_not_reflected,
     another_endpoint_gets_only_the_placeholder,
     git_pushes_with_the_secret_as_its_password,
     events_and_messages_flow_past_the_search_for_a_secret,
+    an_answer_that_cannot_be_searched_for_the_secret_is_withheld,
 ];
 
 const SECRET: &str = "dummy-value-0123";
@@ -73,4 +74,22 @@ fn events_and_messages_flow_past_the_search_for_a_secret(world: &mut World) {
     assert_eq!(run.line(), "data: open");
     world.server.emit(&format!("{SECRET} dummy"));
     assert_eq!(run.line(), "data: **************** dummy");
+}
+
+fn an_answer_that_cannot_be_searched_for_the_secret_is_withheld(world: &mut World) {
+    for (answer, expected) in [
+        ("HTTP/1.1 200 OK\r\ncontent-encoding: identity\r\ncontent-length: 4\r\n\r\nbody", "body"),
+        (
+            "HTTP/1.1 200 OK\r\ncontent-encoding: gzip\r\ncontent-length: 4\r\n\r\nbody",
+            "compressed an answer that might hold a secret",
+        ),
+    ] {
+        let port = answer_once(answer);
+        let endpoint = rule(&format!("{{host: a.test, port: {port}}}"), "");
+        world
+            .set("TOKEN", SECRET)
+            .policy(&format!("{endpoint}credentials: {{TOKEN: ['a.test:{port}']}}"));
+        let seen = world.run(&format!("get -H \"Authorization: $TOKEN\" http://a.test:{port}/"));
+        assert!(seen.contains(expected) && seen.contains("body") == (expected == "body"), "{seen}");
+    }
 }

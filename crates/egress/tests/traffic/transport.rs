@@ -4,7 +4,7 @@ use std::fs;
 
 use sandkeep_testkit::{EchoServer, WebServer};
 
-use crate::world::{INSPECTED, OPEN, World};
+use crate::world::{INSPECTED, OPEN, World, answer_once};
 
 crate::tests![
     large_bodies_stream_both_ways_in_bounded_memory,
@@ -16,6 +16,10 @@ crate::tests![
     a_client_that_cannot_be_inspected_is_recorded,
     a_corporate_proxy_and_its_ca_are_used,
     the_stub_answers_allowed_names_alone,
+    a_tunnel_to_a_server_that_is_down_is_refused_in_the_clients_own_terms,
+    a_corporate_proxys_refusal_is_passed_on_with_its_address,
+    each_plain_request_on_one_connection_is_judged_by_its_own_host,
+    a_long_path_is_sent_whole_and_recorded_up_to_a_slash,
 ];
 
 fn large_bodies_stream_both_ways_in_bounded_memory(world: &mut World) {
@@ -151,4 +155,50 @@ fn the_stub_answers_allowed_names_alone(world: &mut World) {
         getent ahostsv4 $name | sed -n '1s/ .*//p'; done; ! getent ahosts wild.test";
     assert_eq!(world.run(script), "127.64.0.1\n127.64.0.2\n127.64.0.1\n127.0.0.1\n");
     assert_eq!(world.log(), ["deny wild.test"]);
+}
+
+fn a_tunnel_to_a_server_that_is_down_is_refused_in_the_clients_own_terms(world: &mut World) {
+    let socket = tokio::net::TcpSocket::new_v4().unwrap();
+    socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
+    let port = socket.local_addr().unwrap().port();
+    let script = format!(
+        r#"get -w '%{{http_connect}} ' https://a.test:{port}/ || true
+        code --noproxy '*' http://a.test:{port}/
+        python3 -c "
+import socket
+try: socket.create_connection(('a.test', {port})).recv(1)
+except ConnectionResetError: print('reset')""#
+    );
+    assert_eq!(
+        world.allow(&format!("{{host: a.test, port: {port}}}")).run(&script),
+        "502 502 reset\n"
+    );
+}
+
+fn a_corporate_proxys_refusal_is_passed_on_with_its_address(world: &mut World) {
+    let port =
+        answer_once("HTTP/1.1 407 Proxy Authentication Required\r\ncontent-length: 0\r\n\r\n");
+    world.set("HTTPS_PROXY", &format!("http://127.0.0.1:{port}"));
+    world.allow("{host: far.test, port: PORT, protocol: rest, access: full}");
+    let answer = world.run("get https://far.test:$T_PORT/");
+    assert!(
+        answer.contains(&format!("the upstream proxy 127.0.0.1:{port} answered 407")),
+        "{answer}"
+    );
+}
+
+fn each_plain_request_on_one_connection_is_judged_by_its_own_host(world: &mut World) {
+    let script = "get -w ' %{http_code} %{num_connects}\n' -o /dev/null -o /dev/null -o /dev/null http://$A/1 http://$A/2 http://$B/3";
+    assert_eq!(world.allow(INSPECTED).run(script), " 200 1\n 200 0\n 403 0\n");
+    assert_eq!(
+        world.log(),
+        ["allow a.test:PORT GET /1", "allow a.test:PORT GET /2", "deny b.test:PORT"]
+    );
+}
+
+fn a_long_path_is_sent_whole_and_recorded_up_to_a_slash(world: &mut World) {
+    let path = format!("/start/{}", "x".repeat(5000));
+    assert_eq!(world.allow(INSPECTED).run(&format!("get https://$A{path}")), "ok");
+    assert_eq!(world.server.seen()[0].target, path);
+    assert_eq!(world.log(), ["allow a.test:PORT GET /start/"]);
 }

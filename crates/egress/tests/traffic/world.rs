@@ -33,6 +33,18 @@ for opcode, text in (message.split(':') for message in sys.argv[2:]):
     print(int.from_bytes(data[:2], 'big') if kind == 0x88 else data.decode())
 "#;
 
+/// The port of a server that gives `answer` to its first request.
+pub fn answer_once(answer: &'static str) -> u16 {
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = listener.local_addr().unwrap().port();
+    std::thread::spawn(move || {
+        let (mut stream, _) = listener.accept().unwrap();
+        BufReader::new(&stream).lines().find(|line| line.as_ref().unwrap().is_empty());
+        stream.write_all(answer.as_bytes()).unwrap();
+    });
+    port
+}
+
 pub struct World {
     pub wishes: Wishes,
     pub server: WebServer,
