@@ -186,3 +186,25 @@ async fn a_bad_frame_ends_only_its_own_connection() {
     }
     assert_eq!(append(&bus, "evt.a").await, Seq::FIRST);
 }
+
+#[tokio::test]
+async fn another_programs_socket_is_not_taken_for_a_daemon() {
+    let place = Place::new("socket");
+    let listener = UnixListener::bind(&place.socket).unwrap();
+    let greet = async {
+        let (mut stream, _) = listener.accept().await.unwrap();
+        stream.write_all(b"SSH-2.0-OpenSSH\r\n").await.unwrap();
+        stream
+    };
+    let error = tokio::join!(place.connect(), greet).0.err().unwrap();
+    assert!(error.message.contains("is not a Sandkeep daemon"), "{error}");
+}
+
+#[tokio::test]
+async fn a_greeting_that_no_client_would_read_is_refused() {
+    let place = Place::new("socket");
+    let error =
+        Server::bind(place.bus.clone(), &place.socket, vec![0; 16 << 20].into()).err().unwrap();
+    assert!(error.message.starts_with("a greeting has at most"), "{error}");
+    assert!(!place.socket.exists());
+}

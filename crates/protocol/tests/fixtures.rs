@@ -47,3 +47,13 @@ fn every_type_of_event_reads_as_it_did() {
         assert!(kinds.iter().any(|one| one == kind), "add a fixture of {kind}");
     }
 }
+
+#[test]
+fn an_event_of_a_newer_format_is_refused_with_the_cure() {
+    let mut bytes = RELEASES[1].0.to_vec();
+    let format = bytes.windows(7).position(|field| field == b"format\x01").unwrap() + 6;
+    bytes[format] = 2;
+    let error = Event::decode(9, &bytes).unwrap_err();
+    assert_eq!(error.message, "a newer Sandkeep wrote event 9");
+    assert_eq!(error.hint.unwrap(), "upgrade Sandkeep");
+}

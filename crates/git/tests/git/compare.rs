@@ -179,3 +179,17 @@ fn a_damaged_pack_costs_subjects_and_never_a_panic() {
     }
     assert!(unread > 0);
 }
+
+#[test]
+fn many_refs_are_counted_and_a_long_subject_is_cut() {
+    let Some(scratch) = Scratch::new() else { return };
+    scratch.sh(&format!(
+        "{COMMIT}; git init -q -b main old; (cd old; c a); cp -r old new; cd new
+        c {}; for n in $(seq 24); do git tag v$n; done",
+        "x".repeat(150)
+    ));
+    let (found, _) = difference(&scratch);
+    assert_eq!((found.refs.len(), found.more_refs), (20, 5));
+    let cut = "x".repeat(100) + "…";
+    assert_eq!(describe(&found.refs[0]), format!("refs/heads/main: a > {cut} +{cut}"));
+}

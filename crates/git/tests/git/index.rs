@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use sandkeep_git::staged_digest;
+use sandkeep_git::{merge_indexes, staged_digest};
 use sandkeep_types::Digest;
 
 use crate::Scratch;
@@ -84,5 +84,22 @@ fn a_damaged_index_has_none_and_no_bytes_cause_a_panic() {
             staged_digest(&damaged);
             staged_digest(&whole[..at]);
         }
+    }
+}
+
+#[test]
+fn git_reads_a_merged_index_and_a_file_is_never_merged_with_a_directory() {
+    for scratch in ["sha1", "sha256"].into_iter().filter_map(repository) {
+        let with = |path: &str| {
+            scratch.sh(&format!(
+                "git read-tree HEAD; git update-index --add --cacheinfo 100644,$(git rev-parse HEAD:a),{path}"
+            ));
+            scratch.read(".git/index")
+        };
+        let [base, ours, theirs, beneath] = ["a", "ours", "theirs", "ours/inner"].map(with);
+        assert_eq!(merge_indexes([&base, &ours, &beneath]), None);
+        let merged = merge_indexes([&base, &ours, &theirs]).unwrap();
+        std::fs::write(scratch.path(".git/index"), merged).unwrap();
+        assert_eq!(scratch.sh("git fsck; git diff --cached --name-only"), b"ours\ntheirs\n");
     }
 }

@@ -1,6 +1,10 @@
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+
 use sandkeep_policy::{Layer, LayerName, PathPattern, Url};
 use sandkeep_policy_formats::{
-    DeniedRequest, allow, builtin, builtins_allowing, difference, load, run_grants, secret, suggest,
+    DeniedRequest, ProjectGrants, allow, builtin, builtins_allowing, check_hosted, difference,
+    load, mcp_server, run_grants, secret, suggest,
 };
 
 use crate::{check, endpoints, policy, preset};
@@ -94,4 +98,43 @@ fn a_difference_names_layers_and_rules_and_whether_a_live_run_takes_it() {
     assert_eq!(changed.changed[0].lost[0].to_string(), "allow network: a.com:443");
     assert!(changed.is_live());
     assert!(!difference(&[], &[preset("files", "filesystem: {deny_read: [x]}")]).is_live());
+}
+
+#[test]
+fn an_mcp_server_may_read_its_directory_but_not_the_variables_kept_there() {
+    let layer = mcp_server("tool", &[], &[], &["/home/me/tool".into()]).unwrap();
+    check(&policy(&[]), &[], &["read /home/me/tool/main.js"]);
+    check(
+        &policy(&[layer]),
+        &["read /home/me/tool/main.js"],
+        &["read /home/me/tool/.env.local", "write /home/me/tool/main.js"],
+    );
+    let error = mcp_server("tool", &[], &[], &[OsStr::from_bytes(b"/caf\xe9").into()]).unwrap_err();
+    assert!(error.message.contains("not UTF-8"), "{error}");
+}
+
+#[test]
+fn a_gateways_user_cannot_replace_the_base_layer() {
+    check_hosted(&[allowing("a.com")]).unwrap();
+    let error =
+        check_hosted(&[Layer { name: LayerName::base(), ..allowing("a.com") }]).unwrap_err();
+    assert_eq!(error.message, "the base layer cannot be replaced");
+}
+
+#[test]
+fn an_ipv6_host_is_quoted_in_a_projects_file() {
+    let ssh = ["[2001:db8::1]:22", "a.com"].map(|to| to.parse().unwrap()).into();
+    let grants = ProjectGrants { presets: Vec::new(), ssh, sign: false };
+    let text = grants.added_to(None).unwrap();
+    assert!(text.ends_with("ssh: [\"[2001:db8::1]:22\", a.com]\n"), "{text}");
+}
+
+#[test]
+fn a_summary_says_what_becomes_of_any_other_call() {
+    for action in ["ask", "deny"] {
+        let rules =
+            policy(&[preset("careful", &format!("tools: {{default: {action}}}"))]).summary().rules;
+        let line = format!("{action} tools: any other call");
+        assert!(rules.iter().any(|rule| rule.to_string() == line), "{rules:?}");
+    }
 }
