@@ -4,7 +4,7 @@
 
 use futures_util::TryStreamExt;
 use sandkeep_bus::conformance::{EVENTS, Fixture, Remote, filter, subject};
-use sandkeep_bus::{Bus, Bytes, Expect, Seq};
+use sandkeep_bus::{BlobStore, Bus, Bytes, Expect, Seq, async_trait};
 use sandkeep_bus_nats::{NatsBus, StreamSettings};
 use sandkeep_testkit::NatsServer;
 use sandkeep_types::{Error, ErrorKind, Partition, Result};
@@ -42,20 +42,18 @@ impl Remote for Nats {
 sandkeep_bus::conformance_tests!(Nats);
 sandkeep_bus::outage_tests!(Nats);
 
+fn settings() -> StreamSettings {
+    StreamSettings {
+        name: "LOG".into(),
+        subjects: filter(EVENTS),
+        partition_prefix: "part".into(),
+        bucket: "BLOBS".into(),
+        replicas: Some(1),
+    }
+}
+
 async fn connect(url: &str) -> Result<NatsBus> {
-    let (name, bucket) = ("LOG".to_owned(), "BLOBS".to_owned());
-    NatsBus::connect(
-        url,
-        &Default::default(),
-        StreamSettings {
-            name,
-            subjects: filter(EVENTS),
-            partition_prefix: "part".into(),
-            bucket,
-            replicas: Some(1),
-        },
-    )
-    .await
+    NatsBus::connect(url, &Default::default(), settings()).await
 }
 
 async fn refusal(url: &str) -> Error {
@@ -175,4 +173,78 @@ async fn only_a_service_makes_the_stream_and_only_under_a_name_that_nats_takes()
         assert!(error.message.contains(cause), "{error}");
     }
     connect(&url).await.unwrap();
+}
+
+#[tokio::test]
+async fn a_stream_with_fewer_replicas_than_were_asked_for_is_refused() {
+    let Some(server) = NatsServer::start() else { return };
+    connect(&server.url()).await.unwrap();
+    let stream = StreamSettings { replicas: Some(3), ..settings() };
+    let error = NatsBus::connect(&server.url(), &Default::default(), stream).await.err().unwrap();
+    assert!(error.message.contains("has 1 of the 3 replicas"), "{error}");
+}
+
+#[tokio::test]
+async fn a_url_with_more_than_a_server_is_refused_and_not_shown() {
+    let Some(server) = NatsServer::start() else { return };
+    for rest in ["/hunter2", "?hunter2", "#hunter2"] {
+        let error = connect(&(server.url() + rest)).await.err().unwrap();
+        assert!(error.kind == ErrorKind::Usage && !format!("{error:?}").contains("hunter2"));
+    }
+    connect(&server.url()).await.unwrap();
+}
+
+#[tokio::test]
+async fn what_an_operators_stream_does_not_allow_is_reported() {
+    let Some(server) = NatsServer::start_with("jetstream {}") else { return };
+    let config = json!({ "name": "LOG", "subjects": [EVENTS], "deny_delete": true, "max_msgs": 1, "discard": "new" });
+    let operator = async_nats::connect(server.address()).await.unwrap();
+    operator.request("$JS.API.STREAM.CREATE.LOG", config.to_string().into()).await.unwrap();
+    let bus = connect(&server.address()).await.unwrap();
+    let append = async || bus.append(&subject("evt.a"), Bytes::new(), Expect::Any).await;
+    let first = append().await.unwrap();
+    let (full, kept) = (append().await.unwrap_err(), bus.delete(&[first]).await.unwrap_err());
+    assert!(full.message.starts_with("cannot append to"), "{full}");
+    assert!(kept.message.starts_with("cannot delete from"), "{kept}");
+    assert_eq!(bus.last(&filter(EVENTS)).await.unwrap().unwrap().seq, first);
+}
+
+/// A second store, which has one blob.
+struct External;
+
+#[async_trait]
+impl BlobStore for External {
+    async fn put(&self, _: &str, _: Bytes) -> Result<()> {
+        Err(Error::refused("it is read-only"))
+    }
+
+    async fn get(&self, name: &str) -> Result<Vec<u8>> {
+        (name == "far").then(|| b"theirs".into()).ok_or_else(|| Error::not_found("no such blob"))
+    }
+
+    async fn names(&self) -> Result<Vec<String>> {
+        Ok(vec!["far".into()])
+    }
+
+    async fn delete(&self, _: &str) -> Result<()> {
+        Err(Error::refused("it is read-only"))
+    }
+}
+
+#[tokio::test]
+async fn a_blob_is_missing_only_if_both_stores_say_so() {
+    let Some(server) = NatsServer::start_with("jetstream {}") else { return };
+    let bus = connect(&server.address()).await.unwrap();
+    let store = bus.blob_store().unwrap();
+    store.put("near", "ours".into()).await.unwrap();
+    store.redirect(Box::new(External)).unwrap();
+    assert_eq!(store.get("near").await.unwrap(), b"ours");
+    assert_eq!(store.get("far").await.unwrap(), b"theirs");
+    assert_eq!(store.get("absent").await.unwrap_err().kind, ErrorKind::NotFound);
+
+    let operator = async_nats::connect(server.address()).await.unwrap();
+    operator.request("$JS.API.STREAM.DELETE.OBJ_BLOBS", Bytes::new()).await.unwrap();
+    assert_eq!(store.get("far").await.unwrap(), b"theirs");
+    let error = store.get("absent").await.unwrap_err();
+    assert!(error.message.starts_with("cannot use the object store BLOBS"), "{error}");
 }
