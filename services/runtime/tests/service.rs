@@ -5,9 +5,11 @@
 use std::fs;
 use std::time::Duration;
 
-use sandkeep_protocol::node::{MakeWorkspaceDir, RenewWorkspaceDir};
+use sandkeep_protocol::node::{
+    ForgetNode, MakeWorkspaceDir, NodeState, RenewWorkspaceDir, SetNodeState,
+};
 use sandkeep_protocol::runtime::{
-    Apply, Create, Destroy, Fork, NewWorkspace, RestoreSnapshot, Sandbox, TakeSnapshot,
+    Apply, Create, Destroy, Fork, NewWorkspace, PrivateDir, RestoreSnapshot, Sandbox, TakeSnapshot,
 };
 use sandkeep_protocol::streams::ReadStream;
 use sandkeep_service::Serving;
@@ -134,4 +136,42 @@ async fn a_directory_that_no_sandbox_comes_for_is_removed() {
         tokio::task::spawn_blocking(move || wait_until("it has gone", || !abandoned.exists()));
     gone.await.unwrap();
     assert!(waiting.exists() && used.exists());
+}
+
+#[tokio::test]
+async fn a_node_that_is_in_no_cluster_is_neither_drained_nor_forgotten() {
+    let (node, _services) = start().await;
+    let drained = node.link.call(SetNodeState { state: NodeState::Drained }).await;
+    let forgotten = node.link.call(ForgetNode { node: node.link.node().clone() }).await;
+    for refused in [drained, forgotten] {
+        assert_eq!(refused.unwrap_err().message, "only a cluster has other nodes");
+    }
+    create(&node, "project").await.unwrap();
+}
+
+#[tokio::test]
+async fn a_private_directory_that_was_made_again_after_a_purge_is_removed() {
+    let (node, _services) = start().await;
+    let sandbox = create(&node, "project").await.unwrap().id;
+    let private = node.link.call(PrivateDir { sandbox }).await.unwrap().path;
+    node.link.call(Destroy { sandbox, purge: true, workspace: Default::default() }).await.unwrap();
+    fs::create_dir_all(private.join("home")).unwrap();
+    assert_eq!(node.link.call(PrivateDir { sandbox }).await.unwrap_err().kind, ErrorKind::NotFound);
+    let gone = tokio::task::spawn_blocking(move || wait_until("it has gone", || !private.exists()));
+    gone.await.unwrap();
+}
+
+#[tokio::test]
+async fn a_directory_among_the_nodes_own_must_have_been_reserved() {
+    let (node, _services) = start().await;
+    let (name, settings) = ("a".parse().unwrap(), Default::default());
+    let reserve = MakeWorkspaceDir { name, settings, max_load: None, lease: None };
+    let reserved = node.link.call(reserve).await.unwrap();
+    let create_at = |path| {
+        let (name, workspace) = ("a".parse().unwrap(), NewWorkspace { path, home: None });
+        node.link.call(Create { name, workspace, container: None, settings: Default::default() })
+    };
+    let other = HostPath::new(reserved.with_file_name("b")).unwrap();
+    assert_eq!(create_at(other).await.unwrap_err().kind, ErrorKind::NotFound);
+    assert_eq!(create_at(reserved.clone()).await.unwrap().workspace, reserved);
 }
