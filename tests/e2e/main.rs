@@ -3,6 +3,7 @@
 #![allow(clippy::expect_used, clippy::unwrap_used, reason = "a test fails by panicking")]
 
 mod agents;
+mod backup_gaps;
 mod backups;
 mod bad_input;
 mod broker;
@@ -29,6 +30,7 @@ mod install;
 mod limits;
 mod mcp;
 mod messages;
+mod mishaps;
 mod network;
 mod plans;
 mod policy;
@@ -41,12 +43,14 @@ mod saved;
 mod scripts;
 mod snapshots;
 mod stored;
+mod summaries;
 mod terminal;
 mod threats;
 mod tricks;
 mod turns;
 mod ui;
 mod undo;
+mod users;
 mod web;
 mod writers;
 
@@ -96,6 +100,10 @@ fn main() -> std::process::ExitCode {
         ui::CASES,
         undo::CASES,
         writers::CASES,
+        users::CASES,
+        backup_gaps::CASES,
+        mishaps::CASES,
+        summaries::CASES,
     ];
     sandkeep_tests::main(&cases, rules::TESTS)
 }

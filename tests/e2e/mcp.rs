@@ -5,6 +5,7 @@ use sandkeep_tests::{
 };
 
 use crate::agents::installed;
+use crate::containers::create_with_a_volume;
 use crate::projects::{mark, processes_with};
 use crate::web::Web;
 
@@ -18,6 +19,7 @@ cases![
     only_forks_that_it_made_are_within_reach_and_only_until_the_policy_narrows,
     a_run_ends_when_it_is_cancelled_or_stdin_closes_or_the_server_is_killed: EMBEDDED_ONLY,
     a_step_or_a_run_is_chosen_and_a_long_diff_names_the_rest: EMBEDDED_ONLY,
+    in_a_container_an_undo_needs_its_paths: EMBEDDED_ONLY,
 ];
 
 struct Server {
@@ -274,4 +276,16 @@ fn a_step_or_a_run_is_chosen_and_a_long_diff_names_the_rest(w: &mut World) {
         server.call("fork", json!({ "name": format!("fork{number}") }), number == 16);
     }
     w.host("sandkeep mcp < /dev/null");
+}
+
+fn in_a_container_an_undo_needs_its_paths(w: &mut World) {
+    if !create_with_a_volume(w) {
+        return;
+    }
+    w.run("touch made");
+    let mut server = Server::start(w);
+    server.fails("undo", json!({}), "cannot be told from the user's");
+    assert!(w.exists("made"));
+    server.ok("undo", json!({ "paths": ["made"] }));
+    assert!(!w.exists("made"));
 }

@@ -9,6 +9,8 @@ cases![
     a_crash_during_apply_rolls_it_back,
     staged_changes_go_back_to_a_step_and_are_verified_again,
     a_plan_that_cannot_work_is_refused_before_anything_runs: EMBEDDED_ONLY,
+    only_a_staged_plan_goes_back_to_a_step: EMBEDDED_ONLY,
+    a_resource_that_cannot_be_staged_leaves_no_fork: EMBEDDED_ONLY,
 ];
 
 fn write_plan(w: &World, [step, verify, apply]: [&str; 3]) -> [Tree; 2] {
@@ -143,4 +145,25 @@ fn a_plan_that_cannot_work_is_refused_before_anything_runs(w: &mut World) {
         w.sandkeep("plan run plan.yaml").says(cause).exits(1);
         assert!(!w.exists("ran"));
     }
+}
+
+fn only_a_staged_plan_goes_back_to_a_step(w: &mut World) {
+    write_plan(w, ["true"; 3]);
+    w.host("sandkeep plan run ../plan.yaml");
+    w.sandkeep("plan rollback upgrade --to bump").refuses(1, "`--to` is for a plan whose changes");
+    assert_eq!(w.json("plan status upgrade")["state"], "applied");
+    for _ in 0..2 {
+        assert_eq!(w.json("plan rollback upgrade")["state"], "rolled_back");
+        assert_eq!(w.host("head -1 src/code"), "1");
+    }
+}
+
+fn a_resource_that_cannot_be_staged_leaves_no_fork(w: &mut World) {
+    write_plan(w, ["true"; 3]);
+    w.configure("node: {capacity: {sandboxes: 3}}");
+    w.sandkeep("plan run ../plan.yaml").refuses(1, "cannot stage repo");
+    assert_eq!(column(&w.json("list"), "name"), json!(["docs", "project"]));
+    assert_eq!(w.host("ls $SANDKEEP_HOME/forks; head -1 src/code"), "1");
+    w.configure("");
+    assert_eq!(w.json("plan run ../plan.yaml")["state"], "applied");
 }

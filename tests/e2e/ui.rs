@@ -2,7 +2,7 @@
 
 use sandkeep_tests::{Terminal, World, cases, column, is_running, json, quote, wait_until};
 
-use crate::calls::{after, bash, before};
+use crate::calls::{after, bash, before, prompt};
 use crate::web::{PINS, Web};
 
 cases![
@@ -16,6 +16,9 @@ cases![
     it_ends_with_its_terminal_even_if_no_signal_comes: EMBEDDED_ONLY,
     it_survives_resizes_and_has_colour_unless_declined: EMBEDDED_ONLY,
     without_a_terminal_it_says_so: EMBEDDED_ONLY, runs_and_forks_are_listed_attached_to_and_opened,
+    a_turn_is_undone_as_one_after_a_preview_that_counts_its_files: EMBEDDED_ONLY,
+    a_key_that_cannot_undo_says_what_to_choose: EMBEDDED_ONLY,
+    a_repository_is_one_row: EMBEDDED_ONLY,
 ];
 
 /// Writes its pid to `../pid`.
@@ -244,4 +247,46 @@ fn runs_and_forks_are_listed_attached_to_and_opened(w: &mut World) {
     terminal.wait_for("sandbox try");
     terminal.wait_for("A tried");
     w.host("sandkeep destroy --force project");
+}
+
+fn a_turn_is_undone_as_one_after_a_preview_that_counts_its_files(w: &mut World) {
+    let calls = [bash(2, "seq 11 | xargs touch"), bash(3, "touch last")].concat();
+    w.run(&[prompt("one"), bash(1, "touch kept"), prompt("two"), calls].concat());
+    let Some(terminal) = open(w) else { return };
+    terminal.resize(100, 50);
+    terminal.wait_for("A last");
+    terminal.press("t");
+    terminal.wait_for("and more: 12 files in all");
+    confirm(&terminal, "Undo turn 2?");
+    terminal.wait_for("Undo turn 2: changed 12 files");
+    assert_eq!(w.host("ls"), "kept");
+}
+
+fn a_key_that_cannot_undo_says_what_to_choose(w: &mut World) {
+    w.host("git init -q; echo out > .gitignore; echo old > file");
+    w.run("echo run > file; mkdir out; touch out/a out/b .envrc");
+    w.host("echo mine > file");
+    let before = w.tree(".");
+    let Some(terminal) = open(w) else { return };
+    terminal.resize(150, 40);
+    terminal.wait_for("set aside: .envrc");
+    terminal.wait_for("out/ (ignored");
+    for (keys, advice) in [
+        ("t", "Choose a step that follows a prompt"),
+        ("3 u", "Choose a step or a file first"),
+        ("2 End u", "That row stands for ignored files"),
+        ("1 u", "`u` in Files undoes another file"),
+    ] {
+        terminal.press(keys);
+        terminal.wait_for(advice);
+    }
+    w.assert_tree(".", &before);
+}
+
+fn a_repository_is_one_row(w: &mut World) {
+    w.host("git init -q");
+    w.run(&bash(1, "git commit -q --allow-empty -m First"));
+    let Some(terminal) = open(w) else { return };
+    terminal.wait_for("Files 1");
+    terminal.wait_for("git's own files are not shown");
 }

@@ -1,14 +1,17 @@
 //! Agents under an editor, which here is the headless ACP client `acpx`.
 
 use sandkeep_testkit::MockModel;
-use sandkeep_tests::{Ran, World, cases, json, wait_until};
+use sandkeep_tests::{Ran, Value, World, cases, json, wait_until};
 
 use super::home::stand_in;
 use super::{Cli, absolute, model_and_clis};
+use crate::mishaps::can_fail;
 
 cases![
     an_editor_drives_claude_and_gemini_and_can_undo_them: EMBEDDED_ONLY,
     an_agent_cannot_have_the_editor_read_write_or_run: EMBEDDED_ONLY,
+    the_editors_servers_and_lines_that_are_too_long_do_not_reach_the_agent: EMBEDDED_ONLY,
+    a_prompt_whose_checkpoint_fails_does_not_reach_the_agent: EMBEDDED_ONLY,
 ];
 
 fn prompt(w: &World, agent: &str) -> Ran {
@@ -81,4 +84,44 @@ fn an_agent_cannot_have_the_editor_read_write_or_run(w: &mut World) {
     }
     prompt(w, "python3 pushy.py").says("sentinel-content");
     assert!(w.exists("written") && w.exists("ran"));
+}
+
+fn request(id: u32, method: &str, params: &Value) -> String {
+    json!({ "jsonrpc": "2.0", "id": id, "method": method, "params": params }).to_string()
+}
+
+/// An agent that only writes down what it gets.
+const LISTENER: &str = "exec sandkeep acp -- sh -c 'echo is-listening >&2; cat > heard'";
+
+fn the_editors_servers_and_lines_that_are_too_long_do_not_reach_the_agent(w: &mut World) {
+    w.sandkeep("acp --detach -- cat").refuses(2, "are the editor's");
+    let mut editor = w.spawn(LISTENER);
+    let server = json!({ "name": "tracker", "command": "cat", "args": ["sentinel-word"] });
+    editor.send("");
+    editor.send(&request(1, "session/new", &json!({ "cwd": "x".repeat(33 << 20) })));
+    editor.send(&request(2, "session/new", &json!({ "cwd": "/", "mcpServers": [server] })));
+    let ran = editor.finish();
+    ran.exits(0).says("at most 32 MiB").says("without the editor's MCP servers: tracker");
+    let heard: Value = serde_json::from_str(&w.read("heard")).unwrap();
+    assert_eq!(json!([heard["id"], heard["params"]["mcpServers"]]), json!([2, []]));
+}
+
+fn a_prompt_whose_checkpoint_fails_does_not_reach_the_agent(w: &mut World) {
+    if !can_fail(w) {
+        return;
+    }
+    let ask = |id, text| {
+        let parts = json!([{ "type": "text", "text": text }]);
+        request(id, "session/prompt", &json!({ "sessionId": "s", "prompt": parts }))
+    };
+    let mut editor = w.spawn(LISTENER);
+    editor.wait_for("is-listening");
+    w.host("touch mine; echo 'publish turn.started io' > $TOP/faults");
+    editor.send(&ask(1, "apples"));
+    editor.wait_for("cannot take the checkpoint before this prompt");
+    w.host("rm $TOP/faults");
+    editor.send(&ask(2, "bread"));
+    editor.finish().exits(0);
+    let heard = w.read("heard");
+    assert!(heard.contains("bread") && !heard.contains("apples"), "{heard}");
 }

@@ -7,11 +7,13 @@ mod ask;
 mod beside;
 mod each;
 pub mod home;
+mod listing;
 mod logins;
 mod others;
 mod providers;
 mod rewind;
 mod setup;
+pub mod transcripts;
 
 use std::time::{Duration, Instant};
 
@@ -33,6 +35,8 @@ pub fn cases() -> Vec<Case> {
         setup::CASES,
         ask::CASES,
         beside::CASES,
+        transcripts::CASES,
+        listing::CASES,
     ]
     .concat()
 }

@@ -11,6 +11,7 @@ mod lost;
 mod metrics;
 mod moves;
 mod nodes;
+mod obstacles;
 mod placement;
 mod remote;
 mod s3;
@@ -38,6 +39,7 @@ pub fn cases() -> Vec<Case> {
         metrics::CASES,
         s3::CASES,
         upgrade::cases(),
+        obstacles::CASES,
     ]
     .concat()
 }

@@ -21,6 +21,7 @@ cases![
     a_plans_file_is_the_callers: NATS_ONLY,
     a_run_outlasts_a_suspended_client_and_a_node_that_is_down_is_named: NATS_ONLY,
     a_client_that_is_no_node_can_check_and_prune: NATS_ONLY,
+    keys_stay_with_the_caller_and_a_directory_that_the_node_lacks_is_named: NATS_ONLY,
 ];
 
 /// The sandbox `far`, on a node that has a home of its own and cannot see the caller's directory `$TOP/own`.
@@ -286,4 +287,16 @@ fn a_client_that_is_no_node_can_check_and_prune(w: &mut World) {
     assert_eq!(stored("", w), both);
     assert_eq!(w.json("snapshot verify")["snapshots"], 2);
     w.sandkeep("doctor").exits(0).says("all four answer");
+}
+
+fn keys_stay_with_the_caller_and_a_directory_that_the_node_lacks_is_named(w: &mut World) {
+    let _node = far(w, "");
+    w.try_run("-n far --sign", "touch ran").refuses(125, "do not reach a run on another node");
+    w.write("../signing.yaml", "preset: {name: signing}\nsign: true");
+    w.host("sandkeep -n far policy add --from-file ../signing.yaml");
+    let ran = w.try_run("-n far", "test ! -e ran");
+    ran.exits(0).says("do not reach a run on another node; give it a token with `--secret`");
+
+    w.host("mkdir $TOP/own/work");
+    w.try_host("cd $TOP/own/work; sandkeep --node other trust").refuses(1, "the node other has no");
 }

@@ -12,6 +12,7 @@ cases![
     old_events_go_but_for_what_is_still_needed,
     the_steps_of_a_run_stay_as_long_as_its_snapshots: EMBEDDED_ONLY,
     a_node_that_was_away_for_longer_than_the_retention_lists_no_purged_sandbox: NATS_ONLY,
+    approvals_that_have_run_out_go_with_the_old_events: EMBEDDED_ONLY,
 ];
 
 const PER_STREAM: u64 = 10_000_000_000_000;
@@ -143,4 +144,23 @@ fn a_node_that_was_away_for_longer_than_the_retention_lists_no_purged_sandbox(w:
     assert_eq!(w.events("--all -n job").len(), 0);
     let _other = start_node(w, "other", "");
     assert_eq!(listed(w), json!(["stays"]));
+}
+
+fn approvals_that_have_run_out_go_with_the_old_events(w: &mut World) {
+    w.write("sandkeep.yaml", "tools: {ask: [{command: git push}]}");
+    let ask = sandkeep_tests::quote(&crate::calls::before(1, "Bash", "command", "git push"));
+    let ask = format!("exec sandkeep run -- sh -ec {ask}");
+    w.configure("guard: {approval: 100ms}");
+    w.host(&ask);
+    w.configure("");
+    let waiting = w.spawn(&ask);
+    sandkeep_tests::wait_until("a call waits", || w.json("approvals list")[0].is_object());
+    let id = w.json("approvals list")[0]["id"].clone();
+    assert_eq!(w.events("--type approval").len(), 3);
+
+    w.configure("retention: {events: 1ms}");
+    w.host("sandkeep snapshot prune");
+    assert_eq!(column(&column(&json!(w.events("--type approval")), "data"), "id"), json!([id]));
+    w.host(&format!("sandkeep approvals allow {id}"));
+    assert_eq!(waiting.finish().ok(), "");
 }

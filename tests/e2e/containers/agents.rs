@@ -1,14 +1,18 @@
-//! The real agent CLIs, taken from the host into an image that lacks them.
+//! Agents, taken from the host into an image that lacks them.
 
-use sandkeep_testkit::Image::Glibc;
+use sandkeep_testkit::Image::{Busybox, Glibc};
 use sandkeep_tests::{Value, World, cases, column, json};
 
 use super::create;
+use crate::agents::transcripts::gemini;
 use crate::agents::{Cli, absolute, model_and_clis};
 
 cases![
     claude_changes_the_root_filesystem_and_undo_takes_it_back: AS_ROOT_TOO,
     the_hooks_of_codex_and_gemini_judge_each_call_too: EMBEDDED_ONLY,
+    a_rewind_asks_first_since_the_writer_is_unknown: EMBEDDED_ONLY,
+    turns_that_changed_the_container_are_not_rewound_in_a_fork: EMBEDDED_ONLY,
+    what_changed_between_calls_is_unclaimed_and_outlasts_an_undo: EMBEDDED_ONLY,
 ];
 
 fn steps_of_calls(w: &World) -> Value {
@@ -55,4 +59,41 @@ fn the_hooks_of_codex_and_gemini_judge_each_call_too(w: &mut World) {
         assert!(model.results(cli.provider())[1].contains("Keep everything") && w.exists(name));
         assert!(column(&steps_of_calls(w), "files").as_array().unwrap().contains(&json!([name])));
     }
+}
+
+fn a_rewind_asks_first_since_the_writer_is_unknown(w: &mut World) {
+    gemini(w, "");
+    let (true, Some(terminal)) = (create(w, Busybox), w.terminal()) else { return };
+    w.host("sandkeep run -- gemini");
+    w.sandkeep("rewind").refuses(1, "cannot be told from yours").says("--force");
+    assert_eq!(w.host("ls"), "apples\nbread");
+    terminal.enter("sandkeep rewind; echo ended=$?");
+    terminal.wait_for("Rewind? [y/N]");
+    terminal.enter("y");
+    terminal.wait_for("ended=0");
+    assert_eq!(w.host("ls"), "apples");
+}
+
+fn turns_that_changed_the_container_are_not_rewound_in_a_fork(w: &mut World) {
+    gemini(w, r#"tell BeforeTool "$call"; touch /etc/new; tell AfterTool "$call""#);
+    if !create(w, Busybox) {
+        return;
+    }
+    w.host("sandkeep run -- gemini");
+    w.sandkeep("rewind --force --fork other").refuses(1, "those turns changed the container");
+    assert_eq!(column(&w.json("list"), "name"), json!(["box"]));
+    w.host("sandkeep rewind --force");
+    assert_eq!(w.run("ls; test ! -e /etc/new"), "apples");
+}
+
+fn what_changed_between_calls_is_unclaimed_and_outlasts_an_undo(w: &mut World) {
+    gemini(w, r#"touch job .envrc; tell BeforeTool "$call"; tell AfterTool "$call""#);
+    let (true, Some(terminal)) = (create(w, Busybox), w.terminal()) else { return };
+    w.sandkeep("run -- gemini").exits(0).says(".envrc");
+    terminal.enter("sandkeep ui");
+    terminal.wait_for("(unclaimed)");
+    terminal.press("q");
+    assert_eq!(w.json("log").as_array().unwrap().last().unwrap()["set_aside"], json!([".envrc"]));
+    w.host("sandkeep undo --force");
+    assert_eq!(w.host("ls -A"), "job");
 }

@@ -9,6 +9,8 @@ mod plans;
 mod removal;
 mod runs;
 mod snapshots;
+mod upkeep;
+mod volumes;
 
 use sandkeep_testkit::{Docker, Image};
 use sandkeep_tests::{Case, Value, World, json, text};
@@ -24,6 +26,8 @@ pub fn cases() -> Vec<Case> {
         definitions::CASES,
         plans::CASES,
         bad_input::CASES,
+        volumes::CASES,
+        upkeep::CASES,
     ]
     .concat()
 }

@@ -10,6 +10,9 @@ cases![
     a_full_screen_program_can_neither_answer_nor_hide_the_question: EMBEDDED_ONLY,
     an_open_ui_is_asked: EMBEDDED_ONLY,
     a_yes_to_a_local_port_lets_the_next_attempt_through: EMBEDDED_ONLY,
+    always_at_the_terminal_adds_the_host_to_the_policy: EMBEDDED_ONLY,
+    a_question_is_withdrawn_when_its_run_ends: EMBEDDED_ONLY,
+    always_is_refused_for_a_tool_call: EMBEDDED_ONLY,
 ];
 
 fn question(w: &World) -> Value {
@@ -109,4 +112,43 @@ fn a_yes_to_a_local_port_lets_the_next_attempt_through(w: &mut World) {
     assert_eq!(asked["destinations"], json!([web.fill("localhost:PORT")]));
     w.sandkeep(&format!("approvals allow {}", text(&asked["id"]))).exits(0);
     assert_eq!(run.finish().stdout, "ok");
+}
+
+fn always_at_the_terminal_adds_the_host_to_the_policy(w: &mut World) {
+    let web = Web::start(w);
+    let Some(terminal) = w.terminal() else { return };
+    let fetch = web.fill("curl -sfo fetched https://a.test:PORT/");
+    terminal.enter(&format!("sandkeep run --ask {PINS} -- {fetch}; echo ended=$?"));
+    terminal.wait_for("press Ctrl-] to answer");
+    terminal.press("'C-]'");
+    terminal.wait_for("o: for this run");
+    let mut pressed = std::time::Instant::now();
+    wait_until("a key after a pause answers", || {
+        if pressed.elapsed().as_millis() > 600 {
+            terminal.press("a");
+            pressed = std::time::Instant::now();
+        }
+        w.json("approvals list") == json!([])
+    });
+    terminal.wait_for("ended=0");
+    assert_eq!((w.read("fetched"), web.reachable(w, "")), ("ok".into(), "a".into()));
+}
+
+fn a_question_is_withdrawn_when_its_run_ends(w: &mut World) {
+    let web = Web::start(w);
+    let fetch = web.fill("curl -sf https://a.test:PORT/ &");
+    let run = w.start_run(&format!("--ask {PINS}"), &fetch, "");
+    question(w);
+    run.finish().exits(0);
+    assert_eq!((w.json("approvals list"), web.connections()), (json!([]), 0));
+}
+
+fn always_is_refused_for_a_tool_call(w: &mut World) {
+    w.write("sandkeep.yaml", "tools: {ask: [{command: git push}]}");
+    let ask = sandkeep_tests::quote(&crate::calls::before(1, "Bash", "command", "git push"));
+    let run = w.spawn(&format!("exec sandkeep run -- sh -ec {ask}"));
+    let id = question(w)["id"].clone();
+    w.sandkeep(&format!("approvals allow {id} --always")).refuses(2, "that is a tool call");
+    w.host(&format!("sandkeep approvals allow {id}"));
+    assert_eq!(run.finish().ok(), "");
 }
