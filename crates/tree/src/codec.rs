@@ -1,18 +1,16 @@
 //! The stored form of a directory. `docs/formats.md` describes it.
 
-use std::collections::{HashMap, HashSet, hash_map};
 use std::num::NonZeroU64;
-use std::sync::LazyLock;
 
-use sandkeep_types::{Digest, Error, RelPath, Result};
+use sandkeep_types::{Digest, RelPath, Result};
 
-use crate::{Class, Dir, Entry, File, Holds, Mtime, Node, ObjectSource, Sink, Skip, find};
+use crate::{Class, Dir, Entry, File, Holds, Mtime, Node, Sink, Skip};
 
 /// The first byte of a listing says what it is and doubles as its format version.
-const ENTRIES_V1: u8 = 1;
-const PAGES_V1: u8 = 2;
+pub(crate) const ENTRIES_V1: u8 = 1;
+pub(crate) const PAGES_V1: u8 = 2;
 
-const UNPAGED_ENTRIES: usize = 1024;
+pub(crate) const UNPAGED_ENTRIES: usize = 1024;
 const MEAN_PAGE_ENTRIES: u32 = 512;
 const MAX_PAGE_ENTRIES: usize = 4096;
 
@@ -34,125 +32,69 @@ pub fn write_dir<'a>(
     entries: impl IntoIterator<Item = &'a Entry, IntoIter: ExactSizeIterator>,
 ) -> Result<Dir> {
     let entries = entries.into_iter();
-    let total = entries.len();
-    let paged = total > UNPAGED_ENTRIES;
-    let (mut holds, mut in_page) = (Holds::NOTHING, 0);
-    let (mut page, mut pages) = (vec![ENTRIES_V1], vec![PAGES_V1]);
-    for (index, entry) in entries.enumerate() {
-        holds = holds | Holds::of(entry);
-        encode(&mut page, entry);
-        in_page += 1;
-        if paged && (index + 1 == total || in_page == MAX_PAGE_ENTRIES || ends_page(&entry.name)) {
-            pages.extend(sink.put(Class::Listing, &page)?.0);
-            page.truncate(1);
-            in_page = 0;
-        }
-    }
-    let listing = sink.put(Class::Listing, if paged { &pages } else { &page })?;
+    let (is_paged, mut holds) = (entries.len() > UNPAGED_ENTRIES, Holds::NOTHING);
+    let mut entries = entries.inspect(|entry| holds = holds | Holds::of(&entry.name, &entry.node));
+    let listing = if is_paged {
+        let mut pages = PageWriter::new(sink);
+        entries.try_for_each(|entry| pages.push(entry))?;
+        pages.finish()?
+    } else {
+        let mut page = vec![ENTRIES_V1];
+        entries.for_each(|entry| encode(&mut page, entry));
+        sink.put(Class::Listing, &page)?
+    };
     Ok(Dir { mode, listing, holds, attributes: None })
 }
 
-/// A directory's entries, sorted by name.
-pub fn read_dir(source: &dyn ObjectSource, dir: &Dir) -> Result<Vec<Entry>> {
-    Listing::open(source, dir)?.all(source)
+/// Cuts the entries of a large directory into pages, and stores them.
+pub(crate) struct PageWriter<'a> {
+    sink: &'a dyn Sink,
+    list: Vec<u8>,
+    page: Vec<u8>,
+    in_page: usize,
 }
 
-/// The entries, and the pages that they came from.
-pub(crate) fn read_listing(
-    source: &dyn ObjectSource,
-    dir: &Dir,
-) -> Result<(Vec<Entry>, Vec<Digest>)> {
-    let mut listing = Listing::open(source, dir)?;
-    let pages = std::mem::take(&mut listing.pages);
-    Ok((listing.with(source, &pages)?, pages))
-}
-
-/// The entries of two directories, less the pages that both have.
-pub(crate) fn read_unshared(
-    source: &dyn ObjectSource,
-    [a, b]: [&Dir; 2],
-) -> Result<[Vec<Entry>; 2]> {
-    let (a, b) = (Listing::open(source, a)?, Listing::open(source, b)?);
-    let [only_a, only_b] = [(&a, &b), (&b, &a)].map(|(own, other)| -> Vec<_> {
-        let shared: HashSet<_> = other.pages.iter().collect();
-        own.pages.iter().filter(|page| !shared.contains(page)).copied().collect()
-    });
-    Ok([a.with(source, &only_a)?, b.with(source, &only_b)?])
-}
-
-/// One entry of a directory. Of a large one it reads a few pages.
-pub(crate) fn read_entry(
-    source: &dyn ObjectSource,
-    dir: &Dir,
-    name: &[u8],
-) -> Result<Option<Node>> {
-    Listing::open(source, dir)?.find(source, name)
-}
-
-/// A directory's first object, which has either its entries or the digests of its pages.
-pub(crate) struct Listing {
-    digest: Digest,
-    entries: Vec<Entry>,
-    pages: Vec<Digest>,
-    /// The pages that a search has read so far.
-    searched: HashMap<Digest, Vec<Entry>>,
-}
-
-impl Listing {
-    pub(crate) fn open(source: &dyn ObjectSource, dir: &Dir) -> Result<Self> {
-        let (digest, searched) = (dir.listing, HashMap::new());
-        let listing = Self { digest, entries: Vec::new(), pages: Vec::new(), searched };
-        // Callers start from an empty directory that was never stored.
-        static EMPTY: LazyLock<Digest> = LazyLock::new(|| Digest::of(&[ENTRIES_V1]));
-        if dir.listing == *EMPTY {
-            return Ok(listing);
-        }
-        let (bytes, mut entries) = (source.get(&dir.listing)?, Vec::new());
-        match bytes.strip_prefix(&[PAGES_V1]) {
-            Some(list) => digest_list(list).map(|pages| Self { pages, ..listing }),
-            None => decode_page(&bytes, &mut entries).map(|()| Self { entries, ..listing }),
-        }
-        .ok_or_else(|| malformed(digest))
+impl<'a> PageWriter<'a> {
+    pub(crate) fn new(sink: &'a dyn Sink) -> Self {
+        Self { sink, list: vec![PAGES_V1], page: vec![ENTRIES_V1], in_page: 0 }
     }
 
-    /// A binary search, which reads no page twice however often it is called.
-    pub(crate) fn find(&mut self, source: &dyn ObjectSource, name: &[u8]) -> Result<Option<Node>> {
-        let mut pages = &self.pages[..];
-        while let Some((before, [page, after @ ..])) = pages.split_at_checked(pages.len() / 2) {
-            let entries = match self.searched.entry(*page) {
-                hash_map::Entry::Occupied(known) => known.into_mut(),
-                hash_map::Entry::Vacant(place) => {
-                    let (bytes, mut entries) = (source.get(page)?, Vec::new());
-                    decode_page(&bytes, &mut entries).ok_or_else(|| malformed(self.digest))?;
-                    place.insert(entries)
-                }
-            };
-            pages = match (entries.first(), entries.last()) {
-                (Some(first), _) if name < &*first.name => before,
-                (_, Some(last)) if name <= &*last.name => return Ok(find(entries, name).cloned()),
-                _ => after,
-            };
+    pub(crate) fn push(&mut self, entry: &Entry) -> Result<()> {
+        encode(&mut self.page, entry);
+        self.in_page += 1;
+        if self.in_page == MAX_PAGE_ENTRIES || ends_page(&entry.name) {
+            self.end_page()?;
         }
-        Ok(find(&self.entries, name).cloned())
+        Ok(())
     }
 
-    pub(crate) fn all(mut self, source: &dyn ObjectSource) -> Result<Vec<Entry>> {
-        let pages = std::mem::take(&mut self.pages);
-        self.with(source, &pages)
+    /// Takes a stored page as the next one, unless a page has been begun.
+    pub(crate) fn reuse(&mut self, page: &Digest) -> bool {
+        if self.in_page == 0 {
+            self.list.extend(page.0);
+        }
+        self.in_page == 0
     }
 
-    fn with(self, source: &dyn ObjectSource, pages: &[Digest]) -> Result<Vec<Entry>> {
-        let mut entries = self.entries;
-        for page in pages {
-            decode_page(&source.get(page)?, &mut entries).ok_or_else(|| malformed(self.digest))?;
+    /// Returns the digest of the list of pages.
+    pub(crate) fn finish(mut self) -> Result<Digest> {
+        if self.in_page > 0 {
+            self.end_page()?;
         }
-        Ok(entries)
+        self.sink.put(Class::Listing, &self.list)
+    }
+
+    fn end_page(&mut self) -> Result<()> {
+        self.list.extend(self.sink.put(Class::Listing, &self.page)?.0);
+        self.page.truncate(1);
+        self.in_page = 0;
+        Ok(())
     }
 }
 
-fn malformed(listing: Digest) -> Error {
-    Error::damaged(format!("the directory listing {listing} cannot be read"))
-        .hint("if a newer Sandkeep wrote it, upgrade; otherwise run `sandkeep snapshot verify`")
+/// The name of a page's first entry.
+pub(crate) fn first_name(page: &[u8]) -> Option<Box<[u8]>> {
+    Input(page.strip_prefix(&[ENTRIES_V1])?).text()
 }
 
 pub(crate) fn digest_list(bytes: &[u8]) -> Option<Vec<Digest>> {
@@ -208,7 +150,7 @@ fn encode(out: &mut Vec<u8>, entry: &Entry) {
 }
 
 /// Write-back trusts the names, so an unsafe or unsorted one makes the page malformed.
-fn decode_page(page: &[u8], entries: &mut Vec<Entry>) -> Option<()> {
+pub(crate) fn decode_page(page: &[u8], entries: &mut Vec<Entry>) -> Option<()> {
     let mut input = Input(page.strip_prefix(&[ENTRIES_V1])?);
     while !input.0.is_empty() {
         let name = input.text()?;
@@ -269,11 +211,8 @@ impl Input<'_> {
 
 #[cfg(test)]
 mod tests {
-    use std::sync::atomic::AtomicUsize;
-    use std::sync::atomic::Ordering::Relaxed;
-
     use super::*;
-    use crate::{Draft, Editor, FoundEntry};
+    use crate::{Draft, ObjectSource, read_dir};
 
     fn entry(name: impl AsRef<[u8]>, node: Node) -> Entry {
         Entry { name: name.as_ref().into(), node }
@@ -314,73 +253,6 @@ mod tests {
         assert_eq!(read_dir(&objects, &dir).unwrap(), one_of_each());
         assert_eq!(dir.holds, Holds::GIT | Holds::SKIPPED | Holds::HARD_LINKS);
         assert_eq!(format!("{:.16}", dir.listing), "c03018ea8b64b181");
-    }
-
-    #[test]
-    fn one_change_in_a_large_directory_stores_one_page() {
-        let objects = Draft::default();
-        let mut entries: Vec<_> = (0..20_000)
-            .map(|n| entry(format!("f{n:05}"), Node::Fifo { mode: 0, attributes: None }))
-            .collect();
-        let pages = |entries: &[Entry]| {
-            let dir = write_dir(&objects, 0, entries).unwrap();
-            let (back, pages) = read_listing(&objects, &dir).unwrap();
-            assert_eq!(back, entries);
-            pages
-        };
-        let before = pages(&entries);
-        entries.remove(10);
-        let new = pages(&entries).into_iter().filter(|page| !before.contains(page)).count();
-        assert!(before.len() > 10);
-        assert_eq!(new, 1);
-    }
-
-    #[test]
-    fn a_lookup_and_a_diff_in_a_large_directory_read_a_few_pages() {
-        struct Counting<'a>(&'a Draft<'a>, AtomicUsize);
-        impl ObjectSource for Counting<'_> {
-            fn get(&self, digest: &Digest) -> Result<Vec<u8>> {
-                self.1.fetch_add(1, Relaxed);
-                self.0.get(digest)
-            }
-        }
-        let (objects, fifo) = (Draft::default(), |mode| Node::Fifo { mode, attributes: None });
-        let mut entries: Vec<_> = (0..50_000).map(|n| entry(format!("f{n:05}"), fifo(n))).collect();
-        let before = write_dir(&objects, 0, &entries).unwrap();
-        entries.remove(30_000);
-        entries[5].node = fifo(0);
-        let after = write_dir(&objects, 0, &entries).unwrap();
-
-        let counting = Counting(&objects, AtomicUsize::new(0));
-        let changes = crate::changes(&counting, [&before, &after], &crate::PathSet::ALL).unwrap();
-        assert_eq!(
-            Vec::from_iter(changes.iter().map(|one| one.path.name())),
-            [b"f00005", b"f30000"]
-        );
-        assert_eq!(counting.1.swap(0, Relaxed), 6);
-        for number in (0..50_000).step_by(999).chain([49_999]) {
-            let name = format!("f{number:05}");
-            assert_eq!(
-                read_entry(&counting, &before, name.as_bytes()).unwrap(),
-                Some(fifo(number))
-            );
-            assert!(counting.1.swap(0, Relaxed) <= 9);
-        }
-        for absent in ["a", "f30000", "z"] {
-            assert_eq!(read_entry(&objects, &after, absent.as_bytes()).unwrap(), None);
-        }
-
-        let draft = Draft::over(&counting);
-        let mut editor = Editor::new(&draft, before);
-        let mut find = |name: &str| editor.find(&RelPath::new(name).unwrap()).unwrap();
-        for _ in 0..20 {
-            assert_eq!(find("f00007"), FoundEntry::Leaf(fifo(7)));
-            assert_eq!(find("HEAD"), FoundEntry::Nothing);
-        }
-        assert!(counting.1.swap(0, Relaxed) <= 9);
-        editor.set(&RelPath::new("f00005").unwrap(), Some(fifo(0))).unwrap();
-        editor.set(&RelPath::new("f30000").unwrap(), None).unwrap();
-        assert_eq!(editor.tree().unwrap().listing, after.listing);
     }
 
     #[test]

@@ -3,7 +3,7 @@ use std::ops::ControlFlow;
 use sandkeep_types::{RelPath, Result};
 use serde::{Deserialize, Serialize};
 
-use crate::codec::read_unshared;
+use crate::listing::read_unshared;
 use crate::{Dir, Entry, Node, ObjectSource, align_known, read_dir};
 
 /// Some paths and all beneath them. With none it is the whole workspace.

@@ -1,11 +1,11 @@
 //! Many changes to one tree, each at the cost of its path's depth.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use sandkeep_types::{RelPath, Result};
 
-use crate::codec::Listing;
-use crate::{Dir, Draft, Entry, Metadata, Node, write_dir};
+use crate::listing::Listing;
+use crate::{Amendments, Dir, Draft, Entry, Metadata, Node, read_dir, write_dir};
 
 /// A tree whose directories are read when first entered, and written only when asked for.
 pub struct Editor<'a> {
@@ -33,24 +33,32 @@ struct Directory {
     metadata: Metadata,
     /// Absent once an entry may have changed.
     stored: Option<Dir>,
-    /// Those that have been needed so far.
+    /// Those that have been needed or changed so far.
     entries: Entries,
-    rest: Rest,
+    /// Absent once `entries` has them all.
+    rest: Option<Box<Rest>>,
 }
 
-/// The other entries of a [`Directory`]. Only one that is `stored` has any.
-enum Rest {
-    Unread,
-    Opened(Box<Listing>),
-    None,
+/// Where the other entries of a [`Directory`] are.
+struct Rest {
+    dir: Dir,
+    listing: Option<Listing>,
+    removed: BTreeSet<Box<[u8]>>,
 }
 
 type Entries = BTreeMap<Box<[u8]>, Slot>;
 
 impl From<Dir> for Directory {
     fn from(dir: Dir) -> Self {
-        let (entries, rest) = (Entries::new(), Rest::Unread);
-        Self { metadata: dir.metadata(), stored: Some(dir), entries, rest }
+        let rest = Some(Rest { dir, listing: None, removed: BTreeSet::new() }.into());
+        Self { metadata: dir.metadata(), stored: Some(dir), entries: Entries::new(), rest }
+    }
+}
+
+impl Rest {
+    fn listing(&mut self, objects: &Draft) -> Result<&mut Listing> {
+        let listing = self.listing.take().map_or_else(|| Listing::open(objects, &self.dir), Ok)?;
+        Ok(self.listing.insert(listing))
     }
 }
 
@@ -65,43 +73,43 @@ impl From<Node> for Slot {
 
 impl Directory {
     fn empty() -> Self {
-        Self { metadata: Metadata::PARENT, stored: None, entries: Entries::new(), rest: Rest::None }
+        Self { metadata: Metadata::PARENT, stored: None, entries: Entries::new(), rest: None }
     }
 
     /// One entry. Of a large directory it reads a few pages.
     fn entry(&mut self, objects: &Draft, name: &[u8]) -> Result<Option<&mut Slot>> {
-        if let (Rest::Unread, Some(dir)) = (&self.rest, &self.stored) {
-            self.rest = Rest::Opened(Listing::open(objects, dir)?.into());
-        }
-        if let Rest::Opened(listing) = &mut self.rest
+        if let Some(rest) = &mut self.rest
             && !self.entries.contains_key(name)
-            && let Some(node) = listing.find(objects, name)?
+            && !rest.removed.contains(name)
+            && let Some(node) = rest.listing(objects)?.find(objects, name)?
         {
             self.entries.insert(name.into(), node.into());
         }
         Ok(self.entries.get_mut(name))
     }
 
-    fn entries(&mut self, objects: &Draft) -> Result<&mut Entries> {
-        let Some(dir) = self.stored.filter(|_| !matches!(self.rest, Rest::None)) else {
-            return Ok(&mut self.entries);
-        };
-        // It stays `Unread` if the read fails, and so never passes for whole.
-        let listing = match std::mem::replace(&mut self.rest, Rest::Unread) {
-            Rest::Opened(listing) => *listing,
-            _ => Listing::open(objects, &dir)?,
-        };
-        let all = listing.all(objects)?.into_iter().map(|entry| (entry.name, entry.node.into()));
-        let needed = std::mem::replace(&mut self.entries, all.collect());
-        self.entries.extend(needed);
-        self.rest = Rest::None;
-        Ok(&mut self.entries)
+    fn all_entries(&mut self, objects: &Draft) -> Result<&Entries> {
+        if let Some(rest) = &self.rest {
+            let kept = read_dir(objects, &rest.dir)?.into_iter();
+            let kept = kept.filter(|entry| !rest.removed.contains(&entry.name));
+            let kept = kept.map(|entry| (entry.name, entry.node.into())).collect();
+            let needed = std::mem::replace(&mut self.entries, kept);
+            self.entries.extend(needed);
+            self.rest = None;
+        }
+        Ok(&self.entries)
     }
 
-    fn entries_to_change(&mut self, objects: &Draft) -> Result<&mut Entries> {
-        self.entries(objects)?;
+    fn set(&mut self, name: &[u8], node: Option<Node>) {
         self.stored = None;
-        self.entries(objects)
+        if let Some(node) = node {
+            self.entries.insert(name.into(), node.into());
+            return;
+        }
+        self.entries.remove(name);
+        if let Some(rest) = &mut self.rest {
+            rest.removed.insert(name.into());
+        }
     }
 
     fn write(&mut self, objects: &Draft) -> Result<Dir> {
@@ -109,14 +117,23 @@ impl Directory {
             return Ok(dir.with(self.metadata));
         }
         let mut entries = Vec::new();
-        for (name, slot) in self.entries(objects)? {
+        for (name, slot) in &mut self.entries {
             let node = match slot {
                 Slot::Leaf(node) => node.clone(),
                 Slot::Directory(directory) => Node::Dir(directory.write(objects)?),
             };
             entries.push(Entry { name: name.clone(), node });
         }
-        Ok(*self.stored.insert(write_dir(objects, 0, &entries)?.with(self.metadata)))
+        let dir = match &mut self.rest {
+            None => write_dir(objects, 0, &entries)?,
+            Some(rest) => {
+                let mut amendments: Amendments =
+                    rest.removed.iter().map(|name| (name.clone(), None)).collect();
+                amendments.extend(entries.into_iter().map(|entry| (entry.name, Some(entry.node))));
+                rest.listing(objects)?.amend(objects, objects, amendments)?
+            }
+        };
+        Ok(*self.stored.insert(dir.with(self.metadata)))
     }
 }
 
@@ -167,22 +184,20 @@ impl<'a> Editor<'a> {
         let objects = self.objects;
         let Some(directory) = self.directory(path)? else { return Ok(false) };
         let counts = |slot: &Slot| !matches!(slot, Slot::Leaf(node) if is_ignored(node));
-        Ok(directory.entries(objects)?.values().any(counts))
+        Ok(directory.all_entries(objects)?.values().any(counts))
     }
 
     /// Puts `node` at `path`, as [`crate::set`] does. The top can only be replaced by a directory.
     pub fn set(&mut self, path: &RelPath, node: Option<Node>) -> Result<()> {
-        let objects = self.objects;
         match (path.parent(), node) {
             (None, Some(Node::Dir(dir))) => self.root = dir.into(),
             (None, _) => {}
             (Some(parent), Some(node)) => {
-                let entries = self.made_directory(&parent)?.entries_to_change(objects)?;
-                entries.insert(path.name().into(), node.into());
+                self.made_directory(&parent)?.set(path.name(), Some(node))
             }
             (Some(parent), None) => {
                 if matches!(self.find(path)?, FoundEntry::Leaf(_) | FoundEntry::Directory(_)) {
-                    self.made_directory(&parent)?.entries_to_change(objects)?.remove(path.name());
+                    self.made_directory(&parent)?.set(path.name(), None);
                 }
             }
         }
@@ -211,8 +226,9 @@ impl<'a> Editor<'a> {
         let mut directory = &mut self.root;
         for name in path.names() {
             let new = || Slot::Directory(Directory::empty());
-            let entries = directory.entries_to_change(self.objects)?;
-            let mut slot = entries.entry(name.into()).or_insert_with(new);
+            directory.entry(self.objects, name)?;
+            directory.stored = None;
+            let mut slot = directory.entries.entry(name.into()).or_insert_with(new);
             directory = loop {
                 match slot {
                     Slot::Directory(child) => break child,
@@ -255,6 +271,13 @@ mod tests {
             expected = set(&objects, &expected, &path, node).unwrap();
             if random.u8(..20) == 0 {
                 assert_eq!(editor.tree().unwrap(), expected);
+            }
+            if random.u8(..10) == 0 {
+                let has_entries = editor.has_entries(&RelPath::root(), |_| false).unwrap();
+                assert_eq!(has_entries, !read_dir(&objects, &expected).unwrap().is_empty());
+            }
+            if random.u8(..30) == 0 {
+                editor = Editor::new(&objects, editor.tree().unwrap());
             }
         }
     }

@@ -126,12 +126,12 @@ impl Holds {
         self.0 & wanted.0 == wanted.0
     }
 
-    pub(crate) fn of(entry: &Entry) -> Self {
-        let named = if matches!(&*entry.name, b".git" | b"HEAD") { Self::GIT } else { Self(0) };
-        let attributes = entry.node.attributes().map_or(Self::NOTHING, |_| Self::ATTRIBUTES);
+    pub(crate) fn of(name: &[u8], node: &Node) -> Self {
+        let named = if matches!(name, b".git" | b"HEAD") { Self::GIT } else { Self(0) };
+        let attributes = node.attributes().map_or(Self::NOTHING, |_| Self::ATTRIBUTES);
         named
             | attributes
-            | match &entry.node {
+            | match node {
                 Node::Dir(dir) => dir.holds,
                 Node::Skipped(_) => Self::SKIPPED,
                 Node::File(File { link: Some(_), .. }) => Self::HARD_LINKS,

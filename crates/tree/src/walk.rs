@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use sandkeep_types::{Digest, Error, ErrorKind, RelPath, Result};
 
-use crate::codec::{read_entry, read_listing};
+use crate::listing::{Listing, read_listing};
 use crate::{Dir, Draft, Entry, Holds, Metadata, Node, ObjectSource, chunks, read_dir, write_dir};
 
 /// The node at `path`. No symlink is followed.
@@ -12,7 +12,7 @@ pub fn lookup(source: &dyn ObjectSource, root: &Dir, path: &RelPath) -> Result<O
     let mut node = Some(Node::Dir(*root));
     for name in path.names() {
         let Some(Node::Dir(dir)) = node else { return Ok(None) };
-        node = read_entry(source, &dir, name)?;
+        node = Listing::open(source, &dir)?.find(source, name)?;
     }
     Ok(node)
 }

@@ -18,7 +18,7 @@ use crate::watcher::Watch;
 
 const MAGIC: &[u8] = b"SKSTAT\0\x03";
 /// A directory with more entries takes too long to read back for one change.
-const MAX_LEFT_IN_STORE: usize = 1024;
+pub const MAX_LEFT_IN_STORE: usize = 1024;
 
 #[derive(Serialize, Deserialize)]
 pub struct KnownDir {

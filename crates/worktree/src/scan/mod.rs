@@ -13,10 +13,10 @@ use rayon::prelude::*;
 use rustix::fs::{AtFlags, FileType, Mode, OFlags, fstat, fstatfs, openat, readlinkat, statat};
 use rustix::io::Errno;
 use sandkeep_store::{Batch, Store};
-use sandkeep_tree::{self as tree, Dir, Entry, MAX_DEPTH, Metadata, Node, Skip};
+use sandkeep_tree::{self as tree, Amendments, Dir, Entry, MAX_DEPTH, Metadata, Node, Skip};
 use sandkeep_types::{Error, RelPath, Result};
 
-use crate::cache::{Detail, Known, KnownDir};
+use crate::cache::{Detail, Known, KnownDir, MAX_LEFT_IN_STORE};
 use crate::fsutil::{self, open_dir};
 use crate::room::Room;
 use crate::watcher::{Touch, Touched, Watch, Watcher};
@@ -204,23 +204,35 @@ impl Scan<'_> {
 
         let is_wide = all || names.len() > pool::NOT_WORTH_SHARING;
         let mut changed = self.admit(names, &mut entries, all);
+        let mut amendments = Amendments::new();
         let look = |known: &mut Known| {
             let touched = touched.and_then(|touched| touched.below.get(&known.entry.name));
             self.entry(at, known, touched)
         };
-        changed |= match is_wide {
-            true => pool::shared(|| {
+        if is_wide {
+            changed |= pool::shared(|| {
                 entries.par_iter_mut().map(look).try_reduce(|| false, |a, b| Ok(a | b))
-            })?,
-            false => entries
-                .iter_mut()
-                .try_fold(false, |any, known| Ok::<_, Error>(look(known)? | any))?,
-        };
+            })?;
+        } else {
+            for known in &mut entries {
+                if look(known)? {
+                    let Entry { name, node } = known.entry.clone();
+                    let is_there = !matches!(known.detail, Detail::Absent);
+                    amendments.insert(name, is_there.then_some(node));
+                    changed = true;
+                }
+            }
+        }
         entries.retain(|known| !matches!(known.detail, Detail::Absent));
         entries.shrink_to_fit();
+        let write = || tree::write_dir(self.batch, 0, entries.iter().map(|known| &known.entry));
         let dir = match old_dir {
             Some(old) if !changed => old,
-            _ => tree::write_dir(self.batch, 0, entries.iter().map(|known| &known.entry))?,
+            // If the store has lost a page of the old listing, the entries are still known here.
+            Some(old) if !is_wide && entries.len() > MAX_LEFT_IN_STORE => {
+                tree::amend_dir(self.store, self.batch, &old, amendments).or_else(|_| write())?
+            }
+            _ => write()?,
         };
         Ok(KnownDir::new(dir.with(metadata), watch, entries))
     }
