@@ -116,6 +116,8 @@ pub async fn write(
                 out.line(format!("  {}", out.paint(RED, "damaged")))?;
             }
         }
+        // The first screen must not wait for the steps that would fill the buffer.
+        out.flush()?;
     }
     while let Some(number) = unshown
         && let Some(turn) = turns.get(number).await?
