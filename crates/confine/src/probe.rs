@@ -40,9 +40,9 @@ pub enum Enforcement {
 impl fmt::Display for Enforcement {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
-            Self::Cgroup => "cgroup",
-            Self::Rlimit => "rlimit",
-            Self::Unavailable => "unavailable",
+            Self::Cgroup => "enforced by a cgroup",
+            Self::Rlimit => "enforced by rlimits",
+            Self::Unavailable => "refused without a cgroup",
         })
     }
 }

@@ -93,19 +93,20 @@ pub fn remarks(context: &Context, restored: &Restored) -> Vec<String> {
     let in_part = Vec::from_iter(
         notes.kept_repositories.iter().filter(|path| !whole.contains(path)).cloned(),
     );
-    for (paths, remark) in [ (&conflicts, "--force overrides later changes in".to_owned()),
-  (&whole, "the checked-out files go, but somebody has committed or staged there, so this stays:".to_owned()),
-  ( &in_part,
-            "some refs or an index stay, as they have moved since, in".to_owned(),
-        ),
-        (&notes.kept_refs, "those are".to_owned()),
-(&notes.withheld, "left as it is, since your own tools would run it:".to_owned()),
-        (&notes.rescued, "the fork's files are in place; commit them, and then merge its commits from the new branch".to_owned()),
-        (&not_covered(restored), "left as it is, since no snapshot has its content:".to_owned()),
-        (
-            &restored.unclaimed,
-            format!("a service or no step made these changes, so only {all} reverts them:"),
-        ),
+    let unclaimed = format!("a service or no step made these changes, so only {all} reverts them:");
+    let checkout_stays =
+        "the checked-out files go, but somebody has committed or staged there, so this stays:";
+    let new_branch = "the fork's files are in place; commit them, and then merge its commits \
+        from the new branch";
+    for (paths, remark) in [
+        (&conflicts, "--force overrides later changes in"),
+        (&whole, checkout_stays),
+        (&in_part, "some refs or the index have moved since, so they are not put back, in"),
+        (&notes.kept_refs, "the refs that are not put back:"),
+        (&notes.withheld, "left as it is, since your own tools would run it:"),
+        (&notes.rescued, new_branch),
+        (&not_covered(restored), "left as it is, since no snapshot has its content:"),
+        (&restored.unclaimed, &unclaimed),
     ] {
         if !paths.is_empty() {
             remarks.push(format!("{remark} {}", some_of(paths)));

@@ -72,7 +72,7 @@ fn enforced(status: &status::SandboxStatus) -> Vec<String> {
         }
         (None, None) => (
             format!("kernel      namespaces, Landlock (ABI {landlock_abi}) and seccomp"),
-            Some(format!("limits      --memory: {memory_limit}; --pids: {process_limit}")),
+            Some(format!("limits      --memory is {memory_limit}; --pids is {process_limit}")),
         ),
     };
     let network = if status.has_network { "only what `policy show` lists" } else { "none" };

@@ -26,7 +26,7 @@ pub fn confinement() -> [Finding; 3] {
 
 pub fn cgroups() -> Finding {
     let confine::Support { memory_limit, process_limit, .. } = confine::probe();
-    let detail = format!("--memory: {memory_limit}; --pids: {process_limit}");
+    let detail = format!("--memory is {memory_limit}; --pids is {process_limit}");
     match (memory_limit, process_limit) {
         (Enforcement::Cgroup, Enforcement::Cgroup) => Finding::new("cgroups", State::Ok, detail),
         _ => Finding::new("cgroups", State::Absent, detail).cure(CGROUP_CURE),
