@@ -7,7 +7,8 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use sandkeep_tree::{Class, ObjectSource};
-use sandkeep_types::{Digest, Error, Result};
+use sandkeep_types::{Digest, Error, IoContext, Result};
+use zstd::bulk::Decompressor;
 
 use crate::index::{Frame, PackId, Place};
 use crate::{Store, pack};
@@ -40,6 +41,25 @@ impl FrameCache {
 
     pub fn clear(&self) {
         self.0.lock().clear();
+    }
+}
+
+/// Those that are not in use. Making one runs `cpuid`, which in a virtual machine takes longer than
+/// unpacking a listing does.
+#[derive(Default)]
+pub struct Decompressors(Mutex<Vec<Decompressor<'static>>>);
+
+impl Decompressors {
+    /// `None` if the payload is damaged.
+    fn unpack(&self, payload: &[u8], plain_len: u32) -> Result<Option<Vec<u8>>> {
+        let spare = self.0.lock().pop();
+        let mut decompressor =
+            spare.map_or_else(Decompressor::new, Ok).cannot(|| "start decompressing")?;
+        let Ok(plain) = decompressor.decompress(payload, plain_len as usize) else {
+            return Ok(None);
+        };
+        self.0.lock().push(decompressor);
+        Ok(Some(plain))
     }
 }
 
@@ -92,6 +112,7 @@ impl Store {
         let mut frames = self.cache.0.lock();
         frames.retain(|(frame, _)| frame.class == Class::Listing);
         frames.truncate(RESTING_FRAMES);
+        self.decompressors.0.lock().truncate(1);
     }
 
     /// Reads `digests` from the disk, in the order in which they lie there, and returns those that
@@ -154,7 +175,7 @@ impl Store {
             return Ok(Some(plain));
         }
         let Some(payload) = self.payload(frame)? else { return Ok(None) };
-        let Ok(plain) = zstd::bulk::decompress(&payload, frame.plain_len as usize) else {
+        let Some(plain) = self.decompressors.unpack(&payload, frame.plain_len)? else {
             return Ok(None);
         };
         let plain = Arc::new(plain);

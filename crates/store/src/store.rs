@@ -16,7 +16,7 @@ use sandkeep_types::{Digest, Error, IoContext, Result};
 
 use crate::index::{Frame, Index, PackId};
 use crate::pack::{self, PACK_MAGIC};
-use crate::read::FrameCache;
+use crate::read::{Decompressors, FrameCache};
 
 const FULL_PACK: u64 = 32 << 20;
 const WRITE_AHEAD: u64 = 4 << 20;
@@ -27,6 +27,7 @@ pub struct Store {
     pub(crate) dir_file: File,
     pub(crate) index: RwLock<Index>,
     pub(crate) cache: FrameCache,
+    pub(crate) decompressors: Decompressors,
     tail: Mutex<Tail>,
     losses: AtomicU64,
 }
@@ -60,6 +61,7 @@ impl Store {
             dir_file,
             index: RwLock::default(),
             cache: FrameCache::default(),
+            decompressors: Decompressors::default(),
             tail: Mutex::new(Tail { next: PackId(1), open: None, listed: None }),
             losses: AtomicU64::new(0),
         };
