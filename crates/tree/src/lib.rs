@@ -20,7 +20,7 @@ pub use content::{
 };
 pub use diff::{PathSet, TreeChange, align, changes, diff};
 pub use editor::{Editor, FoundEntry};
-pub use listing::{Amendments, amend_dir, read_dir};
+pub use listing::{Amendments, amend_pages, read_dir};
 pub use node::{Dir, Entry, File, Holds, MAX_DEPTH, Metadata, Mtime, Node, Skip, find};
 pub use objects::{Class, Discard, Draft, ObjectSource, Sink};
 pub use roots::{align_known, roots, roots_beneath, with_roots, without_roots};

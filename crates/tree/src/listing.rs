@@ -18,14 +18,15 @@ pub fn read_dir(source: &dyn ObjectSource, dir: &Dir) -> Result<Vec<Entry>> {
     Listing::open(source, dir)?.into_entries(source)
 }
 
-/// Stores the directory that [`write_dir`] would give for the amended entries.
-pub fn amend_dir(
+/// Stores the directory that [`write_dir`] would give for the amended entries, by rewriting only
+/// their pages. `None` if that takes all the entries, as it does for a small directory.
+pub fn amend_pages(
     source: &dyn ObjectSource,
     sink: &dyn Sink,
     dir: &Dir,
-    amendments: Amendments,
-) -> Result<Dir> {
-    Listing::open(source, dir)?.amend(source, sink, amendments)
+    amendments: &Amendments,
+) -> Result<Option<Dir>> {
+    Listing::open(source, dir)?.amend_pages(source, sink, amendments)
 }
 
 /// The entries, and the pages that they came from.
@@ -99,26 +100,36 @@ impl Listing {
         Ok(entries)
     }
 
-    /// See [`amend_dir`].
+    /// Stores the amended directory, by its pages if that can be done.
     pub(crate) fn amend(
         &mut self,
         source: &dyn ObjectSource,
         sink: &dyn Sink,
         amendments: Amendments,
     ) -> Result<Dir> {
+        if let Some(dir) = self.amend_pages(source, sink, &amendments)? {
+            return Ok(dir);
+        }
+        let mut entries = self.entries.clone();
+        self.append_pages(source, &mut entries)?;
+        Ok(write_dir(sink, 0, &amended(entries, amendments))?.with(self.dir.metadata()))
+    }
+
+    fn amend_pages(
+        &mut self,
+        source: &dyn ObjectSource,
+        sink: &dyn Sink,
+        amendments: &Amendments,
+    ) -> Result<Option<Dir>> {
         let removals = amendments.values().filter(|node| node.is_none()).count();
-        let holds = match self.stays_paged(source, removals)? {
-            true => self.holds_after(source, &amendments)?,
-            false => None,
-        };
-        let Some(holds) = holds else {
-            let mut entries = self.entries.clone();
-            self.append_pages(source, &mut entries)?;
-            return Ok(write_dir(sink, 0, &amended(entries, amendments))?.with(self.dir.metadata()));
-        };
+        if !self.stays_paged(source, removals)? {
+            return Ok(None);
+        }
+        let Some(holds) = self.holds_after(source, amendments)? else { return Ok(None) };
         let mut by_page = BTreeMap::<usize, Amendments>::new();
         for (name, node) in amendments {
-            by_page.entry(self.page_for(source, &name)?).or_default().insert(name, node);
+            let index = self.page_for(source, name)?;
+            by_page.entry(index).or_default().insert(name.clone(), node.clone());
         }
         let mut writer = PageWriter::new(sink);
         for index in 0..self.pages.len() {
@@ -129,7 +140,7 @@ impl Listing {
             let entries = amended(self.page(source, index)?.to_vec(), amendments);
             entries.iter().try_for_each(|entry| writer.push(entry))?;
         }
-        Ok(Dir { listing: writer.finish()?, holds, ..self.dir })
+        Ok(Some(Dir { listing: writer.finish()?, holds, ..self.dir }))
     }
 
     fn stays_paged(&mut self, source: &dyn ObjectSource, removals: usize) -> Result<bool> {
@@ -347,7 +358,8 @@ mod tests {
                         None => all.remove(&name),
                     };
                 }
-                dir = amend_dir(&objects, &objects, &dir, amendments).unwrap();
+                let mut listing = Listing::open(&objects, &dir).unwrap();
+                dir = listing.amend(&objects, &objects, amendments).unwrap();
                 assert_eq!(dir, write(&all));
             }
         }

@@ -9,7 +9,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use sandkeep_store::Store;
-use sandkeep_tree::{Dir, Node, PathSet, Skip, changes, chunks, lookup, read_file};
+use sandkeep_tree::{Dir, Node, PathSet, Reach, Skip, changes, chunks, lookup, reach, read_file};
 use sandkeep_types::{ErrorKind, HostPath, RelPath, RestoreId};
 use sandkeep_worktree::{
     Captured, Depth, How, ScanRules, Times, Totals, Tracker, WriteFailure, write_back,
@@ -166,6 +166,45 @@ fn one_edit_reads_one_file_and_a_restart_reads_none() {
     f.restart();
     let captured = f.capture();
     assert_eq!((captured.files_read, captured.root), (0, root));
+}
+
+#[test]
+fn a_few_changes_in_a_large_directory_give_the_tree_of_a_full_scan() {
+    let (mut f, mut rng) = (Fixture::new(), fastrand::Rng::with_seed(3));
+    (0..1040).for_each(|n| f.write(&format!("wide/f{n}"), ""));
+    f.settle();
+    for round in 0..60 {
+        for _ in 0..rng.usize(1..4) {
+            let [one, other] = [(); 2].map(|()| match rng.u8(..8) {
+                0 => f.path("wide/HEAD"),
+                _ => f.path(&format!("wide/f{}", rng.usize(..1100))),
+            });
+            // A name that is absent or taken makes one fail, and then nothing has changed.
+            let _ = match rng.u8(..8) {
+                0 => fs::hard_link(one, other),
+                1 => fs::rename(one, other),
+                2..5 => fs::write(one, round.to_string()),
+                _ => fs::remove_file(one),
+            };
+        }
+        assert_eq!(f.capture().root, f.capture_from_nothing(), "round {round}");
+    }
+}
+
+#[test]
+fn a_large_directory_whose_pages_are_lost_is_stored_again_at_its_next_change() {
+    let mut f = Fixture::new();
+    (0..3000).for_each(|n| f.write(&format!("wide/f{n}"), "old"));
+    f.settle();
+    fs::write(f.temp.path().join("store/00000001.pack"), "").unwrap();
+    f.store.drop_cache();
+    f.write("wide/f0", "new");
+    let root = f.capture().root;
+    let mut needed = Reach::default();
+    reach(&f.store, &RelPath::root(), &root, &mut needed).unwrap();
+    assert_eq!(needed.unreadable, []);
+    assert_eq!(f.store.verify(needed.objects, &|_| ()).unwrap(), []);
+    assert_eq!([f.content("wide/f0"), f.content("wide/f999")], ["new", "old"]);
 }
 
 #[test]

@@ -228,9 +228,9 @@ impl Scan<'_> {
         let write = || tree::write_dir(self.batch, 0, entries.iter().map(|known| &known.entry));
         let dir = match old_dir {
             Some(old) if !changed => old,
-            // If the store has lost a page of the old listing, the entries are still known here.
             Some(old) if !is_wide && entries.len() > MAX_LEFT_IN_STORE => {
-                tree::amend_dir(self.store, self.batch, &old, amendments).or_else(|_| write())?
+                let amended = tree::amend_pages(self.store, self.batch, &old, &amendments)?;
+                amended.map_or_else(write, Ok)?
             }
             _ => write()?,
         };
