@@ -60,7 +60,7 @@ fn a_user_cannot_back_up_restore_build_or_change_a_template(w: &mut World) {
     let _gateway = serve(w);
     let ann = user(w, "ann");
     w.host("touch seed; sandkeep create web --from . --label template=true; sandkeep -n web snapshot create; sandkeep backup $TOP/backup");
-    w.host(r#"mkdir .devcontainer; echo '{"image": "any"}' > .devcontainer/devcontainer.json"#);
+    w.host(r#"mkdir .devcontainer; echo '{"image": "fixture.test/any"}' > .devcontainer/devcontainer.json"#);
     w.set("E2B_API_KEY", &w.sandkeep("token create ann").ok());
     let made = post(w, "/sandboxes", &json!({ "templateID": "web" })).exits(0).json();
     let mine = text(&made["sandboxID"]);
@@ -144,7 +144,10 @@ fn bad_network_rules_and_too_many_variables_make_no_sandbox(w: &mut World) {
 }
 
 fn a_user_follows_events_across_a_restart_of_the_gateway(w: &mut World) {
-    let gateway = serve(w);
+    // No other test listens at this address, so none is given the port between the two starts.
+    let mut gateway = w.spawn("exec sandkeep serve --listen 127.0.0.77:0");
+    gateway.wait_for("\n");
+    w.set("E2B_API_URL", gateway.output().trim().strip_prefix("Serving at ").expect("its URL"));
     let ann = user(w, "ann");
     typed_by(w, &ann, "create job").exits(0);
     let mut following = w.spawn(&format!("exec {ann} sandkeep -n job events --follow --json"));

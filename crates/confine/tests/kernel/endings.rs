@@ -120,8 +120,13 @@ fn a_process_with_threads_cannot_start_a_sandbox(_: &mut World) {
 }
 
 fn a_command_that_ignores_its_timeout_is_killed(world: &mut World) {
-    let limit = Duration::from_millis(300);
-    world.plan.limits.timeout = Some(limit);
-    assert_eq!(world.run("trap '' TERM; sleep 20; touch survived").end, End::TimedOut(limit));
+    // On a busy machine the limit can pass before the trap is set.
+    let mut limit = Duration::from_millis(300);
+    while !world.path("work/armed").exists() {
+        world.plan.limits.timeout = Some(limit);
+        let ran = world.run("trap '' TERM; touch armed; sleep 20; touch survived");
+        assert_eq!(ran.end, End::TimedOut(limit));
+        limit *= 2;
+    }
     assert!(!world.path("work/survived").exists());
 }

@@ -58,11 +58,11 @@ fn lacks(filter: Option<(&str, String)>) -> String {
 fn only_an_outer_listener_rules_the_broker_out(_: &mut World) {
     let plain = lacks(None);
     assert_eq!(lacks(Some(refusing(libc::SYS_acct, libc::EPERM, 0))), plain);
-    if plain.is_empty() {
-        let listening =
-            refusing(libc::SYS_acct, libc::EPERM, libc::SECCOMP_FILTER_FLAG_NEW_LISTENER);
-        assert!(lacks(Some(listening)).contains("has the one seccomp listener"));
+    if !plain.is_empty() {
+        return sandkeep_testkit::missing("a machine where a run can have a broker");
     }
+    let listening = refusing(libc::SYS_acct, libc::EPERM, libc::SECCOMP_FILTER_FLAG_NEW_LISTENER);
+    assert!(lacks(Some(listening)).contains("has the one seccomp listener"));
 }
 
 fn without_seccomp_the_probe_says_so_and_no_command_starts(world: &mut World) {
