@@ -54,6 +54,22 @@ impl World {
         pid.try_into().ok()
     }
 
+    /// The supervisors of detached runs outlive the services, and would start a new daemon.
+    pub(crate) fn end_workers(&self) {
+        let own_state = format!("SANDKEEP_HOME={}/", self.top().display());
+        let is_own_worker = |pid: &u32| {
+            let read = |name| std::fs::read_to_string(format!("/proc/{pid}/{name}"));
+            read("cmdline").is_ok_and(|line| line.split('\0').nth(1) == Some("worker"))
+                && read("environ")
+                    .is_ok_and(|all| all.split('\0').any(|one| one.starts_with(&own_state)))
+        };
+        let all = std::fs::read_dir("/proc").unwrap().flatten();
+        for pid in all.filter_map(|it| it.file_name().to_str()?.parse().ok()).filter(is_own_worker)
+        {
+            let _ = kill_process(Pid::from_raw(pid.cast_signed()).unwrap(), Signal::KILL);
+        }
+    }
+
     pub(crate) fn end_daemon(&self, signal: Signal) {
         if let Some(daemon) = self.daemon() {
             let _ = kill_process(Pid::from_raw(daemon.cast_signed()).unwrap(), signal);

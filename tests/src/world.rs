@@ -228,6 +228,7 @@ impl Drop for World {
             logs.lines().filter(|line| !line.contains("INF")).for_each(|line| eprintln!("{line}"));
         }
         self.services.clear();
+        self.end_workers();
         // A second panic would abort the suite.
         let world = &*self;
         std::thread::scope(|scope| drop(scope.spawn(|| world.end_daemon(Signal::KILL)).join()));
