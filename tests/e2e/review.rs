@@ -6,6 +6,7 @@ cases![
     what_git_ignores_is_one_line_for_each_directory,
     a_run_cannot_hide_a_change_by_ignoring_it: EMBEDDED_ONLY,
     what_will_run_later_and_what_git_cannot_bring_back_come_first: EMBEDDED_ONLY,
+    a_moved_file_is_not_taken_for_a_deleted_one: EMBEDDED_ONLY,
 ];
 
 const COMMIT: &str = "git -c user.name=a -c user.email=a@a.test commit -qm first";
@@ -85,4 +86,14 @@ fn what_will_run_later_and_what_git_cannot_bring_back_come_first(w: &mut World) 
     let stat = w.sandkeep("diff --stat").stdout;
     assert!(stat.starts_with(&lines.map(|line| format!(" ! {line}\n")).concat()), "{stat}");
     assert_eq!(column(&w.json("diff")["concerns"], "concern")[0], json!("deleted_unsaved"));
+}
+
+fn a_moved_file_is_not_taken_for_a_deleted_one(w: &mut World) {
+    w.host("git init -q; echo data/ > .gitignore; mkdir data notes; echo a > data/a; cd notes; touch empty blank; for n in $(seq 10 22); do echo $n > $n; done");
+    let script =
+        "mv data renamed; mv notes archive; rm archive/blank; touch other; echo 1 >> archive/10";
+    w.try_run("", script).says("deleted, and not in git: notes/10, notes/blank\n");
+    w.try_run("", "rm archive/[12]*").says("archive/19 and 3 more\n");
+    w.host("mkdir many; cd many; seq 1200 | xargs touch");
+    w.try_run("", "rm -r many").says(" and at least 990 more\n");
 }

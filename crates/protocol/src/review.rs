@@ -46,6 +46,20 @@ messages! {
     }
 }
 
+impl Review {
+    pub const MAX_OF_A_CONCERN: usize = 1000;
+    /// Of all the paths in `concerns`. With the rest of the reply, this fits in a message.
+    pub const MAX_CONCERN_BYTES: usize = 256 << 10;
+
+    /// Whether either limit may have left out a path of this kind.
+    pub fn may_omit(&self, concern: Concern) -> bool {
+        let bytes: usize = self.concerns.iter().map(|(_, path)| path.as_bytes().len()).sum();
+        let listed = self.concerns.iter().filter(|(kind, _)| *kind == concern).count();
+        // No path takes half of the bytes.
+        listed >= Self::MAX_OF_A_CONCERN || bytes > Self::MAX_CONCERN_BYTES / 2
+    }
+}
+
 impl Ignored {
     pub fn count(&self) -> u64 {
         self.added + self.modified + self.deleted

@@ -1,6 +1,6 @@
 //! A change as a person reads it: what git ignores is only counted, and what deserves a look is named.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::ops::ControlFlow;
 
 use sandkeep_protect::Concern;
@@ -8,17 +8,14 @@ use sandkeep_protocol::review::{DiffFolded, FoldedPage, Ignored, Review, ReviewT
 use sandkeep_protocol::snapshot::DiffTrees;
 use sandkeep_rpc::Link;
 use sandkeep_timeline::{git_dir_of, is_index_refresh};
-use sandkeep_tree::{Dir, Node, ObjectSource, TreeChange, diff, read_file};
-use sandkeep_types::{RelPath, Result};
+use sandkeep_tree::{Dir, Node, ObjectSource, PathSet, TreeChange, diff, read_file};
+use sandkeep_types::{Digest, RelPath, Result};
 
 use crate::ignore::GitView;
 use crate::{Snapshots, draft};
 
 /// With more directories than this on one page, the further ones are counted at the top.
 const MAX_DIRECTORIES: usize = 500;
-const MAX_OF_A_CONCERN: usize = 1000;
-/// With the rest of the reply, this fits in a message.
-const MAX_CONCERN_BYTES: usize = 256 << 10;
 /// Ignored directories that a tool makes again.
 const REGENERATED: &str = ".cache .gradle .mypy_cache .next .nuxt .pytest_cache .ruff_cache .tox .turbo .venv __pycache__ build coverage dist node_modules out target venv";
 /// No more of a file is read to judge it.
@@ -97,6 +94,38 @@ impl<'a> Folder<'a> {
     }
 }
 
+/// Tells a file that was moved from one that was deleted.
+struct Moves<'a> {
+    source: &'a dyn ObjectSource,
+    trees: [Dir; 2],
+    /// What the changed paths have afterwards. It is gathered at the first deletion.
+    arrived: Option<HashSet<Digest>>,
+}
+
+impl Moves<'_> {
+    /// By its content, or by its name if it is empty.
+    fn identity(path: &RelPath, node: Option<&Node>) -> Option<Digest> {
+        let file = node?.as_file()?;
+        Some(if file.size == 0 { Digest::of(&[b"/", path.name()].concat()) } else { file.content })
+    }
+
+    fn is_moved(&mut self, TreeChange { path, old, new }: &TreeChange) -> Result<bool> {
+        let Some(gone) = Self::identity(path, old.as_ref().filter(|_| new.is_none())) else {
+            return Ok(false);
+        };
+        if self.arrived.is_none() {
+            let mut arrived = HashSet::new();
+            diff(self.source, self.trees.each_ref(), &PathSet::ALL, None, &mut |change| {
+                let new = change.new.as_ref().filter(|_| git_dir_of(&change.path).is_none());
+                arrived.extend(Self::identity(&change.path, new));
+                Ok(ControlFlow::Continue(()))
+            })?;
+            self.arrived = Some(arrived);
+        }
+        Ok(self.arrived.as_ref().is_some_and(|arrived| arrived.contains(&gone)))
+    }
+}
+
 impl Snapshots {
     pub fn diff_folded(&self, _: &Link, call: DiffFolded) -> Result<FoldedPage> {
         let DiffFolded { trees, paths, after, contents, scope, rules, limit } = call;
@@ -129,6 +158,7 @@ impl Snapshots {
         let objects = draft(store)?;
         let (mut folder, mut review) =
             (Folder::new(&objects, call.rules, call.trees[1]), Review::default());
+        let mut moves = Moves { source: &objects, trees: call.trees, arrived: None };
         let mut counts = BTreeMap::<Concern, usize>::new();
         diff(&objects, call.trees.each_ref(), &call.paths, None, &mut |change| {
             if !call.scope.covers(&change.path) {
@@ -140,9 +170,11 @@ impl Snapshots {
             let ignored_by = folder.fold(&change);
             review.files += 1;
             review.ignored_files += u64::from(ignored_by.is_some());
-            let has_room =
-                |concern| counts.get(&concern).is_none_or(|count| *count < MAX_OF_A_CONCERN);
+            let has_room = |concern| {
+                counts.get(&concern).is_none_or(|count| *count < Review::MAX_OF_A_CONCERN)
+            };
             let found = match ignored_by.filter(|it| *it != change.path) {
+                _ if moves.is_moved(&change)? => Vec::new(),
                 None => Vec::from_iter(
                     concerns(&objects, &mut folder.git, &change, &has_room)
                         .into_iter()
@@ -172,7 +204,7 @@ impl Snapshots {
         let mut bytes = 0;
         review.concerns.retain(|(_, path)| {
             bytes += path.as_bytes().len();
-            bytes < MAX_CONCERN_BYTES
+            bytes < Review::MAX_CONCERN_BYTES
         });
         review.ignored = folder.groups.into_values().collect();
         Ok(review)

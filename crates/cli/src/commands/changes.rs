@@ -84,11 +84,12 @@ pub fn concerns(review: &Review) -> impl Iterator<Item = String> {
         let paths =
             Vec::from_iter(group.iter().take(MAX_CONCERNS).map(|(_, path)| path.to_string()))
                 .join(", ");
-        Some(format!(
-            "{}: {paths}{}",
-            group.first()?.0,
-            if group.len() > MAX_CONCERNS { " and more" } else { "" }
-        ))
+        let (concern, _) = group.first()?;
+        Some(match (group.len().saturating_sub(MAX_CONCERNS), review.may_omit(*concern)) {
+            (0, _) => format!("{concern}: {paths}"),
+            (more, true) => format!("{concern}: {paths} and at least {more} more"),
+            (more, false) => format!("{concern}: {paths} and {more} more"),
+        })
     })
 }
 

@@ -94,6 +94,8 @@ pub fn remarks(context: &Context, restored: &Restored) -> Vec<String> {
         notes.kept_repositories.iter().filter(|path| !whole.contains(path)).cloned(),
     );
     let unclaimed = format!("a service or no step made these changes, so only {all} reverts them:");
+    let (left_out, uncaptured): (Vec<_>, Vec<_>) =
+        not_covered(restored).into_iter().partition(|path| notes.left_out.contains(path));
     let checkout_stays =
         "the checked-out files go, but somebody has committed or staged there, so this stays:";
     let new_branch = "the fork's files are in place; commit them, and then merge its commits \
@@ -105,7 +107,8 @@ pub fn remarks(context: &Context, restored: &Restored) -> Vec<String> {
         (&notes.kept_refs, "the refs that are not put back:"),
         (&notes.withheld, "left as it is, since your own tools would run it:"),
         (&notes.rescued, new_branch),
-        (&not_covered(restored), "left as it is, since no snapshot has its content:"),
+        (&left_out, "left as it is, since no snapshot has build caches or excluded paths:"),
+        (&uncaptured, "left as it is, since no snapshot has its content:"),
         (&restored.unclaimed, &unclaimed),
     ] {
         if !paths.is_empty() {

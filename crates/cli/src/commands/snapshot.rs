@@ -121,7 +121,9 @@ impl Snapshot {
                 let pruned = snapshots::prune(&context.nodes().await?).await?;
                 let (freed, stored) = (size(pruned.freed_bytes), size(pruned.stored_bytes));
                 let dropped = count(pruned.snapshots, "snapshot");
-                let text = format!("Dropped {dropped} and freed {freed}; the store holds {stored}");
+                let text = format!(
+                    "Dropped {dropped} and freed {freed} that no snapshot needs; the store holds {stored}"
+                );
                 answer(context.json, &pruned, text)
             }
             Self::Verify => verify(context).await,
